@@ -1,0 +1,3 @@
+"""What the launcher and the trainer must agree on, in the standard library alone. Private."""
+
+__all__: list[str] = []

@@ -1,0 +1,45 @@
+"""The built-in recipes and export formats, listed where they can be checked without torch."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Parameter:
+    default: Any
+    minimum: float | None = None
+
+
+@dataclass(frozen=True)
+class BuiltinRecipe:
+    factory: str
+    check_data: str  # A function of `data_dir` that needs no torch.
+    parameters: Mapping[str, Parameter]
+
+    def with_defaults(self, params: Mapping[str, Any]) -> dict[str, Any]:
+        given = {name: value for name, value in params.items() if value is not None}
+        return {name: spec.default for name, spec in self.parameters.items()} | given
+
+
+RECIPES = {
+    "fashion-mnist": BuiltinRecipe(
+        factory="kfp_trainjob.trainer.recipes.fashion_mnist:recipe",
+        check_data="kfp_trainjob.trainer.recipes.fashion_mnist_data:check",
+        parameters={
+            "epochs": Parameter(3, minimum=1),
+            "batch_size": Parameter(100, minimum=1),
+            "learning_rate": Parameter(0.1, minimum=0),
+            "seed": Parameter(0, minimum=0),
+            "data_dir": Parameter(""),
+        },
+    ),
+}
+
+# Each format, with the packages that writing and reloading it needs beside torch.
+EXPORT_FORMATS = {
+    "onnx": ("onnx", "onnxscript", "onnxruntime"),
+    "pt2": (),
+    "safetensors": (),
+}
+INPUT_DTYPES = ("float32", "float64", "float16", "int64", "int32", "uint8")

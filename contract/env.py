@@ -1,0 +1,49 @@
+"""The environment variables and pod paths that our processes share."""
+
+# Public: set inside a job.
+OUTPUT_DIR = "KFP_TRAINJOB_OUTPUT_DIR"
+PARAMS = "KFP_TRAINJOB_PARAMS"
+# Public: stands for the output folder in `args`, `command`, `params` and `env`.
+OUTPUT_DIR_TOKEN = "{{kfp_trainjob.output_dir}}"
+
+# Public: read while a pipeline is defined, and by its steps.
+SITE = "KFP_TRAINJOB_SITE"
+BACKEND = "KFP_TRAINJOB_BACKEND"
+STORAGE = "KFP_TRAINJOB_STORAGE"
+CACHE = "KFP_TRAINJOB_CACHE"
+
+# From `kfp-trainjob run` to its steps.
+ERROR_FILE = "KFP_TRAINJOB_ERROR_FILE"
+DEBUG = "KFP_TRAINJOB_DEBUG"
+
+# From the launcher to a node, and from a node to its ranks.
+REPORT_FILE = "KFP_TRAINJOB_REPORT_FILE"
+FAILURES_DIR = "KFP_TRAINJOB_FAILURES_DIR"
+
+# From the site to whatever reaches S3.
+S3_ENDPOINT = "KFP_TRAINJOB_S3_ENDPOINT"
+S3_REGION = "KFP_TRAINJOB_S3_REGION"
+S3_SECRET = "KFP_TRAINJOB_S3_SECRET"
+S3_ACCESS_KEY = "KFP_TRAINJOB_S3_ACCESS_KEY"
+S3_SECRET_KEY = "KFP_TRAINJOB_S3_SECRET_KEY"
+# Secret key to variable. A Secret holds KFP's pair or AWS's, so each reference is optional.
+S3_SECRET_KEYS = {
+    "accesskey": S3_ACCESS_KEY,
+    "secretkey": S3_SECRET_KEY,
+    "AWS_ACCESS_KEY_ID": "AWS_ACCESS_KEY_ID",
+    "AWS_SECRET_ACCESS_KEY": "AWS_SECRET_ACCESS_KEY",
+}
+
+# Trainer sets these, and its webhook refuses a job that sets them too.
+TORCHRUN_WIRING = (
+    "PET_NNODES",
+    "PET_NPROC_PER_NODE",
+    "PET_NODE_RANK",
+    "PET_MASTER_ADDR",
+    "PET_MASTER_PORT",
+)
+
+JOB_MOUNT = "/kfp-trainjob/job"
+SCRATCH_MOUNT = "/kfp-trainjob/scratch"
+PVC_MOUNTS = "/kfp-trainjob/pvc"
+TERMINATION_LOG = "/dev/termination-log"

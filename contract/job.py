@@ -1,0 +1,107 @@
+"""What a node is told to do, and what it reports back."""
+
+import json
+import re
+import signal
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any
+
+# The files of a job: a ConfigMap's keys on a cluster, a folder on a laptop.
+SPEC_FILE = "job.json"
+CODE_FILE = "code.tar.gz"
+LIBRARY_FILE = "library.zip"
+
+# Kubernetes cuts a termination message at 4,096 bytes.
+MAX_REPORT_BYTES = 4000
+
+# What a healthy rank says when another one goes away.
+_LOST_PEER = re.compile(
+    r"(?i)connection (was likely )?(closed|reset) by (remote )?peer|DistNetworkError"
+    r"|ncclRemoteError|remote process exited|gloo.*(broken pipe|read error)"
+)
+
+
+@dataclass(frozen=True)
+class JobSpec:
+    """Exactly one of `command`, `script`, `function` and `recipe` is set."""
+
+    folder: str  # The URI under which this job stores everything.
+    command: list[str] = field(default_factory=list)
+    script: str = ""
+    function: str = ""
+    recipe: str = ""
+    args: list[str] = field(default_factory=list)
+    params: dict[str, Any] = field(default_factory=dict)
+    model: str = ""
+    model_args: dict[str, Any] = field(default_factory=dict)
+    packages: list[str] = field(default_factory=list)
+    pip_index: str = ""
+    image: str = ""
+    run_id: str = ""
+    in_pod: bool = False
+
+    @property
+    def checkpoint_uri(self) -> str:
+        return f"{self.folder}/final"
+
+    def dumps(self) -> str:
+        return json.dumps(asdict(self), indent=1)
+
+    @classmethod
+    def loads(cls, text: str) -> "JobSpec":
+        return cls(**json.loads(text))
+
+
+@dataclass(frozen=True)
+class Failure:
+    """Why a node failed. A rank's own failure has `rank`; ours has `message`."""
+
+    node: int
+    exit_code: int  # Negative for a signal.
+    time: float
+    rank: int | None = None
+    message: str = ""
+    evidence: str = ""
+    bad_input: bool = False
+    followed: bool = False  # Known to have failed only because something else did.
+
+    @property
+    def is_follower(self) -> bool:
+        return self.followed or bool(_LOST_PEER.search(self.evidence[-1500:]))
+
+    @property
+    def ending(self) -> str:
+        if self.exit_code >= 0:
+            return f"exited with code {self.exit_code}"
+        names = {member.value: member.name for member in signal.Signals}
+        name = names.get(-self.exit_code, f"signal {-self.exit_code}")
+        return f"was ended by {name} (exit code {128 - self.exit_code})"
+
+    def dumps(self) -> str:
+        """JSON that fits a termination message. The end of a traceback matters most."""
+        failure = self
+        while len(text := json.dumps({"failure": asdict(failure)})) > MAX_REPORT_BYTES:
+            if len(failure.evidence) > len(failure.message):
+                failure = replace(failure, evidence=_shorten(failure.evidence))
+            else:
+                failure = replace(failure, message=_shorten(failure.message))
+        return text
+
+    @classmethod
+    def loads(cls, text: str) -> "Failure | None":
+        """None for anything else: the user's own program may write a termination message."""
+        try:
+            return cls(**json.loads(text)["failure"])
+        except (ValueError, TypeError, KeyError):
+            return None
+
+
+def first_failure(failures: Iterable[Failure]) -> Failure | None:
+    """The cause, not its echoes. Clocks differ between nodes, so what was said comes first."""
+    return min(failures, key=lambda f: (f.is_follower, f.followed, f.time), default=None)
+
+
+def _shorten(text: str) -> str:
+    keep = len(text) * 4 // 5
+    return f"{text[: keep // 5]}\n[...]\n{text[-(keep * 4 // 5) :]}"

@@ -1,0 +1,83 @@
+"""`manifest.json`: the record whose arrival turns a folder into a checkpoint or an export."""
+
+import hashlib
+import json
+from dataclasses import dataclass
+from typing import Any
+
+from kfp_trainjob.contract.errors import IntegrityError, UsageError
+from kfp_trainjob.contract.uris import is_inside
+
+MANIFEST = "manifest.json"
+FORMAT_VERSION = 1
+MAX_MANIFEST_BYTES = 64 * 1024 * 1024
+
+# Our own files inside a checkpoint, out of the way of the user's.
+OWN_FOLDER = ".kfp-trainjob"
+CODE = f"{OWN_FOLDER}/code.tar.gz"
+# What the recipe loop tells the node that commits. It is folded into the manifest.
+FACTS = f"{OWN_FOLDER}/facts.json"
+
+_ENVELOPE = ("format_version", "kind", "files", "digest")
+
+
+@dataclass(frozen=True)
+class File:
+    size: int
+    sha256: str
+
+
+@dataclass(frozen=True)
+class Manifest:
+    kind: str  # "checkpoint" or "export"
+    files: dict[str, File]
+    details: dict[str, Any]  # docs/formats.md lists the fields.
+
+    def _body(self) -> dict[str, Any]:
+        files = {name: vars(self.files[name]) for name in sorted(self.files)}
+        return {"format_version": FORMAT_VERSION, "kind": self.kind, **self.details, "files": files}
+
+    @property
+    def digest(self) -> str:
+        return _digest(self._body())
+
+    def dumps(self) -> bytes:
+        body = self._body()
+        return json.dumps({**body, "digest": _digest(body)}, indent=1).encode() + b"\n"
+
+    @classmethod
+    def loads(cls, content: bytes, uri: str) -> "Manifest":
+        def damaged(why: str) -> IntegrityError:
+            return IntegrityError(
+                f"The manifest of {uri} is damaged: {why}.",
+                fix="Restore the folder from a copy, or run the step that made it again.",
+            )
+
+        try:
+            body = json.loads(content)
+        except (ValueError, RecursionError) as error:
+            raise damaged("it is not JSON") from error
+        version = body.get("format_version") if isinstance(body, dict) else None
+        if type(version) is not int or version < 1:
+            raise damaged("it has no format version")
+        if version > FORMAT_VERSION:
+            raise UsageError(
+                f"{uri} has format version {version}; this release reads up to {FORMAT_VERSION}.",
+                fix="Upgrade kfp-trainjob.",
+            )
+        if body.pop("digest", None) != _digest(body):
+            raise damaged("it does not match its own digest")
+        try:
+            files = {name: File(e["size"], e["sha256"]) for name, e in body["files"].items()}
+            kind = body["kind"]
+        except (KeyError, TypeError, AttributeError) as error:
+            raise damaged("it lacks its kind or its list of files") from error
+        for name in files:
+            if not is_inside(name):
+                raise damaged(f"it names {name!r}, which is outside its folder")
+        return cls(kind, files, {key: body[key] for key in body if key not in _ENVELOPE})
+
+
+def _digest(body: dict[str, Any]) -> str:
+    canonical = json.dumps(body, sort_keys=True, separators=(",", ":"))
+    return f"sha256:{hashlib.sha256(canonical.encode()).hexdigest()}"

@@ -1,0 +1,68 @@
+"""Storage URIs: a folder, `pvc://claim/path` or `s3://bucket/key`."""
+
+import os
+import re
+from dataclasses import dataclass
+
+from kfp_trainjob.contract import env
+from kfp_trainjob.contract.errors import UsageError
+
+_FORMS = "Use a folder, pvc://claim/path or s3://bucket/prefix."
+_HOSTS = {
+    "pvc": re.compile(r"[a-z0-9]([a-z0-9.-]{0,251}[a-z0-9])?"),
+    "s3": re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{1,254}"),
+}
+
+
+@dataclass(frozen=True)
+class Location:
+    scheme: str  # "folder", "pvc" or "s3"
+    host: str  # The claim or the bucket.
+    path: str
+
+    def __str__(self) -> str:
+        if self.scheme == "folder":
+            return self.path
+        return f"{self.scheme}://{self.host}/{self.path}".rstrip("/")
+
+    def __truediv__(self, name: str) -> "Location":
+        base = self.path.rstrip("/") + "/" if self.path else ""
+        return Location(self.scheme, self.host, base + name)
+
+    @property
+    def mount(self) -> str:
+        """Where pods mount this location's claim."""
+        return f"{env.PVC_MOUNTS}/{self.host}"
+
+
+def parse(uri: str | os.PathLike[str]) -> Location:
+    text = os.fspath(uri).strip()
+    if not text or "\0" in text:
+        raise UsageError(f"{text!r} is not a storage location.", fix=_FORMS)
+    scheme, found, rest = text.partition("://")
+    scheme = scheme.lower()
+    if not found and re.match(r"(?i)(s3|pvc):", text):
+        raise UsageError(f"{text!r} lacks the two slashes after its scheme.", fix=_FORMS)
+    if not found or scheme == "file":
+        return Location("folder", "", os.path.abspath(os.path.expanduser(rest if found else text)))
+    if scheme not in _HOSTS:
+        raise UsageError(f"Storage of the kind {scheme}:// is not supported.", fix=_FORMS)
+    host, _, path = rest.partition("/")
+    if not _HOSTS[scheme].fullmatch(host):
+        # Not quoted: people put credentials there.
+        kind = "claim" if scheme == "pvc" else "bucket"
+        raise UsageError(f"The {scheme}:// location has no valid {kind} name.", fix=_FORMS)
+    parts = [part for part in path.split("/") if part not in ("", ".")]
+    if ".." in parts:
+        raise UsageError(f"{text!r} leaves its {scheme}:// root.", fix="Remove the '..'.")
+    return Location(scheme, host, "/".join(parts))
+
+
+def is_inside(name: str) -> bool:
+    """Whether a stored file's name stays inside the folder that it is joined to."""
+    return "\0" not in name and all(part not in ("", ".", "..") for part in name.split("/"))
+
+
+def has_credentials(text: str) -> bool:
+    """Whether a URL in `text` carries a password or token. `ssh://git@host` carries neither."""
+    return re.search(r"(?i)https?://[^/\s@]+@|://[^/\s@:]*:[^/\s@]*@", text) is not None

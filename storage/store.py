@@ -1,0 +1,71 @@
+"""One interface to a folder, a PVC and S3."""
+
+import os
+import uuid
+from pathlib import Path
+from typing import Protocol
+
+from kfp_trainjob.contract import uris
+from kfp_trainjob.contract.errors import StorageError, UsageError
+from kfp_trainjob.storage.folder import FolderStore
+
+
+class Store(Protocol):
+    """Files under one URI, named with `/`. A write appears whole or not at all."""
+
+    uri: str
+
+    def read(self, name: str, limit: int) -> bytes | None:
+        """None if there is no such file. More than `limit` bytes is an error."""
+
+    def write(self, name: str, content: bytes) -> None: ...
+
+    def upload(self, name: str, source: Path) -> None:
+        """`source` must not change afterwards: a folder may link to it instead of copying."""
+
+    def fetch(self, name: str, scratch: Path) -> Path | None:
+        """A path to read the file at, in place or under `scratch`. None if there is no file."""
+
+    def delete(self, name: str) -> None:
+        """Deletes a file, if it exists."""
+
+    def clear(self, folder: str) -> None:
+        """Deletes everything under a folder, if it exists."""
+
+    def local_path(self, name: str) -> Path | None:
+        """Where `name` is on this machine's file system, if it is."""
+
+
+def open_store(uri: str | os.PathLike[str]) -> Store:
+    location = uris.parse(uri)
+    if location.scheme == "s3":
+        # A node installs boto3 only when it turns out to need it.
+        from kfp_trainjob.storage.s3 import S3Store
+
+        return S3Store(location)
+    return FolderStore(mounted_path(location), str(location))
+
+
+def mounted_path(location: uris.Location) -> Path:
+    if location.scheme == "folder":
+        return Path(location.path)
+    if not os.path.isdir(location.mount):
+        raise UsageError(
+            f"{location} cannot be reached: the claim {location.host!r} is not mounted here.",
+            fix="Only pods of a pipeline whose storage is on that claim have it. "
+            "From anywhere else, use a folder or s3://.",
+        )
+    return Path(location.mount, location.path)
+
+
+def check_writable(uri: str) -> None:
+    """Finds out now what would otherwise fail after hours of training."""
+    store, name = open_store(uri), f".probe-{uuid.uuid4().hex}"
+    try:
+        store.write(name, b"")
+        store.delete(name)
+    except StorageError as error:
+        raise UsageError(
+            f"The storage {store.uri} is not writable. {error.message}",
+            fix=f"{error.fix} Or choose other storage, with --storage or in the site file.",
+        ) from error
