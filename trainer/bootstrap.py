@@ -1,0 +1,128 @@
+"""The main process of a node, in a pod and on a laptop: prepare, run torchrun, commit, report.
+
+It needs the standard library alone, and installs whatever else the job needs.
+"""
+
+import contextlib
+import json
+import os
+import signal
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+from kfp_trainjob.contract import bundle, env, job, params, uris
+from kfp_trainjob.contract.errors import Error, Stopped, UsageError
+from kfp_trainjob.contract.job import Failure, JobSpec
+from kfp_trainjob.contract.log import say
+from kfp_trainjob.trainer import packages, scratch, torchrun
+from kfp_trainjob.trainer.gather import Gathering, PeerFailed
+
+
+def main(argv: list[str]) -> int:
+    mode, job_dir = argv
+    if mode != "torchrun":
+        raise ValueError(f"unknown mode {mode!r}")
+    # PID 1 ignores a signal that it has no handler for.
+    signal.signal(signal.SIGTERM, _stop)
+    signal.signal(signal.SIGINT, _stop)
+    node = int(os.environ.get("PET_NODE_RANK", "0"))
+    try:
+        failure = _run(Path(job_dir), node)
+    except Error as error:
+        failure = Failure(
+            node,
+            error.exit_status,
+            time.time(),
+            message=f"{error.message} {error.fix}".strip(),
+            evidence=error.evidence,
+            bad_input=isinstance(error, UsageError),
+            followed=isinstance(error, Stopped | PeerFailed),
+        )
+        if not isinstance(error, Stopped):
+            say(error.report())
+    if failure is None:
+        return 0
+    with contextlib.suppress(OSError):
+        Path(os.environ.get(env.REPORT_FILE, env.TERMINATION_LOG)).write_text(failure.dumps())
+    return failure.exit_code if failure.exit_code > 0 else 128 - failure.exit_code
+
+
+def _stop(number: int, _frame: object) -> None:
+    raise Stopped(f"It was stopped by {signal.Signals(number).name}.")
+
+
+def _run(job_dir: Path, node: int) -> Failure | None:
+    spec = JobSpec.loads((job_dir / job.SPEC_FILE).read_text())
+    if "PET_NNODES" not in os.environ:
+        raise UsageError(
+            "Trainer did not set PET_NNODES, so the nodes cannot find each other.",
+            fix="Choose a runtime with mlPolicy.torch, such as torch-distributed.",
+        )
+    _prepare(spec)
+    code = job_dir / job.CODE_FILE
+    with tempfile.TemporaryDirectory(dir=scratch.cache_dir() if spec.in_pod else None) as folder:
+        work = Path(folder)
+        gathering = Gathering(spec, node, int(os.environ["PET_NNODES"]), work)
+        if gathering.is_committed():
+            say(f"This job has already finished: {spec.checkpoint_uri}")
+            return None
+        output_dir = gathering.begin()
+        cwd = Path.cwd()
+        if code.exists():
+            cwd = work / "code"
+            bundle.unpack(code.read_bytes(), cwd)
+            # As if the user had started their program there, also for an entry in a subfolder.
+            os.environ[torchrun.CODE_PATH] = str(cwd)
+        try:
+            failure = torchrun.run(_enter(spec, output_dir), cwd=cwd, work=work, node=node)
+            if failure is None:
+                gathering.finish(code if code.exists() else None)
+                return None
+        except Error:
+            gathering.abandon()
+            raise
+        gathering.abandon()
+        return failure
+
+
+def _prepare(spec: JobSpec) -> None:
+    scratch.adopt_user()
+    os.environ["PYTHONUNBUFFERED"] = "1"
+    # `python` in the user's command is the Python that has their packages.
+    packages.prepend("PATH", os.path.dirname(sys.executable))
+    modules = ["torch", "numpy", "safetensors"] if spec.recipe else ["torch"]
+    if uris.parse(spec.folder).scheme == "s3":
+        modules.append("boto3")
+    packages.provide(
+        modules, spec.packages, purpose="Training", in_pod=spec.in_pod, index=spec.pip_index
+    )
+
+
+def _enter(spec: JobSpec, output_dir: Path) -> list[str]:
+    """Sets the variables that the user's program reads, and returns its command."""
+
+    def expand(leaf: Any) -> Any:
+        is_text = isinstance(leaf, str)
+        return leaf.replace(env.OUTPUT_DIR_TOKEN, str(output_dir)) if is_text else leaf
+
+    os.environ.update({name: expand(value) for name, value in os.environ.items()})
+    os.environ[env.OUTPUT_DIR] = str(output_dir)
+    os.environ[env.PARAMS] = json.dumps(params.map_leaves(spec.params, expand))
+    call = [sys.executable, "-m", "kfp_trainjob.trainer.call"]
+    if spec.recipe:
+        command = [*call, "recipe", spec.recipe]
+    elif spec.function:
+        command = [*call, "function", spec.function]
+    elif spec.script:
+        interpreter = "bash" if spec.script.lower().endswith(".sh") else sys.executable
+        command = [interpreter, os.path.join(".", spec.script)]
+    else:
+        command = spec.command
+    return [expand(word) for word in [*command, *spec.args]]
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))

@@ -1,0 +1,43 @@
+"""One rank of a job whose work is a function or a recipe."""
+
+import asyncio
+import inspect
+import json
+import os
+import sys
+from pathlib import Path
+
+from kfp_trainjob.contract import env
+from kfp_trainjob.contract.errors import Error, UsageError
+from kfp_trainjob.trainer import usercode
+
+
+def main(kind: str, target: str) -> None:
+    params = json.loads(os.environ[env.PARAMS])
+    sys.argv = [target, *sys.argv[3:]]
+    if kind == "function":
+        result = usercode.call(target, params)
+        if inspect.iscoroutine(result):
+            asyncio.run(result)
+    else:
+        from kfp_trainjob.trainer import loop, recipe
+
+        loop.train(recipe.build(target, params), Path(os.environ[env.OUTPUT_DIR]))
+
+
+def _explain(error: Error) -> None:
+    """Leaves the error for this rank's report, in place of a traceback through our code."""
+    why = {
+        "message": f"{error.message} {error.fix}".strip(),
+        "evidence": error.evidence,
+        "bad_input": isinstance(error, UsageError),
+    }
+    Path(os.environ[env.FAILURES_DIR], f"{os.environ['RANK']}.why").write_text(json.dumps(why))
+
+
+if __name__ == "__main__":
+    try:
+        main(sys.argv[1], sys.argv[2])
+    except Error as error:
+        _explain(error)
+        sys.exit(error.exit_status)

@@ -1,0 +1,152 @@
+"""Exports a model, and commits the export only once its published copy behaves like the model."""
+
+import contextlib
+import math
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from kfp_trainjob.contract import records
+from kfp_trainjob.contract.catalog import EXPORT_FORMATS
+from kfp_trainjob.contract.errors import Error, UsageError
+from kfp_trainjob.contract.log import say
+from kfp_trainjob.contract.records import Manifest
+from kfp_trainjob.storage import checkpoints
+from kfp_trainjob.storage.checkpoints import Committed
+from kfp_trainjob.storage.store import Store
+from kfp_trainjob.trainer import batches, provenance
+from kfp_trainjob.trainer.formats import FORMATS, INPUT, output_names, predictor
+from kfp_trainjob.trainer.models import Rebuilt
+
+# Neither is the traced size, so a batch size that got baked in shows.
+CHECKED_BATCHES = (1, 7)
+_TRACED_BATCH = 2
+
+
+@torch.no_grad()
+def export(
+    found: Rebuilt, source: Committed, options: Mapping[str, Any], target: Store, scratch: Path
+) -> Manifest:
+    spec = _input_spec(found, options)
+    example, *probes = (_random_batch(spec, size) for size in (_TRACED_BATCH, *CHECKED_BATCHES))
+    original = predictor(found.model)
+    with _blamed(
+        UsageError,
+        f"The model cannot take a {spec['dtype']} input of shape {list(example.shape)}.",
+        "Set input_shape= to one example's shape, without the batch, and input_dtype= to its type.",
+    ):
+        expected = [original(probe) for probe in probes]
+    classes = options.get("classes") or found.record.get("classes") or []
+
+    formats = {}
+    entries: dict[str, records.File] = {}
+    for name in options["formats"]:
+        kind, folder = FORMATS[name], scratch / "written" / name
+        folder.mkdir(parents=True)
+        others = "Choose another of the formats, or change the part of the model named above."
+        with _blamed(Error, f"The model cannot be exported as {name}.", others):
+            kind.write(found, example, folder)
+        published = checkpoints.publish(target, {path.name: path for path in folder.iterdir()})
+        copies = checkpoints.fetch_verified(target, published, scratch / "published")
+        with _blamed(Error, f"The {name} export does not run once it is reloaded.", others):
+            reloaded = kind.read(copies, found)
+            actual = [reloaded(probe) for probe in probes]
+        worst = max(
+            _compare(name, kind.tolerance, *case)
+            for case in zip(CHECKED_BATCHES, expected, actual, strict=True)
+        )
+        say(f"Exported {name}: reloaded, it differs from the model by at most {worst:.1e}")
+        entries |= published
+        formats[name] = {
+            "files": sorted(published),
+            "parity": {"batch_sizes": list(CHECKED_BATCHES), "max_abs_difference": worst},
+        }
+
+    if found.code:
+        (scratch / "code").write_bytes(found.code)
+        entries |= checkpoints.publish(target, {records.CODE: scratch / "code"})
+    outputs = expected[-1]
+    details = {
+        "created": provenance.now(),
+        "formats": formats,
+        "inputs": [{"name": INPUT, **spec}],
+        "outputs": [
+            {"name": name, **batches.describe(output)}
+            for name, output in zip(output_names(len(outputs)), outputs, strict=True)
+        ],
+        "classes": classes,
+        "model": {**found.record, "input": spec, "classes": classes},
+        "source": {"uri": source.store.uri, "digest": source.manifest.digest},
+        "provenance": source.manifest.details["provenance"],
+        "versions": provenance.versions(p for name in formats for p in EXPORT_FORMATS[name]),
+    }
+    manifest = Manifest("export", entries, details)
+    checkpoints.commit(target, manifest)
+    return manifest
+
+
+def _input_spec(found: Rebuilt, options: Mapping[str, Any]) -> dict[str, Any]:
+    spec = dict(found.record.get("input") or {"dtype": "float32"})
+    if options.get("input_shape") is not None:
+        spec["shape"] = ["batch", *options["input_shape"]]
+    if options.get("input_dtype"):
+        spec["dtype"] = options["input_dtype"]
+    if "shape" not in spec:
+        raise UsageError(
+            "The checkpoint does not record what its model takes.",
+            fix="Pass one example's shape, such as input_shape=[3, 224, 224].",
+        )
+    return spec
+
+
+def _random_batch(spec: Mapping[str, Any], size: int) -> Tensor:
+    dtype, shape = getattr(torch, spec["dtype"]), (size, *spec["shape"][1:])
+    values = torch.rand(shape, generator=torch.Generator().manual_seed(size))
+    # Whole numbers are often indexes, and 0 and 1 are the only ones sure to be in range.
+    return (values if dtype.is_floating_point else values.round()).to(dtype)
+
+
+def _compare(
+    name: str, tolerance: float, size: int, expected: list[Tensor], actual: list[Tensor]
+) -> float:
+    def mismatch(how: str) -> Error:
+        return Error(
+            f"The {name} export differs from the model at batch size {size}: {how}. "
+            "It was not committed.",
+            fix="Look for randomness, NaN, or Python state that is not in the state dict.",
+        )
+
+    wanted, got = ([list(tensor.shape) for tensor in side] for side in (expected, actual))
+    if not wanted or wanted != got:
+        raise mismatch(f"its outputs have the shapes {got}, and the model's {wanted}")
+    worst = 0.0
+    for want, have in zip(expected, actual, strict=True):
+        if want.numel() == 0:
+            continue
+        # Equal infinities are a match, as in a masked logit.
+        gap = (want.double() - have.double()).abs().masked_fill(want == have, 0).max().item()
+        rounding = 4 * torch.finfo(want.dtype).eps if want.is_floating_point() else 0
+        scale = want.double().nan_to_num(0, 0, 0).abs().max().item()
+        allowed = max(tolerance, rounding) * scale if want.is_floating_point() else 0
+        if math.isnan(gap) or gap > allowed:
+            raise mismatch(f"by {gap:.3g}, where {allowed:.3g} is allowed")
+        worst = max(worst, gap)
+    return worst
+
+
+@contextlib.contextmanager
+def _blamed(kind: type[Error], message: str, fix: str) -> Iterator[None]:
+    """Exporters raise anything, wrapped in pages of advice. The innermost error is the cause."""
+    try:
+        yield
+    except Error:
+        raise
+    except Exception as error:
+        cause: BaseException = error
+        while cause.__cause__ is not None:
+            cause = cause.__cause__
+        evidence = "\n".join(f"{type(cause).__name__}: {cause}".splitlines()[:25])
+        raise kind(message, fix=fix, evidence=evidence) from error

@@ -1,0 +1,126 @@
+"""Turns what all nodes wrote into one checkpoint, once all of them have succeeded.
+
+torchrun's exit status does not show that: it ignores a failed exit barrier. So the nodes meet in
+storage. Each clears its note before the rendezvous, so no note from an earlier start survives it.
+"""
+
+import contextlib
+import json
+import os
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from kfp_trainjob.contract import records
+from kfp_trainjob.contract.errors import Error, StorageError
+from kfp_trainjob.contract.job import JobSpec
+from kfp_trainjob.contract.log import count, say
+from kfp_trainjob.contract.records import File, Manifest
+from kfp_trainjob.storage import checkpoints
+from kfp_trainjob.storage.store import check_writable, open_store
+from kfp_trainjob.trainer import provenance
+
+_WORK = "work"
+_USERS_MANIFEST = "manifest.user.json"
+
+
+class PeerFailed(Error):
+    """Another node failed, and has its own report."""
+
+
+class Gathering:
+    def __init__(self, spec: JobSpec, node: int, nodes: int, scratch: Path) -> None:
+        self._spec, self._node, self._nodes = spec, node, nodes
+        self._job, self._final = open_store(spec.folder), open_store(spec.checkpoint_uri)
+        self._output = self._job.local_path(f"{_WORK}/node-{node}") or scratch / "output"
+
+    def is_committed(self) -> bool:
+        return checkpoints.read_manifest(self._final) is not None
+
+    def begin(self) -> Path:
+        """Returns this node's output folder."""
+        check_writable(self._spec.folder)
+        self._job.delete(_note(self._node))
+        self._output.mkdir(parents=True, exist_ok=True)
+        return self._output
+
+    def abandon(self) -> None:
+        """Releases the nodes that wait for this one."""
+        with contextlib.suppress(StorageError):
+            self._job.write(_note(self._node), b'{"failed": true}')
+
+    def finish(self, code: Path | None) -> None:
+        """Returns once the checkpoint is committed."""
+        files = dict(_files_under(self._output))
+        facts = files.pop(records.FACTS, None)
+        if code and self._node == 0:
+            files[records.CODE] = code
+        entries = checkpoints.publish(self._final, files)
+        if self._node != 0:
+            note = {"files": {name: vars(entry) for name, entry in entries.items()}}
+            self._job.write(_note(self._node), json.dumps(note).encode())
+            for _ in _polls():
+                if self.is_committed():
+                    return
+                self._read_note(0)
+
+        entries = self._merge(entries)
+        details = provenance.describe(
+            self._spec, code, json.loads(facts.read_text()) if facts else {}
+        )
+        checkpoints.commit(self._final, Manifest("checkpoint", entries, details))
+        if own := [name for name in entries if name != records.CODE]:
+            say(f"Committed {count(len(own), 'file')} as {self._final.uri}")
+        else:
+            say("The job wrote nothing to $KFP_TRAINJOB_OUTPUT_DIR, so its checkpoint is empty.")
+        with contextlib.suppress(StorageError):
+            self._job.clear(_WORK)
+
+    def _merge(self, entries: dict[str, File]) -> dict[str, File]:
+        merged = {name: (entry, 0) for name, entry in entries.items()}
+        for node in range(1, self._nodes):
+            note = next(note for _ in _polls() if (note := self._read_note(node)) is not None)
+            for name, fields in note["files"].items():
+                entry, first = merged.setdefault(name, (File(**fields), node))
+                if entry != File(**fields):
+                    raise Error(
+                        f"Nodes {first} and {node} wrote different files as {name!r}, "
+                        "so there is no checkpoint.",
+                        fix="Write it from rank 0 alone, or put the rank in its name.",
+                    )
+        return {name: entry for name, (entry, _) in merged.items()}
+
+    def _read_note(self, node: int) -> dict[str, Any] | None:
+        content = self._job.read(_note(node), records.MAX_MANIFEST_BYTES)
+        note: dict[str, Any] | None = None if content is None else json.loads(content)
+        if note is not None and note.get("failed"):
+            raise PeerFailed(f"Node {node} failed, so there is no checkpoint.")
+        return note
+
+
+def _note(node: int) -> str:
+    return f"{_WORK}/node-{node}.json"
+
+
+def _polls() -> Iterator[None]:
+    """No limit: one node may work for hours after the others, and a failed one ends the job."""
+    delay = 0.02
+    while True:
+        yield
+        time.sleep(delay)
+        delay = min(delay * 1.3, 2.0)
+
+
+def _files_under(root: Path) -> Iterator[tuple[str, Path]]:
+    for parent, folders, names in os.walk(root):
+        links = [name for name in folders if Path(parent, name).is_symlink()]
+        for path in (Path(parent, name) for name in sorted(names + links)):
+            name = path.relative_to(root).as_posix()
+            if not path.is_file():
+                say(f"{name} is left out of the checkpoint: it is not a file or a link to one.")
+            elif name.lower() == records.MANIFEST:
+                say(f"{name} is stored as {_USERS_MANIFEST}: the checkpoint's own has that name.")
+                yield _USERS_MANIFEST, path
+            else:
+                yield name, path

@@ -1,0 +1,110 @@
+"""Rebuilds a model from a checkpoint or an export, and nothing else."""
+
+import contextlib
+import os
+import tempfile
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from kfp_trainjob.contract import records
+from kfp_trainjob.contract.errors import UsageError
+from kfp_trainjob.storage.checkpoints import Committed
+from kfp_trainjob.trainer import recipe, usercode, weights
+from kfp_trainjob.trainer.recipe import Recipe
+
+
+@dataclass(frozen=True)
+class Rebuilt:
+    model: nn.Module
+    record: dict[str, Any]  # How to build it again: a manifest's "model".
+    recipe: Recipe | None
+    code: bytes | None  # The bundle that defines it.
+
+
+def load_model(
+    uri: str | os.PathLike[str],
+    *,
+    model: str | None = None,
+    model_args: Mapping[str, Any] | None = None,
+    weights: str | None = None,
+) -> nn.Module:
+    """Returns the model of a checkpoint, or of an export with safetensors, ready to predict.
+
+    Digests are checked and the weights are loaded strictly. This imports the code that is stored
+    with the checkpoint, so load only what you trust.
+
+    Args:
+        uri: A `checkpoint_uri` or `model_uri`.
+        model: `module:Class`, if the checkpoint does not record it.
+        model_args: The arguments to build it with.
+        weights: `file` or `file:key`, if several saved states could be the model.
+    """
+    options = {"model": model, "model_args": model_args, "weights": weights}
+    with (
+        tempfile.TemporaryDirectory() as scratch,
+        rebuilt(Committed.open(uri), options, Path(scratch)) as found,
+    ):
+        return found.model
+
+
+@contextlib.contextmanager
+def rebuilt(
+    source: Committed, options: Mapping[str, Any], scratch: Path, step_code: bytes | None = None
+) -> Iterator[Rebuilt]:
+    """The model, with the stored code importable for as long as it is in use."""
+    record = dict(source.manifest.details.get("model") or {})
+    if options.get("model"):
+        same = options["model"] == record.get("factory")
+        record |= {"factory": options["model"], "params": record["params"] if same else {}}
+        record.pop("recipe", None)
+    if options.get("model_args"):
+        record["params"] = {**record.get("params", {}), **options["model_args"]}
+    if not record.get("recipe") and not record.get("factory"):
+        raise UsageError(
+            f"{source.store.uri} does not record how to build its model.",
+            fix='Name the class, such as model="train:Net".',
+        )
+    stored = source.manifest.files
+    if source.manifest.kind == "export" and not any(".safetensors" in name for name in stored):
+        raise UsageError(
+            f"The export {source.store.uri} holds no safetensors to rebuild the model from.",
+            fix='Use its checkpoint_uri, or add "safetensors" to the export\'s formats.',
+        )
+
+    code = None
+    if records.CODE in stored:
+        code = source.fetch([records.CODE], scratch)[records.CODE].read_bytes()
+    script = source.manifest.details["provenance"]["work"].get("script", "")
+    # A class that was passed to this step as an object travels in the step's own code.
+    own_code = step_code if options.get("model_in_step_code") else None
+    with (
+        usercode.importable(code, script, record.get("factory", "")),
+        usercode.importable(own_code),
+    ):
+        model, plan = construct(record)
+        weights.load(model, source, scratch, options.get("weights") or "")
+        yield Rebuilt(model.eval(), record, plan, own_code or code)
+
+
+def construct(record: Mapping[str, Any]) -> tuple[nn.Module, Recipe | None]:
+    plan = recipe.build(record["recipe"], record["params"]) if "recipe" in record else None
+    model = (
+        plan.model() if plan else usercode.call(record["factory"], record["params"], "model_args")
+    )
+    if not isinstance(model, nn.Module):
+        raise UsageError(
+            f"{record.get('factory') or record['recipe']} built a {type(model).__name__}.",
+            fix="Name a torch.nn.Module class, or a function that returns a module.",
+        )
+    return model, plan
+
+
+def main_output(outputs: Any) -> Any:
+    """The predictions, from a model that returns more than those."""
+    if isinstance(outputs, Mapping):
+        return outputs["logits"] if "logits" in outputs else next(iter(outputs.values()))
+    return outputs[0] if isinstance(outputs, list | tuple) else outputs

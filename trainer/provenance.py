@@ -1,0 +1,58 @@
+"""What a checkpoint records about how it was made. Never the environment: secrets live there."""
+
+import contextlib
+import datetime
+import importlib.metadata
+import os
+import platform
+import re
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from kfp_trainjob import __version__
+from kfp_trainjob.contract import bundle
+from kfp_trainjob.contract.job import JobSpec
+
+
+def describe(spec: JobSpec, code: Path | None, facts: dict[str, Any]) -> dict[str, Any]:
+    """A checkpoint manifest's details. `facts` are what the recipe loop knows, if it ran."""
+    model: dict[str, Any] = {}
+    if spec.recipe:
+        model = {"recipe": spec.recipe, "params": spec.params, **facts.get("model", {})}
+    elif spec.model:
+        model = {"factory": spec.model, "params": spec.model_args}
+    work = {key: getattr(spec, key) for key in ("recipe", "script", "function", "command", "args")}
+    named = [re.split(r"[^\w.-]", requirement)[0] for requirement in spec.packages]
+    return {
+        "created": now(),
+        "step": facts.get("step"),
+        "model": model,
+        "provenance": {
+            "run_id": spec.run_id,
+            "work": {key: value for key, value in work.items() if value},
+            "code_digest": bundle.digest(code.read_bytes()) if code else None,
+            "params": spec.params,
+            "packages": spec.packages,
+            "image": spec.image or None,
+            "num_nodes": int(os.environ["PET_NNODES"]),
+            "procs_per_node": int(os.environ["PET_NPROC_PER_NODE"]),
+            "seed": facts.get("seed"),
+            "data_fingerprint": facts.get("data_fingerprint"),
+            "device": facts.get("device"),
+            "parent": None,
+            "versions": versions(named),
+        },
+    }
+
+
+def now() -> str:
+    return datetime.datetime.now(datetime.timezone.utc).isoformat(timespec="seconds")
+
+
+def versions(packages: Iterable[str]) -> dict[str, str]:
+    found = {"kfp-trainjob": __version__, "python": platform.python_version()}
+    for name in ("torch", "numpy", "safetensors", *packages):
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError, ValueError):
+            found[name] = importlib.metadata.version(name)
+    return found

@@ -1,0 +1,127 @@
+"""Stands between torchrun and one process of the user's, and records how that process failed.
+
+The user's program runs as a child, so it is unchanged, in any language, and may even segfault.
+"""
+
+import collections
+import contextlib
+import json
+import os
+import re
+import signal
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from kfp_trainjob.contract import env, lines
+from kfp_trainjob.contract.job import Failure
+from kfp_trainjob.trainer.torchrun import CODE_PATH
+
+_TORCH_PREFIX = re.compile(r"^\[rank\d+\]: ?")
+_CHAINED = ("During handling of the above", "The above exception was the direct cause")
+# An older traceback was caught and logged, and is not why the process ended.
+_RECENT_SECONDS = 30
+
+Stamped = tuple[float, str]
+
+
+def main(order_file: str) -> int:
+    order = json.loads(Path(order_file).read_text())
+    rank = int(os.environ["RANK"]) if "RANK" in os.environ else None
+    node = int(os.environ.get("PET_NODE_RANK", "0"))
+    stopped_at: list[float] = []
+    # The signal goes to the whole process group, so the child has it already.
+    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+        signal.signal(number, lambda *_: stopped_at.append(time.time()))
+    threading.Thread(target=_end_with_parent, args=[os.getppid()], daemon=True).start()
+
+    prefix = f"[rank {rank}] " if int(os.environ.get("LOCAL_WORLD_SIZE", "1")) > 1 else ""
+    try:
+        exit_code, errors = _run(order["command"], order["cwd"], prefix)
+    except OSError as error:
+        message = (
+            f"Cannot start {order['command'][0]!r}: {error.strerror}. "
+            "Check command=, and that the image or this computer has that program."
+        )
+        failure = Failure(node, 127, time.time(), rank, message=message, bad_input=True)
+    else:
+        if exit_code == 0:
+            return 0
+        ended = stopped_at[0] if stopped_at else time.time()
+        traceback = last_traceback([entry for entry in errors if entry[0] <= ended])
+        if traceback and ended - traceback[0][0] > _RECENT_SECONDS:
+            traceback = []
+        failure = Failure(
+            node,
+            exit_code,
+            traceback[0][0] if traceback else ended,
+            rank,
+            evidence="\n".join(line for _, line in traceback or errors[-15:]),
+            followed=bool(stopped_at) and not traceback,
+        )
+    _record(failure)
+    return failure.exit_code if failure.exit_code > 0 else 128 - failure.exit_code
+
+
+def _record(failure: Failure) -> None:
+    folder = Path(os.environ[env.FAILURES_DIR])
+    # Our own code explains itself in a file, where the user's leaves a traceback.
+    with contextlib.suppress(OSError):
+        failure = replace(failure, **json.loads((folder / f"{failure.rank}.why").read_text()))
+    (folder / f"{failure.rank}.json").write_text(failure.dumps())
+
+
+def _run(command: list[str], cwd: str, prefix: str) -> tuple[int, list[Stamped]]:
+    errors: collections.deque[Stamped] = collections.deque(maxlen=300)
+    variables = dict(os.environ)
+    if code := variables.pop(CODE_PATH, ""):
+        path = [code, variables.get("PYTHONPATH")]
+        variables["PYTHONPATH"] = os.pathsep.join(filter(None, path))
+
+    def relay(descriptor: int, keep: bool) -> None:
+        for line in lines.split(lines.chunks(descriptor)):
+            line = _TORCH_PREFIX.sub("", line)
+            if keep:
+                errors.append((time.time(), line))
+            # One write for each line, so that the ranks of a node do not cut into each other.
+            with contextlib.suppress(OSError):
+                os.write(1, f"{prefix}{line}\n".encode())
+
+    pipe = subprocess.PIPE
+    process = subprocess.Popen(command, cwd=cwd, env=variables, stdout=pipe, stderr=pipe)
+    assert process.stdout is not None
+    assert process.stderr is not None
+    readers = [
+        threading.Thread(target=relay, args=[stream.fileno(), keep], daemon=True)
+        for stream, keep in ((process.stdout, False), (process.stderr, True))
+    ]
+    for reader in readers:
+        reader.start()
+    exit_code = process.wait()
+    # Bounded: a process that the user's left running may hold the pipes open.
+    for reader in readers:
+        reader.join(timeout=3)
+    return exit_code, list(errors)
+
+
+def last_traceback(errors: Sequence[Stamped]) -> list[Stamped]:
+    """From the start of the last chain of Python tracebacks to the end."""
+    starts = [i for i, (_, line) in enumerate(errors) if "Traceback (most recent call" in line]
+    while len(starts) > 1 and errors[max(starts[-1] - 2, 0)][1].startswith(_CHAINED):
+        starts.pop()
+    return list(errors[starts[-1] :]) if starts else []
+
+
+def _end_with_parent(parent: int) -> None:
+    """torchrun gives each rank a session of its own, which would outlive a killed torchrun."""
+    while os.getppid() == parent:
+        time.sleep(0.5)
+    os.killpg(0, signal.SIGKILL)
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1]))

@@ -1,0 +1,66 @@
+"""Writable places, for users that have no home: a pod's uid is often not in /etc/passwd."""
+
+import contextlib
+import fcntl
+import getpass
+import os
+import shutil
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+
+from kfp_trainjob.contract import env
+from kfp_trainjob.contract.errors import UsageError
+
+
+def cache_dir() -> Path:
+    if chosen := os.environ.get(env.CACHE):
+        candidates = [Path(chosen).absolute()]
+    else:
+        home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+        fallback = Path(tempfile.gettempdir(), f"kfp-trainjob-{os.getuid()}")
+        candidates = [Path(home, "kfp-trainjob"), fallback]
+    for folder in candidates:
+        with contextlib.suppress(OSError):
+            if folder.is_absolute():
+                folder.mkdir(parents=True, exist_ok=True)
+                # Code is imported from here, so a folder that someone else made will not do.
+                if os.access(folder, os.W_OK) and (chosen or folder.stat().st_uid == os.getuid()):
+                    return folder
+    raise UsageError(
+        f"Cannot write a cache in {' or '.join(map(str, candidates))}.",
+        fix=f"Set {env.CACHE} to a writable folder.",
+    )
+
+
+def cached(name: str, fill: Callable[[Path], None]) -> Path:
+    """A folder of the cache, filled whole and once however many processes ask at a time."""
+    folder = cache_dir() / name
+    if folder.is_dir():
+        return folder
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with open(f"{folder}.lock", "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not folder.is_dir():
+            partial = Path(f"{folder}.partial")
+            shutil.rmtree(partial, ignore_errors=True)
+            partial.mkdir()
+            try:
+                fill(partial)
+                partial.rename(folder)
+            finally:
+                shutil.rmtree(partial, ignore_errors=True)
+    return folder
+
+
+def adopt_user() -> None:
+    """Gives this process and its children a home and a user name, where they lack them."""
+    if not os.access(os.path.expanduser("~"), os.W_OK):
+        cache = cache_dir()
+        (cache / "home").mkdir(exist_ok=True)
+        os.environ.update({env.CACHE: str(cache), "HOME": str(cache / "home")})
+    try:
+        getpass.getuser()
+    except (KeyError, OSError):
+        # torch names its compile cache after the user, and raises when there is none.
+        os.environ["USER"] = f"user-{os.getuid()}"

@@ -1,0 +1,68 @@
+"""Runs evaluation and export in a process of their own.
+
+Stored code and its packages then cannot clash with the step's, and a crash gets explained.
+"""
+
+import base64
+import json
+import subprocess
+import sys
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from kfp_trainjob.contract.errors import Error, revive
+from kfp_trainjob.contract.python import module_command
+from kfp_trainjob.storage.checkpoints import Committed
+from kfp_trainjob.storage.store import open_store
+from kfp_trainjob.trainer import usercode
+
+
+def run(task: str, options: Mapping[str, Any], code: str) -> dict[str, Any]:
+    """`options` has the step's arguments; `code` is the step's own bundle, in base64."""
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        order = {"task": task, "options": options, "code": code}
+        (folder / "order.json").write_text(json.dumps(order))
+        command = module_command(__name__, name)
+        status = subprocess.run(command, stdin=subprocess.DEVNULL, check=False).returncode
+        if not (folder / "reply.json").exists():
+            ending = (
+                f"was ended by signal {-status}" if status < 0 else f"exited with code {status}"
+            )
+            raise Error(f"The process that loads the model {ending}.", fix="Its output is above.")
+        reply: dict[str, Any] = json.loads((folder / "reply.json").read_text())
+    if error := reply.get("error"):
+        raise revive(error)
+    return reply
+
+
+def _perform(task: str, options: dict[str, Any], code: str, scratch: Path) -> dict[str, Any]:
+    from kfp_trainjob.trainer import evaluation, export, models
+
+    source = Committed.open(options["checkpoint"])
+    step_code = base64.b64decode(code) if code else None
+    with models.rebuilt(source, options, scratch / "source", step_code) as found:
+        if task == "export":
+            target = open_store(options["target"])
+            return {"digest": export.export(found, source, options, target, scratch).digest}
+        with usercode.importable(step_code):
+            return evaluation.evaluate(found, options)
+
+
+def _main(folder: Path) -> None:
+    order = json.loads((folder / "order.json").read_text())
+    # Stored code may parse the command line when it is imported.
+    del sys.argv[1:]
+    # For code that lives in an image's working folder.
+    sys.path.append(str(Path.cwd()))
+    try:
+        reply = _perform(**order, scratch=folder)
+    except Error as error:
+        reply = {"error": error.as_dict()}
+    (folder / "reply.json").write_text(json.dumps(reply))
+
+
+if __name__ == "__main__":
+    _main(Path(sys.argv[1]))

@@ -1,0 +1,175 @@
+"""Writes a model's weights, and finds them again among whatever a script saved."""
+
+import argparse
+import json
+import pathlib
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy
+import torch
+from safetensors.torch import load_file, save_file
+from torch import Tensor, nn
+
+from kfp_trainjob.contract.errors import UsageError, choices
+from kfp_trainjob.contract.log import say
+from kfp_trainjob.storage.checkpoints import Committed
+
+State = dict[str, Tensor]
+
+FILE = "model.safetensors"
+SHARD_BYTES = 5 * 10**9
+_INDEX = ".safetensors.index.json"
+_SHARD = re.compile(r"(?i)-\d{5}-of-\d{5}\.safetensors$")
+_SUFFIXES = (".safetensors", _INDEX, ".pt", ".pth", ".ckpt", ".bin", ".pth.tar", ".pt.tar", ".pkl")
+_WRAPPERS = re.compile(r"^(module\.|_orig_mod\.)+|(?<=\.)_orig_mod\.")
+
+
+def save(model: nn.Module, folder: Path, shard_bytes: int = SHARD_BYTES) -> None:
+    """One file, or shards with an index in the layout that Hugging Face reads."""
+    state = model.state_dict()
+    shards: list[list[str]] = [[]]
+    filled = 0
+    for name, tensor in state.items():
+        if shards[-1] and filled + tensor.nbytes > shard_bytes:
+            shards.append([])
+            filled = 0
+        shards[-1].append(name)
+        filled += tensor.nbytes
+    total = len(shards)
+    names = [f"model-{i + 1:05}-of-{total:05}.safetensors" for i in range(total)]
+    for name, keys in zip(names if total > 1 else [FILE], shards, strict=True):
+        # Copied, because safetensors refuses tied weights and channels-last layouts.
+        copies = {
+            key: state[key].to("cpu", memory_format=torch.contiguous_format, copy=True)
+            for key in keys
+        }
+        save_file(copies, folder / name, metadata={"format": "pt"})
+    if total > 1:
+        index = {key: name for name, keys in zip(names, shards, strict=True) for key in keys}
+        (folder / f"model{_INDEX}").write_text(json.dumps({"metadata": {}, "weight_map": index}))
+
+
+@dataclass(frozen=True)
+class _Candidate:
+    name: str  # `file`, or `file:key` for a state dict inside another dict.
+    state: State
+    problems: list[str]
+
+
+def load(model: nn.Module, source: Committed, scratch: Path, choice: str = "") -> str:
+    """Loads the one saved state that fits `model` exactly, and returns its name."""
+    uri, stored = source.store.uri, source.manifest.files
+    files = [name for name in stored if name.lower().endswith(_SUFFIXES)]
+    files = [name for name in files if not _SHARD.search(name)]
+    if choice:
+        files = [name for name in stored if choice == name or choice.startswith(f"{name}:")]
+        if not files:
+            raise UsageError(f"{uri} has no file {choice!r}.", fix=choices(choice, stored))
+
+    # Only the best so far is kept: each may be as large as the model.
+    best: _Candidate | None = None
+    fitting, unreadable = [], []
+    for file in files:
+        try:
+            content = _read(source, file, scratch)
+        except _Unreadable as why:
+            unreadable.append(f"{file} cannot be read as weights: {why}")
+            continue
+        for name, state in _states(content, file):
+            if choice not in ("", file, name):
+                continue
+            candidate = _fit(model, name, state)
+            if not candidate.problems:
+                fitting.append(name)
+            if best is None or len(candidate.problems) < len(best.problems):
+                best = candidate
+
+    if len(fitting) > 1:
+        raise UsageError(
+            f"Several saved states in {uri} could be the model: {', '.join(fitting)}.",
+            fix=f'Say which, such as weights="{fitting[-1]}".',
+        )
+    if best is None:
+        raise UsageError(
+            f"{uri} holds no weights{f' at {choice}' if choice else ''}. "
+            f"Its files: {', '.join(list(stored)[:20]) or 'none'}.",
+            fix="Save model.state_dict() in $KFP_TRAINJOB_OUTPUT_DIR as a .pt or .safetensors "
+            "file, or name the file with weights=.",
+            evidence="\n".join(unreadable),
+        )
+    if best.problems:
+        raise UsageError(
+            f"{best.name} does not fit the model {type(model).__name__}.",
+            fix="Check model= and model_args=: they must build the model that was trained.",
+            evidence="\n".join([*unreadable, *best.problems[:10]]),
+        )
+    for line in unreadable:
+        say(line)
+    model.load_state_dict(best.state, strict=True)
+    return best.name
+
+
+class _Unreadable(Exception):
+    pass
+
+
+def _read(source: Committed, file: str, scratch: Path) -> Any:
+    path = source.fetch([file], scratch)[file]
+    if file.lower().endswith(_INDEX):
+        stem = file[: -len(_INDEX)]
+        shards = [name for name in source.manifest.files if _SHARD.sub("", name) == stem != name]
+        return {k: v for shard in shards for k, v in _read(source, shard, scratch).items()}
+    try:
+        if file.lower().endswith(".safetensors"):
+            return load_file(path)
+        with torch.serialization.safe_globals(_harmless_types()):
+            return torch.load(path, map_location="cpu", weights_only=True)
+    except Exception as error:  # Each reader has its own errors for a file that is not its kind.
+        if refused := re.search(r"GLOBAL (\S+)", str(error)):
+            raise _Unreadable(
+                f"it holds a pickled {refused[1]}, and only tensors and plain values are loaded."
+            ) from error
+        raise _Unreadable(f"{type(error).__name__}: {str(error).partition('.')[0]}.") from error
+
+
+def _harmless_types() -> list[Any]:
+    """What scripts save beside their weights: their arguments, and scores from numpy."""
+    dtypes = [type(numpy.dtype(code)) for code in "?bBhHiIlLefd"]
+    rebuilders = [numpy.float64(0).__reduce__()[0], numpy.zeros(0).__reduce__()[0]]
+    return [argparse.Namespace, pathlib.PosixPath, numpy.dtype, numpy.ndarray, *dtypes, *rebuilders]
+
+
+def _states(content: Any, name: str, depth: int = 0) -> Iterator[tuple[str, State]]:
+    if depth > 3:
+        return
+    if isinstance(content, list | tuple):
+        content = dict(enumerate(content))
+    if not isinstance(content, Mapping):
+        return
+    tensors = {k: v for k, v in content.items() if isinstance(k, str) and isinstance(v, Tensor)}
+    if tensors:
+        yield name, tensors
+    for key, value in content.items():
+        yield from _states(value, f"{name}{'.' if depth else ':'}{key}", depth + 1)
+
+
+def _fit(model: nn.Module, name: str, saved: State) -> _Candidate:
+    own = model.state_dict(keep_vars=True)
+    if saved.keys() != own.keys():
+        # Both sides are bared, since a model may have a `module` of its own.
+        bare = {_WRAPPERS.sub("", key): key for key in own}
+        saved = {bare.get(_WRAPPERS.sub("", key), key): value for key, value in saved.items()}
+    # safetensors keeps one name for each set of tied weights.
+    tied = {id(own[key]): value for key, value in saved.items() if key in own}
+    state = {key: tied[id(value)] for key, value in own.items() if id(value) in tied} | saved
+    problems = [f"missing: {key}" for key in own if key not in state]
+    for key, value in state.items():
+        if key not in own:
+            problems.append(f"unexpected: {key}")
+        elif not nn.parameter.is_lazy(own[key]) and value.shape != own[key].shape:
+            problems.append(f"{key} is {list(value.shape)}, the model's {list(own[key].shape)}")
+    return _Candidate(name, state, problems)
