@@ -1,0 +1,3 @@
+"""The `kfp-trainjob` command. Private."""
+
+__all__: list[str] = []

@@ -1,0 +1,73 @@
+"""`kfp-trainjob run`: the steps on this computer, and the job here or on a cluster."""
+
+import argparse
+import datetime
+import json
+import os
+import secrets
+import time
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from kfp import dsl
+
+from kfp_trainjob.cli import loading, parameters, plan
+from kfp_trainjob.cli.runner import Runner
+from kfp_trainjob.components import _code, _preflight
+from kfp_trainjob.components._context import KUBERNETES, LOCAL, Context
+from kfp_trainjob.contract import env, params, uris
+from kfp_trainjob.contract.log import say
+from kfp_trainjob.trainer.scratch import cache_dir
+
+
+def main(options: argparse.Namespace) -> None:
+    started = time.monotonic()
+    os.environ[env.BACKEND] = KUBERNETES if options.cluster else LOCAL
+    if options.storage is not None:
+        os.environ[env.STORAGE] = str(uris.parse(options.storage))
+    spec = loading.load(options.pipeline, options.site).pipeline_spec
+    values = parameters.resolve(spec, options.param)
+    storage = _check_ahead(spec, values)
+
+    run_id = f"{datetime.datetime.now():%Y%m%d-%H%M%S}-{secrets.token_hex(3)}"
+    # KFP's own artifacts need a folder, whatever the storage is.
+    home = Path(storage.path) if storage.scheme == "folder" else cache_dir()
+    root = home / "runs" / run_id
+    outputs = params.map_leaves(Runner(root, run_id).run(spec, values), _shown)
+    outputs = _with_declared_types(spec, outputs)
+
+    say(f"\n{spec.pipeline_info.name} finished in {time.monotonic() - started:.0f} s")
+    say(f"Checkpoints and exports are in {storage}")
+    say(f"The steps' logs and KFP artifacts are in {root}")
+    if options.json:
+        print(json.dumps(outputs, sort_keys=True))
+        return
+    width = max(map(len, outputs), default=0)
+    for name, value in sorted(outputs.items()):
+        print(f"{name:<{width}}  {value if isinstance(value, str) else json.dumps(value)}")
+
+
+def _check_ahead(spec: Any, values: Mapping[str, Any]) -> uris.Location:
+    """Refuses now what a later step would refuse after the training. Returns the storage."""
+    steps = plan.steps(spec, values)
+    if not steps:
+        return uris.parse(os.environ.get(env.STORAGE) or _code.DEFAULT_STORAGE)
+    # Every argument first: that is instant, where the checks below may fetch data.
+    checked = [(step, None if step.conditional else step.arguments()) for step in steps]
+    contexts = [Context.read(step.site, os.environ) for step in steps]
+    for (step, arguments), context in reversed(list(zip(checked, contexts, strict=True))):
+        _preflight.check(step.kind, arguments or {}, context)
+    return contexts[0].storage
+
+
+def _shown(value: Any) -> Any:
+    return value.metadata.get("location", value.uri) if isinstance(value, dsl.Artifact) else value
+
+
+def _with_declared_types(spec: Any, outputs: dict[str, Any]) -> dict[str, Any]:
+    declared = spec.root.output_definitions.parameters
+    return {
+        name: value if name in declared and isinstance(value, float) else params.restore_ints(value)
+        for name, value in outputs.items()
+    }

@@ -1,0 +1,8 @@
+"""The pipeline steps. Call them inside a `@dsl.pipeline` function."""
+
+from kfp_trainjob.components.evaluate import evaluate
+from kfp_trainjob.components.export import export
+from kfp_trainjob.components.site import Site
+from kfp_trainjob.components.train import train
+
+__all__ = ["Site", "evaluate", "export", "train"]

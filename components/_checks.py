@@ -1,0 +1,134 @@
+"""Checks of each step's arguments as a whole."""
+
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+from kfp_trainjob.components import _resources, _values
+from kfp_trainjob.components._values import LATER
+from kfp_trainjob.contract.catalog import EXPORT_FORMATS, INPUT_DTYPES, RECIPES, BuiltinRecipe
+from kfp_trainjob.contract.errors import UsageError, choices
+
+Arguments = dict[str, Any]
+Check = Callable[[Any, str], Any]
+
+MAX_NODES = 10_000
+_positive = partial(_values.whole, least=1)
+_packages = partial(_values.each, check=_values.requirement)
+
+
+@_values.when_known
+def _recipe(value: Any, name: str) -> str:
+    if ":" in _values.text(value, name):
+        return str(_values.target(value, name))
+    if value.lower().replace("_", "-") not in RECIPES:
+        raise UsageError(
+            f"There is no recipe {value!r}.",
+            fix=f'{choices(value, RECIPES)} Name your own as "module:function".',
+        )
+    return str(value.lower().replace("_", "-"))
+
+
+@_values.when_known
+def _formats(value: Any, name: str) -> list[str]:
+    names = value.split(",") if isinstance(value, str) else _values.sequence(value, name)
+    if not names:
+        raise UsageError("formats is empty.", fix=choices("", EXPORT_FORMATS))
+    return list(dict.fromkeys(_values.one_of(n, "export format", EXPORT_FORMATS) for n in names))
+
+
+@_values.when_known
+def _shape(value: Any, name: str) -> list[int]:
+    return [_positive(size, f"A size in {name}") for size in _values.sequence(value, name)]
+
+
+_FROM_CHECKPOINT: dict[str, Check] = {
+    "checkpoint": _values.text,
+    "model": _values.target,
+    "model_args": _values.table,
+    "model_in_step_code": lambda value, _: bool(value),
+    "weights": _values.text,
+    "classes": partial(_values.each, check=_values.word),
+    "packages": _packages,
+}
+_ARGUMENTS: dict[str, dict[str, Check]] = {
+    "train": {
+        "command": _values.words,
+        "script": _values.text,
+        "function": _values.target,
+        "recipe": _recipe,
+        "args": _values.words,
+        "params": _values.table,
+        "model": _values.target,
+        "model_args": _values.table,
+        "packages": _packages,
+        "image": _values.public_text,
+        "env": _values.environment,
+        "runtime": _values.object_name,
+        "num_nodes": partial(_values.whole, least=1, most=MAX_NODES),
+        "procs_per_node": _positive,
+        "resources_per_node": _resources.check,
+    },
+    "evaluate": {
+        **_FROM_CHECKPOINT,
+        "data": _values.target,
+        "data_args": _values.table,
+        "metrics": _values.target,
+        "score": _values.text,
+        "batch_size": _positive,
+    },
+    "export": {
+        **_FROM_CHECKPOINT,
+        "formats": _formats,
+        "input_shape": _shape,
+        "input_dtype": partial(_values.one_of, known=INPUT_DTYPES),
+    },
+}
+
+
+def check(step: str, given: Mapping[str, Any]) -> Arguments:
+    """The arguments in their usual forms. None and empty text mean "not given"."""
+    known = _ARGUMENTS[step]
+    arguments = {
+        name: known[name](value, name)
+        for name, value in _values.table(given, step, known).items()
+        if value is not None and value != ""
+    }
+    if step == "train":
+        _check_work(arguments)
+    return arguments
+
+
+def _check_work(arguments: Arguments) -> None:
+    work = [name for name in ("script", "function", "command", "recipe") if arguments.get(name)]
+    if not work:
+        raise UsageError("train has nothing to run.", fix="Give code=, command= or recipe=.")
+    if len(work) > 1:
+        names = [name if name in ("command", "recipe") else "an entry in code" for name in work]
+        raise UsageError(f"train has both {names[0]} and {names[1]}.", fix="Keep one of them.")
+    if "recipe" in work and (arguments.get("model") or arguments.get("model_args")):
+        raise UsageError("A recipe builds its own model.", fix="Remove model= and model_args=.")
+    if recipe := RECIPES.get(arguments.get("recipe", "")):
+        if arguments.get("args"):
+            raise UsageError("A built-in recipe takes no args.", fix="Pass params= instead.")
+        if arguments.get("params", LATER) is not LATER:
+            arguments["params"] = _recipe_params(arguments["recipe"], recipe, arguments["params"])
+
+
+def _recipe_params(name: str, recipe: BuiltinRecipe, params: Arguments) -> Arguments:
+    checked = dict(params)
+    for key, value in params.items():
+        if key not in recipe.parameters:
+            raise UsageError(
+                f"The recipe {name} has no parameter {key!r}.", fix=choices(key, recipe.parameters)
+            )
+        spec = recipe.parameters[key]
+        if value is None or value is LATER:
+            continue
+        if isinstance(spec.default, str):
+            _values.text(value, key)
+        elif isinstance(spec.default, int):
+            checked[key] = _values.whole(value, key, int(spec.minimum or 0), 2**53)
+        elif type(value) not in (int, float) or value < spec.minimum:
+            raise _values.wrong(key, value, f"Give a number, {spec.minimum} or more.")
+    return checked

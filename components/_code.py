@@ -1,0 +1,176 @@
+"""Collects the user's scripts and folders, so that they can travel with the pipeline."""
+
+import ast
+import inspect
+import os
+from collections.abc import Iterator
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from kfp_trainjob.components import _values
+from kfp_trainjob.contract import bundle
+from kfp_trainjob.contract.errors import UsageError, choices
+
+Files = dict[str, bytes]
+
+DEFAULT_STORAGE = "kfp-trainjob-runs"
+_SKIPPED_FOLDERS = ("__pycache__", "node_modules", DEFAULT_STORAGE)
+_SKIPPED_SUFFIXES = (".pyc", ".pem", ".key", ".env", ".egg-info")
+_COMPILED_PIPELINE = b"# PIPELINE DEFINITION"
+_PACKAGE = Path(__file__).resolve().parents[1]
+
+
+def locate(code: Any) -> Path:
+    """A relative path is looked up beside the pipeline's file, then in the working folder."""
+    if not isinstance(code, str | os.PathLike) or "{{channel:" in str(code):
+        raise UsageError(
+            "code must be known when the pipeline is compiled.",
+            fix="Give a script, a folder or a function, and not a pipeline parameter.",
+        )
+    path = Path(os.fspath(code).replace("\\", "/")).expanduser()
+    places = list(dict.fromkeys((base / path).resolve() for base in (_callers_folder(), Path())))
+    for place in places:
+        if place.exists():
+            return place
+    siblings = [p.name for p in places[0].parent.glob("*.[pP][yY]")]
+    raise UsageError(
+        f"There is no script or folder {' or '.join(map(str, places))}.",
+        fix=f"Correct code=. {choices(path.name, siblings) if siblings else ''}".strip(),
+    )
+
+
+def _callers_folder() -> Path:
+    frame = inspect.currentframe()
+    while frame and frame.f_globals.get("__name__", "").startswith("kfp_trainjob."):
+        frame = frame.f_back
+    file = frame.f_globals.get("__file__") if frame else None
+    return Path(file).parent if file else Path()
+
+
+def from_path(path: Path) -> Files:
+    """A folder whole, or a script with the modules beside it that it imports."""
+    if not path.is_dir():
+        return with_imports(path.parent, {path.name: read(path)})
+    found = dict(_walk(path))
+    sizes = {name: file.stat().st_size for name, file in found.items()}
+    if sum(sizes.values()) > bundle.MAX_UNPACKED_BYTES:
+        raise bundle.too_large(sizes, f"{path} holds {sum(sizes.values()) >> 20} MiB")
+    files = {name: read(file) for name, file in found.items()}
+    # Or each compile would carry the one before.
+    return {name: data for name, data in files.items() if not data.startswith(_COMPILED_PIPELINE)}
+
+
+def _walk(root: Path) -> Iterator[tuple[str, Path]]:
+    def wanted(path: Path) -> bool:
+        # Hidden files and keys stay behind: the bundle ends up in the YAML.
+        unwanted = path.name.startswith(".") or path.name.lower().endswith(_SKIPPED_SUFFIXES)
+        return not (unwanted or path.name in _SKIPPED_FOLDERS or (path / "pyvenv.cfg").exists())
+
+    def leads_back(folder: Path) -> bool:
+        return any(folder.resolve() == parent.resolve() for parent in folder.parents)
+
+    for parent, folders, names in os.walk(root, followlinks=True):
+        folders[:] = [
+            name
+            for name in folders
+            if wanted(Path(parent, name)) and not leads_back(Path(parent, name))
+        ]
+        for path in (Path(parent, name) for name in names):
+            if wanted(path) and path.is_file():
+                yield path.relative_to(root).as_posix(), path
+
+
+def read(path: Path) -> bytes:
+    try:
+        if (size := path.stat().st_size) > bundle.MAX_UNPACKED_BYTES:
+            raise bundle.too_large({path.name: size}, f"{path} holds {size >> 20} MiB")
+        return path.read_bytes()
+    except OSError as error:
+        raise UsageError(
+            f"Cannot read {path}: {error.strerror}.", fix="Make it readable, or move it away."
+        ) from error
+
+
+def entry_point(files: Files, entry: Any) -> dict[str, str]:
+    """The step's argument for an entry: `{"script": file}` or `{"function": "module:name"}`."""
+    runnable = [name for name in files if name.lower().endswith((".py", ".sh"))]
+    if not isinstance(entry, str | os.PathLike) or "{{channel:" in str(entry):
+        raise UsageError(
+            "A folder in code= needs the name of its entry.",
+            fix=f'Pass entry="file.py" or entry="module:function". {choices("", runnable)}',
+        )
+    if ":" in os.fspath(entry):
+        target = _values.target(os.fspath(entry), "entry")
+        check_defined(files, target, "entry", required=True)
+        return {"function": target}
+    name = PurePosixPath(os.fspath(entry).replace("\\", "/")).as_posix()
+    if name not in files:
+        raise UsageError(f"There is no entry {name!r} in code=.", fix=choices(name, runnable))
+    if name.lower().endswith(".ipynb"):
+        raise UsageError(
+            f"{name} is a notebook.", fix="Save it as a .py script, or pass its function as code=."
+        )
+    if name.lower().endswith(".sh"):
+        # bash takes a BOM and a carriage return for part of the command.
+        files[name] = files[name].removeprefix(b"\xef\xbb\xbf").replace(b"\r\n", b"\n")
+    return {"script": name}
+
+
+def check_defined(files: Files, target: Any, argument: str, required: bool = False) -> None:
+    """Refuses `module:name` when the bundle shows now that it cannot be imported later."""
+    if not isinstance(target, str) or ":" not in target or "{{channel:" in target:
+        return
+    module, _, name = _values.target(target, argument).partition(":")
+    stem = module.replace(".", "/")
+    file = next((f for f in (f"{stem}.py", f"{stem}/__init__.py") if f in files), None)
+    if file is None:
+        if required:
+            modules = [f[:-3].replace("/", ".") for f in files if f.endswith(".py")]
+            raise UsageError(
+                f"There is no module {module!r} in code=.", fix=choices(module, modules)
+            )
+        return
+    tree = _parse(files[file])
+    name = name.partition(".")[0]
+    if tree and name.encode() not in files[file] and b"import *" not in files[file]:
+        defined = [n.name for n in tree.body if isinstance(n, ast.FunctionDef | ast.ClassDef)]
+        raise UsageError(
+            f"{argument} names {name!r}, which {file} lacks.", fix=choices(name, defined)
+        )
+
+
+def with_imports(root: Path, files: Files) -> Files:
+    pending = list(files)
+    while pending:
+        name = pending.pop()
+        tree = _parse(files[name])
+        for module, level, members in imports(tree) if tree else ():
+            base = list(PurePosixPath(name).parts[:-level]) if level else []
+            parts = base + [part for part in module.split(".") if part]
+            stems = [parts[:i] for i in range(1, len(parts) + 1)] + [[*parts, m] for m in members]
+            for stem in map("/".join, stems):
+                for found in (f"{stem}.py", f"{stem}/__init__.py"):
+                    path = root / found
+                    ours = path.resolve().is_relative_to(_PACKAGE) and stem.startswith(
+                        "kfp_trainjob"
+                    )
+                    if found not in files and path.is_file() and not ours:
+                        files[found] = read(path)
+                        pending.append(found)
+    return files
+
+
+def _parse(source: bytes) -> ast.Module | None:
+    # The job's Python may be newer than this one, so its syntax is for the job to judge.
+    try:
+        return ast.parse(source)
+    except (SyntaxError, ValueError):
+        return None
+
+
+def imports(tree: ast.Module) -> Iterator[tuple[str, int, list[str]]]:
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            yield from ((alias.name, 0, []) for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            yield node.module or "", node.level, [alias.name for alias in node.names]

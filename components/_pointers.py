@@ -1,0 +1,37 @@
+"""KFP artifacts that point into storage.
+
+KFP downloads an input artifact whole and rejects foreign URIs, so the artifact itself is a small
+JSON file at the URI that KFP chose.
+"""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from kfp_trainjob.contract.errors import UsageError
+
+FORMAT_VERSION = 1
+_MAX_BYTES = 64 * 1024
+
+
+def write(artifact: Any, kind: str, uri: str) -> None:
+    pointer = {"format_version": FORMAT_VERSION, "kind": kind, "uri": uri}
+    Path(artifact.path).write_text(json.dumps(pointer) + "\n")
+    artifact.metadata["location"] = uri
+
+
+def read(artifact: Any) -> str:
+    path = Path(artifact.path)
+    if path.is_dir():  # `dsl.importer` brings the checkpoint itself.
+        return str(path)
+    try:
+        with path.open("rb") as file:
+            pointer = json.loads(file.read(_MAX_BYTES))
+        if pointer["format_version"] <= FORMAT_VERSION:
+            return str(pointer["uri"])
+    except (OSError, ValueError, KeyError, TypeError):
+        pass
+    raise UsageError(
+        f"The artifact {artifact.uri} is not a checkpoint that this release can read.",
+        fix='Pass train(...).outputs["checkpoint"], or a checkpoint_uri as text.',
+    )

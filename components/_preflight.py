@@ -1,0 +1,58 @@
+"""What can be found wrong on the machine of a step, before any job starts."""
+
+import os
+from typing import Any
+
+from kfp_trainjob.components._checks import Arguments
+from kfp_trainjob.components._context import KUBERNETES, LOCAL, Context
+from kfp_trainjob.components._values import LATER
+from kfp_trainjob.contract import uris
+from kfp_trainjob.contract.catalog import EXPORT_FORMATS, RECIPES
+from kfp_trainjob.contract.errors import UsageError
+from kfp_trainjob.storage.store import check_writable
+from kfp_trainjob.trainer import packages, usercode
+
+MODEL_MODULES = ("torch", "numpy", "safetensors")
+
+
+def modules_for(step: str, arguments: Arguments) -> list[str]:
+    """What must be importable where the step's model is."""
+    if step == "train":
+        return list(MODEL_MODULES) if arguments.get("recipe") else ["torch"]
+    formats = arguments.get("formats", ["onnx"]) if step == "export" else []
+    known = [] if formats is LATER else [name for name in formats if name is not LATER]
+    return [*MODEL_MODULES, *(module for name in known for module in EXPORT_FORMATS[name])]
+
+
+def check(step: str, arguments: Arguments, context: Context) -> None:
+    os.environ.update(context.s3_variables(for_pods=False))
+    scheme = context.storage.scheme
+    if step == "train" and context.backend == KUBERNETES and scheme == "folder":
+        raise UsageError(
+            f"The job's pods cannot reach the folder {context.storage}.",
+            fix="Use s3://bucket/prefix or pvc://claim/path as the storage.",
+        )
+    if step != "train" and scheme == "pvc" and not os.path.isdir(context.storage.mount):
+        raise UsageError(
+            f"{step} cannot read {context.storage}: that claim is not mounted where it runs.",
+            fix="Use s3:// storage with --cluster, or compile the pipeline with a site file "
+            "that names the claim and run it on KFP.",
+        )
+    runs_here = context.backend == LOCAL if step == "train" else not context.in_pod
+    if runs_here:
+        packages.require(modules_for(step, arguments), f"The {step} step")
+    if step == "export" or (step == "train" and context.reaches_storage):
+        check_writable(str(context.storage))
+    if step == "train" and runs_here:
+        _check_data(arguments)
+
+
+def _check_data(arguments: Arguments) -> None:
+    recipe = RECIPES.get(arguments.get("recipe", ""))
+    params: Any = arguments.get("params", {})
+    if recipe is None or params is LATER or params.get("data_dir") is LATER:
+        return
+    if params.get("data_dir"):
+        # Made absolute, since the job and later steps may run in other folders.
+        params["data_dir"] = str(uris.parse(params["data_dir"]))
+    usercode.resolve(recipe.check_data)(params.get("data_dir") or "")

@@ -1,0 +1,70 @@
+"""Resource requests, as people write them and as Kubernetes wants them."""
+
+import re
+from decimal import Decimal
+from typing import Any
+
+from kfp_trainjob.components import _values
+from kfp_trainjob.components._values import LATER
+from kfp_trainjob.contract.errors import UsageError, choices
+
+GPU = "nvidia.com/gpu"
+_PLAIN = ("cpu", "memory", "gpu", "ephemeral-storage")
+_QUANTITY = re.compile(r"(\d+\.?\d*|\.\d+)(m|k|[MGTPE]|[KMGTPE]i|[eE]\d{1,2})?")
+
+
+@_values.when_known
+def check(value: Any, name: str) -> dict[str, str]:
+    """By Kubernetes name. What is zero or empty is left out, and so not asked for."""
+    checked: dict[str, str] = {}
+    for key, given in _values.table(value, name).items():
+        resource, where = GPU if key == "gpu" else key, f"{name}[{key!r}]"
+        extended = "/" in resource and _values.QUALIFIED_NAME.fullmatch(resource)
+        if not (extended or key in _PLAIN or key.startswith("hugepages-")):
+            raise UsageError(
+                f"{name} has no resource {key!r}.",
+                fix=f"{choices(key, _PLAIN)} Others need their domain, as in amd.com/gpu.",
+            )
+        if resource in checked:
+            raise UsageError(f"{name} asks for {resource} twice.", fix='Keep "gpu" alone.')
+        if given is LATER:
+            checked[resource] = given
+        elif given not in (None, "", 0, "0"):
+            checked[resource] = _count(given, where) if extended else _quantity(key, given, where)
+    return checked
+
+
+def _count(given: Any, where: str) -> str:
+    number = int(given) if isinstance(given, str) and given.strip().isdecimal() else given
+    return str(_values.whole(number, where, 0))
+
+
+def _quantity(resource: str, given: Any, where: str) -> str:
+    text = str(given).strip()
+    if resource == "cpu":
+        if not re.fullmatch(r"\d+\.?\d*|\.\d+|\d+m", text):
+            raise _values.wrong(where, given, 'Give cores, such as 4 or "500m".')
+        return text
+    if not _QUANTITY.fullmatch(text):
+        near = re.fullmatch(r"(?i)(\d+\.?\d*)\s*([kmgtp])i?b?", text)
+        example = f"{near[1]}{near[2].upper()}i" if near else "16Gi"
+        raise _values.wrong(where, given, f'Kubernetes has no such unit: write "{example}".')
+    if amount(text) < 2**20:
+        number = re.sub(r"[a-zA-Z]+$", "", text)
+        raise _values.wrong(
+            where, given, f'That is under 1 MiB: write "{number}Mi" or "{number}Gi".'
+        )
+    return text
+
+
+def amount(quantity: str) -> Decimal:
+    match = _QUANTITY.fullmatch(quantity)
+    assert match, quantity
+    number, unit = Decimal(match[1]), match[2] or ""
+    if not unit or unit[1:].isdigit():
+        return Decimal(quantity)
+    if unit == "m":
+        return number / 1000
+    return number * Decimal(1024 if unit.endswith("i") else 1000) ** (
+        "KMGTPE".index(unit[0].upper()) + 1
+    )

@@ -1,0 +1,178 @@
+"""Turns a step's arguments into a KFP task: its inputs, image, mounts and Secrets."""
+
+import base64
+import copy
+import functools
+import json
+import math
+import weakref
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from kfp import dsl
+
+from kfp_trainjob.components import _checks, _code, _resources, _template
+from kfp_trainjob.components._values import LATER
+from kfp_trainjob.components.site import Site, _settings
+from kfp_trainjob.contract import bundle, env, params, uris
+from kfp_trainjob.contract.errors import UsageError
+
+if TYPE_CHECKING:
+    from kfp.dsl import PipelineTask
+
+# Official images, which get the site's `requirement`. Never a name that is free to take.
+_STOCK_IMAGES = {
+    "launcher": "python:3.11-slim",
+    "runtime": "pytorch/pytorch:2.13.0-cuda13.0-cudnn9-runtime",
+}
+
+# Runs ahead of KFP's executor, on an image that may have neither it nor this package.
+_PREAMBLE = """\
+import importlib.util, json, os, subprocess, sys, tempfile
+install, command = json.loads(sys.argv[1]), sys.argv[2:]
+if not all(map(importlib.util.find_spec, ["kfp", "kfp_trainjob"])):
+    if not install:
+        sys.exit("error: This step's image lacks kfp-trainjob. In the site file, name [images] "
+                 "that have it, or a pip requirement that installs it, and compile again.")
+    folder = tempfile.mkdtemp()
+    pip = [sys.executable, "-m", "pip", "install", "--quiet", "--disable-pip-version-check"]
+    if subprocess.call([*pip, "--no-cache-dir", "--target", folder, *install]):
+        sys.exit("error: pip could not install the site file's requirement. Its reason is above.")
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [folder, os.getenv("PYTHONPATH")]))
+os.execvp(command[0], command)
+"""
+
+
+@dataclass(frozen=True)
+class Made:
+    """What a task was given, for the tasks that follow it."""
+
+    arguments: Mapping[str, Any]
+    files: _code.Files
+    site: Site
+
+
+_MADE: "weakref.WeakKeyDictionary[PipelineTask, Made]" = weakref.WeakKeyDictionary()
+
+
+def made_by(output: Any) -> Made | None:
+    """If `output` comes straight from one of our tasks."""
+    task = output.task if isinstance(output, dsl.pipeline_channel.PipelineChannel) else None
+    return _MADE.get(task) if isinstance(task, dsl.PipelineTask) else None
+
+
+def image_role(step: str) -> str:
+    """Which of the site's images a step runs on, unless it is given one."""
+    return "launcher" if step == "train" else "runtime"
+
+
+@functools.cache
+def plain_component(body: Callable[..., Any]) -> Any:
+    """The component as its committed YAML has it: no site, and no inputs of one call's own."""
+    step = body.__name__.removesuffix("_step")
+    image = _STOCK_IMAGES[image_role(step)]
+    component = dsl.component(
+        body, base_image=image, install_kfp_package=False, artifact_previews=False
+    )
+    component.name = component.component_spec.name = step
+    container = component.component_spec.implementation.container
+    container.command = ["python3", "-c", _PREAMBLE, "[]", *container.command]
+    return component
+
+
+def create(
+    body: Callable[..., Any],
+    made: Made,
+    *,
+    image: Any = None,
+    artifacts: Mapping[str, Any] | None = None,
+) -> "PipelineTask":
+    from kfp.dsl import pipeline_context, python_component, structures
+
+    plain, site = plain_component(body), made.site
+    template = _template.Template(made.arguments, reserved=set(body.__annotations__))
+    later = dict.fromkeys(template.inputs, LATER)
+    _checks.check(plain.name, _template.fill(template.body, later))
+    inputs = {
+        "arguments": params.encode(template.body),
+        # Resolved only as the whole value of an input. It also defeats a cache that is forced on.
+        "run_id": dsl.PIPELINE_JOB_ID_PLACEHOLDER,
+        **(artifacts or {}),
+        **template.inputs,
+    }
+    if made.files:
+        inputs["code"] = base64.b64encode(bundle.pack(made.files)).decode()
+    if settings := _settings(site):
+        inputs["site"] = params.encode(params.plain(settings, "site"))
+    if pipeline_context.Pipeline.get_default_pipeline() is None:
+        raise UsageError(
+            f"{plain.name}() was called outside a pipeline.",
+            fix="Call it in a @dsl.pipeline function, and start that with `kfp-trainjob run`.",
+        )
+
+    spec = copy.deepcopy(plain.component_spec)
+    for name, source in template.inputs.items():
+        kind = getattr(source, "channel_type", "String")
+        spec.inputs[name] = structures.InputSpec(type=kind, optional=True)
+    container = spec.implementation.container
+    # The executor passes only what the function declares.
+    declared = "".join(f"    {name}: {kind} = None,\n" for name, kind in template.types.items())
+    container.command[-1] = container.command[-1].replace("    *,\n", f"    *,\n{declared}", 1)
+    if site.requirement:
+        index = ["--index-url", site.pip_index] if site.pip_index else []
+        container.command[3] = json.dumps([*index, "--", site.requirement]).replace("$", "$$")
+
+    task = python_component.PythonComponent(component_spec=spec, python_func=body)(**inputs)
+    # A recurring run would otherwise train once, and a step that reads storage would go stale.
+    task.set_caching_options(False)
+    if image is None or (isinstance(image, str) and not image):
+        image = site.images.get(image_role(plain.name))
+    if image is not None:
+        task.set_container_image(image)
+    _connect(task, site, mount=plain.name != "train")
+    _MADE[task] = made
+    return task
+
+
+def _connect(task: "PipelineTask", site: Site, mount: bool) -> None:
+    from kfp import kubernetes
+
+    storage = uris.parse(site.storage) if site.storage else None
+    # The waiting step mounts nothing, so that it never holds a claim that the job needs.
+    if mount and storage and storage.scheme == "pvc":
+        kubernetes.mount_pvc(task, storage.host, storage.mount)
+    if secret := site.s3.get("secret"):
+        kubernetes.use_secret_as_env(task, secret, env.S3_SECRET_KEYS, optional=True)
+        task.set_env_variable(env.S3_SECRET, secret)
+    if site.pull_secrets:
+        kubernetes.set_image_pull_secrets(task, list(site.pull_secrets))
+
+
+def request_resources(task: "PipelineTask", site: Site, given: Mapping[str, Any]) -> None:
+    """For the step's own pod, through the few resources that KFP can express."""
+    from kfp import kubernetes
+
+    channel = dsl.pipeline_channel.PipelineChannel
+    if not isinstance(given, Mapping):
+        raise UsageError("resources must be a dict.", fix="Its values may be pipeline parameters.")
+    dynamic = {key: value for key, value in given.items() if isinstance(value, channel)}
+    resources = _resources.check({**given, **dict.fromkeys(dynamic, LATER)}, "resources")
+    resources |= {_resources.GPU if key == "gpu" else key: value for key, value in dynamic.items()}
+    task.set_cpu_request(resources.pop("cpu", "500m"))
+    memory = resources.pop("memory", None)
+    if isinstance(memory, str):
+        memory = f"{math.ceil(_resources.amount(memory) / 2**20)}Mi"
+    task.set_memory_request("1Gi" if memory is None else memory)
+    if memory is not None:
+        task.set_memory_limit(memory)
+    if len(resources) > 1 or any("/" not in name for name in resources):
+        raise UsageError(
+            f"A KFP step cannot ask for {' and '.join(resources)}.",
+            fix="Keep resources to cpu, memory and one kind of accelerator.",
+        )
+    for name, amount in resources.items():
+        task.set_accelerator_type(name).set_accelerator_limit(amount)
+        for toleration in map(dict, site.tolerations):
+            seconds = toleration.pop("tolerationSeconds", None)
+            kubernetes.add_toleration(task, **toleration, toleration_seconds=seconds)

@@ -1,0 +1,179 @@
+"""Checks of single values. Each returns the value in its usual form, or says what to change.
+
+The same checks run when a pipeline is defined, before a local run, and in the step. A value that
+is not known yet is `LATER`, and passes.
+"""
+
+import functools
+import os
+import re
+import shlex
+from collections.abc import Callable, Collection, Mapping
+from typing import Any, Concatenate, ParamSpec
+
+from kfp_trainjob.contract import env, uris
+from kfp_trainjob.contract.errors import UsageError, choices
+
+LATER: Any = object()
+
+_P = ParamSpec("_P")
+_DNS_NAME = r"[a-z0-9]([-a-z0-9.]{0,251}[a-z0-9])?"
+_WORD = r"[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?"
+QUALIFIED_NAME = re.compile(rf"({_DNS_NAME}/)?{_WORD}")
+_SHELL_OPERATORS = {"&&", "||", "|", ";", ">", ">>", "<", "&", "2>&1"}
+_TOLERATION_KEYS = ("key", "operator", "value", "effect", "tolerationSeconds")
+
+
+def when_known(check: Callable[Concatenate[Any, _P], Any]) -> Callable[Concatenate[Any, _P], Any]:
+    @functools.wraps(check)
+    def checked(value: Any, /, *args: _P.args, **kwargs: _P.kwargs) -> Any:
+        return value if value is LATER else check(value, *args, **kwargs)
+
+    return checked
+
+
+def wrong(name: str, value: Any, fix: str) -> UsageError:
+    shown = repr(value)
+    return UsageError(f"{name} is {shown if len(shown) < 80 else shown[:77] + '...'}.", fix=fix)
+
+
+@when_known
+def whole(value: Any, name: str, least: int, most: int = 2**31 - 1) -> int:
+    if isinstance(value, float) and value.is_integer():
+        value = int(value)
+    if type(value) is not int or value < least:
+        raise wrong(name, value, f"Give a whole number, {least} or more.")
+    if value > most:
+        raise wrong(name, value, f"Give {most:,} at most.")
+    return value
+
+
+@when_known
+def text(value: Any, name: str) -> str:
+    if not isinstance(value, str) or "\0" in value:
+        raise wrong(name, value, "Give text.")
+    return value
+
+
+@when_known
+def public_text(value: Any, name: str) -> str:
+    if uris.has_credentials(text(value, name)):
+        raise UsageError(
+            f"{name} holds a URL with credentials, which would be stored in plain text.",
+            fix="Leave them out, and give them to the pods through a Secret or the image.",
+        )
+    return str(value)
+
+
+@when_known
+def one_of(value: Any, name: str, known: Collection[str]) -> str:
+    found = text(value, name).strip().lower()
+    if found not in known:
+        raise UsageError(f"There is no {name} {value!r}.", fix=choices(value, known))
+    return str(found)
+
+
+@when_known
+def object_name(value: Any, name: str) -> str:
+    if text(value, name) and not re.fullmatch(_DNS_NAME, value):
+        raise wrong(name, value, "Give a Kubernetes name: lower-case letters, digits and dashes.")
+    return str(value)
+
+
+@when_known
+def target(value: Any, name: str) -> str:
+    """`module:name`, also when written as `path/to/file.py:name`."""
+    module, _, attribute = text(value, name).strip().partition(":")
+    module = re.sub(r"(?i)^\./|\.py$", "", module.replace("\\", "/")).replace("/", ".")
+    if not re.fullmatch(r"[\w-]+(\.[\w-]+)*", module) or not re.fullmatch(
+        r"\w+(\.\w+)*", attribute
+    ):
+        raise wrong(name, value, 'Write it as "module:name", such as "train:Net".')
+    return f"{module}:{attribute}"
+
+
+@when_known
+def sequence(value: Any, name: str) -> list[Any]:
+    if not isinstance(value, list | tuple):
+        raise wrong(name, value, "Give a list.")
+    return list(value)
+
+
+@when_known
+def table(value: Any, name: str, known: Collection[str] | None = None) -> dict[str, Any]:
+    if not isinstance(value, Mapping):
+        raise wrong(name, value, "Give a dict (in a site file, a table).")
+    for key in value:
+        if known is not None and key not in known:
+            raise UsageError(f"{name} has no {key!r}.", fix=choices(key, known))
+    return dict(value)
+
+
+@when_known
+def word(value: Any, name: str) -> str:
+    """For a command line or the environment, where numbers are as good as text."""
+    if isinstance(value, bool | int | float):
+        return str(value)
+    return str(text(os.fspath(value) if isinstance(value, os.PathLike) else value, name))
+
+
+@when_known
+def words(value: Any, name: str) -> list[str]:
+    """A command line. One string is split as a shell would, but no shell ever runs it."""
+    if isinstance(value, str):
+        try:
+            value = shlex.split(value)
+        except ValueError as error:
+            raise wrong(name, value, "Close its quotes, or give a list.") from error
+        if operators := _SHELL_OPERATORS.intersection(value):
+            raise UsageError(
+                f"{name} holds {min(operators)!r}, and no shell reads it.",
+                fix='For a shell, write command=["sh", "-c", "..."].',
+            )
+    return [word(item, f"{name}[{i}]") for i, item in enumerate(sequence(value, name))]
+
+
+@when_known
+def each(value: Any, name: str, check: Callable[[Any, str], Any]) -> list[Any]:
+    """A list, for which one item may stand alone."""
+    return [
+        check(item, name) for item in sequence([value] if isinstance(value, str) else value, name)
+    ]
+
+
+@when_known
+def requirement(value: Any, name: str) -> str:
+    if not public_text(value, name).strip() or value.lstrip().startswith("-"):
+        raise wrong(name, value, 'Give pip requirements, such as "timm==1.0.9", and no options.')
+    return str(value).strip()
+
+
+@when_known
+def environment(value: Any, name: str) -> dict[str, str]:
+    variables = table(value, name)
+    for key in variables:
+        if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_.-]*", key):
+            raise UsageError(
+                f"{name} has the variable {key!r}.", fix="Use letters, digits and underscores."
+            )
+        if key in env.TORCHRUN_WIRING or key in (env.OUTPUT_DIR, env.PARAMS):
+            raise UsageError(
+                f"{name} sets {key}, which is set for the job.",
+                fix="Remove it; num_nodes, procs_per_node and params decide those variables.",
+            )
+    return {key: word(item, f"{name}[{key!r}]") for key, item in variables.items()}
+
+
+@when_known
+def labels(value: Any, name: str) -> dict[str, str]:
+    for key, item in table(value, name).items():
+        label = text(item, f"{name}[{key!r}]")
+        fits = label is LATER or re.fullmatch(f"({_WORD})?", label)
+        if not QUALIFIED_NAME.fullmatch(key) or not fits:
+            raise wrong(f"{name}[{key!r}]", item, "Use up to 63 letters, digits, '-', '_' and '.'.")
+    return dict(value)
+
+
+@when_known
+def tolerations(value: Any, name: str) -> list[dict[str, Any]]:
+    return [table(item, name, _TOLERATION_KEYS) for item in sequence(value, name)]

@@ -1,0 +1,87 @@
+"""The `evaluate` step."""
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple, Optional
+
+from kfp import dsl
+
+from kfp_trainjob.components import _downstream
+from kfp_trainjob.components.site import Site
+
+if TYPE_CHECKING:
+    from kfp.dsl import PipelineTask
+
+__all__ = ["evaluate"]
+
+
+def evaluate_step(
+    *,
+    metrics: dsl.Output[dsl.Metrics],
+    confusion_matrix: dsl.Output[dsl.ClassificationMetrics],
+    checkpoint: Optional[dsl.Input[dsl.Artifact]] = None,  # noqa: UP045
+    arguments: str = "{}",
+    code: str = "",
+    site: str = "",
+    run_id: str = "",
+) -> NamedTuple("Outputs", [("scores", dict), ("score", float)]):  # type: ignore[valid-type]
+    """Rebuilds a model from its checkpoint and scores it on held-out data.
+
+    Args:
+        checkpoint: The checkpoint output of train.
+        arguments: The arguments of evaluate(), as JSON or base64 JSON.
+        code: The step's own code, as a base64 tar.gz.
+        site: The site's settings, as JSON or base64 JSON.
+        run_id: The run's id, which keeps a cache from skipping the step.
+    """
+    inputs = dict(locals())
+    from kfp_trainjob.components._steps import run_step
+
+    return run_step("evaluate", inputs, contract=1)
+
+
+def evaluate(
+    *,
+    checkpoint: Any,
+    data: str | Callable[..., Any] | None = None,
+    data_args: Mapping[str, Any] | None = None,
+    metrics: str | Callable[..., Any] | None = None,
+    score: str | None = None,
+    batch_size: int | None = None,
+    model: str | Callable[..., Any] | None = None,
+    model_args: Mapping[str, Any] | None = None,
+    weights: str | None = None,
+    classes: Sequence[str] | None = None,
+    code: str | os.PathLike[str] | None = None,
+    packages: Sequence[str] | None = None,
+    image: str | None = None,
+    resources: Mapping[str, Any] | None = None,
+    site: Site | str | os.PathLike[str] | None = None,
+) -> "PipelineTask":
+    """Adds a step that rebuilds the model from a checkpoint and scores it.
+
+    A poor score does not fail the step. A function is given as itself or as `"module:name"`.
+
+    Args:
+        checkpoint: The `checkpoint` output of `train`, or a checkpoint's URI.
+        data: Returns a Dataset, a DataLoader or a pair of tensors. By default the recipe's.
+        data_args: Keyword arguments of `data`.
+        metrics: `metrics(outputs, targets)` over all the data: a number or a dict of numbers.
+        score: Which score is the main one. By default accuracy, else the first of `metrics`.
+        batch_size: Examples in one forward pass; 256 by default.
+        model: The model's class, if `train` was not told.
+        model_args: Keyword arguments to build it with.
+        weights: `"file"` or `"file:key"`, where several saved states could be the model.
+        classes: The name of each class. By default the recipe's, else their numbers.
+        code: A script or folder with functions that the checkpoint's own code lacks.
+        packages: pip requirements. By default those that the checkpoint was trained with.
+        image: The step's image. By default that of `train`, else the site's runtime image.
+        resources: `cpu`, `memory` and `gpu` for the step.
+        site: By default that of `train`.
+
+    Returns:
+        A task with the outputs `scores`, `score`, `metrics` and `confusion_matrix`.
+    """
+    arguments = dict(locals())
+    needs = {"data": 'Pass a function that returns the test data, such as data="train:test_data".'}
+    return _downstream.create(evaluate_step, arguments, needs)

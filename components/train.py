@@ -1,0 +1,126 @@
+"""The `train` step."""
+
+import os
+import re
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from kfp import dsl
+
+from kfp_trainjob.components import _code, _definitions, _task, _template, _values
+from kfp_trainjob.components.site import Site, _choose
+from kfp_trainjob.contract.errors import UsageError
+
+if TYPE_CHECKING:
+    from kfp.dsl import PipelineTask
+
+__all__ = ["train"]
+
+
+def train_step(
+    *,
+    arguments: str,
+    checkpoint: dsl.Output[dsl.Model],
+    code: str = "",
+    site: str = "",
+    run_id: str = "",
+) -> NamedTuple("Outputs", [("checkpoint_uri", str)]):  # type: ignore[valid-type]
+    """Runs a distributed training job and waits for its checkpoint.
+
+    Args:
+        arguments: The arguments of train(), as JSON or base64 JSON.
+        code: The code to run, as a base64 tar.gz.
+        site: The site's settings, as JSON or base64 JSON.
+        run_id: The run's id, which keeps a cache from skipping the step.
+    """
+    inputs = dict(locals())
+    from kfp_trainjob.components._steps import run_step
+
+    return run_step("train", inputs, contract=1)
+
+
+def train(
+    *,
+    code: str | os.PathLike[str] | Callable[..., Any] | None = None,
+    entry: str | None = None,
+    command: Sequence[Any] | str | None = None,
+    recipe: str | Callable[..., Any] | None = None,
+    args: Sequence[Any] | str | None = None,
+    params: Mapping[str, Any] | None = None,
+    model: str | Callable[..., Any] | None = None,
+    model_args: Mapping[str, Any] | None = None,
+    packages: Sequence[str] | None = None,
+    image: str | None = None,
+    env: Mapping[str, Any] | None = None,
+    runtime: str | None = None,
+    num_nodes: int = 1,
+    procs_per_node: int | None = None,
+    resources_per_node: Mapping[str, Any] | None = None,
+    site: Site | str | os.PathLike[str] | None = None,
+) -> "PipelineTask":
+    """Adds a step that runs a job under torchrun, streams its logs, and fails if the job does.
+
+    What the job writes to `$KFP_TRAINJOB_OUTPUT_DIR` becomes the checkpoint. Except in `code`,
+    `entry` and `site`, a pipeline parameter or an earlier output may stand for any value.
+
+    Args:
+        code: A script, a folder or a function. At most 64 KiB, compressed and encoded.
+        entry: What to run in a folder: `"train.py"` or `"module:function"`.
+        command: A program to run instead, from the image or from `code`.
+        recipe: `"fashion-mnist"`, or a function that returns a `Recipe`, or its `"module:name"`.
+        args: The command line of the script or command.
+        params: Keyword arguments of the function or recipe. Also in `$KFP_TRAINJOB_PARAMS`.
+        model: The class that the saved weights belong to, or its `"module:name"`.
+        model_args: Keyword arguments to build that class with.
+        packages: pip requirements, installed beside the image's or this computer's packages.
+        image: The job's image. By default the site's, else the runtime's.
+        env: Environment variables. They end up in the YAML, so keep secrets out.
+        runtime: The Trainer runtime. By default the site's, else `torch-distributed`.
+        num_nodes: Pods on a cluster; torchrun processes on a laptop.
+        procs_per_node: By default one for each GPU, or one.
+        resources_per_node: `gpu`, `cpu`, `memory`, or any Kubernetes resource name.
+        site: A `Site` or a site file. By default the file that `$KFP_TRAINJOB_SITE` names.
+
+    Returns:
+        A task with the outputs `checkpoint` and `checkpoint_uri`.
+    """
+    arguments = dict(locals())
+    for name in ("code", "entry", "site"):
+        del arguments[name]
+    for name in ("command", "args"):
+        arguments[name] = _split(arguments[name], name)
+    files = _collect(code, entry, arguments)
+    task = _task.create(train_step, _task.Made(arguments, files, _choose(site)))
+    return task.set_cpu_request("100m").set_memory_request("256Mi")
+
+
+def _collect(code: Any, entry: Any, arguments: dict[str, Any]) -> _code.Files:
+    """Returns the files that travel, and puts what to run among them into `arguments`."""
+    files: _code.Files = {}
+    if code is None or callable(code):
+        if entry is not None:
+            raise UsageError("entry names a file in a folder.", fix="Pass the folder as code=.")
+        arguments["function"] = code
+    else:
+        path = _code.locate(code)
+        files = _code.from_path(path)
+        if entry is not None or (arguments["command"] is None and arguments["recipe"] is None):
+            arguments |= _code.entry_point(
+                files, path.name if path.is_file() and not entry else entry
+            )
+    files = _definitions.collect(arguments, ["function", "recipe", "model"]) | files
+    for name in ("recipe", "model"):
+        _code.check_defined(files, arguments[name], name)
+    return files
+
+
+def _split(line: Any, name: str) -> Any:
+    """Splits a command line now, so that a parameter in it stays one word whatever it holds."""
+    if not isinstance(line, str):
+        return line
+    parts = _template.REFERENCE.split(line)
+    masked = "".join(f"\ue000{i}\ue000" if i % 2 else part for i, part in enumerate(parts))
+    return [
+        re.sub("\ue000(\\d+)\ue000", lambda match: parts[int(match[1])], word)
+        for word in _values.words(masked, name)
+    ]

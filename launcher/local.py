@@ -1,0 +1,133 @@
+"""The local backend: one real torchrun for each node, wired as Trainer wires them."""
+
+import functools
+import os
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from kfp_trainjob.contract import env
+from kfp_trainjob.contract.errors import UsageError
+from kfp_trainjob.contract.job import Failure
+from kfp_trainjob.contract.log import count, say
+from kfp_trainjob.contract.python import module_command
+from kfp_trainjob.launcher.guard import Guarded
+from kfp_trainjob.launcher.request import Request
+from kfp_trainjob.launcher.run import Phase, State
+
+MAX_PROCESSES = 64
+_GRACE_SECONDS = 5.0
+
+
+class LocalJob:
+    def __init__(self, request: Request) -> None:
+        self.name, self._request = request.key, request
+        self._folder = tempfile.TemporaryDirectory(prefix="kfp-trainjob-")
+        self._nodes: list[Guarded] = []
+        self._failures: dict[int, Failure] = {}
+
+    def start(self) -> None:
+        request, folder = self._request, Path(self._folder.name)
+        devices = _share_gpus(request)
+        procs = request.procs_per_node or max(len(devices[0]), 1)
+        total = procs * request.num_nodes
+        if total > MAX_PROCESSES:
+            raise UsageError(
+                f"The job has {total} processes, and one computer runs {MAX_PROCESSES} at most.",
+                fix="Lower num_nodes or procs_per_node here, or pass --cluster.",
+            )
+        for name, content in request.files().items():
+            (folder / name).write_bytes(content)
+        shared = {
+            "OMP_NUM_THREADS": str(max(1, _cores() // total)),
+            "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
+            **os.environ,
+            **request.env,
+            "PET_NNODES": str(request.num_nodes),
+            "PET_NPROC_PER_NODE": str(procs),
+            "PET_MASTER_ADDR": "127.0.0.1",
+            "PET_MASTER_PORT": str(_free_port()),
+        }
+        if request.spec.image:
+            say(f"The image {request.spec.image} is for clusters. This Python runs the job here.")
+        size = f"{count(request.num_nodes, 'node')} with {count(procs, 'process')} each"
+        say(f"Starting job {self.name} on this computer: {size}")
+        for node in range(request.num_nodes):
+            own = {
+                "PET_NODE_RANK": str(node),
+                "JOB_COMPLETION_INDEX": str(node),
+                # A pod sees only the GPUs that it asked for.
+                "CUDA_VISIBLE_DEVICES": ",".join(devices[node]),
+                env.REPORT_FILE: str(self._report(node)),
+            }
+            process = Guarded(
+                module_command("kfp_trainjob.trainer.bootstrap", "torchrun", str(folder)),
+                env=shared | own,
+                grace=_GRACE_SECONDS,
+                on_line=functools.partial(_log, node),
+            )
+            self._nodes.append(process)
+
+    def state(self) -> State:
+        statuses = [process.poll() for process in self._nodes]
+        for node, status in enumerate(statuses):
+            if status and node not in self._failures:
+                report = self._report(node)
+                found = Failure.loads(report.read_text()) if report.exists() else None
+                self._failures[node] = found or Failure(node, status, time.time())
+        if None in statuses:
+            phase = Phase.ACTIVE
+        else:
+            phase = Phase.FAILED if self._failures else Phase.SUCCEEDED
+        return State(phase, failures=list(self._failures.values()))
+
+    def stop(self) -> None:
+        for process in self._nodes:
+            process.terminate()
+        for process in self._nodes:
+            process.wait()
+        self._folder.cleanup()
+
+    def _report(self, node: int) -> Path:
+        return Path(self._folder.name, f"report-{node}")
+
+
+def _log(node: int, line: str) -> None:
+    say(f"[node {node}] {line}")
+
+
+def _share_gpus(request: Request) -> list[list[str]]:
+    """Each node's GPUs: all that it asked for, or none, since NCCL cannot share one."""
+    each, nodes = request.gpus, request.num_nodes
+    present = _gpus() if each else []
+    if each * nodes <= len(present):
+        return [present[node * each : (node + 1) * each] for node in range(nodes)]
+    say(
+        f"The job asks for {count(each * nodes, 'GPU')} and this computer has "
+        f"{len(present) or 'none'}, so it trains on the CPU."
+    )
+    return [[] for _ in range(nodes)]
+
+
+def _gpus() -> list[str]:
+    try:
+        query = ["nvidia-smi", "--query-gpu=index", "--format=csv,noheader"]
+        found = subprocess.run(query, capture_output=True, text=True, timeout=20, check=True)
+    except (OSError, subprocess.SubprocessError):
+        return []
+    present = found.stdout.split()
+    if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is None:
+        return present
+    return [name for name in visible.split(",") if name in present or name.startswith("GPU-")]
+
+
+def _cores() -> int:
+    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+
+
+def _free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return int(probe.getsockname()[1])

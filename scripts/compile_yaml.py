@@ -1,0 +1,28 @@
+"""Writes the YAML that is committed beside each component and pipeline."""
+
+import importlib
+import os
+import pkgutil
+from pathlib import Path
+
+from kfp_trainjob import components, pipelines
+from kfp_trainjob.cli.compile import to_yaml
+from kfp_trainjob.components._task import plain_component
+from kfp_trainjob.contract import env
+
+
+def compiled() -> dict[Path, str]:
+    os.environ.pop(env.SITE, None)
+    found = {}
+    for name in filter(str.islower, components.__all__):
+        module = importlib.import_module(f"{components.__name__}.{name}")
+        found[module.__file__] = plain_component(getattr(module, f"{name}_step"))
+    for _, name, _ in pkgutil.iter_modules(pipelines.__path__):
+        module = importlib.import_module(f"{pipelines.__name__}.{name}")
+        found[module.__file__] = getattr(module, name)
+    return {Path(source).with_suffix(".yaml"): to_yaml(made) for source, made in found.items()}
+
+
+if __name__ == "__main__":
+    for path, text in compiled().items():
+        path.write_text(text)
