@@ -7,6 +7,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from dataclasses import replace
 from pathlib import Path
 
 from kfp_trainjob.contract import env
@@ -16,7 +17,7 @@ from kfp_trainjob.contract.log import count, say
 from kfp_trainjob.contract.python import module_command
 from kfp_trainjob.launcher.guard import Guarded
 from kfp_trainjob.launcher.request import Request
-from kfp_trainjob.launcher.run import Phase, State
+from kfp_trainjob.launcher.run import Phase, State, log_line
 
 MAX_PROCESSES = 64
 _GRACE_SECONDS = 5.0
@@ -32,8 +33,9 @@ class LocalJob:
     def start(self) -> None:
         request, folder = self._request, Path(self._folder.name)
         devices = _share_gpus(request)
-        procs = request.procs_per_node or max(len(devices[0]), 1)
-        total = procs * request.num_nodes
+        if not devices[0]:
+            request = replace(request, resources={})
+        total = request.procs * request.num_nodes
         if total > MAX_PROCESSES:
             raise UsageError(
                 f"The job has {total} processes, and one computer runs {MAX_PROCESSES} at most.",
@@ -47,14 +49,13 @@ class LocalJob:
             **os.environ,
             **request.env,
             "PET_NNODES": str(request.num_nodes),
-            "PET_NPROC_PER_NODE": str(procs),
+            "PET_NPROC_PER_NODE": str(request.procs),
             "PET_MASTER_ADDR": "127.0.0.1",
             "PET_MASTER_PORT": str(_free_port()),
         }
         if request.spec.image:
             say(f"The image {request.spec.image} is for clusters. This Python runs the job here.")
-        size = f"{count(request.num_nodes, 'node')} with {count(procs, 'process')} each"
-        say(f"Starting job {self.name} on this computer: {size}")
+        say(f"Starting job {self.name} on this computer: {request.size}")
         for node in range(request.num_nodes):
             own = {
                 "PET_NODE_RANK": str(node),
@@ -67,7 +68,7 @@ class LocalJob:
                 module_command("kfp_trainjob.trainer.bootstrap", "torchrun", str(folder)),
                 env=shared | own,
                 grace=_GRACE_SECONDS,
-                on_line=functools.partial(_log, node),
+                on_line=functools.partial(log_line, node),
             )
             self._nodes.append(process)
 
@@ -93,10 +94,6 @@ class LocalJob:
 
     def _report(self, node: int) -> Path:
         return Path(self._folder.name, f"report-{node}")
-
-
-def _log(node: int, line: str) -> None:
-    say(f"[node {node}] {line}")
 
 
 def _share_gpus(request: Request) -> list[list[str]]:

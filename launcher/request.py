@@ -7,6 +7,7 @@ from typing import Any
 
 from kfp_trainjob.contract import job
 from kfp_trainjob.contract.job import JobSpec
+from kfp_trainjob.contract.log import count
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,14 @@ class Request:
     @property
     def gpus(self) -> int:
         return sum(int(amount) for name, amount in self.resources.items() if is_gpu(name))
+
+    @property
+    def procs(self) -> int:
+        return self.procs_per_node or self.gpus or 1
+
+    @property
+    def size(self) -> str:
+        return f"{count(self.num_nodes, 'node')} with {count(self.procs, 'process')} each"
 
     def files(self) -> dict[str, bytes]:
         code = {job.CODE_FILE: self.code} if self.code else {}

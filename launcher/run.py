@@ -52,6 +52,10 @@ def run(backend: Backend) -> None:
         raise _explain(backend.name, state)
 
 
+def log_line(node: int, line: str) -> None:
+    say(f"[node {node}] {line}")
+
+
 def _wait(backend: Backend) -> State:
     said, failed_at = "", None
     while True:
