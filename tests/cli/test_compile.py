@@ -1,0 +1,89 @@
+import json
+import os
+import runpy
+import subprocess
+import sys
+
+import pytest
+import yaml
+
+from helpers import ROOT, cli, pipeline_file, write
+from kfp_trainjob.cli import loading
+from kfp_trainjob.contract.errors import UsageError
+
+SITE = """
+    storage = "pvc://models/team-a"
+    [images]
+    launcher = "registry.example.com/launcher:1"
+    runtime = "registry.example.com/runtime:1"
+"""
+
+
+def test_the_committed_yaml_matches_its_source():
+    compiled = runpy.run_path(ROOT / "scripts" / "compile_yaml.py")["compiled"]()
+
+    def content(text):  # A patch release of kfp changes nothing but its own name.
+        return [{**document, "sdkVersion": None} for document in yaml.safe_load_all(text)]
+
+    assert set(compiled) == {*ROOT.glob("components/*.yaml"), *ROOT.glob("pipelines/*.yaml")}
+    for path, text in compiled.items():
+        assert content(path.read_text()) == content(text), f"{path.name} is stale: run `make yaml`"
+
+
+def test_compiling_is_deterministic_and_the_stock_compiler_agrees(tmp_path):
+    write(tmp_path, "site.toml", SITE)
+    write(tmp_path, "src/main.py", "print(1)")
+    pipeline_file(
+        tmp_path,
+        """
+        @dsl.pipeline
+        def p(a: int = 1, b: str = "x", c: float = 0.5):
+            train(code=".", entry="src/main.py", args=[f"{a}{b}{c}"], params={"c": c})
+        """,
+    )
+    results = set()
+    for seed in "12":
+        os.utime(tmp_path / "src" / "main.py", (int(seed), int(seed)))
+        options = ["-o", "out.yaml", "--site", "site.toml"]
+        done = cli("compile", "pipe.py", *options, cwd=tmp_path, env={"PYTHONHASHSEED": seed})
+        assert (done.stdout, done.stderr) == ("out.yaml\n", "")
+        results.add((tmp_path / "out.yaml").read_bytes())
+    stock = "import kfp, pipe; kfp.compiler.Compiler().compile(pipe.p, 'out.yaml')"
+    env = {**os.environ, "KFP_TRAINJOB_SITE": "site.toml"}
+    subprocess.run([sys.executable, "-c", stock], cwd=tmp_path, env=env, check=True)
+    assert results == {(tmp_path / "out.yaml").read_bytes()}
+
+
+def test_yaml_that_cannot_work_on_a_server_comes_with_warnings(tmp_path):
+    log = cli("compile", "classifier", "-o", "new/out.yaml", cwd=tmp_path).stderr
+    assert "Set storage" in log
+    assert "Set [images] or requirement" in log
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_compiled_yaml_loads_as_windows_saves_it(encoding, tmp_path):
+    text = (ROOT / "pipelines" / "classifier.yaml").read_text()
+    (tmp_path / "P.YML").write_text(text, encoding=encoding, newline="\r\n")
+    loaded = loading.load(str(tmp_path / "P.YML"), None)
+    assert loaded.pipeline_spec == loading.load("classifier", None).pipeline_spec
+
+
+@pytest.mark.parametrize("text", ["", "- a", "kind: TrainJob", "{"])
+def test_other_yaml_is_refused(text, tmp_path):
+    with pytest.raises(UsageError, match="is not a compiled pipeline"):
+        loading.load(str(write(tmp_path, "job.yaml", text)), None)
+
+
+def test_a_components_yaml_works_alone_under_plain_kfp_local(tmp_path):
+    arguments = json.dumps({"command": ["sh", "-c", "echo hi > $KFP_TRAINJOB_OUTPUT_DIR/greeting"]})
+    script = f"""
+        from kfp import components, local
+        local.init(local.SubprocessRunner(use_venv=False), workspace_root="workspace")
+        train = components.load_component_from_file({str(ROOT / "components" / "train.yaml")!r})
+        train(arguments={arguments!r})
+    """
+    env = {**os.environ, "KFP_TRAINJOB_BACKEND": "local", "KFP_TRAINJOB_STORAGE": "store"}
+    subprocess.run(
+        [sys.executable, write(tmp_path, "go.py", script)], cwd=tmp_path, env=env, check=True
+    )
+    assert [path.read_text() for path in tmp_path.glob("store/*/*/final/greeting")] == ["hi\n"]

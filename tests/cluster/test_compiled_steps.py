@@ -1,0 +1,107 @@
+"""The compiled YAML, with each step as a pod that gets only what its platform spec asks for."""
+
+import json
+
+import pytest
+
+from helpers import cli, pipeline_file, write, write_subset
+from testbed.images import LAUNCHER_IMAGE, RUNTIME_IMAGE
+from testbed.kfp_backend import Run, StepFailed
+from testbed.servers import SECRET_KEY, until
+
+IMAGES = f'[images]\nlauncher = "{LAUNCHER_IMAGE}"\nruntime = "{RUNTIME_IMAGE}"\n'
+
+
+def compiled(folder, pipeline, site):
+    write(folder, "site.toml", site)
+    cli("compile", pipeline, "-o", "out.yaml", "--site", "site.toml", cwd=folder)
+    return folder / "out.yaml"
+
+
+@pytest.mark.parametrize("storage", ["pvc", "s3"])
+def test_the_classifier_runs_step_by_step_as_pods(storage, namespace, real_data, request, tmp_path):
+    if storage == "pvc":
+        write_subset(real_data, namespace.add_claim() / "data", 3000, 500)
+        root, data = "pvc://models/team-a", "pvc://models/data"
+        site = f'storage = "{root}"\n{IMAGES}'
+    else:
+        server = request.getfixturevalue("seaweedfs")
+        namespace.add_secret("mlpipeline-minio-artifact")
+        root = server.new_uri()
+        data = write_subset(real_data, namespace.cluster.kubelet.images.folder / "data", 3000, 500)
+        s3 = f'[s3]\nendpoint = "{server.endpoint}"\nsecret = "mlpipeline-minio-artifact"\n'
+        site = f'storage = "{root}"\n{IMAGES}{s3}'
+    path = compiled(tmp_path, "classifier", site)
+
+    run = Run(namespace, path, epochs=2, data_dir=str(data), gpus=1, formats=["onnx", "pt2"])
+    outputs = run.execute()
+
+    assert outputs["accuracy"] > 0.65
+    assert outputs["checkpoint_uri"].startswith(root)
+    assert outputs["model_uri"].startswith(root)
+    assert "[node 0] epoch 2/2" in run.logs["train"]
+    assert "Exported pt2" in run.logs["export"]
+    (job,) = namespace.jobs_ever()
+    assert job["spec"]["trainer"]["image"] == RUNTIME_IMAGE
+    assert job["spec"]["trainer"]["resourcesPerNode"]["limits"]["nvidia.com/gpu"] == "1"
+    assert "models" not in [volume["name"] for volume in run.pods["train"]["spec"]["volumes"]]
+
+    # Artifacts are pointers, and their metadata is flat text and numbers.
+    assert 0 < run.artifacts["train"]["checkpoint"]["size"] < 1000
+    assert 0 < run.artifacts["export"]["model"]["size"] < 1000
+    metrics = run.artifacts["evaluate"]["metrics"]["metadata"]
+    assert metrics == run.parameters["evaluate"]["scores"]
+    assert {type(value) for value in metrics.values()} <= {int, float}
+    assert run.artifacts["train"]["checkpoint"]["metadata"] == {
+        "location": outputs["checkpoint_uri"]
+    }
+    matrix = run.artifacts["evaluate"]["confusion_matrix"]["metadata"]["confusionMatrix"]
+    assert matrix["annotationSpecs"][9] == {"displayName": "Ankle boot"}
+    assert sum(sum(row["row"]) for row in matrix["rows"]) == 500
+    assert SECRET_KEY not in path.read_text() + json.dumps([run.logs, run.artifacts, job])
+    until(lambda: not namespace.leftovers(), 20)
+
+
+def test_a_failed_step_ends_its_own_log_with_the_reason(namespace, tmp_path):
+    path = compiled(tmp_path, "classifier", f'storage = "pvc://models"\n{IMAGES}')
+    with pytest.raises(StepFailed, match=r'error: .*is \'16GB\'.*write "16Gi"\.\n$'):
+        Run(namespace, path, memory="16GB").execute()
+    assert namespace.jobs_ever() == []
+
+
+def test_a_stock_image_says_what_it_lacks(namespace, tmp_path):
+    path = compiled(tmp_path, "classifier", 'storage = "pvc://models"\n')
+    with pytest.raises(StepFailed, match="image lacks kfp-trainjob"):
+        Run(namespace, path).execute()
+
+
+def test_stock_images_install_the_sites_requirement(namespace, wheel, tmp_path):
+    namespace.add_claim()
+    copy = namespace.cluster.kubelet.images.wheels / wheel.name
+    copy.write_bytes(wheel.read_bytes())
+    pipeline_file(
+        tmp_path,
+        """
+        import os, torch
+
+        def net():
+            return torch.nn.Linear(3, 2)
+
+        def work(rate, tags):
+            assert (rate, type(rate), tags) == (2.0, float, ['a"b', 3]), (rate, tags)
+            torch.save(net().state_dict(), os.environ["KFP_TRAINJOB_OUTPUT_DIR"] + "/net.pt")
+
+        @dsl.pipeline
+        def own(rate: float = 2.0, tags: list = ['a"b', 3]) -> str:
+            trained = train(code=work, params={"rate": rate, "tags": tags}, model=net)
+            return export(
+                checkpoint=trained.outputs["checkpoint"], formats=["safetensors"], input_shape=[3]
+            ).outputs["model_uri"]
+        """,
+    )
+    path = compiled(tmp_path, "pipe.py", f'storage = "pvc://models"\nrequirement = "{copy}"\n')
+    run = Run(namespace, path)
+
+    assert run.execute()["Output"].startswith("pvc://models/exports/")
+    images = [pod["spec"]["containers"][0]["image"].partition(":")[0] for pod in run.pods.values()]
+    assert images == ["python", "pytorch/pytorch"]

@@ -1,0 +1,107 @@
+import re
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from helpers import ROOT, write
+from kfp_trainjob import Error
+from kfp_trainjob.components import Site
+from kfp_trainjob.components._context import Context
+from kfp_trainjob.components.site import _from_settings, _settings
+from kfp_trainjob.contract import params
+
+GOLDEN = ROOT / "tests" / "golden" / "site-v1.toml"
+
+
+def test_the_golden_site_file_opens_and_survives_compiling():
+    site = Site.load(GOLDEN)
+    assert (site.storage, site.lease_seconds) == ("s3://models/team-a", 120)
+    assert (site.s3["secret"], site.env) == ("mlpipeline-minio-artifact", {"NCCL_DEBUG": "WARN"})
+    assert _from_settings(params.decode(params.encode(_settings(site)), "site")) == site
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
+def test_a_file_as_people_save_it_reads_the_same(encoding, tmp_path):
+    text = GOLDEN.read_text().replace("storage =", "Storage =").replace("[s3]", "[S3] # é")
+    text = text.replace("lease_seconds", "lease-seconds")
+    (tmp_path / "site.toml").write_text(text, encoding=encoding, newline="\r\n")
+    assert Site.load(tmp_path / "site.toml") == Site.load(GOLDEN)
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ('storge = "x"', "Did you mean 'storage'?"),
+        ('endpoint = "http://x"', "Put it under [s3]."),
+        ('[s3]\nstorage = "x"', "Move it above every [table]."),
+        ('[images]\nluncher = "x"', "Did you mean 'launcher'?"),
+        ('[s3]\nendpoint = "minio:9000"', "Start it with http://"),
+        ('lease_seconds = "5m"', "Give a whole number"),
+        ("lease_seconds = 3", "too short"),
+        ("storage: x", "line 1"),
+        ("version = 2", "Upgrade kfp-trainjob."),
+        ("#" * 70_000, "over the limit of 64 KiB"),
+    ],
+    ids=lambda text: text[:20],
+)
+def test_a_mistake_is_named(text, expected, tmp_path):
+    with pytest.raises(Error, match=re.escape(expected)):
+        Site.load(write(tmp_path, "site.toml", text))
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        'pip_index = "https://me:hunter2@example.com/simple"',
+        'storage = "s3://me:hunter2@bucket"',
+        '[s3]\nsecret_key = "hunter2"',
+    ],
+)
+def test_a_secret_value_is_refused_and_not_repeated(text, tmp_path):
+    with pytest.raises(Error) as caught:
+        Site.load(write(tmp_path, "site.toml", text))
+    assert "hunter2" not in str(caught.value)
+
+
+ANYTHING = st.recursive(
+    st.booleans() | st.integers() | st.text(max_size=8),
+    lambda v: st.lists(v, max_size=2) | st.dictionaries(st.sampled_from(["secret", "key"]), v),
+    max_leaves=4,
+)
+
+
+@given(st.dictionaries(st.sampled_from(sorted(vars(Site()))), ANYTHING, max_size=2))
+def test_any_settings_make_a_site_or_an_error_of_ours(settings):
+    try:
+        site = _from_settings(settings)
+    except Error:
+        return
+    assert _from_settings(_settings(site)).storage == site.storage
+
+
+@pytest.mark.parametrize(
+    ("compiled", "environ", "backend", "storage"),
+    [
+        ("pvc://c/x", {}, "kubernetes", "pvc://c/x"),
+        (
+            "pvc://c/x",
+            {"KUBERNETES_SERVICE_HOST": "h", "BACKEND": "local"},
+            "local",
+            "kfp-trainjob-runs",
+        ),
+        ("s3://bucket/x", {"BACKEND": "local"}, "local", "s3://bucket/x"),
+        ("s3://bucket/x", {"BACKEND": "local", "STORAGE": "/data"}, "local", "/data"),
+        (
+            "pvc://c/x",
+            {"BACKEND": "kubernetes", "SITE": str(GOLDEN)},
+            "kubernetes",
+            "s3://models/team-a",
+        ),
+    ],
+)
+def test_run_overrides_what_was_compiled_in(compiled, environ, backend, storage):
+    variables = {k if "_" in k else f"KFP_TRAINJOB_{k}": v for k, v in environ.items()}
+    context = Context.read(params.encode({"storage": compiled}), variables)
+    assert context.backend == backend
+    assert str(context.storage).endswith(storage)

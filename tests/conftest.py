@@ -1,0 +1,147 @@
+import contextlib
+import os
+import shutil
+import signal
+import subprocess
+import sys
+
+import hypothesis
+import pytest
+
+import helpers
+from testbed import install, servers
+from testbed.cluster import Cluster, Namespace
+from testbed.images import Images
+
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _nothing_of_the_user(tmp_path_factory):
+    """No test may meet the developer's cluster, credentials, proxy, cache or package index."""
+    home = tmp_path_factory.mktemp("home")
+    with pytest.MonkeyPatch.context() as patch:
+        for name in list(os.environ):
+            if name.startswith(("AWS_", "KFP_", "KUBE", "PIP_")) or name.lower().endswith("_proxy"):
+                patch.delenv(name)
+        for name, value in {
+            "AWS_EC2_METADATA_DISABLED": "true",
+            "AWS_CONFIG_FILE": os.devnull,
+            "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
+            "AWS_ENDPOINT_URL": "http://127.0.0.1:1",
+            "KUBECONFIG": home / "no-kubeconfig",
+            "KFP_TRAINJOB_CACHE": home / "cache",
+            "PIP_CONFIG_FILE": os.devnull,
+            "PIP_NO_INDEX": "1",
+            "PIP_FIND_LINKS": install.WHEELS,
+        }.items():
+            patch.setenv(name, str(value))
+        # Never absent, or a test that trains would try to download it.
+        (home / "cache" / "data" / "fashion-mnist").mkdir(parents=True)
+        for path in (install.CACHE / "fashion-mnist").glob("*"):
+            (home / "cache" / "data" / "fashion-mnist" / path.name).symlink_to(path)
+        yield
+
+
+@pytest.fixture(autouse=True)
+def _restored_environment():
+    """Commands and steps set variables for their children, and some tests call them in process."""
+    before = dict(os.environ)
+    yield
+    os.environ.clear()
+    os.environ.update(before)
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    return servers.installed(install.CACHE / "fashion-mnist")
+
+
+@pytest.fixture(scope="session")
+def small_data(real_data, tmp_path_factory):
+    return helpers.write_subset(real_data, tmp_path_factory.mktemp("data"), train=3000, test=500)
+
+
+def _serve(tmp_path_factory, kind):
+    server = servers.S3(tmp_path_factory.mktemp(kind), kind)
+    yield server
+    server.stop()
+
+
+@pytest.fixture(scope="session")
+def minio(tmp_path_factory):
+    yield from _serve(tmp_path_factory, "minio")
+
+
+@pytest.fixture(scope="session")
+def seaweedfs(tmp_path_factory):
+    yield from _serve(tmp_path_factory, "seaweedfs")
+
+
+@pytest.fixture(scope="session")
+def images(tmp_path_factory):
+    probe = [servers.program("bwrap"), "--unshare-user", "--ro-bind", "/", "/", "true"]
+    if subprocess.run(probe, capture_output=True, check=False).returncode:
+        servers.unavailable("The right to make user namespaces")
+    servers.installed(install.WHEELS)
+    return Images(tmp_path_factory.mktemp("images"))
+
+
+@pytest.fixture(scope="session")
+def cluster(tmp_path_factory, images):
+    cluster = Cluster(tmp_path_factory.mktemp("cluster"), images)
+    yield cluster
+    cluster.stop()
+
+
+@pytest.fixture
+def namespace(cluster):
+    space = Namespace(cluster)
+    yield space
+    space.delete()
+    errors = cluster.kubelet.errors + cluster.trainer.errors
+    cluster.kubelet.errors, cluster.trainer.errors = [], []
+    assert not errors, f"a stand-in broke: {errors[0]}"
+
+
+@pytest.fixture
+def start(tmp_path):
+    """Starts a command in the background, and ends it with the test."""
+    started = []
+
+    def start(*command, env=None):
+        started.append(helpers.Running(command, tmp_path, env))
+        return started[-1]
+
+    yield start
+    for running in started:
+        if running.process.poll() is None:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(running.process.pid, signal.SIGKILL)
+            running.process.wait()
+
+
+@pytest.fixture(scope="session")
+def source_copy(tmp_path_factory):
+    """The working tree as a git repository of its own, with nothing that git ignores."""
+    folder = tmp_path_factory.mktemp("source")
+    listing = ["git", "ls-files", "-z", "--cached", "--others", "--exclude-standard"]
+    names = subprocess.check_output(listing, cwd=helpers.ROOT, text=True).split("\0")
+    for name in names:
+        if (helpers.ROOT / name).is_file():
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(helpers.ROOT / name, folder / name)
+    git = ["git", "-c", "user.name=test", "-c", "user.email=test@example.com"]
+    for arguments in (["init"], ["add", "."], ["commit", "--no-gpg-sign", "-m", "test"]):
+        subprocess.run([*git, *arguments], cwd=folder, check=True, capture_output=True)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def wheel(source_copy, tmp_path_factory):
+    servers.installed(install.WHEELS)
+    folder = tmp_path_factory.mktemp("wheel")
+    pip = [sys.executable, "-m", "pip", "wheel", "--quiet", "--no-deps", "--wheel-dir", folder]
+    subprocess.run([*pip, source_copy], check=True)
+    return next(folder.glob("*.whl"))

@@ -1,0 +1,145 @@
+"""What many tests share: the command, small real data, and checkpoints made by hand."""
+
+import gzip
+import json
+import os
+import struct
+import subprocess
+import sys
+import textwrap
+import threading
+from pathlib import Path
+
+import yaml
+from kfp import dsl
+
+from kfp_trainjob.cli.compile import to_yaml
+from kfp_trainjob.contract import bundle, records
+from kfp_trainjob.storage import checkpoints
+from kfp_trainjob.storage.store import open_store
+from testbed.servers import until
+
+ROOT = Path(__file__).resolve().parents[1]
+COMMAND = str(Path(sys.executable).with_name("kfp-trainjob"))
+IMPORTS = "from kfp import dsl\nfrom kfp_trainjob.components import evaluate, export, train\n"
+
+
+def write(folder, name, text):
+    path = folder / name
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(textwrap.dedent(text).lstrip("\n"))
+    return path
+
+
+def pipeline_file(folder, text, name="pipe.py"):
+    return write(folder, name, IMPORTS + textwrap.dedent(text))
+
+
+def cli(*arguments, cwd, env=None, status=0, command=COMMAND):
+    done = subprocess.run(
+        [command, *map(str, arguments)],
+        cwd=cwd,
+        env={**os.environ, **(env or {})},
+        capture_output=True,
+        text=True,
+        check=False,
+    )
+    assert done.returncode == status, done.stderr[-8000:]
+    return done
+
+
+def run_json(*arguments, **options):
+    return json.loads(cli("run", *arguments, "--json", **options).stdout)
+
+
+class Running:
+    """A command in the background, whose log can be waited on."""
+
+    def __init__(self, command, cwd, env=None):
+        self.process = subprocess.Popen(
+            list(map(str, command)),
+            cwd=cwd,
+            env={**os.environ, **(env or {})},
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+            start_new_session=True,
+        )
+        self.lines = []
+        self._reader = threading.Thread(target=self._read, daemon=True)
+        self._reader.start()
+
+    def _read(self):
+        with self.process.stdout as output:
+            for line in output:
+                self.lines.append(line)
+
+    @property
+    def log(self):
+        return "".join(self.lines)
+
+    def expect(self, text, seconds=90, times=1):
+        def seen():
+            alive = self._reader.is_alive()
+            found = self.log.count(text) >= times
+            assert found or alive, f"it ended without {text!r}:\n{self.log[-6000:]}"
+            return found
+
+        try:
+            until(seen, seconds, what=repr(text))
+        except AssertionError as error:
+            raise AssertionError(f"{error}\n{self.log[-6000:]}") from None
+
+    def finish(self, status, seconds=120):
+        until(lambda: self.process.poll() is not None, seconds, what="the command to end")
+        self._reader.join(10)
+        assert self.process.returncode == status, self.log[-6000:]
+        return self.log
+
+
+def compile_body(body):
+    """The pipeline spec and platform spec of a pipeline function, as dicts."""
+    spec, *platform = yaml.safe_load_all(to_yaml(dsl.pipeline(body, name="test")))
+    executors = (
+        platform[0]["platforms"]["kubernetes"]["deploymentSpec"]["executors"] if platform else {}
+    )
+    return spec, executors
+
+
+def idx_file(shape, values):
+    return struct.pack(f">HBB{len(shape)}I", 0, 8, len(shape), *shape) + values
+
+
+def write_subset(source, folder, train, test):
+    """The first images of the real data set."""
+    folder.mkdir(parents=True, exist_ok=True)
+    for prefix, size in (("train", train), ("t10k", test)):
+        for name, shape, start in (
+            ("images-idx3", (size, 28, 28), 16),
+            ("labels-idx1", (size,), 8),
+        ):
+            file = f"{prefix}-{name}-ubyte.gz"
+            with gzip.open(source / file) as stream:
+                values = stream.read(start + size * (784 if start == 16 else 1))[start:]
+            (folder / file).write_bytes(gzip.compress(idx_file(shape, values), 1))
+    return folder
+
+
+def commit_folder(folder, uri, code=None, script="train.py", model=None):
+    """Commits a folder's files as a script's job would."""
+    files = {p.relative_to(folder).as_posix(): p for p in folder.rglob("*") if p.is_file()}
+    if code is not None:
+        files[records.CODE] = folder.with_name(f"{folder.name}.tar.gz")
+        files[records.CODE].write_bytes(bundle.pack({script: textwrap.dedent(code).encode()}))
+    store = open_store(uri)
+    details = {"model": model or {}, "provenance": {"work": {"script": script}, "packages": []}}
+    manifest = records.Manifest("checkpoint", checkpoints.publish(store, files), details)
+    checkpoints.commit(store, manifest)
+    return store.uri
+
+
+def flip_a_byte(path):
+    content = bytearray(path.read_bytes())
+    content[len(content) // 2] ^= 1
+    path.unlink()  # It may be a hard link.
+    path.write_bytes(content)

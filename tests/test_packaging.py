@@ -1,0 +1,71 @@
+"""The package as people install it. Its dependencies are linked in, to keep the tests offline."""
+
+import importlib
+import subprocess
+import sys
+import zipfile
+
+import pytest
+
+from helpers import cli, run_json
+from testbed import images
+
+NOT_SHIPPED = {"tests", "benchmarks", "docs", "examples", "scripts", "build"}
+
+
+def installed(folder, distributions, source):
+    python = images.environment(folder, distributions) / "bin" / "python"
+    subprocess.run([python, "-m", "pip", "install", "--quiet", source], check=True)
+    return python.with_name("kfp-trainjob")
+
+
+def test_the_wheel_holds_every_subpackage_and_data_file_and_nothing_else(wheel, source_copy):
+    tracked = subprocess.check_output(["git", "ls-files"], cwd=source_copy, text=True).split()
+    expected = {
+        f"kfp_trainjob/{name}"
+        for name in tracked
+        if name.endswith((".py", ".yaml", ".typed")) and name.split("/")[0] not in NOT_SHIPPED
+    }
+    with zipfile.ZipFile(wheel) as archive:
+        assert {name for name in archive.namelist() if ".dist-info/" not in name} == expected
+    assert "kfp_trainjob/pipelines/classifier.yaml" in expected
+
+
+@pytest.mark.parametrize("way", ["wheel", "git"])
+def test_an_install_outside_the_checkout_runs_the_classifier(
+    way, wheel, source_copy, small_data, tmp_path
+):
+    source = f"{wheel}[local]"
+    if way == "git":
+        source = f"kfp-trainjob[local] @ git+file://localhost{source_copy}"
+    command = installed(tmp_path / "venv", images.LOCAL, source)
+    options = ["-p", "epochs=1", "-p", f"data_dir={small_data}"]
+    assert run_json("classifier", *options, cwd=tmp_path, command=command)["accuracy"] > 0.5
+
+
+def test_the_base_install_compiles_without_torch_and_names_the_extra(wheel, tmp_path):
+    command = installed(tmp_path / "venv", images.BASE, wheel)
+    cli("compile", "classifier", "-o", "out.yaml", cwd=tmp_path, command=command)
+    log = cli("run", "classifier", cwd=tmp_path, command=command, status=2).stderr
+    assert "needs torch" in log
+    assert "the extra 'local'" in log
+
+
+@pytest.mark.parametrize(
+    "module", ["kfp_trainjob", "kfp_trainjob.trainer", "kfp_trainjob.cli.main"]
+)
+def test_importing_loads_neither_kfp_nor_torch(module):
+    check = f"import sys, {module}; print(sorted({{'kfp', 'torch', 'boto3'}} & set(sys.modules)))"
+    assert subprocess.check_output([sys.executable, "-c", check], text=True) == "[]\n"
+
+
+def test_the_public_names():
+    public = {
+        "kfp_trainjob": ["Error", "__version__"],
+        "kfp_trainjob.components": ["Site", "evaluate", "export", "train"],
+        "kfp_trainjob.trainer": ["Recipe", "load_model"],
+    }
+    for name, members in public.items():
+        module = importlib.import_module(name)
+        assert module.__all__ == members
+        assert all(getattr(module, member) for member in members)

@@ -1,0 +1,194 @@
+"""One container of the stand-in kubelet: a process with a pod's view, through bubblewrap.
+
+It runs as PID 1 and uid 1000 with no passwd entry, on a read-only root that holds only the image,
+its mounts, /tmp and a 64 MiB /dev/shm.
+"""
+
+import base64
+import contextlib
+import datetime
+import json
+import os
+import re
+import signal
+import subprocess
+import sys
+import threading
+from pathlib import Path
+from urllib.parse import urlsplit
+
+from testbed import install
+from testbed.loop import now
+from testbed.servers import program
+
+ACCOUNT = "/var/run/secrets/kubernetes.io/serviceaccount"
+
+
+class NotReady(Exception):
+    """The container waits, as Kubernetes reports it: a reason, a message and perhaps an event."""
+
+    def __init__(self, reason, message, event=None):
+        self.reason, self.message, self.event = reason, message, event
+
+
+def expand(text, env):
+    """Kubernetes's $(NAME) and $$."""
+    return re.sub(r"\$\$|\$\((\w+)\)", lambda m: env.get(m[1], m[0]) if m[1] else "$", text)
+
+
+class Container:
+    def __init__(self, kubelet, pod, folder):
+        self._kubelet, self._api, self._pod, self._folder = kubelet, kubelet.api, pod, folder
+        self._core = f"/api/v1/namespaces/{pod['metadata']['namespace']}"
+        spec = pod["spec"]["containers"][0]
+        mounts = self._mounts(spec)
+        if not kubelet.images.find(spec["image"]):
+            message = f'Failed to pull image "{spec["image"]}": not found'
+            raise NotReady("ErrImagePull", message, "Failed")
+        env = self._environment(spec)
+        command = [expand(word, env) for word in spec.get("command", []) + spec.get("args", [])]
+        self.started, self.ended, self.reason = now(), None, None
+        self.message_file = folder / "termination-log"
+        self.message_file.write_text("")
+        self.log, self.changed = [], threading.Condition()
+        read_end, write_end = os.pipe()
+        self._process = subprocess.Popen(
+            [*self._sandbox(mounts, write_end), "--", *command],
+            env={**kubelet.images.variables(spec["image"]), **env},
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            pass_fds=[write_end],
+        )
+        os.close(write_end)
+        with open(read_end) as info:
+            self._pid = json.loads(info.read() or "{}").get("child-pid")
+        threading.Thread(target=self._collect, daemon=True).start()
+
+    def send(self, number):
+        if self._process.poll() is None:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(self._pid, number)
+
+    def kill(self, reason=None):
+        self.reason = reason
+        self.send(signal.SIGKILL)
+
+    @property
+    def terminated(self):
+        code = self._process.returncode
+        return {
+            "exitCode": code,
+            "reason": self.reason or ("Error" if code else "Completed"),
+            "message": self.message_file.read_bytes()[-4096:].decode(errors="replace"),
+            "startedAt": self.started,
+            "finishedAt": self.ended,
+        }
+
+    def _collect(self):
+        with self._process.stdout as output:
+            for line in output:
+                stamp = datetime.datetime.now(datetime.timezone.utc).strftime("%FT%T.%f000Z")
+                with self.changed:
+                    self.log.append((stamp, line))
+                    self.changed.notify_all()
+        self._process.wait()
+        with self.changed:
+            self.ended = now()
+            self.changed.notify_all()
+        self._kubelet.wake.set()
+
+    def _sandbox(self, mounts, info):
+        pod = self._pod["spec"]
+        host = pod.get("hostname", self._pod["metadata"]["name"])
+        peers = [f"{host.rpartition('-')[0]}-{i}" for i in range(8)] if "subdomain" in pod else []
+        names = ["localhost", host, *peers, *(f"{peer}.{pod['subdomain']}" for peer in peers)]
+        (self._folder / "hosts").write_text("".join(f"127.0.0.1 {name}\n" for name in names))
+        # No DNS, so that a name lookup never leaves this machine.
+        (self._folder / "nsswitch").write_text("hosts: files\n")
+        (self._folder / "tmp").mkdir(exist_ok=True)
+        command = [program("bwrap"), "--unshare-user", "--uid", "1000", "--gid", "1000"]
+        command += ["--unshare-pid", "--as-pid-1", "--unshare-uts", "--hostname", host[:63]]
+        command += ["--die-with-parent", "--info-fd", str(info), "--proc", "/proc", "--dev", "/dev"]
+        command += ["--size", str(64 * 2**20), "--tmpfs", "/dev/shm"]
+        command += ["--bind", self._folder / "tmp", "/tmp"]
+        system = ["/usr", "/bin", "/lib", "/lib64", "/sys", "/etc/ld.so.cache", "/etc/alternatives"]
+        image = [sys.base_prefix, sys.prefix, self._kubelet.images.folder, install.WHEELS]
+        for path in system + image:
+            command += ["--ro-bind-try", path, path]
+        command += ["--ro-bind", self._folder / "hosts", "/etc/hosts"]
+        command += ["--ro-bind", self._folder / "nsswitch", "/etc/nsswitch.conf"]
+        command += ["--bind", self.message_file, "/dev/termination-log"]
+        return [*command, *mounts, "--remount-ro", "/", "--chdir", "/"]
+
+    def _mounts(self, spec):
+        volumes = {volume["name"]: volume for volume in self._pod["spec"].get("volumes", [])}
+        options = []
+        for mount in spec.get("volumeMounts", []):
+            volume, folder = volumes[mount["name"]], self._folder / "volumes" / mount["name"]
+            folder.mkdir(parents=True, exist_ok=True)
+            if "persistentVolumeClaim" in volume:
+                claim = volume["persistentVolumeClaim"]["claimName"]
+                bound = self._api.get(f"{self._core}/persistentvolumeclaims/{claim}")
+                source = self._api.get(f"/api/v1/persistentvolumes/{bound['spec']['volumeName']}")
+                folder = Path(source["spec"]["hostPath"]["path"])
+            elif "emptyDir" not in volume:
+                for name, content in self._projected(volume).items():
+                    (folder / name).write_bytes(content)
+            writable = {"emptyDir", "persistentVolumeClaim"} & volume.keys()
+            flag = "--bind" if writable and not mount.get("readOnly") else "--ro-bind"
+            options += [flag, folder, mount["mountPath"]]
+        return options
+
+    def _projected(self, volume):
+        if "projected" in volume:
+            account = self._pod["spec"]["serviceAccountName"]
+            token = self._api.create(f"{self._core}/serviceaccounts/{account}/token", {"spec": {}})
+            return {
+                "token": token["status"]["token"].encode(),
+                "ca.crt": self._api.certificate.read_bytes(),
+                "namespace": self._pod["metadata"]["namespace"].encode(),
+            }
+        kind = "configmap" if "configMap" in volume else "secret"
+        name = (
+            volume["configMap"]["name"] if kind == "configmap" else volume["secret"]["secretName"]
+        )
+        if (data := self._data(kind, name)) is None:
+            message = f'MountVolume.SetUp failed for volume "{volume["name"]}"'
+            message += f' : {kind} "{name}" not found'
+            raise NotReady("ContainerCreating", message, "FailedMount")
+        return data
+
+    def _data(self, kind, name):
+        found = self._api.get(f"{self._core}/{kind}s/{name}")
+        if found is None:
+            return None
+        encoded = found.get("data" if kind == "secret" else "binaryData", {})
+        text = {} if kind == "secret" else found.get("data", {})
+        decoded = {key: base64.b64decode(value) for key, value in encoded.items()}
+        return decoded | {key: value.encode() for key, value in text.items()}
+
+    def _environment(self, spec):
+        server = urlsplit(self._api.url)
+        env = {
+            "KUBERNETES_SERVICE_HOST": server.hostname,
+            "KUBERNETES_SERVICE_PORT": str(server.port),
+        }
+        for entry in spec.get("env", []):
+            source = entry.get("valueFrom", {})
+            if "fieldRef" in source:
+                path = source["fieldRef"]["fieldPath"]
+                field, key = re.fullmatch(r"metadata\.(\w+)(?:\['(.*)'\])?", path).groups()
+                value = self._pod["metadata"][field]
+                env[entry["name"]] = value[key] if key else value
+            elif ref := source.get("secretKeyRef"):
+                data = self._data("secret", ref["name"])
+                if ref["key"] in (data or {}):
+                    env[entry["name"]] = data[ref["key"]].decode()
+                elif not ref.get("optional"):
+                    lacks = f"couldn't find key {ref['key']} in Secret {ref['name']}"
+                    message = f'secret "{ref["name"]}" not found' if data is None else lacks
+                    raise NotReady("CreateContainerConfigError", message, "Failed")
+            else:
+                env[entry["name"]] = expand(entry.get("value", ""), env)
+        return env

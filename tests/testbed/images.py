@@ -1,0 +1,93 @@
+"""Stand-ins for container images: Python environments that hold only what the image would."""
+
+import importlib.metadata
+import shutil
+import sysconfig
+import venv
+from pathlib import Path
+
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
+
+import kfp_trainjob
+from testbed import install
+
+BASE = ["kfp", "kfp-kubernetes", "kubernetes", "boto3", "tomli"]
+TORCH = ["torch", "torchvision", "numpy"]
+LOCAL = [*BASE, *TORCH, "safetensors", "onnx", "onnxscript", "onnxruntime", "tqdm"]
+LAUNCHER_IMAGE = "images.example/kfp-trainjob-launcher:test"
+RUNTIME_IMAGE = "images.example/kfp-trainjob-runtime:test"
+_FOLDERS = (
+    "cli",
+    "components",
+    "contract",
+    "launcher",
+    "pipelines",
+    "storage",
+    "trainer",
+    "images",
+)
+
+
+def environment(folder, distributions, with_package=False):
+    """A virtual environment with links to `distributions` and what they need, and no more."""
+    venv.create(folder, symlinks=True)
+    site = Path(sysconfig.get_path("purelib", vars={"base": str(folder), "platbase": str(folder)}))
+    for distribution in _closure(["pip", *distributions]):
+        tops = {Path(file).parts[0] for file in distribution.files} - {"..", "__pycache__"}
+        for top in tops:
+            if not (site / top).exists():
+                (site / top).symlink_to(distribution.locate_file(top))
+    if with_package:
+        source = Path(kfp_trainjob.__file__).parent
+        (site / "kfp_trainjob").mkdir()
+        shutil.copy(source / "__init__.py", site / "kfp_trainjob")
+        for name in _FOLDERS:
+            if (source / name).is_dir():
+                shutil.copytree(source / name, site / "kfp_trainjob" / name)
+    return folder
+
+
+def _closure(names):
+    pending, found = [Requirement(name) for name in names], {}
+    while pending:
+        wanted = pending.pop()
+        key = (canonicalize_name(wanted.name), frozenset(wanted.extras))
+        if key in found:
+            continue
+        found[key] = importlib.metadata.distribution(wanted.name)
+        for requirement in map(Requirement, found[key].requires or []):
+            extras = [{"extra": extra} for extra in wanted.extras or [""]]
+            if not requirement.marker or any(map(requirement.marker.evaluate, extras)):
+                pending.append(requirement)
+    return found.values()
+
+
+class Images:
+    """Any other name fails to pull."""
+
+    def __init__(self, folder):
+        self.folder = folder
+        self._by_prefix = {
+            "pytorch/pytorch:": environment(folder / "torch", TORCH),
+            "python:": environment(folder / "python", []),
+            LAUNCHER_IMAGE: environment(folder / "launcher", BASE, with_package=True),
+            RUNTIME_IMAGE: environment(folder / "runtime", LOCAL, with_package=True),
+        }
+        self.wheels = folder / "wheels"
+        self.wheels.mkdir()
+
+    def find(self, image):
+        return next((env for name, env in self._by_prefix.items() if image.startswith(name)), None)
+
+    def variables(self, image):
+        return {
+            "PATH": f"{self.find(image)}/bin:/usr/bin:/bin",
+            "HOME": "/",
+            "PIP_CONFIG_FILE": "/dev/null",
+            "PIP_NO_INDEX": "1",
+            "PIP_FIND_LINKS": f"{install.WHEELS} {self.wheels}",
+            "AWS_EC2_METADATA_DISABLED": "true",
+            "GLOO_SOCKET_IFNAME": "lo",
+            "OMP_NUM_THREADS": "1",
+        }

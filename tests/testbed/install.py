@@ -1,0 +1,111 @@
+"""Fetches all that the tests need, so that the tests themselves talk only to 127.0.0.1.
+
+Everything goes under `.cache/`. What cannot be had is named: its tests skip, or fail in CI.
+"""
+
+import hashlib
+import os
+import shutil
+import subprocess
+import sys
+import urllib.request
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[2]
+CACHE = ROOT / ".cache"
+SERVERS = CACHE / "servers"
+WHEELS = CACHE / "wheels"
+CONDA_PACKAGES = {
+    "etcd": "etcd",
+    "kube-apiserver": "kubernetes-server=1.34",
+    "minio": "minio-server",
+    "weed": "seaweedfs",
+    "bwrap": "bubblewrap",
+}
+# What the tests' pods and builds install with pip, from disk.
+WHEELHOUSE = ["boto3", "safetensors", "setuptools>=77", "kfp>=2.18.2,<2.19", "kfp-kubernetes"]
+TRAINER_TAGS = ("v2.0.0", "v2.1.0", "v2.2.1", "v2.3.0")
+
+
+def upstream_files():
+    """Each upstream file that tests read: its path here, and its pinned source."""
+    trainer = "https://raw.githubusercontent.com/kubeflow/trainer"
+    for tag in TRAINER_TAGS:
+        for plural in ("trainjobs", "trainingruntimes", "clustertrainingruntimes"):
+            name = f"trainer.kubeflow.org_{plural}.yaml"
+            yield f"crds/trainer-{tag}/{name}", f"{trainer}/{tag}/manifests/base/crds/{name}"
+    for tag in (TRAINER_TAGS[0], TRAINER_TAGS[-1]):
+        name = "torch_distributed.yaml"
+        yield f"runtimes/trainer-{tag}/{name}", f"{trainer}/{tag}/manifests/base/runtimes/{name}"
+
+
+def upstream_root():
+    beside = ROOT.parent / "shared" / "kubeflow"
+    return beside if beside.is_dir() else CACHE / "kubeflow"
+
+
+def program(name):
+    return shutil.which(name, path=f"{SERVERS / 'bin'}{os.pathsep}{os.environ['PATH']}")
+
+
+def install_servers():
+    wanted = [
+        spec for name, spec in CONDA_PACKAGES.items() if not (SERVERS / "bin" / name).exists()
+    ]
+    if sys.platform != "linux":
+        wanted = [spec for spec in wanted if spec != "bubblewrap"]
+    if not wanted:
+        return
+    tool = next(filter(None, map(shutil.which, ["micromamba", "mamba", "conda"])), None)
+    if tool is None:
+        raise OSError("they come from conda-forge: put micromamba or conda on PATH and run again")
+    verb = "install" if (SERVERS / "conda-meta").exists() else "create"
+    channel = ["--override-channels", "--channel", "conda-forge"]
+    subprocess.run(
+        [tool, verb, "--yes", "--quiet", "--prefix", SERVERS, *channel, *wanted], check=True
+    )
+
+
+def install_wheels():
+    done = WHEELS / hashlib.sha256(repr([WHEELHOUSE, sys.version]).encode()).hexdigest()[:16]
+    if not done.exists():
+        pip = [sys.executable, "-m", "pip", "wheel", "--quiet", "--wheel-dir", WHEELS]
+        subprocess.run([*pip, *WHEELHOUSE], check=True)
+        done.touch()
+
+
+def install_upstream():
+    for name, url in upstream_files():
+        path = upstream_root() / name
+        if not path.exists():
+            with urllib.request.urlopen(url, timeout=30) as reply:
+                content = reply.read()
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_bytes(content)
+
+
+def install_data():
+    from kfp_trainjob.trainer.recipes import fashion_mnist_data
+
+    if not (CACHE / "fashion-mnist").exists():
+        shutil.copytree(fashion_mnist_data.locate(), CACHE / "fashion-mnist")
+
+
+def main():
+    failed = False
+    for what, step in [
+        ("the test servers", install_servers),
+        ("the wheels", install_wheels),
+        ("Kubeflow's schemas", install_upstream),
+        ("Fashion-MNIST", install_data),
+    ]:
+        try:
+            step()
+        except Exception as error:
+            failed = True
+            print(f"Could not install {what}, so their tests cannot run: {error}", file=sys.stderr)
+    return failed and bool(os.environ.get("CI"))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,210 @@
+"""Stands in for the Trainer and JobSet controllers: a TrainJob and its runtime to an Indexed Job.
+
+It follows the controllers' source, traps included, and knows nothing of the launcher. The
+differences: no JobSet object is made, the webhook's refusals arrive as events, and each job gets a
+free port instead of 29500 because all pods share this machine's network.
+"""
+
+import copy
+import math
+import re
+import time
+
+from testbed.controlplane import TRAINER
+from testbed.loop import Controller, now
+from testbed.servers import free_ports
+
+ANCESTOR = "trainer.kubeflow.org/trainjob-ancestor-step"
+_MERGE_KEYS = {
+    "containers": "name",
+    "initContainers": "name",
+    "volumes": "name",
+    "env": "name",
+    "imagePullSecrets": "name",
+    "volumeMounts": "mountPath",
+}
+
+
+class Refused(Exception):
+    pass
+
+
+class TrainerController(Controller):
+    watched = (f"{TRAINER}/trainjobs", "/apis/batch/v1/jobs")
+
+    def __init__(self, api):
+        super().__init__(api)
+        self.seen = {}  # Every TrainJob that was ever created, by uid.
+        self.finished_at = {}
+        self._reported = set()
+
+    def observe(self, event):
+        if event["object"].get("kind") == "TrainJob":
+            self.seen.setdefault(event["object"]["metadata"]["uid"], event["object"])
+
+    def reconcile(self):
+        jobs = {
+            owner["uid"]: job
+            for job in self.api.items("/apis/batch/v1/jobs")
+            for owner in job["metadata"].get("ownerReferences", [])
+        }
+        for trainjob in self.api.items(f"{TRAINER}/trainjobs"):
+            meta = trainjob["metadata"]
+            conditions = {c["type"] for c in trainjob.get("status", {}).get("conditions", [])}
+            if "deletionTimestamp" in meta or conditions & {"Complete", "Failed"}:
+                continue
+            if meta["uid"] in jobs:
+                self._follow(trainjob, jobs[meta["uid"]])
+                continue
+            try:
+                path = f"/apis/batch/v1/namespaces/{meta['namespace']}/jobs"
+                reply = self.api.request("POST", path, build(trainjob, self._runtime(trainjob)))
+                if reply.status_code in (400, 422):
+                    raise Refused(reply.json()["message"])
+            except Refused as error:
+                # As in Trainer: no condition, only an event, and endless retries.
+                self._warn(trainjob, str(error))
+
+    def _runtime(self, trainjob):
+        ref, namespace = trainjob["spec"]["runtimeRef"], trainjob["metadata"]["namespace"]
+        scope = f"namespaces/{namespace}/" if ref["kind"] == "TrainingRuntime" else "cluster"
+        runtime = self.api.get(f"{TRAINER}/{scope}trainingruntimes/{ref['name']}")
+        if runtime is None:
+            raise Refused(f'{ref["kind"]}.trainer.kubeflow.org "{ref["name"]}" not found')
+        return runtime
+
+    def _warn(self, trainjob, message):
+        meta = trainjob["metadata"]
+        if (meta["uid"], message) in self._reported:
+            return
+        subject = {key: meta[key] for key in ("name", "namespace", "uid")}
+        event = {
+            "metadata": {"generateName": f"{meta['name']}."},
+            "involvedObject": {"kind": "TrainJob", "apiVersion": trainjob["apiVersion"], **subject},
+            "type": "Warning",
+            "reason": "TrainJobResourcesCreationFailed",
+            "message": f"TrainJob resources reconciliation failed: {message}",
+            "lastTimestamp": now(),
+        }
+        self.api.create(f"/api/v1/namespaces/{meta['namespace']}/events", event)
+        self._reported.add((meta["uid"], message))
+
+    def _follow(self, trainjob, job):
+        namespace, name = trainjob["metadata"]["namespace"], trainjob["metadata"]["name"]
+        suspend = trainjob["spec"].get("suspend", False)
+        held = {c["type"] for c in job["status"].get("conditions", []) if c["status"] == "True"}
+        condition = None
+        if "Complete" in held:
+            condition = ("Complete", "True", "AllJobsCompleted", "jobset completed successfully")
+        elif "Failed" in held:
+            message = (
+                f"jobset failed due to one or more job failures (first failed job: {name}-node-0)"
+            )
+            condition = ("Failed", "True", "FailedJobs", message)
+        elif job["spec"]["suspend"] != suspend:
+            path = f"/apis/batch/v1/namespaces/{namespace}/jobs/{job['metadata']['name']}"
+            self.api.patch(path, {"spec": {"suspend": suspend}})
+            condition = ("Suspended", str(suspend), "Suspended" if suspend else "Resumed", "")
+        if condition:
+            fields = dict(zip(("type", "status", "reason", "message"), condition, strict=True))
+            status = {"status": {"conditions": [{**fields, "lastTransitionTime": now()}]}}
+            self.finished_at[name] = time.time()
+            self.api.patch(f"{TRAINER}/namespaces/{namespace}/trainjobs/{name}/status", status)
+
+
+def build(trainjob, runtime):
+    """The Job that Trainer and JobSet would make of the runtime's trainer."""
+    name, spec = trainjob["metadata"]["name"], trainjob["spec"]
+    replicated = copy.deepcopy(runtime["spec"]["template"]["spec"]["replicatedJobs"][-1])
+    job_name = f"{name}-{replicated['name']}-0"
+    if not re.fullmatch(r"[a-z]([-a-z0-9]{0,61}[a-z0-9])?", f"{job_name}-0-xxxxx"):
+        raise Refused(f'JobSet "{name}" is invalid: "{job_name}" must be an RFC 1035 label')
+    template = replicated["template"]["spec"]["template"]
+    for targets, patch in _patches(spec):
+        known = {job["name"] for job in runtime["spec"]["template"]["spec"]["replicatedJobs"]}
+        if not targets <= known:
+            raise Refused("must not have replicated job that doesn't exist in the runtime")
+        if replicated["name"] not in targets:
+            continue
+        for container in patch.get("spec", {}).get("containers", []):
+            if container["name"] not in [c["name"] for c in template["spec"]["containers"]]:
+                raise Refused("must not have container that doesn't exist in the runtime job")
+            if container["name"] == "node" and container.get("env"):
+                raise Refused("must not have envs for the node container")
+        template = _merge(template, patch)
+
+    nodes = 1
+    if replicated["template"].get("metadata", {}).get("labels", {}).get(ANCESTOR) == "trainer":
+        policy = runtime["spec"].get("mlPolicy", {})
+        nodes = spec.get("trainer", {}).get("numNodes", policy.get("numNodes", 1))
+        container = next(c for c in template["spec"]["containers"] if c["name"] == "node")
+        _apply_trainer(container, spec.get("trainer", {}), name, nodes, "torch" in policy)
+    labels = {"jobset-name": name, "replicatedjob-name": replicated["name"], "job-index": "0"}
+    labels = {f"jobset.sigs.k8s.io/{key}": value for key, value in labels.items()}
+    template = _merge(template, {"metadata": {"labels": labels}, "spec": {"subdomain": name}})
+    template["spec"].setdefault("restartPolicy", "OnFailure")
+    owner = {"kind": "TrainJob", "name": name, "uid": trainjob["metadata"]["uid"]}
+    owner |= {"apiVersion": trainjob["apiVersion"], "controller": True, "blockOwnerDeletion": True}
+    return {
+        "metadata": {"name": job_name, "labels": labels, "ownerReferences": [owner]},
+        "spec": {
+            **replicated["template"]["spec"],
+            "completionMode": "Indexed",
+            "parallelism": nodes,
+            "completions": nodes,
+            "suspend": spec.get("suspend", False),
+            "template": template,
+        },
+    }
+
+
+def _patches(spec):
+    for override in spec.get("podSpecOverrides", []):
+        fields = {key: value for key, value in override.items() if key != "targetJobs"}
+        yield {job["name"] for job in override["targetJobs"]}, {"spec": fields}
+    for override in spec.get("podTemplateOverrides", []):
+        fields = {key: value for key, value in override.items() if key != "targetJobs"}
+        yield {job["name"] for job in override["targetJobs"]}, fields
+    for patch in spec.get("runtimePatches", []):
+        if not re.fullmatch(r"[a-z0-9]([-a-z0-9.]*[a-z0-9])?/[\w./-]+", patch["manager"]):
+            raise Refused("manager must be a domain-prefixed path")
+        jobset = patch.get("trainingRuntimeSpec", {}).get("template", {})
+        for job in jobset.get("spec", {}).get("replicatedJobs", []):
+            yield {job["name"]}, job["template"]["spec"]["template"]
+
+
+def _apply_trainer(container, trainer, name, nodes, is_torch):
+    # Each replaces the runtime's on its own, so a new command keeps the runtime's args.
+    container.update({key: trainer[key] for key in ("image", "command", "args") if key in trainer})
+    if "resourcesPerNode" in trainer:
+        container["resources"] = trainer["resourcesPerNode"]
+    env = _merge(container.get("env", []), trainer.get("env", []), "env")
+    if is_torch:
+        requests = container.get("resources", {}).get("requests", {})
+        cpu = str(requests.get("cpu", "1"))
+        cores = math.ceil(float(cpu[:-1]) / 1000 if cpu.endswith("m") else float(cpu))
+        auto = "auto" if any("gpu" in resource for resource in requests) else cores
+        index = "metadata.annotations['batch.kubernetes.io/job-completion-index']"
+        wiring = [
+            {"name": "PET_NNODES", "value": str(nodes)},
+            {"name": "PET_NPROC_PER_NODE", "value": str(trainer.get("numProcPerNode", auto))},
+            {"name": "PET_NODE_RANK", "valueFrom": {"fieldRef": {"fieldPath": index}}},
+            {"name": "PET_MASTER_ADDR", "value": f"{name}-node-0-0.{name}"},
+            {"name": "PET_MASTER_PORT", "value": str(free_ports(1)[0])},
+        ]
+        if {entry["name"] for entry in wiring} & {entry["name"] for entry in env}:
+            raise Refused("must not have reserved envs")
+        env += wiring
+    container["env"] = env
+
+
+def _merge(base, patch, key=None):
+    """A strategic merge: some lists merge by a key, and the others are replaced."""
+    if isinstance(base, dict) and isinstance(patch, dict):
+        return {**base, **{name: _merge(base.get(name), patch[name], name) for name in patch}}
+    if isinstance(base, list) and key in _MERGE_KEYS:
+        merged = {item[_MERGE_KEYS[key]]: item for item in base}
+        for item in patch:
+            merged[item[_MERGE_KEYS[key]]] = _merge(merged.get(item[_MERGE_KEYS[key]]), item)
+        return list(merged.values())
+    return copy.deepcopy(patch)

@@ -1,0 +1,91 @@
+import math
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
+
+from kfp_trainjob import Error
+from kfp_trainjob.trainer import Recipe, evaluation, scores
+from kfp_trainjob.trainer.models import Rebuilt
+
+LABELS = torch.tensor([0, 0, 0, 1, 1, 2])
+LOGITS = nn.functional.one_hot(torch.tensor([0, 0, 1, 1, 0, 1]), 4).float()
+
+
+def test_the_figures_of_a_worked_example():
+    scored = scores.standard(LOGITS, LABELS, ["a", "b", "c", "absent"])
+    assert scored.confusion["matrix"] == [[2, 1, 0, 0], [1, 1, 0, 0], [0, 1, 0, 0], [0, 0, 0, 0]]
+    expected = {
+        "accuracy": 1 / 2,
+        "loss": math.log(math.e + 3) - 1 / 2,
+        "macro_f1": (2 / 3 + 2 / 5 + 0) / 3,
+        "precision/b": 1 / 3,
+        "recall/b": 1 / 2,
+        "precision/c": 0,
+        "support/a": 3,
+    }
+    assert {name: scored.scores[name] for name in expected} == pytest.approx(expected)
+
+
+def test_one_logit_is_a_binary_classifier_and_real_targets_are_a_regression():
+    outputs = torch.tensor([[2.0], [-1.0]])
+    assert scores.standard(outputs, torch.tensor([1, 1]), []).scores["accuracy"] == 0.5
+    assert scores.standard(outputs, torch.tensor([1.0, 2.0]), []).scores == {"loss": 5, "mae": 2}
+
+
+def test_a_thousand_classes_keep_the_scores_small():
+    scored = scores.standard(torch.eye(1000), torch.arange(1000), [])
+    assert (sorted(scored.scores), scored.confusion) == (["accuracy", "loss", "macro_f1"], None)
+
+
+def evaluate(data, metrics=None, **options):
+    recipe = Recipe(model=nn.Identity, train_data=list, test_data=lambda: data, metrics=metrics)
+    return evaluation.evaluate(
+        Rebuilt(nn.Identity(), {}, recipe, None), {"batch_size": 4, **options}
+    )
+
+
+class Rows:
+    def __len__(self):
+        return len(LABELS)
+
+    def __getitem__(self, i):
+        return LOGITS[i].numpy(), int(LABELS[i])
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        (LOGITS, LABELS),
+        (LOGITS.numpy(), LABELS.numpy()),
+        Rows(),
+        DataLoader(TensorDataset(LOGITS, LABELS), batch_size=5),
+    ],
+)
+def test_data_in_any_usual_form_scores_the_same(data):
+    result = evaluate(data)
+    assert result["score"] == 0.5
+    assert result["scores"]["loss"] == pytest.approx(math.log(math.e + 3) - 1 / 2)
+
+
+def test_own_metrics_join_the_scores_and_nan_stays_out():
+    result = evaluate(Rows(), lambda o, t: {"n": len(t), "odd": math.nan}, score="n")
+    assert result["score"] == 6
+    assert "odd" not in result["scores"]
+
+
+@pytest.mark.parametrize(
+    ("data", "options", "expected"),
+    [
+        ((LOGITS, LABELS + 2), {}, "labels run from 2 to 4"),
+        ((LOGITS, LABELS), {"classes": ["a"]}, "one name for each"),
+        ((LOGITS, LABELS), {"score": "acuracy"}, "Did you mean 'accuracy'"),
+        ((LOGITS * math.nan, LABELS), {}, "not numbers"),
+        ((LOGITS[:0], LABELS[:0]), {}, "is empty"),
+        (None, {}, "Return a Dataset"),
+    ],
+)
+def test_what_cannot_be_scored_says_why(data, options, expected):
+    with pytest.raises(Error, match=expected):
+        evaluate(data, **options)

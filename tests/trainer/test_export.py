@@ -1,0 +1,139 @@
+import argparse
+import dataclasses
+import json
+import os
+import shutil
+
+import onnxruntime
+import pytest
+import torch
+from torch import nn
+
+from helpers import ROOT, commit_folder
+from kfp_trainjob import Error
+from kfp_trainjob.components import _pointers
+from kfp_trainjob.contract.catalog import EXPORT_FORMATS
+from kfp_trainjob.storage.checkpoints import Committed
+from kfp_trainjob.trainer import formats, load_model, tasks
+
+CODE = """
+    import torch
+    from torch import nn
+
+    class Wide(nn.Linear):
+        def __init__(self):
+            super().__init__(512, 512)
+
+    class Noisy(Wide):
+        def forward(self, x):
+            return super().forward(x) + torch.rand(1)
+
+    class FixedBatch(Wide):
+        def forward(self, x):
+            return super().forward(x) if x.shape[0] == 2 else -super().forward(x)
+
+    class Tokens(Wide):
+        def forward(self, ids):
+            logits = self.weight[ids].mean(1)
+            return {"logits": logits, "best": logits.argmax(1)}
+"""
+
+
+@pytest.fixture
+def net():
+    return nn.Linear(512, 512)
+
+
+@pytest.fixture
+def export(net, tmp_path):
+    (tmp_path / "out").mkdir()
+    torch.save(net.state_dict(), tmp_path / "out" / "model.pt")
+    checkpoint = commit_folder(tmp_path / "out", tmp_path / "stored", CODE)
+
+    def export(model="Wide", target=tmp_path / "export", **options):
+        defaults = {"checkpoint": checkpoint, "formats": ["onnx"], "input_shape": [512]}
+        options = {**defaults, "model": f"train:{model}", "target": str(target), **options}
+        tasks._perform("export", options, "", tmp_path / "scratch")
+        return Committed.open(target)
+
+    return export
+
+
+def test_every_format_reproduces_a_model_whose_onnx_weights_need_a_second_file(
+    export, net, minio, tmp_path
+):
+    os.environ.update(minio.env)
+    exported = export(formats=list(EXPORT_FORMATS), target=minio.new_uri())
+    shutil.rmtree(tmp_path / "scratch")
+    shutil.rmtree(tmp_path / "stored")
+    files = exported.fetch(exported.manifest.files, tmp_path / "pulled")
+
+    assert (
+        files["model.onnx.data"].stat().st_size
+        >= 512 * 512 * 4
+        > files["model.onnx"].stat().st_size
+    )
+    batch = torch.rand(13, 512)
+    session = onnxruntime.InferenceSession(files["model.onnx"])
+    for output in (
+        torch.from_numpy(session.run(None, {"input": batch.numpy()})[0]),
+        torch.export.load(files["model.pt2"]).module()(batch),
+        load_model(exported.store.uri)(batch),
+    ):
+        torch.testing.assert_close(output, net(batch))
+    details = exported.manifest.details
+    assert details["formats"]["onnx"]["parity"]["batch_sizes"] == [1, 7]
+    assert details["source"]["uri"] == str(tmp_path / "stored")
+    assert formats.FORMATS.keys() == EXPORT_FORMATS.keys()
+
+
+def test_whole_number_inputs_and_several_outputs(export):
+    details = export("Tokens", input_shape=[5], input_dtype="int64").manifest.details
+    assert details["inputs"] == [{"name": "input", "dtype": "int64", "shape": ["batch", 5]}]
+    assert [output["shape"] for output in details["outputs"]] == [["batch", 512], ["batch"]]
+
+
+@pytest.mark.parametrize(
+    ("model", "options", "expected"),
+    [
+        ("Noisy", {"formats": ["safetensors"]}, "differs from the model at batch size 1"),
+        ("Noisy", {}, "differs from the model"),
+        ("FixedBatch", {}, "cannot be exported as onnx|does not run once it is reloaded|differs"),
+        ("Wide", {"input_shape": [3]}, "Set input_shape="),
+    ],
+)
+def test_an_export_that_is_not_the_model_is_never_committed(
+    model, options, expected, export, tmp_path
+):
+    with pytest.raises(Error, match=expected):
+        export(model, **options)
+    assert not (tmp_path / "export" / "manifest.json").exists()
+
+
+def test_it_is_the_published_copy_that_gets_checked(export, monkeypatch, tmp_path):
+    onnx = formats.FORMATS["onnx"]
+
+    def write_and_misplace(found, example, folder):
+        onnx.write(found, example, folder)
+        (folder / "model.onnx.data").rename(tmp_path / "model.onnx.data")
+
+    monkeypatch.setitem(
+        formats.FORMATS, "onnx", dataclasses.replace(onnx, write=write_and_misplace)
+    )
+    with pytest.raises(Error, match="does not run once it is reloaded"):
+        export()
+
+
+GOLDEN = ROOT / "tests" / "golden"
+
+
+@pytest.mark.parametrize("name", ["checkpoint-v1", "export-v1"])
+def test_the_golden_samples_open_whole(name, tmp_path):
+    stored = Committed.open(GOLDEN / name)
+    stored.fetch(stored.manifest.files, tmp_path)
+    assert load_model(GOLDEN / name)(torch.tensor([[1.0, 2.0]])).tolist() == [[5.5, 10.5]]
+
+
+def test_the_golden_pointer_opens():
+    artifact = argparse.Namespace(path=GOLDEN / "pointer-v1.json", uri="")
+    assert _pointers.read(artifact) == json.loads(artifact.path.read_text())["uri"]

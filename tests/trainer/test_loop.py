@@ -1,0 +1,73 @@
+"""The recipe loop, under real torchrun."""
+
+import json
+from pathlib import Path
+
+import pytest
+import torch
+
+from helpers import cli, pipeline_file, run_json, write
+from kfp_trainjob import Error
+from kfp_trainjob.trainer import Recipe, load_model
+
+RECIPE = """
+    import json, os, torch
+    from kfp_trainjob.trainer import Recipe
+
+    class Logged(torch.utils.data.Dataset):
+        def __len__(self):
+            return 12
+
+        def __getitem__(self, i):
+            with open(f"{os.environ['KFP_TRAINJOB_OUTPUT_DIR']}/seen-{os.environ['RANK']}", "a") as file:
+                print(i, file=file)
+            return torch.tensor([i / 12]), torch.tensor([1.0])
+
+    def model():
+        net = torch.nn.Linear(1, 1, bias=False)
+        torch.nn.init.zeros_(net.weight)
+        return net
+
+    def recipe(lr):
+        return Recipe(
+            model=model, train_data=Logged, test_data=lambda: 1 / 0, epochs=2, batch_size=6,
+            loss=torch.nn.functional.mse_loss, optimizer=lambda p: torch.optim.SGD(p, lr=lr),
+        )
+"""
+PIPELINE = """
+    @dsl.pipeline
+    def p(lr: float, nodes: int) -> str:
+        task = train(code="mine.py", recipe="mine:recipe", params={"lr": lr}, num_nodes=nodes)
+        return task.outputs["checkpoint_uri"]
+"""
+
+
+@pytest.fixture
+def pipeline(tmp_path):
+    write(tmp_path, "mine.py", RECIPE)
+    return pipeline_file(tmp_path, PIPELINE)
+
+
+def test_ranks_share_each_reshuffled_epoch_and_average_their_gradients(pipeline, tmp_path):
+    folder = Path(run_json(pipeline, "-p", "lr=0.5", "-p", "nodes=2", cwd=tmp_path)["Output"])
+
+    seen = [list(map(int, (folder / f"seen-{rank}").read_text().split())) for rank in (0, 1)]
+    first, second = seen[0][:6] + seen[1][:6], seen[0][6:] + seen[1][6:]
+    assert sorted(first) == sorted(second) == list(range(12))
+    assert first != second
+    x, weight = torch.arange(12) / 12, 0.0
+    for _ in range(2):
+        weight -= 0.5 * (2 * (weight * x - 1) * x).mean().item()
+    assert load_model(folder).weight.item() == pytest.approx(weight)
+    assert json.loads((folder / "manifest.json").read_text())["step"] == 2
+
+
+def test_a_training_that_diverges_fails_and_commits_nothing(pipeline, tmp_path):
+    log = cli("run", pipeline, "-p", "lr=1e30", "-p", "nodes=1", cwd=tmp_path, status=1).stderr
+    assert "Training diverged: the loss is inf at step 2. Lower the learning rate" in log
+    assert not list(tmp_path.rglob("manifest.json"))
+
+
+def test_a_recipe_wants_functions_and_not_what_they_build():
+    with pytest.raises(Error, match="model=lambda"):
+        Recipe(model=torch.nn.Linear(1, 1), train_data=list)
