@@ -62,7 +62,8 @@ def test_a_function_gets_its_parameters_as_written_on_every_rank(tmp_path):
         def typed(text: str, sizes: list, n: int = 4, rate: float = 1, unset: int = None) -> str:
             given = dict(n=n, rate=rate, sizes=sizes, unset=unset, inner=[text, double(n=n).output])
             params = {{**{constants!r}, **given, "flag": f"--n={{n}} {{text}}"}}
-            return train(code=work, params=params, num_nodes=2, procs_per_node=2).outputs["checkpoint_uri"]
+            trained = train(code=work, params=params, num_nodes=2, procs_per_node=2)
+            return trained.outputs["checkpoint_uri"]
         """,
     )
     text = 'say "python3" $(HOME)'

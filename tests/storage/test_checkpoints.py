@@ -96,7 +96,7 @@ def test_a_failed_write_leaves_the_old_file_and_no_litter(tmp_path, monkeypatch)
         raise OSError(28, "No space left on device")
 
     monkeypatch.setattr(os, "fsync", full)
-    with pytest.raises(StorageError, match="No space left on device. Free some space"):
+    with pytest.raises(StorageError, match=r"No space left on device\. Free some space"):
         store.write("manifest.json", b"new")
     assert {path.name: path.read_bytes() for path in tmp_path.iterdir()} == {
         "manifest.json": b"old"

@@ -19,7 +19,8 @@ RECIPE = """
             return 12
 
         def __getitem__(self, i):
-            with open(f"{os.environ['KFP_TRAINJOB_OUTPUT_DIR']}/seen-{os.environ['RANK']}", "a") as file:
+            folder = os.environ["KFP_TRAINJOB_OUTPUT_DIR"]
+            with open(f"{folder}/seen-{os.environ['RANK']}", "a") as file:
                 print(i, file=file)
             return torch.tensor([i / 12]), torch.tensor([1.0])
 
