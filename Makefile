@@ -5,7 +5,14 @@ FOLDERS := cli components contract launcher pipelines storage trainer
 
 export AWS_EC2_METADATA_DISABLED := true
 
-.PHONY: demo test lint format yaml clean
+ENGINE ?= $(firstword $(foreach tool,docker podman buildah,$(shell command -v $(tool))))
+TAG ?= $(shell sed -n 's/^__version__ = "\(.*\)"/\1/p' __init__.py)
+IMAGES := kfp-trainjob-launcher:$(TAG) kfp-trainjob-runtime:$(TAG)-cpu kfp-trainjob-runtime:$(TAG)-cuda
+engine = $(or $(ENGINE),$(error Install docker, podman or buildah, or set ENGINE))
+build = $(engine) build $(BUILD_ARGS)
+
+.PHONY: demo test soak bench lint format yaml pins clean
+.PHONY: images image-launcher image-cpu image-cuda push
 
 demo: $(VENV)/.local  ## Train, evaluate and export Fashion-MNIST on this computer.
 	$(BIN)/kfp-trainjob run classifier
@@ -14,7 +21,35 @@ test: $(VENV)/.dev  ## Install the test servers and run the tests. ARGS goes to 
 	$(BIN)/python tests/testbed/install.py
 	$(BIN)/pytest $(ARGS)
 
+soak: $(VENV)/.dev  ## The tests that take minutes each: kills, outages and a lost machine.
+	$(BIN)/python tests/testbed/install.py
+	$(BIN)/pytest tests/soak $(ARGS)
+
+bench: $(VENV)/.dev
+	$(BIN)/python tests/testbed/install.py
+	PYTHONPATH=tests $(BIN)/python benchmarks/launcher.py $(ARGS)
+
+images: image-launcher image-cpu image-cuda
+
+image-launcher:
+	$(build) -f images/launcher.Containerfile -t kfp-trainjob-launcher:$(TAG) .
+
+image-cpu image-cuda: image-%:
+	$(build) -f images/runtime.Containerfile --build-arg VARIANT=$* \
+		-t kfp-trainjob-runtime:$(TAG)-$* .
+
+push:  ## After `make images`.
+	$(if $(REGISTRY),,$(error Name your registry, as in: make push REGISTRY=registry.example.com/team))
+	for image in $(IMAGES); do \
+		$(engine) tag "$$image" "$(REGISTRY)/$$image" && \
+		$(engine) push $(PUSH_ARGS) "$(REGISTRY)/$$image" || exit; \
+	done
+
+pins: $(VENV)/.dev  ## Pin the images to the versions that the tests run with.
+	PYTHONPATH=tests $(BIN)/python scripts/pin_images.py
+
 lint: $(VENV)/.dev
+	$(BIN)/hadolint images/*.Containerfile
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/lint-imports --no-logo

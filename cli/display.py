@@ -33,16 +33,17 @@ class Display:
     def _advance(self, progress: Progress) -> None:
         from tqdm import tqdm
 
+        epoch = f"epoch {progress.epoch}/{progress.epochs}"
         if self._bar is None:
             self._bar = tqdm(
-                desc=progress.epoch,
+                desc=epoch,
                 total=progress.steps,
                 initial=progress.step,
                 unit="step",
                 dynamic_ncols=True,
             )
-        self._bar.set_description(progress.epoch, refresh=False)
-        self._bar.set_postfix_str(progress.loss, refresh=False)
+        self._bar.set_description(epoch, refresh=False)
+        self._bar.set_postfix_str(f"loss {progress.loss:.4f}", refresh=False)
         self._bar.update(progress.step - self._bar.n)
         if progress.step == progress.steps:
             self._end_bar()

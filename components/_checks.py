@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
-from kfp_trainjob.components import _resources, _values
+from kfp_trainjob.components import _cluster, _resources, _values
 from kfp_trainjob.components._values import LATER
 from kfp_trainjob.contract.catalog import EXPORT_FORMATS, INPUT_DTYPES, RECIPES, BuiltinRecipe
 from kfp_trainjob.contract.errors import UsageError, choices
@@ -64,10 +64,11 @@ _ARGUMENTS: dict[str, dict[str, Check]] = {
         "packages": _packages,
         "image": _values.public_text,
         "env": _values.environment,
-        "runtime": _values.object_name,
+        "initializers": _cluster.initializers,
         "num_nodes": partial(_values.whole, least=1, most=MAX_NODES),
         "procs_per_node": _positive,
         "resources_per_node": _resources.check,
+        **_cluster.CHECKS,
     },
     "evaluate": {
         **_FROM_CHECKPOINT,

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from kfp import dsl
 
-from kfp_trainjob.components import _code, _definitions, _task
+from kfp_trainjob.components import _code, _definitions, _platform, _task
 from kfp_trainjob.components.site import _choose
 from kfp_trainjob.contract.errors import UsageError
 
@@ -46,7 +46,8 @@ def create(
     if image is None and upstream:
         image = upstream.arguments.get("image")
     task = _task.create(body, _task.Made(arguments, files, site), image=image, artifacts=artifacts)
-    _task.request_resources(task, site, {} if resources is None else resources)
+    _platform.inherit(task, site, upstream.arguments if upstream else {})
+    _platform.request_resources(task, site, {} if resources is None else resources)
     return task
 
 

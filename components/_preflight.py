@@ -27,11 +27,8 @@ def modules_for(step: str, arguments: Arguments) -> list[str]:
 def check(step: str, arguments: Arguments, context: Context) -> None:
     os.environ.update(context.s3_variables(for_pods=False))
     scheme = context.storage.scheme
-    if step == "train" and context.backend == KUBERNETES and scheme == "folder":
-        raise UsageError(
-            f"The job's pods cannot reach the folder {context.storage}.",
-            fix="Use s3://bucket/prefix or pvc://claim/path as the storage.",
-        )
+    if step == "train":
+        check_reachable(context)
     if step != "train" and scheme == "pvc" and not os.path.isdir(context.storage.mount):
         raise UsageError(
             f"{step} cannot read {context.storage}: that claim is not mounted where it runs.",
@@ -45,6 +42,14 @@ def check(step: str, arguments: Arguments, context: Context) -> None:
         check_writable(str(context.storage))
     if step == "train" and runs_here:
         _check_data(arguments)
+
+
+def check_reachable(context: Context) -> None:
+    if context.backend == KUBERNETES and context.storage.scheme == "folder":
+        raise UsageError(
+            f"The job's pods cannot reach the folder {context.storage}.",
+            fix="Use s3://bucket/prefix or pvc://claim/path as the storage.",
+        )
 
 
 def _check_data(arguments: Arguments) -> None:

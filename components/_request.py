@@ -1,10 +1,16 @@
 """Turns the arguments of `train` and the site into the launcher's request."""
 
+from dataclasses import fields
+
+from kfp_trainjob.components import _cluster
 from kfp_trainjob.components._checks import Arguments
 from kfp_trainjob.components._context import KUBERNETES, Context
+from kfp_trainjob.components.site import Site
 from kfp_trainjob.contract.catalog import RECIPES
+from kfp_trainjob.contract.errors import UsageError
 from kfp_trainjob.contract.job import JobSpec
-from kfp_trainjob.launcher.request import Placement, Request
+from kfp_trainjob.launcher.limits import Limits
+from kfp_trainjob.launcher.request import Placement, Request, Server
 
 _FOR_THE_NODES = (
     "command",
@@ -33,16 +39,23 @@ def build(arguments: Arguments, context: Context, *, key: str, run_id: str, code
         in_pod=on_cluster,
         **{name: arguments[name] for name in _FOR_THE_NODES if name in arguments},
     )
+    settings = _cluster.combined(vars(site), arguments)
+    limits = Limits(**{limit.name: settings.pop(limit.name) for limit in fields(Limits)})
+    if on_cluster and settings["priority"] and not settings["queue"]:
+        raise UsageError(
+            "priority names a Kueue priority class, and the job is in no queue.",
+            fix="Set queue too. A pod's own priorityClassName belongs in the runtime.",
+        )
     placement = Placement(
-        runtime=arguments.get("runtime") or site.runtime or Placement.runtime,
+        server=server(site),
         namespace=site.namespace,
-        queue=site.queue,
-        labels=site.labels,
-        tolerations=site.tolerations,
-        pull_secrets=site.pull_secrets,
+        runtime=settings.pop("runtime") or Placement.runtime,
+        mounts=_cluster.as_mounts(settings.pop("mounts")),
         env={**context.s3_variables(for_pods=True), **site.env},
         s3_secret=site.s3.get("secret", ""),
+        initializers=arguments.get("initializers", {}),
         lease_seconds=site.lease_seconds,
+        **settings,
     )
     return Request(
         key=key,
@@ -53,4 +66,9 @@ def build(arguments: Arguments, context: Context, *, key: str, run_id: str, code
         resources=arguments.get("resources_per_node", {}),
         env=arguments.get("env", {}),
         placement=placement,
+        limits=limits,
     )
+
+
+def server(site: Site) -> Server:
+    return Server(**{key: value for key, value in site.api.items() if key != "secret"})

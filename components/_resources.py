@@ -30,7 +30,7 @@ def check(value: Any, name: str) -> dict[str, str]:
         if given is LATER:
             checked[resource] = given
         elif given not in (None, "", 0, "0"):
-            checked[resource] = _count(given, where) if extended else _quantity(key, given, where)
+            checked[resource] = _count(given, where) if extended else quantity(key, given, where)
     return checked
 
 
@@ -39,7 +39,7 @@ def _count(given: Any, where: str) -> str:
     return str(_values.whole(number, where, 0))
 
 
-def _quantity(resource: str, given: Any, where: str) -> str:
+def quantity(resource: str, given: Any, where: str) -> str:
     text = str(given).strip()
     if resource == "cpu":
         if not re.fullmatch(r"\d+\.?\d*|\.\d+|\d+m", text):
@@ -57,12 +57,12 @@ def _quantity(resource: str, given: Any, where: str) -> str:
     return text
 
 
-def amount(quantity: str) -> Decimal:
-    match = _QUANTITY.fullmatch(quantity)
-    assert match, quantity
+def amount(text: str) -> Decimal:
+    match = _QUANTITY.fullmatch(text)
+    assert match, text
     number, unit = Decimal(match[1]), match[2] or ""
     if not unit or unit[1:].isdigit():
-        return Decimal(quantity)
+        return Decimal(text)
     if unit == "m":
         return number / 1000
     return number * Decimal(1024 if unit.endswith("i") else 1000) ** (

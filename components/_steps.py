@@ -78,14 +78,21 @@ def _train(step: _Step) -> tuple[str]:
         run_id=run_id,
         code=base64.b64decode(step.inputs["code"]),
     )
-    if step.context.backend == LOCAL:
-        run.run(LocalJob(request))
+    context, uri = step.context, request.spec.checkpoint_uri
+
+    def is_committed() -> bool:
+        return context.reaches_storage and read_manifest(open_store(uri)) is not None
+
+    if context.backend == LOCAL:
+        run.run(LocalJob(request), request.limits)
     else:
         from kfp_trainjob.launcher.cluster import ClusterJob
 
-        run.run(ClusterJob(request))
-    uri = request.spec.checkpoint_uri
-    if step.context.reaches_storage and read_manifest(open_store(uri)) is None:
+        # KFP may start a step again after it has deleted its job. Without the storage to look
+        # at, only the lease can say that the work is done.
+        linger = context.in_pod and not context.reaches_storage
+        run.run(ClusterJob(request, is_committed, linger=linger), request.limits)
+    if context.reaches_storage and not is_committed():
         raise Error(
             f"The job finished, but there is no checkpoint at {uri}.",
             fix="Check that its pods and this step reach the same storage.",

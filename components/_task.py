@@ -4,7 +4,6 @@ import base64
 import copy
 import functools
 import json
-import math
 import weakref
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -12,17 +11,17 @@ from typing import TYPE_CHECKING, Any
 
 from kfp import dsl
 
-from kfp_trainjob.components import _checks, _code, _resources, _template
+from kfp_trainjob.components import _checks, _code, _platform, _template
 from kfp_trainjob.components._values import LATER
 from kfp_trainjob.components.site import Site, _settings
-from kfp_trainjob.contract import bundle, env, params, uris
+from kfp_trainjob.contract import bundle, params
 from kfp_trainjob.contract.errors import UsageError
 
 if TYPE_CHECKING:
     from kfp.dsl import PipelineTask
 
 # Official images, which get the site's `requirement`. Never a name that is free to take.
-_STOCK_IMAGES = {
+STOCK_IMAGES = {
     "launcher": "python:3.11-slim",
     "runtime": "pytorch/pytorch:2.13.0-cuda13.0-cudnn9-runtime",
 }
@@ -71,7 +70,7 @@ def image_role(step: str) -> str:
 def plain_component(body: Callable[..., Any]) -> Any:
     """The component as its committed YAML has it: no site, and no inputs of one call's own."""
     step = body.__name__.removesuffix("_step")
-    image = _STOCK_IMAGES[image_role(step)]
+    image = STOCK_IMAGES[image_role(step)]
     component = dsl.component(
         body, base_image=image, install_kfp_package=False, artifact_previews=False
     )
@@ -130,49 +129,6 @@ def create(
         image = site.images.get(image_role(plain.name))
     if image is not None:
         task.set_container_image(image)
-    _connect(task, site, mount=plain.name != "train")
+    _platform.connect(task, site, waits=plain.name == "train")
     _MADE[task] = made
     return task
-
-
-def _connect(task: "PipelineTask", site: Site, mount: bool) -> None:
-    from kfp import kubernetes
-
-    storage = uris.parse(site.storage) if site.storage else None
-    # The waiting step mounts nothing, so that it never holds a claim that the job needs.
-    if mount and storage and storage.scheme == "pvc":
-        kubernetes.mount_pvc(task, storage.host, storage.mount)
-    if secret := site.s3.get("secret"):
-        kubernetes.use_secret_as_env(task, secret, env.S3_SECRET_KEYS, optional=True)
-        task.set_env_variable(env.S3_SECRET, secret)
-    if site.pull_secrets:
-        kubernetes.set_image_pull_secrets(task, list(site.pull_secrets))
-
-
-def request_resources(task: "PipelineTask", site: Site, given: Mapping[str, Any]) -> None:
-    """For the step's own pod, through the few resources that KFP can express."""
-    from kfp import kubernetes
-
-    channel = dsl.pipeline_channel.PipelineChannel
-    if not isinstance(given, Mapping):
-        raise UsageError("resources must be a dict.", fix="Its values may be pipeline parameters.")
-    dynamic = {key: value for key, value in given.items() if isinstance(value, channel)}
-    resources = _resources.check({**given, **dict.fromkeys(dynamic, LATER)}, "resources")
-    resources |= {_resources.GPU if key == "gpu" else key: value for key, value in dynamic.items()}
-    task.set_cpu_request(resources.pop("cpu", "500m"))
-    memory = resources.pop("memory", None)
-    if isinstance(memory, str):
-        memory = f"{math.ceil(_resources.amount(memory) / 2**20)}Mi"
-    task.set_memory_request("1Gi" if memory is None else memory)
-    if memory is not None:
-        task.set_memory_limit(memory)
-    if len(resources) > 1 or any("/" not in name for name in resources):
-        raise UsageError(
-            f"A KFP step cannot ask for {' and '.join(resources)}.",
-            fix="Keep resources to cpu, memory and one kind of accelerator.",
-        )
-    for name, amount in resources.items():
-        task.set_accelerator_type(name).set_accelerator_limit(amount)
-        for toleration in map(dict, site.tolerations):
-            seconds = toleration.pop("tolerationSeconds", None)
-            kubernetes.add_toleration(task, **toleration, toleration_seconds=seconds)

@@ -17,9 +17,9 @@ from kfp_trainjob.contract.errors import UsageError, choices
 LATER: Any = object()
 
 _P = ParamSpec("_P")
-_DNS_NAME = r"[a-z0-9]([-a-z0-9.]{0,251}[a-z0-9])?"
+DNS_NAME = r"[a-z0-9]([-a-z0-9.]{0,251}[a-z0-9])?"
 _WORD = r"[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?"
-QUALIFIED_NAME = re.compile(rf"({_DNS_NAME}/)?{_WORD}")
+QUALIFIED_NAME = re.compile(rf"({DNS_NAME}/)?{_WORD}")
 _SHELL_OPERATORS = {"&&", "||", "|", ";", ">", ">>", "<", "&", "2>&1"}
 _TOLERATION_KEYS = ("key", "operator", "value", "effect", "tolerationSeconds")
 
@@ -75,7 +75,7 @@ def one_of(value: Any, name: str, known: Collection[str]) -> str:
 
 @when_known
 def object_name(value: Any, name: str) -> str:
-    if text(value, name) and not re.fullmatch(_DNS_NAME, value):
+    if text(value, name) and not re.fullmatch(DNS_NAME, value):
         raise wrong(name, value, "Give a Kubernetes name: lower-case letters, digits and dashes.")
     return str(value)
 
@@ -165,13 +165,20 @@ def environment(value: Any, name: str) -> dict[str, str]:
 
 
 @when_known
+def metadata_text(value: Any, name: str) -> str:
+    """Kubernetes takes only text there, and spells it "true"."""
+    return str(value).lower() if isinstance(value, bool) else str(word(value, name))
+
+
+@when_known
 def labels(value: Any, name: str) -> dict[str, str]:
+    checked = {}
     for key, item in table(value, name).items():
-        label = text(item, f"{name}[{key!r}]")
+        checked[key] = label = metadata_text(item, f"{name}[{key!r}]")
         fits = label is LATER or re.fullmatch(f"({_WORD})?", label)
         if not QUALIFIED_NAME.fullmatch(key) or not fits:
             raise wrong(f"{name}[{key!r}]", item, "Use up to 63 letters, digits, '-', '_' and '.'.")
-    return dict(value)
+    return checked
 
 
 @when_known

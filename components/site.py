@@ -8,10 +8,11 @@ from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
-from kfp_trainjob.components import _values
+from kfp_trainjob.components import _cluster, _values
 from kfp_trainjob.contract import env as variables
 from kfp_trainjob.contract import uris
 from kfp_trainjob.contract.errors import UsageError, choices
+from kfp_trainjob.launcher.limits import Limits
 
 if sys.version_info >= (3, 11):
     import tomllib
@@ -23,7 +24,12 @@ __all__ = ["Site"]
 _FORMAT_VERSION = 1
 _MAX_BYTES = 64 * 1024
 _MIN_LEASE_SECONDS = 10
-_TABLES = {"images": ("launcher", "runtime"), "s3": ("endpoint", "region", "secret")}
+_TABLES = {
+    "images": ("launcher", "runtime"),
+    "s3": ("endpoint", "region", "secret"),
+    "api": ("url", "token_file", "ca_file", "secret", "insecure_skip_tls_verify"),
+}
+_KEYS = {"secret": _values.object_name, "insecure_skip_tls_verify": _cluster.switch}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,39 +37,50 @@ class Site:
     """An installation's settings, as in a site file (docs/site.md). It holds no secret values."""
 
     storage: str = ""
-    runtime: str = ""
     namespace: str = ""
-    queue: str = ""
     lease_seconds: int = 300
     requirement: str = ""
     pip_index: str = ""
-    pull_secrets: Sequence[str] = ()
-    tolerations: Sequence[Mapping[str, Any]] = ()
-    labels: Mapping[str, str] = field(default_factory=dict)
     env: Mapping[str, str] = field(default_factory=dict)
     images: Mapping[str, str] = field(default_factory=dict)
     s3: Mapping[str, str] = field(default_factory=dict)
+    api: Mapping[str, Any] = field(default_factory=dict)
+    # Defaults for the arguments of `train` with the same names.
+    runtime: str = ""
+    queue: str = ""
+    priority: str = ""
+    timeout: int | str = Limits.timeout
+    startup_timeout: int | str = Limits.startup_timeout
+    stall_timeout: int | str = Limits.stall_timeout
+    max_restarts: int = Limits.max_restarts
+    keep_job: bool = False
+    node_selector: Mapping[str, str] = field(default_factory=dict)
+    tolerations: Sequence[Mapping[str, Any]] = ()
+    affinity: Mapping[str, Any] = field(default_factory=dict)
+    service_account: str = ""
+    pull_secrets: Sequence[str] = ()
+    mounts: Mapping[str, Any] = field(default_factory=dict)
+    secret_env: Mapping[str, str] = field(default_factory=dict)
+    labels: Mapping[str, str] = field(default_factory=dict)
+    annotations: Mapping[str, str] = field(default_factory=dict)
+    patch: Mapping[str, Any] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         if isinstance(self.storage, os.PathLike):
             object.__setattr__(self, "storage", os.fspath(self.storage))
         for name in ("storage", "requirement", "pip_index"):
             _values.public_text(getattr(self, name), name)
-        for name in ("runtime", "namespace", "queue"):
-            _values.object_name(getattr(self, name), name)
-        for name in _values.sequence(self.pull_secrets, "pull_secrets"):
-            _values.object_name(name, "pull_secrets")
+        _values.object_name(self.namespace, "namespace")
+        for name, check in {**_cluster.CHECKS, "env": _values.environment}.items():
+            object.__setattr__(self, name, check(getattr(self, name), name))
         for table, known in _TABLES.items():
             for key, value in _values.table(getattr(self, table), table, known).items():
-                _values.public_text(value, f"{table}.{key}")
-        _values.object_name(self.s3.get("secret", ""), "s3.secret")
-        _values.tolerations(self.tolerations, "tolerations")
-        _values.labels(self.labels, "labels")
-        object.__setattr__(self, "env", _values.environment(self.env, "env"))
+                _KEYS.get(key, _values.public_text)(value, f"{table}.{key}")
         if self.storage:
             uris.parse(self.storage)
         if not self.s3.get("endpoint", "http://").startswith(("http://", "https://")):
             raise UsageError("s3.endpoint has no scheme.", fix="Start it with http:// or https://.")
+        _check_api(self.api)
         if 0 < _values.whole(self.lease_seconds, "lease_seconds", 0) < _MIN_LEASE_SECONDS:
             raise UsageError(
                 f"lease_seconds is {self.lease_seconds}, too short to renew in time.",
@@ -88,6 +105,16 @@ class Site:
             return _from_settings(settings)
         except UsageError as error:
             raise UsageError(f"In the site file {path}: {error.message}", fix=error.fix) from error
+
+
+def _check_api(api: Mapping[str, Any]) -> None:
+    if api.keys() - {"insecure_skip_tls_verify"} and not api.get("url", "").startswith("https://"):
+        raise UsageError(
+            "[api] has no https:// url, and a token is never sent without TLS.",
+            fix='Set url = "https://host:port" there, or remove [api] to use a kubeconfig.',
+        )
+    if api.get("ca_file") and api.get("insecure_skip_tls_verify"):
+        raise UsageError("[api] has a ca_file, and also skips the TLS check.", fix="Remove one.")
 
 
 def _decode(content: bytes) -> str:
@@ -119,6 +146,11 @@ def _from_settings(settings: Mapping[str, Any]) -> Site:
         fix = f"Put it under [{homes[0]}]." if homes else choices(key, known)
         raise UsageError(f"{key!r} is not a setting.", fix=fix)
     for table, keys in _TABLES.items():
+        if table == "api" and isinstance(given.get(table), dict) and "token" in given[table]:
+            raise UsageError(
+                "[api] holds a token, which would be compiled into the YAML.",
+                fix=f"Use token_file or secret there, or set ${variables.API_TOKEN}.",
+            )
         for key in given[table] if isinstance(given.get(table), dict) else ():
             if key in known and key not in keys:
                 raise UsageError(f"{key!r} is under [{table}].", fix="Move it above every [table].")

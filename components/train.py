@@ -1,5 +1,6 @@
 """The `train` step."""
 
+import datetime
 import os
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -56,6 +57,24 @@ def train(
     num_nodes: int = 1,
     procs_per_node: int | None = None,
     resources_per_node: Mapping[str, Any] | None = None,
+    timeout: int | str | datetime.timedelta | None = None,
+    startup_timeout: int | str | datetime.timedelta | None = None,
+    stall_timeout: int | str | datetime.timedelta | None = None,
+    max_restarts: int | None = None,
+    keep_job: bool | None = None,
+    queue: str | None = None,
+    priority: str | None = None,
+    node_selector: Mapping[str, str] | None = None,
+    tolerations: Sequence[Mapping[str, Any]] | None = None,
+    affinity: Mapping[str, Any] | None = None,
+    service_account: str | None = None,
+    pull_secrets: Sequence[str] | None = None,
+    mounts: Mapping[str, Any] | None = None,
+    secret_env: Mapping[str, str] | None = None,
+    labels: Mapping[str, str] | None = None,
+    annotations: Mapping[str, str] | None = None,
+    initializers: Mapping[str, Any] | None = None,
+    patch: Mapping[str, Any] | None = None,
     site: Site | str | os.PathLike[str] | None = None,
 ) -> "PipelineTask":
     """Adds a step that runs a job under torchrun, streams its logs, and fails if the job does.
@@ -79,6 +98,24 @@ def train(
         num_nodes: Pods on a cluster; torchrun processes on a laptop.
         procs_per_node: By default one for each GPU, or one.
         resources_per_node: `gpu`, `cpu`, `memory`, or any Kubernetes resource name.
+        timeout: The longest that it may run, such as `"2h"`. Time in a queue does not count.
+        startup_timeout: The longest that its pods may take to start. 30 minutes by default.
+        stall_timeout: The longest that it may show no progress. By default that only warns.
+        max_restarts: Restarts after a preemption, an eviction or a lost node. 2 by default.
+        keep_job: Leaves the finished job on the cluster, for inspection.
+        queue: A Kueue LocalQueue.
+        priority: A Kueue WorkloadPriorityClass.
+        node_selector: Labels that a pod's machine must have.
+        tolerations: Kubernetes tolerations.
+        affinity: A Kubernetes affinity.
+        service_account: The pods' account.
+        pull_secrets: Secrets for the image's registry.
+        mounts: Each path's `pvc://claim/folder`, `configmap://name` or `secret://name`.
+        secret_env: Each variable's `"secret/key"`.
+        labels: For the job and its pods.
+        annotations: For the job and its pods.
+        initializers: The `dataset` and `model` that the runtime's initializers download.
+        patch: Anything else, under `metadata` and `spec` for the job and `pod` for its pods.
         site: A `Site` or a site file. By default the file that `$KFP_TRAINJOB_SITE` names.
 
     Returns:
@@ -89,6 +126,9 @@ def train(
         del arguments[name]
     for name in ("command", "args"):
         arguments[name] = _split(arguments[name], name)
+    for name, value in arguments.items():
+        if isinstance(value, datetime.timedelta):
+            arguments[name] = value.total_seconds()
     files = _collect(code, entry, arguments)
     task = _task.create(train_step, _task.Made(arguments, files, _choose(site)))
     return task.set_cpu_request("100m").set_memory_request("256Mi")

@@ -65,10 +65,18 @@ class Failure:
     evidence: str = ""
     bad_input: bool = False
     followed: bool = False  # Known to have failed only because something else did.
+    out_of_memory: bool = False
+    part: str = ""  # What failed, where that is not a node.
 
     @property
     def is_follower(self) -> bool:
-        return self.followed or bool(_LOST_PEER.search(self.evidence[-1500:]))
+        lost_peer = bool(_LOST_PEER.search(self.evidence[-1500:]))
+        return (self.followed or lost_peer) and not self.out_of_memory
+
+    @property
+    def who(self) -> str:
+        node = self.part or f"node {self.node}"
+        return node if self.rank is None else f"rank {self.rank} on {node}"
 
     @property
     def ending(self) -> str:
@@ -99,7 +107,11 @@ class Failure:
 
 def first_failure(failures: Iterable[Failure]) -> Failure | None:
     """The cause, not its echoes. Clocks differ between nodes, so what was said comes first."""
-    return min(failures, key=lambda f: (f.is_follower, f.followed, f.time), default=None)
+    return min(failures, key=_blame, default=None)
+
+
+def _blame(failure: Failure) -> tuple[bool, bool, bool, float]:
+    return not failure.out_of_memory, failure.is_follower, failure.followed, failure.time
 
 
 def _shorten(text: str) -> str:

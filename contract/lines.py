@@ -1,6 +1,7 @@
 """Turns another program's bytes into lines that are safe to log."""
 
 import codecs
+import itertools
 import os
 import re
 import time
@@ -16,19 +17,29 @@ def chunks(descriptor: int) -> Iterator[bytes]:
 
 
 def split(stream: Iterable[bytes]) -> Iterator[str]:
-    """Survives bad UTF-8 and endless lines, and thins out a progress bar's redraws."""
+    return itertools.chain.from_iterable(batches(stream))
+
+
+def batches(stream: Iterable[bytes]) -> Iterator[list[str]]:
+    """The lines of each chunk. Survives bad UTF-8 and endless lines, and thins out redraws."""
     decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
     pending, redrawn = "", float("-inf")
     for chunk in stream:
-        *parts, pending = _ENDING.split(pending + decoder.decode(chunk))
-        for text, ending in zip(parts[::2], parts[1::2], strict=True):
-            if ending.endswith("\n"):
-                yield text
-            elif text and time.monotonic() - redrawn >= _REDRAW_SECONDS:
-                redrawn = time.monotonic()
-                yield text
+        pending += decoder.decode(chunk)
+        if "\r" not in pending:  # Many times faster, and the usual case in a flood.
+            *found, pending = pending.split("\n")
+        else:
+            *parts, pending = _ENDING.split(pending)
+            found = []
+            for text, ending in zip(parts[::2], parts[1::2], strict=True):
+                if ending.endswith("\n"):
+                    found.append(text)
+                elif text and time.monotonic() - redrawn >= _REDRAW_SECONDS:
+                    redrawn = time.monotonic()
+                    found.append(text)
         while len(pending) > MAX_LINE_CHARS:
-            yield pending[:MAX_LINE_CHARS]
+            found.append(pending[:MAX_LINE_CHARS])
             pending = pending[MAX_LINE_CHARS:]
+        yield found
     if rest := (pending + decoder.decode(b"", final=True)).rstrip("\r"):
-        yield rest
+        yield [rest]

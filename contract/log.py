@@ -7,7 +7,10 @@ import threading
 from dataclasses import dataclass
 
 _LOCK = threading.RLock()
-_PROGRESS = re.compile(r"\b(epoch \d+/\d+)  step (\d+)/(\d+)  (loss \S+)  ")
+_PROGRESS = re.compile(
+    r"\bepoch (\d{1,9})/(\d{1,9})  step (\d{1,15})/(\d{1,15})  loss (-?(?:\d+\.?\d*|nan|inf))  "
+    r"(\d[\d,]{0,20}) examples/s  (\d{1,9}) s left"
+)
 
 
 def say(text: str) -> None:
@@ -22,23 +25,38 @@ def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else plural}"
 
 
+def duration(seconds: float) -> str:
+    """In its two largest units, such as "1 h 30 min"."""
+    parts: list[str] = []
+    rest = round(seconds)
+    for unit, size in (("d", 86400), ("h", 3600), ("min", 60), ("s", 1)):
+        amount, rest = divmod(rest, size)
+        if amount or parts:
+            parts.append(f"{amount} {unit}" if amount else "")
+    return " ".join(filter(None, parts[:2])) or "0 s"
+
+
 @dataclass(frozen=True)
 class Progress:
+    epoch: int
+    epochs: int
     step: int
     steps: int
-    epoch: str
-    loss: str
+    loss: float
+    rate: float  # Examples a second.
+    left: float  # Seconds.
 
-
-def progress_line(
-    *, epoch: int, epochs: int, step: int, steps: int, loss: float, rate: float, left: float
-) -> str:
-    return (
-        f"epoch {epoch}/{epochs}  step {step}/{steps}  loss {loss:.4f}  "
-        f"{rate:,.0f} examples/s  {left:.0f} s left"
-    )
+    def __str__(self) -> str:
+        return (
+            f"epoch {self.epoch}/{self.epochs}  step {self.step}/{self.steps}  "
+            f"loss {self.loss:.4f}  {self.rate:,.0f} examples/s  {self.left:.0f} s left"
+        )
 
 
 def read_progress(line: str) -> Progress | None:
     match = _PROGRESS.search(line)
-    return Progress(int(match[2]), int(match[3]), match[1], match[4]) if match else None
+    if not match:
+        return None
+    epoch, epochs, step, steps = map(int, match.groups()[:4])
+    loss, rate, left = (float(text.replace(",", "")) for text in match.groups()[4:])
+    return Progress(epoch, epochs, step, steps, loss, rate, left)

@@ -1,71 +1,62 @@
 """Calls to the Kubernetes API, as plain JSON, that ride out its bad moments."""
 
-import calendar
 import contextlib
 import email.utils
+import http.client
 import json
-import os
 import random
 import time
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
-from pathlib import Path
-from typing import Any
+from urllib.parse import quote
 
 import urllib3
-from kubernetes import client, config
 from kubernetes.client.exceptions import ApiException
 
-from kfp_trainjob.contract.errors import Error, UsageError
+from kfp_trainjob.contract.errors import Error
+from kfp_trainjob.contract.log import say
+from kfp_trainjob.launcher.connection import connect
+from kfp_trainjob.launcher.objects import Object, Resource
+from kfp_trainjob.launcher.request import Server
+from kfp_trainjob.launcher.rights import Denial
 
-Object = dict[str, Any]
-
-_ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")
 # Before the first answer, silence means a wrong address. After it, a restart to wait out.
 _PATIENCE_AT_FIRST, _PATIENCE_LATER = 8.0, 300.0
+_SAY_AFTER_SECONDS = 5.0
 _CONNECT_SECONDS, _READ_SECONDS = 5, 30
-
-
-@dataclass(frozen=True)
-class Resource:
-    api_version: str
-    plural: str
-    namespaced: bool = True
-
-    @property
-    def root(self) -> str:
-        return f"/apis/{self.api_version}" if "/" in self.api_version else "/api/v1"
-
-
-PODS = Resource("v1", "pods")
-CONFIG_MAPS = Resource("v1", "configmaps")
-JOBS = Resource("batch/v1", "jobs")
+_MAX_RETRY_AFTER = 30
 
 
 class ApiError(Error):
-    def __init__(self, status: int, message: str, *, fix: str = "") -> None:
-        super().__init__(message, fix=fix)
+    def __init__(self, status: int, message: str, *, fix: str = "", evidence: str = "") -> None:
+        super().__init__(message, fix=fix, evidence=evidence)
         self.status = status  # 0 when there was no answer.
+        self.retry_after = 0.0
 
     @property
     def is_passing(self) -> bool:
-        return self.status in (0, 408, 429) or self.status >= 500
+        # A token that has expired is about to be replaced.
+        return self.status in (0, 401, 408, 429) or self.status >= 500
 
 
 class Api:
-    def __init__(self, namespace: str = "") -> None:
-        self._client, own_namespace = _connect()
-        self.namespace = namespace or own_namespace
+    def __init__(self, namespace: str = "", server: Server | None = None) -> None:
+        self._server = server or Server()
+        self._connection = connect(self._server)
+        self.namespace = namespace or self._connection.namespace
         self._answered = False
         self._clock_offset = 0.0
 
+    @property
+    def host(self) -> str:
+        return str(self._connection.client.configuration.host)
+
     def now(self) -> float:
         """The server's time, to within a second. Its clock decides when a lease ends."""
-        return time.monotonic() + self._clock_offset
+        return time.time() + self._clock_offset  # The monotonic clock stops while a laptop sleeps.
 
     def path(self, resource: Resource, name: str = "") -> str:
-        scope = f"/namespaces/{self.namespace}" if resource.namespaced else ""
-        return f"{resource.root}{scope}/{resource.plural}/{name}".rstrip("/")
+        scope = f"/namespaces/{quote(self.namespace, safe='')}" if resource.namespaced else ""
+        return f"{resource.root}{scope}/{resource.plural}/{quote(name, safe='')}".rstrip("/")
 
     def get(self, resource: Resource, name: str) -> Object | None:
         with ignoring(404):
@@ -76,19 +67,27 @@ class Api:
         return list(self.call("GET", self.path(resource), query)["items"])
 
     def create(self, resource: Resource, body: Object) -> Object:
-        """Names are derived, so an object that exists already is the one that was asked for."""
+        """Names are derived, so one that exists is ours: the reply to an earlier try was lost."""
+        pauses = backoff()
         while True:
             with ignoring(409):
                 # Without Strict, a field that this server does not know is dropped in silence.
                 return self.call("POST", self.path(resource), {"fieldValidation": "Strict"}, body)
             if found := self.get(resource, body["metadata"]["name"]):
                 return found
+            time.sleep(next(pauses))
 
-    def patch(self, resource: Resource, name: str, changes: Object) -> Object:
-        return self.call("PATCH", self.path(resource, name), body=changes)
+    def patch(
+        self, resource: Resource, name: str, changes: Object, patience: float | None = None
+    ) -> Object:
+        return self.call("PATCH", self.path(resource, name), body=changes, patience=patience)
 
     def delete(
-        self, resource: Resource, name: str, policy: str = "Background", patience: float = 10
+        self,
+        resource: Resource,
+        name: str,
+        policy: str = "Background",
+        patience: float | None = None,
     ) -> None:
         with ignoring(404):
             body = {"propagationPolicy": policy}
@@ -102,9 +101,7 @@ class Api:
         body: Object | None = None,
         patience: float | None = None,
     ) -> Object:
-        if patience is None:
-            patience = _PATIENCE_LATER if self._answered else _PATIENCE_AT_FIRST
-        deadline, pauses = time.monotonic() + patience, backoff()
+        started, pauses, said = time.monotonic(), backoff(), False
         while True:
             try:
                 response = self.open(method, path, query, body)
@@ -112,9 +109,20 @@ class Api:
                     reply: Object = json.loads(response.read())
                 return reply
             except ApiError as error:
-                if not error.is_passing or time.monotonic() >= deadline:
+                waited = time.monotonic() - started
+                if not error.is_passing or waited >= self._patience(error, patience):
                     raise
-                time.sleep(next(pauses))
+                if waited > _SAY_AFTER_SECONDS and self._answered and not said:
+                    said = True
+                    say(f"Waiting: the Kubernetes API is in trouble. Seen: {error.message}")
+                time.sleep(max(next(pauses), error.retry_after))
+
+    def _patience(self, error: ApiError, given: float | None) -> float:
+        if given is not None:
+            return given
+        if self._answered or error.status >= 408:
+            return _PATIENCE_LATER
+        return 0 if error.status == 401 or "certificate" in error.fix else _PATIENCE_AT_FIRST
 
     def open(
         self,
@@ -129,7 +137,7 @@ class Api:
 
         def send() -> urllib3.HTTPResponse:
             with self._translated():
-                response: urllib3.HTTPResponse = self._client.call_api(
+                response: urllib3.HTTPResponse = self._connection.client.call_api(
                     path,
                     method,
                     query_params=list((query or {}).items()),
@@ -147,12 +155,14 @@ class Api:
         except ApiError as error:
             if error.status != 401:
                 raise
-            self._client, _ = _connect()  # The token may have been replaced since it was read.
+            # The token may have been replaced since it was read, or be half written.
+            with contextlib.suppress(Error):
+                self._connection = connect(self._server)
             response = send()
         self._answered = True
-        date = response.headers.get("Date")
-        now = email.utils.parsedate_to_datetime(date).timestamp() if date else time.time()
-        self._clock_offset = now - time.monotonic()
+        with contextlib.suppress(ValueError, KeyError):
+            date = email.utils.parsedate_to_datetime(response.headers["Date"])
+            self._clock_offset = date.timestamp() - time.time()
         return response
 
     def chunks(self, response: urllib3.HTTPResponse) -> Iterator[bytes]:
@@ -161,25 +171,47 @@ class Api:
 
     @contextlib.contextmanager
     def _translated(self) -> Iterator[None]:
-        host = self._client.configuration.host
         try:
             yield
         except ApiException as error:
-            try:
-                message = json.loads(error.body)["message"]
-            except (ValueError, KeyError, TypeError):
-                message = " ".join(str(error.reason).split())
-            fix = "Log in to the cluster again." if error.status == 401 else ""
-            raise ApiError(
-                error.status, f"Kubernetes answered {error.status}: {message.rstrip('.')}.", fix=fix
-            ) from error
-        except (urllib3.exceptions.HTTPError, OSError, ValueError) as error:
-            cause = getattr(error, "reason", None) or error
-            raise ApiError(
-                0,
-                f"Kubernetes at {host} cannot be reached: {str(cause).rpartition(': ')[2]}.",
-                fix="Check the current context, as `kubectl cluster-info` does.",
-            ) from error
+            if not error.status:  # How the client reports a TLS failure.
+                raise self._unreachable(str(error.reason)) from error
+            raise _refusal(error) from error
+        except (
+            urllib3.exceptions.HTTPError,
+            http.client.HTTPException,
+            OSError,
+            ValueError,
+        ) as error:
+            raise self._unreachable(str(getattr(error, "reason", None) or error)) from error
+
+    def _unreachable(self, cause: str) -> ApiError:
+        fix = "Check the current context, as `kubectl cluster-info` does."
+        if self._server.url:
+            fix = "Check api.url in the site file."
+        if "CERTIFICATE_VERIFY_FAILED" in cause or "X509" in cause:
+            fix = "Its certificate is not trusted: give its CA in the kubeconfig or as api.ca_file."
+        detail = " ".join(cause.split()).rpartition(": ")[2]
+        return ApiError(0, f"Kubernetes at {self.host} cannot be reached: {detail}.", fix=fix)
+
+
+def _refusal(error: ApiException) -> ApiError:
+    try:
+        message = json.loads(error.body)["message"]
+    except (ValueError, KeyError, TypeError):
+        message = " ".join(str(error.reason).split())
+    if error.status == 403 and (denial := Denial.read(message)):
+        fix = "Ask an administrator to apply the Role above."
+        return ApiError(403, str(denial), fix=fix, evidence=denial.remedy())
+    fix = "Log in to the cluster again, or renew the token." if error.status == 401 else ""
+    if "exceeded quota" in message:
+        fix = "Delete what you no longer need, or ask for a larger ResourceQuota."
+    refusal = ApiError(
+        error.status, f"Kubernetes answered {error.status}: {message.rstrip('.')}.", fix=fix
+    )
+    with contextlib.suppress(ValueError, KeyError, TypeError):
+        refusal.retry_after = min(int(error.headers["Retry-After"]), _MAX_RETRY_AFTER)
+    return refusal
 
 
 @contextlib.contextmanager
@@ -197,30 +229,3 @@ def backoff() -> Iterator[float]:
     while True:
         yield pause * random.uniform(0.5, 1)
         pause = min(pause * 2, 4)
-
-
-def timestamp(text: str) -> float:
-    return calendar.timegm(time.strptime(text[:19], "%Y-%m-%dT%H:%M:%S"))
-
-
-def _connect() -> tuple[Any, str]:
-    """A kubeconfig if there is one, else this pod's own account."""
-    settings = client.Configuration()
-    settings.retries = False  # `call` does that, for every kind of trouble.
-    files = os.environ.get("KUBECONFIG") or os.path.expanduser("~/.kube/config")
-    try:
-        if "KUBERNETES_SERVICE_HOST" in os.environ and not any(
-            map(os.path.exists, files.split(os.pathsep))
-        ):
-            config.load_incluster_config(settings)
-            namespace = (_ACCOUNT / "namespace").read_text().strip()
-        else:
-            config.load_kube_config(files, client_configuration=settings, persist_config=False)
-            namespace = config.list_kube_config_contexts(files)[1]["context"].get("namespace")
-    except Exception as error:  # The loader lets its parsers' errors through, secrets and all.
-        detail = str(error) if isinstance(error, config.ConfigException) else "it is not valid"
-        raise UsageError(
-            f"There is no Kubernetes context in {files}: {detail.rstrip('.')}.",
-            fix="Set KUBECONFIG, or leave out --cluster to train on this computer.",
-        ) from None
-    return client.ApiClient(settings), namespace or "default"

@@ -1,97 +1,143 @@
 """The Kubernetes backend: a TrainJob, the ConfigMap with its code, and the lease that owns both."""
 
-import base64
-from dataclasses import replace
+from collections.abc import Callable
 
-from kfp_trainjob.contract import job
-from kfp_trainjob.contract.errors import UsageError
-from kfp_trainjob.contract.job import Failure
 from kfp_trainjob.contract.log import say
-from kfp_trainjob.launcher import library
-from kfp_trainjob.launcher.api import CONFIG_MAPS, PODS, Api, ApiError, Object, Resource, ignoring
-from kfp_trainjob.launcher.kinds import trainjob
+from kfp_trainjob.launcher import checks, control
+from kfp_trainjob.launcher.api import Api, ApiError
+from kfp_trainjob.launcher.attempts import Attempts
+from kfp_trainjob.launcher.kinds import metadata, trainjob
 from kfp_trainjob.launcher.lease import Lease
 from kfp_trainjob.launcher.logs import Logs
-from kfp_trainjob.launcher.pods import Pod
+from kfp_trainjob.launcher.objects import Object
+from kfp_trainjob.launcher.output import Output
 from kfp_trainjob.launcher.request import Request
-from kfp_trainjob.launcher.run import Phase, State, log_line
-from kfp_trainjob.launcher.watch import Watch
+from kfp_trainjob.launcher.state import Phase, Reason, State
+from kfp_trainjob.launcher.view import DELETED, View
 
-TRAIN_JOBS = Resource(trainjob.API_VERSION, trainjob.PLURAL)
-RUNTIMES = Resource(trainjob.API_VERSION, "trainingruntimes")
+_LAPSED = Reason(
+    "Kubernetes deleted the job when its lease ran out",
+    "This step could not renew it for longer than lease_seconds.",
+)
+_LINGER_SECONDS = 60
+_STOP_PATIENCE, _HURRIED_PATIENCE = 60, 5
 
 
 class ClusterJob:
-    def __init__(self, request: Request) -> None:
-        self.name, self._request = f"{request.key}-0", request
-        self._api = Api(request.placement.namespace)
-        self._labels = {"app.kubernetes.io/managed-by": "kfp-trainjob", **request.placement.labels}
-        self._lease = Lease(self._api, request.key, request.placement.lease_seconds, self._labels)
-        self._logs = Logs(self._api, log_line)
-        self._watches: list[Watch] = []
-        self._failures: dict[str, Failure] = {}
-        self._created = False
+    """With `linger`, a success stays on record for a minute, for a step that is then restarted."""
+
+    def __init__(self, request: Request, is_done: Callable[[], bool], *, linger: bool) -> None:
+        self._request, self._is_done, self._linger = request, is_done, linger
+        placement = request.placement
+        self._api = Api(placement.namespace, placement.server)
+        self._lease = Lease(
+            self._api, request.key, placement.lease_seconds, metadata.own_labels(request)
+        )
+        self._attempts = Attempts(self._api, request, self._lease)
+        self.output, self.spent = Output(request.num_nodes), self._lease.spent
+        self._logs = Logs(self._api, self.output.lines)
+        self._view: View | None = None
+        self._has_begun = False
+
+    @property
+    def name(self) -> str:
+        return self._attempts.name or self._request.key
 
     def start(self) -> None:
-        api, request = self._api, self._request
-        schema = self._schema()
-        metadata: Object = {"name": self.name, "labels": self._labels}
-        queue = {"kueue.x-k8s.io/queue-name": request.placement.queue}
-        labels = {**self._labels, **queue} if request.placement.queue else self._labels
-        manifest = trainjob.manifest(
-            request, {**metadata, "labels": labels}, schema, self._runtime_kind()
-        )
-        files = {**request.files(), job.LIBRARY_FILE: library.archive()}
-        code = {name: base64.b64encode(content).decode() for name, content in files.items()}
-
-        self._created = True
+        self._cluster = checks.before_job(self._api, self._request)
+        self._has_begun = True
         self._lease.take()
-        metadata["ownerReferences"] = manifest["metadata"]["ownerReferences"] = self._lease.owners
-        api.create(CONFIG_MAPS, {"metadata": metadata, "binaryData": code, "immutable": True})
-        api.create(TRAIN_JOBS, manifest)
-        say(f"Created TrainJob {api.namespace}/{self.name}: {request.size}")
-        self._watches.append(Watch(api, TRAIN_JOBS, fieldSelector=f"metadata.name={self.name}"))
-        self._watches.append(Watch(api, PODS, labelSelector=trainjob.pod_selector(self.name)))
+        if job := self._attempts.adopt():
+            say(f"Adopted TrainJob {self._api.namespace}/{self.name}, from an earlier start")
+            self._follow(job)
+            self._charge_unseen_time()
+        elif self._lease.succeeded or self._is_done():
+            say("The job of an earlier start of this step has already succeeded.")
+        else:
+            self._create()
 
     def state(self) -> State:
-        jobs, pod_bodies = (list(watch.objects.values()) for watch in self._watches)
-        pods = [Pod(body, trainjob.node_of(body), trainjob.CONTAINER) for body in pod_bodies]
-        self._logs.update(pods)
-        if not jobs or "deletionTimestamp" in jobs[0]["metadata"]:
-            return State(Phase.FAILED, "it was deleted while this step waited for it.")
-        # Kept, because a Job that gives up deletes its pods.
-        for pod in pods:
-            if pod.failure and "deletionTimestamp" not in pod.body["metadata"]:
-                self._failures.setdefault(pod.uid, pod.failure)
-        state = replace(trainjob.state(jobs[0]), failures=list(self._failures.values()))
-        waiting = [pod.waiting for pod in pods if pod.waiting and not pod.has_started]
-        return replace(state, reason=state.reason or min(waiting, default=""))
+        if self._view is None:
+            return State(Phase.SUCCEEDED)
+        state = self._view.state()
+        if state.reason is DELETED and self._lease.has_lapsed:
+            return State(Phase.DISRUPTED, _LAPSED)
+        return state
 
-    def stop(self) -> None:
-        self._logs.close(patience=5)
-        for watch in self._watches:
-            watch.close()
-        if not self._created:
-            return
+    def restart(self) -> None:
+        self._unfollow(succeeded=False)
+        if self._lease.has_lapsed:
+            self._lease.release(_STOP_PATIENCE)
+            self._lease.take()
+        self._lease.record_spent()
+        self._attempts.discard(self.name)
+        self._create()
+
+    def stop(self, succeeded: bool | None) -> None:
+        """A step that is being terminated has under a second, and spends it on the delete."""
         try:
-            with ignoring(403):
-                self._api.delete(TRAIN_JOBS, self.name)
-                self._api.delete(CONFIG_MAPS, self.name)
-            self._lease.release()
+            if succeeded is not None:
+                self._unfollow(succeeded)
+                if succeeded and self._view:
+                    say(f"TrainJob {self._api.namespace}/{self.name} succeeded")
+        finally:
+            try:
+                if self._has_begun:
+                    self._clean_up(succeeded)
+            except ApiError as error:
+                fate = "its lease will" if self._lease.owners else "you have to"
+                say(f"warning: Job {self.name} was not deleted, so {fate} do it. {error.message}")
+            if succeeded is None:
+                self._unfollow(None)
+
+    def _create(self) -> None:
+        request = self._request
+        job = self._attempts.create(lambda name: self._cluster.manifest(request, name))
+        say(f"Created TrainJob {self._api.namespace}/{self.name}: {request.size}")
+        self._follow(job)
+
+    def _follow(self, job: Object) -> None:
+        self.output.forget()
+        self._logs = Logs(self._api, self.output.lines)
+        self._view = View(self._api, job, self._cluster.workloads, self._logs.update)
+        self._view.wait_until_ready()
+
+    def _unfollow(self, succeeded: bool | None) -> None:
+        if succeeded is not None:
+            self._logs.drain(everything=False)
+        self._logs.close()
+        self.output.flush(everything=True)
+        if self._view:
+            self._view.close()
+
+    def _charge_unseen_time(self) -> None:
+        """The job ran on while no step was counting."""
+        assert self._view is not None
+        if self._view.state().phase is Phase.RUNNING:
+            since = max(pod.started_at or 0 for pod in self._view.pods)
+            self.spent.running = max(self.spent.running, self._api.now() - since if since else 0)
+
+    def _clean_up(self, succeeded: bool | None) -> None:
+        patience = _HURRIED_PATIENCE if succeeded is None else _STOP_PATIENCE
+        lingers = bool(succeeded and self._linger and self._lease.owners)
+        if lingers:
+            self._lease.record_success(_LINGER_SECONDS)
+        if self._attempts.name and (succeeded is None or not self._keep(succeeded)):
+            # In the foreground, so that its name is not free while its pods still run.
+            policy = "Background" if succeeded else "Foreground"
+            self._attempts.discard(self.name, policy, patience)
+        if not lingers:
+            self._lease.release(patience)
+
+    def _keep(self, succeeded: bool) -> bool:
+        view = self._view
+        if not self._request.placement.keep_job or not view or view.state().reason is DELETED:
+            return False
+        try:
+            control.keep(self._api, view.job, succeeded)
         except ApiError as error:
-            say(f"warning: Job {self.name} could not be deleted. {error.message}")
-
-    def _schema(self) -> trainjob.Schema:
-        with ignoring(404):
-            return trainjob.read_schema(self._api.call("GET", f"/openapi/v3{TRAIN_JOBS.root}"))
-        raise UsageError(
-            "This cluster does not have Kubeflow Trainer v2.",
-            fix="Install it, or switch to a context that has it.",
-        )
-
-    def _runtime_kind(self) -> str:
-        """Trainer does not fall back from one kind to the other."""
-        with ignoring(403):
-            if self._api.get(RUNTIMES, self._request.placement.runtime):
-                return "TrainingRuntime"
-        return "ClusterTrainingRuntime"
+            say(f"warning: Job {self.name} cannot be kept. {error.message}")
+            return False
+        held = "" if trainjob.ending(view.job) else ", and suspended to free its resources"
+        say(f"The job is kept{held}. To remove it: kfp-trainjob jobs delete {self.name}")
+        return True

@@ -16,16 +16,19 @@ from kfp_trainjob.contract.job import Failure
 from kfp_trainjob.contract.log import count, say
 from kfp_trainjob.contract.python import module_command
 from kfp_trainjob.launcher.guard import Guarded
+from kfp_trainjob.launcher.output import Output
 from kfp_trainjob.launcher.request import Request
-from kfp_trainjob.launcher.run import Phase, State, log_line
+from kfp_trainjob.launcher.state import Phase, Spent, State
 
 MAX_PROCESSES = 64
 _GRACE_SECONDS = 5.0
+_ECHO_SECONDS = 10.0
 
 
 class LocalJob:
     def __init__(self, request: Request) -> None:
         self.name, self._request = request.key, request
+        self.output, self.spent = Output(), Spent()
         self._folder = tempfile.TemporaryDirectory(prefix="kfp-trainjob-")
         self._nodes: list[Guarded] = []
         self._failures: dict[int, Failure] = {}
@@ -55,6 +58,10 @@ class LocalJob:
         }
         if request.spec.image:
             say(f"The image {request.spec.image} is for clusters. This Python runs the job here.")
+        if request.placement.mounts or request.placement.initializers:
+            say("mounts and initializers are for clusters. The job sees this computer's files.")
+        if unset := [name for name in request.placement.secret_env if name not in shared]:
+            say(f"secret_env is for clusters. If the job needs {', '.join(unset)}, export it here.")
         say(f"Starting job {self.name} on this computer: {request.size}")
         for node in range(request.num_nodes):
             own = {
@@ -68,7 +75,7 @@ class LocalJob:
                 module_command("kfp_trainjob.trainer.bootstrap", "torchrun", str(folder)),
                 env=shared | own,
                 grace=_GRACE_SECONDS,
-                on_line=functools.partial(log_line, node),
+                on_line=functools.partial(self._log, node),
             )
             self._nodes.append(process)
 
@@ -80,17 +87,31 @@ class LocalJob:
                 found = Failure.loads(report.read_text()) if report.exists() else None
                 self._failures[node] = found or Failure(node, status, time.time())
         if None in statuses:
-            phase = Phase.ACTIVE
+            phase = Phase.RUNNING
         else:
             phase = Phase.FAILED if self._failures else Phase.SUCCEEDED
-        return State(phase, failures=list(self._failures.values()))
+        echo_seconds = _ECHO_SECONDS if None in statuses else 0
+        return State(phase, None, list(self._failures.values()), echo_seconds)
 
-    def stop(self) -> None:
+    def restart(self) -> None:
+        self._end_nodes()
+        self._nodes, self._failures = [], {}
+        self.output.forget()
+        self.start()
+
+    def stop(self, succeeded: bool | None) -> None:
+        self._end_nodes()
+        self._folder.cleanup()
+
+    def _end_nodes(self) -> None:
         for process in self._nodes:
             process.terminate()
-        for process in self._nodes:
+        for node, process in enumerate(self._nodes):
             process.wait()
-        self._folder.cleanup()
+            self._report(node).unlink(missing_ok=True)
+
+    def _log(self, node: int, line: str) -> None:
+        self.output.lines(f"node {node}", [line])
 
     def _report(self, node: int) -> Path:
         return Path(self._folder.name, f"report-{node}")

@@ -5,20 +5,26 @@ import time
 from collections.abc import Callable, Iterable
 
 from kfp_trainjob.contract import lines
-from kfp_trainjob.launcher.api import PODS, Api, ApiError, backoff
+from kfp_trainjob.launcher.api import Api, ApiError, backoff
+from kfp_trainjob.launcher.objects import PODS
 from kfp_trainjob.launcher.pods import Pod
 from kfp_trainjob.launcher.watch import Stream
 
 _STAMP = re.compile(r"(\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d)(?:\.(\d+))?(Z|[+-]\d\d:\d\d) ")
 # A training may print nothing for hours. Past this, the stream is opened again.
 _SILENCE_SECONDS = 1800
+# The rest of a finished job's log is awaited while it flows, up to a limit.
+_DRY_SECONDS, _DRAIN_SECONDS = 10.0, 300.0
+# A server that has just started refuses everything for a moment.
+_REFUSALS = 6
+_REFUSED_SECONDS = 300
 
-OnLine = Callable[[int, str], None]
+OnLines = Callable[[str, list[str]], None]
 
 
 class Logs:
-    def __init__(self, api: Api, on_line: OnLine) -> None:
-        self._api, self._on_line = api, on_line
+    def __init__(self, api: Api, on_lines: OnLines, *, follow: bool = True) -> None:
+        self._api, self._on_lines, self._follow = api, on_lines, follow
         self._followers: dict[str, _Follower] = {}
 
     def update(self, pods: Iterable[Pod]) -> None:
@@ -26,49 +32,70 @@ class Logs:
             if pod.uid in self._followers:
                 self._followers[pod.uid].pod = pod
             elif pod.has_started:
-                self._followers[pod.uid] = _Follower(self._api, pod, self._on_line)
+                self._followers[pod.uid] = _Follower(self._api, pod, self._on_lines, self._follow)
 
-    def close(self, patience: float) -> None:
-        """Gives the logs of the containers that have ended time to arrive."""
-        deadline = time.monotonic() + patience
+    def drain(self, *, everything: bool) -> None:
+        """Waits for the logs of the containers that have ended, or of all."""
+        began = time.monotonic()
+        awaited = [each for each in self._followers.values() if everything or each.pod.ended]
+        while awaited := [each for each in awaited if each.is_alive]:
+            now, heard = time.monotonic(), max(each.heard_at for each in awaited)
+            if now - max(heard, began) > _DRY_SECONDS or now - began > _DRAIN_SECONDS:
+                for each in awaited:
+                    self._on_lines(each.pod.mark, ["(The end of its log did not arrive.)"])
+                return
+            time.sleep(0.01)
+
+    def close(self) -> None:
         for follower in self._followers.values():
-            if follower.pod.ended:
-                follower.join(deadline - time.monotonic())
             follower.close()
 
 
 class _Follower(Stream):
     """The first run of a pod's container. One that ends has failed or finished its node."""
 
-    def __init__(self, api: Api, pod: Pod, on_line: OnLine) -> None:
+    def __init__(self, api: Api, pod: Pod, on_lines: OnLines, follow: bool) -> None:
         super().__init__(api)
-        self.pod, self._on_line = pod, on_line
+        self.pod, self._on_lines, self._keep_following = pod, on_lines, follow
+        self.heard_at = 0.0
         self._seen: re.Match[str] | None = None
         self._thread.start()
 
-    def join(self, timeout: float) -> None:
-        self._thread.join(max(timeout, 0))
+    @property
+    def is_alive(self) -> bool:
+        return self._thread.is_alive()
 
     def _run(self) -> None:
-        pauses = backoff()
+        pauses, refusals = backoff(), 0
         while not self._closed.is_set():
-            had_ended = self.pod.ended is not None
+            had_ended, heard_at = self.pod.ended is not None, self.heard_at
             try:
                 self._follow()
-                # The stream ends with the container, a little before its status says so.
-                for _ in range(40):
-                    if self.pod.ended or self._closed.wait(0.05):
-                        return
+                if had_ended or not self._keep_following:
+                    return
+                # A stream also ends when the server restarts or the log is rotated. So it is
+                # opened again, and only one that was opened after the container's end is the last.
+                pauses = backoff() if self.heard_at != heard_at else pauses
+                self._pause(max(next(pauses), 1))
             except ApiError as error:
                 if error.status == 404 or self._closed.is_set():
                     return
-                if error.status == 403 or (had_ended and not error.is_passing):
-                    self._on_line(self.pod.node, f"(Its log cannot be read. {error.message})")
-                    return
-                self._closed.wait(next(pauses))
+                refusals += not error.is_passing
+                if refusals == _REFUSALS or (error.status == 403 and not self.heard_at):
+                    self._on_lines(self.pod.mark, [f"(Its log cannot be read. {error.message})"])
+                    if self.pod.ended or not self._keep_following:
+                        return
+                    self._pause(_REFUSED_SECONDS)
+                self._closed.wait(max(next(pauses), error.retry_after))
+
+    def _pause(self, seconds: float) -> None:
+        deadline = time.monotonic() + seconds
+        while not (self.pod.ended or self._closed.wait(0.02) or time.monotonic() > deadline):
+            pass
 
     def _follow(self) -> None:
-        query = {"container": self.pod.container, "timestamps": "true", "follow": "true"}
+        follow = str(self._keep_following).lower()
+        query = {"container": self.pod.container, "timestamps": "true", "follow": follow}
         if self.pod.status.get("restartCount") and "waiting" not in self.pod.status["state"]:
             query |= {"previous": "true", "follow": "false"}
         # `sinceTime` counts whole seconds, so the first lines of a reopened stream are repeats.
@@ -76,12 +103,19 @@ class _Follower(Stream):
         if self._seen:
             query["sinceTime"] = self._seen[1] + self._seen[3]
         path = f"{self._api.path(PODS, self.pod.name)}/log"
-        for line in lines.split(self._read(path, query, _SILENCE_SECONDS)):
-            if stamp := _STAMP.match(line):
-                if repeats and _order(stamp) <= repeats:
+        for batch in lines.batches(self._read(path, query, _SILENCE_SECONDS)):
+            fresh = []
+            for line in batch:
+                if stamp := _STAMP.match(line):
+                    if repeats and _order(stamp) <= repeats:
+                        continue
+                    repeats, self._seen, line = None, stamp, line[stamp.end() :]
+                elif repeats:  # The rest of a long line that was a repeat.
                     continue
-                repeats, self._seen, line = None, stamp, line[stamp.end() :]
-            self._on_line(self.pod.node, line)
+                fresh.append(line)
+            if fresh and not self._closed.is_set():
+                self.heard_at = time.monotonic()
+                self._on_lines(self.pod.mark, fresh)
 
 
 def _order(stamp: re.Match[str]) -> tuple[str, str]:

@@ -1,9 +1,22 @@
-"""What a pod's status says about the node of a job that it runs."""
+"""What a pod's status says about the part of a job that it runs."""
 
-from dataclasses import dataclass
+import re
+from dataclasses import dataclass, replace
 
 from kfp_trainjob.contract.job import Failure
-from kfp_trainjob.launcher.api import Object, timestamp
+from kfp_trainjob.launcher.objects import Object, condition, is_deleting, timestamp
+from kfp_trainjob.launcher.state import Reason
+
+_DISRUPTIONS = {
+    "PreemptionByScheduler": "was preempted",
+    "DeletionByTaintManager": "was evicted from a tainted or lost node",
+    "DeletionByPodGC": "was on a node that is gone",
+    "NodeLost": "was on a node that is gone",
+    "EvictionByEvictionAPI": "was evicted",
+    "Evicted": "was evicted",
+}
+# The kubelet evicts for these too, but the same job would do it again.
+_OVER_ITS_LIMIT = re.compile(r"exceeds the (total )?limit|exceeded its local ephemeral")
 
 
 @dataclass(frozen=True)
@@ -11,6 +24,7 @@ class Pod:
     body: Object
     node: int  # Its rank among the job's nodes.
     container: str
+    helper: str = ""  # The name of an initializer. Empty for a node.
 
     @property
     def name(self) -> str:
@@ -21,9 +35,29 @@ class Pod:
         return str(self.body["metadata"]["uid"])
 
     @property
+    def mark(self) -> str:
+        return self.helper or f"node {self.node}"
+
+    @property
+    def phase(self) -> str:
+        return str(self.body.get("status", {}).get("phase", "Pending"))
+
+    @property
     def status(self) -> Object:
-        statuses = self.body.get("status", {}).get("containerStatuses", [])
-        return next((status for status in statuses if status["name"] == self.container), {})
+        return self._named(self.body.get("status", {}).get("containerStatuses", []))
+
+    @property
+    def init_statuses(self) -> list[Object]:
+        return list(self.body.get("status", {}).get("initContainerStatuses", []))
+
+    @property
+    def devices(self) -> dict[str, str]:
+        limits = self._named(self.body["spec"]["containers"]).get("resources", {}).get("limits", {})
+        return {name: amount for name, amount in limits.items() if "/" in name}
+
+    @property
+    def is_deleting(self) -> bool:
+        return is_deleting(self.body)
 
     @property
     def is_running(self) -> bool:
@@ -31,35 +65,86 @@ class Pod:
 
     @property
     def ended(self) -> Object | None:
-        """How its container last ended. Kubernetes restarts one in place, so look back too."""
-        states = (self.status.get(key, {}).get("terminated") for key in ("state", "lastState"))
-        return next(filter(None, states), None)
+        return last_ending(self.status)
 
     @property
     def has_started(self) -> bool:
         return self.is_running or self.ended is not None
 
     @property
-    def failure(self) -> Failure | None:
-        ended = self.ended
-        if ended is None or ended["exitCode"] == 0:
-            return None
-        if reported := Failure.loads(ended.get("message", "")):
-            return reported
-        reason, finished = ended.get("reason", "Error"), ended.get("finishedAt")
-        return Failure(
-            self.node,
-            ended["exitCode"],
-            timestamp(finished) if finished else 0,
-            message="" if reason == "Error" else f"Kubernetes gives the reason {reason}.",
-            evidence=ended.get("message", ""),
+    def started_at(self) -> float | None:
+        started = (self.ended or self.status.get("state", {}).get("running", {})).get("startedAt")
+        return timestamp(started) if started else None
+
+    @property
+    def is_out_of_reach(self) -> bool:
+        """When a node falls silent, Kubernetes changes its pods' Ready and nothing else."""
+        statuses = self.body.get("status", {}).get("containerStatuses", [])
+        return (
+            self.is_running
+            and all(status.get("ready") for status in statuses)
+            and condition(self.body, "Ready").get("status") == "False"
+            and not self.body["spec"].get("readinessGates")
+            and condition(self.body, "ContainersReady").get("status") != "False"
         )
 
     @property
-    def waiting(self) -> str:
-        """Why it has not started, in Kubernetes's words."""
-        for condition in self.body.get("status", {}).get("conditions", []):
-            if condition["type"] == "PodScheduled" and condition["status"] == "False":
-                return str(condition.get("message") or condition.get("reason", ""))
-        waiting = self.status.get("state", {}).get("waiting", {})
-        return ": ".join(filter(None, [waiting.get("reason"), waiting.get("message")]))
+    def disruption(self) -> Reason | None:
+        """If the cluster says that it took the pod away."""
+        status, marked = self.body.get("status", {}), condition(self.body, "DisruptionTarget")
+        if self.phase == "Succeeded" or self._over_its_limit:
+            return None
+        # A mark alone can be taken back, when the eviction does not go ahead.
+        if marked.get("status") == "True" and (self.is_deleting or self.phase == "Failed"):
+            status = marked
+        elif self.phase != "Failed" or status.get("reason") in (None, "", "DeadlineExceeded"):
+            return None
+        what = _DISRUPTIONS.get(status.get("reason", ""), "was stopped by its machine")
+        evidence = ": ".join(filter(None, [status.get("reason"), status.get("message")]))
+        return Reason(f"the pod of {self.mark} {what}", evidence)
+
+    @property
+    def report(self) -> Failure | None:
+        """The node's own account of its failure."""
+        return Failure.loads((self.ended or {}).get("message", ""))
+
+    @property
+    def failure(self) -> Failure | None:
+        ended = self.ended or {}
+        if self._over_its_limit:
+            fix = "Raise that limit, or write less to the pod's own disk and to /dev/shm."
+            message = f"It was evicted for passing a limit. {fix}"
+            return Failure(self.node, 137, 0, None, message, self._over_its_limit, part=self.helper)
+        if not ended.get("exitCode"):
+            return None
+        reason, finished = ended.get("reason", "Error"), ended.get("finishedAt")
+        failure = self.report or Failure(
+            self.node,
+            ended["exitCode"],
+            timestamp(finished) if finished else 0,
+            message=self._unreported(reason),
+            evidence=ended.get("message", ""),
+            part=self.helper,
+        )
+        return replace(failure, out_of_memory=reason == "OOMKilled")
+
+    def _unreported(self, reason: str) -> str:
+        if reason in ("StartError", "ContainerCannotRun"):
+            return "Its container could not start. The image needs python3 on its PATH."
+        if self.helper:
+            return "Its log is above. Check its URI and Secret in initializers."
+        return "" if reason == "Error" else f"Kubernetes gives the reason {reason}."
+
+    @property
+    def _over_its_limit(self) -> str:
+        message = self.body.get("status", {}).get("message", "")
+        return message if self.phase == "Failed" and _OVER_ITS_LIMIT.search(message) else ""
+
+    def _named(self, entries: list[Object]) -> Object:
+        return next((entry for entry in entries if entry["name"] == self.container), {})
+
+
+def last_ending(status: Object) -> Object | None:
+    """How a container last ended. Kubernetes restarts one in place, so look back too."""
+    states = (status.get(key, {}).get("terminated") for key in ("state", "lastState"))
+    return next(filter(None, states), None)

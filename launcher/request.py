@@ -5,24 +5,55 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from kfp_trainjob.contract import job
+from kfp_trainjob.contract import job, uris
 from kfp_trainjob.contract.job import JobSpec
 from kfp_trainjob.contract.log import count
+from kfp_trainjob.launcher.limits import Limits
+
+
+@dataclass(frozen=True)
+class Server:
+    """An API server that no kubeconfig names."""
+
+    url: str = ""
+    token_file: str = ""
+    ca_file: str = ""
+    insecure_skip_tls_verify: bool = False
+
+
+@dataclass(frozen=True)
+class Mount:
+    path: str
+    kind: str  # "pvc", "configmap" or "secret"
+    name: str
+    sub_path: str = ""
+    read_only: bool = False
 
 
 @dataclass(frozen=True)
 class Placement:
     """What matters on a cluster only."""
 
-    runtime: str = "torch-distributed"
+    server: Server = field(default_factory=Server)
     namespace: str = ""
+    runtime: str = "torch-distributed"
     queue: str = ""
+    priority: str = ""
     labels: Mapping[str, str] = field(default_factory=dict)
+    annotations: Mapping[str, str] = field(default_factory=dict)
+    node_selector: Mapping[str, str] = field(default_factory=dict)
     tolerations: Sequence[Mapping[str, Any]] = ()
+    affinity: Mapping[str, Any] = field(default_factory=dict)
+    service_account: str = ""
     pull_secrets: Sequence[str] = ()
+    mounts: Sequence[Mount] = ()
     env: Mapping[str, str] = field(default_factory=dict)
+    secret_env: Mapping[str, str] = field(default_factory=dict)  # Each as "secret/key".
     s3_secret: str = ""
+    initializers: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+    patch: Mapping[str, Any] = field(default_factory=dict)
     lease_seconds: int = 300
+    keep_job: bool = False
 
 
 @dataclass(frozen=True)
@@ -35,6 +66,7 @@ class Request:
     resources: Mapping[str, str] = field(default_factory=dict)  # By their Kubernetes names.
     env: Mapping[str, str] = field(default_factory=dict)
     placement: Placement = field(default_factory=Placement)
+    limits: Limits = field(default_factory=Limits)
 
     @property
     def gpus(self) -> int:
@@ -47,6 +79,13 @@ class Request:
     @property
     def size(self) -> str:
         return f"{count(self.num_nodes, 'node')} with {count(self.procs, 'process')} each"
+
+    @property
+    def mounts(self) -> list[Mount]:
+        """The storage's claim, if it is one, and then the user's."""
+        storage = uris.parse(self.spec.folder)
+        own = [Mount(storage.mount, "pvc", storage.host)] if storage.scheme == "pvc" else []
+        return [*own, *self.placement.mounts]
 
     def files(self) -> dict[str, bytes]:
         code = {job.CODE_FILE: self.code} if self.code else {}

@@ -1,84 +1,113 @@
-"""The one lifecycle of a job: start it, say why it waits, notice its end, and always stop it."""
+"""The one lifecycle of a job: start it, say why it waits, restart it, and always stop it."""
 
-import enum
 import time
-from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import replace
 from typing import Protocol
 
-from kfp_trainjob.contract.errors import Error, JobFailed, UsageError
-from kfp_trainjob.contract.job import Failure, first_failure
-from kfp_trainjob.contract.log import say
+from kfp_trainjob.contract.errors import Error
+from kfp_trainjob.contract.job import first_failure
+from kfp_trainjob.contract.log import count, say
+from kfp_trainjob.launcher import diagnose
+from kfp_trainjob.launcher.limits import Clock, Limits
+from kfp_trainjob.launcher.output import Output
+from kfp_trainjob.launcher.state import Phase, Spent, State
 
 _TICK_SECONDS = 0.05
-# How long other nodes get to report, after a failure and after what looks like a mere echo.
+# A job's objects change one by one, so a verdict waits for the others to catch up.
 _SETTLE_SECONDS = 1.0
-_SETTLE_SECONDS_FOR_ECHO = 10.0
-
-
-class Phase(enum.Enum):
-    ACTIVE = enum.auto()
-    SUCCEEDED = enum.auto()
-    FAILED = enum.auto()
-
-
-@dataclass(frozen=True)
-class State:
-    phase: Phase
-    reason: str = ""  # Why it waits, or why it failed as a whole.
-    failures: Sequence[Failure] = ()
+_ROUTINE_SECONDS = 3.0
 
 
 class Backend(Protocol):
-    name: str
+    output: Output
+    spent: Spent
+
+    @property
+    def name(self) -> str: ...
 
     def start(self) -> None: ...
 
     def state(self) -> State:
         """Must be cheap: it is asked many times a second."""
 
-    def stop(self) -> None:
-        """Ends whatever `start` began, however far it got, and finishes its logs."""
+    def restart(self) -> None: ...
+
+    def stop(self, succeeded: bool | None) -> None:
+        """Ends whatever `start` began, however far it got. None means that it was cut short."""
 
 
-def run(backend: Backend) -> None:
+def run(backend: Backend, limits: Limits) -> None:
     """Returns when the job has succeeded."""
+    succeeded = None
     try:
         backend.start()
-        state = _wait(backend)
+        error = _see_through(backend, limits)
+        succeeded = error is None
     finally:
-        backend.stop()
-    if state.phase is not Phase.SUCCEEDED:
-        raise _explain(backend.name, state)
+        backend.stop(succeeded)
+    if error:
+        raise error
 
 
-def log_line(node: int, line: str) -> None:
-    say(f"[node {node}] {line}")
+def _see_through(backend: Backend, limits: Limits) -> Error | None:
+    while (state := _wait(backend, limits)).phase is Phase.DISRUPTED:
+        assert state.reason is not None
+        spent = backend.spent
+        if spent.restarts >= limits.max_restarts:
+            cause = f"{state.reason.cause}, after {count(spent.restarts, 'restart')}"
+            fix = f"{state.reason.fix} To try more often, raise max_restarts.".strip()
+            return diagnose.error(backend.name, replace(state.reason, cause=cause, fix=fix))
+        spent.restarts, spent.starting = spent.restarts + 1, 0
+        say(f"Restarting ({spent.restarts} of {limits.max_restarts}): {state.reason}")
+        backend.restart()
+    return None if state.phase is Phase.SUCCEEDED else diagnose.explain(backend.name, state)
 
 
-def _wait(backend: Backend) -> State:
-    said, failed_at = "", None
+def _wait(backend: Backend, limits: Limits) -> State:
+    clock, narrator = Clock(limits, backend.spent, time.monotonic()), _Narrator()
+    troubled_at = None
     while True:
-        state = backend.state()
-        if state.phase is not Phase.ACTIVE:
+        state, now = backend.state(), time.monotonic()
+        backend.output.flush()
+        if state.phase is Phase.SUCCEEDED:
             return state
         # One failed node dooms the job. Kubernetes would restart it six times before saying so.
-        if first := first_failure(state.failures):
-            failed_at = failed_at or time.monotonic()
-            patience = _SETTLE_SECONDS_FOR_ECHO if first.is_follower else _SETTLE_SECONDS
-            if time.monotonic() - failed_at >= patience:
+        if state.failures or state.phase in (Phase.FAILED, Phase.DISRUPTED):
+            troubled_at = now if troubled_at is None else troubled_at
+            if now - troubled_at >= _patience(state):
                 return state
-        elif state.reason and state.reason != said:
-            say(f"Waiting: {state.reason}")
-            said = state.reason
+        else:
+            troubled_at = None
+            if passed := clock.advance(state, now):
+                return State(Phase.FAILED, passed)
+            quiet = clock.quiet(now, backend.output.last_sign)
+            if 0 < limits.stall_timeout < quiet:
+                return State(Phase.FAILED, diagnose.stall(backend.output, limits, fatal=True))
+            if state.reason is None and quiet > limits.stall_warning:
+                state = replace(state, reason=diagnose.stall(backend.output, limits, fatal=False))
+            narrator.tell(state, now)
         time.sleep(_TICK_SECONDS)
 
 
-def _explain(name: str, state: State) -> Error:
+def _patience(state: State) -> float:
     first = first_failure(state.failures)
-    if first is None:
-        return JobFailed(f"Job {name} failed: {state.reason}")
-    who = f"node {first.node}" if first.rank is None else f"rank {first.rank} on node {first.node}"
-    return (UsageError if first.bad_input else JobFailed)(
-        f"Job {name} failed: {who} {first.ending}.", fix=first.message, evidence=first.evidence
-    )
+    if state.phase is not Phase.DISRUPTED and first and first.is_follower:
+        return max(state.echo_seconds, _SETTLE_SECONDS)
+    return _SETTLE_SECONDS if first or state.phase is Phase.DISRUPTED else _SETTLE_SECONDS / 2
+
+
+class _Narrator:
+    """Says each reason once. One that is gone in a moment is not worth a line."""
+
+    def __init__(self) -> None:
+        self._said, self._cause, self._since = "", "", 0.0
+
+    def tell(self, state: State, now: float) -> None:
+        reason = state.reason
+        cause = reason.cause if reason else ""
+        if cause != self._cause:
+            self._cause, self._since = cause, now
+        patience = _ROUTINE_SECONDS if reason and reason.routine else _SETTLE_SECONDS
+        if cause != self._said and now - self._since >= patience:
+            self._said = cause
+            say(f"Waiting: {reason}" if reason else "The job is running.")

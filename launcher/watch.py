@@ -1,16 +1,21 @@
 """A live copy of some objects, kept by one long request instead of by polling."""
 
+import collections
 import contextlib
 import json
 import threading
+import time
 from collections.abc import Callable, Iterator
 
 import urllib3
 
-from kfp_trainjob.launcher.api import Api, ApiError, Object, Resource, backoff
+from kfp_trainjob.launcher.api import Api, ApiError, backoff
+from kfp_trainjob.launcher.objects import Object, Resource
 
 _WATCH_SECONDS = 600
 _POLL_SECONDS = 5.0
+_REFUSED_SECONDS = 300.0
+_MAX_DEPARTED = 1024
 
 
 class Stream:
@@ -50,29 +55,45 @@ class Watch(Stream):
         self._path, self._selectors, self._keep = api.path(resource), selectors, keep
         # Replaced and never changed, so a reader needs no lock and can tell news by identity.
         self.objects: dict[str, Object] = {}
+        # The last state of each deleted object, put here before it leaves `objects`.
+        self.departed: collections.deque[Object] = collections.deque(maxlen=_MAX_DEPARTED)
         self.error: ApiError | None = None  # Why the copy is out of date, while it is.
-        self._version = self._list(patience=None)
+        self.tried = threading.Event()  # `objects` or `error` holds a first answer.
+        self._version = ""
         self._thread.start()
 
-    def _list(self, patience: float | None) -> str:
-        listing = self._api.call("GET", self._path, self._selectors, patience=patience)
-        self.objects = {_uid(item): _slim(item) for item in listing["items"] if self._keep(item)}
-        self.error = None
-        return str(listing["metadata"]["resourceVersion"])
+    def _list(self) -> None:
+        listing = self._api.call("GET", self._path, self._selectors, patience=0)
+        objects = {_uid(item): _slim(item) for item in listing["items"] if self._keep(item)}
+        self.departed.extend(item for uid, item in self.objects.items() if uid not in objects)
+        self.objects, self.error = objects, None
+        self._version = listing["metadata"]["resourceVersion"]
 
     def _run(self) -> None:
-        pauses = backoff()
+        pauses, has_listed = backoff(), False
         while not self._closed.is_set():
+            began = time.monotonic()
             try:
-                self._version = self._version or self._list(patience=0)
+                if not self._version:
+                    self._list()
+                    has_listed = True
+                    self.tried.set()
                 self._follow()
-                pauses, pause = backoff(), 0.1
+                pause = 0.0
             except ApiError as error:
+                pause = error.retry_after
+                if self._version and error.status == 403:
+                    pause = _POLL_SECONDS  # The account may list, and may not watch.
+                elif error.status != 410:
+                    self.error = error
+                    if not has_listed and not error.is_passing:
+                        pause = _REFUSED_SECONDS
                 self._version = ""
-                # An account that may list and not watch is served by polling.
-                pause = _POLL_SECONDS if error.status == 403 else next(pauses)
-                self.error = None if error.status in (403, 410) else error
-            self._closed.wait(pause)
+                self.tried.set()
+            # A proxy that cuts every watch short must not make this a busy loop.
+            if time.monotonic() - began > _POLL_SECONDS:
+                pauses = backoff()
+            self._closed.wait(max(pause, next(pauses)))
 
     def _follow(self) -> None:
         query = {
@@ -92,6 +113,8 @@ class Watch(Stream):
                     raise ApiError(item.get("code", 0), item.get("message", ""))
                 self._version = item["metadata"]["resourceVersion"]
                 if event["type"] == "DELETED":
+                    if self._keep(item):
+                        self.departed.append(_slim(item))
                     self.objects = {k: v for k, v in self.objects.items() if k != _uid(item)}
                 elif event["type"] != "BOOKMARK" and self._keep(item):
                     self.objects = {**self.objects, _uid(item): _slim(item)}

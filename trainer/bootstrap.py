@@ -17,7 +17,7 @@ from kfp_trainjob.contract import bundle, env, job, params, uris
 from kfp_trainjob.contract.errors import Error, Stopped, UsageError
 from kfp_trainjob.contract.job import Failure, JobSpec
 from kfp_trainjob.contract.log import say
-from kfp_trainjob.trainer import packages, scratch, torchrun
+from kfp_trainjob.trainer import packages, progress, scratch, torchrun
 from kfp_trainjob.trainer.gather import Gathering, PeerFailed
 
 
@@ -77,10 +77,13 @@ def _run(job_dir: Path, node: int) -> Failure | None:
             # As if the user had started their program there, also for an entry in a subfolder.
             os.environ[torchrun.CODE_PATH] = str(cwd)
         try:
-            failure = torchrun.run(_enter(spec, output_dir), cwd=cwd, work=work, node=node)
+            with progress.published(work, node):
+                failure = torchrun.run(_enter(spec, output_dir), cwd=cwd, work=work, node=node)
             if failure is None:
                 gathering.finish(code if code.exists() else None)
                 return None
+        except Stopped:
+            raise  # No note: the pod that replaces this one may already have cleared its own.
         except Error:
             gathering.abandon()
             raise

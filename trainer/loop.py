@@ -16,7 +16,7 @@ from torch.utils.data import DistributedSampler
 
 from kfp_trainjob.contract import records
 from kfp_trainjob.contract.errors import Error
-from kfp_trainjob.contract.log import count, progress_line, say
+from kfp_trainjob.contract.log import Progress, count, say
 from kfp_trainjob.trainer import batches, distributed, weights
 from kfp_trainjob.trainer.distributed import World
 from kfp_trainjob.trainer.recipe import Recipe
@@ -125,7 +125,7 @@ class _Meter:
             raise _diverged(f"the loss is {mean} at step {self._step}")
         if self._world.rank == 0:
             elapsed = time.monotonic() - self._started
-            line = progress_line(
+            progress = Progress(
                 epoch=epoch + 1,
                 epochs=self._epochs,
                 step=self._step,
@@ -134,4 +134,4 @@ class _Meter:
                 rate=self._examples / elapsed,
                 left=elapsed / self._step * (self._steps - self._step),
             )
-            say(line)
+            say(str(progress))

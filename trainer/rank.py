@@ -19,7 +19,8 @@ from pathlib import Path
 
 from kfp_trainjob.contract import env, lines
 from kfp_trainjob.contract.job import Failure
-from kfp_trainjob.trainer.torchrun import CODE_PATH
+from kfp_trainjob.contract.log import read_progress
+from kfp_trainjob.trainer.torchrun import CODE_PATH, is_native_frame
 
 _TORCH_PREFIX = re.compile(r"^\[rank\d+\]: ?")
 _CHAINED = ("During handling of the above", "The above exception was the direct cause")
@@ -82,11 +83,15 @@ def _run(command: list[str], cwd: str, prefix: str) -> tuple[int, list[Stamped]]
         path = [code, variables.get("PYTHONPATH")]
         variables["PYTHONPATH"] = os.pathsep.join(filter(None, path))
 
+    is_first = os.environ.get("RANK", "0") == "0"
+
     def relay(descriptor: int, keep: bool) -> None:
         for line in lines.split(lines.chunks(descriptor)):
             line = _TORCH_PREFIX.sub("", line)
-            if keep:
+            if keep and not is_native_frame(line):
                 errors.append((time.time(), line))
+            if is_first:
+                _note_progress(line)
             # One write for each line, so that the ranks of a node do not cut into each other.
             with contextlib.suppress(OSError):
                 os.write(1, f"{prefix}{line}\n".encode())
@@ -106,6 +111,14 @@ def _run(command: list[str], cwd: str, prefix: str) -> tuple[int, list[Stamped]]
     for reader in readers:
         reader.join(timeout=3)
     return exit_code, list(errors)
+
+
+def _note_progress(line: str) -> None:
+    """For the bootstrap, which passes it on to the cluster."""
+    if (path := os.environ.get(env.PROGRESS_FILE)) and read_progress(line):
+        with contextlib.suppress(OSError):
+            Path(f"{path}.new").write_text(line)
+            os.replace(f"{path}.new", path)
 
 
 def last_traceback(errors: Sequence[Stamped]) -> list[Stamped]:

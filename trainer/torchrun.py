@@ -36,7 +36,8 @@ def run(command: list[str], *, cwd: Path, work: Path, node: int) -> Failure | No
 
     def relay(descriptor: int) -> None:
         for line in lines.split(lines.chunks(descriptor)):
-            tail.append(line)
+            if not is_native_frame(line):
+                tail.append(line)
             # After a rank fails, torchrun prints a long traceback of its own that hides it.
             if not stopping.is_set() and not any(failures.iterdir()):
                 say(line)
@@ -59,14 +60,26 @@ def run(command: list[str], *, cwd: Path, work: Path, node: int) -> Failure | No
             signal.signal(signal.SIGTERM, signal.SIG_IGN)
             os.killpg(process.pid, signal.SIGTERM)
             process.wait()
+            # A peer's echo can stop this pod before the rank that failed first is reported.
+            if (failure := _first(failures)) and not failure.is_follower:
+                return failure
             raise
         reader.join(timeout=2)
 
     if process.returncode == 0:
         return None
-    found = (Failure.loads(path.read_text()) for path in failures.glob("*.json"))
     own = Failure(node, process.returncode, time.time(), evidence="\n".join(tail))
-    return first_failure(filter(None, found)) or own
+    return _first(failures) or own
+
+
+def _first(failures: Path) -> Failure | None:
+    found = (Failure.loads(path.read_text()) for path in failures.glob("*.json"))
+    return first_failure(filter(None, found))
+
+
+def is_native_frame(line: str) -> bool:
+    """torch follows a C++ error with dozens of these, which would push its message out of view."""
+    return line.lstrip().startswith("frame #")
 
 
 def _is_torchrun(command: list[str]) -> bool:

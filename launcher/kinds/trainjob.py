@@ -1,71 +1,60 @@
-"""Kubeflow Trainer's TrainJob. Four schemas, with three ways to change a pod, share one version."""
+"""Kubeflow Trainer's TrainJob: its manifest, its state and its pods."""
 
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from kfp_trainjob.contract import env
 from kfp_trainjob.contract.errors import UsageError
-from kfp_trainjob.launcher.kinds import pod
+from kfp_trainjob.launcher.kinds import metadata
+from kfp_trainjob.launcher.kinds import pod as template
+from kfp_trainjob.launcher.kinds.merge import merge
+from kfp_trainjob.launcher.kinds.schema import Schema
+from kfp_trainjob.launcher.objects import Object, Resource, condition, dig, holds
+from kfp_trainjob.launcher.pods import Pod
 from kfp_trainjob.launcher.request import Request
-from kfp_trainjob.launcher.run import Phase, State
+from kfp_trainjob.launcher.state import Phase, Reason, State
 
-Object = dict[str, Any]
-
-API_VERSION = "trainer.kubeflow.org/v1alpha1"
-PLURAL = "trainjobs"
+KIND = "TrainJob"
+JOBS = Resource("trainer.kubeflow.org/v1alpha1", "trainjobs")
 CONTAINER = "node"  # Also the name of the trainer's replicated job.
-_MANAGER = "kfp-trainjob/launcher"
-_PATCH_PATH = (
-    "trainingRuntimeSpec",
-    "template",
-    "spec",
-    "replicatedJobs",
-    "template",
-    "spec",
-    "template",
-)
+_JOBSET = "jobset.sigs.k8s.io"
+ANY_POD = f"{_JOBSET}/jobset-name"
+_SETTINGS = {"imagePullSecrets": "pull_secrets", "affinity": "affinity"}
+
+# One change to pods: the template to lay over each of the runtime's jobs, by name.
+_Layer = dict[str, Object]
 
 
-@dataclass(frozen=True)
-class Schema:
-    release: str
-    override: str  # The field that changes pods.
-    pod_fields: frozenset[str]
+def manifest(request: Request, name: str, schema: Schema, runtime_kind: str) -> Object:
+    placement = request.placement
+    spec: Object = {
+        "runtimeRef": {"apiGroup": JOBS.group, "kind": runtime_kind, "name": placement.runtime},
+        "trainer": _trainer(request),
+    }
+    if placement.initializers:
+        spec["initializer"] = {k: _initializer(v) for k, v in placement.initializers.items()}
+    layers = _layers(request, name, schema)
+    for_jobset = metadata.of_children(request)  # Volcano reads its queue there.
+    if schema.override == "runtimePatches":
+        patches = [_as_patch(index, layer) for index, layer in enumerate(layers)]
+        patches[0]["trainingRuntimeSpec"]["template"]["metadata"] = for_jobset
+        spec["runtimePatches"] = patches
+    else:
+        spec |= {**for_jobset, schema.override: list(_as_overrides(schema, layers))}
+    ours = metadata.of_job(request, name)
+    job = {"apiVersion": JOBS.api_version, "kind": KIND, "metadata": ours, "spec": spec}
+    patched: Object = merge(job, {k: v for k, v in placement.patch.items() if k != "pod"})
+    # Whatever the patch did, the step has to find its job again.
+    found_by = {"name": name, "labels": {metadata.KEY: request.key}}
+    return {**patched, "metadata": merge(patched.get("metadata"), found_by)}
 
 
-def read_schema(document: Object) -> Schema:
-    """From the group's OpenAPI document, which every account may read."""
-    schemas = document["components"]["schemas"]
-    spec = next(schemas[name] for name in schemas if name.endswith(".TrainJob"))["properties"][
-        "spec"
-    ]
-
-    def fields(*path: str) -> frozenset[str]:
-        node = spec
-        for name in path:
-            node = node.get("properties", {}).get(name, {})
-            node = node.get("items", node)
-        return frozenset(node.get("properties", {}))
-
-    if patched := fields("runtimePatches", *_PATCH_PATH, "spec"):
-        release = "v2.3" if "terminationGracePeriodSeconds" in patched else "v2.2"
-        return Schema(release, "runtimePatches", patched)
-    if overridden := fields("podTemplateOverrides", "spec"):
-        return Schema("v2.1", "podTemplateOverrides", overridden)
-    if overridden := fields("podSpecOverrides"):
-        return Schema("v2.0", "podSpecOverrides", overridden)
-    raise UsageError(
-        "This cluster's TrainJob has no known way to mount volumes.",
-        fix="Use Trainer v2.0 to v2.3, or upgrade kfp-trainjob.",
-    )
-
-
-def manifest(request: Request, metadata: Object, schema: Schema, runtime_kind: str) -> Object:
-    trainer = {
-        "command": pod.COMMAND,
+def _trainer(request: Request) -> Object:
+    trainer: Object = {
+        "command": template.COMMAND,
         # Set even so: a new command would otherwise keep the runtime's arguments.
         "args": ["torchrun", env.JOB_MOUNT],
-        "env": pod.variables(request),
+        "env": template.variables(request),
         "numNodes": request.num_nodes,
         # Left to Trainer, `cpu: 4` would start four processes.
         "numProcPerNode": request.procs,
@@ -74,53 +63,110 @@ def manifest(request: Request, metadata: Object, schema: Schema, runtime_kind: s
         trainer["image"] = request.spec.image
     if resources := dict(request.resources):
         trainer["resourcesPerNode"] = {"requests": resources, "limits": dict(resources)}
-    runtime = {
-        "apiGroup": "trainer.kubeflow.org",
-        "kind": runtime_kind,
-        "name": request.placement.runtime,
-    }
-    changes = pod.spec(request, metadata["name"], CONTAINER)
-    if unknown := sorted(changes.keys() - schema.pod_fields):
-        raise UsageError(
-            f"Trainer {schema.release} cannot set {' or '.join(unknown)} on a job's pods.",
-            fix="Remove that setting and put it in the runtime, or upgrade Trainer.",
-        )
-    spec = {
-        "runtimeRef": runtime,
-        "trainer": trainer,
-        schema.override: [_override(schema, changes)],
-    }
-    return {"apiVersion": API_VERSION, "kind": "TrainJob", "metadata": metadata, "spec": spec}
+    return trainer
 
 
-def _override(schema: Schema, changes: Object) -> Object:
-    target = {"targetJobs": [{"name": CONTAINER}]}
-    if schema.override == "podSpecOverrides":
-        return {**target, **changes}
-    if schema.override == "podTemplateOverrides":
-        return {**target, "spec": changes}
-    job = {"name": CONTAINER, "template": {"spec": {"template": {"spec": changes}}}}
+def _initializer(given: Mapping[str, Any]) -> Object:
+    fields: Object = {"storageUri": template.literal(given["uri"])}
+    if given.get("secret"):
+        fields["secretRef"] = {"name": given["secret"]}
+    if variables := given.get("env"):
+        fields["env"] = [{"name": k, "value": template.literal(v)} for k, v in variables.items()]
+    return fields
+
+
+def _layers(request: Request, name: str, schema: Schema) -> list[_Layer]:
+    shared: Object = {"spec": template.scheduling(request)}
+    if schema.has_pod_metadata:
+        shared["metadata"] = metadata.of_pods(request)
+    volumes, mounts = template.volumes(request, name)
+    # The mounts of one change are keyed by volume, so a second mount of it needs a second change.
+    rounds: list[dict[str, Object]] = []
+    for mount in mounts:
+        if all(mount["name"] in taken for taken in rounds):
+            rounds.append({})
+        next(taken for taken in rounds if mount["name"] not in taken)[mount["name"]] = mount
+    first, *others = (
+        {"spec": {"containers": [{"name": CONTAINER, "volumeMounts": list(taken.values())}]}}
+        for taken in rounds
+    )
+    if others and schema.override == "podSpecOverrides":
+        raise _refused(schema, "mount one claim twice (mounts, with the storage)")
+
+    node = merge(merge(shared, first), {"spec": {"volumes": volumes}})
+    node = merge(node, request.placement.patch.get("pod") or {})
+    if unknown := sorted(node["spec"].keys() - schema.pod_fields):
+        named = (f"{field} ({_SETTINGS.get(field, 'patch')})" for field in unknown)
+        raise _refused(schema, f"set {' or '.join(named)} on a job's pods")
+    if "metadata" in node and not schema.has_pod_metadata:
+        raise _refused(schema, "set labels or annotations (patch) on a job's pods")
+    helpers = {f"{role}-initializer": shared for role in request.placement.initializers}
+    return [{CONTAINER: node, **helpers}, *({CONTAINER: other} for other in others)]
+
+
+def _refused(schema: Schema, what: str) -> UsageError:
+    return UsageError(
+        f"Trainer {schema.release} cannot {what}.",
+        fix="Remove that setting and put it in a runtime of your own.",
+    )
+
+
+def not_installed() -> UsageError:
+    return UsageError(
+        "This cluster does not have Kubeflow Trainer v2.",
+        fix="Install it, or switch to a context that has it.",
+    )
+
+
+def _as_patch(index: int, layer: _Layer) -> Object:
+    jobs = [{"name": job, "template": {"spec": {"template": pod}}} for job, pod in layer.items()]
     return {
-        "manager": _MANAGER,
-        "trainingRuntimeSpec": {"template": {"spec": {"replicatedJobs": [job]}}},
+        "manager": f"kfp-trainjob/launcher{f'-{index}' if index else ''}",
+        "trainingRuntimeSpec": {"template": {"spec": {"replicatedJobs": jobs}}},
     }
 
 
-def state(job: Object) -> State:
-    # A healthy TrainJob has no condition at all.
-    conditions = job.get("status", {}).get("conditions", [])
-    held = {c["type"]: c for c in conditions if c["status"] == "True"}
-    if failed := held.get("Failed"):
-        return State(Phase.FAILED, f"{failed.get('reason')}: {failed.get('message')}")
-    if "Complete" in held:
-        return State(Phase.SUCCEEDED)
-    return State(Phase.ACTIVE, "the job is suspended." if job["spec"].get("suspend") else "")
+def _as_overrides(schema: Schema, layers: Sequence[_Layer]) -> Iterator[Object]:
+    for layer in layers:
+        for job, changes in layer.items():
+            fields = changes if schema.has_pod_metadata else changes["spec"]
+            yield {"targetJobs": [{"name": job}], **fields}
 
 
-def pod_selector(name: str) -> str:
-    return f"jobset.sigs.k8s.io/jobset-name={name}"
+def ending(job: Object) -> State | None:
+    """None while it has not ended. A healthy TrainJob has no condition at all."""
+    if holds(job, "Failed"):
+        failed = condition(job, "Failed")
+        seen = f"{failed.get('reason')}: {failed.get('message')}"
+        if failed.get("reason") == "DeadlineExceeded":
+            fix = "Raise it, or use timeout, which leaves out the time in a queue."
+            return State(Phase.FAILED, Reason("it passed its activeDeadlineSeconds", seen, fix))
+        fix = "Look at its events with kubectl. keep_job=True keeps it for that."
+        return State(
+            Phase.FAILED, Reason("Trainer reports it failed, and no pod says why", seen, fix)
+        )
+    return State(Phase.SUCCEEDED) if holds(job, "Complete") else None
 
 
-def node_of(pod_body: Object) -> int:
-    annotations = pod_body["metadata"].get("annotations", {})
-    return int(annotations.get("batch.kubernetes.io/job-completion-index", 0))
+def is_suspended(job: Object) -> bool:
+    return bool(job["spec"].get("suspend"))
+
+
+def nodes(job: Object) -> int:
+    return int(dig(job, "spec", "trainer").get("numNodes", 1))
+
+
+def pod_selector(names: Sequence[str]) -> str:
+    return f"{ANY_POD} in ({','.join(names)})"
+
+
+def job_of(body: Object) -> str:
+    return str(body["metadata"]["labels"][ANY_POD])
+
+
+def pod(body: Object) -> Pod:
+    role = dig(body, "metadata", "labels").get(f"{_JOBSET}/replicatedjob-name", CONTAINER)
+    index = dig(body, "metadata", "annotations").get("batch.kubernetes.io/job-completion-index", 0)
+    names = [container["name"] for container in body["spec"]["containers"]]
+    main = next((name for name in (role, CONTAINER) if name in names), names[0])
+    return Pod(body, int(index), main, helper="" if role == CONTAINER else role)

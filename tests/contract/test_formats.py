@@ -94,9 +94,9 @@ def test_a_progress_bar_is_thinned_out_and_an_endless_line_is_cut():
 
 
 def test_a_progress_line_reads_back():
-    line = log.progress_line(epoch=1, epochs=3, step=5, steps=90, loss=0.5, rate=1200, left=7)
-    found = log.read_progress(f"[node 0] {line}")
-    assert (found.step, found.steps, found.epoch, found.loss) == (5, 90, "epoch 1/3", "loss 0.5000")
+    line = log.Progress(epoch=1, epochs=3, step=5, steps=90, loss=0.5, rate=1200, left=7)
+    assert str(line) == "epoch 1/3  step 5/90  loss 0.5000  1,200 examples/s  7 s left"
+    assert log.read_progress(f"[node 0] {line}") == line
 
 
 @given(st.text(max_size=20), st.integers(0, 3000))

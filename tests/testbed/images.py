@@ -33,7 +33,7 @@ def environment(folder, distributions, with_package=False):
     """A virtual environment with links to `distributions` and what they need, and no more."""
     venv.create(folder, symlinks=True)
     site = Path(sysconfig.get_path("purelib", vars={"base": str(folder), "platbase": str(folder)}))
-    for distribution in _closure(["pip", *distributions]):
+    for distribution in closure(["pip", *distributions]):
         tops = {Path(file).parts[0] for file in distribution.files} - {"..", "__pycache__"}
         for top in tops:
             if not (site / top).exists():
@@ -48,7 +48,7 @@ def environment(folder, distributions, with_package=False):
     return folder
 
 
-def _closure(names):
+def closure(names):
     pending, found = [Requirement(name) for name in names], {}
     while pending:
         wanted = pending.pop()

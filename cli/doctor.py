@@ -1,0 +1,66 @@
+"""`kfp-trainjob doctor`: the checks that a step makes before its job, all of them and no job."""
+
+import argparse
+import json
+import os
+from collections.abc import Iterator
+from dataclasses import replace
+
+from kfp_trainjob.cli import target
+from kfp_trainjob.components import _checks, _preflight, _request
+from kfp_trainjob.components._context import KUBERNETES, Context
+from kfp_trainjob.components.site import Site
+from kfp_trainjob.contract import uris
+from kfp_trainjob.contract.errors import Error, UsageError
+from kfp_trainjob.contract.log import count
+from kfp_trainjob.launcher.checks import Cluster, Finding, Level
+from kfp_trainjob.storage.store import check_writable
+
+
+def main(options: argparse.Namespace) -> None:
+    findings = []
+    for name, finding in _examine(target.site(options), options):
+        findings.append({"check": name, **vars(finding), "level": finding.level.value})
+        if not options.json:
+            print(f"{finding.level.value:<8}{name:<9}{finding}", flush=True)
+            if finding.level is Level.ERROR and finding.evidence:
+                print(finding.evidence.rstrip())
+    if options.json:
+        print(json.dumps(findings))
+    if errors := [finding for finding in findings if finding["level"] == Level.ERROR.value]:
+        raise Error(f"{count(len(errors), 'check')} failed, so a job would not run here.")
+
+
+def _examine(site: Site, options: argparse.Namespace) -> Iterator[tuple[str, Finding]]:
+    given = {"command": ["true"], "runtime": options.runtime, "num_nodes": options.num_nodes}
+    arguments = _checks.check("train", given)
+    storage = options.storage or site.storage
+    context = Context(site, KUBERNETES, in_pod=False, storage=uris.parse(storage or "."))
+    request = _request.build(arguments, context, key="train-doctor", run_id="", code=b"")
+    api = target.api(site)
+    version = api.call("GET", "/version")["gitVersion"]
+    yield "cluster", Finding(Level.OK, f"Kubernetes {version} answers at {api.host}.")
+    yield from Cluster(api).check(request)
+    if storage:
+        yield from (("storage", finding) for finding in _try_storage(context))
+    else:
+        fix = "Set storage in a --site file, or pass --storage."
+        yield "storage", Finding(Level.SKIPPED, "No storage is set.", fix)
+
+
+def _try_storage(context: Context) -> Iterator[Finding]:
+    try:
+        _preflight.check_reachable(context)
+    except UsageError as error:
+        yield Finding(Level.ERROR, error.message, error.fix)
+    if context.storage.scheme != "s3":
+        return
+    os.environ.update(context.s3_variables(for_pods=False))
+    finding = Finding(Level.OK, f"This computer can write to {context.storage}.")
+    try:
+        check_writable(str(context.storage))
+    except Error as error:
+        # An address inside the cluster may work for the pods all the same.
+        message = f"From this computer, as `run --cluster` needs: {error.message}"
+        finding = replace(finding, level=Level.WARNING, message=message, fix=error.fix)
+    yield finding

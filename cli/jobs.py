@@ -1,0 +1,164 @@
+"""`kfp-trainjob jobs`."""
+
+import argparse
+import contextlib
+import json
+import threading
+import time
+from collections.abc import Iterator
+
+from kfp_trainjob.cli import tables, target
+from kfp_trainjob.contract.errors import UsageError, choices
+from kfp_trainjob.contract.log import duration, say
+from kfp_trainjob.launcher import control, kueue, runtimes, summary
+from kfp_trainjob.launcher.api import Api, ignoring
+from kfp_trainjob.launcher.kinds import trainjob
+from kfp_trainjob.launcher.logs import Logs
+from kfp_trainjob.launcher.objects import PODS, Object, dig
+from kfp_trainjob.launcher.state import Phase
+from kfp_trainjob.launcher.view import View
+
+_MAX_NAMES = 20
+
+
+def main(options: argparse.Namespace) -> None:
+    if options.action == "render":
+        from kfp_trainjob.cli import render
+
+        render.main(options)
+    else:
+        _ACTIONS[options.action](target.api(target.site(options)), options)
+
+
+def _all(api: Api) -> list[Object]:
+    with ignoring(404):
+        return api.list(trainjob.JOBS)
+    raise trainjob.not_installed()
+
+
+def _find(api: Api, name: str) -> Object:
+    if name and (job := api.get(trainjob.JOBS, name)):
+        return job
+    names = [job["metadata"]["name"] for job in _all(api)]
+    raise UsageError(
+        f"There is no job {name!r} in the namespace {api.namespace}.",
+        fix=choices(name, names) if 0 < len(names) <= _MAX_NAMES else "A finished one is deleted.",
+    )
+
+
+@contextlib.contextmanager
+def _viewed(api: Api, name: str) -> Iterator[View]:
+    with contextlib.closing(View(api, _find(api, name), kueue.workloads(api))) as view:
+        view.wait_until_ready()
+        yield view
+
+
+def _list(api: Api, options: argparse.Namespace) -> None:
+    jobs = sorted(_all(api), key=lambda job: job["metadata"]["creationTimestamp"])
+    bodies = api.list(PODS, labelSelector=trainjob.ANY_POD) if jobs else []
+    rows = [summary.of_job(job, bodies, api.now()) for job in jobs]
+    if not options.json:
+        if not rows:
+            say(f"There are no jobs in the namespace {api.namespace}.")
+            return
+        rows = [{**row, "age": duration(row["age"])} for row in rows]
+    columns = ["name", "state", "nodes", "devices", "queue", "progress", "age", "run"]
+    tables.show(rows, columns, as_json=options.json)
+
+
+def _status(api: Api, options: argparse.Namespace) -> None:
+    with _viewed(api, options.name) as view:
+        status = summary.in_full(view, api.now())
+    if options.json:
+        print(json.dumps(status))
+        return
+    status["age"] = duration(status["age"])
+    for key in ("name", "state", "reason", "runtime", "queue", "progress", "age", "run"):
+        if status[key]:
+            print(f"{key:<9}{status[key]}")
+    if status["pods"]:
+        print()
+        tables.show(status["pods"], ["node", "state", "devices", "machine", "pod"], as_json=False)
+
+
+def _logs(api: Api, options: argparse.Namespace) -> None:
+    lock, broken = threading.Lock(), threading.Event()
+
+    def show(mark: str, lines: list[str]) -> None:
+        try:
+            with lock:
+                print("\n".join(f"[{mark}] {line}" for line in lines), flush=True)
+        except BrokenPipeError:
+            broken.set()
+            logs.close()
+
+    logs = Logs(api, show, follow=options.follow)
+    with _viewed(api, options.name) as view, contextlib.closing(logs):
+        nodes = trainjob.nodes(view.job)
+        if options.node is not None and not 0 <= options.node < nodes:
+            raise UsageError(f"The job has no node {options.node}.", fix=f"Give 0 to {nodes - 1}.")
+        said = None
+        while not broken.is_set():
+            state = view.state()
+            pods = [
+                p for p in view.pods if options.node is None or p.mark == f"node {options.node}"
+            ]
+            logs.update(pods)
+            if state.reason and state.reason.cause != said and not any(p.has_started for p in pods):
+                said = state.reason.cause
+                say(f"No logs: {state.reason}")
+            if not options.follow or state.phase in (Phase.SUCCEEDED, Phase.FAILED):
+                logs.drain(everything=not options.follow)
+                break
+            time.sleep(0.1)
+    if broken.is_set():
+        raise BrokenPipeError
+
+
+def _set_suspended(api: Api, options: argparse.Namespace) -> None:
+    job, suspended = _find(api, options.name), options.action == "suspend"
+    if trainjob.ending(job) or control.kept_as(job):
+        raise UsageError(f"The job {options.name} has ended.", fix="Run its pipeline again.")
+    control.set_suspended(api, job, suspended)
+    print(f"{'Suspended' if suspended else 'Resumed'} {options.name}")
+
+
+def _delete(api: Api, options: argparse.Namespace) -> None:
+    _find(api, options.name)
+    api.delete(trainjob.JOBS, options.name, "Foreground")
+    print(f"Deleted {options.name}")
+
+
+def _runtimes(api: Api, options: argparse.Namespace) -> None:
+    with ignoring(404):
+        found, refusals = runtimes.available(api)
+        if len(refusals) == len(runtimes.KINDS):
+            raise refusals[0]
+        for refusal in refusals:
+            say(f"note: This list is partial. {refusal.message}")
+        rows = [
+            {
+                "name": dig(runtime, "metadata")["name"],
+                "kind": runtime["kind"],
+                "framework": runtimes.framework(runtime),
+                "gang": runtimes.gang_policy(runtime),
+                "image": runtimes.node_container(runtime).get("image", ""),
+                "faults": list(runtimes.faults(runtime)),
+            }
+            for runtime in found
+        ]
+        columns = ["name", "kind", "framework", "gang", "image", "faults"]
+        tables.show(rows, columns, as_json=options.json)
+        return
+    raise trainjob.not_installed()
+
+
+_ACTIONS = {
+    "list": _list,
+    "status": _status,
+    "logs": _logs,
+    "suspend": _set_suspended,
+    "resume": _set_suspended,
+    "delete": _delete,
+    "runtimes": _runtimes,
+}

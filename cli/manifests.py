@@ -1,0 +1,108 @@
+"""`kfp-trainjob manifests`: what an administrator applies once."""
+
+import argparse
+from collections.abc import Callable
+
+from kfp_trainjob.cli import target
+from kfp_trainjob.components import _resources, _task, _values
+from kfp_trainjob.components.site import Site
+from kfp_trainjob.contract import uris
+from kfp_trainjob.contract.errors import UsageError
+from kfp_trainjob.launcher import rights, runtimes
+from kfp_trainjob.launcher.kinds import metadata, trainjob
+from kfp_trainjob.launcher.objects import Object
+
+_NAME = "kfp-trainjob"
+_UID = 1000
+_SCHEDULERS = {"coscheduling": "scheduler-plugins-scheduler", "volcano": "volcano"}
+
+
+def main(options: argparse.Namespace) -> None:
+    site = target.site(options)
+    if options.multi_user and not site.namespace:
+        raise UsageError("--multi-user needs the profile's namespace.", fix="Pass it with -n.")
+    namespace = site.namespace or "kubeflow"
+    makers: dict[str, Callable[[], list[Object]]] = {
+        "rbac": lambda: _rbac(namespace, options),
+        "runtime": lambda: [_runtime(namespace, site, options)],
+        "cluster-runtime": lambda: [_runtime("", site, options)],
+        "pvc": lambda: [_claim(namespace, site, options)],
+    }
+    parts = [_values.one_of(part, "part", makers) for part in options.parts]
+    if not parts:
+        on_s3 = site.storage and uris.parse(site.storage).scheme == "s3"
+        parts = [part for part in makers if part != "pvc" or not on_s3]
+    print(
+        rights.as_yaml([item for part in dict.fromkeys(parts) for item in makers[part]()]), end=""
+    )
+
+
+def _rbac(namespace: str, options: argparse.Namespace) -> list[Object]:
+    stock = "default-editor" if options.multi_user else "pipeline-runner"
+    account = _values.object_name(options.service_account or stock, "--service-account")
+    users = [f"system:serviceaccount:{namespace}:{account}"]
+    # A binding lists its subjects in full, so each account has its own and replaces no other's.
+    role, binding = rights.grant(_NAME, rights.NAMESPACED, users, namespace)
+    binding["metadata"]["name"] = f"{_NAME}-{account}"
+    wide_role, wide_binding = rights.grant(f"{_NAME}-runtimes", rights.CLUSTER_WIDE, users, "")
+    wide_binding["metadata"]["name"] = f"{_NAME}-runtimes.{namespace}.{account}"
+    return [role, binding, wide_role, wide_binding]
+
+
+def _runtime(namespace: str, site: Site, options: argparse.Namespace) -> Object:
+    identity = (
+        {} if options.openshift else dict.fromkeys(["runAsUser", "runAsGroup", "fsGroup"], _UID)
+    )
+    container = {
+        "name": trainjob.CONTAINER,
+        "image": site.images.get("runtime") or _task.STOCK_IMAGES["runtime"],
+        "securityContext": {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}},
+    }
+    pod: Object = {
+        # With backoffLimit 0, a crash frees the GPUs at once and its pod keeps its log.
+        "restartPolicy": "Never",
+        "automountServiceAccountToken": False,
+        "securityContext": {
+            "runAsNonRoot": True,
+            "seccompProfile": {"type": "RuntimeDefault"},
+            **identity,
+            **({"fsGroupChangePolicy": "OnRootMismatch"} if identity else {}),
+        },
+        "containers": [container],
+    }
+    no_sidecar = {part: {metadata.ISTIO: "false"} for part in ("labels", "annotations")}
+    job = {
+        "metadata": {"labels": {runtimes.ANCESTOR: "trainer"}},
+        "spec": {"backoffLimit": 0, "template": {"metadata": no_sidecar, "spec": pod}},
+    }
+    spec: Object = {
+        "mlPolicy": {"numNodes": 1, "torch": {}},
+        "template": {"spec": {"replicatedJobs": [{"name": trainjob.CONTAINER, "template": job}]}},
+    }
+    if options.gang:
+        spec["podGroupPolicy"], pod["schedulerName"] = {options.gang: {}}, _SCHEDULERS[options.gang]
+    return {
+        "apiVersion": trainjob.JOBS.api_version,
+        "kind": runtimes.NAMESPACED if namespace else runtimes.CLUSTER_WIDE,
+        "metadata": {
+            "name": f"{_NAME}-{options.gang}" if options.gang else _NAME,
+            **({"namespace": namespace} if namespace else {}),
+            "labels": {"trainer.kubeflow.org/framework": "torch"},
+        },
+        "spec": spec,
+    }
+
+
+def _claim(namespace: str, site: Site, options: argparse.Namespace) -> Object:
+    storage = uris.parse(site.storage or ".")
+    size = _resources.quantity("storage", options.size, "--size")
+    spec: Object = {"accessModes": ["ReadWriteMany"], "resources": {"requests": {"storage": size}}}
+    if options.storage_class:
+        spec["storageClassName"] = _values.object_name(options.storage_class, "--storage-class")
+    name = storage.host if storage.scheme == "pvc" else "models"
+    return {
+        "apiVersion": "v1",
+        "kind": "PersistentVolumeClaim",
+        "metadata": {"name": name, "namespace": namespace},
+        "spec": spec,
+    }

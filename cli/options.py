@@ -1,0 +1,134 @@
+"""The command line's grammar. It imports nothing heavy, so that `--help` is instant."""
+
+import argparse
+from typing import Any
+
+from kfp_trainjob import __version__
+from kfp_trainjob.contract import env
+
+_PIPELINE = "classifier (built in), file.py, file.py:function or a compiled YAML file"
+_DEBUG = "show our own tracebacks"
+
+
+def parser() -> argparse.ArgumentParser:
+    # A flag that can be shortened today would break when a later release adds its neighbour.
+    root = argparse.ArgumentParser(
+        prog="kfp-trainjob",
+        description="Run and compile Kubeflow pipelines that train, evaluate and export.",
+        allow_abbrev=False,
+    )
+    root.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
+    root.add_argument("--debug", action="store_true", help=_DEBUG)
+    commands = root.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for add in (_add_run, _add_compile, _add_jobs, _add_doctor, _add_manifests):
+        add(commands)
+    return root
+
+
+def _command(
+    commands: Any, name: str, summary: str, *, on_cluster: bool = False, as_json: bool = False
+) -> argparse.ArgumentParser:
+    sub: argparse.ArgumentParser = commands.add_parser(
+        name, help=summary, description=summary, allow_abbrev=False
+    )
+    sub.add_argument("--debug", action="store_true", default=argparse.SUPPRESS, help=_DEBUG)
+    sub.add_argument("--site", metavar="FILE", help=f"the site file (default: ${env.SITE})")
+    if on_cluster:
+        sub.add_argument("-n", "--namespace", help="default: the site's, else the context's")
+    if as_json:
+        sub.add_argument("--json", action="store_true", help="print the result as one JSON value")
+    return sub
+
+
+def _take_pipeline(sub: argparse.ArgumentParser) -> None:
+    sub.add_argument("pipeline", metavar="PIPELINE", help=_PIPELINE)
+    sub.add_argument(
+        "-p",
+        "--param",
+        action="append",
+        default=[],
+        metavar="NAME=VALUE",
+        help="set a pipeline parameter; lists and dicts are JSON",
+    )
+    _take_storage(sub)
+
+
+def _take_storage(sub: argparse.ArgumentParser) -> None:
+    sub.add_argument(
+        "--storage",
+        metavar="DIR|s3://...",
+        help="where checkpoints and exports go (default: the site's, else ./kfp-trainjob-runs)",
+    )
+
+
+def _add_run(commands: Any) -> None:
+    run = _command(commands, "run", "run a pipeline's steps on this computer", as_json=True)
+    _take_pipeline(run)
+    run.add_argument(
+        "--cluster", action="store_true", help="send the job to the current Kubernetes context"
+    )
+
+
+def _add_compile(commands: Any) -> None:
+    sub = _command(commands, "compile", "write a pipeline as YAML for a KFP server")
+    sub.add_argument("pipeline", metavar="PIPELINE", help=_PIPELINE)
+    sub.add_argument("-o", "--output", required=True, metavar="FILE", help="the YAML file")
+
+
+def _add_jobs(commands: Any) -> None:
+    summary = "look at and control the TrainJobs of a namespace"
+    jobs = commands.add_parser("jobs", help=summary, description=summary, allow_abbrev=False)
+    actions = jobs.add_subparsers(dest="action", required=True, metavar="ACTION")
+
+    def action(name: str, text: str, *, named: bool, as_json: bool = False) -> Any:
+        sub = _command(actions, name, text, on_cluster=True, as_json=as_json)
+        if named:
+            sub.add_argument("name", metavar="NAME", help="the job, as `jobs list` shows it")
+        return sub
+
+    action("list", "list the jobs", named=False, as_json=True)
+    action("status", "show a job, why it waits, and each node", named=True, as_json=True)
+    logs = action("logs", "print the logs of a job's nodes", named=True)
+    logs.add_argument("-f", "--follow", action="store_true", help="go on until the job ends")
+    logs.add_argument("--node", type=int, metavar="N", help="this node alone")
+    action("suspend", "stop a job's pods, and keep the job", named=True)
+    action("resume", "start a suspended job again", named=True)
+    action("delete", "delete a job; a step that waits for it fails", named=True)
+    action("runtimes", "list the runtimes, and whether each can work", named=False, as_json=True)
+    render = action("render", "print the jobs that a pipeline creates", named=False, as_json=True)
+    _take_pipeline(render)
+    render.add_argument(
+        "--trainer",
+        metavar="RELEASE",
+        help="v2.0 to v2.3; asks no cluster (default: the cluster's, or v2.3 without one)",
+    )
+
+
+def _add_doctor(commands: Any) -> None:
+    summary = "check that a cluster can run jobs"
+    sub = _command(commands, "doctor", summary, on_cluster=True, as_json=True)
+    _take_storage(sub)
+    sub.add_argument("--runtime", metavar="NAME", help="default: the site's")
+    sub.add_argument(
+        "--num-nodes", type=int, default=2, metavar="N", help="check for N nodes (default: 2)"
+    )
+
+
+def _add_manifests(commands: Any) -> None:
+    summary = "print what an administrator applies: rights, runtimes and a PVC"
+    sub = _command(commands, "manifests", summary, on_cluster=False)
+    sub.add_argument(
+        "parts",
+        nargs="*",
+        metavar="PART",
+        help="rbac, runtime, cluster-runtime, pvc (default: all)",
+    )
+    sub.add_argument("-n", "--namespace", help="default: the site's, else kubeflow")
+    sub.add_argument(
+        "--multi-user", action="store_true", help="for default-editor in a profile's namespace"
+    )
+    sub.add_argument("--service-account", metavar="NAME", help="default: pipeline-runner")
+    sub.add_argument("--gang", choices=["coscheduling", "volcano"], help="start pods all at once")
+    sub.add_argument("--openshift", action="store_true", help="leave the uid to the cluster")
+    sub.add_argument("--size", default="100Gi", help="of the PVC (default: 100Gi)")
+    sub.add_argument("--storage-class", metavar="NAME", help="one that offers ReadWriteMany")

@@ -1,0 +1,74 @@
+"""`kfp-trainjob jobs render`: the jobs that a pipeline's train steps would create."""
+
+import argparse
+import json
+import os
+from dataclasses import replace
+from typing import Any
+
+from kfp_trainjob.cli import loading, parameters, plan, target
+from kfp_trainjob.components import _preflight, _request
+from kfp_trainjob.components._context import Context
+from kfp_trainjob.components._values import LATER
+from kfp_trainjob.contract import params
+from kfp_trainjob.contract.errors import UsageError, choices
+from kfp_trainjob.contract.log import say
+from kfp_trainjob.launcher import rights
+from kfp_trainjob.launcher.api import ignoring
+from kfp_trainjob.launcher.checks import Cluster
+from kfp_trainjob.launcher.kinds import schema, trainjob
+from kfp_trainjob.launcher.objects import Object
+from kfp_trainjob.launcher.request import derive_key
+from kfp_trainjob.launcher.runtimes import CLUSTER_WIDE
+
+
+def main(options: argparse.Namespace) -> None:
+    target.as_cluster_run(options)
+    spec = loading.load(options.pipeline, options.site).pipeline_spec
+    steps = plan.steps(spec, parameters.resolve(spec, options.param))
+    jobs = [_render(step, options) for step in steps if step.kind == "train"]
+    if not jobs:
+        raise UsageError(f"{options.pipeline} has no train step.", fix="Name a pipeline with one.")
+    if options.json:
+        print(json.dumps(jobs))
+    else:
+        print(rights.as_yaml(jobs), end="")
+
+
+def _render(step: plan.PlannedStep, options: argparse.Namespace) -> Object:
+    arguments = step.arguments() or {}
+    if unknown := [name for name, value in arguments.items() if _holds_later(value)]:
+        say(f"note: Step {step.task} is shown without {', '.join(unknown)}, which the run decides.")
+    context = Context.read(step.site, os.environ)
+    _preflight.check_reachable(context)
+    known = {name: value for name, value in arguments.items() if name not in unknown}
+    key = derive_key("train", "", step.task)
+    request = _request.build(known, context, key=key, run_id="RUN-ID", code=b"")
+    site = replace(context.site, namespace=options.namespace or context.site.namespace)
+
+    release, kind = options.trainer and f"v{options.trainer.lower().lstrip('v')[:3]}", CLUSTER_WIDE
+    if release and release not in schema.RELEASES:
+        fix = choices(options.trainer, schema.RELEASES)
+        raise UsageError(f"There is no Trainer {options.trainer!r}.", fix=fix)
+    found = schema.RELEASES[release] if release else schema.NEWEST
+    try:
+        api = None if release else target.api(site)
+    except UsageError as error:
+        api = None
+        say(f"note: This is for Trainer {found.release}; --trainer names another. {error.message}")
+    if api:
+        cluster = Cluster(api)
+        found = cluster.read_schema()
+        with ignoring(403):
+            cluster.find_runtime(request.placement.runtime)
+        kind = cluster.runtime_kind
+    job = trainjob.manifest(request, f"{key}-0", found, kind)
+    if namespace := api.namespace if api else site.namespace:
+        job["metadata"]["namespace"] = namespace
+    return job
+
+
+def _holds_later(value: Any) -> bool:
+    leaves: list[Any] = []
+    params.map_leaves(value, leaves.append)
+    return any(leaf is LATER for leaf in leaves)

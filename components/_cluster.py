@@ -1,0 +1,180 @@
+"""The settings that both `train` and the site take: their checks, and which of the two wins."""
+
+import math
+import posixpath
+import re
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+from kfp_trainjob.components import _values
+from kfp_trainjob.components._values import LATER, when_known, wrong
+from kfp_trainjob.contract import env, params
+from kfp_trainjob.contract.errors import UsageError
+from kfp_trainjob.launcher.kinds.merge import merge
+from kfp_trainjob.launcher.request import Mount
+
+_UNITS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
+_SPAN = re.compile(r"(\d+(?:\.\d+)?) *(d|days?|h|hrs?|hours?|m|mins?|minutes?|s|secs?|seconds?) *")
+_MOUNT = re.compile(r"(?i:(pvc|configmap|secret))://([^/]+)/*(.*?)/*")
+_AFFINITIES = ("nodeAffinity", "podAffinity", "podAntiAffinity")
+_OUR_PATHS = (posixpath.dirname(env.JOB_MOUNT), "/dev/shm")
+
+
+@when_known
+def seconds(value: Any, name: str) -> int:
+    """A number of seconds, or text such as "1h30m"."""
+    amount = value
+    if isinstance(value, str):
+        text = value.strip().lower()
+        if re.fullmatch(r"\d+(\.\d+)?", text):
+            amount = float(text)
+        elif text and not _SPAN.sub("", text):
+            amount = sum(float(size) * _UNITS[unit[0]] for size, unit in _SPAN.findall(text))
+    if type(amount) not in (int, float) or not 0 <= amount < 2**31:
+        raise wrong(name, value, 'Give seconds, or text such as "90m" or "2h30m". 0 is no limit.')
+    return math.ceil(float(amount))
+
+
+@when_known
+def switch(value: Any, name: str) -> bool:
+    if not isinstance(value, bool):
+        raise wrong(name, value, "Give true or false.")
+    return value
+
+
+@when_known
+def _annotations(value: Any, name: str) -> dict[str, str]:
+    for key in _values.table(value, name):
+        if not _values.QUALIFIED_NAME.fullmatch(key):
+            raise UsageError(f"{name} has the key {key!r}.", fix='Write it as "example.com/name".')
+    return {key: _values.metadata_text(item, f"{name}[{key!r}]") for key, item in value.items()}
+
+
+@when_known
+def _secret_env(value: Any, name: str) -> dict[str, str]:
+    sources: dict[str, str] = _values.environment(value, name)
+    for variable, source in sources.items():
+        if source is LATER:
+            continue
+        secret, _, key = source.partition("/")
+        if not re.fullmatch(_values.DNS_NAME, secret) or not re.fullmatch(r"[-\w.]*", key):
+            # Not quoted: it may be the secret itself.
+            raise UsageError(
+                f"{name}[{variable!r}] does not name a Secret.",
+                fix='Write "secret-name/key". The value itself must stay out of the pipeline.',
+            )
+        sources[variable] = f"{secret}/{key or variable}"
+    return sources
+
+
+@when_known
+def _mounts(value: Any, name: str) -> dict[str, Any]:
+    checked = {}
+    for given, source in _values.table(value, name).items():
+        path = "/" + posixpath.normpath(given).lstrip("/")
+        if not given.startswith("/") or path == "/" or ":" in path:
+            raise UsageError(
+                f"{name} has the key {given!r}.",
+                fix='Give an absolute path and its source, as in {"/data": "pvc://claim/folder"}.',
+            )
+        if path in checked or any(f"{path}/".startswith(f"{ours}/") for ours in _OUR_PATHS):
+            raise UsageError(f"{name} has {path}, which is in use.", fix="Choose another path.")
+        checked[path] = _mount(source, f"{name}[{given!r}]")
+    return checked
+
+
+@when_known
+def _mount(value: Any, name: str) -> dict[str, Any]:
+    given = {"source": value} if isinstance(value, str) else value
+    fields = _values.table(given, name, ("source", "read_only"))
+    source = _values.text(fields.get("source"), name)
+    if source is not LATER:
+        match = _MOUNT.fullmatch(source)
+        if not match or not re.fullmatch(_values.DNS_NAME, match[2]) or ".." in match[3].split("/"):
+            raise wrong(name, source, "Give pvc://claim/folder, configmap://name or secret://name.")
+    return {"source": source, "read_only": switch(fields.get("read_only", False), name)}
+
+
+def as_mounts(checked: Mapping[str, Mapping[str, Any]]) -> list[Mount]:
+    mounts = []
+    for path, fields in checked.items():
+        match = _MOUNT.fullmatch(fields["source"])
+        assert match
+        mounts.append(Mount(path, match[1].lower(), match[2], match[3], fields["read_only"]))
+    return mounts
+
+
+@when_known
+def initializers(value: Any, name: str) -> dict[str, Any]:
+    roles = _values.table(value, name, ("dataset", "model"))
+    return {
+        role: _initializer(given, f"{name}[{role!r}]") for role, given in roles.items() if given
+    }
+
+
+@when_known
+def _initializer(value: Any, name: str) -> dict[str, Any]:
+    given = {"uri": value} if isinstance(value, str) else value
+    fields = _values.table(given, name, ("uri", "secret", "env"))
+    uri = _values.public_text(fields.get("uri"), name)
+    if uri is not LATER and not re.match(r"\w+://.", uri):
+        raise wrong(name, uri, "Give a URI, such as hf://owner/name or s3://bucket/key.")
+    return {
+        "uri": uri,
+        "secret": _values.object_name(fields.get("secret") or "", f"{name}['secret']"),
+        "env": _values.environment(fields.get("env") or {}, f"{name}['env']"),
+    }
+
+
+@when_known
+def _patch(value: Any, name: str) -> dict[str, Any]:
+    parts = _values.table(value, name, ("metadata", "spec", "pod"))
+    metadata = _values.table(parts.get("metadata", {}), f"{name}['metadata']")
+    if metadata is not LATER and (taken := metadata.keys() - {"labels", "annotations"}):
+        raise UsageError(
+            f"{name} sets metadata.{min(taken)}, which the step has to choose.",
+            fix="Keep to labels and annotations there.",
+        )
+    _values.table(parts.get("spec", {}), f"{name}['spec']")
+    pod = _values.table(parts.get("pod", {}), f"{name}['pod']", ("metadata", "spec"))
+    for part, fields in ({} if pod is LATER else pod).items():
+        _values.table(fields, f"{name}['pod'][{part!r}]")
+    return dict(parts)
+
+
+CHECKS: dict[str, Callable[[Any, str], Any]] = {
+    "runtime": _values.object_name,
+    "queue": _values.object_name,
+    "priority": _values.object_name,
+    "timeout": seconds,
+    "startup_timeout": seconds,
+    "stall_timeout": seconds,
+    "max_restarts": partial(_values.whole, least=0, most=1000),
+    "keep_job": switch,
+    "node_selector": _values.labels,
+    "tolerations": _values.tolerations,
+    "affinity": partial(_values.table, known=_AFFINITIES),
+    "service_account": _values.object_name,
+    "pull_secrets": partial(_values.each, check=_values.object_name),
+    "mounts": _mounts,
+    "secret_env": _secret_env,
+    "labels": _values.labels,
+    "annotations": _annotations,
+    "patch": _patch,
+}
+
+
+def combined(site: Mapping[str, Any], arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """A step's lists and tables add to the site's, and its other values replace the site's."""
+    settings = {name: params.plain(site[name], name) for name in CHECKS}
+    for name in CHECKS.keys() & arguments.keys():
+        default, own = settings[name], arguments[name]
+        if name == "patch" and default:
+            own = merge(default, own)
+        elif isinstance(own, dict):
+            own = {**default, **own}
+        elif isinstance(own, list):
+            own = [*default, *(item for item in own if item not in default)]
+        settings[name] = own
+    return settings

@@ -1,0 +1,96 @@
+"""Gives a step's own pod its mounts, Secrets and resources, through kfp-kubernetes."""
+
+import math
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from kfp import dsl
+
+from kfp_trainjob.components import _cluster, _resources, _template
+from kfp_trainjob.components._values import LATER
+from kfp_trainjob.components.site import Site
+from kfp_trainjob.contract import env, uris
+from kfp_trainjob.contract.errors import UsageError
+
+if TYPE_CHECKING:
+    from kfp.dsl import PipelineTask
+
+
+def connect(task: "PipelineTask", site: Site, *, waits: bool) -> None:
+    from kfp import kubernetes
+
+    storage = uris.parse(site.storage) if site.storage else None
+    # The waiting step mounts no claim, so that it never holds one that the job needs.
+    if not waits and storage and storage.scheme == "pvc":
+        kubernetes.mount_pvc(task, storage.host, storage.mount)
+    if waits and (secret := site.api.get("secret")):
+        kubernetes.use_secret_as_volume(task, secret, env.API_SECRET_MOUNT)
+    if secret := site.s3.get("secret"):
+        kubernetes.use_secret_as_env(task, secret, env.S3_SECRET_KEYS, optional=True)
+        task.set_env_variable(env.S3_SECRET, secret)
+    if site.pull_secrets:
+        kubernetes.set_image_pull_secrets(task, list(site.pull_secrets))
+
+
+def inherit(task: "PipelineTask", site: Site, trained_with: Mapping[str, Any]) -> None:
+    """The user's code needs the same data and tokens when it is evaluated. KFP takes constants."""
+    from kfp import kubernetes
+
+    constant = {
+        name: _cluster.CHECKS[name](_constants(trained_with[name]), name)
+        for name in ("mounts", "secret_env", "pull_secrets")
+        if isinstance(trained_with.get(name), dict | list | tuple)
+    }
+    settings = _cluster.combined(vars(site), constant)
+    for mount in _cluster.as_mounts(settings["mounts"]):
+        if mount.kind == "pvc":
+            kubernetes.mount_pvc(task, mount.name, mount.path, mount.sub_path)
+        elif mount.sub_path:
+            continue  # KFP cannot mount a single key.
+        elif mount.kind == "secret":
+            kubernetes.use_secret_as_volume(task, mount.name, mount.path)
+        else:
+            kubernetes.use_config_map_as_volume(task, mount.name, mount.path)
+    for variable, source in settings["secret_env"].items():
+        secret, _, key = source.partition("/")
+        kubernetes.use_secret_as_env(task, secret, {key: variable})
+    if extra := settings["pull_secrets"][len(site.pull_secrets) :]:
+        kubernetes.set_image_pull_secrets(task, extra)
+
+
+def _constants(entries: Any) -> Any:
+    def is_constant(value: Any) -> bool:
+        return not _template.REFERENCE.search(repr(value))
+
+    if isinstance(entries, dict):
+        return {key: value for key, value in entries.items() if is_constant(value)}
+    return list(filter(is_constant, entries))
+
+
+def request_resources(task: "PipelineTask", site: Site, given: Mapping[str, Any]) -> None:
+    """For the step's own pod, through the few resources that KFP can express."""
+    from kfp import kubernetes
+
+    channel = dsl.pipeline_channel.PipelineChannel
+    if not isinstance(given, Mapping):
+        raise UsageError("resources must be a dict.", fix="Its values may be pipeline parameters.")
+    dynamic = {key: value for key, value in given.items() if isinstance(value, channel)}
+    resources = _resources.check({**given, **dict.fromkeys(dynamic, LATER)}, "resources")
+    resources |= {_resources.GPU if key == "gpu" else key: value for key, value in dynamic.items()}
+    task.set_cpu_request(resources.pop("cpu", "500m"))
+    memory = resources.pop("memory", None)
+    if isinstance(memory, str):
+        memory = f"{math.ceil(_resources.amount(memory) / 2**20)}Mi"
+    task.set_memory_request("1Gi" if memory is None else memory)
+    if memory is not None:
+        task.set_memory_limit(memory)
+    if len(resources) > 1 or any("/" not in name for name in resources):
+        raise UsageError(
+            f"A KFP step cannot ask for {' and '.join(resources)}.",
+            fix="Keep resources to cpu, memory and one kind of accelerator.",
+        )
+    for name, amount in resources.items():
+        task.set_accelerator_type(name).set_accelerator_limit(amount)
+        for toleration in map(dict, site.tolerations):
+            seconds = toleration.pop("tolerationSeconds", None)
+            kubernetes.add_toleration(task, **toleration, toleration_seconds=seconds)

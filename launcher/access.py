@@ -1,0 +1,46 @@
+"""Asks the cluster who this account is, and which of our rights it lacks."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from kfp_trainjob.launcher.api import Api, ignoring
+from kfp_trainjob.launcher.objects import Object, dig
+from kfp_trainjob.launcher.rights import Right
+
+_REVIEWS = "/apis/authorization.k8s.io/v1"
+
+
+def account(api: Api) -> str:
+    review = {"kind": "SelfSubjectReview"}
+    with ignoring(403, 404):
+        reply = api.call("POST", "/apis/authentication.k8s.io/v1/selfsubjectreviews", body=review)
+        return str(reply["status"]["userInfo"]["username"])
+    return "YOUR-ACCOUNT"
+
+
+def lacking(api: Api, rights: Sequence[Right], namespace: str) -> list[Right]:
+    """Each right that it lacks, cut down to the verbs that it lacks."""
+    rules: list[Object] = []
+    if namespace:
+        body = {"spec": {"namespace": namespace}}
+        review = api.call("POST", f"{_REVIEWS}/selfsubjectrulesreviews", body=body)
+        rules = dig(review, "status").get("resourceRules") or []
+
+    def may(right: Right, verb: str) -> bool:
+        if any(_grants(rule, right, verb) for rule in rules):
+            return True
+        # The list of rules leaves out what a cloud's own authoriser allows.
+        resource, _, subresource = right.resource.partition("/")
+        what = {"group": right.group, "resource": resource, "subresource": subresource}
+        spec = {"resourceAttributes": {**what, "verb": verb, "namespace": namespace}}
+        review = api.call("POST", f"{_REVIEWS}/selfsubjectaccessreviews", body={"spec": spec})
+        return bool(review["status"]["allowed"])
+
+    cut = (replace(r, verbs=[verb for verb in r.verbs if not may(r, verb)]) for r in rights)
+    return [right for right in cut if right.verbs]
+
+
+def _grants(rule: Object, right: Right, verb: str) -> bool:
+    wanted = {"apiGroups": right.group, "resources": right.resource, "verbs": verb}
+    matches = ({"*", value} & set(rule.get(key) or []) for key, value in wanted.items())
+    return not rule.get("resourceNames") and all(matches)

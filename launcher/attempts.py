@@ -1,0 +1,131 @@
+"""Makes sure that a step has exactly one job: the one that it left, or else a new one."""
+
+import base64
+import time
+from collections.abc import Callable
+
+from kfp_trainjob.contract import job as files
+from kfp_trainjob.contract.errors import UsageError
+from kfp_trainjob.contract.log import say
+from kfp_trainjob.launcher import control, library
+from kfp_trainjob.launcher.api import Api, ApiError, backoff, ignoring
+from kfp_trainjob.launcher.kinds import metadata, trainjob
+from kfp_trainjob.launcher.lease import Lease
+from kfp_trainjob.launcher.objects import (
+    CONFIG_MAPS,
+    PODS,
+    Object,
+    Resource,
+    is_deleting,
+    owner_uids,
+    timestamp,
+)
+from kfp_trainjob.launcher.request import Request
+from kfp_trainjob.launcher.state import Phase
+
+# The pods of a lost machine never go away, so the wait for them ends with their grace period.
+_LATE_SECONDS = 5
+_COLLECTOR_SECONDS = 60
+_ATTEMPTS_TO_LOOK_FOR = 8
+
+
+class Attempts:
+    def __init__(self, api: Api, request: Request, lease: Lease) -> None:
+        self._api, self._request, self._lease = api, request, lease
+        self.name = ""  # Set before the job is created, so that a stop in between finds it.
+        self._next = 0
+
+    def adopt(self) -> Object | None:
+        """The active or succeeded job of an earlier start. Any other is deleted, unless kept."""
+        selector = f"{metadata.KEY}={self._request.key}"
+        adopted = None
+        for job in sorted(self._api.list(trainjob.JOBS, labelSelector=selector), key=_number)[::-1]:
+            name = job["metadata"]["name"]
+            self._next = max(self._next, _number(job) + 1)
+            if adopted is None and self._can_adopt(job):
+                adopted, self.name = job, name
+            elif not control.kept_as(job):
+                self.discard(name)
+        return adopted
+
+    def create(self, build: Callable[[str], Object]) -> Object:
+        self._wait_for_old_pods()
+        self.name, self._next = f"{self._request.key}-{self._next}", self._next + 1
+        manifest = build(self.name)
+        contents = {**self._request.files(), files.LIBRARY_FILE: library.archive()}
+        config_map = {
+            "metadata": {"name": self.name, "labels": metadata.own_labels(self._request)},
+            "binaryData": {key: base64.b64encode(data).decode() for key, data in contents.items()},
+            "immutable": True,
+        }
+        self._create_owned(CONFIG_MAPS, config_map)
+        try:
+            return self._create_owned(trainjob.JOBS, manifest)
+        except ApiError as error:
+            if error.status not in (400, 422) and "denied the request" not in error.message:
+                raise
+            raise UsageError(
+                f"The cluster refused the job. {error.message}",
+                fix="Correct the setting that it names. `kfp-trainjob jobs render` shows the job.",
+            ) from error
+
+    def discard(self, name: str, policy: str = "Background", patience: float | None = None) -> None:
+        for resource in (trainjob.JOBS, CONFIG_MAPS):
+            with ignoring(403):  # The lease will do it.
+                self._api.delete(resource, name, policy, patience)
+            policy = "Background"
+
+    def _can_adopt(self, job: Object) -> bool:
+        ending = trainjob.ending(job)
+        has_failed = control.kept_as(job) == "failed" or (ending and ending.phase is Phase.FAILED)
+        # One that points at an earlier lease is about to be deleted, whatever its state.
+        return not has_failed and not is_deleting(job) and owner_uids(job) <= self._our_uids
+
+    @property
+    def _our_uids(self) -> set[str]:
+        return {owner["uid"] for owner in self._lease.owners}
+
+    def _create_owned(self, resource: Resource, body: Object) -> Object:
+        body = {**body, "metadata": {**body["metadata"], "ownerReferences": self._lease.owners}}
+        pauses = backoff()
+        while True:
+            found = self._api.create(resource, body)
+            if not is_deleting(found) and owner_uids(found) <= self._our_uids:
+                return found
+            self._api.delete(resource, body["metadata"]["name"])
+            time.sleep(next(pauses))
+
+    def _wait_for_old_pods(self) -> None:
+        """They hold GPUs, and write to the same storage. They may outlive their job."""
+        numbers = range(
+            max(self._next - _ATTEMPTS_TO_LOOK_FOR, 0), self._next + _ATTEMPTS_TO_LOOK_FOR
+        )
+        selector = trainjob.pod_selector([f"{self._request.key}-{number}" for number in numbers])
+        began, pauses, said = time.monotonic(), backoff(), False
+        while bodies := self._api.list(PODS, labelSelector=selector):
+            self._next = max(self._next, *(_number_of_pod(body) + 1 for body in bodies))
+            waited = time.monotonic() - began
+            if not any(self._may_be_running(body, waited) for body in bodies):
+                return
+            if waited > 3 and not said:
+                said = True
+                say("Waiting: the pods of an earlier attempt are still stopping.")
+            time.sleep(min(next(pauses), 2))
+
+    def _may_be_running(self, body: Object, waited: float) -> bool:
+        if trainjob.pod(body).phase in ("Succeeded", "Failed"):
+            return False
+        if is_deleting(body):  # Its deletionTimestamp is the end of its grace period.
+            return (
+                self._api.now() < timestamp(body["metadata"]["deletionTimestamp"]) + _LATE_SECONDS
+            )
+        return waited < _COLLECTOR_SECONDS
+
+
+def _number(job: Object) -> int:
+    suffix = job["metadata"]["name"].rpartition("-")[2]
+    return int(suffix) if suffix.isdecimal() else -1
+
+
+def _number_of_pod(body: Object) -> int:
+    return _number({"metadata": {"name": trainjob.job_of(body)}})

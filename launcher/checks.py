@@ -1,0 +1,244 @@
+"""What can be found wrong with a cluster before a job starts. `doctor` shows the same checks."""
+
+import enum
+import ipaddress
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from urllib.parse import urlsplit
+
+from kfp_trainjob.contract import env, uris
+from kfp_trainjob.contract.errors import UsageError, choices
+from kfp_trainjob.contract.log import say
+from kfp_trainjob.launcher import access, kueue, rights, runtimes
+from kfp_trainjob.launcher.api import Api, ApiError
+from kfp_trainjob.launcher.kinds import metadata, schema, trainjob
+from kfp_trainjob.launcher.objects import CLAIMS, SECRETS, Object, Resource, dig
+from kfp_trainjob.launcher.request import Request
+
+
+class Level(enum.Enum):
+    OK = "ok"
+    SKIPPED = "skipped"
+    WARNING = "warning"
+    ERROR = "error"
+
+
+@dataclass(frozen=True)
+class Finding:
+    level: Level
+    message: str
+    fix: str = ""
+    evidence: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.message} {self.fix}".strip()
+
+
+class Cluster:
+    """What the checks have learnt, and a job's manifest depends on."""
+
+    def __init__(self, api: Api) -> None:
+        self._api = api
+        self.schema: schema.Schema | None = None
+        self.runtime_kind = runtimes.CLUSTER_WIDE
+        self.workloads: Resource | None = None
+        self._runtime: Object = {}
+
+    def manifest(self, request: Request, name: str) -> Object:
+        assert self.schema is not None
+        return trainjob.manifest(request, name, self.schema, self.runtime_kind)
+
+    def check(self, request: Request) -> Iterator[tuple[str, Finding]]:
+        checks: dict[str, Callable[[Request], Iterator[Finding]]] = {
+            "trainer": self._check_trainer,
+            "queue": self._check_queue,
+            "rights": self._check_rights,
+            "runtime": self._check_runtime,
+            "settings": self._check_settings,
+            "claims": self._check_claims,
+            "s3": self._check_s3,
+        }
+        for name, check in checks.items():
+            try:
+                for finding in check(request):
+                    yield name, finding
+            except UsageError as error:
+                yield name, Finding(Level.ERROR, error.message, error.fix)
+            except ApiError as error:
+                if error.status != 403:
+                    raise
+                yield name, Finding(Level.SKIPPED, error.message, evidence=error.evidence)
+
+    def read_schema(self) -> schema.Schema:
+        self.schema = None
+        try:
+            self.schema = schema.read(self._api.call("GET", f"/openapi/v3{trainjob.JOBS.root}"))
+        except ApiError as error:
+            if error.status == 404:
+                raise trainjob.not_installed() from error
+            self.schema = schema.NEWEST  # Worth a try, as the create is strict.
+            raise
+        return self.schema
+
+    def _check_trainer(self, _: Request) -> Iterator[Finding]:
+        yield Finding(Level.OK, f"Kubeflow Trainer has the schema of {self.read_schema().release}.")
+
+    def _check_queue(self, request: Request) -> Iterator[Finding]:
+        self.workloads = kueue.workloads(self._api)
+        if not (queue := request.placement.queue):
+            return
+        if self.workloads:
+            yield Finding(Level.OK, f"Kueue is installed, for the queue {queue}.")
+        else:
+            message = f"Kueue is not installed, so the queue {queue} will not hold the job."
+            yield Finding(Level.WARNING, message, "Install it, or remove queue.")
+
+    def _check_rights(self, request: Request) -> Iterator[Finding]:
+        unused = {"workloads": not self.workloads, "jobs": not request.placement.lease_seconds}
+        wanted = [right for right in rights.NAMESPACED if not unused.get(right.resource)]
+        namespace = self._api.namespace
+        if not (lacked := access.lacking(self._api, wanted, namespace)):
+            yield Finding(Level.OK, f"This account has all that a step needs in {namespace}.")
+            return
+        denial = rights.Denial(access.account(self._api), lacked, namespace)
+        if all(right.without for right in lacked):
+            losses = ", and ".join(dict.fromkeys(right.without for right in lacked))
+            fix = "`kfp-trainjob manifests rbac` prints the Role."
+            yield Finding(Level.WARNING, f"{denial} So {losses}.", fix, denial.remedy())
+        else:
+            fix = "Ask an administrator to apply the Role that is shown."
+            yield Finding(Level.ERROR, str(denial), fix, denial.remedy())
+
+    def _check_runtime(self, request: Request) -> Iterator[Finding]:
+        if self.schema is None:
+            return
+        name = request.placement.runtime
+        self.find_runtime(name)
+        title = f"The {self.runtime_kind} {name}"
+        if faults := list(runtimes.faults(self._runtime, request.placement.initializers)):
+            raise UsageError(
+                f"{title} cannot run this job: {'; '.join(faults)}.",
+                fix="Choose another runtime. `kfp-trainjob manifests runtime` prints one.",
+            )
+        policy = runtimes.gang_policy(self._runtime)
+        if policy and not dig(runtimes.node_template(self._runtime), "spec").get("schedulerName"):
+            yield Finding(
+                Level.WARNING,
+                f"{title} has a {policy} pod group and no schedulerName.",
+                "Unless the default scheduler has that plugin, its pods start one by one.",
+            )
+        yield Finding(Level.OK, f"{title} can run it{f', as a {policy} gang' if policy else ''}.")
+
+    def find_runtime(self, name: str) -> None:
+        refusal = None
+        for kind, resource in runtimes.KINDS.items():
+            try:
+                if found := self._api.get(resource, name):
+                    self.runtime_kind, self._runtime = kind, found
+                    return
+                if refusal:  # It is not cluster-wide, so it can only be the one that we cannot see.
+                    self.runtime_kind = runtimes.NAMESPACED
+            except ApiError as error:
+                if error.status != 403:
+                    raise
+                refusal = error
+        if refusal:
+            raise refusal
+        names = {runtime["metadata"]["name"] for runtime in runtimes.available(self._api)[0]}
+        raise UsageError(
+            f"There is no runtime {name!r} in the namespace {self._api.namespace} or the cluster.",
+            fix=choices(name, names),
+        )
+
+    def _check_settings(self, request: Request) -> Iterator[Finding]:
+        if self.schema is None:
+            return
+        self.manifest(request, f"{request.key}-0")
+        if self.schema.has_pod_metadata:
+            return
+        placement = request.placement
+        lost = [name for name in ("labels", "annotations") if getattr(placement, name)]
+        own = dig(runtimes.node_template(self._runtime), "metadata")
+        if metadata.ISTIO not in {**dig(own, "labels"), **dig(own, "annotations")}:
+            lost.append("the switch that turns Istio's sidecar off")
+        if lost:
+            yield Finding(
+                Level.WARNING,
+                f"Trainer {self.schema.release} cannot give pods {' or '.join(lost)}.",
+                "If the pods need that, put it in the runtime.",
+            )
+
+    def _check_claims(self, request: Request) -> Iterator[Finding]:
+        for name in dict.fromkeys(mount.name for mount in request.mounts if mount.kind == "pvc"):
+            yield self._judge_claim(name, self._api.get(CLAIMS, name), request)
+
+    def _judge_claim(self, name: str, claim: Object | None, request: Request) -> Finding:
+        if claim is None:
+            return Finding(
+                Level.ERROR,
+                f"The PVC {name} does not exist in the namespace {self._api.namespace}.",
+                "Create it, or correct its name. `kfp-trainjob manifests pvc` prints one.",
+            )
+        modes = dig(claim, "status").get("accessModes") or claim["spec"]["accessModes"]
+        title = f"The PVC {name} is {' and '.join(modes)}"
+        storage = uris.parse(request.spec.folder)
+        if modes == ["ReadOnlyMany"] and (storage.scheme, storage.host) == ("pvc", name):
+            return Finding(Level.ERROR, f"{title}, and the job writes to it.", "Use another claim.")
+        if request.num_nodes > 1 and not {"ReadWriteMany", "ReadOnlyMany"} & set(modes):
+            message = f"{title}, so {request.num_nodes} nodes on several machines cannot share it."
+            pinned = "kubernetes.io/hostname" in request.placement.node_selector
+            if not pinned or "ReadWriteOnce" not in modes:
+                fix = (
+                    "Use a ReadWriteMany claim or S3, or hold the job to one machine with "
+                    "kubernetes.io/hostname in node_selector."
+                )
+                return Finding(Level.ERROR, message, fix)
+        return Finding(Level.OK, f"{title}, and {dig(claim, 'status').get('phase', 'new')}.")
+
+    def _check_s3(self, request: Request) -> Iterator[Finding]:
+        placement = request.placement
+        if uris.parse(request.spec.folder).scheme != "s3":
+            return
+        endpoint = placement.env.get(env.S3_ENDPOINT, "")
+        if _is_loopback(endpoint):
+            yield Finding(
+                Level.WARNING,
+                f"The S3 endpoint for the pods is {endpoint}, which in a pod is the pod itself.",
+                "Set s3.endpoint in the site file to the address inside the cluster.",
+            )
+        if not placement.s3_secret:
+            if "AWS_ACCESS_KEY_ID" not in {**placement.secret_env, **placement.env, **request.env}:
+                message = "No Secret gives the pods S3 keys, so they need a role of their own."
+                level = Level.OK if placement.service_account else Level.WARNING
+                yield Finding(level, message, "Else set s3.secret in the site file.")
+            return
+        secret = self._api.get(SECRETS, placement.s3_secret)
+        keys = list(env.S3_SECRET_KEYS)
+        if not any(set(pair) <= dig(secret or {}, "data").keys() for pair in (keys[:2], keys[2:])):
+            fault = "lacks the S3 keys" if secret else "does not exist"
+            raise UsageError(
+                f"The Secret {placement.s3_secret} {fault} in the namespace {self._api.namespace}.",
+                fix=f"Give it {' and '.join(keys[:2])}, or {' and '.join(keys[2:])}.",
+            )
+        yield Finding(Level.OK, f"The Secret {placement.s3_secret} has the S3 keys.")
+
+
+def before_job(api: Api, request: Request) -> Cluster:
+    """Raises at the first error. A check that this account may not make never stops a job."""
+    cluster = Cluster(api)
+    for name, finding in cluster.check(request):
+        if finding.level is Level.ERROR:
+            raise UsageError(finding.message, fix=finding.fix, evidence=finding.evidence)
+        if finding.level is Level.WARNING:
+            say(f"warning: {finding}")
+        elif finding.level is Level.SKIPPED:
+            say(f"note: The {name} check was skipped. {finding}")
+    return cluster
+
+
+def _is_loopback(url: str) -> bool:
+    try:
+        host = urlsplit(url).hostname or ""
+        return host == "localhost" or ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return False

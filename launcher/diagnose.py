@@ -1,0 +1,100 @@
+"""Turns what was seen of a failed job into its cause, the evidence and the fix."""
+
+import re
+import signal
+
+from kfp_trainjob.contract.errors import Error, JobFailed, UsageError
+from kfp_trainjob.contract.job import Failure, first_failure
+from kfp_trainjob.contract.log import duration
+from kfp_trainjob.launcher.limits import Limits
+from kfp_trainjob.launcher.output import Output
+from kfp_trainjob.launcher.state import Phase, Reason, State
+
+_MORE_MEMORY = (
+    "Raise memory in resources_per_node, or lower the batch size or the loader's workers."
+)
+
+# What the failed rank printed, and what that means.
+_SIGNS = [
+    (
+        r"(CUDA|HIP)( error:)? out of memory|torch\.(cuda\.)?OutOfMemoryError"
+        r"|CUBLAS_STATUS_ALLOC_FAILED",
+        "The GPU ran out of memory. Lower the batch size, use mixed precision, or shard the model.",
+    ),
+    (
+        r"insufficient shared memory|out of shared memory|creating shared memory segment"
+        r"|unable to (write to file </torch_|allocate shared memory|resize file </torch_)"
+        r"|No space left on device.*/dev/shm|/dev/shm.*No space left on device",
+        "Shared memory (/dev/shm) is full. In a pod it counts as memory: raise memory in "
+        "resources_per_node, or lower the loader's workers and prefetching.",
+    ),
+    (
+        r"DefaultCPUAllocator: (can't allocate|not enough) memory|(?m:^[\w.]*MemoryError\b)",
+        f"It could not allocate memory. {_MORE_MEMORY}",
+    ),
+    (
+        r"RendezvousTimeoutError|Timed out after \d+ seconds waiting for clients"
+        r"|client socket has timed out|DistStoreError: (wait timeout|Socket Timeout)",
+        "The rendezvous timed out: not every rank joined. Check that each node started and calls "
+        "init_process_group, and that no NetworkPolicy or sidecar is between the pods.",
+    ),
+    (
+        r"Watchdog caught collective operation timeout|NCCL.* ran for \d+ milliseconds"
+        r"|Timed out waiting \d+ms for (recv|send)",
+        "A collective operation timed out: another rank never reached it. Check that all ranks "
+        "make the same calls. For NCCL's view of the network, set NCCL_DEBUG=INFO in env.",
+    ),
+]
+
+
+def explain(name: str, state: State) -> Error:
+    first = first_failure(state.failures)
+    if first is None:
+        return error(name, state.reason or Reason("nothing says why"))
+    fix = _meaning(first)
+    if state.phase is Phase.STARTING and state.reason and not state.reason.routine:
+        fix += f" Meanwhile, {state.reason}"
+    return (UsageError if first.bad_input else JobFailed)(
+        f"Job {name} failed: {first.who} {first.ending}.",
+        fix=fix,
+        evidence=first.evidence,
+    )
+
+
+def error(name: str, reason: Reason) -> Error:
+    return JobFailed(f"Job {name} failed: {reason.cause}.", fix=reason.fix, evidence=reason.seen)
+
+
+def stall(output: Output, limits: Limits, *, fatal: bool) -> Reason:
+    span = duration(limits.stall_timeout if fatal else limits.stall_warning)
+    seen = "no node has printed a line"
+    if output.progress and output.is_counting_steps:
+        seen = f"it has stayed at step {output.progress.step} of {output.progress.steps}"
+    setting = "raise stall_timeout" if limits.stall_timeout else "no action is needed"
+    stop = "" if limits.stall_timeout else " To stop such a job, set stall_timeout."
+    return Reason(
+        f"the job shows no progress: {seen} for {span}",
+        f"The last line was: {output.last_line}" if output.last_line else "",
+        f"Look for a rank that waits for the others or for data. If it is only quiet, {setting}."
+        + stop,
+    )
+
+
+def _meaning(failure: Failure) -> str:
+    if failure.out_of_memory:
+        return f"It ran out of memory: Kubernetes reports OOMKilled. {_MORE_MEMORY}"
+    if failure.message:
+        return failure.message
+    # An error that was caught and logged earlier is not the cause, so the last sign wins.
+    found = [
+        (match.end(), meaning)
+        for pattern, meaning in _SIGNS
+        for match in re.finditer(pattern, failure.evidence)
+    ]
+    if found:
+        return max(found)[1]
+    if failure.is_follower:
+        return "It lost a connection, and no other rank reported a cause. See the logs above."
+    if failure.exit_code in (-signal.SIGKILL, 128 + signal.SIGKILL):
+        return f"Nothing says who killed it. If it was the kernel, for memory: {_MORE_MEMORY}"
+    return "Correct the error above: a restart would only repeat it."

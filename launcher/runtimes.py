@@ -1,0 +1,77 @@
+"""Trainer's runtimes: finding one, and telling whether a job on it can work."""
+
+import re
+from collections.abc import Collection, Iterator
+
+from kfp_trainjob.launcher.api import Api, ApiError
+from kfp_trainjob.launcher.kinds.trainjob import CONTAINER, JOBS
+from kfp_trainjob.launcher.objects import Object, Resource, dig
+
+NAMESPACED, CLUSTER_WIDE = "TrainingRuntime", "ClusterTrainingRuntime"
+# In the order of the search. Trainer itself does not fall back from one kind to the other.
+KINDS = {
+    NAMESPACED: Resource(JOBS.api_version, "trainingruntimes"),
+    CLUSTER_WIDE: Resource(JOBS.api_version, "clustertrainingruntimes", namespaced=False),
+}
+ANCESTOR = "trainer.kubeflow.org/trainjob-ancestor-step"
+
+
+def available(api: Api) -> tuple[list[Object], list[ApiError]]:
+    """Those that this account can see, and the refusals for the rest."""
+    found: list[Object] = []
+    refusals = []
+    for kind, resource in KINDS.items():
+        try:
+            found += [{**runtime, "kind": kind} for runtime in api.list(resource)]
+        except ApiError as error:
+            if error.status != 403:
+                raise
+            refusals.append(error)
+    return found, refusals
+
+
+def jobs(runtime: Object) -> dict[str, Object]:
+    replicated = dig(runtime, "spec", "template", "spec").get("replicatedJobs") or []
+    return {job["name"]: job.get("template") or {} for job in replicated}
+
+
+def node_template(runtime: Object) -> Object:
+    template: Object = dig(jobs(runtime), CONTAINER, "spec", "template")
+    return template
+
+
+def node_container(runtime: Object) -> Object:
+    containers = dig(node_template(runtime), "spec").get("containers") or []
+    return next((container for container in containers if container["name"] == CONTAINER), {})
+
+
+def framework(runtime: Object) -> str:
+    return next((key for key in dig(runtime, "spec", "mlPolicy") if key != "numNodes"), "")
+
+
+def gang_policy(runtime: Object) -> str:
+    return str(next(iter(dig(runtime, "spec", "podGroupPolicy")), ""))
+
+
+def faults(runtime: Object, initializers: Collection[str] = ()) -> Iterator[str]:
+    """What Trainer would admit, and the job would then hang or fail on."""
+    replicated = jobs(runtime)
+    for name in replicated:
+        if not re.fullmatch(r"[a-z]([-a-z0-9]*[a-z0-9])?", name):
+            yield f"its job name {name!r} is not a lower-case DNS label, so JobSet refuses it"
+    trainers = [
+        name
+        for name, job in replicated.items()
+        if dig(job, "metadata", "labels").get(ANCESTOR) == "trainer"
+    ]
+    if not trainers:
+        yield f"no job has the label {ANCESTOR}: trainer, so Trainer ignores the job's command"
+    if framework(runtime) != "torch":
+        yield "it has no mlPolicy.torch, so the nodes cannot find each other"
+    elif trainers and trainers != [CONTAINER]:
+        yield f"its trainer job is {trainers[0]!r}, and Trainer's addresses assume {CONTAINER!r}"
+    elif trainers and not node_container(runtime):
+        yield f"its trainer job has no container named {CONTAINER!r}"
+    for role in initializers:
+        if f"{role}-initializer" not in replicated:
+            yield f"it has no job {role}-initializer, which initializers needs"

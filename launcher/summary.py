@@ -1,0 +1,89 @@
+"""A job and its nodes as plain rows, for `kfp-trainjob jobs`."""
+
+import contextlib
+import json
+from collections.abc import Sequence
+
+from kfp_trainjob.contract.job import first_failure
+from kfp_trainjob.contract.log import duration
+from kfp_trainjob.launcher import control, diagnose, kueue
+from kfp_trainjob.launcher.kinds import metadata, trainjob
+from kfp_trainjob.launcher.objects import Object, dig, is_deleting, timestamp
+from kfp_trainjob.launcher.pods import Pod
+from kfp_trainjob.launcher.view import View
+
+_ODH_STATUS = "trainer.opendatahub.io/trainerStatus"
+
+
+def of_job(job: Object, pod_bodies: Sequence[Object], now: float) -> Object:
+    name = job["metadata"]["name"]
+    pods = [trainjob.pod(body) for body in pod_bodies if trainjob.job_of(body) == name]
+    limits = dig(job, "spec", "trainer", "resourcesPerNode", "limits")
+    return {
+        "name": name,
+        "state": _state(job, pods),
+        "nodes": trainjob.nodes(job),
+        "devices": {resource: amount for resource, amount in limits.items() if "/" in resource},
+        "runtime": job["spec"]["runtimeRef"]["name"],
+        "queue": kueue.queue_of(job),
+        "progress": _progress(job),
+        "age": max(round(now - timestamp(job["metadata"]["creationTimestamp"])), 0),
+        "run": dig(job, "metadata", "annotations").get(metadata.RUN, ""),
+    }
+
+
+def in_full(view: View, now: float) -> Object:
+    state = view.state()
+    row = of_job(view.job, [pod.body for pod in view.pods], now)
+    reason = str(state.reason or "")
+    if first_failure(state.failures):
+        error = diagnose.explain(row["name"], state)
+        reason = f"{error.message} {error.fix} {error.evidence.rstrip().rpartition(chr(10))[2]}"
+    elif control.kept_as(view.job) == "failed" and not trainjob.ending(view.job):
+        reason = "its step gave it up and kept it. That step's log says why."
+    pods = [
+        {
+            "node": pod.helper or pod.node,
+            "state": _pod_state(pod),
+            "devices": pod.devices,
+            "machine": pod.body["spec"].get("nodeName", ""),
+            "pod": pod.name,
+        }
+        for pod in view.pods
+    ]
+    return {**row, "reason": reason.strip(), "pods": pods}
+
+
+def _state(job: Object, pods: Sequence[Pod]) -> str:
+    if is_deleting(job):
+        return "Deleting"
+    if kept := control.kept_as(job):
+        return kept.title()
+    if ending := trainjob.ending(job):
+        return ending.phase.name.title()
+    if trainjob.is_suspended(job):
+        return "Queued" if kueue.queue_of(job) else "Suspended"
+    live = [pod for pod in pods if not pod.is_deleting]
+    if any(pod.failure for pod in live):
+        return "Failing"
+    started = {pod.node for pod in live if pod.has_started and not pod.helper}
+    return "Running" if len(started) >= trainjob.nodes(job) else "Starting"
+
+
+def _pod_state(pod: Pod) -> str:
+    if pod.is_deleting:
+        return "Stopping"
+    if failure := pod.failure:
+        return "OOMKilled" if failure.out_of_memory else f"Failed ({failure.ending})"
+    if pod.is_out_of_reach:
+        return "Unreachable"
+    return str(dig(pod.status, "state", "waiting").get("reason") or pod.phase)
+
+
+def _progress(job: Object) -> str:
+    status = dig(job, "status", "trainerStatus")
+    with contextlib.suppress(ValueError, KeyError, TypeError):
+        status = status or json.loads(dig(job, "metadata", "annotations")[_ODH_STATUS])
+        done, left = status["progressPercentage"], status.get("estimatedRemainingSeconds")
+        return f"{done:d}%" + (f", {duration(left)} left" if left else "")
+    return ""

@@ -1,0 +1,150 @@
+"""One job on a cluster as it is now, from watches on it, its pods, its events and its Workload."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from kfp_trainjob.launcher import kueue, waiting
+from kfp_trainjob.launcher.api import Api
+from kfp_trainjob.launcher.health import Health
+from kfp_trainjob.launcher.kinds import trainjob
+from kfp_trainjob.launcher.objects import (
+    EVENTS,
+    PODS,
+    Object,
+    Resource,
+    condition,
+    holds,
+    is_deleting,
+    timestamp,
+)
+from kfp_trainjob.launcher.pods import Pod
+from kfp_trainjob.launcher.state import Phase, Reason, State
+from kfp_trainjob.launcher.watch import Watch
+
+DELETED = Reason(
+    "it was deleted while this step waited for it",
+    fix="If that was not meant, retry the run. The cluster's audit log says who did it.",
+)
+# Kubernetes takes 50 s to notice that a machine is lost, and its peers may fail at once.
+_ECHO_SECONDS = 75.0
+
+
+class View:
+    def __init__(
+        self,
+        api: Api,
+        job: Object,
+        workloads: Resource | None,
+        on_pods: Callable[[list[Pod]], None] = lambda _: None,
+    ) -> None:
+        self.job, self._on_pods = job, on_pods
+        self.pods: list[Pod] = []
+        self._name, self._uid = job["metadata"]["name"], job["metadata"]["uid"]
+        self._jobs = Watch(api, trainjob.JOBS, fieldSelector=f"metadata.name={self._name}")
+        self._pods = Watch(api, PODS, labelSelector=trainjob.pod_selector([self._name]))
+        self._events = Watch(api, EVENTS, self._is_about_us, fieldSelector="type=Warning")
+        self._watches = [self._jobs, self._pods, self._events]
+        self._workloads = workloads and Watch(api, workloads, labelSelector=kueue.selector(job))
+        if self._workloads:
+            self._watches.append(self._workloads)
+        self._health, self._is_first_look = Health(), True
+        self._looked_at: list[object] = []
+        self._state = State(Phase.STARTING)
+
+    def wait_until_ready(self) -> None:
+        for watch in self._watches:
+            watch.tried.wait()
+        for watch in (self._jobs, self._pods):
+            if watch.error and not watch.error.is_passing:
+                raise watch.error
+
+    def close(self) -> None:
+        for watch in self._watches:
+            watch.close()
+
+    def state(self) -> State:
+        if error := self._jobs.error or self._pods.error:
+            fix = "The job may be running still, and this step keeps trying."
+            return State(Phase.UNKNOWN, Reason("the Kubernetes API is in trouble", str(error), fix))
+        news: list[object] = [watch.objects for watch in self._watches]
+        if len(news) != len(self._looked_at) or any(
+            new is not old for new, old in zip(news, self._looked_at, strict=True)
+        ):
+            self._looked_at, self._state = news, self._look()
+        return self._state
+
+    def _look(self) -> State:
+        live = self._jobs.objects.get(self._uid)
+        last = (job for job in list(self._jobs.departed) if job["metadata"]["uid"] == self._uid)
+        self.job = job = live or next(last, self.job)
+        present = [trainjob.pod(body) for body in self._pods.objects.values()]
+        departed = self._pods.departed
+        gone = [trainjob.pod(departed.popleft()) for _ in range(len(departed))]
+        self.pods = sorted(present, key=lambda pod: (not pod.helper, pod.node))
+        self._on_pods([*self.pods, *gone])
+
+        ending = trainjob.ending(job)
+        if ending and ending.phase is Phase.SUCCEEDED:
+            return ending
+        if live is None or is_deleting(job):
+            return State(Phase.FAILED, DELETED)
+        if self._is_first_look and condition(job, "Suspended"):
+            self._health.excuse([pod for pod in present if pod.is_deleting])
+        self._is_first_look = False
+        if trainjob.is_suspended(job) and not ending:
+            self._health.excuse([*present, *gone])
+            return State(Phase.QUEUED, self._why_suspended())
+
+        self._health.observe(present, gone)
+        if disruption := self._health.disruption:
+            return State(Phase.DISRUPTED, disruption)
+        silent = any(pod.is_running and not pod.ended for pod in present)
+        return replace(
+            ending or self._progress(),
+            failures=self._health.failures,
+            echo_seconds=_ECHO_SECONDS if silent else 0,
+        )
+
+    def _progress(self) -> State:
+        pods = [pod for pod in self.pods if not pod.is_deleting]
+        if reason := waiting.explain(pods, trainjob.nodes(self.job), self._warnings()):
+            if reason.routine and (error := self._events.error) and error.status == 403:
+                reason = replace(reason, evidence=f"Events may say more. {error.message}")
+            return State(Phase.QUEUED if waiting.is_gated(pods) else Phase.STARTING, reason)
+        if lost := next((pod for pod in pods if pod.is_out_of_reach), None):
+            cause = f"the machine of {lost.mark} has stopped reporting"
+            fix = "The job is restarted if Kubernetes gives it up, usually after 5 min."
+            return State(Phase.RUNNING, Reason(cause, lost.body["spec"].get("nodeName", ""), fix))
+        return State(Phase.RUNNING)
+
+    def _why_suspended(self) -> Reason:
+        queue = kueue.queue_of(self.job)
+        if self._workloads:
+            for workload in self._workloads.objects.values():
+                if not holds(workload, "Finished"):
+                    return kueue.explain(workload, self._name)
+            if queue:
+                error = self._workloads.error
+                seen = error.message if error else "Kueue has made no Workload for it."
+                return Reason(f"the job is suspended, in the queue {queue}", seen, routine=True)
+        fix = f"To go on, run `kfp-trainjob jobs resume {self._name}`."
+        return Reason("the job is suspended", fix=fix)
+
+    def _warnings(self) -> list[Object]:
+        """Not those from before the job was created or last resumed."""
+        resumed = condition(self.job, "Suspended").get("lastTransitionTime")
+        since = timestamp(resumed or self.job["metadata"]["creationTimestamp"])
+        events = [
+            event
+            for event in self._events.objects.values()
+            if waiting.seen_at(event) >= since - 1 or _is_about_a_claim(event)
+        ]
+        return sorted(events, key=waiting.seen_at, reverse=True)
+
+    def _is_about_us(self, event: Object) -> bool:
+        name = event["involvedObject"].get("name", "")
+        return name == self._name or name.startswith(f"{self._name}-") or _is_about_a_claim(event)
+
+
+def _is_about_a_claim(event: Object) -> bool:
+    return bool(event["involvedObject"].get("kind") == "PersistentVolumeClaim")
