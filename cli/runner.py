@@ -23,10 +23,9 @@ from kfp import local
 from kfp.local import executor_input_utils, executor_output_utils, placeholder_utils, status, utils
 from kfp.local import task_dispatcher as dispatcher
 from kfp.local.orchestrator import enhanced_dag_orchestrator as orchestrator
-from kfp.local.orchestrator import task_spec_utils
 from kfp.pipeline_spec.pipeline_spec_pb2 import ParameterType
 
-from kfp_trainjob.cli import executor
+from kfp_trainjob.cli import control_flow, executor
 from kfp_trainjob.cli.display import Display
 from kfp_trainjob.contract import env, params
 from kfp_trainjob.contract.errors import Error, Stopped, revive
@@ -63,8 +62,7 @@ class Runner:
 
         with (
             mock.patch.object(dispatcher, "run_single_task_implementation", self._step),
-            # Or two uses of one inner pipeline would share a folder, and so a job.
-            mock.patch.object(task_spec_utils, "get_nested_pipeline_resource_name", _nested_name),
+            control_flow.corrected(spec) as spec,
             contextlib.redirect_stdout(sys.stderr),
             warnings.catch_warnings(),
         ):
@@ -161,10 +159,6 @@ class Runner:
         if error_file.exists():
             return revive(json.loads(error_file.read_text()))
         return Error(f"Step {name} failed with exit code {exit_code}.", fix="Its output is above.")
-
-
-def _nested_name(task_name: str, pipeline_resource_name: str) -> str:
-    return f"{pipeline_resource_name}/{task_name}"
 
 
 def _executor_input(

@@ -1,11 +1,13 @@
 """Checks of each step's arguments as a whole."""
 
+import re
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
 from kfp_trainjob.components import _cluster, _resources, _values
 from kfp_trainjob.components._values import LATER
+from kfp_trainjob.contract import env, params
 from kfp_trainjob.contract.catalog import EXPORT_FORMATS, INPUT_DTYPES, RECIPES, BuiltinRecipe
 from kfp_trainjob.contract.errors import UsageError, choices
 
@@ -97,7 +99,19 @@ def check(step: str, given: Mapping[str, Any]) -> Arguments:
     }
     if step == "train":
         _check_work(arguments)
+        for name in ("args", "command", "params", "env"):
+            params.map_leaves(arguments.get(name), partial(_check_tokens, name=name))
     return arguments
+
+
+def _check_tokens(value: Any, name: str) -> None:
+    """A near miss would become a folder's name, and the model saved there would be lost."""
+    rest = value.replace(env.OUTPUT_DIR_TOKEN, "") if isinstance(value, str) else ""
+    if found := re.search(r"(?i)\{+ *kfp[-_]trainjob\.\w+ *\}+", rest):
+        raise UsageError(
+            f"{name} holds {found[0]}, which stands for nothing.",
+            fix=f"Write {env.OUTPUT_DIR_TOKEN}. In an f-string, that takes four braces a side.",
+        )
 
 
 def _check_work(arguments: Arguments) -> None:
@@ -116,9 +130,9 @@ def _check_work(arguments: Arguments) -> None:
             arguments["params"] = _recipe_params(arguments["recipe"], recipe, arguments["params"])
 
 
-def _recipe_params(name: str, recipe: BuiltinRecipe, params: Arguments) -> Arguments:
-    checked = dict(params)
-    for key, value in params.items():
+def _recipe_params(name: str, recipe: BuiltinRecipe, given: Arguments) -> Arguments:
+    checked = dict(given)
+    for key, value in given.items():
         if key not in recipe.parameters:
             raise UsageError(
                 f"The recipe {name} has no parameter {key!r}.", fix=choices(key, recipe.parameters)

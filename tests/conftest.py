@@ -1,7 +1,5 @@
-import contextlib
 import os
 import shutil
-import signal
 import subprocess
 import sys
 
@@ -10,8 +8,13 @@ import pytest
 
 import helpers
 from testbed import install, servers
-from testbed.cluster import Cluster, Namespace
+from testbed.cluster import Cluster, RealCluster
 from testbed.images import Images
+from testbed.namespace import Namespace
+from testbed.proxy import Proxy
+from testbed.step import Step
+
+REAL_CLUSTER = os.environ.get("KFP_TRAINJOB_TEST_KUBECONFIG")
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
@@ -89,8 +92,12 @@ def images(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def cluster(tmp_path_factory, images):
-    cluster = Cluster(tmp_path_factory.mktemp("cluster"), images)
+def cluster(tmp_path_factory, request):
+    folder = tmp_path_factory.mktemp("cluster")
+    if REAL_CLUSTER:
+        cluster = RealCluster(folder, REAL_CLUSTER)
+    else:
+        cluster = Cluster(folder, request.getfixturevalue("images"))
     yield cluster
     cluster.stop()
 
@@ -100,9 +107,42 @@ def namespace(cluster):
     space = Namespace(cluster)
     yield space
     space.delete()
-    errors = cluster.kubelet.errors + cluster.trainer.errors
-    cluster.kubelet.errors, cluster.trainer.errors = [], []
+    errors = cluster.take_errors()
     assert not errors, f"a stand-in broke: {errors[0]}"
+
+
+@pytest.fixture
+def step(namespace):
+    """Makes compiled train steps, whose storage is a claim, and ends them with the test."""
+    namespace.add_claim()
+    made = []
+
+    def step(*script, **arguments):
+        made.append(Step(namespace, *script, **arguments))
+        return made[-1]
+
+    yield step
+    for each in made:
+        each.kill()
+
+
+@pytest.fixture
+def proxy(namespace):
+    """The account's kubeconfig then leads through it."""
+    proxy = Proxy(namespace.cluster.plane)
+    namespace.log_in(proxy.url)
+    yield proxy
+    proxy.stop()
+
+
+@pytest.fixture
+def s3_site(namespace, request):
+    """Settings for a `step` that stores in S3."""
+    assert namespace.cluster.kubelet  # A real cluster's pods cannot reach this machine's server.
+    minio = request.getfixturevalue("minio")
+    namespace.add_secret()
+    os.environ.update(minio.env)
+    return {"storage": minio.new_uri(), "s3": {"endpoint": minio.endpoint, "secret": "s3"}}
 
 
 @pytest.fixture
@@ -116,10 +156,7 @@ def start(tmp_path):
 
     yield start
     for running in started:
-        if running.process.poll() is None:
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(running.process.pid, signal.SIGKILL)
-            running.process.wait()
+        running.kill()
 
 
 @pytest.fixture(scope="session")

@@ -1,8 +1,10 @@
 """What many tests share: the command, small real data, and checkpoints made by hand."""
 
+import contextlib
 import gzip
 import json
 import os
+import signal
 import struct
 import subprocess
 import sys
@@ -89,6 +91,18 @@ class Running:
             until(seen, seconds, what=repr(text))
         except AssertionError as error:
             raise AssertionError(f"{error}\n{self.log[-6000:]}") from None
+
+    def kill(self, number=signal.SIGKILL):
+        """Signals its whole process group, as Argo does."""
+        if self.process.poll() is None:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(self.process.pid, number)
+        if number == signal.SIGKILL:
+            self.process.wait()
+
+    @property
+    def last_line(self):
+        return self.lines[-1].rstrip()
 
     def finish(self, status, seconds=120):
         until(lambda: self.process.poll() is not None, seconds, what="the command to end")

@@ -69,8 +69,14 @@ def evaluate(found: Rebuilt, options: Mapping[str, Any]) -> dict[str, Any]:
 def _predict(model: torch.nn.Module, data: Any, batch_size: int) -> tuple[Tensor, Tensor]:
     device = pick_device()
     model.to(device)
+    precision = next((p.dtype for p in model.parameters() if p.is_floating_point()), None)
+
+    def prepared(inputs: Tensor) -> Tensor:
+        """NumPy's default is float64, which a float32 model refuses."""
+        return inputs.to(device, precision if inputs.dtype == torch.float64 else None)
+
     pairs = [
-        (main_output(model(inputs.to(device))).cpu(), targets.cpu())
+        (main_output(model(prepared(inputs))).cpu(), targets.cpu())
         for inputs, targets in batches.whole(data, batch_size)
     ]
     if not pairs:

@@ -35,7 +35,8 @@ def export(
     original = predictor(found.model)
     with _blamed(
         UsageError,
-        f"The model cannot take a {spec['dtype']} input of shape {list(example.shape)}.",
+        f"The model cannot take a batch of {spec['dtype']} examples of shape "
+        f"{list(example.shape[1:])}.",
         "Set input_shape= to one example's shape, without the batch, and input_dtype= to its type.",
     ):
         expected = [original(probe) for probe in probes]

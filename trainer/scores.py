@@ -25,9 +25,11 @@ def standard(outputs: Tensor, targets: Tensor, classes: Sequence[str]) -> Scored
     if len(outputs) != len(targets):
         return Scored()
     one_each = targets.numel() == len(targets)
-    if one_each and not targets.is_floating_point():
+    has_classes = outputs.dim() == 2 and outputs.shape[1] > 1
+    # Labels that came through NumPy or pandas are often floats.
+    if one_each and (not targets.is_floating_point() or (has_classes and _is_whole(targets))):
         labels = targets.flatten().long()
-        if outputs.dim() == 2 and outputs.shape[1] > 1:
+        if has_classes:
             return _classification(outputs.float(), labels, classes)
         if outputs.numel() == len(labels) and labels.min() >= 0 and labels.max() <= 1:
             logit = outputs.float().reshape(-1, 1)
@@ -36,6 +38,10 @@ def standard(outputs: Tensor, targets: Tensor, classes: Sequence[str]) -> Scored
         error = outputs.double().flatten() - targets.double().flatten()
         return Scored({"loss": error.square().mean().item(), "mae": error.abs().mean().item()})
     return Scored()
+
+
+def _is_whole(targets: Tensor) -> bool:
+    return bool(targets.isfinite().all() and (targets == targets.round()).all())
 
 
 def class_names(classes: Sequence[str], width: int) -> list[str]:

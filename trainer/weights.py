@@ -14,6 +14,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
+from kfp_trainjob.contract import records
 from kfp_trainjob.contract.errors import UsageError, choices
 from kfp_trainjob.contract.log import say
 from kfp_trainjob.storage.checkpoints import Committed
@@ -68,7 +69,8 @@ def load(model: nn.Module, source: Committed, scratch: Path, choice: str = "") -
     if choice:
         files = [name for name in stored if choice == name or choice.startswith(f"{name}:")]
         if not files:
-            raise UsageError(f"{uri} has no file {choice!r}.", fix=choices(choice, stored))
+            own = [name for name in stored if name != records.CODE]
+            raise UsageError(f"{uri} has no file {choice!r}.", fix=choices(choice, own))
 
     # Only the best so far is kept: each may be as large as the model.
     best: _Candidate | None = None

@@ -106,7 +106,7 @@ def test_when_rank_1_raises_the_run_ends_with_its_traceback(start, tmp_path):
     ending = log[log.rindex("\nTraceback") :].splitlines()
     assert any('train.py", line 5, in step' in line for line in ending)
     assert ending[-2] == "ValueError: bad batch on rank one"
-    assert ending[-1].endswith("rank 1 on node 1 exited with code 1.")
+    assert "rank 1 on node 1 exited with code 1." in ending[-1]
     assert "ChildFailedError" not in log
     assert not list(tmp_path.rglob("manifest.json"))
 
@@ -121,7 +121,7 @@ def test_a_late_crash_on_one_node_leaves_no_checkpoint(tmp_path):
         'echo done > "$KFP_TRAINJOB_OUTPUT_DIR/w"; [ $RANK = 0 ] || { sleep 1; kill -SEGV $$; }'
     )
     done = cli("run", shell_job(tmp_path, script, "num_nodes=2"), cwd=tmp_path, status=1)
-    assert done.stderr.rstrip().endswith("rank 1 on node 1 was ended by SIGSEGV (exit code 139).")
+    assert "rank 1 on node 1 was ended by SIGSEGV (exit code 139)." in done.stderr.splitlines()[-1]
     assert not list(tmp_path.rglob("manifest.json"))
 
 

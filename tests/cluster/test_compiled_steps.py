@@ -21,7 +21,8 @@ def compiled(folder, pipeline, site):
 @pytest.mark.parametrize("storage", ["pvc", "s3"])
 def test_the_classifier_runs_step_by_step_as_pods(storage, namespace, real_data, request, tmp_path):
     if storage == "pvc":
-        write_subset(real_data, namespace.add_claim() / "data", 3000, 500)
+        namespace.add_claim()
+        write_subset(real_data, namespace.claim_folder() / "data", 3000, 500)
         root, data = "pvc://models/team-a", "pvc://models/data"
         site = f'storage = "{root}"\n{IMAGES}'
     else:
@@ -59,7 +60,7 @@ def test_the_classifier_runs_step_by_step_as_pods(storage, namespace, real_data,
     assert matrix["annotationSpecs"][9] == {"displayName": "Ankle boot"}
     assert sum(sum(row["row"]) for row in matrix["rows"]) == 500
     assert SECRET_KEY not in path.read_text() + json.dumps([run.logs, run.artifacts, job])
-    until(lambda: not namespace.leftovers(), 20)
+    until(lambda: not namespace.leftovers(lease=storage == "s3"), 20)
 
 
 def test_a_failed_step_ends_its_own_log_with_the_reason(namespace, tmp_path):

@@ -15,6 +15,7 @@ from testbed.servers import SECRET_KEY, until
 @pytest.fixture
 def on_s3(namespace, minio, tmp_path):
     """The arguments and environment of a run whose storage is the S3 server."""
+    assert namespace.cluster.kubelet
     namespace.add_secret()
     uri = minio.new_uri()
     site = f'storage = "{uri}"\n[s3]\nendpoint = "{minio.endpoint}"\nsecret = "s3"\n'
@@ -27,7 +28,7 @@ def on_s3(namespace, minio, tmp_path):
 def on_claim(namespace, tmp_path):
     write(tmp_path, "site.toml", 'storage = "pvc://models/team"\n')
     os.environ["KUBECONFIG"] = str(namespace.kubeconfig)
-    return namespace.add_claim()
+    namespace.add_claim()
 
 
 RUN = ("run", "--cluster", "--site", "site.toml")
@@ -88,7 +89,9 @@ def test_text_survives_kubernetes_and_pods_are_as_promised(namespace, on_claim, 
     ]
 
     assert uri.startswith("pvc://models/team/")
-    seen = json.loads((on_claim / uri.removeprefix("pvc://models/") / "1.json").read_text())
+    seen = json.loads(
+        (namespace.claim_folder() / uri.removeprefix("pvc://models/") / "1.json").read_text()
+    )
     assert seen.pop("shm") > 64 * 2**20
     assert seen == {
         "args": [text, text],
@@ -125,9 +128,10 @@ def test_a_rank_that_raises_fails_the_run_without_crash_loops(namespace, on_clai
     assert time.monotonic() - raised < 30
     *_, cause, verdict = log.splitlines()
     assert cause == "ValueError: bad batch on rank one"
-    assert verdict.endswith("rank 1 on node 1 exited with code 1.")
-    assert not list(on_claim.rglob("manifest.json"))
+    assert "rank 1 on node 1 exited with code 1. Correct the error above" in verdict
+    assert len(namespace.jobs_ever()) == 1
     until(lambda: not namespace.leftovers(), 45)
+    assert not list(namespace.folder.rglob("manifest.json"))
 
 
 SLEEPER = """
@@ -146,11 +150,8 @@ def test_ctrl_c_deletes_the_job(namespace, on_claim, start, tmp_path):
 
 
 def test_a_namespaced_runtime_wins_and_keeps_none_of_its_args(namespace, on_claim, tmp_path):
-    runtime = namespace.api.items("/apis/trainer.kubeflow.org/v1alpha1/clustertrainingruntimes")[0]
-    pod = runtime["spec"]["template"]["spec"]["replicatedJobs"][0]["template"]["spec"]["template"]
-    pod["spec"]["containers"][0] |= {"args": ["--old"], "env": [{"name": "FROM", "value": "ours"}]}
-    runtime |= {"kind": "TrainingRuntime", "metadata": {"name": "torch-distributed"}}
-    namespace.api.create(f"{namespace.trainer}/trainingruntimes", runtime)
+    own = {"args": ["--old"], "env": [{"name": "FROM", "value": "ours"}]}
+    namespace.add_runtime("torch-distributed", lambda _, __, pod: pod["containers"][0].update(own))
     pipeline_file(
         tmp_path,
         """

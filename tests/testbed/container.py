@@ -6,7 +6,6 @@ its mounts, /tmp and a 64 MiB /dev/shm.
 
 import base64
 import contextlib
-import datetime
 import json
 import os
 import re
@@ -18,6 +17,7 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 from testbed import install
+from testbed.logserver import Log
 from testbed.loop import now
 from testbed.servers import program
 
@@ -50,7 +50,7 @@ class Container:
         self.started, self.ended, self.reason = now(), None, None
         self.message_file = folder / "termination-log"
         self.message_file.write_text("")
-        self.log, self.changed = [], threading.Condition()
+        self.log = Log()
         read_end, write_end = os.pipe()
         self._process = subprocess.Popen(
             [*self._sandbox(mounts, write_end), "--", *command],
@@ -86,16 +86,17 @@ class Container:
         }
 
     def _collect(self):
+        pending = b""
         with self._process.stdout as output:
-            for line in output:
-                stamp = datetime.datetime.now(datetime.timezone.utc).strftime("%FT%T.%f000Z")
-                with self.changed:
-                    self.log.append((stamp, line))
-                    self.changed.notify_all()
+            while chunk := output.read1(65536):
+                whole, newline, pending = (pending + chunk).rpartition(b"\n")
+                if newline:
+                    self.log.add(whole + newline)
+        if pending:
+            self.log.add(pending + b"\n")
         self._process.wait()
-        with self.changed:
-            self.ended = now()
-            self.changed.notify_all()
+        self.ended = now()
+        self.log.close()
         self._kubelet.wake.set()
 
     def _sandbox(self, mounts, info):
@@ -135,9 +136,13 @@ class Container:
             elif "emptyDir" not in volume:
                 for name, content in self._projected(volume).items():
                     (folder / name).write_bytes(content)
+            if limit := volume.get("emptyDir", {}).get("sizeLimit"):
+                size = int(limit.removesuffix("Mi")) * 2**20
+                options += ["--size", str(size), "--tmpfs", mount["mountPath"]]
+                continue
             writable = {"emptyDir", "persistentVolumeClaim"} & volume.keys()
             flag = "--bind" if writable and not mount.get("readOnly") else "--ro-bind"
-            options += [flag, folder, mount["mountPath"]]
+            options += [flag, folder / mount.get("subPath", ""), mount["mountPath"]]
         return options
 
     def _projected(self, volume):
@@ -174,9 +179,14 @@ class Container:
             "KUBERNETES_SERVICE_HOST": server.hostname,
             "KUBERNETES_SERVICE_PORT": str(server.port),
         }
+        for source in spec.get("envFrom", []):
+            data = self._data("secret", source["secretRef"]["name"]) or {}
+            env |= {key: value.decode() for key, value in data.items()}
         for entry in spec.get("env", []):
             source = entry.get("valueFrom", {})
-            if "fieldRef" in source:
+            if source.get("fieldRef", {}).get("fieldPath") == "status.podIP":
+                env[entry["name"]] = "127.0.0.1"
+            elif "fieldRef" in source:
                 path = source["fieldRef"]["fieldPath"]
                 field, key = re.fullmatch(r"metadata\.(\w+)(?:\['(.*)'\])?", path).groups()
                 value = self._pod["metadata"][field]

@@ -24,19 +24,21 @@ def upstream(name):
 class Client:
     """Shares no code with the launcher's client, so that one cannot hide the other's faults."""
 
-    def __init__(self, url, token, certificate):
+    def __init__(self, url, token, certificate, identity=None):
         self.url, self.token, self.certificate = url, token, certificate
         self._session = requests.Session()
+        self._session.cert = identity
         self._session.trust_env = False
 
     def request(self, method, path, body=None, kind="application/json", stream=False, **query):
+        bearer = {"Authorization": f"Bearer {self.token}"} if self.token else {}
         return self._session.request(
             method,
             self.url + path,
             params=query,
             data=None if body is None else json.dumps(body),
-            headers={"Authorization": f"Bearer {self.token}", "Content-Type": kind},
-            verify=str(self.certificate),
+            headers={"Content-Type": kind, **bearer},
+            verify=str(self.certificate) if self.certificate else True,
             stream=stream,
             timeout=(5, None if stream else 30),
         )
@@ -65,13 +67,16 @@ class Client:
 
     def apply(self, path, body):
         kind = "application/apply-patch+yaml"
-        return self.call("PATCH", path, body, kind, fieldManager="tests", force="true")
+        options = {"fieldManager": "tests", "force": "true", "fieldValidation": "Strict"}
+        return self.call("PATCH", path, body, kind, **options)
 
     def delete(self, path, **options):
         return self.request("DELETE", path, {"propagationPolicy": "Background", **options})
 
     def write_kubeconfig(self, path, token=None, namespace="default", url=None):
-        cluster = {"server": url or self.url, "certificate-authority": str(self.certificate)}
+        cluster = {"server": url or self.url}
+        if self.certificate:
+            cluster["certificate-authority"] = str(self.certificate)
         context = {"cluster": "test", "user": "test", "namespace": namespace}
         config = {
             "apiVersion": "v1",

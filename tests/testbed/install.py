@@ -29,11 +29,14 @@ TRAINER_TAGS = ("v2.0.0", "v2.1.0", "v2.2.1", "v2.3.0")
 
 def upstream_files():
     """Each upstream file that tests read: its path here, and its pinned source."""
-    trainer = "https://raw.githubusercontent.com/kubeflow/trainer"
+    github = "https://raw.githubusercontent.com"
+    trainer = f"{github}/kubeflow/trainer"
     for tag in TRAINER_TAGS:
         for plural in ("trainjobs", "trainingruntimes", "clustertrainingruntimes"):
             name = f"trainer.kubeflow.org_{plural}.yaml"
             yield f"crds/trainer-{tag}/{name}", f"{trainer}/{tag}/manifests/base/crds/{name}"
+    name, kueue = "kueue.x-k8s.io_workloads.yaml", "kubernetes-sigs/kueue/v0.19.2"
+    yield f"crds/kueue-v0.19.2/{name}", f"{github}/{kueue}/config/components/crd/bases/{name}"
     for tag in (TRAINER_TAGS[0], TRAINER_TAGS[-1]):
         name = "torch_distributed.yaml"
         yield f"runtimes/trainer-{tag}/{name}", f"{trainer}/{tag}/manifests/base/runtimes/{name}"

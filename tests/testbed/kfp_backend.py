@@ -13,7 +13,7 @@ import uuid
 
 import yaml
 
-from testbed.cluster import ACCOUNT
+from testbed.namespace import ACCOUNT
 from testbed.servers import until
 
 ROOT = "minio://mlpipeline/v2/artifacts"
@@ -55,7 +55,8 @@ class Run:
         self._parameters = through_protobuf(defaults | parameters)
         self._store = namespace.folder / f"object-store-{self.id}"
         self._claim = f"pod-disk-{self.id[:8]}"
-        self._disk = namespace.add_claim(self._claim)
+        namespace.add_claim(self._claim)
+        self._disk = namespace.claim_folder(self._claim)
         self.parameters, self.artifacts, self.logs, self.pods = {}, {}, {}, {}
 
     def execute(self):
@@ -142,6 +143,12 @@ class Run:
             self._resolve(mount["pvcNameParameter"]): mount["mountPath"]
             for mount in platform.get("pvcMount", [])
         }
+        volumes = [{"name": c, "persistentVolumeClaim": {"claimName": c}} for c in claims]
+        mounts = [{"name": claim, "mountPath": path} for claim, path in claims.items()]
+        for secret in platform.get("secretAsVolume", []):
+            source = self._resolve(secret["secretNameParameter"])
+            volumes.append({"name": source, "secret": {"secretName": source}})
+            mounts.append({"name": source, "mountPath": secret["mountPath"]})
         env = container.get("env", []) + [
             {
                 "name": entry["envVar"],
@@ -162,13 +169,13 @@ class Run:
             "command": container["command"],
             "args": args,
             "env": env,
-            "volumeMounts": [{"name": claim, "mountPath": path} for claim, path in claims.items()],
+            "volumeMounts": mounts,
         }
         spec = {
             "restartPolicy": "Never",
             "serviceAccountName": ACCOUNT,
             "containers": [main],
-            "volumes": [{"name": c, "persistentVolumeClaim": {"claimName": c}} for c in claims],
+            "volumes": volumes,
         }
         api, pods = self._space.api, f"{self._space.core}/pods"
         self.pods[name] = api.create(pods, {"metadata": {"generateName": f"{name}-"}, "spec": spec})

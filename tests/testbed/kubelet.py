@@ -1,15 +1,11 @@
 """Stands in for a kubelet: runs a bound pod's first container, reports it, and serves its log."""
 
-import contextlib
-import http.server
 import signal
-import ssl
-import threading
 import time
-from urllib.parse import parse_qsl, urlsplit
 
 import requests
 
+from testbed import logserver
 from testbed.container import Container, NotReady
 from testbed.loop import Controller, now
 
@@ -22,26 +18,22 @@ class _Pod:
         self.runs = []
         self.restart_at = self.kill_at = None
         self.reported, self.events = None, set()
+        self.eviction = None  # Set to a message, to evict it as a kubelet does.
 
 
 class Kubelet(Controller):
     watched = ("/api/v1/pods",)
 
-    def __init__(self, plane, images, folder):
+    def __init__(self, plane, images, folder, node=NODE):
         super().__init__(plane.admin)
-        self.images, self._folder = images, folder
+        self.images, self._folder, self._node = images, folder, node
         self.pods = {}
         self._beat = 0
-        self._server = http.server.ThreadingHTTPServer(("127.0.0.1", 0), _Logs)
-        context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-        context.load_cert_chain(plane.certificate, plane.key)
-        self._server.socket = context.wrap_socket(self._server.socket, server_side=True)
-        self._server.socket.listen(256)
-        self._server.kubelet = self
-        threading.Thread(target=self._server.serve_forever, daemon=True).start()
-        self.api.create("/api/v1/nodes", {"metadata": {"name": NODE}})
+        self._server = logserver.serve(plane, self.find)
+        labels = {"kubernetes.io/hostname": node}
+        self.api.create("/api/v1/nodes", {"metadata": {"name": node, "labels": labels}})
         self._heartbeat()
-        self.api.patch(f"/api/v1/nodes/{NODE}", {"spec": {"taints": None}})
+        self.api.patch(f"/api/v1/nodes/{node}", {"spec": {"taints": None}})
 
     def stop(self):
         super().stop()
@@ -69,13 +61,13 @@ class Kubelet(Controller):
             "daemonEndpoints": {"kubeletEndpoint": {"Port": self._server.server_port}},
             "conditions": [{"type": "Ready", "status": "True", "lastHeartbeatTime": now()}],
         }
-        self.api.patch(f"/api/v1/nodes/{NODE}/status", {"status": status})
+        self.api.patch(f"/api/v1/nodes/{self._node}/status", {"status": status})
         self._beat = time.monotonic()
 
     def reconcile(self):
         if time.monotonic() - self._beat > 5:
             self._heartbeat()
-        bound = self.api.items("/api/v1/pods", fieldSelector=f"spec.nodeName={NODE}")
+        bound = self.api.items("/api/v1/pods", fieldSelector=f"spec.nodeName={self._node}")
         for uid in self.pods.keys() - {body["metadata"]["uid"] for body in bound}:
             for run in self.pods.pop(uid).runs:
                 run.kill()
@@ -102,9 +94,10 @@ class Kubelet(Controller):
             elif time.monotonic() > pod.kill_at:
                 run.kill()
 
-        again = (
-            run and run.ended and run.terminated["exitCode"] and spec["restartPolicy"] != "Never"
-        )
+        if pod.eviction and run:
+            run.kill()
+        restarts = spec["restartPolicy"] != "Never" and not pod.eviction
+        again = run and run.ended and run.terminated["exitCode"] and restarts
         if again and pod.restart_at is None:
             # The first restart is immediate, and later ones back off.
             pod.restart_at = time.monotonic() + (
@@ -120,13 +113,16 @@ class Kubelet(Controller):
             except NotReady as why:
                 quiet = why.reason == "ContainerCreating"
                 waiting = {"reason": why.reason, **({} if quiet else {"message": why.message})}
+                if why.reason == "ErrImagePull" and int(time.time()) % 4 > 1:
+                    waiting = {"reason": "ImagePullBackOff", "message": "Back-off pulling image"}
                 self._event(pod, why.event, why.message)
 
         status = _status(pod, run, waiting, deleting)
         if status != pod.reported:
-            ready = {"type": "Ready", "status": str(bool(run and not run.ended))}
-            others = [c for c in pod.body["status"].get("conditions", []) if c["type"] != "Ready"]
-            self.api.patch(f"{path}/status", {"status": {**status, "conditions": [*others, ready]}})
+            ready = str(status["containerStatuses"][0]["ready"])
+            conditions = [{"type": kind, "status": ready} for kind in ("Ready", "ContainersReady")]
+            changes = {"status": {**status, "conditions": conditions}}
+            self.api.patch(f"{path}/status", changes, "strategic-merge")
             pod.reported = status
         if deleting and status["phase"] in ("Succeeded", "Failed"):
             self.api.delete(path, gracePeriodSeconds=0)
@@ -167,46 +163,5 @@ def _status(pod, run, waiting, deleting):
         "state": state,
         "lastState": {"terminated": last} if last else {},
     }
-    return {"phase": phase, "podIP": "127.0.0.1", "containerStatuses": [entry]}
-
-
-class _Logs(http.server.BaseHTTPRequestHandler):
-    protocol_version = "HTTP/1.1"
-
-    def log_message(self, *_):
-        pass
-
-    def handle(self):
-        with contextlib.suppress(OSError):
-            super().handle()
-
-    def do_GET(self):
-        url = urlsplit(self.path)
-        query = dict(parse_qsl(url.query))
-        pod = self.server.kubelet.find(*url.path.split("/")[2:4])
-        back = 2 if query.get("previous") == "true" else 1
-        if pod is None or len(pod.runs) < back:
-            self.send_error(404 if pod is None else 400)
-            return
-        run, sent = pod.runs[-back], 0
-        if "tailLines" in query:
-            sent = max(len(run.log) - int(query["tailLines"]), 0)
-        self.send_response(200)
-        self.send_header("Transfer-Encoding", "chunked")
-        self.end_headers()
-        while True:
-            with run.changed:
-                fresh = run.log[sent : sent + 2000]
-                if not fresh and not run.ended and query.get("follow") == "true":
-                    run.changed.wait(1)
-                    continue
-            sent += len(fresh)
-            chunk = b"".join(
-                f"{stamp} ".encode() + line if query.get("timestamps") == "true" else line
-                for stamp, line in fresh
-                if stamp[:19] >= query.get("sinceTime", "")[:19]
-            )
-            if chunk or not fresh:
-                self.wfile.write(b"%x\r\n%s\r\n" % (len(chunk), chunk))
-            if not fresh:
-                return
+    evicted = {"reason": "Evicted", "message": pod.eviction} if pod.eviction and run.ended else {}
+    return {"phase": phase, "podIP": "127.0.0.1", "containerStatuses": [entry], **evicted}

@@ -29,41 +29,63 @@ class Refused(Exception):
     pass
 
 
-class TrainerController(Controller):
-    watched = (f"{TRAINER}/trainjobs", "/apis/batch/v1/jobs")
+class Recorder(Controller):
+    """Remembers every TrainJob that was ever created."""
+
+    watched = (f"{TRAINER}/trainjobs",)
 
     def __init__(self, api):
         super().__init__(api)
-        self.seen = {}  # Every TrainJob that was ever created, by uid.
-        self.finished_at = {}
-        self._reported = set()
+        self.seen = {}
 
     def observe(self, event):
         if event["object"].get("kind") == "TrainJob":
             self.seen.setdefault(event["object"]["metadata"]["uid"], event["object"])
 
     def reconcile(self):
-        jobs = {
-            owner["uid"]: job
-            for job in self.api.items("/apis/batch/v1/jobs")
-            for owner in job["metadata"].get("ownerReferences", [])
-        }
+        pass
+
+
+class TrainerController(Controller):
+    watched = (f"{TRAINER}/trainjobs", "/apis/batch/v1/jobs")
+
+    def __init__(self, api, kueue=None):
+        super().__init__(api)
+        self.finished_at = {}
+        self.ignored = set()  # The namespaces in which this controller is as good as down.
+        self._kueue, self._reported = kueue, set()
+
+    def reconcile(self):
+        jobs = {}
+        for job in self.api.items("/apis/batch/v1/jobs"):
+            for owner in job["metadata"].get("ownerReferences", []):
+                role = job["metadata"]["labels"]["jobset.sigs.k8s.io/replicatedjob-name"]
+                jobs.setdefault(owner["uid"], {})[role] = job
         for trainjob in self.api.items(f"{TRAINER}/trainjobs"):
             meta = trainjob["metadata"]
-            conditions = {c["type"] for c in trainjob.get("status", {}).get("conditions", [])}
-            if "deletionTimestamp" in meta or conditions & {"Complete", "Failed"}:
+            has_ended = _held(trainjob) & {"Complete", "Failed"}
+            if "deletionTimestamp" in meta or has_ended or meta["namespace"] in self.ignored:
                 continue
-            if meta["uid"] in jobs:
-                self._follow(trainjob, jobs[meta["uid"]])
-                continue
+            if self._kueue:
+                trainjob = self._kueue.admit(trainjob)
+            own = jobs.get(meta["uid"], {})
             try:
-                path = f"/apis/batch/v1/namespaces/{meta['namespace']}/jobs"
-                reply = self.api.request("POST", path, build(trainjob, self._runtime(trainjob)))
-                if reply.status_code in (400, 422):
-                    raise Refused(reply.json()["message"])
+                runtime = self._runtime(trainjob)
+                self._create_jobs(trainjob, runtime, own)
+                self._follow(trainjob, own, len(_replicated(runtime)))
             except Refused as error:
                 # As in Trainer: no condition, only an event, and endless retries.
                 self._warn(trainjob, str(error))
+
+    def _create_jobs(self, trainjob, runtime, own):
+        path = f"/apis/batch/v1/namespaces/{trainjob['metadata']['namespace']}/jobs"
+        complete = {role for role, job in own.items() if "Complete" in _held(job)}
+        for replicated in _replicated(runtime):
+            needs = {job["name"] for job in replicated.get("dependsOn", [])}
+            if replicated["name"] not in own and needs <= complete:
+                reply = self.api.request("POST", path, build(trainjob, runtime, replicated))
+                if reply.status_code in (400, 422):
+                    raise Refused(reply.json()["message"])
 
     def _runtime(self, trainjob):
         ref, namespace = trainjob["spec"]["runtimeRef"], trainjob["metadata"]["namespace"]
@@ -89,22 +111,23 @@ class TrainerController(Controller):
         self.api.create(f"/api/v1/namespaces/{meta['namespace']}/events", event)
         self._reported.add((meta["uid"], message))
 
-    def _follow(self, trainjob, job):
+    def _follow(self, trainjob, own, expected):
         namespace, name = trainjob["metadata"]["namespace"], trainjob["metadata"]["name"]
         suspend = trainjob["spec"].get("suspend", False)
-        held = {c["type"] for c in job["status"].get("conditions", []) if c["status"] == "True"}
+        failed = [job["metadata"]["name"] for job in own.values() if "Failed" in _held(job)]
         condition = None
-        if "Complete" in held:
+        if sum("Complete" in _held(job) for job in own.values()) == expected:
             condition = ("Complete", "True", "AllJobsCompleted", "jobset completed successfully")
-        elif "Failed" in held:
+        elif failed:
             message = (
-                f"jobset failed due to one or more job failures (first failed job: {name}-node-0)"
+                f"jobset failed due to one or more job failures (first failed job: {failed[0]})"
             )
             condition = ("Failed", "True", "FailedJobs", message)
-        elif job["spec"]["suspend"] != suspend:
-            path = f"/apis/batch/v1/namespaces/{namespace}/jobs/{job['metadata']['name']}"
-            self.api.patch(path, {"spec": {"suspend": suspend}})
-            condition = ("Suspended", str(suspend), "Suspended" if suspend else "Resumed", "")
+        for job in own.values():
+            if not _held(job) & {"Complete", "Failed"} and job["spec"]["suspend"] != suspend:
+                path = f"/apis/batch/v1/namespaces/{namespace}/jobs/{job['metadata']['name']}"
+                self.api.patch(path, {"spec": {"suspend": suspend}})
+                condition = ("Suspended", str(suspend), "Suspended" if suspend else "Resumed", "")
         if condition:
             fields = dict(zip(("type", "status", "reason", "message"), condition, strict=True))
             status = {"status": {"conditions": [{**fields, "lastTransitionTime": now()}]}}
@@ -112,16 +135,25 @@ class TrainerController(Controller):
             self.api.patch(f"{TRAINER}/namespaces/{namespace}/trainjobs/{name}/status", status)
 
 
-def build(trainjob, runtime):
-    """The Job that Trainer and JobSet would make of the runtime's trainer."""
+def _held(item):
+    conditions = item.get("status", {}).get("conditions", [])
+    return {condition["type"] for condition in conditions if condition["status"] == "True"}
+
+
+def _replicated(runtime):
+    return runtime["spec"]["template"]["spec"]["replicatedJobs"]
+
+
+def build(trainjob, runtime, replicated):
+    """The Job that Trainer and JobSet would make of one of the runtime's jobs."""
     name, spec = trainjob["metadata"]["name"], trainjob["spec"]
-    replicated = copy.deepcopy(runtime["spec"]["template"]["spec"]["replicatedJobs"][-1])
+    replicated = copy.deepcopy(replicated)
     job_name = f"{name}-{replicated['name']}-0"
     if not re.fullmatch(r"[a-z]([-a-z0-9]{0,61}[a-z0-9])?", f"{job_name}-0-xxxxx"):
         raise Refused(f'JobSet "{name}" is invalid: "{job_name}" must be an RFC 1035 label')
     template = replicated["template"]["spec"]["template"]
     for targets, patch in _patches(spec):
-        known = {job["name"] for job in runtime["spec"]["template"]["spec"]["replicatedJobs"]}
+        known = {job["name"] for job in _replicated(runtime)}
         if not targets <= known:
             raise Refused("must not have replicated job that doesn't exist in the runtime")
         if replicated["name"] not in targets:
@@ -134,7 +166,13 @@ def build(trainjob, runtime):
         template = _merge(template, patch)
 
     nodes = 1
-    if replicated["template"].get("metadata", {}).get("labels", {}).get(ANCESTOR) == "trainer":
+    ancestor = replicated["template"].get("metadata", {}).get("labels", {}).get(ANCESTOR, "")
+    if given := spec.get("initializer", {}).get(ancestor.removesuffix("-initializer")):
+        container = next(c for c in template["spec"]["containers"] if c["name"] == ancestor)
+        env = [{"name": "STORAGE_URI", "value": given["storageUri"]}, *given.get("env", [])]
+        container["env"] = _merge(container.get("env", []), env, "env")
+        container["envFrom"] = [{"secretRef": given["secretRef"]}] if "secretRef" in given else []
+    if ancestor == "trainer":
         policy = runtime["spec"].get("mlPolicy", {})
         nodes = spec.get("trainer", {}).get("numNodes", policy.get("numNodes", 1))
         container = next(c for c in template["spec"]["containers"] if c["name"] == "node")
@@ -159,6 +197,9 @@ def build(trainjob, runtime):
 
 
 def _patches(spec):
+    targeted = [job["name"] for o in spec.get("podSpecOverrides", []) for job in o["targetJobs"]]
+    if len(set(targeted)) < len(targeted):
+        raise Refused("Duplicate value: targetJobs")
     for override in spec.get("podSpecOverrides", []):
         fields = {key: value for key, value in override.items() if key != "targetJobs"}
         yield {job["name"] for job in override["targetJobs"]}, {"spec": fields}

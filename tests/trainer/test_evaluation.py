@@ -34,6 +34,12 @@ def test_one_logit_is_a_binary_classifier_and_real_targets_are_a_regression():
     assert scores.standard(outputs, torch.tensor([1.0, 2.0]), []).scores == {"loss": 5, "mae": 2}
 
 
+def test_whole_float_labels_are_classes_and_float64_inputs_fit_the_model():
+    assert scores.standard(LOGITS, LABELS.double(), []).scores["accuracy"] == 0.5
+    outputs, _ = evaluation._predict(nn.Linear(4, 2), (LOGITS.double(), LABELS), 4)
+    assert outputs.dtype == torch.float32
+
+
 def test_a_thousand_classes_keep_the_scores_small():
     scored = scores.standard(torch.eye(1000), torch.arange(1000), [])
     assert (sorted(scored.scores), scored.confusion) == (["accuracy", "loss", "macro_f1"], None)

@@ -1,0 +1,143 @@
+"""What the cluster does to a job restarts it, or only delays it. Its own errors end it."""
+
+import time
+
+import pytest
+
+from helpers import cli
+from testbed.servers import until
+from testbed.step import GATE
+
+
+def evict(namespace, pod):
+    name = pod["metadata"]["name"]
+    body = {"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": name}}
+    namespace.api.create(f"{namespace.core}/pods/{name}/eviction", body)
+
+
+def running_pod(namespace, index=0):
+    return namespace.cluster.kubelet.find(
+        namespace.name, namespace.pods()[index]["metadata"]["name"]
+    )
+
+
+def ddp():
+    import os
+    import time
+
+    import torch
+    import torch.distributed as dist
+
+    dist.init_process_group("gloo")
+    print("started")
+    stop = torch.zeros(1)
+    while not stop:
+        time.sleep(0.05)
+        stop += os.path.exists("/kfp-trainjob/pvc/models/go")
+        dist.all_reduce(stop)
+
+
+@pytest.mark.parametrize("runtime", ["torch-distributed", "kfp-trainjob"])
+def test_an_evicted_node_restarts_the_job_though_its_peer_crashes(runtime, namespace, step):
+    namespace.apply(namespace.manifests("runtime"))
+    running = step(code=ddp, num_nodes=2, runtime=runtime).start()
+    running.expect("] started", times=2)
+    evict(namespace, namespace.pods()[1])
+    running.expect("Restarting (1 of 2): the pod of node 1 was evicted")
+    namespace.open_gate()
+
+    assert "Committed" in running.finish(0)
+    assert [job["metadata"]["name"][-2:] for job in namespace.jobs_ever()] == ["-0", "-1"]
+    until(lambda: not namespace.leftovers(lease=False), 20)
+
+
+def test_the_real_scheduler_preempts_it_and_it_waits_for_the_gpus(namespace, step):
+    assert namespace.cluster.kubelet
+    running = step(GATE, resources_per_node={"gpu": 4}).start()
+    running.expect("[node 0] started")
+    urgent = {"metadata": {"name": namespace.name}, "value": 1000}
+    namespace.api.create("/apis/scheduling.k8s.io/v1/priorityclasses", urgent)
+    container = {"name": "main", "image": "python:3", "command": ["sleep", "600"]}
+    container["resources"] = {"limits": {"nvidia.com/gpu": 4}}
+    spec = {"priorityClassName": namespace.name, "containers": [container]}
+    namespace.api.create(f"{namespace.core}/pods", {"metadata": {"name": "urgent"}, "spec": spec})
+
+    running.expect("Restarting (1 of 2): the pod of node 0 was preempted")
+    running.expect("too little free nvidia.com/gpu")
+    namespace.api.delete(f"{namespace.core}/pods/urgent", gracePeriodSeconds=0)
+    namespace.open_gate()
+    running.finish(0)
+
+
+def test_restarts_are_counted_across_a_restart_of_the_step(namespace, step):
+    train = step(GATE, max_restarts=1)
+    first = train.start()
+    first.expect("[node 0] started")
+    namespace.api.delete(f"{namespace.core}/pods/{namespace.pods()[0]['metadata']['name']}")
+    first.expect("Restarting (1 of 1): the pod of node 0 was deleted")
+    first.expect("[node 0] started", times=2)
+    first.kill()
+
+    second = train.start()
+    second.expect("[node 0] started")
+    evict(namespace, namespace.pods()[-1])
+    second.finish(1)
+    assert "was evicted, after 1 restart. To try more often, raise max_restarts" in second.last_line
+    assert len(namespace.jobs_ever()) == 2
+
+
+def test_a_kubelets_eviction_restarts_it_unless_the_pod_passed_its_own_limit(namespace, step):
+    running = step(GATE).start()
+    running.expect("[node 0] started")
+    running_pod(namespace).eviction = "The node was low on resource: memory."
+    running.expect("Restarting (1 of 2): the pod of node 0 was evicted")
+    running.expect("[node 0] started", times=2)
+    running_pod(namespace, -1).eviction = 'Usage of EmptyDir volume "shm" exceeds the limit "1Gi".'
+    log = running.finish(1)
+    assert "exceeds the limit" in log
+    assert "It was evicted for passing a limit" in running.last_line
+
+
+def test_suspend_and_resume_end_in_success_and_cost_no_restart(namespace, step, tmp_path):
+    running = step(code=ddp, num_nodes=2, max_restarts=0).start()
+    running.expect("] started", times=2)
+    name, env = namespace.jobs()[0]["metadata"]["name"], {"KUBECONFIG": str(namespace.kubeconfig)}
+    cli("jobs", "suspend", name, cwd=tmp_path, env=env)
+    running.expect("Waiting: the job is suspended.", 10)
+    until(lambda: not namespace.pods(), 45)
+    cli("jobs", "resume", name, cwd=tmp_path, env=env)
+    running.expect("] started", times=4)
+    namespace.open_gate()
+
+    assert "Committed" in running.finish(0)
+    assert len(namespace.jobs_ever()) == 1
+
+
+def test_time_in_kueue_is_free_before_and_after_a_preemption(namespace, step):
+    kueue = namespace.cluster.kueue
+    kueue.closed.add(namespace.name)
+    limits = {"timeout": 5, "startup_timeout": 5, "max_restarts": 0}
+    running = step(GATE, queue="team-a", priority="high", **limits).start()
+    running.expect("Created TrainJob")
+    running.expect("Waiting: the job waits for quota in the queue team-a.", 10)
+    time.sleep(6)
+    kueue.closed.clear()
+    running.expect("[node 0] started")
+    kueue.closed.add(namespace.name)
+    running.expect("Waiting: Kueue preempted the job, and it is back in the queue team-a.", 10)
+    until(lambda: not namespace.pods(), 20)
+    namespace.open_gate()
+    kueue.closed.clear()
+    log = running.finish(0)
+
+    assert log.count("waits for quota") == 1
+    assert "insufficient unused quota for nvidia.com/gpu" in log
+    (job,) = namespace.jobs_ever()
+    assert job["metadata"]["labels"]["kueue.x-k8s.io/priority-class"] == "high"
+
+
+def test_the_timeout_ends_a_job_and_frees_its_pods(namespace, step):
+    running = step(GATE, timeout="2s").start()
+    running.finish(1)
+    assert "it ran for longer than its timeout of 2 s. Raise timeout" in running.last_line
+    until(lambda: not namespace.leftovers(), 20)
