@@ -38,12 +38,14 @@ image-cpu image-cuda: image-%:
 	$(build) -f images/runtime.Containerfile --build-arg VARIANT=$* \
 		-t kfp-trainjob-runtime:$(TAG)-$* .
 
-push:  ## After `make images`.
+push:  ## Those that were built.
 	$(if $(REGISTRY),,$(error Name your registry, as in: make push REGISTRY=registry.example.com/team))
-	for image in $(IMAGES); do \
+	@pushed=; for image in $(IMAGES); do \
+		$(engine) inspect "$$image" >/dev/null 2>&1 || { echo "$$image is not built."; continue; }; \
 		$(engine) tag "$$image" "$(REGISTRY)/$$image" && \
 		$(engine) push $(PUSH_ARGS) "$(REGISTRY)/$$image" || exit; \
-	done
+		echo "Pushed $(REGISTRY)/$$image"; pushed=yes; \
+	done; [ "$$pushed" ] || { echo "Nothing to push: run make images first." >&2; exit 1; }
 
 pins: $(VENV)/.dev  ## Pin the images to the versions that the tests run with.
 	PYTHONPATH=tests $(BIN)/python scripts/pin_images.py

@@ -15,7 +15,7 @@ from kfp_trainjob.launcher.kinds.merge import merge
 from kfp_trainjob.launcher.request import Mount
 
 _UNITS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
-_SPAN = re.compile(r"(\d+(?:\.\d+)?) *(d|days?|h|hrs?|hours?|m|mins?|minutes?|s|secs?|seconds?) *")
+_SPAN = re.compile(r"(\d+(?:\.\d+)?) *(days?|d|hours?|hrs?|h|minutes?|mins?|m|seconds?|secs?|s) *")
 _MOUNT = re.compile(r"(?i:(pvc|configmap|secret))://([^/]+)/*(.*?)/*")
 _AFFINITIES = ("nodeAffinity", "podAffinity", "podAntiAffinity")
 _OUR_PATHS = (posixpath.dirname(env.JOB_MOUNT), "/dev/shm")

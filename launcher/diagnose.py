@@ -44,6 +44,11 @@ _SIGNS = [
         "A collective operation timed out: another rank never reached it. Check that all ranks "
         "make the same calls. For NCCL's view of the network, set NCCL_DEBUG=INFO in env.",
     ),
+    (
+        r"\A\s*terminate called without an active exception\s*\Z",
+        "It aborted with a thread still running. If its work was done, call "
+        "torch.distributed.destroy_process_group() before it exits.",
+    ),
 ]
 
 

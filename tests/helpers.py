@@ -80,17 +80,22 @@ class Running:
     def log(self):
         return "".join(self.lines)
 
+    @property
+    def _tail(self):
+        """Without the inputs that KFP's executor prints first."""
+        return self.log.split("\n}\n", 1)[-1][-6000:]
+
     def expect(self, text, seconds=90, times=1):
         def seen():
             alive = self._reader.is_alive()
             found = self.log.count(text) >= times
-            assert found or alive, f"it ended without {text!r}:\n{self.log[-6000:]}"
+            assert found or alive, f"it ended without {text!r}"
             return found
 
         try:
             until(seen, seconds, what=repr(text))
         except AssertionError as error:
-            raise AssertionError(f"{error}\n{self.log[-6000:]}") from None
+            raise AssertionError(f"{error}\n{self._tail}") from None
 
     def kill(self, number=signal.SIGKILL):
         """Signals its whole process group, as Argo does."""
@@ -107,7 +112,7 @@ class Running:
     def finish(self, status, seconds=120):
         until(lambda: self.process.poll() is not None, seconds, what="the command to end")
         self._reader.join(10)
-        assert self.process.returncode == status, self.log[-6000:]
+        assert self.process.returncode == status, self._tail
         return self.log
 
 

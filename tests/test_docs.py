@@ -8,6 +8,7 @@ import pytest
 
 from helpers import ROOT
 from kfp_trainjob.components import Site, evaluate, export, train
+from kfp_trainjob.launcher import rights
 from kfp_trainjob.trainer import Recipe
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -35,3 +36,19 @@ def test_every_site_key_is_documented_and_the_example_loads(tmp_path):
 def test_every_link_leads_somewhere(page):
     links = re.findall(r"\]\((?!http)([^)#]+)", page.read_text())
     assert [link for link in links if not (page.parent / link).exists()] == []
+
+
+def test_every_message_on_the_troubleshooting_page_is_in_the_source():
+    paths = [*ROOT.glob("launcher/**/*.py"), *ROOT.glob("components/*.py")]
+    source = "".join(path.read_text() for path in paths)
+    rows = re.findall(r"(?m)^\| (`.*?`) \|", (ROOT / "docs/troubleshooting.md").read_text())
+    parts = [part.strip() for row in rows for part in re.split("`, `|…", row.strip("`"))]
+    assert len(parts) > 40
+    assert [part for part in parts if part not in source] == []
+
+
+def test_the_rights_in_the_docs_are_the_shipped_ones():
+    page = (ROOT / "docs/cluster.md").read_text()
+    assert [
+        r for r in rights.NAMESPACED + rights.CLUSTER_WIDE if f"`{r.resource}" not in page
+    ] == []

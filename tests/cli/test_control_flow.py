@@ -21,13 +21,16 @@ def test_named_outputs_and_loop_items_reach_conditions_and_bodies(tmp_path):
     @dsl.pipeline
     def flow() -> list:
         known = facts().outputs
-        with dsl.If(known["score"] > 0.5):
-            show(text="good")
         with dsl.If(known["score"] > 0.95):
-            show(text="great")
+            great = show(text="great")
+        with dsl.Else():
+            other = show(text="other")
+        with dsl.If(known["score"] > 0.5):
+            show(text=dsl.OneOf(great.output, other.output))
         with dsl.ParallelFor([{"n": 1, "tags": ["a"]}, {"n": 2, "tags": ["b"]}]) as item:
             with dsl.If(item.n == 2), dsl.ParallelFor(known["names"]) as name:
-                show(text=f"{item.n} {name} {known['score']}")
+                show(text=name)
+                show(text=f"{item.n} {known['score']}")
         with dsl.ParallelFor(["p"]) as outer, dsl.ParallelFor(["q"]) as inner:
             show(text=f"{outer} {inner}")
         with dsl.ParallelFor(known["none"]) as nothing:
@@ -36,7 +39,7 @@ def test_named_outputs_and_loop_items_reach_conditions_and_bodies(tmp_path):
     """
     done = cli("run", pipeline_file(tmp_path, PARTS + body), "--json", cwd=tmp_path)
     shown = [line.partition("shown ")[2] for line in done.stderr.splitlines() if "shown " in line]
-    assert sorted(shown) == ["2 x 0.9", "2 y 0.9", "good", "p q"]
+    assert sorted(shown) == ["2 0.9", "2 0.9", "other", "other", "p q", "x", "y"]
     assert done.stdout == '{"Output": []}\n'
 
 

@@ -5,6 +5,7 @@ import pytest
 from testbed.kubelet import NODE
 from testbed.servers import until
 from testbed.step import GATE
+from testbed.work import fill_shared_memory, raise_and_exit_late
 
 
 def gives_up(train, cause, evidence, fix):
@@ -146,13 +147,6 @@ def test_out_of_memory_is_the_cause_and_not_the_peer_that_follows(namespace, ste
     assert "Raise memory in resources_per_node" in running.last_line
 
 
-def fill_shared_memory():
-    import torch
-
-    data = torch.utils.data.TensorDataset(torch.zeros(4, 2**20))
-    next(iter(torch.utils.data.DataLoader(data, batch_size=4, num_workers=1, timeout=20)))
-
-
 def test_a_full_dev_shm(step):
     small = {"name": "kfp-trainjob-shm", "emptyDir": {"sizeLimit": "1Mi"}}
     running = step(code=fill_shared_memory, patch={"pod": {"spec": {"volumes": [small]}}}).start()
@@ -179,21 +173,7 @@ def test_a_job_that_makes_no_progress_is_told_of_and_then_stopped(step):
 
 
 def test_a_late_traceback_wins_over_the_echo_that_made_the_job_give_up(namespace, step):
-    def work():
-        import atexit
-        import time
-
-        import torch
-        import torch.distributed as dist
-
-        dist.init_process_group("gloo")
-        dist.barrier()
-        if dist.get_rank() == 1:
-            atexit.register(lambda: (dist.destroy_process_group(), time.sleep(20)))
-            raise ValueError("the real cause")
-        dist.all_reduce(torch.ones(1))
-
     namespace.apply(namespace.manifests("runtime"))
-    running = step(code=work, num_nodes=2, runtime="kfp-trainjob").start()
+    running = step(code=raise_and_exit_late, num_nodes=2, runtime="kfp-trainjob").start()
     assert running.finish(1).splitlines()[-2] == "ValueError: the real cause"
     assert len(namespace.jobs_ever()) == 1

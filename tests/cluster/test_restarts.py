@@ -7,6 +7,7 @@ import pytest
 from helpers import cli
 from testbed.servers import until
 from testbed.step import GATE
+from testbed.work import ddp
 
 
 def evict(namespace, pod):
@@ -21,22 +22,6 @@ def running_pod(namespace, index=0):
     )
 
 
-def ddp():
-    import os
-    import time
-
-    import torch
-    import torch.distributed as dist
-
-    dist.init_process_group("gloo")
-    print("started")
-    stop = torch.zeros(1)
-    while not stop:
-        time.sleep(0.05)
-        stop += os.path.exists("/kfp-trainjob/pvc/models/go")
-        dist.all_reduce(stop)
-
-
 @pytest.mark.parametrize("runtime", ["torch-distributed", "kfp-trainjob"])
 def test_an_evicted_node_restarts_the_job_though_its_peer_crashes(runtime, namespace, step):
     namespace.apply(namespace.manifests("runtime"))
@@ -46,7 +31,7 @@ def test_an_evicted_node_restarts_the_job_though_its_peer_crashes(runtime, names
     running.expect("Restarting (1 of 2): the pod of node 1 was evicted")
     namespace.open_gate()
 
-    assert "Committed" in running.finish(0)
+    assert "checkpoint is empty" in running.finish(0)
     assert [job["metadata"]["name"][-2:] for job in namespace.jobs_ever()] == ["-0", "-1"]
     until(lambda: not namespace.leftovers(lease=False), 20)
 
@@ -109,7 +94,7 @@ def test_suspend_and_resume_end_in_success_and_cost_no_restart(namespace, step, 
     running.expect("] started", times=4)
     namespace.open_gate()
 
-    assert "Committed" in running.finish(0)
+    assert "checkpoint is empty" in running.finish(0)
     assert len(namespace.jobs_ever()) == 1
 
 

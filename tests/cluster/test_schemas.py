@@ -65,14 +65,16 @@ def test_the_manifest_is_accepted_and_its_volumes_reach_the_pods(release, namesp
     until(lambda: not namespace.leftovers(), 20)
 
 
-def add_initializers(spec, node, _):
-    for name in ("dataset-initializer", "model-initializer"):
+def add_initializers(spec, *_):
+    """In a chain, since v2.0 lets a job depend on one other."""
+    jobs = spec["template"]["spec"]["replicatedJobs"]
+    for name in ("model-initializer", "dataset-initializer"):
         command = ["sh", "-c", 'echo "$STORAGE_URI $token $REVISION"']
         pod = {"containers": [{"name": name, "image": "python:3", "command": command}]}
         labels = {"trainer.kubeflow.org/trainjob-ancestor-step": name}
         job = {"metadata": {"labels": labels}, "spec": {"template": {"spec": pod}}}
-        spec["template"]["spec"]["replicatedJobs"].insert(0, {"name": name, "template": job})
-        node.setdefault("dependsOn", []).append({"name": name, "status": "Complete"})
+        jobs[0]["dependsOn"] = [{"name": name, "status": "Complete"}]
+        jobs.insert(0, {"name": name, "template": job})
 
 
 def test_every_setting_reaches_the_pods(release, namespace):

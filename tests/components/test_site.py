@@ -18,6 +18,7 @@ def test_the_golden_site_file_opens_and_survives_compiling():
     site = Site.load(GOLDEN)
     assert (site.storage, site.lease_seconds) == ("s3://models/team-a", 120)
     assert (site.s3["secret"], site.env) == ("mlpipeline-minio-artifact", {"NCCL_DEBUG": "WARN"})
+    assert (site.timeout, site.mounts["/data"]["read_only"]) == (12 * 3600, True)
     assert _from_settings(params.decode(params.encode(_settings(site)), "site")) == site
 
 
@@ -39,6 +40,12 @@ def test_a_file_as_people_save_it_reads_the_same(encoding, tmp_path):
         ('[s3]\nendpoint = "minio:9000"', "Start it with http://"),
         ('lease_seconds = "5m"', "Give a whole number"),
         ("lease_seconds = 3", "too short"),
+        ('timeout = "soon"', 'such as "90m"'),
+        ('mounts = { data = "pvc://a" }', "Give an absolute path"),
+        ('mounts = { "/dev/shm" = "pvc://a" }', "which is in use"),
+        ('mounts = { "/a" = "pvc://a/../b" }', "Give pvc://claim/folder"),
+        ('patch.metadata.name = "x"', "which the step has to choose"),
+        ('[api]\nurl = "http://x"', "never sent without TLS"),
         ("storage: x", "line 1"),
         ("version = 2", "Upgrade kfp-trainjob."),
         ("#" * 70_000, "over the limit of 64 KiB"),
@@ -56,6 +63,8 @@ def test_a_mistake_is_named(text, expected, tmp_path):
         'pip_index = "https://me:hunter2@example.com/simple"',
         'storage = "s3://me:hunter2@bucket"',
         '[s3]\nsecret_key = "hunter2"',
+        '[api]\nurl = "https://x"\ntoken = "hunter2"',
+        'secret_env = { TOKEN = "hf_hunter2" }',
     ],
 )
 def test_a_secret_value_is_refused_and_not_repeated(text, tmp_path):

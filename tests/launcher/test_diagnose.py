@@ -20,6 +20,7 @@ NCCL = (
         (CUDA, 1, "The GPU ran out of memory"),
         (NCCL, -6, "A collective operation timed out"),
         (f"{CUDA}\nretrying\n{NCCL}", -6, "A collective operation timed out"),
+        ("terminate called without an active exception", -6, "destroy_process_group()"),
         ("", -9, "Nothing says who killed it"),
         ("ValueError: out of range", 1, "Correct the error above"),
         ("RuntimeError: Connection closed by peer", 1, "no other rank reported a cause"),

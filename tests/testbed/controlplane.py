@@ -142,6 +142,8 @@ class ControlPlane:
                 "kube-controller-manager",
                 service_account_private_key_file=self.key,
                 root_ca_file=self.certificate,
+                # A volume or claim that loses a race with its finalizer waits for the next sync.
+                pvclaimbinder_sync_period="500ms",
                 flex_volume_plugin_dir=folder / "flexvolume",
                 **common,
             )

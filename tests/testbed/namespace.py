@@ -77,9 +77,6 @@ class Namespace:
         source = {"hostPath": {"path": str(self.folder / name)}}
         spec = {"capacity": size, "accessModes": [mode], **source}
         self.api.create("/api/v1/persistentvolumes", {"metadata": {"name": volume}, "spec": spec})
-        # A claim that comes first is not looked at again for 15 s.
-        path = f"/api/v1/persistentvolumes/{volume}"
-        until(lambda: self.api.get(path)["status"].get("phase") == "Available")
         self.api.create(
             claims, {"metadata": {"name": name}, "spec": {**claim, "volumeName": volume}}
         )
