@@ -1,6 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+WORKERS ?= 2
 FOLDERS := cli components contract launcher pipelines storage trainer
 
 export AWS_EC2_METADATA_DISABLED := true
@@ -11,7 +12,7 @@ IMAGES := kfp-trainjob-launcher:$(TAG) kfp-trainjob-runtime:$(TAG)-cpu kfp-train
 engine = $(or $(ENGINE),$(error Install docker, podman or buildah, or set ENGINE))
 build = $(engine) build $(BUILD_ARGS)
 
-.PHONY: demo test soak bench lint format yaml pins clean
+.PHONY: demo test soak bench bench-launcher bench-checkpoints lint format yaml pins clean
 .PHONY: images image-launcher image-cpu image-cuda push
 
 demo: $(VENV)/.local  ## Train, evaluate and export Fashion-MNIST on this computer.
@@ -19,15 +20,17 @@ demo: $(VENV)/.local  ## Train, evaluate and export Fashion-MNIST on this comput
 
 test: $(VENV)/.dev  ## Install the test servers and run the tests. ARGS goes to pytest.
 	$(BIN)/python tests/testbed/install.py
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest --numprocesses $(WORKERS) --dist loadfile $(ARGS)
 
-soak: $(VENV)/.dev  ## The tests that take minutes each: kills, outages and a lost machine.
+soak: $(VENV)/.dev  ## The tests that take minutes each: kills, outages and storage faults.
 	$(BIN)/python tests/testbed/install.py
 	$(BIN)/pytest tests/soak $(ARGS)
 
-bench: $(VENV)/.dev
+bench: bench-launcher bench-checkpoints
+
+bench-launcher bench-checkpoints: bench-%: $(VENV)/.dev
 	$(BIN)/python tests/testbed/install.py
-	PYTHONPATH=tests $(BIN)/python benchmarks/launcher.py $(ARGS)
+	PYTHONPATH=tests $(BIN)/python benchmarks/$*.py $(ARGS)
 
 images: image-launcher image-cpu image-cuda
 

@@ -1,4 +1,4 @@
-"""What a waiting step costs, beside `polling.py` on the same job: `make bench`.
+"""What a waiting step costs, beside `polling.py` on the same job: `make bench-launcher`.
 
 Usage: launcher.py [notice] [idle] [flood] [many]
 """

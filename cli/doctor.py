@@ -60,7 +60,8 @@ def _try_storage(context: Context) -> Iterator[Finding]:
     try:
         check_writable(str(context.storage))
     except Error as error:
-        # An address inside the cluster may work for the pods all the same.
+        # An address inside the cluster, or their own keys, may work for the pods all the same.
+        level = Level.ERROR if "NoSuchBucket" in error.message else Level.WARNING
         message = f"From this computer, as `run --cluster` needs: {error.message}"
-        finding = replace(finding, level=Level.WARNING, message=message, fix=error.fix)
+        finding = replace(finding, level=level, message=message, fix=error.fix)
     yield finding

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from kfp_trainjob.cli import tables, target
 from kfp_trainjob.contract.errors import UsageError, choices
 from kfp_trainjob.contract.log import duration, say
-from kfp_trainjob.launcher import control, kueue, runtimes, summary
+from kfp_trainjob.launcher import access, control, kueue, runtimes, summary
 from kfp_trainjob.launcher.api import Api, ignoring
 from kfp_trainjob.launcher.kinds import trainjob
 from kfp_trainjob.launcher.logs import Logs
@@ -56,6 +56,8 @@ def _viewed(api: Api, name: str) -> Iterator[View]:
 def _list(api: Api, options: argparse.Namespace) -> None:
     jobs = sorted(_all(api), key=lambda job: job["metadata"]["creationTimestamp"])
     bodies = api.list(PODS, labelSelector=trainjob.ANY_POD) if jobs else []
+    if not jobs:
+        access.namespace(api)
     rows = [summary.of_job(job, bodies, api.now()) for job in jobs]
     if not options.json:
         if not rows:
@@ -119,8 +121,10 @@ def _set_suspended(api: Api, options: argparse.Namespace) -> None:
     job, suspended = _find(api, options.name), options.action == "suspend"
     if trainjob.ending(job) or control.kept_as(job):
         raise UsageError(f"The job {options.name} has ended.", fix="Run its pipeline again.")
-    control.set_suspended(api, job, suspended)
-    print(f"{'Suspended' if suspended else 'Resumed'} {options.name}")
+    if control.set_suspended(api, job, suspended):
+        print(f"{'Suspended' if suspended else 'Resumed'} {options.name}")
+    else:
+        print(f"{options.name} {'is already' if suspended else 'was not'} suspended.")
 
 
 def _delete(api: Api, options: argparse.Namespace) -> None:

@@ -14,13 +14,14 @@ from kfp_trainjob.contract.log import say
 
 def main(argv: Sequence[str] | None = None) -> int:
     options = parser().parse_args(argv)
+    options.argv = list(sys.argv[1:] if argv is None else argv)
     if options.debug:
         os.environ[env.DEBUG] = "1"
     try:
         importlib.import_module(f"kfp_trainjob.cli.{options.command}").main(options)
         sys.stdout.flush()
-    except KeyboardInterrupt:
-        say("Interrupted.")
+    except KeyboardInterrupt as interrupt:
+        say(f"Interrupted. {interrupt}".strip())
         return 130
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -11,6 +11,7 @@ from kfp_trainjob.contract.errors import UsageError
 from kfp_trainjob.launcher import rights, runtimes
 from kfp_trainjob.launcher.kinds import metadata, trainjob
 from kfp_trainjob.launcher.objects import Object
+from kfp_trainjob.launcher.request import GRACE_SECONDS
 
 _NAME = "kfp-trainjob"
 _UID = 1000
@@ -61,6 +62,7 @@ def _runtime(namespace: str, site: Site, options: argparse.Namespace) -> Object:
     pod: Object = {
         # With backoffLimit 0, a crash frees the GPUs at once and its pod keeps its log.
         "restartPolicy": "Never",
+        "terminationGracePeriodSeconds": site.grace_period or GRACE_SECONDS,
         "automountServiceAccountToken": False,
         "securityContext": {
             "runAsNonRoot": True,

@@ -20,7 +20,7 @@ def parser() -> argparse.ArgumentParser:
     root.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
     root.add_argument("--debug", action="store_true", help=_DEBUG)
     commands = root.add_subparsers(dest="command", required=True, metavar="COMMAND")
-    for add in (_add_run, _add_compile, _add_jobs, _add_doctor, _add_manifests):
+    for add in (_add_run, _add_compile, _add_jobs, _add_checkpoints, _add_doctor, _add_manifests):
         add(commands)
     return root
 
@@ -67,6 +67,7 @@ def _add_run(commands: Any) -> None:
     run.add_argument(
         "--cluster", action="store_true", help="send the job to the current Kubernetes context"
     )
+    run.add_argument("--resume", metavar="ID", help="continue the interrupted run with this id")
 
 
 def _add_compile(commands: Any) -> None:
@@ -102,6 +103,34 @@ def _add_jobs(commands: Any) -> None:
         metavar="RELEASE",
         help="v2.0 to v2.3; asks no cluster (default: the cluster's, or v2.3 without one)",
     )
+
+
+def _add_checkpoints(commands: Any) -> None:
+    summary = "look at, check, copy and prune stored checkpoints"
+    group = commands.add_parser(
+        "checkpoints", help=summary, description=summary, allow_abbrev=False
+    )
+    actions = group.add_subparsers(dest="action", required=True, metavar="ACTION")
+
+    def action(name: str, text: str, *, many: bool) -> Any:
+        sub = _command(actions, name, text, as_json=True)
+        if many:
+            where = "a checkpoint or any folder above it (default: the storage that `run` uses)"
+            sub.add_argument("uri", nargs="?", metavar="URI", help=where)
+        else:
+            sub.add_argument("uri", metavar="URI", help="a checkpoint or an export")
+        return sub
+
+    action("list", "list the checkpoints and exports", many=True)
+    action("show", "show what one holds and how it was made", many=False)
+    action("verify", "read every file and check its digest", many=True)
+    pull = action("pull", "copy one to this computer, verified", many=False)
+    pull.add_argument("folder", metavar="FOLDER", help="a new or empty folder")
+    prune = action("prune", "delete each training's older checkpoints", many=True)
+    prune.add_argument(
+        "--keep", type=int, default=3, metavar="N", help="beside the best (default: 3)"
+    )
+    prune.add_argument("--dry-run", action="store_true", help="only say what would go")
 
 
 def _add_doctor(commands: Any) -> None:

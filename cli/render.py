@@ -46,7 +46,7 @@ def _render(step: plan.PlannedStep, options: argparse.Namespace) -> Object:
     request = _request.build(known, context, key=key, run_id="RUN-ID", code=b"")
     site = replace(context.site, namespace=options.namespace or context.site.namespace)
 
-    release, kind = options.trainer and f"v{options.trainer.lower().lstrip('v')[:3]}", CLUSTER_WIDE
+    release = options.trainer and f"v{options.trainer.lower().lstrip('v')[:3]}"
     if release and release not in schema.RELEASES:
         fix = choices(options.trainer, schema.RELEASES)
         raise UsageError(f"There is no Trainer {options.trainer!r}.", fix=fix)
@@ -58,11 +58,12 @@ def _render(step: plan.PlannedStep, options: argparse.Namespace) -> Object:
         say(f"note: This is for Trainer {found.release}; --trainer names another. {error.message}")
     if api:
         cluster = Cluster(api)
-        found = cluster.read_schema()
+        cluster.read_schema()
         with ignoring(403):
             cluster.find_runtime(request.placement.runtime)
-        kind = cluster.runtime_kind
-    job = trainjob.manifest(request, f"{key}-0", found, kind)
+        job = cluster.manifest(request, f"{key}-0")
+    else:
+        job = trainjob.manifest(request, f"{key}-0", found, CLUSTER_WIDE)
     if namespace := api.namespace if api else site.namespace:
         job["metadata"]["namespace"] = namespace
     return job

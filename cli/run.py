@@ -5,6 +5,7 @@ import datetime
 import json
 import os
 import secrets
+import shlex
 import time
 from collections.abc import Mapping
 from pathlib import Path
@@ -14,9 +15,10 @@ from kfp import dsl
 
 from kfp_trainjob.cli import loading, parameters, plan
 from kfp_trainjob.cli.runner import Runner
-from kfp_trainjob.components import _code, _preflight
+from kfp_trainjob.components import _preflight
 from kfp_trainjob.components._context import KUBERNETES, LOCAL, Context
 from kfp_trainjob.contract import env, params, uris
+from kfp_trainjob.contract.errors import Stopped, UsageError
 from kfp_trainjob.contract.log import say
 from kfp_trainjob.trainer.scratch import cache_dir
 
@@ -30,11 +32,20 @@ def main(options: argparse.Namespace) -> None:
     values = parameters.resolve(spec, options.param)
     storage = _check_ahead(spec, values)
 
-    run_id = f"{datetime.datetime.now():%Y%m%d-%H%M%S}-{secrets.token_hex(3)}"
     # KFP's own artifacts need a folder, whatever the storage is.
     home = Path(storage.path) if storage.scheme == "folder" else cache_dir()
+    run_id = _choose_id(home / "runs", options.resume)
     root = home / "runs" / run_id
-    outputs = params.map_leaves(Runner(root, run_id).run(spec, values), _shown)
+    # Said first too, since a run that is killed can say nothing.
+    say(f"Run {run_id}")
+    words = options.argv if options.resume else [*options.argv, "--resume", run_id]
+    how = f"To continue it: {shlex.join(['kfp-trainjob', *words])}"
+    try:
+        outputs = params.map_leaves(Runner(root, run_id).run(spec, values), _shown)
+    except KeyboardInterrupt:
+        raise KeyboardInterrupt(how) from None
+    except Stopped as error:
+        raise Stopped(error.message, fix=how) from None
     outputs = _with_declared_types(spec, outputs)
 
     say(f"\n{spec.pipeline_info.name} finished in {time.monotonic() - started:.0f} s")
@@ -48,11 +59,24 @@ def main(options: argparse.Namespace) -> None:
         print(f"{name:<{width}}  {value if isinstance(value, str) else json.dumps(value)}")
 
 
+def _choose_id(runs: Path, resumed: str | None) -> str:
+    if resumed is None:
+        return f"{datetime.datetime.now():%Y%m%d-%H%M%S}-{secrets.token_hex(3)}"
+    known = sorted(os.listdir(runs)) if runs.is_dir() else []
+    if resumed not in known:
+        latest = f" The latest there: {', '.join(known[-3:])}." if known else ""
+        raise UsageError(
+            f"There is no run {resumed!r} in {runs}.",
+            fix=f"Use the working folder and the storage that it was started with.{latest}",
+        )
+    return resumed
+
+
 def _check_ahead(spec: Any, values: Mapping[str, Any]) -> uris.Location:
     """Refuses now what a later step would refuse after the training. Returns the storage."""
     steps = plan.steps(spec, values)
     if not steps:
-        return uris.parse(os.environ.get(env.STORAGE) or _code.DEFAULT_STORAGE)
+        return uris.parse(os.environ.get(env.STORAGE) or uris.DEFAULT_STORAGE)
     # Every argument first: that is instant, where the checks below may fetch data.
     checked = [(step, None if step.conditional else step.arguments()) for step in steps]
     contexts = [Context.read(step.site, os.environ) for step in steps]

@@ -32,8 +32,8 @@ from kfp_trainjob.contract.errors import Error, Stopped, revive
 from kfp_trainjob.contract.log import say
 from kfp_trainjob.launcher.guard import Guarded
 
-# A step needs time to stop its nodes, or to delete its job from a cluster.
-_GRACE_SECONDS = 20.0
+# A train step gets as long as it needs: its nodes keep to their own grace period.
+_GRACE_SECONDS, _TRAIN_GRACE_SECONDS = 20.0, 86400.0
 
 
 class Runner:
@@ -53,7 +53,7 @@ class Runner:
             if entry.HasField("container"):
                 executor.check_runnable(name.removeprefix("exec-"), list(entry.container.command))
         workspace = self._root / "workspace"
-        workspace.mkdir(parents=True)
+        workspace.mkdir(parents=True, exist_ok=True)
         runner = local.SubprocessRunner(use_venv=False)
         local.init(runner, pipeline_root=str(self._root.parent), workspace_root=str(workspace))
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
@@ -92,9 +92,12 @@ class Runner:
 
     def _interrupt(self, number: int, _frame: object) -> None:
         with self._lock:
+            is_second = number == self._signal == signal.SIGINT
+            if number == signal.SIGINT and not self._signal and self._running:
+                say("Stopping. A second Ctrl-C ends it at once, without saving.")
             self._signal = self._signal or number
             for process in self._running:
-                process.terminate()
+                process.kill() if is_second else process.terminate()
 
     def _step(
         self,
@@ -123,14 +126,25 @@ class Runner:
         command = executor.prepare(folder, list(container.command), step_arguments)
         variables = {v.name: v.value for v in container.env if v.name != env.S3_SECRET}
         name = folder.relative_to(self._root).as_posix()
-        if error := self._execute(name, command, variables, folder):
+        trains = any('run_step("train"' in word for word in container.command)
+        grace = _TRAIN_GRACE_SECONDS if trains else _GRACE_SECONDS
+        if error := self._execute(name, command, variables, folder, grace):
+            if threading.current_thread() is not threading.main_thread() and not self._signal:
+                # The loop's other items may run for hours yet.
+                error.message = f"In {name}: {error.message}"
+                say(error.report())
             self._errors.append(error)
             return {}, status.Status.FAILURE
         outputs = executor_output_utils.get_outputs_for_task(message, component_spec)
         return outputs, status.Status.SUCCESS
 
     def _execute(
-        self, name: str, command: list[str], variables: Mapping[str, str], folder: Path
+        self,
+        name: str,
+        command: list[str],
+        variables: Mapping[str, str],
+        folder: Path,
+        grace: float,
     ) -> Error | None:
         error_file = folder / "error.json"
         error_file.unlink(missing_ok=True)
@@ -145,7 +159,7 @@ class Runner:
                 process = Guarded(
                     command,
                     env={**os.environ, **variables, **own},
-                    grace=_GRACE_SECONDS,
+                    grace=grace,
                     on_line=display.show,
                 )
                 self._running.add(process)

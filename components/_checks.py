@@ -66,6 +66,7 @@ _ARGUMENTS: dict[str, dict[str, Check]] = {
         "packages": _packages,
         "image": _values.public_text,
         "env": _values.environment,
+        "warm_start": _values.public_text,
         "initializers": _cluster.initializers,
         "num_nodes": partial(_values.whole, least=1, most=MAX_NODES),
         "procs_per_node": _positive,

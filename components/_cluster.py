@@ -9,13 +9,11 @@ from typing import Any
 
 from kfp_trainjob.components import _values
 from kfp_trainjob.components._values import LATER, when_known, wrong
-from kfp_trainjob.contract import env, params
+from kfp_trainjob.contract import durations, env, params
 from kfp_trainjob.contract.errors import UsageError
 from kfp_trainjob.launcher.kinds.merge import merge
 from kfp_trainjob.launcher.request import Mount
 
-_UNITS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
-_SPAN = re.compile(r"(\d+(?:\.\d+)?) *(days?|d|hours?|hrs?|h|minutes?|mins?|m|seconds?|secs?|s) *")
 _MOUNT = re.compile(r"(?i:(pvc|configmap|secret))://([^/]+)/*(.*?)/*")
 _AFFINITIES = ("nodeAffinity", "podAffinity", "podAntiAffinity")
 _OUR_PATHS = (posixpath.dirname(env.JOB_MOUNT), "/dev/shm")
@@ -26,14 +24,17 @@ def seconds(value: Any, name: str) -> int:
     """A number of seconds, or text such as "1h30m"."""
     amount = value
     if isinstance(value, str):
-        text = value.strip().lower()
-        if re.fullmatch(r"\d+(\.\d+)?", text):
-            amount = float(text)
-        elif text and not _SPAN.sub("", text):
-            amount = sum(float(size) * _UNITS[unit[0]] for size, unit in _SPAN.findall(text))
+        is_number = re.fullmatch(r"\d+(\.\d+)?", value.strip())
+        amount = float(value) if is_number else durations.read(value)
     if type(amount) not in (int, float) or not 0 <= amount < 2**31:
         raise wrong(name, value, 'Give seconds, or text such as "90m" or "2h30m". 0 is no limit.')
     return math.ceil(float(amount))
+
+
+@when_known
+def _interval(value: Any, name: str) -> Any:
+    durations.Interval.read(value, name)
+    return value
 
 
 @when_known
@@ -140,6 +141,8 @@ def _patch(value: Any, name: str) -> dict[str, Any]:
     pod = _values.table(parts.get("pod", {}), f"{name}['pod']", ("metadata", "spec"))
     for part, fields in ({} if pod is LATER else pod).items():
         _values.table(fields, f"{name}['pod'][{part!r}]")
+        for kind in ("containers", "initContainers") if fields is not LATER else ():
+            _values.each(fields.get(kind) or [], f"{kind} in {name}", check=_values.table)
     return dict(parts)
 
 
@@ -150,6 +153,9 @@ CHECKS: dict[str, Callable[[Any, str], Any]] = {
     "timeout": seconds,
     "startup_timeout": seconds,
     "stall_timeout": seconds,
+    "grace_period": seconds,
+    "checkpoint_every": _interval,
+    "keep_checkpoints": partial(_values.whole, least=1),
     "max_restarts": partial(_values.whole, least=0, most=1000),
     "keep_job": switch,
     "node_selector": _values.labels,

@@ -8,13 +8,12 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from kfp_trainjob.components import _values
-from kfp_trainjob.contract import bundle
+from kfp_trainjob.contract import bundle, uris
 from kfp_trainjob.contract.errors import UsageError, choices
 
 Files = dict[str, bytes]
 
-DEFAULT_STORAGE = "kfp-trainjob-runs"
-_SKIPPED_FOLDERS = ("__pycache__", "node_modules", DEFAULT_STORAGE)
+_SKIPPED_FOLDERS = ("__pycache__", "node_modules", uris.DEFAULT_STORAGE)
 _SKIPPED_SUFFIXES = (".pyc", ".pem", ".key", ".env", ".egg-info")
 _COMPILED_PIPELINE = b"# PIPELINE DEFINITION"
 _PACKAGE = Path(__file__).resolve().parents[1]

@@ -4,7 +4,7 @@ import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from kfp_trainjob.components import _code, _values
+from kfp_trainjob.components import _values
 from kfp_trainjob.components.site import Site, _from_settings
 from kfp_trainjob.contract import env, params, uris
 from kfp_trainjob.contract.errors import UsageError
@@ -33,7 +33,7 @@ class Context:
         storage = environ.get(env.STORAGE) or site.storage
         on_claim = bool(site.storage) and uris.parse(site.storage).scheme == "pvc"
         if backend == LOCAL and not environ.get(env.STORAGE) and (on_claim or not storage):
-            storage = _code.DEFAULT_STORAGE
+            storage = uris.DEFAULT_STORAGE
         if not storage:
             raise UsageError(
                 "No storage is set, so the job's checkpoint has nowhere to go.",

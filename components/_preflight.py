@@ -10,7 +10,7 @@ from kfp_trainjob.contract import uris
 from kfp_trainjob.contract.catalog import EXPORT_FORMATS, RECIPES
 from kfp_trainjob.contract.errors import UsageError
 from kfp_trainjob.storage.store import check_writable
-from kfp_trainjob.trainer import packages, usercode
+from kfp_trainjob.trainer import packages, usercode, warm_start
 
 MODEL_MODULES = ("torch", "numpy", "safetensors")
 
@@ -40,6 +40,8 @@ def check(step: str, arguments: Arguments, context: Context) -> None:
         packages.require(modules_for(step, arguments), f"The {step} step")
     if step == "export" or (step == "train" and context.reaches_storage):
         check_writable(str(context.storage))
+    if step == "train" and arguments.get("warm_start", LATER) is not LATER:
+        _check_warm_start(uris.parse(arguments["warm_start"]), context)
     if step == "train" and runs_here:
         _check_data(arguments)
 
@@ -50,6 +52,11 @@ def check_reachable(context: Context) -> None:
             f"The job's pods cannot reach the folder {context.storage}.",
             fix="Use s3://bucket/prefix or pvc://claim/path as the storage.",
         )
+
+
+def _check_warm_start(source: uris.Location, context: Context) -> None:
+    if context.backend == LOCAL or (source.scheme == "s3" and context.reaches_storage):
+        warm_start.locate(str(source))
 
 
 def _check_data(arguments: Arguments) -> None:

@@ -6,6 +6,7 @@ from kfp_trainjob.components import _cluster
 from kfp_trainjob.components._checks import Arguments
 from kfp_trainjob.components._context import KUBERNETES, Context
 from kfp_trainjob.components.site import Site
+from kfp_trainjob.contract import uris
 from kfp_trainjob.contract.catalog import RECIPES
 from kfp_trainjob.contract.errors import UsageError
 from kfp_trainjob.contract.job import JobSpec
@@ -30,6 +31,7 @@ def build(arguments: Arguments, context: Context, *, key: str, run_id: str, code
     if recipe := RECIPES.get(arguments.get("recipe", "")):
         # In full, so that a later release's defaults do not change what a checkpoint means.
         params = recipe.with_defaults(params)
+    settings = _cluster.combined(vars(site), arguments)
     spec = JobSpec(
         folder=str(context.storage / "checkpoints" / key),
         params=params,
@@ -37,9 +39,12 @@ def build(arguments: Arguments, context: Context, *, key: str, run_id: str, code
         image=arguments.get("image") or (site.images.get("runtime", "") if on_cluster else ""),
         run_id=run_id,
         in_pod=on_cluster,
+        warm_start=str(uris.parse(arguments["warm_start"])) if "warm_start" in arguments else "",
+        checkpoint_every=settings.pop("checkpoint_every"),
+        keep_checkpoints=settings.pop("keep_checkpoints"),
         **{name: arguments[name] for name in _FOR_THE_NODES if name in arguments},
     )
-    settings = _cluster.combined(vars(site), arguments)
+    grace_period = settings.pop("grace_period")
     limits = Limits(**{limit.name: settings.pop(limit.name) for limit in fields(Limits)})
     if on_cluster and settings["priority"] and not settings["queue"]:
         raise UsageError(
@@ -67,6 +72,7 @@ def build(arguments: Arguments, context: Context, *, key: str, run_id: str, code
         env=arguments.get("env", {}),
         placement=placement,
         limits=limits,
+        grace_period=grace_period,
     )
 
 

@@ -113,7 +113,8 @@ def _evaluate(step: _Step) -> tuple[dict[str, float], float]:
 
 def _export(step: _Step) -> tuple[str]:
     output = step.inputs["model"]
-    key = derive_key("export", step.inputs["run_id"], output.uri)
+    asked = json.dumps([step.arguments, step.inputs["code"]], sort_keys=True)  # For --resume.
+    key = derive_key("export", step.inputs["run_id"], f"{output.uri} {asked}")
     uri = str(step.context.storage / "exports" / key)
     # A step that is started again must not write over what it has committed.
     if read_manifest(open_store(uri)) is None:

@@ -26,6 +26,9 @@ STOCK_IMAGES = {
     "runtime": "pytorch/pytorch:2.13.0-cuda13.0-cudnn9-runtime",
 }
 
+_KFP_TYPES = {"str": "String", "int": "Integer", "float": "Float", "bool": "Boolean"}
+_KFP_TYPES |= {"list": "List", "dict": "Dict"}
+
 # Runs ahead of KFP's executor, on an image that may have neither it nor this package.
 _PREAMBLE = """\
 import importlib.util, json, os, subprocess, sys, tempfile
@@ -113,6 +116,8 @@ def create(
     spec = copy.deepcopy(plain.component_spec)
     for name, source in template.inputs.items():
         kind = getattr(source, "channel_type", "String")
+        # The items of a loop over constants have Python's names for their types.
+        kind = _KFP_TYPES.get(kind, kind)
         spec.inputs[name] = structures.InputSpec(type=kind, optional=True)
     container = spec.implementation.container
     # The executor passes only what the function declares.

@@ -12,6 +12,7 @@ from kfp_trainjob.components import _cluster, _values
 from kfp_trainjob.contract import env as variables
 from kfp_trainjob.contract import uris
 from kfp_trainjob.contract.errors import UsageError, choices
+from kfp_trainjob.contract.job import JobSpec
 from kfp_trainjob.launcher.limits import Limits
 
 if sys.version_info >= (3, 11):
@@ -53,6 +54,9 @@ class Site:
     startup_timeout: int | str = Limits.startup_timeout
     stall_timeout: int | str = Limits.stall_timeout
     max_restarts: int = Limits.max_restarts
+    grace_period: int | str = 0
+    checkpoint_every: int | str = JobSpec.checkpoint_every
+    keep_checkpoints: int = JobSpec.keep_checkpoints
     keep_job: bool = False
     node_selector: Mapping[str, str] = field(default_factory=dict)
     tolerations: Sequence[Mapping[str, Any]] = ()

@@ -61,6 +61,10 @@ def train(
     startup_timeout: int | str | datetime.timedelta | None = None,
     stall_timeout: int | str | datetime.timedelta | None = None,
     max_restarts: int | None = None,
+    warm_start: str | os.PathLike[str] | None = None,
+    checkpoint_every: int | str | datetime.timedelta | None = None,
+    keep_checkpoints: int | None = None,
+    grace_period: int | str | datetime.timedelta | None = None,
     keep_job: bool | None = None,
     queue: str | None = None,
     priority: str | None = None,
@@ -102,6 +106,10 @@ def train(
         startup_timeout: The longest that its pods may take to start. 30 minutes by default.
         stall_timeout: The longest that it may show no progress. By default that only warns.
         max_restarts: Restarts after a preemption, an eviction or a lost node. 2 by default.
+        warm_start: A checkpoint or an export to take the first weights from, or its URI.
+        checkpoint_every: Steps between saves, or a time. `"5m"` by default.
+        keep_checkpoints: How many of those saves are kept, beside the best. 3 by default.
+        grace_period: How long a node may take to save when it is stopped. 2 minutes by default.
         keep_job: Leaves the finished job on the cluster, for inspection.
         queue: A Kueue LocalQueue.
         priority: A Kueue WorkloadPriorityClass.
@@ -128,7 +136,11 @@ def train(
         arguments[name] = _split(arguments[name], name)
     for name, value in arguments.items():
         if isinstance(value, datetime.timedelta):
-            arguments[name] = value.total_seconds()
+            arguments[name] = f"{value.total_seconds():f}s"
+    # A job cannot read a KFP artifact, and each of ours has its URI beside it.
+    source: Any = warm_start
+    if _task.made_by(source) and f"{source.name}_uri" in source.task.outputs:
+        arguments["warm_start"] = source.task.outputs[f"{source.name}_uri"]
     files = _collect(code, entry, arguments)
     task = _task.create(train_step, _task.Made(arguments, files, _choose(site)))
     return task.set_cpu_request("100m").set_memory_request("256Mi")

@@ -3,6 +3,9 @@
 # Public: set inside a job.
 OUTPUT_DIR = "KFP_TRAINJOB_OUTPUT_DIR"
 PARAMS = "KFP_TRAINJOB_PARAMS"
+WARM_START_DIR = "KFP_TRAINJOB_WARM_START_DIR"
+# Public: resumes a checkpoint although the code or the parameters have changed.
+RESUME_CHANGED = "KFP_TRAINJOB_RESUME_CHANGED"
 # Public: stands for the output folder in `args`, `command`, `params` and `env`.
 OUTPUT_DIR_TOKEN = "{{kfp_trainjob.output_dir}}"
 
@@ -20,6 +23,10 @@ DEBUG = "KFP_TRAINJOB_DEBUG"
 # From the launcher to a node, and from a node to its ranks.
 REPORT_FILE = "KFP_TRAINJOB_REPORT_FILE"
 FAILURES_DIR = "KFP_TRAINJOB_FAILURES_DIR"
+JOB_FILE = "KFP_TRAINJOB_JOB_FILE"
+GRACE_SECONDS = "KFP_TRAINJOB_GRACE_SECONDS"
+# For a job without a Checkpointer, where that differs.
+SCRIPT_GRACE_SECONDS = "KFP_TRAINJOB_SCRIPT_GRACE_SECONDS"
 PROGRESS_FILE = "KFP_TRAINJOB_PROGRESS_FILE"
 METRICS_HOST = "KFP_TRAINJOB_METRICS_HOST"
 METRICS_PORT = "KFP_TRAINJOB_METRICS_PORT"
@@ -30,12 +37,19 @@ S3_REGION = "KFP_TRAINJOB_S3_REGION"
 S3_SECRET = "KFP_TRAINJOB_S3_SECRET"
 S3_ACCESS_KEY = "KFP_TRAINJOB_S3_ACCESS_KEY"
 S3_SECRET_KEY = "KFP_TRAINJOB_S3_SECRET_KEY"
-# Secret key to variable. A Secret holds KFP's pair or AWS's, so each reference is optional.
+S3_SECRET_REGION = "KFP_TRAINJOB_S3_SECRET_REGION"
+S3_CA = "KFP_TRAINJOB_S3_CA"
+# Secret key to variable. A Secret holds KFP's pair or AWS's, which come first, and perhaps the rest
+# of Open Data Hub's connection. So each reference is optional.
 S3_SECRET_KEYS = {
     "accesskey": S3_ACCESS_KEY,
     "secretkey": S3_SECRET_KEY,
     "AWS_ACCESS_KEY_ID": "AWS_ACCESS_KEY_ID",
     "AWS_SECRET_ACCESS_KEY": "AWS_SECRET_ACCESS_KEY",
+    "AWS_SESSION_TOKEN": "AWS_SESSION_TOKEN",
+    "AWS_S3_ENDPOINT": "AWS_S3_ENDPOINT",
+    "AWS_DEFAULT_REGION": S3_SECRET_REGION,
+    "ca.crt": S3_CA,
 }
 
 # Trainer sets these, and its webhook refuses a job that sets them too.

@@ -46,6 +46,10 @@ class IntegrityError(StorageError):
     """What is stored differs from what was committed."""
 
 
+class Superseded(StorageError):
+    """A later attempt writes there now."""
+
+
 class Stopped(Error):
     """A signal asked this process to stop."""
 

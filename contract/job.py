@@ -12,6 +12,9 @@ SPEC_FILE = "job.json"
 CODE_FILE = "code.tar.gz"
 LIBRARY_FILE = "library.zip"
 
+# A rank that has saved and stopped early. With 0, its node would report an unfinished training.
+STOPPED_EXIT_CODE = 75
+
 # Kubernetes cuts a termination message at 4,096 bytes.
 MAX_REPORT_BYTES = 4000
 
@@ -40,6 +43,13 @@ class JobSpec:
     image: str = ""
     run_id: str = ""
     in_pod: bool = False
+    warm_start: str = ""
+    checkpoint_every: int | str = "5m"
+    keep_checkpoints: int = 3
+
+    @property
+    def series_uri(self) -> str:
+        return f"{self.folder}/steps"
 
     @property
     def checkpoint_uri(self) -> str:
@@ -65,13 +75,14 @@ class Failure:
     evidence: str = ""
     bad_input: bool = False
     followed: bool = False  # Known to have failed only because something else did.
+    preempted: bool = False  # Stopped by a signal from outside the job, here or on another node.
     out_of_memory: bool = False
     part: str = ""  # What failed, where that is not a node.
 
     @property
     def is_follower(self) -> bool:
         lost_peer = bool(_LOST_PEER.search(self.evidence[-1500:]))
-        return (self.followed or lost_peer) and not self.out_of_memory
+        return (self.followed or self.preempted or lost_peer) and not self.out_of_memory
 
     @property
     def who(self) -> str:
@@ -110,8 +121,9 @@ def first_failure(failures: Iterable[Failure]) -> Failure | None:
     return min(failures, key=_blame, default=None)
 
 
-def _blame(failure: Failure) -> tuple[bool, bool, bool, float]:
-    return not failure.out_of_memory, failure.is_follower, failure.followed, failure.time
+def _blame(failure: Failure) -> tuple[bool, bool, bool, bool, float]:
+    kinds = not failure.out_of_memory, failure.is_follower, not failure.preempted, failure.followed
+    return *kinds, failure.time
 
 
 def _shorten(text: str) -> str:

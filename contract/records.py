@@ -18,7 +18,11 @@ CODE = f"{OWN_FOLDER}/code.tar.gz"
 # What the recipe loop tells the node that commits. It is folded into the manifest.
 FACTS = f"{OWN_FOLDER}/facts.json"
 
+# Begins the name of what an unfinished write leaves.
+PARTIAL = ".partial-"
+
 _ENVELOPE = ("format_version", "kind", "files", "digest")
+_DETAILS = {"step": int, "score": int | float, "model": dict, "resume": dict, "created": str}
 
 
 @dataclass(frozen=True)
@@ -29,7 +33,7 @@ class File:
 
 @dataclass(frozen=True)
 class Manifest:
-    kind: str  # "checkpoint" or "export"
+    kind: str  # "checkpoint", "export", or "mirror" for the copy of an output folder
     files: dict[str, File]
     details: dict[str, Any]  # docs/formats.md lists the fields.
 
@@ -72,9 +76,16 @@ class Manifest:
             kind = body["kind"]
         except (KeyError, TypeError, AttributeError) as error:
             raise damaged("it lacks its kind or its list of files") from error
-        for name in files:
+        for name, entry in files.items():
+            if type(entry.size) is not int or entry.size < 0 or not isinstance(entry.sha256, str):
+                raise damaged(f"it lacks the size or digest of {name!r}")
             if not is_inside(name):
                 raise damaged(f"it names {name!r}, which is outside its folder")
+        for field, kinds in _DETAILS.items():
+            if not isinstance(body.get(field), kinds | None):
+                raise damaged(f"its {field} is a {type(body[field]).__name__}")
+        if kind != "mirror" and not isinstance(body.get("provenance"), dict):
+            raise damaged("it has no provenance")
         return cls(kind, files, {key: body[key] for key in body if key not in _ENVELOPE})
 
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from kfp_trainjob.contract import env
 from kfp_trainjob.contract.errors import UsageError
 
+DEFAULT_STORAGE = "kfp-trainjob-runs"
 _FORMS = "Use a folder, pvc://claim/path or s3://bucket/prefix."
 _HOSTS = {
     "pvc": re.compile(r"[a-z0-9]([a-z0-9.-]{0,251}[a-z0-9])?"),

@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+from kfp_trainjob.contract.errors import UsageError
 from kfp_trainjob.launcher.api import Api, ignoring
-from kfp_trainjob.launcher.objects import Object, dig
+from kfp_trainjob.launcher.objects import Object, Resource, dig
 from kfp_trainjob.launcher.rights import Right
 
 _REVIEWS = "/apis/authorization.k8s.io/v1"
@@ -16,6 +17,18 @@ def account(api: Api) -> str:
         reply = api.call("POST", "/apis/authentication.k8s.io/v1/selfsubjectreviews", body=review)
         return str(reply["status"]["userInfo"]["username"])
     return "YOUR-ACCOUNT"
+
+
+def namespace(api: Api) -> Object:
+    """Empty for an account that may not look, as most may not."""
+    with ignoring(403):
+        if found := api.get(Resource("v1", "namespaces", namespaced=False), api.namespace):
+            return found
+        raise UsageError(
+            f"The namespace {api.namespace} does not exist.",
+            fix="Correct -n, namespace in the site file, or the context's.",
+        )
+    return {}
 
 
 def lacking(api: Api, rights: Sequence[Right], namespace: str) -> list[Right]:

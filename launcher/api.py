@@ -4,6 +4,7 @@ import contextlib
 import email.utils
 import http.client
 import json
+import os
 import random
 import time
 from collections.abc import Iterator, Mapping
@@ -12,6 +13,7 @@ from urllib.parse import quote
 import urllib3
 from kubernetes.client.exceptions import ApiException
 
+from kfp_trainjob.contract import env
 from kfp_trainjob.contract.errors import Error
 from kfp_trainjob.contract.log import say
 from kfp_trainjob.launcher.connection import connect
@@ -204,6 +206,10 @@ def _refusal(error: ApiException) -> ApiError:
         fix = "Ask an administrator to apply the Role above."
         return ApiError(403, str(denial), fix=fix, evidence=denial.remedy())
     fix = "Log in to the cluster again, or renew the token." if error.status == 401 else ""
+    if error.status == 401 and os.environ.get(env.API_TOKEN):
+        fix += f" With [api], ${env.API_TOKEN} wins over its token_file."
+    if error.status == 404 and message.startswith("namespaces "):
+        fix = "Correct namespace in the site file, or the context's."
     if "exceeded quota" in message:
         fix = "Delete what you no longer need, or ask for a larger ResourceQuota."
     refusal = ApiError(

@@ -15,6 +15,8 @@ from kfp_trainjob.launcher.kinds import metadata, schema, trainjob
 from kfp_trainjob.launcher.objects import CLAIMS, SECRETS, Object, Resource, dig
 from kfp_trainjob.launcher.request import Request
 
+_POD_SECURITY = "pod-security.kubernetes.io/enforce"
+
 
 class Level(enum.Enum):
     OK = "ok"
@@ -43,13 +45,17 @@ class Cluster:
         self.runtime_kind = runtimes.CLUSTER_WIDE
         self.workloads: Resource | None = None
         self._runtime: Object = {}
+        self._namespace: Object = {}
 
     def manifest(self, request: Request, name: str) -> Object:
         assert self.schema is not None
-        return trainjob.manifest(request, name, self.schema, self.runtime_kind)
+        pod = dig(runtimes.node_template(self._runtime), "spec")
+        grace = pod.get("terminationGracePeriodSeconds")
+        return trainjob.manifest(request, name, self.schema, self.runtime_kind, grace)
 
     def check(self, request: Request) -> Iterator[tuple[str, Finding]]:
         checks: dict[str, Callable[[Request], Iterator[Finding]]] = {
+            "cluster": self._check_namespace,
             "trainer": self._check_trainer,
             "queue": self._check_queue,
             "rights": self._check_rights,
@@ -64,6 +70,8 @@ class Cluster:
                     yield name, finding
             except UsageError as error:
                 yield name, Finding(Level.ERROR, error.message, error.fix)
+                if name == "cluster":  # The others would only blame what is in it.
+                    return
             except ApiError as error:
                 if error.status != 403:
                     raise
@@ -79,6 +87,10 @@ class Cluster:
             self.schema = schema.NEWEST  # Worth a try, as the create is strict.
             raise
         return self.schema
+
+    def _check_namespace(self, _: Request) -> Iterator[Finding]:
+        self._namespace = access.namespace(self._api)
+        yield from ()
 
     def _check_trainer(self, _: Request) -> Iterator[Finding]:
         yield Finding(Level.OK, f"Kubeflow Trainer has the schema of {self.read_schema().release}.")
@@ -120,6 +132,10 @@ class Cluster:
                 f"{title} cannot run this job: {'; '.join(faults)}.",
                 fix="Choose another runtime. `kfp-trainjob manifests runtime` prints one.",
             )
+        enforced = dig(self._namespace, "metadata", "labels").get(_POD_SECURITY)
+        if enforced == "restricted" and not runtimes.may_be_restricted(self._runtime):
+            message = f"{title} does not meet Pod Security `restricted`, which this namespace has."
+            yield Finding(Level.WARNING, message, "`kfp-trainjob manifests runtime` prints one.")
         policy = runtimes.gang_policy(self._runtime)
         if policy and not dig(runtimes.node_template(self._runtime), "spec").get("schedulerName"):
             yield Finding(
@@ -154,6 +170,8 @@ class Cluster:
         if self.schema is None:
             return
         self.manifest(request, f"{request.key}-0")
+        if self._runtime:
+            runtimes.check_patch(self._runtime, dig(request.placement.patch, "pod", "spec"))
         if self.schema.has_pod_metadata:
             return
         placement = request.placement
@@ -214,11 +232,12 @@ class Cluster:
             return
         secret = self._api.get(SECRETS, placement.s3_secret)
         keys = list(env.S3_SECRET_KEYS)
-        if not any(set(pair) <= dig(secret or {}, "data").keys() for pair in (keys[:2], keys[2:])):
+        if not any(set(pair) <= dig(secret or {}, "data").keys() for pair in (keys[:2], keys[2:4])):
+            pairs = f"{' and '.join(keys[:2])}, or {' and '.join(keys[2:4])}"
             fault = "lacks the S3 keys" if secret else "does not exist"
             raise UsageError(
                 f"The Secret {placement.s3_secret} {fault} in the namespace {self._api.namespace}.",
-                fix=f"Give it {' and '.join(keys[:2])}, or {' and '.join(keys[2:])}.",
+                fix=f"{'Give it' if secret else 'Create it, with'} {pairs}.",
             )
         yield Finding(Level.OK, f"The Secret {placement.s3_secret} has the S3 keys.")
 
@@ -231,7 +250,7 @@ def before_job(api: Api, request: Request) -> Cluster:
             raise UsageError(finding.message, fix=finding.fix, evidence=finding.evidence)
         if finding.level is Level.WARNING:
             say(f"warning: {finding}")
-        elif finding.level is Level.SKIPPED:
+        elif finding.level is Level.SKIPPED and name != "s3":  # The shipped Role reads no Secret.
             say(f"note: The {name} check was skipped. {finding}")
     return cluster
 

@@ -1,6 +1,7 @@
 """Finds the cluster and the credentials for it."""
 
 import os
+import ssl
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -39,6 +40,12 @@ def _from_site(settings: Any, server: Server) -> str:
     settings.host = server.url.rstrip("/")
     authority = Path(server.ca_file or mounted / "ca.crt").expanduser()
     if authority.is_file():
+        try:
+            ssl.create_default_context(cafile=authority)
+        except OSError as error:
+            raise UsageError(
+                f"{authority} holds no certificate.", fix="Give the server's CA, in PEM form."
+            ) from error
         settings.ssl_ca_cert = str(authority)
     elif server.ca_file:
         raise UsageError(f"There is no file {authority}.", fix="Correct api.ca_file in the site.")
@@ -54,8 +61,9 @@ def _token(server: Server, mounted: Path) -> str:
             with open(source, "rb") as file:
                 content = file.read(_MAX_TOKEN_BYTES)
         except OSError as error:
+            why = f": cannot read {source}: {error.strerror}" if server.token_file else ""
             raise UsageError(
-                f"There is no token for {server.url}: cannot read {source}: {error.strerror}.",
+                f"There is no token for {server.url}{why}.",
                 fix=f"Set api.token_file or api.secret in the site file, or ${env.API_TOKEN}.",
             ) from error
         is_wide = content[:2] in (b"\xff\xfe", b"\xfe\xff")

@@ -8,15 +8,19 @@ from kfp_trainjob.launcher.objects import CONFIG_MAPS, Object, dig, owned_by
 KEPT = "kfp-trainjob/kept"
 
 
-def set_suspended(api: Api, job: Object, suspended: bool) -> None:
-    """Kueue owns `suspend` on its jobs and would undo a change, so there the Workload is told."""
+def set_suspended(api: Api, job: Object, suspended: bool) -> bool:
+    """Returns whether that was a change.
+
+    Kueue owns `suspend` on its jobs and would undo a change, so there the Workload is told.
+    """
     resource = kueue.workloads(api) if kueue.queue_of(job) else None
-    found = api.list(resource, labelSelector=kueue.selector(job)) if resource else []
-    for workload in found:
-        assert resource is not None
-        api.patch(resource, workload["metadata"]["name"], {"spec": {"active": not suspended}})
-    if not found:
-        api.patch(trainjob.JOBS, job["metadata"]["name"], {"spec": {"suspend": suspended}})
+    if resource and (found := api.list(resource, labelSelector=kueue.selector(job))):
+        changed = [each for each in found if each["spec"].get("active", True) == suspended]
+        for workload in changed:
+            api.patch(resource, workload["metadata"]["name"], {"spec": {"active": not suspended}})
+        return bool(changed)
+    api.patch(trainjob.JOBS, job["metadata"]["name"], {"spec": {"suspend": suspended}})
+    return trainjob.is_suspended(job) != suspended
 
 
 def keep(api: Api, job: Object, succeeded: bool) -> None:

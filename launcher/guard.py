@@ -52,6 +52,12 @@ class Guarded:
         assert self._process.stdin is not None
         self._process.stdin.close()
 
+    def kill(self) -> None:
+        """With no grace period."""
+        for pid in descendants(self._process.pid):
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.kill(pid, signal.SIGKILL)
+
     def wait(self) -> int:
         status = self._process.wait()
         self._reader.join(timeout=5)

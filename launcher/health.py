@@ -77,5 +77,5 @@ class Health:
         deleted = list(self._deleted.values())
         all_ended = all(pod.ended or pod.uid in self._gone for pod in deleted)
         if deleted and (self._deleted_first or (all_ended and not self._has_cause)):
-            return Reason(f"the pod of {deleted[0].mark} was deleted", f"Pod {deleted[0].name}")
+            return Reason(f"the pod of {deleted[0].mark} was deleted")
         return None

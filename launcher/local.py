@@ -2,6 +2,7 @@
 
 import functools
 import os
+import signal
 import socket
 import subprocess
 import sys
@@ -17,11 +18,14 @@ from kfp_trainjob.contract.log import count, say
 from kfp_trainjob.contract.python import module_command
 from kfp_trainjob.launcher.guard import Guarded
 from kfp_trainjob.launcher.output import Output
-from kfp_trainjob.launcher.request import Request
+from kfp_trainjob.launcher.request import GRACE_SECONDS, Request
 from kfp_trainjob.launcher.state import Phase, Spent, State
 
 MAX_PROCESSES = 64
-_GRACE_SECONDS = 5.0
+# Ctrl-C must not seem to hang, so only a job that is known to be saving gets the full period.
+_SCRIPT_GRACE_SECONDS = 5
+# A node keeps to its grace period by itself, and then copies its output folder.
+_EXTRA_SECONDS = 120
 _ECHO_SECONDS = 10.0
 
 
@@ -46,11 +50,14 @@ class LocalJob:
             )
         for name, content in request.files().items():
             (folder / name).write_bytes(content)
+        grace = request.grace_period or GRACE_SECONDS
         shared = {
             "OMP_NUM_THREADS": str(max(1, _cores() // total)),
             "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
             **os.environ,
             **request.env,
+            env.GRACE_SECONDS: str(grace),
+            env.SCRIPT_GRACE_SECONDS: str(request.grace_period or _SCRIPT_GRACE_SECONDS),
             "PET_NNODES": str(request.num_nodes),
             "PET_NPROC_PER_NODE": str(request.procs),
             "PET_MASTER_ADDR": "127.0.0.1",
@@ -74,7 +81,7 @@ class LocalJob:
             process = Guarded(
                 module_command("kfp_trainjob.trainer.bootstrap", "torchrun", str(folder)),
                 env=shared | own,
-                grace=_GRACE_SECONDS,
+                grace=grace + _EXTRA_SECONDS,
                 on_line=functools.partial(self._log, node),
             )
             self._nodes.append(process)
@@ -85,7 +92,7 @@ class LocalJob:
             if status and node not in self._failures:
                 report = self._report(node)
                 found = Failure.loads(report.read_text()) if report.exists() else None
-                self._failures[node] = found or Failure(node, status, time.time())
+                self._failures[node] = found or _unreported(node, status)
         if None in statuses:
             phase = Phase.RUNNING
         else:
@@ -115,6 +122,11 @@ class LocalJob:
 
     def _report(self, node: int) -> Path:
         return Path(self._folder.name, f"report-{node}")
+
+
+def _unreported(node: int, status: int) -> Failure:
+    """SIGTERM can come before the node has its handler."""
+    return Failure(node, status, time.time(), preempted=status == -signal.SIGTERM)
 
 
 def _share_gpus(request: Request) -> list[list[str]]:

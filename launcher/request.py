@@ -10,6 +10,8 @@ from kfp_trainjob.contract.job import JobSpec
 from kfp_trainjob.contract.log import count
 from kfp_trainjob.launcher.limits import Limits
 
+GRACE_SECONDS = 120
+
 
 @dataclass(frozen=True)
 class Server:
@@ -67,6 +69,7 @@ class Request:
     env: Mapping[str, str] = field(default_factory=dict)
     placement: Placement = field(default_factory=Placement)
     limits: Limits = field(default_factory=Limits)
+    grace_period: int = 0  # 0 leaves it to the backend.
 
     @property
     def gpus(self) -> int:
@@ -82,9 +85,12 @@ class Request:
 
     @property
     def mounts(self) -> list[Mount]:
-        """The storage's claim, if it is one, and then the user's."""
+        """The claims of the storage and the warm start, if they are any, and then the user's."""
         storage = uris.parse(self.spec.folder)
         own = [Mount(storage.mount, "pvc", storage.host)] if storage.scheme == "pvc" else []
+        source = uris.parse(self.spec.warm_start or self.spec.folder)
+        if source.scheme == "pvc" and source.host not in [mount.name for mount in own]:
+            own.append(Mount(source.mount, "pvc", source.host, read_only=True))
         return [*own, *self.placement.mounts]
 
     def files(self) -> dict[str, bytes]:

@@ -10,7 +10,7 @@ from kfp_trainjob.contract.log import count, say
 from kfp_trainjob.launcher import diagnose
 from kfp_trainjob.launcher.limits import Clock, Limits
 from kfp_trainjob.launcher.output import Output
-from kfp_trainjob.launcher.state import Phase, Spent, State
+from kfp_trainjob.launcher.state import Phase, Reason, Spent, State
 
 _TICK_SECONDS = 0.05
 # A job's objects change one by one, so a verdict waits for the others to catch up.
@@ -75,7 +75,7 @@ def _wait(backend: Backend, limits: Limits) -> State:
         if state.failures or state.phase in (Phase.FAILED, Phase.DISRUPTED):
             troubled_at = now if troubled_at is None else troubled_at
             if now - troubled_at >= _patience(state):
-                return state
+                return _as_disruption(state)
         else:
             troubled_at = None
             if passed := clock.advance(state, now):
@@ -89,9 +89,17 @@ def _wait(backend: Backend, limits: Limits) -> State:
         time.sleep(_TICK_SECONDS)
 
 
+def _as_disruption(state: State) -> State:
+    """A node that was signalled is no bug, whoever sent the signal."""
+    first = first_failure(state.failures)
+    if state.phase is Phase.DISRUPTED or not first or not first.preempted:
+        return state
+    return State(Phase.DISRUPTED, Reason("a signal stopped one of its nodes", first.message))
+
+
 def _patience(state: State) -> float:
     first = first_failure(state.failures)
-    if state.phase is not Phase.DISRUPTED and first and first.is_follower:
+    if state.phase is not Phase.DISRUPTED and first and first.is_follower and not first.preempted:
         return max(state.echo_seconds, _SETTLE_SECONDS)
     return _SETTLE_SECONDS if first or state.phase is Phase.DISRUPTED else _SETTLE_SECONDS / 2
 

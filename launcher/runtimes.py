@@ -3,6 +3,7 @@
 import re
 from collections.abc import Collection, Iterator
 
+from kfp_trainjob.contract.errors import UsageError, choices
 from kfp_trainjob.launcher.api import Api, ApiError
 from kfp_trainjob.launcher.kinds.trainjob import CONTAINER, JOBS
 from kfp_trainjob.launcher.objects import Object, Resource, dig
@@ -51,6 +52,23 @@ def framework(runtime: Object) -> str:
 
 def gang_policy(runtime: Object) -> str:
     return str(next(iter(dig(runtime, "spec", "podGroupPolicy")), ""))
+
+
+def may_be_restricted(runtime: Object) -> bool:
+    """By the one field that Pod Security `restricted` needs on every container."""
+    return dig(node_container(runtime), "securityContext").get("allowPrivilegeEscalation") is False
+
+
+def check_patch(runtime: Object, pod: Object) -> None:
+    """Trainer can only change the containers that the runtime has."""
+    for kind in ("containers", "initContainers"):
+        known = [each["name"] for each in dig(node_template(runtime), "spec").get(kind) or []]
+        for given in pod.get(kind) or []:
+            if given.get("name") not in known:
+                raise UsageError(
+                    f"patch names {given.get('name')!r} in {kind}, which the runtime lacks.",
+                    fix=choices(given.get("name"), known),
+                )
 
 
 def faults(runtime: Object, initializers: Collection[str] = ()) -> Iterator[str]:

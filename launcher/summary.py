@@ -10,6 +10,7 @@ from kfp_trainjob.launcher import control, diagnose, kueue
 from kfp_trainjob.launcher.kinds import metadata, trainjob
 from kfp_trainjob.launcher.objects import Object, dig, is_deleting, timestamp
 from kfp_trainjob.launcher.pods import Pod
+from kfp_trainjob.launcher.state import Reason
 from kfp_trainjob.launcher.view import View
 
 _ODH_STATUS = "trainer.opendatahub.io/trainerStatus"
@@ -38,9 +39,13 @@ def in_full(view: View, now: float) -> Object:
     reason = str(state.reason or "")
     if first_failure(state.failures):
         error = diagnose.explain(row["name"], state)
-        reason = f"{error.message} {error.fix} {error.evidence.rstrip().rpartition(chr(10))[2]}"
+        last = error.evidence.rstrip().rpartition("\n")[2]
+        fix = error.fix.replace(" above", " in its log")
+        reason = f"{error.message} {fix} {Reason('', last).seen}"
     elif control.kept_as(view.job) == "failed" and not trainjob.ending(view.job):
         reason = "its step gave it up and kept it. That step's log says why."
+    elif state.reason and "Workload is deactivated" in state.reason.cause:
+        row["state"] = "Suspended"
     pods = [
         {
             "node": pod.helper or pod.node,

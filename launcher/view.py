@@ -1,10 +1,11 @@
 """One job on a cluster as it is now, from watches on it, its pods, its events and its Workload."""
 
+import contextlib
 from collections.abc import Callable
 from dataclasses import replace
 
 from kfp_trainjob.launcher import kueue, waiting
-from kfp_trainjob.launcher.api import Api
+from kfp_trainjob.launcher.api import Api, ApiError
 from kfp_trainjob.launcher.health import Health
 from kfp_trainjob.launcher.kinds import trainjob
 from kfp_trainjob.launcher.objects import (
@@ -38,6 +39,7 @@ class View:
         on_pods: Callable[[list[Pod]], None] = lambda _: None,
     ) -> None:
         self.job, self._on_pods = job, on_pods
+        self._api, self._has_ended = api, False
         self.pods: list[Pod] = []
         self._name, self._uid = job["metadata"]["name"], job["metadata"]["uid"]
         self._jobs = Watch(api, trainjob.JOBS, fieldSelector=f"metadata.name={self._name}")
@@ -77,13 +79,19 @@ class View:
         live = self._jobs.objects.get(self._uid)
         last = (job for job in list(self._jobs.departed) if job["metadata"]["uid"] == self._uid)
         self.job = job = live or next(last, self.job)
-        present = [trainjob.pod(body) for body in self._pods.objects.values()]
+        ending, bodies = trainjob.ending(job), list(self._pods.objects.values())
+        if ending and not self._has_ended:
+            # The pods' watch may lag behind the job's, and their last logs would be missed.
+            self._has_ended = True
+            with contextlib.suppress(ApiError):
+                selector = {"labelSelector": trainjob.pod_selector([self._name])}
+                bodies = self._api.call("GET", self._api.path(PODS), selector, patience=5)["items"]
+        present = [trainjob.pod(body) for body in bodies]
         departed = self._pods.departed
         gone = [trainjob.pod(departed.popleft()) for _ in range(len(departed))]
         self.pods = sorted(present, key=lambda pod: (not pod.helper, pod.node))
         self._on_pods([*self.pods, *gone])
 
-        ending = trainjob.ending(job)
         if ending and ending.phase is Phase.SUCCEEDED:
             return ending
         if live is None or is_deleting(job):

@@ -74,7 +74,7 @@ def _for_refusal(event: Object) -> Reason:
         fix = "Create it, or correct service_account."
         return Reason(f"the ServiceAccount {account[1]} does not exist", message, fix)
     if event["reason"] == "TrainJobResourcesCreationFailed":
-        fix = "Correct the runtime or the setting that is named. `kfp-trainjob doctor` checks both."
+        fix = "Correct the runtime, or what patch sets."
         return Reason("Trainer cannot create the job's JobSet", message, fix)
     return Reason("the cluster refuses to create the job's pods", message, "Correct what it names.")
 

@@ -107,7 +107,7 @@ class Watch(Stream):
         # Bookmarks come about once a minute, so a longer silence is a dead connection.
         for chunk in self._read(self._path, query, silence=150):
             *events, pending = (pending + chunk).split(b"\n")
-            for event in map(json.loads, events):
+            for event in map(_parse, events):
                 item = event["object"]
                 if event["type"] == "ERROR":
                     raise ApiError(item.get("code", 0), item.get("message", ""))
@@ -118,6 +118,13 @@ class Watch(Stream):
                     self.objects = {k: v for k, v in self.objects.items() if k != _uid(item)}
                 elif event["type"] != "BOOKMARK" and self._keep(item):
                     self.objects = {**self.objects, _uid(item): _slim(item)}
+
+
+def _parse(line: bytes) -> Object:
+    try:
+        return dict(json.loads(line))
+    except (ValueError, TypeError) as error:  # As when `close` cuts into a TLS record.
+        raise ApiError(410, "The watch sent something other than an event.") from error
 
 
 def _uid(item: Object) -> str:

@@ -2,13 +2,17 @@
 
 import hashlib
 import os
+import shutil
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
 from kfp_trainjob.contract.errors import IntegrityError, StorageError, UsageError
 from kfp_trainjob.contract.records import MANIFEST, MAX_MANIFEST_BYTES, File, Manifest
+from kfp_trainjob.storage import parallel, series
 from kfp_trainjob.storage.store import Store, open_store
+
+_FILES_AT_ONCE = 4
 
 
 def measure(path: Path) -> File:
@@ -26,17 +30,37 @@ def measure(path: Path) -> File:
     return File(size, digest.hexdigest())
 
 
-def publish(store: Store, files: Mapping[str, Path]) -> dict[str, File]:
-    """Stores files. They mean nothing to a reader until `commit`."""
-    entries = {}
-    for name, path in files.items():
-        entries[name] = measure(path)
-        store.upload(name, path)
-    return entries
+def publish(store: Store, files: Mapping[str, Path | memoryview]) -> dict[str, File]:
+    """Stores files, and hashes them meanwhile. They mean nothing to a reader until `commit`."""
+
+    def work(task: tuple[str, bool]) -> File | None:
+        name, is_hashing = task
+        source = files[name]
+        if is_hashing:
+            return measure(source) if isinstance(source, Path) else _measure_memory(source)
+        if isinstance(source, Path):
+            store.upload(name, source)
+        else:
+            store.write(name, source)
+        return None
+
+    tasks = [(name, is_hashing) for name in files for is_hashing in (True, False)]
+    results = zip(tasks, parallel.each(work, tasks, _FILES_AT_ONCE), strict=True)
+    return {name: entry for (name, _), entry in results if entry}
+
+
+def _measure_memory(content: memoryview) -> File:
+    return File(len(content), hashlib.sha256(content).hexdigest())
 
 
 def commit(store: Store, manifest: Manifest) -> None:
     store.write(MANIFEST, manifest.dumps())
+
+
+def remove_strays(store: Store, files: Mapping[str, File]) -> None:
+    """Of a folder that is ours alone: what earlier tries left, and its manifest does not name."""
+    strays = [name for name in store.walk() if name != MANIFEST and name not in files]
+    parallel.each(store.delete, strays, threads=8)
 
 
 def read_manifest(store: Store) -> Manifest | None:
@@ -45,18 +69,21 @@ def read_manifest(store: Store) -> Manifest | None:
 
 
 def fetch_verified(store: Store, files: Mapping[str, File], scratch: Path) -> dict[str, Path]:
-    paths = {}
-    for name, expected in files.items():
+    def fetch(name: str) -> Path:
         path = store.fetch(name, scratch)
         if path is None:
             raise _damaged(store, f"{name} is missing")
-        found = measure(path)
-        if found.size != expected.size:
-            raise _damaged(store, f"{name} has {found.size:,} bytes, not {expected.size:,}")
-        if found != expected:
-            raise _damaged(store, f"{name} does not match its SHA-256 digest")
-        paths[name] = path
-    return paths
+        _compare(store, name, measure(path), files[name])
+        return path
+
+    return dict(zip(files, parallel.each(fetch, files, _FILES_AT_ONCE), strict=True))
+
+
+def _compare(store: Store, name: str, found: File, expected: File) -> None:
+    if found.size != expected.size:
+        raise _damaged(store, f"{name} has {found.size:,} bytes, not {expected.size:,}")
+    if found != expected:
+        raise _damaged(store, f"{name} does not match its SHA-256 digest")
 
 
 def _damaged(store: Store, why: str) -> IntegrityError:
@@ -75,15 +102,43 @@ class Committed:
 
     @classmethod
     def open(cls, uri: str | os.PathLike[str]) -> "Committed":
-        store = open_store(uri)
+        """A series stands for its newest checkpoint."""
+        root = store = open_store(uri)
         manifest = read_manifest(store)
+        for entry in [] if manifest else series.entries(root):
+            store = root.under(entry.name)
+            if manifest := read_manifest(store):
+                break
         if manifest is None:
             raise UsageError(
-                f"There is no checkpoint or export at {store.uri}: it has no {MANIFEST}.",
-                fix="Give the checkpoint_uri or model_uri of a step that finished.",
+                f"There is no checkpoint or export at {root.uri}: it has no {MANIFEST}.",
+                fix="Give the checkpoint_uri or model_uri of a step that finished, or a URI that "
+                "`kfp-trainjob checkpoints list` shows.",
             )
         return cls(store, manifest)
 
     def fetch(self, names: Iterable[str], scratch: Path) -> dict[str, Path]:
         wanted = {name: self.manifest.files[name] for name in names}
         return fetch_verified(self.store, wanted, scratch)
+
+    def read_into(self, name: str, buffer: memoryview) -> None:
+        """What is checked is the memory that will be used, so the file cannot change in between."""
+        size = self.store.read_into(name, buffer)
+        if size is None:
+            raise _damaged(self.store, f"{name} is missing")
+        found = _measure_memory(buffer) if size == len(buffer) else File(size, "")
+        _compare(self.store, name, found, self.manifest.files[name])
+
+    def verify(self, scratch: Path) -> None:
+        for name in self.manifest.files:
+            self.fetch([name], scratch)
+            (scratch / name).unlink(missing_ok=True)
+
+    def copy_to(self, folder: Path, names: Iterable[str]) -> None:
+        """The manifest comes last, so an interrupted copy is no checkpoint."""
+        for name, path in self.fetch(names, folder).items():
+            if path != folder / name:
+                (folder / name).parent.mkdir(parents=True, exist_ok=True)
+                shutil.copyfile(path, folder / name)
+        folder.mkdir(parents=True, exist_ok=True)
+        (folder / MANIFEST).write_bytes(self.manifest.dumps())

@@ -1,33 +1,70 @@
-"""A store in a folder, which may be a mounted PVC."""
+"""A store in a folder, which may be a mounted PVC. It uses no lock, so NFS serves too."""
 
 import contextlib
 import errno
+import fcntl
 import os
 import shutil
+import stat
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from kfp_trainjob.contract.errors import StorageError
+from kfp_trainjob.contract.records import PARTIAL
+
+PAGE_BYTES = 4096
+_DIRECT_FROM_BYTES, _BLOCK_BYTES = 2**20, 64 * 2**20
 
 
 class FolderStore:
-    def __init__(self, root: Path, uri: str) -> None:
-        self._root, self.uri = root, uri
+    def __init__(
+        self, root: Path, uri: str, *, on_claim: bool, gate: Callable[[], None] = lambda: None
+    ) -> None:
+        self._root, self.uri, self._on_claim, self._gate = root, uri, on_claim, gate
+
+    def under(self, folder: str, gate: Callable[[], None] | None = None) -> "FolderStore":
+        uri = f"{self.uri.rstrip('/')}/{folder}".rstrip("/")
+        return FolderStore(
+            self._root / folder, uri, on_claim=self._on_claim, gate=gate or self._gate
+        )
 
     def read(self, name: str, limit: int) -> bytes | None:
-        with self._explained("read", name):
-            try:
-                with (self._root / name).open("rb") as file:
-                    if os.fstat(file.fileno()).st_size > limit:
-                        raise OSError(errno.EFBIG, f"It is over the limit of {limit:,} bytes")
-                    return file.read()
-            except (FileNotFoundError, NotADirectoryError):
-                return None
+        with self._unless_missing("read", name), (self._root / name).open("rb") as file:
+            if os.fstat(file.fileno()).st_size > limit:
+                raise OSError(errno.EFBIG, f"It is over the limit of {limit:,} bytes")
+            return file.read()
+        return None
 
-    def write(self, name: str, content: bytes) -> None:
-        with self._replacing(name) as partial:
+    def read_into(self, name: str, buffer: memoryview) -> int | None:
+        with self._unless_missing("read", name), (self._root / name).open("rb") as file:
+            size = os.fstat(file.fileno()).st_size
+            return file.readinto(buffer) if size == len(buffer) else size
+        return None
+
+    def fetch(self, name: str, scratch: Path) -> Path | None:
+        with self._explained("read", name):
+            path = self._root / name
+            return path if path.is_file() else None
+
+    def write(self, name: str, content: bytes | memoryview) -> None:
+        with self._replacing(name) as partial, partial.open("wb") as file:
+            written = _write_direct(file.fileno(), memoryview(content))
+            file.write(content[written:])
+
+    def create(self, name: str, content: bytes) -> bool:
+        def place(partial: Path, target: Path) -> None:
+            with contextlib.suppress(FileExistsError):
+                try:
+                    os.link(partial, target)
+                except OSError:  # SMB and object stores have no links.
+                    with target.open("xb") as file:
+                        file.write(content)
+
+        with self._replacing(name, place) as partial:
             partial.write_bytes(content)
+        # NFS can report a link that it has made as failed.
+        return self.read(name, 2**20) == content
 
     def upload(self, name: str, source: Path) -> None:
         with self._replacing(name) as partial:
@@ -39,37 +76,81 @@ class FolderStore:
                 partial.unlink(missing_ok=True)
                 shutil.copyfile(source, partial)
 
-    def fetch(self, name: str, scratch: Path) -> Path | None:
-        with self._explained("read", name):
-            path = self._root / name
-            return path if path.is_file() else None
+    def children(self, folder: str = "") -> list[str]:
+        with self._unless_missing("list", folder), os.scandir(self._root / folder) as entries:
+            return sorted(e.name + "/" * e.is_dir(follow_symlinks=False) for e in entries)
+        return []
+
+    def walk(self) -> list[str]:
+        found = []
+        for name in self.children():
+            is_folder = name.endswith("/")
+            found += [name + deep for deep in self.under(name[:-1]).walk()] if is_folder else [name]
+        return found
 
     def delete(self, name: str) -> None:
-        with self._explained("delete", name):
-            (self._root / name).unlink(missing_ok=True)
+        self._gate()
+        with self._unless_missing("delete", name):
+            (self._root / name).unlink()
 
     def clear(self, folder: str) -> None:
+        self._gate()
         with self._explained("delete", folder), contextlib.suppress(FileNotFoundError):
             shutil.rmtree(self._root / folder)
+
+    def remove_empty_folders(self) -> None:
+        for folder, _, _ in os.walk(self._root, topdown=False):
+            with contextlib.suppress(OSError):
+                os.rmdir(folder)
 
     def local_path(self, name: str) -> Path:
         return self._root / name
 
-    @contextlib.contextmanager
-    def _replacing(self, name: str) -> Iterator[Path]:
-        target = self._root / name
-        partial = target.with_name(f".partial-{uuid.uuid4().hex}")
+    def local_folder(self, name: str) -> Path:
         with self._explained("write", name):
-            target.parent.mkdir(parents=True, exist_ok=True)
+            self._make(self._root / name)
+        return self._root / name
+
+    def _make(self, folder: Path) -> None:
+        if folder.is_dir():
+            return
+        self._make(folder.parent)
+        folder.mkdir(exist_ok=True)
+        self._share(folder, stat.S_ISGID | 0o077)
+        _sync_folder(folder.parent)
+
+    def _share(self, path: Path, bits: int) -> None:
+        """On a shared volume, other users get what they have on the parent, whatever the umask."""
+        with contextlib.suppress(OSError):  # Some file systems have no modes.
+            granted = path.parent.stat().st_mode
+            if self._on_claim or granted & stat.S_ISGID:
+                path.chmod(stat.S_IMODE(path.stat().st_mode) | granted & bits)
+
+    @contextlib.contextmanager
+    def _replacing(
+        self, name: str, place: Callable[[Path, Path], object] = os.replace
+    ) -> Iterator[Path]:
+        target = self._root / name
+        partial = target.with_name(PARTIAL + uuid.uuid4().hex)
+        with self._explained("write", name):
+            self._make(target.parent)
             try:
                 yield partial
+                self._share(partial, 0o044)
                 _sync(partial)
-                partial.replace(target)
+                self._gate()
+                place(partial, target)
             finally:
                 partial.unlink(missing_ok=True)
-            # Some network file systems cannot sync a folder.
-            with contextlib.suppress(OSError):
-                _sync(target.parent)
+            _sync_folder(target.parent)
+
+    @contextlib.contextmanager
+    def _unless_missing(self, verb: str, name: str) -> Iterator[None]:
+        with (
+            self._explained(verb, name),
+            contextlib.suppress(FileNotFoundError, NotADirectoryError),
+        ):
+            yield
 
     @contextlib.contextmanager
     def _explained(self, verb: str, name: str) -> Iterator[None]:
@@ -85,9 +166,31 @@ class FolderStore:
             ) from error
 
 
+def _write_direct(descriptor: int, content: memoryview) -> int:
+    """Whole pages, as far as the memory's alignment and the file system allow. Returns how far.
+
+    Filling the page cache would take a core from the training, and count as the pod's memory.
+    """
+    written, end = 0, len(content) - len(content) % PAGE_BYTES
+    if end < _DIRECT_FROM_BYTES or not hasattr(os, "O_DIRECT"):
+        return 0
+    flags = fcntl.fcntl(descriptor, fcntl.F_GETFL)
+    with contextlib.suppress(OSError):  # The plain write that follows meets any real fault again.
+        fcntl.fcntl(descriptor, fcntl.F_SETFL, flags | os.O_DIRECT)
+        while written < end:
+            written += os.write(descriptor, content[written : min(written + _BLOCK_BYTES, end)])
+    fcntl.fcntl(descriptor, fcntl.F_SETFL, flags)
+    return written
+
+
 def _sync(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
+
+
+def _sync_folder(path: Path) -> None:
+    with contextlib.suppress(OSError):  # Some network file systems cannot.
+        _sync(path)

@@ -2,92 +2,167 @@
 
 import contextlib
 import os
-from collections.abc import Iterator
+import posixpath
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import Any
 
-import boto3
-from boto3.exceptions import Boto3Error
-from botocore.config import Config
-from botocore.exceptions import BotoCoreError, ClientError, NoCredentialsError
+from botocore.exceptions import ClientError, ParamValidationError
 
-from kfp_trainjob.contract import env
 from kfp_trainjob.contract.errors import StorageError
+from kfp_trainjob.contract.records import PARTIAL
 from kfp_trainjob.contract.uris import Location
-
-if TYPE_CHECKING:
-    from mypy_boto3_s3 import S3Client
-
-_CREDENTIALS_FIX = (
-    "Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY on this computer; "
-    "for pods, name a Secret as [s3] secret in the site file."
-)
-_FIXES = {
-    "NoSuchBucket": "Create the bucket, or correct its name.",
-    "AccessDenied": "Give these credentials read, write and delete rights on that prefix.",
-    "InvalidAccessKeyId": _CREDENTIALS_FIX,
-    "SignatureDoesNotMatch": _CREDENTIALS_FIX,
-}
+from kfp_trainjob.storage import parallel, s3_transfer
+from kfp_trainjob.storage.s3_client import ERRORS, Connection, code_of
 
 
 class S3Store:
-    def __init__(self, location: Location) -> None:
+    def __init__(
+        self,
+        location: Location,
+        link: Connection | None = None,
+        gate: Callable[[], None] = lambda: None,
+    ) -> None:
         self._location, self._bucket, self.uri = location, location.host, str(location)
-        self._client = _connect()
+        self._link, self._gate = link or Connection(), gate
+        self._client = self._link.client
+
+    def under(self, folder: str, gate: Callable[[], None] | None = None) -> "S3Store":
+        location = self._location / folder if folder else self._location
+        return S3Store(location, self._link, gate or self._gate)
 
     def read(self, name: str, limit: int) -> bytes | None:
-        with self._explained("read", name), _missing_is_fine():
+        def get() -> bytes:
             reply = self._client.get_object(Bucket=self._bucket, Key=self._key(name))
             with contextlib.closing(reply["Body"]) as body:
                 if reply["ContentLength"] > limit:
                     raise StorageError(f"{self.uri}/{name} is over the limit of {limit:,} bytes.")
                 return body.read()
+
+        with self._explained("read", name), _missing_is_fine():
+            return self._link.patiently(get)
         return None
 
-    def write(self, name: str, content: bytes) -> None:
-        with self._explained("write", name):
-            self._client.put_object(Bucket=self._bucket, Key=self._key(name), Body=content)
+    def read_into(self, name: str, buffer: memoryview) -> int | None:
+        def sink(start: int, block: bytes) -> None:
+            buffer[start : start + len(block)] = block
 
-    def upload(self, name: str, source: Path) -> None:
-        with self._explained("write", name):
-            self._client.upload_file(str(source), self._bucket, self._key(name))
+        with self._explained("read", name), _missing_is_fine():
+            size = s3_transfer.size_of(*self._address(name))
+            if size == len(buffer):
+                s3_transfer.receive(*self._address(name), size, sink)
+            return size
+        return None
 
     def fetch(self, name: str, scratch: Path) -> Path | None:
         path = scratch / name
         with self._explained("read", name), _missing_is_fine():
+            size = s3_transfer.size_of(*self._address(name))
             path.parent.mkdir(parents=True, exist_ok=True)
-            self._client.download_file(self._bucket, self._key(name), str(path))
+            with path.open("wb") as file:
+                s3_transfer.receive(
+                    *self._address(name),
+                    size,
+                    lambda at, block: os.pwrite(file.fileno(), block, at),
+                )
             return path
         return None
 
+    def write(self, name: str, content: bytes | memoryview) -> None:
+        self._send(name, len(content), lambda at, size: memoryview(content)[at : at + size])
+
+    def create(self, name: str, content: bytes) -> bool:
+        def put(**condition: Any) -> None:
+            self._gate()
+            self._client.put_object(
+                Bucket=self._bucket, Key=self._key(name), Body=content, **condition
+            )
+
+        with self._explained("write", name):
+            try:
+                self._link.patiently(lambda: put(IfNoneMatch="*"))
+            except (ClientError, ParamValidationError) as error:
+                code = code_of(error) if isinstance(error, ClientError) else "NotImplemented"
+                if code not in ("NotImplemented", "PreconditionFailed"):
+                    raise
+                # An older server or boto3 leaves a moment in which two callers can win.
+                if code == "NotImplemented" and self.read(name, 2**20) is None:
+                    self._link.patiently(put)
+        # A try whose reply was lost makes the next one fail its condition.
+        return self.read(name, 2**20) == content
+
+    def upload(self, name: str, source: Path) -> None:
+        with self._explained("write", name), source.open("rb") as file:
+            size = os.fstat(file.fileno()).st_size
+            self._send(name, size, lambda at, size: os.pread(file.fileno(), size, at))
+
+    def children(self, folder: str = "") -> list[str]:
+        return self._list(folder, Delimiter="/")
+
+    def walk(self) -> list[str]:
+        return [name for name in self._list("") if not name.endswith("/")]
+
     def delete(self, name: str) -> None:
-        with self._explained("delete", name), _missing_is_fine():
+        def remove() -> None:
+            self._gate()
             self._client.delete_object(Bucket=self._bucket, Key=self._key(name))
+
+        with self._explained("delete", name), _missing_is_fine():
+            if posixpath.basename(name).startswith(PARTIAL) and (note := self.read(name, 2**20)):
+                self._gate()
+                s3_transfer.abort(*self._address(name), note)
+            self._link.patiently(remove)
 
     def clear(self, folder: str) -> None:
         # One key at a time: servers disagree on the checksum that a bulk delete must carry.
-        with self._explained("delete", folder):
-            pages = self._client.get_paginator("list_objects_v2")
-            for page in pages.paginate(Bucket=self._bucket, Prefix=self._key(folder) + "/"):
-                for entry in page.get("Contents", []):
-                    self._client.delete_object(Bucket=self._bucket, Key=entry["Key"])
+        inner = self.under(folder)
+        parallel.each(inner.delete, inner.walk(), threads=8)
+
+    def remove_empty_folders(self) -> None:
+        """SeaweedFS keeps them, and would list them for ever."""
+        with contextlib.suppress(StorageError, *ERRORS):
+            inside = self.children()
+            for name in inside:
+                if name.endswith("/"):
+                    self.under(name[:-1]).remove_empty_folders()
+            if not inside or not self.children():
+                self._client.delete_object(Bucket=self._bucket, Key=self._key(""))
 
     def local_path(self, name: str) -> None:
         return None
 
+    local_folder = local_path
+
+    def _send(self, name: str, size: int, source: s3_transfer.Source) -> None:
+        with self._explained("write", name):
+            s3_transfer.send(*self._address(name), size, source, self._gate)
+
+    def _list(self, folder: str, **options: Any) -> list[str]:
+        prefix, names = self._key(f"{folder}/" if folder else ""), []
+        options |= {"Bucket": self._bucket, "Prefix": prefix}
+        with self._explained("list", folder):
+            while True:
+                page = self._link.patiently(lambda: self._client.list_objects_v2(**options))
+                names += [entry["Key"] for entry in page.get("Contents", [])]
+                names += [entry["Prefix"] for entry in page.get("CommonPrefixes", [])]
+                if not page.get("IsTruncated"):
+                    return sorted({name.removeprefix(prefix) for name in names} - {""})
+                options["ContinuationToken"] = page["NextContinuationToken"]
+
     def _key(self, name: str) -> str:
         return (self._location / name).path
+
+    def _address(self, name: str) -> tuple[Connection, str, str]:
+        return self._link, self._bucket, self._key(name)
 
     @contextlib.contextmanager
     def _explained(self, verb: str, name: str) -> Iterator[None]:
         try:
             yield
-        except (BotoCoreError, Boto3Error, ClientError, OSError, UnicodeError) as error:
-            fix = f"Check that the S3 server at {self._client.meta.endpoint_url} is the right one."
-            fix = next((text for code, text in _FIXES.items() if code in str(error)), fix)
+        except ERRORS as error:
             raise StorageError(
                 f"Cannot {verb} {self.uri}/{name}: {str(error).rstrip('.')}.",
-                fix=_CREDENTIALS_FIX if isinstance(error, NoCredentialsError) else fix,
+                fix=self._link.fix_for(error),
             ) from error
 
 
@@ -96,44 +171,5 @@ def _missing_is_fine() -> Iterator[None]:
     try:
         yield
     except ClientError as error:
-        if error.response.get("Error", {}).get("Code") not in ("NoSuchKey", "404"):
+        if code_of(error) not in ("NoSuchKey", "404"):
             raise
-
-
-def _connect() -> "S3Client":
-    access_key = os.environ.get(env.S3_ACCESS_KEY)
-    secret = os.environ.get(env.S3_SECRET)
-    if secret and not access_key and not os.environ.get("AWS_ACCESS_KEY_ID"):
-        raise StorageError(
-            f"The Secret {secret!r} is missing from this namespace, or lacks the S3 keys.",
-            fix="Give it accesskey and secretkey, or AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY.",
-        )
-    endpoint = os.environ.get(env.S3_ENDPOINT) or None
-    config = Config(
-        connect_timeout=5,
-        retries={"mode": "standard", "total_max_attempts": 4},
-        s3={"addressing_style": "path" if endpoint else "auto"},
-    )
-    # Servers other than AWS's may refuse the checksums that boto3 sends from 1.36 on.
-    # An image may hold an older boto3, which has no such option.
-    if "request_checksum_calculation" in Config.OPTION_DEFAULTS:
-        config = config.merge(
-            Config(
-                request_checksum_calculation="when_required",
-                response_checksum_validation="when_required",
-            )
-        )
-    try:
-        return boto3.Session().client(
-            "s3",
-            endpoint_url=endpoint,
-            region_name=os.environ.get(env.S3_REGION) or None,
-            aws_access_key_id=access_key,
-            aws_secret_access_key=os.environ.get(env.S3_SECRET_KEY),
-            config=config,
-        )
-    except (BotoCoreError, ValueError) as error:
-        raise StorageError(
-            f"Cannot set up the S3 client: {error}.",
-            fix="Check the AWS_* variables, and [s3] in the site file.",
-        ) from error

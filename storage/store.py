@@ -2,6 +2,7 @@
 
 import os
 import uuid
+from collections.abc import Callable
 from pathlib import Path
 from typing import Protocol
 
@@ -11,20 +12,38 @@ from kfp_trainjob.storage.folder import FolderStore
 
 
 class Store(Protocol):
-    """Files under one URI, named with `/`. A write appears whole or not at all."""
+    """Files under one URI, named with `/`. A write appears whole or not at all.
+
+    One that is killed may leave a file named `.partial-HEX`. Deleting that frees all that it held.
+    """
 
     uri: str
+
+    def under(self, folder: str, gate: Callable[[], None] | None = None) -> "Store":
+        """A folder of this store. `gate` is called just before each change, and may raise."""
 
     def read(self, name: str, limit: int) -> bytes | None:
         """None if there is no such file. More than `limit` bytes is an error."""
 
-    def write(self, name: str, content: bytes) -> None: ...
+    def read_into(self, name: str, buffer: memoryview) -> int | None:
+        """Returns the file's size, or None. The buffer is filled only if it has that size."""
+
+    def fetch(self, name: str, scratch: Path) -> Path | None:
+        """A path to read the file at, in place or under `scratch`. None if there is no file."""
+
+    def write(self, name: str, content: bytes | memoryview) -> None: ...
+
+    def create(self, name: str, content: bytes) -> bool:
+        """Writes unless the file exists. Of several callers with different content, one wins."""
 
     def upload(self, name: str, source: Path) -> None:
         """`source` must not change afterwards: a folder may link to it instead of copying."""
 
-    def fetch(self, name: str, scratch: Path) -> Path | None:
-        """A path to read the file at, in place or under `scratch`. None if there is no file."""
+    def children(self, folder: str = "") -> list[str]:
+        """The names directly in a folder, sorted. A folder's ends with `/`, and it may be empty."""
+
+    def walk(self) -> list[str]:
+        """Every file, at any depth."""
 
     def delete(self, name: str) -> None:
         """Deletes a file, if it exists."""
@@ -32,8 +51,14 @@ class Store(Protocol):
     def clear(self, folder: str) -> None:
         """Deletes everything under a folder, if it exists."""
 
+    def remove_empty_folders(self) -> None:
+        """This one too."""
+
     def local_path(self, name: str) -> Path | None:
         """Where `name` is on this machine's file system, if it is."""
+
+    def local_folder(self, name: str) -> Path | None:
+        """The same for a folder, which is made."""
 
 
 def open_store(uri: str | os.PathLike[str]) -> Store:
@@ -43,7 +68,7 @@ def open_store(uri: str | os.PathLike[str]) -> Store:
         from kfp_trainjob.storage.s3 import S3Store
 
         return S3Store(location)
-    return FolderStore(mounted_path(location), str(location))
+    return FolderStore(mounted_path(location), str(location), on_claim=location.scheme == "pvc")
 
 
 def mounted_path(location: uris.Location) -> Path:

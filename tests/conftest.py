@@ -7,6 +7,7 @@ import hypothesis
 import pytest
 
 import helpers
+from kfp_trainjob.contract import env
 from testbed import install, servers
 from testbed.cluster import Cluster, RealCluster
 from testbed.images import Images
@@ -80,6 +81,19 @@ def minio(tmp_path_factory):
 @pytest.fixture(scope="session")
 def seaweedfs(tmp_path_factory):
     yield from _serve(tmp_path_factory, "seaweedfs")
+
+
+@pytest.fixture(params=["folder", "pvc", "minio", "seaweedfs"])
+def uri(request, tmp_path, monkeypatch):
+    if request.param == "folder":
+        return str(tmp_path / "a store")
+    if request.param == "pvc":
+        (tmp_path / "mounts" / "claim").mkdir(parents=True)
+        monkeypatch.setattr(env, "PVC_MOUNTS", str(tmp_path / "mounts"))
+        return "pvc://claim/team"
+    server = request.getfixturevalue(request.param)
+    os.environ.update(server.env)
+    return server.new_uri()
 
 
 @pytest.fixture(scope="session")

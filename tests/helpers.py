@@ -4,6 +4,7 @@ import contextlib
 import gzip
 import json
 import os
+import re
 import signal
 import struct
 import subprocess
@@ -155,6 +156,11 @@ def commit_folder(folder, uri, code=None, script="train.py", model=None):
     manifest = records.Manifest("checkpoint", checkpoints.publish(store, files), details)
     checkpoints.commit(store, manifest)
     return store.uri
+
+
+def steps_made(log):
+    """By `testbed.recipes`."""
+    return [int(number) for number in re.findall(r"made step (\d+)\.", log)]
 
 
 def flip_a_byte(path):

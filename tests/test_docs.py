@@ -3,13 +3,14 @@
 import dataclasses
 import inspect
 import re
+import textwrap
 
 import pytest
 
 from helpers import ROOT
 from kfp_trainjob.components import Site, evaluate, export, train
 from kfp_trainjob.launcher import rights
-from kfp_trainjob.trainer import Recipe
+from kfp_trainjob.trainer import Checkpointer, Recipe
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
@@ -23,6 +24,14 @@ def test_every_argument_is_documented(item):
     page = (ROOT / "docs/components.md").read_text()
     section = re.split(r"\n## ", page[page.index(f"\n## {item.__name__}") + 1 :])[0]
     assert [name for name in inspect.signature(item).parameters if f"`{name}`" not in section] == []
+
+
+def test_the_checkpointer_is_documented_with_the_tested_example():
+    page = (ROOT / "docs/checkpoints.md").read_text()
+    names = [*inspect.signature(Checkpointer).parameters, *vars(Checkpointer)]
+    assert [name for name in names if name[0] != "_" and f"`{name}" not in page] == []
+    loop = re.search(r"(?s)\n\n(loader = .*?)```", page)[1]
+    assert textwrap.indent(loop, "    ") in (ROOT / "examples/own_loop.py").read_text()
 
 
 def test_every_site_key_is_documented_and_the_example_loads(tmp_path):
@@ -39,7 +48,11 @@ def test_every_link_leads_somewhere(page):
 
 
 def test_every_message_on_the_troubleshooting_page_is_in_the_source():
-    paths = [*ROOT.glob("launcher/**/*.py"), *ROOT.glob("components/*.py")]
+    paths = [
+        p
+        for f in ("launcher", "components", "trainer", "storage")
+        for p in ROOT.glob(f"{f}/**/*.py")
+    ]
     source = "".join(path.read_text() for path in paths)
     rows = re.findall(r"(?m)^\| (`.*?`) \|", (ROOT / "docs/troubleshooting.md").read_text())
     parts = [part.strip() for row in rows for part in re.split("`, `|…", row.strip("`"))]

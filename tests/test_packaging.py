@@ -63,7 +63,7 @@ def test_the_public_names():
     public = {
         "kfp_trainjob": ["Error", "__version__"],
         "kfp_trainjob.components": ["Site", "evaluate", "export", "train"],
-        "kfp_trainjob.trainer": ["Recipe", "load_model"],
+        "kfp_trainjob.trainer": ["Checkpointer", "Recipe", "ResumableLoader", "load_model"],
     }
     for name, members in public.items():
         module = importlib.import_module(name)

@@ -6,17 +6,24 @@ from typing import TYPE_CHECKING, Any
 from kfp_trainjob.trainer.packages import require
 
 if TYPE_CHECKING:
+    from kfp_trainjob.trainer.checkpointer import Checkpointer
+    from kfp_trainjob.trainer.loader import ResumableLoader
     from kfp_trainjob.trainer.models import load_model
     from kfp_trainjob.trainer.recipe import Recipe
 
-__all__ = ["Recipe", "load_model"]
+__all__ = ["Checkpointer", "Recipe", "ResumableLoader", "load_model"]
 
 # Loaded on first use: the bootstrap lives in this package and runs before anything is installed.
-_MODULES = {"Recipe": "recipe", "load_model": "models"}
+_MODULES = {
+    "Checkpointer": "checkpointer",
+    "Recipe": "recipe",
+    "ResumableLoader": "loader",
+    "load_model": "models",
+}
 
 
 def __getattr__(name: str) -> Any:
     if name not in _MODULES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    require(["torch", "safetensors"], f"{__name__}.{name}")
+    require(["torch", "numpy", *["safetensors"] * (name == "load_model")], f"{__name__}.{name}")
     return getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)

@@ -13,14 +13,14 @@ from kfp_trainjob.contract.errors import UsageError
 Batch = tuple[Tensor, Tensor]
 
 
-def size(dataset: object) -> int:
+def size(dataset: object, role: str = "training") -> int:
     if isinstance(dataset, IterableDataset | DataLoader) or not isinstance(dataset, Sized):
         raise UsageError(
-            f"The training data is a {type(dataset).__name__}.",
+            f"The {role} data is a {type(dataset).__name__}.",
             fix="Return a map-style dataset, with __len__ and __getitem__, for ranks to share.",
         )
     if len(dataset) == 0:
-        raise UsageError("The training data is empty.", fix="Check where train_data reads from.")
+        raise UsageError(f"The {role} data is empty.", fix="Check where it is read from.")
     return len(dataset)
 
 
@@ -30,9 +30,9 @@ def in_order(
     # Data held as tensors is indexed a batch at a time, which skips the work for each example.
     if type(dataset) is TensorDataset:
         for rows in torch.tensor(order).split(batch_size):  # type: ignore[no-untyped-call]
-            yield _pair([tensor[rows] for tensor in dataset.tensors])
+            yield pair([tensor[rows] for tensor in dataset.tensors])
     else:
-        yield from map(_pair, DataLoader(dataset, batch_size, sampler=order, num_workers=workers))
+        yield from map(pair, DataLoader(dataset, batch_size, sampler=order, num_workers=workers))
 
 
 def whole(data: Any, batch_size: int) -> Iterator[Batch]:
@@ -40,20 +40,20 @@ def whole(data: Any, batch_size: int) -> Iterator[Batch]:
     if isinstance(data, tuple) and len(data) == 2 and all(hasattr(t, "shape") for t in data):
         data = TensorDataset(*map(torch.as_tensor, data))
     if isinstance(data, IterableDataset):
-        return map(_pair, DataLoader(data, batch_size))
+        return map(pair, DataLoader(data, batch_size))
     if isinstance(data, Dataset) or (
         hasattr(data, "__getitem__") and not hasattr(data, "__iter__")
     ):
         return in_order(data, list(range(len(data))), batch_size) if len(data) else iter(())
     if isinstance(data, Iterable):
-        return map(_pair, data)
+        return map(pair, data)
     raise UsageError(
         f"The data function returned a {type(data).__name__}.",
         fix="Return a Dataset, a DataLoader or a pair of tensors.",
     )
 
 
-def _pair(batch: Any) -> Batch:
+def pair(batch: Any) -> Batch:
     is_pair = isinstance(batch, list | tuple) and len(batch) == 2
     if not is_pair or not all(isinstance(part, Tensor) for part in batch):
         raise UsageError(

@@ -7,17 +7,27 @@ import contextlib
 import json
 import os
 import signal
+import stat
 import sys
 import tempfile
 import time
 from pathlib import Path
 from typing import Any
 
-from kfp_trainjob.contract import bundle, env, job, params, uris
+from kfp_trainjob.contract import bundle, env, job, params
 from kfp_trainjob.contract.errors import Error, Stopped, UsageError
 from kfp_trainjob.contract.job import Failure, JobSpec
 from kfp_trainjob.contract.log import say
-from kfp_trainjob.trainer import packages, progress, scratch, torchrun
+from kfp_trainjob.storage.checkpoints import Committed
+from kfp_trainjob.trainer import (
+    packages,
+    progress,
+    provenance,
+    scratch,
+    surroundings,
+    torchrun,
+    warm_start,
+)
 from kfp_trainjob.trainer.gather import Gathering, PeerFailed
 
 
@@ -40,6 +50,7 @@ def main(argv: list[str]) -> int:
             evidence=error.evidence,
             bad_input=isinstance(error, UsageError),
             followed=isinstance(error, Stopped | PeerFailed),
+            preempted=isinstance(error, Stopped),
         )
         if not isinstance(error, Stopped):
             say(error.report())
@@ -51,7 +62,14 @@ def main(argv: list[str]) -> int:
 
 
 def _stop(number: int, _frame: object) -> None:
-    raise Stopped(f"It was stopped by {signal.Signals(number).name}.")
+    _finish_undisturbed()
+    node = os.environ.get("PET_NODE_RANK", "0")
+    raise Stopped(f"Node {node} was stopped by {signal.Signals(number).name}.")
+
+
+def _finish_undisturbed() -> None:
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, lambda *_: None)
 
 
 def _run(job_dir: Path, node: int) -> Failure | None:
@@ -62,33 +80,62 @@ def _run(job_dir: Path, node: int) -> Failure | None:
             fix="Choose a runtime with mlPolicy.torch, such as torch-distributed.",
         )
     _prepare(spec)
-    code = job_dir / job.CODE_FILE
+    code = job_dir / job.CODE_FILE if (job_dir / job.CODE_FILE).exists() else None
+    gathering = Gathering(spec, code, node, int(os.environ["PET_NNODES"]))
+    if gathering.has_finished():
+        say(f"This job has already finished: {spec.checkpoint_uri}")
+        return None
     with tempfile.TemporaryDirectory(dir=scratch.cache_dir() if spec.in_pod else None) as folder:
-        work = Path(folder)
-        gathering = Gathering(spec, node, int(os.environ["PET_NNODES"]), work)
-        if gathering.is_committed():
-            say(f"This job has already finished: {spec.checkpoint_uri}")
-            return None
-        output_dir = gathering.begin()
-        cwd = Path.cwd()
-        if code.exists():
-            cwd = work / "code"
-            bundle.unpack(code.read_bytes(), cwd)
-            # As if the user had started their program there, also for an entry in a subfolder.
-            os.environ[torchrun.CODE_PATH] = str(cwd)
+        work, cwd = Path(folder), Path.cwd()
+        output = gathering.begin(work)
         try:
+            if spec.in_pod:  # The next attempt may be another user.
+                os.umask(os.umask(0o022) & ~stat.S_IMODE(output.path.stat().st_mode))
+            if code:
+                cwd = work / "code"
+                bundle.unpack(code.read_bytes(), cwd)
+                # As if the user had started their program there, also for an entry in a subfolder.
+                os.environ[torchrun.CODE_PATH] = str(cwd)
+            parent = _fetch_warm_start(spec, work / "warm-start")
+            surroundings.Job(
+                spec.series_uri,
+                spec.checkpoint_every,
+                spec.keep_checkpoints,
+                gathering.identity,
+                provenance.describe(spec, code, {"parent": parent}),
+                str(code or ""),
+                str(cwd) if code else "",
+            ).publish(work)
             with progress.published(work, node):
-                failure = torchrun.run(_enter(spec, output_dir), cwd=cwd, work=work, node=node)
+                command = _enter(spec, output.path)
+                failure = torchrun.run(command, cwd=cwd, work=work, node=node, output=output)
             if failure is None:
-                gathering.finish(code if code.exists() else None)
+                output.close(finished=True)
+                gathering.finish(parent)
                 return None
+            if not failure.preempted:
+                gathering.abandon()
+            return failure
         except Stopped:
             raise  # No note: the pod that replaces this one may already have cleared its own.
         except Error:
             gathering.abandon()
             raise
-        gathering.abandon()
-        return failure
+        finally:
+            _finish_undisturbed()
+            with contextlib.suppress(Error):
+                output.close(finished=not output.is_copied or gathering.is_committed())
+
+
+def _fetch_warm_start(spec: JobSpec, folder: Path) -> dict[str, str] | None:
+    if not spec.warm_start:
+        return None
+    if spec.recipe:  # One that resumes has no use for it, and it may be gone by now.
+        with contextlib.suppress(Error):
+            saved = Committed.open(spec.series_uri).manifest
+            return dict(saved.details["provenance"]["parent"] or {}) or None
+    os.environ[env.WARM_START_DIR] = str(folder)
+    return warm_start.fetch(spec.warm_start, folder)
 
 
 def _prepare(spec: JobSpec) -> None:
@@ -96,8 +143,8 @@ def _prepare(spec: JobSpec) -> None:
     os.environ["PYTHONUNBUFFERED"] = "1"
     # `python` in the user's command is the Python that has their packages.
     packages.prepend("PATH", os.path.dirname(sys.executable))
-    modules = ["torch", "numpy", "safetensors"] if spec.recipe else ["torch"]
-    if uris.parse(spec.folder).scheme == "s3":
+    modules = ["torch", "numpy", "safetensors"] if spec.recipe or spec.warm_start else ["torch"]
+    if any(uri.startswith("s3://") for uri in (spec.folder, spec.warm_start)):
         modules.append("boto3")
     packages.provide(
         modules, spec.packages, purpose="Training", in_pod=spec.in_pod, index=spec.pip_index

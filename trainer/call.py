@@ -5,11 +5,10 @@ import inspect
 import json
 import os
 import sys
-from pathlib import Path
 
 from kfp_trainjob.contract import env
 from kfp_trainjob.contract.errors import Error, UsageError
-from kfp_trainjob.trainer import usercode
+from kfp_trainjob.trainer import surroundings, usercode
 
 
 def main(kind: str, target: str) -> None:
@@ -26,22 +25,16 @@ def main(kind: str, target: str) -> None:
     else:
         from kfp_trainjob.trainer import loop, recipe
 
-        loop.train(recipe.build(target, params), Path(os.environ[env.OUTPUT_DIR]))
-
-
-def _explain(error: Error) -> None:
-    """Leaves the error for this rank's report, in place of a traceback through our code."""
-    why = {
-        "message": f"{error.message} {error.fix}".strip(),
-        "evidence": error.evidence,
-        "bad_input": isinstance(error, UsageError),
-    }
-    Path(os.environ[env.FAILURES_DIR], f"{os.environ['RANK']}.why").write_text(json.dumps(why))
+        loop.train(recipe.build(target, params))
 
 
 if __name__ == "__main__":
     try:
         main(sys.argv[1], sys.argv[2])
     except Error as error:
-        _explain(error)
+        surroundings.leave_word(
+            message=f"{error.message} {error.fix}".strip(),
+            evidence=error.evidence,
+            bad_input=isinstance(error, UsageError),
+        )
         sys.exit(error.exit_status)

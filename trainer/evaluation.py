@@ -1,7 +1,7 @@
 """Scores a rebuilt model on held-out data."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -12,6 +12,7 @@ from kfp_trainjob.contract.log import count, say
 from kfp_trainjob.trainer import batches, scores, usercode
 from kfp_trainjob.trainer.distributed import pick_device
 from kfp_trainjob.trainer.models import Rebuilt, main_output
+from kfp_trainjob.trainer.recipe import Recipe
 
 _BATCH_SIZE = 256
 
@@ -32,15 +33,11 @@ def evaluate(found: Rebuilt, options: Mapping[str, Any]) -> dict[str, Any]:
     outputs, targets = _predict(found.model, data, options.get("batch_size") or _BATCH_SIZE)
 
     classes = options.get("classes") or found.record.get("classes") or []
-    scored = scores.standard(outputs, targets, classes)
-    figures = scored.scores
-    if recipe:
-        figures["loss"] = float(recipe.loss(outputs, targets))
     metrics = recipe.metrics if recipe else None
     if options.get("metrics"):
         metrics = usercode.resolve(options["metrics"])
-    own = _numbers(metrics(outputs, targets), metrics) if metrics else {}
-    figures |= own
+    scored, own = score_all(outputs, targets, recipe, classes, metrics)
+    figures = scored.scores
 
     main = options.get("score") or next(
         (name for name in ("accuracy", *own, "loss") if name in figures), None
@@ -61,9 +58,24 @@ def evaluate(found: Rebuilt, options: Mapping[str, Any]) -> dict[str, Any]:
         )
     for name in [name for name, value in figures.items() if not math.isfinite(value)]:
         say(f"{name} is {figures.pop(name)}, which KFP cannot carry, so it is left out.")
-    headline = [f"{name} {value:.4f}" for name, value in figures.items() if "/" not in name]
-    say(f"Evaluated {count(len(targets), 'example')}: {', '.join(headline)}")
+    say(f"Evaluated {count(len(targets), 'example')}: {headline(figures)}")
     return {"scores": figures, "score": figures[main], "confusion": scored.confusion}
+
+
+def score_all(
+    outputs: Tensor, targets: Tensor, recipe: Recipe | None, classes: Sequence[str], metrics: Any
+) -> tuple[scores.Scored, list[str]]:
+    """Also returns the names of the user's own scores."""
+    scored = scores.standard(outputs, targets, classes)
+    if recipe:
+        scored.scores["loss"] = float(recipe.loss(outputs, targets))
+    own = _numbers(metrics(outputs, targets), metrics) if metrics else {}
+    scored.scores.update(own)
+    return scored, list(own)
+
+
+def headline(figures: Mapping[str, float]) -> str:
+    return ", ".join(f"{name} {value:.4f}" for name, value in figures.items() if "/" not in name)
 
 
 def _predict(model: torch.nn.Module, data: Any, batch_size: int) -> tuple[Tensor, Tensor]:
@@ -81,6 +93,10 @@ def _predict(model: torch.nn.Module, data: Any, batch_size: int) -> tuple[Tensor
     ]
     if not pairs:
         raise UsageError("The data to evaluate on is empty.", fix="Check where it is read from.")
+    return joined(pairs)
+
+
+def joined(pairs: Sequence[tuple[Tensor, Tensor]]) -> tuple[Tensor, Tensor]:
     # A model that squeezes its output gives no batch dimension for a batch of one.
     outputs, targets = (
         torch.cat([batch if batch.dim() else batch[None] for batch in part])

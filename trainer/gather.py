@@ -19,9 +19,11 @@ from kfp_trainjob.contract.log import count, say
 from kfp_trainjob.contract.records import File, Manifest
 from kfp_trainjob.storage import checkpoints
 from kfp_trainjob.storage.store import check_writable, open_store
-from kfp_trainjob.trainer import provenance
+from kfp_trainjob.trainer import identity, provenance
+from kfp_trainjob.trainer.outputs import OutputFolder
 
 _WORK = "work"
+_STARTED_AS = f"{_WORK}/identity.json"
 _USERS_MANIFEST = "manifest.user.json"
 
 
@@ -30,51 +32,64 @@ class PeerFailed(Error):
 
 
 class Gathering:
-    def __init__(self, spec: JobSpec, node: int, nodes: int, scratch: Path) -> None:
-        self._spec, self._node, self._nodes = spec, node, nodes
-        self._job, self._final = open_store(spec.folder), open_store(spec.checkpoint_uri)
-        self._output = self._job.local_path(f"{_WORK}/node-{node}") or scratch / "output"
+    def __init__(self, spec: JobSpec, code: Path | None, node: int, nodes: int) -> None:
+        self._spec, self._code, self._node, self._nodes = spec, code, node, nodes
+        self._job = open_store(spec.folder)
+        self._final = self._job.under("final")
+        self.identity = identity.of_job(provenance.describe(spec, code, {})["provenance"])
 
     def is_committed(self) -> bool:
         return checkpoints.read_manifest(self._final) is not None
 
-    def begin(self) -> Path:
-        """Returns this node's output folder."""
+    def has_finished(self) -> bool:
+        """Before this start, and with the same code and parameters."""
+        if manifest := checkpoints.read_manifest(self._final):
+            stored = identity.of_job(manifest.details["provenance"])
+            identity.check(self._final.uri, stored, self.identity)
+        return manifest is not None
+
+    def begin(self, scratch: Path) -> OutputFolder:
         check_writable(self._spec.folder)
-        self._job.delete(_note(self._node))
-        self._output.mkdir(parents=True, exist_ok=True)
+        if record := self._job.read(_STARTED_AS, records.MAX_MANIFEST_BYTES):
+            identity.check(self._job.uri, json.loads(record)["identity"], self.identity)
+        if self._node == 0:
+            fields = {"format_version": 1, "identity": self.identity}
+            self._job.write(_STARTED_AS, json.dumps(fields).encode())
+        self._output = OutputFolder(self._job.under(_WORK), self._node, scratch, self.is_committed)
+        self._fenced = self._job.under("", self._output.check)
+        self._fenced.delete(_note(self._node))
         return self._output
 
     def abandon(self) -> None:
         """Releases the nodes that wait for this one."""
         with contextlib.suppress(StorageError):
-            self._job.write(_note(self._node), b'{"failed": true}')
+            self._fenced.write(_note(self._node), b'{"failed": true}')
 
-    def finish(self, code: Path | None) -> None:
+    def finish(self, parent: dict[str, str] | None) -> None:
         """Returns once the checkpoint is committed."""
-        files = dict(_files_under(self._output))
+        files, final = dict(_files_under(self._output.path)), self._fenced.under("final")
         facts = files.pop(records.FACTS, None)
-        if code and self._node == 0:
-            files[records.CODE] = code
-        entries = checkpoints.publish(self._final, files)
+        if self._code and self._node == 0:
+            files[records.CODE] = self._code
+        entries = checkpoints.publish(final, files)
         if self._node != 0:
             note = {"files": {name: vars(entry) for name, entry in entries.items()}}
-            self._job.write(_note(self._node), json.dumps(note).encode())
+            self._fenced.write(_note(self._node), json.dumps(note).encode())
             for _ in _polls():
                 if self.is_committed():
                     return
                 self._read_note(0)
 
         entries = self._merge(entries)
-        details = provenance.describe(
-            self._spec, code, json.loads(facts.read_text()) if facts else {}
-        )
-        checkpoints.commit(self._final, Manifest("checkpoint", entries, details))
+        known = {"parent": parent, **(json.loads(facts.read_text()) if facts else {})}
+        details = provenance.describe(self._spec, self._code, known)
+        checkpoints.commit(final, Manifest("checkpoint", entries, details))
         if own := [name for name in entries if name != records.CODE]:
             say(f"Committed {count(len(own), 'file')} as {self._final.uri}")
         else:
             say("The job wrote nothing to $KFP_TRAINJOB_OUTPUT_DIR, so its checkpoint is empty.")
         with contextlib.suppress(StorageError):
+            checkpoints.remove_strays(self._final, entries)
             self._job.clear(_WORK)
 
     def _merge(self, entries: dict[str, File]) -> dict[str, File]:

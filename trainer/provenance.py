@@ -6,13 +6,15 @@ import importlib.metadata
 import os
 import platform
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 from kfp_trainjob import __version__
 from kfp_trainjob.contract import bundle
 from kfp_trainjob.contract.job import JobSpec
+
+_FACTS = ("seed", "data_fingerprint", "device")
 
 
 def describe(spec: JobSpec, code: Path | None, facts: dict[str, Any]) -> dict[str, Any]:
@@ -40,10 +42,31 @@ def describe(spec: JobSpec, code: Path | None, facts: dict[str, Any]) -> dict[st
             "seed": facts.get("seed"),
             "data_fingerprint": facts.get("data_fingerprint"),
             "device": facts.get("device"),
-            "parent": None,
+            "parent": facts.get("parent"),
             "versions": versions(named),
         },
     }
+
+
+def with_facts(details: Mapping[str, Any], facts: Mapping[str, Any]) -> dict[str, Any]:
+    known = {name: facts[name] for name in _FACTS if name in facts}
+    model = {**details["model"], **facts.get("model", {})}
+    return {**details, "model": model, "provenance": {**details["provenance"], **known}}
+
+
+def facts_of(details: Mapping[str, Any]) -> dict[str, Any]:
+    """What a checkpoint of the series passes on to the final one."""
+    known = {name: details["provenance"].get(name) for name in _FACTS}
+    model = {
+        name: details["model"][name] for name in ("input", "classes") if name in details["model"]
+    }
+    return {**known, "step": details["step"], "model": model}
+
+
+def outside_a_job() -> dict[str, Any]:
+    """The details of a checkpoint that a plain script saves."""
+    unknown: dict[str, Any] = {"work": {}, "params": {}, "packages": [], "parent": None}
+    return {"model": {}, "provenance": {**unknown, "versions": versions([])}}
 
 
 def now() -> str:

@@ -18,7 +18,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from kfp_trainjob.contract import env, lines
-from kfp_trainjob.contract.job import Failure
+from kfp_trainjob.contract.job import STOPPED_EXIT_CODE, Failure
 from kfp_trainjob.contract.log import read_progress
 from kfp_trainjob.trainer.torchrun import CODE_PATH, is_native_frame
 
@@ -40,6 +40,9 @@ def main(order_file: str) -> int:
         signal.signal(number, lambda *_: stopped_at.append(time.time()))
     threading.Thread(target=_end_with_parent, args=[os.getppid()], daemon=True).start()
 
+    folder = Path(os.environ[env.FAILURES_DIR])
+    (folder / f"{os.getpid()}.started").touch()
+
     prefix = f"[rank {rank}] " if int(os.environ.get("LOCAL_WORLD_SIZE", "1")) > 1 else ""
     try:
         exit_code, errors = _run(order["command"], order["cwd"], prefix)
@@ -50,6 +53,9 @@ def main(order_file: str) -> int:
         )
         failure = Failure(node, 127, time.time(), rank, message=message, bad_input=True)
     else:
+        # A wrapper or an `except` may have hidden that the training stopped early.
+        if exit_code == 0 and any(folder.glob("*.why")):
+            exit_code = STOPPED_EXIT_CODE
         if exit_code == 0:
             return 0
         ended = stopped_at[0] if stopped_at else time.time()
@@ -73,7 +79,8 @@ def _record(failure: Failure) -> None:
     # Our own code explains itself in a file, where the user's leaves a traceback.
     with contextlib.suppress(OSError):
         failure = replace(failure, **json.loads((folder / f"{failure.rank}.why").read_text()))
-    (folder / f"{failure.rank}.json").write_text(failure.dumps())
+    (folder / f"{failure.rank}.new").write_text(failure.dumps())
+    (folder / f"{failure.rank}.new").replace(folder / f"{failure.rank}.json")
 
 
 def _run(command: list[str], cwd: str, prefix: str) -> tuple[int, list[Stamped]]:

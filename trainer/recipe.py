@@ -1,5 +1,6 @@
 """A recipe: the parts of a training that are the user's, for the loop that is ours."""
 
+import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -9,10 +10,15 @@ from torch import Tensor, nn
 from torch.utils.data import Dataset
 
 from kfp_trainjob.contract.catalog import RECIPES
-from kfp_trainjob.contract.errors import UsageError
+from kfp_trainjob.contract.errors import UsageError, choices
 from kfp_trainjob.trainer import usercode
 
 Metrics = Callable[[Tensor, Tensor], Mapping[str, Any] | float | Tensor]
+PRECISIONS = ("float32", "bfloat16", "float16")
+_OPTIONAL = ("test_data", "validation_data", "scheduler")
+_FOR_VALIDATION = ("validate_every", "patience")
+_LEAST = dict.fromkeys(["epochs", "batch_size", "accumulate", *_FOR_VALIDATION], 1)
+_LEAST |= {"seed": 0, "workers": 0}
 
 
 def _adamw(parameters: Iterable[nn.Parameter]) -> torch.optim.Optimizer:
@@ -40,6 +46,17 @@ class Recipe:
         seed: Fixes the initial weights, the order of the data and dropout.
         channels_last: Faster convolutions. It breaks a model that calls `.view`.
         workers: Data loader processes on each rank.
+        scheduler: `scheduler(optimizer, steps)` builds a torch scheduler, in place of `schedule`.
+        accumulate: Batches for each optimiser step.
+        clip_norm: The largest norm of the gradient.
+        precision: `"float32"`, or `"bfloat16"` or `"float16"` for mixed precision.
+        fsdp: Shards the model with FSDP2. A list of classes makes each of those a unit.
+        validation_data: Gives a map-style dataset that is scored during training.
+        validate_every: Steps between validations. By default each epoch's end.
+        monitor: The validation score that says which weights are best.
+        higher_is_better: Of that score. By default, unless its name says loss or error.
+        patience: Stops after this many validations with no new best.
+        keep_best: The result has the best weights, and not the last.
     """
 
     model: Callable[[], nn.Module]
@@ -55,23 +72,61 @@ class Recipe:
     seed: int = 0
     channels_last: bool = False
     workers: int = 0
+    scheduler: Callable[[torch.optim.Optimizer, int], Any] | None = None
+    accumulate: int = 1
+    clip_norm: float | None = None
+    precision: str = "float32"
+    fsdp: bool | Sequence[type[nn.Module]] = False
+    validation_data: Callable[[], Dataset[Any]] | None = None
+    validate_every: int | None = None
+    monitor: str = "loss"
+    higher_is_better: bool | None = None
+    patience: int | None = None
+    keep_best: bool = True
 
     def __post_init__(self) -> None:
-        for name in ("model", "train_data", "optimizer", "test_data"):
+        for name in ("model", "train_data", "optimizer", *_OPTIONAL):
             value = getattr(self, name)
-            if value is None and name == "test_data":
+            if value is None and name in _OPTIONAL:
                 continue
             if isinstance(value, nn.Module) or not callable(value):
                 raise UsageError(
                     f"Recipe's {name} is a {type(value).__name__}.",
                     fix=f"Give a function that builds it, such as {name}=lambda: ...",
                 )
-        for name, least in (("epochs", 1), ("batch_size", 1), ("seed", 0), ("workers", 0)):
+        for name, least in _LEAST.items():
             value = getattr(self, name)
+            if value is None and name in _FOR_VALIDATION:
+                continue
             if type(value) is not int or value < least:
                 raise UsageError(
                     f"Recipe's {name} is {value!r}.", fix=f"Give a whole number, {least} or more."
                 )
+        _check_choices(self)
+
+
+def wants_higher(recipe: Recipe) -> bool:
+    if recipe.higher_is_better is not None:
+        return recipe.higher_is_better
+    return not re.search(r"(?i)loss|err|perplexity|(^|_)r?m[as]e$", recipe.monitor)
+
+
+def _check_choices(recipe: Recipe) -> None:
+    if recipe.precision not in PRECISIONS:
+        fix = choices(recipe.precision, PRECISIONS)
+        raise UsageError(f"Recipe's precision is {recipe.precision!r}.", fix=fix)
+    norm = recipe.clip_norm
+    if norm is not None and not (type(norm) in (int, float) and norm > 0):
+        raise UsageError(f"Recipe's clip_norm is {norm!r}.", fix="Give a number above 0.")
+    if not isinstance(recipe.fsdp, bool | list | tuple):
+        raise UsageError(
+            f"Recipe's fsdp is {recipe.fsdp!r}.", fix="Give True, or a list of classes."
+        )
+    if recipe.schedule and recipe.scheduler:
+        raise UsageError("Recipe has both schedule and scheduler.", fix="Keep one of them.")
+    for name in _FOR_VALIDATION:
+        if getattr(recipe, name) is not None and recipe.validation_data is None:
+            raise UsageError(f"Recipe has {name}, and no validation_data.", fix="Give that too.")
 
 
 def build(target: str, params: Mapping[str, Any]) -> Recipe:

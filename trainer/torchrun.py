@@ -1,6 +1,7 @@
 """Runs a node's torchrun, which reads its wiring from the `PET_*` variables."""
 
 import collections
+import contextlib
 import json
 import os
 import signal
@@ -13,17 +14,25 @@ from pathlib import Path
 from kfp_trainjob.contract import env, lines
 from kfp_trainjob.contract.errors import Stopped
 from kfp_trainjob.contract.job import Failure, first_failure
-from kfp_trainjob.contract.log import say
+from kfp_trainjob.contract.log import duration, say
+from kfp_trainjob.trainer.outputs import OutputFolder
 
 # The folder that a rank puts on the user's import path. torchrun itself must not see it:
 # a user's `random.py` would replace the standard library's.
 CODE_PATH = "KFP_TRAINJOB_CODE_PATH"
 _MODULE = "torch.distributed.run"
+# After one rank has failed, the others would wait in a collective for the whole grace period.
+_STRAGGLER_SECONDS = 10
+# Of the grace period. The rest is for copying the output folder.
+_SCRIPT_SHARE = 2 / 3
 
 
-def run(command: list[str], *, cwd: Path, work: Path, node: int) -> Failure | None:
-    failures = work / "failures"
-    failures.mkdir()
+def run(
+    command: list[str], *, cwd: Path, work: Path, node: int, output: OutputFolder
+) -> Failure | None:
+    # Each rank leaves PID.started here, RANK.json if it fails, and PID.listening if it can save.
+    notes = work / "failures"
+    notes.mkdir()
     # In a file, because torchrun would rewrite "${local_rank}" in the user's arguments.
     order = work / "command.json"
     order.write_text(json.dumps({"command": command, "cwd": str(cwd)}))
@@ -31,45 +40,100 @@ def run(command: list[str], *, cwd: Path, work: Path, node: int) -> Failure | No
     if not _is_torchrun(command):
         argv = [sys.executable, "-m", _MODULE, "--no-python", *argv]
 
-    stopping = threading.Event()
+    stopping, signalled = threading.Event(), threading.Event()
     tail: collections.deque[str] = collections.deque(maxlen=20)
 
     def relay(descriptor: int) -> None:
         for line in lines.split(lines.chunks(descriptor)):
+            if "death signal" in line:
+                signalled.set()
             if not is_native_frame(line):
                 tail.append(line)
             # After a rank fails, torchrun prints a long traceback of its own that hides it.
-            if not stopping.is_set() and not any(failures.iterdir()):
+            if not stopping.is_set() and not signalled.is_set() and not any(notes.glob("*.json")):
                 say(line)
 
+    grace = int(os.environ.get(env.GRACE_SECONDS, "30"))
+    own = {env.FAILURES_DIR: str(notes), "TORCH_ELASTIC_SHUTDOWN_TIMEOUT": str(grace)}
     with subprocess.Popen(
         argv,
         cwd=work,
-        env={**os.environ, env.FAILURES_DIR: str(failures)},
+        env={**os.environ, **own},
         stdin=subprocess.DEVNULL,
         stderr=subprocess.PIPE,
         start_new_session=True,
     ) as process:
         assert process.stderr is not None
         reader = threading.Thread(target=relay, args=[process.stderr.fileno()], daemon=True)
-        reader.start()
         try:
-            process.wait()
+            reader.start()
+            _wait(process, notes, output)
         except Stopped:
             stopping.set()
-            signal.signal(signal.SIGTERM, signal.SIG_IGN)
-            os.killpg(process.pid, signal.SIGTERM)
-            process.wait()
+            output.announce_stop()
+            _wind_down(process, notes, grace, output.is_copied)
             # A peer's echo can stop this pod before the rank that failed first is reported.
-            if (failure := _first(failures)) and not failure.is_follower:
+            if (failure := _first(notes)) and not failure.is_follower:
                 return failure
             raise
         reader.join(timeout=2)
 
+    if output.superseded:
+        raise output.superseded
     if process.returncode == 0:
         return None
-    own = Failure(node, process.returncode, time.time(), evidence="\n".join(tail))
-    return _first(failures) or own
+    failure = _first(notes)
+    if signalled.is_set() and (failure is None or failure.is_follower):
+        raise Stopped(f"The torchrun of node {node} was stopped.")
+    return failure or Failure(node, process.returncode, time.time(), evidence="\n".join(tail))
+
+
+def _wait(process: "subprocess.Popen[bytes]", notes: Path, output: OutputFolder) -> None:
+    troubled_at = None
+    while not _ends_within(process, 0.5):
+        if troubled_at is None and (failure := _first(notes)) and not failure.is_follower:
+            troubled_at = time.monotonic()
+        if output.superseded or (
+            troubled_at and time.monotonic() - troubled_at > _STRAGGLER_SECONDS
+        ):
+            _kill(process, notes)
+
+
+def _wind_down(process: "subprocess.Popen[bytes]", notes: Path, grace: float, copies: bool) -> None:
+    if listeners := _pids(notes, "listening"):
+        # Those alone: torchrun would signal the data loader's workers too, and their death raises.
+        for pid in listeners:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGTERM)
+    elif _pids(notes, "started"):
+        grace = float(
+            os.environ.get(env.SCRIPT_GRACE_SECONDS) or grace * (_SCRIPT_SHARE if copies else 1)
+        )
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGTERM)
+    else:
+        grace = 0  # In the rendezvous, torchrun hears no signal and has nothing to lose.
+    if not _ends_within(process, grace):
+        if grace:
+            say(f"warning: It is killed, after a grace_period of {duration(grace)}.")
+        _kill(process, notes)
+
+
+def _ends_within(process: "subprocess.Popen[bytes]", seconds: float) -> bool:
+    with contextlib.suppress(subprocess.TimeoutExpired):
+        process.wait(seconds)
+    return process.returncode is not None
+
+
+def _kill(process: "subprocess.Popen[bytes]", notes: Path) -> None:
+    for pid in [process.pid, *_pids(notes, "started")]:
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.killpg(pid, signal.SIGKILL)
+    process.wait()
+
+
+def _pids(notes: Path, kind: str) -> list[int]:
+    return [int(path.stem) for path in notes.glob(f"*.{kind}")]
 
 
 def _first(failures: Path) -> Failure | None:

@@ -11,13 +11,14 @@ from typing import Any
 
 import numpy
 import torch
-from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
 from kfp_trainjob.contract import records
 from kfp_trainjob.contract.errors import UsageError, choices
 from kfp_trainjob.contract.log import say
 from kfp_trainjob.storage.checkpoints import Committed
+from kfp_trainjob.trainer.resume import parts, shards
+from kfp_trainjob.trainer.resume.reading import Reader
 
 State = dict[str, Tensor]
 
@@ -29,28 +30,31 @@ _SUFFIXES = (".safetensors", _INDEX, ".pt", ".pth", ".ckpt", ".bin", ".pth.tar",
 _WRAPPERS = re.compile(r"^(module\.|_orig_mod\.)+|(?<=\.)_orig_mod\.")
 
 
-def save(model: nn.Module, folder: Path, shard_bytes: int = SHARD_BYTES) -> None:
+def may_hold_weights(name: str) -> bool:
+    return name.lower().endswith(_SUFFIXES)
+
+
+def save(model: nn.Module | State, folder: Path, shard_bytes: int = SHARD_BYTES) -> None:
     """One file, or shards with an index in the layout that Hugging Face reads."""
-    state = model.state_dict()
-    shards: list[list[str]] = [[]]
+    state = model.state_dict() if isinstance(model, nn.Module) else model
+    state = {name: value for name, value in state.items() if isinstance(value, Tensor)}
+    groups: list[list[str]] = [[]]
     filled = 0
     for name, tensor in state.items():
-        if shards[-1] and filled + tensor.nbytes > shard_bytes:
-            shards.append([])
+        if groups[-1] and filled + tensor.nbytes > shard_bytes:
+            groups.append([])
             filled = 0
-        shards[-1].append(name)
+        groups[-1].append(name)
         filled += tensor.nbytes
-    total = len(shards)
+    total = len(groups)
     names = [f"model-{i + 1:05}-of-{total:05}.safetensors" for i in range(total)]
-    for name, keys in zip(names if total > 1 else [FILE], shards, strict=True):
-        # Copied, because safetensors refuses tied weights and channels-last layouts.
-        copies = {
-            key: state[key].to("cpu", memory_format=torch.contiguous_format, copy=True)
-            for key in keys
-        }
-        save_file(copies, folder / name, metadata={"format": "pt"})
+    for name, keys in zip(names if total > 1 else [FILE], groups, strict=True):
+        part = parts.Part({key: state[key] for key in keys})
+        for key, slot in part.slots.items():
+            slot.copy_(state[key].detach())
+        (folder / name).write_bytes(part.content)
     if total > 1:
-        index = {key: name for name, keys in zip(names, shards, strict=True) for key in keys}
+        index = {key: name for name, keys in zip(names, groups, strict=True) for key in keys}
         (folder / f"model{_INDEX}").write_text(json.dumps({"metadata": {}, "weight_map": index}))
 
 
@@ -64,9 +68,13 @@ class _Candidate:
 def load(model: nn.Module, source: Committed, scratch: Path, choice: str = "") -> str:
     """Loads the one saved state that fits `model` exactly, and returns its name."""
     uri, stored = source.store.uri, source.manifest.files
-    files = [name for name in stored if name.lower().endswith(_SUFFIXES)]
-    files = [name for name in files if not _SHARD.search(name)]
-    if choice:
+    files = [name for name in stored if may_hold_weights(name) and not _SHARD.search(name)]
+    if resume := source.manifest.details.get("resume"):  # Its models go by their keys.
+        files = resume["modules"]
+        if choice and choice not in files:
+            raise UsageError(f"{uri} has no model {choice!r}.", fix=choices(choice, files))
+        files = [choice or "model"] if choice or "model" in files else files
+    elif choice:
         files = [name for name in stored if choice == name or choice.startswith(f"{name}:")]
         if not files:
             own = [name for name in stored if name != records.CODE]
@@ -111,7 +119,9 @@ def load(model: nn.Module, source: Committed, scratch: Path, choice: str = "") -
         )
     for line in unreadable:
         say(line)
-    model.load_state_dict(best.state, strict=True)
+    live = model.state_dict()
+    state = {name: shards.cut_like(live[name], value) for name, value in best.state.items()}
+    model.load_state_dict(state, strict=True)
     return best.name
 
 
@@ -120,14 +130,16 @@ class _Unreadable(Exception):
 
 
 def _read(source: Committed, file: str, scratch: Path) -> Any:
+    if source.manifest.details.get("resume"):
+        return Reader(source).weights(file)
     path = source.fetch([file], scratch)[file]
     if file.lower().endswith(_INDEX):
         stem = file[: -len(_INDEX)]
-        shards = [name for name in source.manifest.files if _SHARD.sub("", name) == stem != name]
-        return {k: v for shard in shards for k, v in _read(source, shard, scratch).items()}
+        pieces = [name for name in source.manifest.files if _SHARD.sub("", name) == stem != name]
+        return {k: v for piece in pieces for k, v in _read(source, piece, scratch).items()}
     try:
         if file.lower().endswith(".safetensors"):
-            return load_file(path)
+            return _load_safetensors(path)
         with torch.serialization.safe_globals(_harmless_types()):
             return torch.load(path, map_location="cpu", weights_only=True)
     except Exception as error:  # Each reader has its own errors for a file that is not its kind.
@@ -136,6 +148,12 @@ def _read(source: Committed, file: str, scratch: Path) -> Any:
                 f"it holds a pickled {refused[1]}, and only tensors and plain values are loaded."
             ) from error
         raise _Unreadable(f"{type(error).__name__}: {str(error).partition('.')[0]}.") from error
+
+
+def _load_safetensors(path: Path) -> State:
+    from safetensors.torch import load_file
+
+    return load_file(path)
 
 
 def _harmless_types() -> list[Any]:

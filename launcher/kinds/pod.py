@@ -14,11 +14,12 @@ def literal(value: str) -> str:
     return value.replace("$", "$$")
 
 
-def variables(request: Request) -> list[Object]:
+def variables(request: Request, grace: int) -> list[Object]:
     placement = request.placement
     # Or torchrun would give up on a node that is still starting, before our own limit does.
     patience = (request.limits.startup_timeout or _NO_LIMIT_SECONDS) + 600
     values = {env.CACHE: env.SCRATCH_MOUNT, "PET_RDZV_CONF": f"timeout={patience}"}
+    values[env.GRACE_SECONDS] = str(grace)
     if cpu := request.resources.get("cpu"):
         # torch would start a thread for each of the machine's cores, whatever the pod's share.
         cores = float(cpu[:-1]) / 1000 if cpu.endswith("m") else float(cpu)

@@ -11,7 +11,7 @@ from kfp_trainjob.launcher.kinds.merge import merge
 from kfp_trainjob.launcher.kinds.schema import Schema
 from kfp_trainjob.launcher.objects import Object, Resource, condition, dig, holds
 from kfp_trainjob.launcher.pods import Pod
-from kfp_trainjob.launcher.request import Request
+from kfp_trainjob.launcher.request import GRACE_SECONDS, Request
 from kfp_trainjob.launcher.state import Phase, Reason, State
 
 KIND = "TrainJob"
@@ -19,21 +19,33 @@ JOBS = Resource("trainer.kubeflow.org/v1alpha1", "trainjobs")
 CONTAINER = "node"  # Also the name of the trainer's replicated job.
 _JOBSET = "jobset.sigs.k8s.io"
 ANY_POD = f"{_JOBSET}/jobset-name"
-_SETTINGS = {"imagePullSecrets": "pull_secrets", "affinity": "affinity"}
+_GRACE, _KUBERNETES_GRACE_SECONDS = "terminationGracePeriodSeconds", 30
+_SETTINGS = {
+    "imagePullSecrets": "imagePullSecrets (pull_secrets)",
+    "affinity": "affinity",
+    _GRACE: f"{_GRACE} (grace_period)",
+}
 
 # One change to pods: the template to lay over each of the runtime's jobs, by name.
 _Layer = dict[str, Object]
 
 
-def manifest(request: Request, name: str, schema: Schema, runtime_kind: str) -> Object:
+def manifest(
+    request: Request, name: str, schema: Schema, runtime_kind: str, runtime_grace: int | None = None
+) -> Object:
     placement = request.placement
+    grace = request.grace_period
+    if not grace and runtime_grace is None and _GRACE in schema.pod_fields:
+        grace = GRACE_SECONDS
+    layers = _layers(request, name, schema, grace)
+    stock = _KUBERNETES_GRACE_SECONDS if runtime_grace is None else runtime_grace
+    grace = layers[0][CONTAINER]["spec"].get(_GRACE, stock)
     spec: Object = {
         "runtimeRef": {"apiGroup": JOBS.group, "kind": runtime_kind, "name": placement.runtime},
-        "trainer": _trainer(request),
+        "trainer": _trainer(request, grace),
     }
     if placement.initializers:
         spec["initializer"] = {k: _initializer(v) for k, v in placement.initializers.items()}
-    layers = _layers(request, name, schema)
     for_jobset = metadata.of_children(request)  # Volcano reads its queue there.
     if schema.override == "runtimePatches":
         patches = [_as_patch(index, layer) for index, layer in enumerate(layers)]
@@ -49,12 +61,12 @@ def manifest(request: Request, name: str, schema: Schema, runtime_kind: str) -> 
     return {**patched, "metadata": merge(patched.get("metadata"), found_by)}
 
 
-def _trainer(request: Request) -> Object:
+def _trainer(request: Request, grace: int) -> Object:
     trainer: Object = {
         "command": template.COMMAND,
         # Set even so: a new command would otherwise keep the runtime's arguments.
         "args": ["torchrun", env.JOB_MOUNT],
-        "env": template.variables(request),
+        "env": template.variables(request, grace),
         "numNodes": request.num_nodes,
         # Left to Trainer, `cpu: 4` would start four processes.
         "numProcPerNode": request.procs,
@@ -75,7 +87,7 @@ def _initializer(given: Mapping[str, Any]) -> Object:
     return fields
 
 
-def _layers(request: Request, name: str, schema: Schema) -> list[_Layer]:
+def _layers(request: Request, name: str, schema: Schema, grace: int) -> list[_Layer]:
     shared: Object = {"spec": template.scheduling(request)}
     if schema.has_pod_metadata:
         shared["metadata"] = metadata.of_pods(request)
@@ -93,13 +105,18 @@ def _layers(request: Request, name: str, schema: Schema) -> list[_Layer]:
     if others and schema.override == "podSpecOverrides":
         raise _refused(schema, "mount one claim twice (mounts, with the storage)")
 
-    node = merge(merge(shared, first), {"spec": {"volumes": volumes}})
+    node = merge(merge(shared, first), {"spec": {"volumes": volumes, _GRACE: grace or None}})
     node = merge(node, request.placement.patch.get("pod") or {})
     if unknown := sorted(node["spec"].keys() - schema.pod_fields):
-        named = (f"{field} ({_SETTINGS.get(field, 'patch')})" for field in unknown)
+        named = (_SETTINGS.get(field, f"{field} (patch)") for field in unknown)
         raise _refused(schema, f"set {' or '.join(named)} on a job's pods")
     if "metadata" in node and not schema.has_pod_metadata:
         raise _refused(schema, "set labels or annotations (patch) on a job's pods")
+    if any(c.get("name") == CONTAINER and c.get("env") for c in node["spec"].get("containers", [])):
+        raise UsageError(
+            f"patch sets env on the container {CONTAINER!r}, which Trainer refuses.",
+            fix="Use env or secret_env, or patch spec.trainer.env.",
+        )
     helpers = {f"{role}-initializer": shared for role in request.placement.initializers}
     return [{CONTAINER: node, **helpers}, *({CONTAINER: other} for other in others)]
 

@@ -53,3 +53,16 @@ def test_a_condition_that_cannot_be_decided_fails_the_run(tmp_path):
     path = pipeline_file(tmp_path, PARTS + body)
     assert "cannot be decided" in cli("run", path, cwd=tmp_path, status=2).stderr
     assert run_json(path, "-p", "limit=0", cwd=tmp_path) == {}
+
+
+def test_a_failed_item_is_named_at_once_and_at_the_end(tmp_path):
+    body = """
+    @dsl.pipeline
+    def flow():
+        with dsl.ParallelFor(["exit 4", "true"], parallelism=1) as script:
+            train(command=["sh", "-c", script])
+    """
+    log = cli("run", pipeline_file(tmp_path, body), cwd=tmp_path, status=1).stderr
+    verdict = log.splitlines()[-1]
+    assert verdict.startswith("error: In for-loop-2-iteration-0/train: Job train-")
+    assert log.count(verdict) == 2

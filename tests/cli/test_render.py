@@ -26,10 +26,16 @@ def render(tmp_path, capsys):
     ("lacks", "has", "arguments", "named"),
     [
         ("v2.0", "v2.1", {"pull_secrets": ["a"]}, "set imagePullSecrets (pull_secrets)"),
-        ("v2.0", "v2.1", {"affinity": {"podAffinity": {}}}, "set affinity (affinity)"),
+        ("v2.0", "v2.1", {"affinity": {"podAffinity": {}}}, "set affinity on"),
         ("v2.0", "v2.1", {"mounts": {"/a": "pvc://models"}}, "mount one claim twice"),
         ("v2.0", "v2.1", {"patch": {"pod": {"metadata": {"labels": {"a": "b"}}}}}, "set labels"),
-        ("v2.2", "v2.3", {"patch": GRACE}, "set terminationGracePeriodSeconds (patch)"),
+        ("v2.2", "v2.3", {"patch": GRACE}, "set terminationGracePeriodSeconds"),
+        (
+            "v2.2",
+            "v2.3",
+            {"grace_period": "9m"},
+            "set terminationGracePeriodSeconds (grace_period)",
+        ),
     ],
 )
 def test_a_setting_that_an_older_schema_lacks(lacks, has, arguments, named, render):
@@ -52,3 +58,8 @@ def test_the_istio_sidecar_can_be_asked_for(render):
 def test_priority_without_a_queue_and_an_unknown_release_are_refused(render):
     assert "Set queue too" in render("v2.3", {"priority": "high"}, status=2)
     assert "Choose from: v2.0, v2.1, v2.2, v2.3" in render("v1.9", {}, status=2)
+
+
+def test_a_patch_that_trainer_would_refuse_is_refused_here(render):
+    node = {"name": "node", "env": [{"name": "A", "value": "1"}]}
+    assert "Use env or" in render("v2.3", {"patch": {"pod": {"spec": {"containers": [node]}}}}, 2)

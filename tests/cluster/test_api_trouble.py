@@ -3,7 +3,7 @@
 import collections
 import time
 
-from testbed.proxy import EXPIRE, HANG_UP, LOSE_REPLY
+from testbed.proxy import EXPIRE, GARBLE, HANG_UP, LOSE_REPLY
 from testbed.servers import until
 from testbed.step import GATE
 
@@ -22,7 +22,7 @@ def test_every_kind_of_call_fails_once_and_writes_lose_their_replies(namespace, 
             return [429, 500, 503, HANG_UP][len(seen) % 4]
         if seen[kind] == 2 and call.method != "GET":
             return LOSE_REPLY
-        return EXPIRE if seen[kind] == 2 and kind[2] else None
+        return {2: EXPIRE, 3: GARBLE}.get(seen[kind]) if kind[2] else None
 
     proxy.spoil = spoil
     log = step("echo one; sleep 2; echo two", site={"lease_seconds": 60}).start().finish(0)
@@ -31,6 +31,7 @@ def test_every_kind_of_call_fails_once_and_writes_lose_their_replies(namespace, 
         "[node 0] one",
         "[node 0] two",
     ]
+    assert "Traceback" not in log
     assert len(namespace.jobs_ever()) == 1
     until(lambda: not namespace.leftovers(lease=False), 20)
 

@@ -102,6 +102,7 @@ def test_s3_behind_localhost_and_a_secret_without_keys(namespace, s3_site, docto
     assert "which in a pod is the pod itself" in found["s3"]
     assert "skipped: " in found["s3"]  # The shipped Role may read no Secret.
     assert found["storage"].startswith("ok: This computer can write")
+    assert "Create the bucket" in doctor(*options[:3], "s3://typo", status=1)["storage"]
 
     namespace.add_secret("other", {"password": "x"})
     namespace.api.write_kubeconfig(namespace.kubeconfig, namespace=namespace.name)
@@ -134,3 +135,21 @@ def test_a_field_that_the_server_does_not_know_is_refused_by_name(namespace, ste
     running.finish(2)
     assert 'unknown field "spec.suspended"' in running.last_line
     until(lambda: not namespace.leftovers(), 20)
+
+
+def test_a_patch_for_a_container_that_the_runtime_lacks(namespace, step):
+    train = step("true", patch={"pod": {"spec": {"containers": [{"name": "trainer"}]}}})
+    assert "the runtime lacks. Choose from: node." in refused(train, namespace).last_line
+
+
+def test_an_administrator_is_told_of_the_namespace(namespace, doctor):
+    namespace.api.write_kubeconfig(namespace.kubeconfig, namespace=namespace.name)
+    assert namespace.cluster.plane
+    found = doctor("-n", "typo", "--storage", "pvc://models", status=1)
+    assert (list(found), "The namespace typo does not exist" in found["cluster"]) == (
+        ["cluster"],
+        True,
+    )
+    restricted = {"metadata": {"labels": {"pod-security.kubernetes.io/enforce": "restricted"}}}
+    namespace.api.patch(namespace.core, restricted)
+    assert "does not meet Pod Security" in doctor()["runtime"]

@@ -68,11 +68,13 @@ def test_a_queued_job_is_suspended_through_its_workload(namespace, step, jobs):
     running = step(GATE, queue="team-a").start()
     running.expect("[node 0] started")
     name = jobs("list", "--json")[0]["name"]
+    assert jobs("resume", name) == f"{name} was not suspended.\n"
     assert "may not patch workloads.kueue.x-k8s.io" in jobs("suspend", name, status=1)
 
     namespace.api.write_kubeconfig(namespace.kubeconfig, namespace=namespace.name)
     jobs("suspend", name)
     running.expect("Waiting: the job is suspended: its Kueue Workload is deactivated", 10)
+    assert jobs("status", name, "--json")["state"] == "Suspended"
     until(lambda: not namespace.pods(), 20)
     namespace.open_gate()
     jobs("resume", name)

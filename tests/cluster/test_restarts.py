@@ -10,12 +10,6 @@ from testbed.step import GATE
 from testbed.work import ddp
 
 
-def evict(namespace, pod):
-    name = pod["metadata"]["name"]
-    body = {"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": name}}
-    namespace.api.create(f"{namespace.core}/pods/{name}/eviction", body)
-
-
 def running_pod(namespace, index=0):
     return namespace.cluster.kubelet.find(
         namespace.name, namespace.pods()[index]["metadata"]["name"]
@@ -27,7 +21,7 @@ def test_an_evicted_node_restarts_the_job_though_its_peer_crashes(runtime, names
     namespace.apply(namespace.manifests("runtime"))
     running = step(code=ddp, num_nodes=2, runtime=runtime).start()
     running.expect("] started", times=2)
-    evict(namespace, namespace.pods()[1])
+    namespace.evict(namespace.pods()[1])
     running.expect("Restarting (1 of 2): the pod of node 1 was evicted")
     namespace.open_gate()
 
@@ -65,7 +59,7 @@ def test_restarts_are_counted_across_a_restart_of_the_step(namespace, step):
 
     second = train.start()
     second.expect("[node 0] started")
-    evict(namespace, namespace.pods()[-1])
+    namespace.evict(namespace.pods()[-1])
     second.finish(1)
     assert "was evicted, after 1 restart. To try more often, raise max_restarts" in second.last_line
     assert len(namespace.jobs_ever()) == 2

@@ -5,6 +5,7 @@ import re
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from kfp import dsl
 from kubernetes.utils import parse_quantity
 
 import kfp_trainjob
@@ -142,3 +143,13 @@ VALUES = st.recursive(LEAVES, lambda v: st.lists(v) | st.dictionaries(st.text(),
 def test_any_constants_arrive_with_their_types_and_text(values):
     sent = params.encode(Template({"params": values}, set()).body)
     assert repr(fill(params.decode(sent, "arguments"), {})) == repr({"params": values})
+
+
+@pytest.mark.parametrize("items", [["a"], [1, 2], [0.5], [True], [[1], [2]], [{"a": 1}]])
+def test_a_loop_over_constants_of_any_type_compiles(items):
+    def body():
+        with dsl.ParallelFor(items) as item:
+            train(command=["echo", f"{item}"], params={"item": item})
+
+    (task,) = compile_body(body)[0]["components"]["comp-for-loop-2"]["dag"]["tasks"].values()
+    assert "command_1" in task["inputs"]["parameters"]

@@ -12,20 +12,7 @@ from kfp_trainjob.storage import checkpoints
 from kfp_trainjob.storage.checkpoints import Committed
 from kfp_trainjob.storage.store import check_writable, open_store
 
-BIG = random.Random(0).randbytes(9 * 2**20)  # Large enough for a multipart upload.
-
-
-@pytest.fixture(params=["folder", "pvc", "minio", "seaweedfs"])
-def uri(request, tmp_path, monkeypatch):
-    if request.param == "folder":
-        return str(tmp_path / "a store")
-    if request.param == "pvc":
-        (tmp_path / "mounts" / "claim").mkdir(parents=True)
-        monkeypatch.setattr(env, "PVC_MOUNTS", str(tmp_path / "mounts"))
-        return "pvc://claim/team"
-    server = request.getfixturevalue(request.param)
-    os.environ.update(server.env)
-    return server.new_uri()
+BIG = random.Random(0).randbytes(17 * 2**20)  # Large enough for a multipart upload.
 
 
 @pytest.fixture
@@ -61,7 +48,7 @@ def test_files_without_a_manifest_are_no_checkpoint(uri, files):
     ("name", "damage", "expected"),
     [
         ("weights", lambda data: b"\0" + data[1:], "does not match its SHA-256"),
-        ("weights", lambda data: data[:-1], "has 9,437,183 bytes, not 9,437,184"),
+        ("weights", lambda data: data[:-1], "has 17,825,791 bytes, not 17,825,792"),
         ("weights", None, "weights is missing"),
         ("manifest.json", lambda data: data.replace(b"train.py", b"other.py"), "its own digest"),
         ("manifest.json", lambda data: data[:50], "not JSON"),

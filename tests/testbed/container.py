@@ -142,6 +142,8 @@ class Container:
                 continue
             writable = {"emptyDir", "persistentVolumeClaim"} & volume.keys()
             flag = "--bind" if writable and not mount.get("readOnly") else "--ro-bind"
+            if not (folder / mount.get("subPath", "")).exists():
+                (folder / mount["subPath"]).mkdir(parents=True)
             options += [flag, folder / mount.get("subPath", ""), mount["mountPath"]]
         return options
 

@@ -115,6 +115,11 @@ class Namespace:
         runtime |= {"kind": "TrainingRuntime", "metadata": {"name": name}}
         self.api.create(f"{self.trainer}/trainingruntimes", runtime)
 
+    def evict(self, pod):
+        name = pod["metadata"]["name"]
+        body = {"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": name}}
+        self.api.create(f"{self.core}/pods/{name}/eviction", body)
+
     def jobs(self):
         return self.api.items(f"{self.trainer}/trainjobs")
 

@@ -12,6 +12,7 @@ import requests
 from testbed.logserver import serve_tls
 
 LOSE_REPLY, HANG_UP, EXPIRE = "lose the reply", "hang up", "expire the watch"
+GARBLE = "send bytes that are no JSON"
 
 
 @dataclass(frozen=True)
@@ -67,6 +68,8 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         elif fault == EXPIRE:
             gone = {"kind": "Status", "code": 410, "message": "too old resource version"}
             self._reply(200, {}, [json.dumps({"type": "ERROR", "object": gone}).encode() + b"\n"])
+        elif fault == GARBLE:
+            self._reply(200, {}, [b"\xdb\x17\n"])
         elif isinstance(fault, int):
             self._reply(fault, {"Retry-After": "1"} if fault == 429 else {}, [b"{}"])
         else:

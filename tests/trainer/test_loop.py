@@ -72,3 +72,74 @@ def test_a_training_that_diverges_fails_and_commits_nothing(pipeline, tmp_path):
 def test_a_recipe_wants_functions_and_not_what_they_build():
     with pytest.raises(Error, match="model=lambda"):
         Recipe(model=torch.nn.Linear(1, 1), train_data=list)
+
+
+OPTIONS = """
+    import torch
+    from kfp_trainjob.trainer import Recipe
+
+    def data(target):
+        return torch.utils.data.TensorDataset(torch.ones(12, 1), torch.full((12, 1), target))
+
+    class Net(torch.nn.Linear):
+        def __init__(self):
+            super().__init__(1, 1, bias=False)
+            torch.nn.init.zeros_(self.weight)
+
+        def forward(self, inputs):
+            outputs = super().forward(inputs)
+            print("computed in", outputs.dtype)
+            return outputs
+
+    def recipe(validated=False, **options):
+        return Recipe(
+            model=Net, train_data=lambda: data(8.0), loss=torch.nn.functional.mse_loss,
+            optimizer=lambda p: torch.optim.SGD(p, lr=0.25),
+            validation_data=(lambda: data(2.0)) if validated else None, **options,
+        )
+"""
+
+
+@pytest.mark.parametrize(
+    ("options", "weight", "logged"),
+    [
+        # Batches of 5, 5 and 2 make one step with the mean gradient of all 12.
+        ({"batch_size": 5, "accumulate": 3, "precision": "bfloat16"}, 4, "in torch.bfloat16"),
+        # The first scales overflow, and their steps are skipped.
+        ({"epochs": 6, "clip_norm": 2, "precision": "float16"}, 0.5, "in torch.float16"),
+        # Each step adds 1, and the validation wants 2.
+        (
+            {"epochs": 9, "clip_norm": 4, "validated": True, "patience": 2},
+            2,
+            "Stopping early: loss has not improved for 2 validations.",
+        ),
+    ],
+    ids=["accumulation", "scaler", "best"],
+)
+def test_the_loops_options(options, weight, logged, tmp_path):
+    write(tmp_path, "mine.py", OPTIONS)
+    body = f"""
+    @dsl.pipeline
+    def p() -> str:
+        task = train(code="mine.py", recipe="mine:recipe", params={options!r})
+        return task.outputs["checkpoint_uri"]
+    """
+    done = cli("run", pipeline_file(tmp_path, body), "--json", cwd=tmp_path)
+    assert logged in done.stderr
+    model = load_model(json.loads(done.stdout)["Output"])
+    assert model.weight.item() == pytest.approx(weight, rel=0.01)
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ({"precision": "bf16"}, "Choose from: bfloat16, float16, float32"),
+        ({"patience": 2}, "no validation_data"),
+        ({"accumulate": 0}, "1 or more"),
+        ({"clip_norm": -1}, "above 0"),
+        ({"schedule": abs, "scheduler": abs}, "Keep one of them"),
+    ],
+)
+def test_a_bad_option_is_named(options, expected):
+    with pytest.raises(Error, match=expected):
+        Recipe(model=list, train_data=list, **options)

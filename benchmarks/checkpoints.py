@@ -1,0 +1,169 @@
+"""What a save costs, beside plain PyTorch and boto3, in turns: `make bench-checkpoints`.
+
+Usage: checkpoints.py [MEGABYTES]...
+"""
+
+import contextlib
+import io
+import os
+import re
+import statistics
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+from torch import nn
+
+from kfp_trainjob.storage import checkpoints
+from kfp_trainjob.storage.store import open_store
+from kfp_trainjob.trainer import Checkpointer
+from testbed.servers import S3
+
+TENSORS, ROUNDS = 102, 7
+TRAINING_STEPS, SAVES = 1200, 4
+
+
+def timed(action: Callable[[], object]) -> float:
+    began = time.perf_counter()
+    action()
+    return time.perf_counter() - began
+
+
+def report(what: str, ours: list[float], baseline: list[float], target: float | None) -> None:
+    ratio = statistics.median(ours) / statistics.median(baseline)
+    spans = [f"{statistics.median(t):.3f} ({min(t):.3f} to {max(t):.3f})" for t in (ours, baseline)]
+    verdict = f"; target {target} {'met' if ratio <= target else 'MISSED'}" if target else ""
+    print(f"{what}: {spans[0]}, baseline {spans[1]}, ratio {ratio:.2f}{verdict}", flush=True)
+
+
+def resident(field: str) -> int:
+    return int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1]) * 1024
+
+
+def torch_save(model: nn.Module, path: Path) -> None:
+    with path.open("wb") as file:
+        torch.save(model.state_dict(), file)
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def on_disk(model: nn.Module, size: int, folder: Path) -> None:
+    Path("/proc/self/clear_refs").write_text("5")  # Starts this process's peak anew.
+    before = resident("VmRSS")
+    with Checkpointer(folder / "series", {"model": model}, keep=1) as checkpointer:
+        first = timed(lambda: checkpointer.save(0))
+        checkpointer.save(1)
+        checkpointer.wait()
+        report(
+            "Extra GB, against the state's", [(resident("VmHWM") - before) / 1e9], [size / 1e9], 1.2
+        )
+        print(f"The first save, which allocates the buffers, blocked for {first:.3f} s")
+
+        sources = list(model.state_dict().values())
+        buffers = [tensor.clone() for tensor in sources]
+        blocked, copied, committed, saved = [], [], [], []
+        for step in range(2, 2 + ROUNDS):
+            blocked.append(timed(lambda step=step: checkpointer.save(step)))
+            committed.append(blocked[-1] + timed(checkpointer.wait))
+            os.sync()
+            copied.append(timed(lambda: list(map(torch.Tensor.copy_, buffers, sources))))
+            saved.append(timed(lambda: torch_save(model, folder / "plain.pt")))
+            (folder / "plain.pt").unlink()
+            os.sync()
+    report("Seconds blocked, against a plain copy", blocked, copied, 1.5)
+    report("Seconds to commit and prune, against torch.save and fsync", committed, saved, 1.5)
+
+
+def on_s3(size: int, folder: Path) -> None:
+    """Both sides move the same bytes between memory and the same server, with the same client."""
+    with contextlib.ExitStack() as stack:
+        server = S3(folder, "minio")
+        stack.callback(server.stop)
+        os.environ.update(server.env)
+        store = open_store("s3://models/ours")
+        content = bytearray(os.urandom(2**20) * (size // 2**20))
+        view, plain = memoryview(content), io.BytesIO(content)
+        managed = store._client
+
+        def upload() -> None:
+            plain.seek(0)
+            managed.upload_fileobj(_Unclosed(plain), "models", "plain")
+
+        def download() -> None:
+            plain.seek(0)
+            managed.download_fileobj("models", "plain", plain)
+
+        actions = {
+            "up": lambda: store.write("file", view),
+            "plain up": upload,
+            "hashed": lambda: checkpoints.publish(store, {"file": view}),
+            "down": lambda: store.read_into("file", view),
+            "plain down": download,
+        }
+        times: dict[str, list[float]] = {name: [] for name in actions}
+        for _ in range(ROUNDS if size < 10**9 else 3):
+            for name, action in actions.items():
+                times[name].append(timed(action))
+                os.sync()
+    report("Seconds to upload, against boto3", times["up"], times["plain up"], 1)
+    report("The same with our digest, which boto3 lacks", times["hashed"], times["plain up"], None)
+    report("Seconds to download, against boto3", times["down"], times["plain down"], 1)
+
+
+class _Unclosed:
+    def __init__(self, file: io.BytesIO) -> None:
+        self.read, self.seek, self.tell, self.close = file.read, file.seek, file.tell, lambda: None
+
+
+def slow_down(model: nn.Module, folder: Path) -> None:
+    """Training that keeps every core busy, so the background's work has to take from it."""
+    net = nn.Sequential(*(nn.Linear(512, 512) for _ in range(4)))
+    optimizer, inputs = torch.optim.SGD(net.parameters(), lr=1e-4), torch.rand(512, 512)
+    every = TRAINING_STEPS // SAVES
+
+    def train(after: Callable[[int], object]) -> None:
+        for step in range(1, TRAINING_STEPS + 1):
+            optimizer.zero_grad()
+            net(inputs).square().mean().backward()
+            optimizer.step()
+            after(step)
+
+    def ours() -> None:
+        with (
+            tempfile.TemporaryDirectory(dir=folder) as series,
+            Checkpointer(series, {"model": model}, every=every) as checkpointer,
+        ):
+            train(checkpointer.step)
+
+    runs = {
+        "none": lambda: train(lambda _: None),
+        "ours": ours,
+        "plain": lambda: train(lambda step: step % every or torch_save(model, folder / "plain.pt")),
+    }
+    times: dict[str, list[float]] = {name: [] for name in runs}
+    for _ in range(3):
+        for name, run in runs.items():
+            times[name].append(timed(run))
+    report(f"Seconds to train with {SAVES} saves, against none", times["ours"], times["none"], None)
+    report("The same with torch.save and fsync", times["plain"], times["none"], None)
+
+
+def main() -> None:
+    for megabytes in map(int, sys.argv[1:] or (512, 5000)):
+        print(f"{megabytes} MB in {TENSORS} tensors")
+        size = megabytes * 10**6
+        model = nn.ParameterList(torch.rand(size // TENSORS // 4) for _ in range(TENSORS))
+        with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stderr(io.StringIO()):
+            on_disk(model, size, Path(folder))
+            if megabytes < 1000:
+                slow_down(model, Path(folder))
+        del model
+        with tempfile.TemporaryDirectory() as folder:
+            on_s3(size, Path(folder))
+
+
+if __name__ == "__main__":
+    main()

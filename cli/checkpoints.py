@@ -1,0 +1,177 @@
+"""`kfp-trainjob checkpoints`."""
+
+import argparse
+import functools
+import json
+import os
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from kfp_trainjob.cli import tables
+from kfp_trainjob.contract import env, uris
+from kfp_trainjob.contract.errors import Error, IntegrityError, UsageError
+from kfp_trainjob.contract.log import count, say, size
+from kfp_trainjob.contract.records import MANIFEST, MAX_MANIFEST_BYTES
+from kfp_trainjob.storage import checkpoints, discovery, fence, parallel, retention, series
+from kfp_trainjob.storage.checkpoints import Committed
+from kfp_trainjob.storage.series import Entry
+from kfp_trainjob.storage.store import Store, open_store
+
+Row = dict[str, Any]
+
+
+def main(options: argparse.Namespace) -> None:
+    if options.site or os.environ.get(env.SITE):
+        from kfp_trainjob.components._context import LOCAL, Context
+
+        given = {env.BACKEND: LOCAL, env.SITE: options.site or os.environ[env.SITE]}
+        context = Context.read("", given)
+        os.environ.update(context.s3_variables(for_pods=False))
+        options.uri = options.uri or context.site.storage or None
+    _ACTIONS[options.action](uris.DEFAULT_STORAGE if options.uri is None else options.uri, options)
+
+
+def _search(uri: str, *, needed: bool = True) -> list[discovery.Found]:
+    store = open_store(uri)
+    found = list(discovery.search(store))
+    folder = store.local_path("")
+    if not found and (needed or (folder and not folder.is_dir())):
+        raise UsageError(
+            f"There are no checkpoints under {store.uri}.",
+            fix="Give the storage of a run, or the location of a Checkpointer.",
+        )
+    return found
+
+
+def _describe(folder: Store) -> Row:
+    row: Row = dict.fromkeys(["kind", "step", "score", "size", "created", "problem"])
+    row |= {"uri": folder.uri, "state": "unfinished"}
+    try:
+        manifest = checkpoints.read_manifest(folder)
+    except (IntegrityError, UsageError) as error:
+        state = "damaged" if isinstance(error, IntegrityError) else "newer"
+        return row | {"state": state, "problem": error.message}
+    if manifest:
+        row |= {name: manifest.details.get(name) for name in ("step", "score", "created")}
+        total = sum(file.size for file in manifest.files.values())
+        row |= {"kind": manifest.kind, "state": "committed", "size": total}
+    return row
+
+
+def _rows(found: list[discovery.Found]) -> list[Row]:
+    return parallel.each(_describe, [folder for each in found for folder in each.folders], 16)
+
+
+def _list(uri: str, options: argparse.Namespace) -> None:
+    rows = _rows(_search(uri, needed=False))
+    if not options.json:
+        if not rows:
+            say(f"There are no checkpoints under {uri}.")
+            return
+        for row in rows:
+            row["size"] = None if row["size"] is None else size(row["size"])
+            row["score"] = None if row["score"] is None else f"{row['score']:.4g}"
+    columns = ["state", "kind", "step", "score", "size", "created", "uri"]
+    tables.show(rows, columns, as_json=options.json)
+
+
+def _show(uri: str, options: argparse.Namespace) -> None:
+    source = Committed.open(uri)
+    fields = {"uri": source.store.uri, **json.loads(source.manifest.dumps())}
+    if options.json:
+        print(json.dumps(fields))
+        return
+    del fields["files"]
+    fields |= fields.pop("provenance", {})
+    for name, value in fields.items():
+        if value not in (None, "", {}, []):
+            print(f"{name:<18}{value if isinstance(value, str) else json.dumps(value)}")
+    print()
+    rows = [{"size": size(f.size), "file": name} for name, f in source.manifest.files.items()]
+    tables.show(rows, ["size", "file"], as_json=False)
+
+
+def _damage(folder: Store) -> str | None:
+    try:
+        if manifest := checkpoints.read_manifest(folder):
+            with tempfile.TemporaryDirectory() as scratch:
+                Committed(folder, manifest).verify(Path(scratch))
+    except IntegrityError as error:
+        if (
+            folder.read(MANIFEST, MAX_MANIFEST_BYTES) is None
+        ):  # Its training has pruned it meanwhile.
+            return None
+        return error.message
+    return None
+
+
+def _verify(uri: str, options: argparse.Namespace) -> None:
+    found = _search(uri)
+    rows = _rows(found)
+    for row, folder in zip(
+        rows, (folder for each in found for folder in each.folders), strict=True
+    ):
+        if row["state"] == "committed":
+            row["problem"] = _damage(folder)
+            row["state"] = "damaged" if row["problem"] else "ok"
+        if not options.json:
+            print(f"{row['state']:<12}{row['problem'] or row['uri']}", flush=True)
+    if options.json:
+        print(json.dumps(rows))
+    if bad := [row for row in rows if row["problem"]]:
+        raise Error(
+            f"{count(len(bad), 'checkpoint')} of {len(rows)} cannot be used.",
+            fix="Restore the damaged files from a copy, or upgrade for a newer format.",
+        )
+    if not any(row["state"] == "ok" for row in rows):
+        raise Error(f"No save under {uri} has finished.")
+
+
+def _pull(uri: str, options: argparse.Namespace) -> None:
+    source, folder = Committed.open(uri), Path(options.folder).expanduser().absolute()
+    if "://" in options.folder or (
+        folder.exists() and (not folder.is_dir() or any(folder.iterdir()))
+    ):
+        raise UsageError(f"{options.folder} is not an empty folder here.", fix="Name a new one.")
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=folder.parent, prefix=".pull-") as scratch:
+        source.copy_to(Path(scratch, "copy"), source.manifest.files)
+        folder.mkdir(exist_ok=True)
+        for path in sorted(Path(scratch, "copy").iterdir(), key=lambda p: p.name == MANIFEST):
+            path.rename(folder / path.name)
+    print(json.dumps({"uri": source.store.uri, "folder": str(folder)}) if options.json else folder)
+
+
+def _prune(uri: str, options: argparse.Namespace) -> None:
+    if options.keep < 1:
+        raise UsageError(f"--keep is {options.keep}.", fix="Keep 1 or more: the last always stays.")
+    removed = []
+    for store in (found.store for found in _search(uri) if found.entries):
+        # Those that stay are read in full first, or a damaged one could take a good one's place.
+        @functools.cache
+        def is_good(entry: Entry, store: Store = store) -> bool:
+            if problem := _damage(store.under(entry.name)):
+                say(f"warning: {problem}")
+            return not problem
+
+        standings = retention.survey(store, {})
+        live = max([fence.newest(store.under(series.CLAIMS)), *(e.generation for e in standings)])
+        for entry in retention.expendable(standings, options.keep, live, is_good):
+            folder = store.under(entry.name)
+            if standings[entry].state == "unfinished" and not series.own_files(folder):
+                continue
+            if not options.dry_run:
+                series.remove(folder)
+            removed.append(folder.uri)
+            if not options.json:
+                print(
+                    f"{'Would remove' if options.dry_run else 'Removed'} {folder.uri}", flush=True
+                )
+    if options.json:
+        print(json.dumps(removed))
+    elif not removed:
+        say("There is nothing to prune.")
+
+
+_ACTIONS = {"list": _list, "show": _show, "verify": _verify, "pull": _pull, "prune": _prune}

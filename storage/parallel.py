@@ -1,0 +1,40 @@
+"""Runs calls side by side, also while Python exits, when `concurrent.futures` refuses to."""
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterable
+from typing import TypeVar
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+
+def each(function: Callable[[Item], Result], items: Iterable[Item], threads: int) -> list[Result]:
+    """In order. After an error no new call begins, and it is raised once the others have ended."""
+    pending = list(enumerate(items))[::-1]
+    results: dict[int, Result] = {}
+    errors: list[BaseException] = []
+
+    def work() -> None:
+        while not errors:
+            try:
+                index, item = pending.pop()
+            except IndexError:
+                return
+            try:
+                results[index] = function(item)
+            except BaseException as error:
+                errors.append(error)
+
+    helpers = []
+    with contextlib.suppress(RuntimeError):  # Early releases of Python 3.12 start none at exit.
+        for _ in range(min(threads, len(pending)) - 1):
+            helper = threading.Thread(target=work, daemon=True)
+            helper.start()
+            helpers.append(helper)
+    work()
+    for helper in helpers:
+        helper.join()
+    if errors:
+        raise errors[0]
+    return [results[index] for index in range(len(results))]

@@ -1,0 +1,153 @@
+"""A connection to an S3 server: its settings, its credentials, and patience with its troubles."""
+
+import atexit
+import http.client
+import os
+import random
+import tempfile
+import time
+from collections.abc import Callable
+from typing import TYPE_CHECKING, TypeVar
+
+import boto3
+import urllib3
+from botocore import exceptions
+from botocore.config import Config
+from botocore.exceptions import BotoCoreError, ClientError
+
+from kfp_trainjob.contract import env
+from kfp_trainjob.contract.errors import StorageError
+
+if TYPE_CHECKING:
+    from mypy_boto3_s3 import S3Client
+
+Result = TypeVar("Result")
+
+_BROKEN = (
+    exceptions.ConnectionError,
+    exceptions.HTTPClientError,
+    exceptions.IncompleteReadError,
+    urllib3.exceptions.HTTPError,
+    http.client.HTTPException,
+    ConnectionError,
+    TimeoutError,
+)
+ERRORS = (BotoCoreError, ClientError, OSError, UnicodeError, *_BROKEN)
+# Before the first answer, silence means a wrong address. After it, an outage to wait out.
+PATIENCE_AT_FIRST, PATIENCE_LATER = 4.0, 120.0
+_PASSING = ("RequestTimeout", "ConditionalRequestConflict", "IncompleteBody", "BadDigest")
+_CREDENTIALS_FIX = (
+    "Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY on this computer; "
+    "for pods, name a Secret as [s3] secret in the site file."
+)
+_FIXES = {
+    "NoSuchBucket": "Create the bucket, or correct its name.",
+    "AccessDenied": "Give these credentials list, read, write and delete rights on that prefix.",
+    "InvalidAccessKeyId": _CREDENTIALS_FIX,
+    "SignatureDoesNotMatch": _CREDENTIALS_FIX,
+    "Unable to locate credentials": _CREDENTIALS_FIX,
+    "CERTIFICATE_VERIFY_FAILED": "Give its CA as ca.crt in the S3 Secret, or in $AWS_CA_BUNDLE.",
+    "StorageFull": "Free some space there.",
+}
+
+
+class Connection:
+    def __init__(self) -> None:
+        self.client = _connect()
+        self._answered = False
+
+    def patiently(self, call: Callable[[], Result]) -> Result:
+        """boto3's own retries end within seconds, and do not cover a reply's body."""
+        began, pause = time.monotonic(), 0.1
+        while True:
+            try:
+                result = call()
+            except ERRORS as error:
+                self._answered |= isinstance(error, ClientError)
+                patience = PATIENCE_LATER if self._answered else PATIENCE_AT_FIRST
+                if not _is_passing(error) or time.monotonic() - began > patience:
+                    raise
+                time.sleep(pause * random.uniform(0.5, 1))
+                pause = min(pause * 2, 5)
+            else:
+                self._answered = True
+                return result
+
+    def fix_for(self, error: Exception) -> str:
+        fix = f"Check that the S3 server at {self.client.meta.endpoint_url} is up, and is the one."
+        fix = next((text for sign, text in _FIXES.items() if sign in str(error)), fix)
+        if fix == _CREDENTIALS_FIX and (secret := _setting(env.S3_SECRET)):
+            return f"The server refuses the keys in the Secret {secret}. Correct them."
+        return fix
+
+
+def code_of(error: ClientError) -> str:
+    return str(error.response.get("Error", {}).get("Code"))
+
+
+def _is_passing(error: Exception) -> bool:
+    if isinstance(error, ClientError):
+        status = error.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0)
+        # An upload's completion can answer 200, and then fail.
+        return status in (200, 408, 429, 500, 502, 503, 504) or code_of(error) in _PASSING
+    return isinstance(error, _BROKEN) and "CERTIFICATE_VERIFY_FAILED" not in str(error)
+
+
+def _setting(*names: str) -> str | None:
+    return next(filter(None, (os.environ.get(name, "").strip() for name in names)), None)
+
+
+def _connect() -> "S3Client":
+    access_key, secret = _setting(env.S3_ACCESS_KEY, "AWS_ACCESS_KEY_ID"), _setting(env.S3_SECRET)
+    if secret and not access_key:
+        raise StorageError(
+            f"The Secret {secret!r} is missing from this namespace, or lacks the S3 keys.",
+            fix="Give it accesskey and secretkey, or AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY.",
+        )
+    endpoint = _setting(
+        env.S3_ENDPOINT, "AWS_S3_ENDPOINT", "AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL"
+    )
+    if endpoint and "://" not in endpoint:  # Open Data Hub's form takes a bare host.
+        endpoint = f"https://{endpoint}"
+    config = Config(
+        connect_timeout=5,
+        max_pool_connections=64,
+        retries={"mode": "standard", "total_max_attempts": 1},
+        s3={"addressing_style": "path" if endpoint else "auto"},
+    )
+    # Servers other than AWS's may refuse the checksums that boto3 sends from 1.36 on.
+    # An image may hold an older boto3, which has no such option.
+    if "request_checksum_calculation" in Config.OPTION_DEFAULTS:
+        config = config.merge(
+            Config(
+                request_checksum_calculation="when_required",
+                response_checksum_validation="when_required",
+            )
+        )
+    try:
+        return boto3.Session().client(
+            "s3",
+            endpoint_url=endpoint,
+            region_name=_setting(env.S3_REGION, env.S3_SECRET_REGION),
+            aws_access_key_id=access_key,
+            aws_secret_access_key=access_key
+            and _setting(env.S3_SECRET_KEY, "AWS_SECRET_ACCESS_KEY"),
+            aws_session_token=access_key and _setting("AWS_SESSION_TOKEN"),
+            verify=_authority(),
+            config=config,
+        )
+    except (BotoCoreError, ValueError) as error:
+        raise StorageError(
+            f"Cannot set up the S3 client: {error}.",
+            fix="Check the AWS_* variables, and [s3] in the site file.",
+        ) from error
+
+
+def _authority() -> str | None:
+    """The Secret's CA arrives as a variable, and boto3 wants a file."""
+    if not (text := _setting(env.S3_CA)):
+        return None
+    with tempfile.NamedTemporaryFile("w", suffix=".crt", delete=False) as file:
+        file.write(text + "\n")
+    atexit.register(os.unlink, file.name)
+    return file.name

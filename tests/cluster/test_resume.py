@@ -1,0 +1,49 @@
+"""What the cluster does to a job costs it no step."""
+
+from helpers import cli, steps_made
+from testbed.images import RUNTIME_IMAGE
+from testbed.recipes import everything
+from testbed.servers import until
+
+GO = {"DAWDLE": "/kfp-trainjob/pvc/models/go"}
+
+
+def weights(namespace, train):
+    folder = namespace.claim_folder() / train.outputs["checkpoint_uri"].removeprefix(
+        "pvc://models/"
+    )
+    return (folder / "model.safetensors").read_bytes()
+
+
+def test_a_suspension_and_an_eviction_repeat_no_step_and_change_no_bit(namespace, step, tmp_path):
+    assert namespace.cluster.kubelet
+    train = step(recipe=everything, num_nodes=2, env=GO, image=RUNTIME_IMAGE)
+    running = train.start()
+    running.expect("made step 4.")
+    assert namespace.pods()[0]["spec"]["terminationGracePeriodSeconds"] == 120
+    name, env = namespace.jobs()[0]["metadata"]["name"], {"KUBECONFIG": str(namespace.kubeconfig)}
+    cli("jobs", "suspend", name, cwd=tmp_path, env=env)
+    running.expect("The training stopped at step")
+    cli("jobs", "resume", name, cwd=tmp_path, env=env)
+    running.expect("Resuming from step")
+    running.expect(f"made step {steps_made(running.log)[-1] + 2}.")
+    namespace.evict(namespace.pods()[0])
+    running.expect("Resuming from step", times=2)
+    namespace.open_gate()
+    log = running.finish(0)
+    interrupted = weights(namespace, train)
+
+    train.new_run()
+    plain = train.start().finish(0)
+    assert steps_made(log) == steps_made(plain) == list(range(1, 97))
+    assert interrupted == weights(namespace, train)
+    assert log.count("Restarting") == 1
+
+
+def test_a_node_that_waits_in_the_rendezvous_does_not_use_its_grace_period(namespace, step):
+    assert namespace.cluster.kubelet
+    running = step(command=["true"], num_nodes=2, resources_per_node={"gpu": 3}).start()
+    running.expect("Waiting: no machine")
+    namespace.api.delete(f"{namespace.trainer}/trainjobs/{namespace.jobs()[0]['metadata']['name']}")
+    running.finish(1)
+    until(lambda: not namespace.leftovers(), 20)

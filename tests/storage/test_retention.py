@@ -1,0 +1,28 @@
+"""What may be pruned, over seeded random series."""
+
+from hypothesis import given
+from hypothesis import strategies as st
+
+from kfp_trainjob.storage.retention import Standing, expendable
+from kfp_trainjob.storage.series import Entry
+
+ENTRIES = st.builds(Entry, st.integers(1, 3), st.integers(0, 6))
+STANDINGS = st.builds(Standing, st.just("committed"), st.none() | st.integers(0, 3)) | st.builds(
+    Standing, st.sampled_from(["unfinished", "damaged", "newer"])
+)
+
+
+@given(st.dictionaries(ENTRIES, STANDINGS), st.sets(ENTRIES), st.integers(1, 3), st.integers(1, 3))
+def test_the_last_good_the_best_and_what_may_be_under_way_stay(standings, rotten, keep, live):
+    doomed = set(expendable(standings, keep, live, lambda entry: entry not in rotten))
+    good = sorted(e for e, s in standings.items() if s.state == "committed" and e not in rotten)
+    own = [entry for entry in good if entry.generation <= live]
+    merits = {e: standings[e].merit for e in good if standings[e].merit is not None}
+
+    assert not doomed & set(good[-keep:])
+    assert not merits or max(merits.values()) in [m for e, m in merits.items() if e not in doomed]
+    assert len(set(own) - doomed) <= keep + 1
+    for entry in doomed:
+        assert entry.generation <= live
+        assert standings[entry].state != "newer"
+        assert entry.generation < live or entry != max(standings)

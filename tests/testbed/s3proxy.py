@@ -1,0 +1,71 @@
+"""Stands before a real S3 server, counts its requests, and spoils some of them."""
+
+import contextlib
+import http.client
+import http.server
+import threading
+from urllib.parse import urlsplit
+
+HANG_UP, LOSE_REPLY, CUT_REPLY = "hang up", "lose the reply", "cut the reply"
+_CODES = {503: "SlowDown", 507: "XMinioStorageFull"}
+
+
+class S3Proxy:
+    def __init__(self, server, context=None):
+        self.target, self.requests = urlsplit(server.endpoint).netloc, []
+        self.spoil = lambda method, path: None  # Returns a status, or one of the faults above.
+        self._server = http.server.ThreadingHTTPServer(("127.0.0.1", 0), _Handler)
+        self._server.socket.listen(128)
+        self._server.proxy = self
+        if context:
+            self._server.socket = context.wrap_socket(self._server.socket, server_side=True)
+        self.endpoint = f"http{'s' * bool(context)}://127.0.0.1:{self._server.server_port}"
+        threading.Thread(target=self._server.serve_forever, args=[0.02], daemon=True).start()
+
+    def close(self):
+        self._server.shutdown()
+        self._server.server_close()
+
+
+class _Handler(http.server.BaseHTTPRequestHandler):
+    protocol_version = "HTTP/1.1"
+    disable_nagle_algorithm = True
+
+    def log_message(self, *_):
+        pass
+
+    def handle(self):
+        with contextlib.suppress(OSError, http.client.HTTPException):
+            super().handle()
+
+    def _pass_on(self):
+        proxy, length = self.server.proxy, int(self.headers.get("Content-Length", 0))
+        proxy.requests.append((self.command, self.path))
+        body, fault = self.rfile.read(length), proxy.spoil(self.command, self.path)
+        if fault == HANG_UP or len(body) < length:
+            self.close_connection = True
+            return
+        if fault in _CODES:
+            text = f"<Error><Code>{_CODES[fault]}</Code></Error>".encode()
+            self._reply(fault, [("Content-Length", len(text))], text)
+            return
+        headers = {name: value for name, value in self.headers.items() if name != "Expect"}
+        with contextlib.closing(http.client.HTTPConnection(proxy.target)) as server:
+            server.request(self.command, self.path, body, headers)
+            reply = server.getresponse()
+            content = reply.read()
+        self.close_connection = fault is not None
+        headers = [pair for pair in reply.getheaders() if pair[0] != "Transfer-Encoding"]
+        if reply.getheader("Content-Length") is None:
+            headers.append(("Content-Length", len(content)))
+        if fault != LOSE_REPLY:
+            self._reply(reply.status, headers, content[: len(content) // 2] if fault else content)
+
+    do_GET = do_HEAD = do_PUT = do_POST = do_DELETE = _pass_on
+
+    def _reply(self, status, headers, content):
+        self.send_response_only(status)
+        for name, value in headers:
+            self.send_header(name, value)
+        self.end_headers()
+        self.wfile.write(b"" if self.command == "HEAD" else content)

@@ -1,0 +1,326 @@
+"""The Checkpointer in one process, as a plain script uses it."""
+
+import collections
+import json
+import os
+import random
+import shutil
+import subprocess
+import sys
+import threading
+import time
+
+import numpy
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from safetensors.torch import load_file
+from torch import nn
+
+from helpers import ROOT, flip_a_byte
+from kfp_trainjob import Error
+from kfp_trainjob.storage import checkpoints, series
+from kfp_trainjob.storage.store import open_store
+from kfp_trainjob.trainer import Checkpointer, load_model
+from kfp_trainjob.trainer.resume import tree
+
+
+@pytest.fixture
+def make():
+    """Checkpointers hold this process's signals until they are closed."""
+    made = []
+
+    def make(*arguments, **options):
+        made.append(Checkpointer(*arguments, **options))
+        return made[-1]
+
+    yield make
+    for each in made:
+        each._release()
+
+
+def training(seed):
+    torch.manual_seed(seed)
+    model = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), nn.Dropout(), nn.Linear(4, 4))
+    model[3].weight = model[0].weight
+    optimizer = torch.optim.AdamW(model.parameters())
+    return {
+        "model": model,
+        "optimizer": optimizer,
+        "scheduler": torch.optim.lr_scheduler.MultiStepLR(optimizer, [2, 4]),
+        "scaler": torch.amp.GradScaler("cpu", growth_interval=2),
+        "noise": torch.Generator().manual_seed(seed),
+        "notes": {"seen": []},
+    }
+
+
+def advance(state, steps):
+    for _ in range(steps):
+        inputs = torch.rand(8, 4, generator=state["noise"]) + random.random() + numpy.random.rand()
+        state["optimizer"].zero_grad()
+        loss = state["model"](inputs).square().mean()
+        state["scaler"].scale(loss).backward()
+        state["scaler"].step(state["optimizer"])
+        state["scaler"].update()
+        state["scheduler"].step()
+        state["notes"]["seen"].append(loss.item())
+    return (
+        state["notes"]["seen"],
+        state["scaler"].get_scale(),
+        state["model"][1].running_mean.tolist(),
+    )
+
+
+def steps_in(uri):
+    return [entry.step for entry in series.entries(open_store(uri))]
+
+
+def save_steps(checkpointer, value, steps, scores=()):
+    for step in steps:
+        value.fill_(step)
+        checkpointer.save(step, score=dict(scores).get(step))
+    checkpointer.wait()
+
+
+def test_a_training_goes_on_exactly_as_it_would_have(uri, make):
+    state = training(0)
+    checkpointer = make(uri, state)
+    assert checkpointer.restore() is None
+    advance(state, 3)
+    checkpointer.save(step=3)
+    expected = advance(state, 3)  # While the save is under way.
+    checkpointer.wait()
+
+    other = training(1)
+    assert make(uri, other).restore() == 3
+    assert advance(other, 3) == expected
+
+
+def test_parts_are_safetensors_of_any_type_and_buffers_are_reused(make, tmp_path):
+    kinds = [torch.bfloat16, torch.bool, torch.int8, torch.float64, torch.complex64]
+    values = {str(kind): (torch.rand(3, 5) * 9).to(kind).T for kind in kinds}
+    values |= {"empty": torch.zeros(0, 2), "scalar": torch.tensor(2)}
+    checkpointer, addresses = make(tmp_path, {"values": values}), set()
+    for step in (1, 2):
+        checkpointer.save(step)
+        addresses |= {part._buffer.data_ptr() for _, part in checkpointer._stage._parts.values()}
+    checkpointer.wait()
+
+    restored = {"stale": 1}
+    make(tmp_path, {"values": restored}).restore()
+    torch.testing.assert_close(restored, values, rtol=0, atol=0)
+    stored = load_file(next(tmp_path.glob("step-*2-g1/values.*")))
+    assert torch.equal(stored["values/torch.bfloat16"], values["torch.bfloat16"])
+    assert len(addresses) == 1
+
+
+LEAVES = st.none() | st.booleans() | st.integers() | st.floats() | st.text() | st.binary()
+VALUES = st.recursive(
+    LEAVES | st.sets(st.integers(), max_size=1) | st.builds(collections.Counter, st.just("aab")),
+    lambda inner: (
+        st.lists(inner)
+        | st.tuples(inner, inner)
+        | st.dictionaries(st.integers() | st.sampled_from(["tensor", "dict", "a/b"]), inner)
+    ),
+)
+
+
+@given(VALUES)
+def test_any_plain_value_comes_back_with_its_type(value):
+    text = json.dumps(tree.encode(value, "x", None), allow_nan=False)
+    assert repr(tree.decode(json.loads(text), None)) == repr(value)
+
+
+def test_saves_come_by_steps_or_by_time_and_at_the_close(make, tmp_path):
+    with make(tmp_path / "a", {"x": {}}, every=4, keep=9) as checkpointer:
+        for step in range(1, 11):
+            checkpointer.step(step)
+    assert steps_in(tmp_path / "a") == [10, 8, 4]
+
+    checkpointer = make(tmp_path / "b", {"x": {}}, every="0.5s")
+    checkpointer.step(1)
+    time.sleep(0.5)
+    checkpointer.step(2)
+    checkpointer.wait()
+    assert steps_in(tmp_path / "b") == [2]
+
+
+def test_damaged_ones_are_skipped_by_name_and_none_left_is_an_error(make, tmp_path, capsys):
+    value = torch.zeros(999)
+    save_steps(make(tmp_path, {"value": value}), value, [1, 2, 3])
+    flip_a_byte(next(tmp_path.glob("step-*3-g1/value.*")))
+    (tmp_path / "step-000000002-g1" / "manifest.json").unlink()
+
+    assert (make(tmp_path, {"value": value}).restore(), value[0]) == (1, 1)
+    log = capsys.readouterr().err
+    assert "step-000000003-g1: it is damaged: value.rank-00000.part-0.safetensors does not" in log
+    assert "step-000000002-g1: its save did not finish." in log
+
+    next(tmp_path.glob("step-*1-g1/rank-*")).write_text("{}")
+    value.fill_(7)
+    with pytest.raises(Error, match="has 2 checkpoints, and none verifies"):
+        make(tmp_path, {"value": value}).restore()
+    assert value[0] == 7
+
+
+def test_a_newer_format_stops_the_resume_and_is_never_pruned(make, tmp_path):
+    value = torch.zeros(1)
+    checkpointer = make(tmp_path, {"value": value}, keep=2)
+    save_steps(checkpointer, value, [1, 2])
+    (tmp_path / "step-000000002-g1" / "manifest.json").write_text('{"format_version": 2}')
+    with pytest.raises(Error, match="Upgrade kfp-trainjob"):
+        make(tmp_path, {"value": value}).restore()
+    save_steps(make(tmp_path, {"value": value}, keep=1), value, [3, 4])
+    assert steps_in(tmp_path) == [4, 2]
+
+
+def test_another_training_is_neither_resumed_nor_pruned_by_accident(make, tmp_path):
+    model = nn.Linear(2, 2)
+    with make(tmp_path, {"model": model}, config={"lr": 0.1}) as checkpointer:
+        checkpointer.save(50)
+
+    with pytest.raises(Error, match=r"lr was 0\.1, and is 0\.2"):
+        make(tmp_path, {"model": model}, config={"lr": 0.2}).restore()
+    with pytest.raises(Error, match=r"in model is \[2, 2\], not \[2, 3\]"):
+        make(tmp_path, {"model": nn.Linear(3, 2)}).restore()
+    with pytest.raises(Error, match="holds a training at step 50"):
+        make(tmp_path, {"model": model}).save(1)
+    os.environ["KFP_TRAINJOB_RESUME_CHANGED"] = "1"
+    assert make(tmp_path, {"model": model}, config={"lr": 0.2}).restore() == 50
+
+
+def test_a_stale_attempt_can_neither_commit_nor_prune(uri, make):
+    value = torch.zeros(1)
+    stale = make(uri, {"value": value}, keep=1)
+    save_steps(stale, value, [1])
+    make(uri, {"value": value}).restore()
+    save_steps(stale, value, [2])  # A reader fences nobody.
+    fresh = make(uri, {"value": value})
+    fresh.restore()
+    save_steps(fresh, value, [3])
+
+    for step in (3, 9):
+        with pytest.raises(Error, match="Another attempt has taken over"):
+            save_steps(stale, value, [step])
+    assert steps_in(uri) == [3, 2]
+    assert (make(uri, {"value": value}).restore(), value[0]) == (3, 3)
+
+
+def test_the_last_few_and_the_best_are_kept_and_so_are_files_of_others(uri, make):
+    value, store = torch.zeros(1), open_store(uri)
+    checkpointer = make(uri, {"value": value})
+    save_steps(checkpointer, value, [1])
+    store.write("step-000000001-g1/notes.txt", b"mine")
+    save_steps(checkpointer, value, range(2, 9), {2: 0.5, 3: 0.2, 4: float("nan"), 5: 0.3})
+    assert steps_in(uri) == [8, 7, 6, 3, 1]
+    assert store.under("step-000000001-g1").walk() == ["notes.txt"]
+
+
+def test_a_step_that_is_saved_again_replaces_nothing_and_wins(make, tmp_path):
+    value = torch.zeros(1)
+    checkpointer = make(tmp_path, {"value": value})
+    for content in (1, 2):
+        value.fill_(content)
+        checkpointer.save(5)
+    checkpointer.wait()
+    value.zero_()
+    assert (checkpointer.restore(), value[0], steps_in(tmp_path)) == (5, 2, [5, 5])
+
+
+def test_a_save_does_not_wait_for_the_storage_and_its_failure_surfaces(make, tmp_path, monkeypatch):
+    go = threading.Event()
+
+    def publish(*_):
+        go.wait()
+        raise OSError("the disk is on fire")
+
+    monkeypatch.setattr(checkpoints, "publish", publish)
+    checkpointer = make(tmp_path, {"value": torch.zeros(1)})
+    checkpointer.save(1)
+    checkpointer.step(2)
+    go.set()
+    checkpointer._thread.join()
+    with pytest.raises(Exception, match="on fire"):
+        checkpointer.step(3)
+    assert steps_in(tmp_path) == []
+
+
+@pytest.mark.parametrize(("limit", "status"), [(2**30, 0), (1000, 1)])
+def test_exiting_waits_for_the_save_and_fails_if_it_does(limit, status, tmp_path):
+    script = f"""if True:
+        import resource, torch
+        from kfp_trainjob.trainer import Checkpointer
+        resource.setrlimit(resource.RLIMIT_FSIZE, ({limit}, {limit}))
+        Checkpointer("series", state={{"value": torch.zeros(9**7)}}).save(step=1)
+    """
+    command = [sys.executable, "-B", "-c", script]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=False)
+    assert done.returncode == status, done.stderr
+    assert ("error: The last checkpoint was not saved" in done.stderr) == bool(status)
+    assert steps_in(tmp_path / "series") == [1][status:]
+
+
+def test_a_save_that_is_slower_than_the_grace_period_is_warned_of(make, tmp_path, capsys):
+    os.environ["KFP_TRAINJOB_GRACE_SECONDS"] = "0"
+    save_steps(make(tmp_path, {"x": {}}), torch.zeros(1), [1, 2])
+    assert capsys.readouterr().err.count("took longer than the grace period") == 1
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ({"state": {}}, "has no state"),
+        ({"state": {"a/b": {}}}, "Begin with a letter"),
+        ({"state": {"epoch": 3}}, "cannot be restored in place"),
+        ({"state": {"model": nn.Linear(1, 1).state_dict()}}, "Give the model itself"),
+        ({"state": {"x": {"f": print}}}, "x/f is a builtin_function_or_method"),
+        ({"every": "often"}, "Give a number of steps, or a time"),
+        ({"keep": 0}, "1 or more"),
+        ({"uri": None}, "has no location"),
+    ],
+)
+def test_bad_input(options, expected, make, tmp_path):
+    with pytest.raises(Error, match=expected):
+        make(**{"uri": tmp_path, "state": {"x": {}}, **options}).save(1)
+
+
+def test_loading_a_model_reads_no_optimiser(make, tmp_path):
+    model = nn.Linear(2, 2)
+    optimizer = torch.optim.Adam(model.parameters())
+    model(torch.ones(2)).sum().backward()
+    optimizer.step()
+    with make(tmp_path, {"model": torch.compile(model), "optimizer": optimizer}) as checkpointer:
+        checkpointer.save(1)
+    next(tmp_path.glob("*/optimizer.*")).unlink()
+    sizes = {"in_features": 2, "out_features": 2}
+    assert torch.equal(
+        load_model(tmp_path, model="torch.nn:Linear", model_args=sizes).bias, model.bias
+    )
+
+
+def test_the_golden_series_resumes(make, tmp_path):
+    """Saved by 2 FSDP ranks."""
+    shutil.copytree(ROOT / "tests/golden/series-v1", tmp_path / "series")
+    model, notes = nn.Linear(2, 3), {}
+    optimizer = torch.optim.SGD(model.parameters(), lr=9)
+    state = {"model": model, "optimizer": optimizer, "notes": notes}
+    assert make(tmp_path / "series", state, config={"lr": 0.5}).restore() == 7
+    assert model.weight.tolist() == [[-0.5, 0.5], [1.5, 2.5], [3.5, 4.5]]
+    assert optimizer.state[model.bias]["momentum_buffer"].tolist() == [1, 1, 1]
+    assert optimizer.param_groups[0]["lr"] == 0.5
+    assert notes.pop("array").tolist() == [0, 1]
+    assert notes == {"rank": 0, 2: (b"x", {1}, float("inf"), collections.Counter(a=1), torch.int8)}
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+def test_cuda_state_is_staged_in_pinned_memory_and_its_rng_comes_back(make, tmp_path):
+    model = nn.Linear(4, 4).cuda()
+    checkpointer, kept = make(tmp_path, {"model": model}), model.weight.clone()
+    checkpointer.save(1)
+    drawn = nn.init.uniform_(model.weight).clone()
+    assert all(part._buffer.is_pinned() for _, part in checkpointer._stage._parts.values())
+    assert checkpointer.restore() == 1
+    assert torch.equal(model.weight, kept)
+    assert torch.equal(nn.init.uniform_(model.weight), drawn)

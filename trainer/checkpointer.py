@@ -1,0 +1,324 @@
+"""Saves a training in the background, saves it when it is stopped, and resumes it."""
+
+import atexit
+import contextlib
+import datetime
+import json
+import math
+import os
+import sys
+import threading
+import time
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NoReturn
+
+from torch import Tensor, nn
+
+from kfp_trainjob.contract import env, records, uris
+from kfp_trainjob.contract.durations import Interval
+from kfp_trainjob.contract.errors import Error, UsageError
+from kfp_trainjob.contract.job import STOPPED_EXIT_CODE, JobSpec
+from kfp_trainjob.contract.log import count, duration, say
+from kfp_trainjob.storage.store import open_store
+from kfp_trainjob.trainer import provenance, surroundings
+from kfp_trainjob.trainer.loader import ResumableLoader
+from kfp_trainjob.trainer.meter import Meter
+from kfp_trainjob.trainer.resume import ends, objects, reading, signals, staging
+from kfp_trainjob.trainer.resume.archive import Archive
+from kfp_trainjob.trainer.resume.peers import Peers
+
+# Agreeing takes about 0.4 ms, so a fast loop does it at every few steps.
+_AGREE_SECONDS, _MAX_STEPS_APART = 0.1, 10
+
+
+class Checkpointer:
+    """Keeps a training's state safe. With several ranks, all of them make every call.
+
+    Args:
+        uri: A folder, `pvc://` or `s3://` location for its checkpoints. In a job, leave it out.
+        state: What to save, by name: models, optimisers, anything else with `state_dict` and
+            `load_state_dict`, tensors, generators and dicts. Each rank's RNG is saved too.
+        every: How often `step` saves: a number of steps, or a time such as `"5m"`.
+        keep: How many checkpoints to keep, beside the best.
+        config: What makes this training this one, such as its arguments. A checkpoint with another
+            config is not resumed. In a job, by default its code and parameters.
+        higher_is_better: Of the `score` that is given to `save`.
+    """
+
+    def __init__(
+        self,
+        uri: str | os.PathLike[str] | None = None,
+        state: Mapping[str, Any] | None = None,
+        *,
+        every: int | str | datetime.timedelta | None = None,
+        keep: int | None = None,
+        config: Mapping[str, Any] | None = None,
+        higher_is_better: bool = False,
+    ) -> None:
+        objects.check(state or {})
+        job = self._job = surroundings.job()
+        if every is None:
+            every = job.every if job else JobSpec.checkpoint_every
+        if keep is None:
+            keep = job.keep if job else JobSpec.keep_checkpoints
+        if type(keep) is not int or keep < 1:
+            raise UsageError(f"keep is {keep!r}.", fix="Give a whole number, 1 or more.")
+        self._every, self._higher_is_better = Interval.read(every, "every"), higher_is_better
+        self._items = {**(state or {}), objects.RANDOM: objects.Random()}
+        self._details = job.details if job else provenance.outside_a_job()
+        identity = job.identity if job else None
+        if config is not None:
+            identity = json.loads(json.dumps(dict(config), default=str))
+        store = open_store(_location(uri, job))
+        # Two groups, since the background's calls would otherwise cross the loop's.
+        self._peers, self._writers = Peers(), Peers()
+        self._archive = Archive(store, self._writers, keep, identity)
+        self._stage = staging.Stage(self._peers.rank, self._peers.size)
+        self._thread: threading.Thread | None = None
+        self._failure: BaseException | None = None
+        self._meter: Meter | None = None
+        self._seen: int | None = None  # The last step that the loop reported.
+        self._saved: int | None = None  # The last step that is stored, or on its way.
+        self._highest = -1  # In this generation.
+        self._saved_at = self._agreed_at = time.monotonic()
+        self._steps_apart = self._countdown = 1
+        self._has_warned = self._is_checked = self._is_closed = False
+        atexit.register(self._at_exit)
+
+    def restore(self) -> int | None:
+        """Loads the newest checkpoint that verifies, and returns its step. None if there is none.
+
+        Raises an error if there are checkpoints and none verifies, or they are another training's.
+        """
+        self.wait()
+        found = self._archive.newest(self._items)
+        if found is None:
+            if folder := os.environ.get(env.WARM_START_DIR):
+                ends.warm_start(self._items, Path(folder), is_first=self._peers.rank == 0)
+            return None
+        source, state = found
+        for key in list(state):
+            objects.put_back(self._items[key], state.pop(key))
+        step: int = source.manifest.details["step"]
+        self._saved, self._seen, self._saved_at, self._meter = step, None, time.monotonic(), None
+        saved_by = source.manifest.details["resume"]["world_size"]
+        resharded = f", saved by {count(saved_by, 'process')}" * (saved_by != self._peers.size)
+        self._say(f"Resuming from step {step}{resharded}: {source.store.uri}")
+        return step
+
+    def step(self, step: int, *, loss: Tensor | float | None = None) -> None:
+        """Call it after each optimiser step. It saves when `every` says so.
+
+        Once any rank has had SIGTERM or Ctrl-C, it saves, waits, and exits with status 75.
+        With a `ResumableLoader` in the state, `loss` makes it log the progress.
+        """
+        self._begin(step, to_ctrl_c=True)
+        if loss is not None:
+            self._report(step, loss)
+        is_due = bool(self._every.steps) and step % self._every.steps == 0
+        self._countdown -= 1
+        if self._countdown > 0 and not is_due:
+            return
+        is_stopping, is_time = self._agree()
+        if (is_due or is_time) and step != self._saved and not is_stopping:
+            self._save(step, None)
+        elif is_stopping:
+            self._stop(step, None)
+
+    def save(self, step: int, *, score: float | None = None) -> None:
+        """Copies the state, and stores it in the background. The best `score` is never pruned."""
+        self._begin(step, to_ctrl_c=False)
+        score = float(score) if score is not None and math.isfinite(score) else None
+        if self._agree()[0]:
+            self._saved = None  # The caller may have changed the state since.
+            self._stop(step, score)
+        self._save(step, score)
+
+    def wait(self) -> None:
+        """Returns once the last save is committed, or raises why it was not."""
+        if self._thread:
+            self._thread.join()
+            self._thread = None
+        if failure := self._failure:
+            self._failure = self._saved = None
+            raise failure
+
+    def close(self) -> None:
+        """Saves the last step if it is not saved, waits, and frees the buffers and the signals.
+
+        In a job that has written no weights, it also writes the model as `model.safetensors`.
+        """
+        self._finish(best=None)
+
+    def _finish(self, *, best: bool | None) -> None:
+        """A recipe says which weights are its result. None leaves a script's own alone."""
+        if self._is_closed:
+            return
+        try:
+            if self._seen is not None and self._seen != self._saved:
+                self._save(self._seen, None)
+            self.wait()
+            if self._seen is not None and self._agree()[0]:
+                self._stop(self._seen, None)
+        finally:
+            self._release()
+        if self._job and self._saved is not None and self._peers.rank == 0:
+            ends.leave_weights(self._archive.store, self._items, best=best)
+
+    def _annotate(self, facts: Mapping[str, Any]) -> None:
+        """What the recipe loop knows and the job does not, for the manifests."""
+        self._details = provenance.with_facts(self._details, facts)
+
+    def __enter__(self) -> "Checkpointer":
+        return self
+
+    def __exit__(self, kind: object, *_: object) -> None:
+        # After an error the state may be half updated, and the other ranks are elsewhere.
+        if kind is None:
+            self.close()
+
+    def _begin(self, step: int, *, to_ctrl_c: bool) -> None:
+        if self._is_closed:
+            raise UsageError("This Checkpointer is closed.", fix="Make a new one.")
+        if type(step) is not int or not 0 <= step < 10**18:
+            raise UsageError(f"step is {step!r}.", fix="Give a whole number, 0 or more.")
+        self._seen = step
+        signals.listen(self, to_ctrl_c=to_ctrl_c)
+        if not self._archive.generation:
+            self._claim(step)
+
+    def _claim(self, step: int) -> None:
+        self._archive.claim(step)
+        self._highest = -1
+
+    def _agree(self) -> tuple[bool, bool]:
+        """Whether to stop, and whether it is time to save."""
+        now, is_busy = time.monotonic(), bool(self._thread and self._thread.is_alive())
+        pace = (now - self._agreed_at) / max(self._steps_apart - self._countdown, 1)
+        apart = min(int(_AGREE_SECONDS / max(pace, 1e-6)) + 1, _MAX_STEPS_APART)
+        is_time = 0 < self._every.seconds <= now - self._saved_at
+        flags = signals.received(), is_time, is_busy, self._failure is not None, -apart
+        stopping, timed, busy, failed, least = self._peers.largest(*map(int, flags))
+        self._countdown = self._steps_apart = -least if self._peers.size > 1 else 1
+        self._agreed_at = time.monotonic()
+        if failed and not stopping:
+            self.wait()
+        return bool(stopping), bool(timed and not busy)
+
+    def _save(self, step: int, score: float | None) -> None:
+        self.wait()
+        began = time.monotonic()
+        if not self._is_checked and self._peers.size > 1:
+            self._peers.together(lambda: staging.signature(self._items), _check_equal)
+        self._is_checked = True
+        if step <= self._highest:  # Its folder must be new, and count as the newest.
+            self._claim(step)
+        files: dict[str, Path | memoryview] = {**self._stage.fill(self._items)}
+        if self._job and self._job.code and self._peers.rank == 0:
+            files[records.CODE] = Path(self._job.code)
+        modules = [key for key, item in self._items.items() if isinstance(item, nn.Module)]
+        details = {
+            **self._details,
+            "created": provenance.now(),
+            "step": step,
+            "score": score,
+            "higher_is_better": self._higher_is_better,
+            "resume": {
+                "version": reading.VERSION,
+                "world_size": self._peers.size,
+                "modules": modules,
+            },
+        }
+        self._saved, self._highest, self._saved_at = step, step, began
+        self._thread = threading.Thread(target=self._write, args=[files, details], daemon=True)
+        self._thread.start()
+
+    def _write(self, files: Mapping[str, Path | memoryview], details: dict[str, Any]) -> None:
+        try:
+            uri = self._archive.write(details["step"], files, details)
+        except BaseException as error:
+            self._failure = error
+            return
+        seconds, grace = time.monotonic() - self._saved_at, surroundings.grace_seconds()
+        self._say(f"Saved step {details['step']} in {seconds:.1f} s: {uri}")
+        if grace is not None and seconds > grace and not self._has_warned:
+            self._has_warned = True
+            setting = "grace_period" if self._job else "torchrun's --shutdown-timeout"
+            self._say(
+                f"warning: That save took longer than the grace period of {duration(grace)}, "
+                f"so a preemption would lose the steps since the last one. Raise {setting}."
+            )
+
+    def _stop(self, step: int, score: float | None) -> NoReturn:
+        try:
+            self.wait()
+        except Error as error:
+            self._say(f"warning: The previous save failed. {error.message}")
+        if step != self._saved:
+            self._save(step, score)
+        self.wait()
+        message = f"The training stopped at step {step}, which is saved."
+        self._say(message)
+        surroundings.leave_word(message=message, evidence="", preempted=True)
+        self._release()
+        raise SystemExit(STOPPED_EXIT_CODE)
+
+    def _report(self, step: int, loss: Tensor | float) -> None:
+        if self._meter is None:
+            loaders = (item for item in self._items.values() if isinstance(item, ResumableLoader))
+            if (loader := next(loaders, None)) is None or self._peers.rank:
+                return
+            self._meter = Meter(loader)
+        self._meter.add(step, loss)
+
+    def _say(self, text: str) -> None:
+        if self._peers.rank == 0:
+            say(text)
+
+    def _release(self) -> None:
+        self._is_closed = True
+        atexit.unregister(self._at_exit)
+        signals.release(self)
+        self._stage = staging.Stage(0, 1)
+        self._peers.close()
+        self._writers.close()
+
+    def _at_exit(self) -> None:
+        try:
+            self.wait()
+        except BaseException as error:
+            say(f"error: The last checkpoint was not saved. {error}")
+            # An error in an exit handler leaves the status at 0.
+            with contextlib.suppress(OSError, ValueError):
+                sys.stdout.flush()
+            os._exit(1)
+        self._release()
+
+
+def _location(uri: str | os.PathLike[str] | None, job: surroundings.Job | None) -> str:
+    if uri is None and job is None:
+        raise UsageError(
+            "Checkpointer has no location, and this is no job of a pipeline.",
+            fix='Give a folder or an s3:// URI, as in Checkpointer("checkpoints", state=...).',
+        )
+    location = None if uri is None else uris.parse(uri)
+    if job is None:
+        return str(location)
+    # These are each node's own, and the working folder ends with the attempt.
+    if location is None or location.path == os.environ[env.OUTPUT_DIR]:
+        return job.series_uri
+    if location.scheme == "folder":
+        for own in filter(None, (os.environ[env.OUTPUT_DIR], job.code_folder)):
+            if (path := Path(location.path).resolve()).is_relative_to(Path(own).resolve()):
+                return "-".join([job.series_uri, *path.relative_to(Path(own).resolve()).parts])
+    return str(location)
+
+
+def _check_equal(signatures: list[dict[str, str]]) -> None:
+    for rank, signature in enumerate(signatures):
+        if odd := sorted({key for key, _ in signature.items() ^ signatures[0].items()}):
+            raise UsageError(
+                f"Ranks 0 and {rank} hold different things as {odd[0]!r}, and it is not sharded.",
+                fix="Wrap the model in DDP or fully_shard, or its ranks would be mixed up.",
+            )

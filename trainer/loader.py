@@ -1,0 +1,152 @@
+"""Batches for a whole training, in an order that can be taken up again anywhere."""
+
+import math
+import os
+import random
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import numpy
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.utils.data import DataLoader, Dataset, TensorDataset, default_collate
+
+from kfp_trainjob.contract.errors import UsageError
+from kfp_trainjob.trainer import batches
+
+
+class ResumableLoader:
+    """Yields this rank's batches for all epochs, from where the training stands.
+
+    Put it in a Checkpointer's state. With another number of ranks or another batch size, the rest
+    of the epoch is shared out anew. Each epoch has the order of a `DistributedSampler`.
+
+    Args:
+        dataset: A map-style dataset.
+        batch_size: For each rank.
+        epochs: Passes over the data.
+        shuffle: A new order in each epoch.
+        seed: Of that order, and of what the workers draw at random.
+        workers: Processes that load the batches.
+        collate: Makes a batch of a list of examples.
+    """
+
+    def __init__(
+        self,
+        dataset: Dataset[Any],
+        batch_size: int,
+        *,
+        epochs: int = 1,
+        shuffle: bool = True,
+        seed: int = 0,
+        workers: int = 0,
+        collate: Callable[[list[Any]], Any] | None = None,
+    ) -> None:
+        for name, value in (("batch_size", batch_size), ("epochs", epochs)):
+            if type(value) is not int or value < 1:
+                raise UsageError(f"{name} is {value!r}.", fix="Give a whole number, 1 or more.")
+        self._size, self._fetch = batches.size(dataset), _Fetch(dataset, collate)
+        self._batch_size, self._epochs, self._workers = batch_size, epochs, workers
+        self._shuffle, self._seed = shuffle, seed
+        is_joined = dist.is_available() and dist.is_initialized()
+        self._rank, self._ranks = (dist.get_rank(), dist.get_world_size()) if is_joined else (0, 1)
+        self._epoch = self._done = 0  # Examples of this epoch that all ranks have been given.
+
+    @property
+    def epoch(self) -> int:
+        """Of the last batch, from 0."""
+        return self._epoch
+
+    @property
+    def ends_epoch(self) -> bool:
+        """Whether the last batch was its epoch's last."""
+        return self._done >= self._size
+
+    def __len__(self) -> int:
+        """The batches of all epochs."""
+        return self._epochs * self._batches_for(self._size)
+
+    def __iter__(self) -> Iterator[Any]:
+        orders = self._orders(self._epoch, self._done)
+        loaded: Any = (self._fetch[order] for order in orders)
+        if self._workers:
+            # Its own generator, or starting the workers would draw from the training's.
+            loaded = DataLoader(
+                self._fetch,
+                batch_size=None,
+                sampler=orders,
+                num_workers=self._workers,
+                collate_fn=_unchanged,
+                worker_init_fn=_leave_group,
+                generator=torch.Generator(),
+            )
+        for batch in loaded:
+            if self.ends_epoch:
+                self._epoch, self._done = self._epoch + 1, 0
+            self._done = min(self._done + self._batch_size * self._ranks, self._size)
+            yield batch
+
+    def state_dict(self) -> dict[str, Any]:
+        order = {"size": self._size, "seed": self._seed, "shuffle": self._shuffle}
+        return {"epoch": self._epoch, "done": self._done, **order}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        for name, own in self.state_dict().items():
+            if name not in ("epoch", "done") and state[name] != own:
+                raise UsageError(
+                    f"The checkpoint's data has the {name} {state[name]}, and this data {own}.",
+                    fix="Use the same data, or start a new training, perhaps with warm_start.",
+                )
+        self._epoch, self._done = state["epoch"], state["done"]
+
+    @property
+    def _left(self) -> int:
+        later = (self._epochs - self._epoch - 1) * self._batches_for(self._size)
+        return max(later + self._batches_for(self._size - self._done), 0)
+
+    def _batches_for(self, examples: int) -> int:
+        return math.ceil(examples / (self._batch_size * self._ranks))
+
+    def _orders(self, first: int, done: int) -> Iterator[tuple[int, list[int]]]:
+        for epoch in range(first, self._epochs):
+            generator = torch.Generator().manual_seed((self._seed + epoch) % 2**64)
+            order = torch.arange(self._size, device="cpu")
+            if self._shuffle:
+                order = torch.randperm(self._size, generator=generator, device="cpu")
+            # Filled up from its start, so that every rank makes the same steps.
+            end = self._size + -(self._size - done) % self._ranks
+            for start in range(done, self._size, self._batch_size * self._ranks):
+                stop = min(start + self._batch_size * self._ranks, end)
+                places = torch.arange(start + self._rank, stop, self._ranks, device="cpu")
+                seed = hash((self._seed, epoch, start + self._rank)) % 2**32
+                yield seed, order[places % self._size].tolist()
+            done = 0
+
+
+class _Fetch(Dataset[Any]):
+    def __init__(self, dataset: Any, collate: Callable[[list[Any]], Any] | None) -> None:
+        self._dataset, self._collate = dataset, collate
+
+    def __getitem__(self, order: tuple[int, list[int]]) -> Any:
+        seed, rows = order
+        if torch.utils.data.get_worker_info():  # Workers run ahead, so their RNG cannot be saved.
+            random.seed(seed)
+            numpy.random.seed(seed)
+            torch.default_generator.manual_seed(seed)
+        # Data held as tensors is indexed a batch at a time, which skips the work for each example.
+        if type(self._dataset) is TensorDataset and self._collate is None:
+            index: Tensor = torch.tensor(rows)
+            return [tensor[index] for tensor in self._dataset.tensors]
+        many = getattr(self._dataset, "__getitems__", None)
+        examples = many(rows) if many else [self._dataset[row] for row in rows]
+        return (self._collate or default_collate)(examples)
+
+
+def _unchanged(batch: Any) -> Any:
+    return batch
+
+
+def _leave_group(_worker: int) -> None:
+    """A signal to the process group would kill it, and its death would raise before the save."""
+    os.setpgid(0, 0)

@@ -1,0 +1,3 @@
+"""The parts of the Checkpointer. Private."""
+
+__all__: list[str] = []

@@ -1,0 +1,86 @@
+"""Lets the ranks agree, over a gloo group of their own that never touches the training's."""
+
+import contextlib
+import datetime
+import json
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from kfp_trainjob.contract import errors
+from kfp_trainjob.contract.errors import Error
+
+# One rank may wait while another evaluates or uploads. One that dies is noticed at once.
+_TIMEOUT = datetime.timedelta(hours=12)
+
+
+class Peers:
+    """Its calls are collective. They go on working after `destroy_process_group`."""
+
+    def __init__(self) -> None:
+        is_joined = dist.is_available() and dist.is_initialized()
+        self.rank, self.size = (dist.get_rank(), dist.get_world_size()) if is_joined else (0, 1)
+        self._group: Any = (
+            dist.new_group(backend="gloo", timeout=_TIMEOUT) if self.size > 1 else None
+        )
+
+    def close(self) -> None:
+        if self._group is not None and dist.is_initialized():
+            with contextlib.suppress(ValueError):
+                dist.destroy_process_group(self._group)
+        self._group = None
+
+    def largest(self, *numbers: int) -> list[int]:
+        if self.size == 1:
+            return list(numbers)
+        values = torch.tensor(numbers, dtype=torch.int64, device="cpu")
+        self._group.allreduce(values, dist.ReduceOp.MAX).wait()
+        return values.tolist()
+
+    def together(
+        self, work: Callable[[], Any], conclude: Callable[[list[Any]], Any] = lambda _: None
+    ) -> Any:
+        """All do `work`, and rank 0 concludes from the results. Any error is raised on all."""
+        if self.size == 1:
+            return conclude([work()])
+        outcomes = self._gather(_outcome(work))
+        verdict = next((each for each in outcomes if "error" in each), None)
+        if self.rank == 0 and verdict is None:
+            verdict = _outcome(lambda: conclude([each["value"] for each in outcomes]))
+        verdict = self._broadcast(verdict)
+        if "error" in verdict:
+            kind = getattr(errors, verdict["kind"], Error)
+            fields = verdict["error"]
+            raise kind(fields["message"], fix=fields["fix"], evidence=fields["evidence"])
+        return verdict["value"]
+
+    def from_first(self, work: Callable[[], Any]) -> Any:
+        return self.together(lambda: None, lambda _: work())
+
+    def _gather(self, value: Any) -> list[Any]:
+        own = self._padded(value)
+        received = [torch.empty_like(own) for _ in range(self.size)] if self.rank == 0 else []
+        self._group.gather(received, own, 0).wait()
+        return [json.loads(each.numpy().tobytes()) for each in received]
+
+    def _broadcast(self, value: Any) -> Any:
+        content = self._padded(value)
+        self._group.broadcast(content, 0).wait()
+        return json.loads(content.numpy().tobytes())
+
+    def _padded(self, value: Any) -> Tensor:
+        text = json.dumps(value).encode()
+        (size,) = self.largest(len(text))
+        return torch.frombuffer(bytearray(text.ljust(size)), dtype=torch.uint8)
+
+
+def _outcome(work: Callable[[], Any]) -> dict[str, Any]:
+    try:
+        return {"value": work()}
+    except Error as error:
+        return {"error": error.as_dict(), "kind": type(error).__name__}
+    except Exception as error:  # Or the other ranks would wait for this one.
+        return {"error": Error(f"{type(error).__name__}: {error}").as_dict(), "kind": "Error"}
