@@ -18,6 +18,10 @@ CODE = f"{OWN_FOLDER}/code.tar.gz"
 # What the recipe loop tells the node that commits. It is folded into the manifest.
 FACTS = f"{OWN_FOLDER}/facts.json"
 
+# The last weights that a Checkpointer saved. They become the result unless the job wrote its own.
+LAST_WEIGHTS = f"{OWN_FOLDER}/weights/"
+_WEIGHTS = (".safetensors", ".safetensors.index.json", ".pt", ".pth", ".ckpt", ".bin", ".pkl")
+
 # Begins the name of what an unfinished write leaves.
 PARTIAL = ".partial-"
 
@@ -87,6 +91,10 @@ class Manifest:
         if kind != "mirror" and not isinstance(body.get("provenance"), dict):
             raise damaged("it has no provenance")
         return cls(kind, files, {key: body[key] for key in body if key not in _ENVELOPE})
+
+
+def may_hold_weights(name: str) -> bool:
+    return name.lower().endswith((*_WEIGHTS, ".pth.tar", ".pt.tar"))
 
 
 def _digest(body: dict[str, Any]) -> str:

@@ -15,7 +15,7 @@ from typing import Any, NoReturn
 
 from torch import Tensor, nn
 
-from kfp_trainjob.contract import env, records, uris
+from kfp_trainjob.contract import env, records
 from kfp_trainjob.contract.durations import Interval
 from kfp_trainjob.contract.errors import Error, UsageError
 from kfp_trainjob.contract.job import STOPPED_EXIT_CODE, JobSpec
@@ -69,8 +69,12 @@ class Checkpointer:
         self._details = job.details if job else provenance.outside_a_job()
         identity = job.identity if job else None
         if config is not None:
-            identity = json.loads(json.dumps(dict(config), default=str))
-        store = open_store(_location(uri, job))
+            identity = json.loads(
+                json.dumps(
+                    dict(config) if isinstance(config, Mapping) else vars(config), default=str
+                )
+            )
+        store = open_store(surroundings.location(uri, job))
         # Two groups, since the background's calls would otherwise cross the loop's.
         self._peers, self._writers = Peers(), Peers()
         self._archive = Archive(store, self._writers, keep, identity)
@@ -147,14 +151,13 @@ class Checkpointer:
     def close(self) -> None:
         """Saves the last step if it is not saved, waits, and frees the buffers and the signals.
 
-        In a job that has written no weights, it also writes the model as `model.safetensors`.
+        A job that writes no weights of its own then gets the model as `model.safetensors`.
         """
-        self._finish(best=None)
+        if not self._is_closed:
+            self._finish()
+            self._leave_weights(best=False)
 
-    def _finish(self, *, best: bool | None) -> None:
-        """A recipe says which weights are its result. None leaves a script's own alone."""
-        if self._is_closed:
-            return
+    def _finish(self) -> None:
         try:
             if self._seen is not None and self._seen != self._saved:
                 self._save(self._seen, None)
@@ -163,6 +166,8 @@ class Checkpointer:
                 self._stop(self._seen, None)
         finally:
             self._release()
+
+    def _leave_weights(self, *, best: bool) -> None:
         if self._job and self._saved is not None and self._peers.rank == 0:
             ends.leave_weights(self._archive.store, self._items, best=best)
 
@@ -174,9 +179,10 @@ class Checkpointer:
         return self
 
     def __exit__(self, kind: object, *_: object) -> None:
-        # After an error the state may be half updated, and the other ranks are elsewhere.
         if kind is None:
             self.close()
+        else:  # The state may be half updated, and the other ranks are elsewhere.
+            signals.release(self)
 
     def _begin(self, step: int, *, to_ctrl_c: bool) -> None:
         if self._is_closed:
@@ -186,6 +192,7 @@ class Checkpointer:
         self._seen = step
         signals.listen(self, to_ctrl_c=to_ctrl_c)
         if not self._archive.generation:
+            staging.check_savable(self._items)  # Now, and not when a preemption needs it.
             self._claim(step)
 
     def _claim(self, step: int) -> None:
@@ -210,7 +217,7 @@ class Checkpointer:
         self.wait()
         began = time.monotonic()
         if not self._is_checked and self._peers.size > 1:
-            self._peers.together(lambda: staging.signature(self._items), _check_equal)
+            self._peers.together(lambda: staging.signature(self._items), staging.check_equal)
         self._is_checked = True
         if step <= self._highest:  # Its folder must be new, and count as the newest.
             self._claim(step)
@@ -236,6 +243,8 @@ class Checkpointer:
 
     def _write(self, files: Mapping[str, Path | memoryview], details: dict[str, Any]) -> None:
         try:
+            about = details["resume"]["modules"], details["step"]
+            self._writers.together(lambda: self._stage.check_not_diverged(*about))
             uri = self._archive.write(details["step"], files, details)
         except BaseException as error:
             self._failure = error
@@ -269,7 +278,9 @@ class Checkpointer:
             loaders = (item for item in self._items.values() if isinstance(item, ResumableLoader))
             if (loader := next(loaders, None)) is None or self._peers.rank:
                 return
-            self._meter = Meter(loader)
+            self._meter = Meter(loader)  # It has no rate yet.
+            if loader._left:
+                return
         self._meter.add(step, loss)
 
     def _say(self, text: str) -> None:
@@ -293,32 +304,6 @@ class Checkpointer:
             with contextlib.suppress(OSError, ValueError):
                 sys.stdout.flush()
             os._exit(1)
+        if self._seen not in (None, self._saved):
+            self._say(f"warning: Step {self._seen} is not saved, as close() was not reached.")
         self._release()
-
-
-def _location(uri: str | os.PathLike[str] | None, job: surroundings.Job | None) -> str:
-    if uri is None and job is None:
-        raise UsageError(
-            "Checkpointer has no location, and this is no job of a pipeline.",
-            fix='Give a folder or an s3:// URI, as in Checkpointer("checkpoints", state=...).',
-        )
-    location = None if uri is None else uris.parse(uri)
-    if job is None:
-        return str(location)
-    # These are each node's own, and the working folder ends with the attempt.
-    if location is None or location.path == os.environ[env.OUTPUT_DIR]:
-        return job.series_uri
-    if location.scheme == "folder":
-        for own in filter(None, (os.environ[env.OUTPUT_DIR], job.code_folder)):
-            if (path := Path(location.path).resolve()).is_relative_to(Path(own).resolve()):
-                return "-".join([job.series_uri, *path.relative_to(Path(own).resolve()).parts])
-    return str(location)
-
-
-def _check_equal(signatures: list[dict[str, str]]) -> None:
-    for rank, signature in enumerate(signatures):
-        if odd := sorted({key for key, _ in signature.items() ^ signatures[0].items()}):
-            raise UsageError(
-                f"Ranks 0 and {rank} hold different things as {odd[0]!r}, and it is not sharded.",
-                fix="Wrap the model in DDP or fully_shard, or its ranks would be mixed up.",
-            )

@@ -69,6 +69,11 @@ class Gathering:
         """Returns once the checkpoint is committed."""
         files, final = dict(_files_under(self._output.path)), self._fenced.under("final")
         facts = files.pop(records.FACTS, None)
+        saved = {
+            name: files.pop(name) for name in list(files) if name.startswith(records.LAST_WEIGHTS)
+        }
+        if self._spec.recipe or not any(map(records.may_hold_weights, files)):
+            files |= {path.name: path for path in saved.values()}
         if self._code and self._node == 0:
             files[records.CODE] = self._code
         entries = checkpoints.publish(final, files)

@@ -29,6 +29,7 @@ class ResumableLoader:
         shuffle: A new order in each epoch.
         seed: Of that order, and of what the workers draw at random.
         workers: Processes that load the batches.
+        drop_last: Leaves out an epoch's last examples if they make no full batch on every rank.
         collate: Makes a batch of a list of examples.
     """
 
@@ -41,6 +42,7 @@ class ResumableLoader:
         shuffle: bool = True,
         seed: int = 0,
         workers: int = 0,
+        drop_last: bool = False,
         collate: Callable[[list[Any]], Any] | None = None,
     ) -> None:
         for name, value in (("batch_size", batch_size), ("epochs", epochs)):
@@ -52,6 +54,12 @@ class ResumableLoader:
         is_joined = dist.is_available() and dist.is_initialized()
         self._rank, self._ranks = (dist.get_rank(), dist.get_world_size()) if is_joined else (0, 1)
         self._epoch = self._done = 0  # Examples of this epoch that all ranks have been given.
+        self._drop_last, self._is_spent = drop_last, False
+        if not len(self):
+            raise UsageError(
+                f"{self._size} examples make no batch of {batch_size} on every rank.",
+                fix="Lower the batch size, or turn drop_last off.",
+            )
 
     @property
     def epoch(self) -> int:
@@ -61,13 +69,18 @@ class ResumableLoader:
     @property
     def ends_epoch(self) -> bool:
         """Whether the last batch was its epoch's last."""
-        return self._done >= self._size
+        return not self._batches_for(self._size - self._done)
 
     def __len__(self) -> int:
         """The batches of all epochs."""
         return self._epochs * self._batches_for(self._size)
 
     def __iter__(self) -> Iterator[Any]:
+        if self._is_spent:
+            raise UsageError(
+                "This ResumableLoader has given all its epochs.",
+                fix="Pass epochs=, and loop over it once. Its `epoch` says where it is.",
+            )
         orders = self._orders(self._epoch, self._done)
         loaded: Any = (self._fetch[order] for order in orders)
         if self._workers:
@@ -86,6 +99,7 @@ class ResumableLoader:
                 self._epoch, self._done = self._epoch + 1, 0
             self._done = min(self._done + self._batch_size * self._ranks, self._size)
             yield batch
+        self._is_spent = True
 
     def state_dict(self) -> dict[str, Any]:
         order = {"size": self._size, "seed": self._seed, "shuffle": self._shuffle}
@@ -98,7 +112,7 @@ class ResumableLoader:
                     f"The checkpoint's data has the {name} {state[name]}, and this data {own}.",
                     fix="Use the same data, or start a new training, perhaps with warm_start.",
                 )
-        self._epoch, self._done = state["epoch"], state["done"]
+        self._epoch, self._done, self._is_spent = state["epoch"], state["done"], False
 
     @property
     def _left(self) -> int:
@@ -106,7 +120,8 @@ class ResumableLoader:
         return max(later + self._batches_for(self._size - self._done), 0)
 
     def _batches_for(self, examples: int) -> int:
-        return math.ceil(examples / (self._batch_size * self._ranks))
+        rounded = math.floor if self._drop_last else math.ceil
+        return rounded(examples / (self._batch_size * self._ranks))
 
     def _orders(self, first: int, done: int) -> Iterator[tuple[int, list[int]]]:
         for epoch in range(first, self._epochs):
@@ -116,7 +131,8 @@ class ResumableLoader:
                 order = torch.randperm(self._size, generator=generator, device="cpu")
             # Filled up from its start, so that every rank makes the same steps.
             end = self._size + -(self._size - done) % self._ranks
-            for start in range(done, self._size, self._batch_size * self._ranks):
+            starts = range(done, self._size, self._batch_size * self._ranks)
+            for start in starts[: self._batches_for(self._size - done)]:
                 stop = min(start + self._batch_size * self._ranks, end)
                 places = torch.arange(start + self._rank, stop, self._ranks, device="cpu")
                 seed = hash((self._seed, epoch, start + self._rank)) % 2**32

@@ -36,6 +36,7 @@ def train(recipe: Recipe) -> None:
     _seed(recipe.seed)
     stepper = Stepper(recipe, world)
     options: dict[str, Any] = {"epochs": recipe.epochs, "seed": recipe.seed}
+    options["drop_last"] = recipe.drop_last
     loader = ResumableLoader(
         data, recipe.batch_size * recipe.accumulate, workers=recipe.workers, **options
     )
@@ -84,8 +85,9 @@ def train(recipe: Recipe) -> None:
             break
 
     _check_finite(stepper.model)
-    checkpointer._finish(best=bool(validation) and recipe.keep_best)
+    checkpointer._finish()
     distributed.leave()
+    checkpointer._leave_weights(best=bool(validation) and recipe.keep_best)
 
 
 def _facts(recipe: Recipe, data: Any) -> dict[str, Any]:

@@ -3,7 +3,7 @@
 import contextlib
 import os
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -28,7 +28,7 @@ class Rebuilt:
 def load_model(
     uri: str | os.PathLike[str],
     *,
-    model: str | None = None,
+    model: str | Callable[..., nn.Module] | None = None,
     model_args: Mapping[str, Any] | None = None,
     weights: str | None = None,
 ) -> nn.Module:
@@ -39,10 +39,12 @@ def load_model(
 
     Args:
         uri: A `checkpoint_uri` or `model_uri`.
-        model: `module:Class`, if the checkpoint does not record it.
+        model: The class or its `module:Class`, if the checkpoint does not record it.
         model_args: The arguments to build it with.
         weights: `file` or `file:key`, if several saved states could be the model.
     """
+    if callable(model):
+        model = f"{model.__module__}:{model.__qualname__}"
     options = {"model": model, "model_args": model_args, "weights": weights}
     with (
         tempfile.TemporaryDirectory() as scratch,

@@ -15,6 +15,7 @@ from kfp_trainjob.trainer import usercode
 
 Metrics = Callable[[Tensor, Tensor], Mapping[str, Any] | float | Tensor]
 PRECISIONS = ("float32", "bfloat16", "float16")
+_SCORES = ("loss", "accuracy", "macro_f1", "mae")
 _OPTIONAL = ("test_data", "validation_data", "scheduler")
 _FOR_VALIDATION = ("validate_every", "patience")
 _LEAST = dict.fromkeys(["epochs", "batch_size", "accumulate", *_FOR_VALIDATION], 1)
@@ -48,6 +49,7 @@ class Recipe:
         workers: Data loader processes on each rank.
         scheduler: `scheduler(optimizer, steps)` builds a torch scheduler, in place of `schedule`.
         accumulate: Batches for each optimiser step.
+        drop_last: Leaves out an epoch's last step if it is short, as batch norm may need.
         clip_norm: The largest norm of the gradient.
         precision: `"float32"`, or `"bfloat16"` or `"float16"` for mixed precision.
         fsdp: Shards the model with FSDP2. A list of classes makes each of those a unit.
@@ -74,6 +76,7 @@ class Recipe:
     workers: int = 0
     scheduler: Callable[[torch.optim.Optimizer, int], Any] | None = None
     accumulate: int = 1
+    drop_last: bool = False
     clip_norm: float | None = None
     precision: str = "float32"
     fsdp: bool | Sequence[type[nn.Module]] = False
@@ -121,6 +124,10 @@ def _check_choices(recipe: Recipe) -> None:
     if not isinstance(recipe.fsdp, bool | list | tuple):
         raise UsageError(
             f"Recipe's fsdp is {recipe.fsdp!r}.", fix="Give True, or a list of classes."
+        )
+    if recipe.metrics is None and recipe.monitor not in _SCORES and "/" not in recipe.monitor:
+        raise UsageError(
+            f"Recipe's monitor is {recipe.monitor!r}.", fix=choices(recipe.monitor, _SCORES)
         )
     if recipe.schedule and recipe.scheduler:
         raise UsageError("Recipe has both schedule and scheduler.", fix="Keep one of them.")

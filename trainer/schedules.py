@@ -7,7 +7,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LambdaLR, ReduceLROnPlateau
 
 from kfp_trainjob.contract.errors import UsageError
-from kfp_trainjob.trainer.recipe import Recipe
+from kfp_trainjob.trainer.recipe import Recipe, wants_higher
 
 
 class Schedule:
@@ -16,6 +16,12 @@ class Schedule:
         self._build(steps)
         if self._follows_scores and recipe.validation_data is None:
             raise UsageError("ReduceLROnPlateau needs scores.", fix="Give validation_data.")
+        wanted = "max" if wants_higher(recipe) else "min"
+        if self._follows_scores and self._scheduler.mode != wanted:
+            raise UsageError(
+                f"ReduceLROnPlateau would follow {recipe.monitor} in the wrong direction.",
+                fix=f"Build it with mode={wanted!r}.",
+            )
         # It cannot know that mixed precision skips a step now and then.
         warnings.filterwarnings("ignore", message=r"Detected call of `lr_scheduler\.step\(\)`")
 

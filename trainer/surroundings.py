@@ -6,7 +6,8 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from kfp_trainjob.contract import env
+from kfp_trainjob.contract import env, uris
+from kfp_trainjob.contract.errors import UsageError
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,25 @@ class Job:
 def job() -> Job | None:
     path = os.environ.get(env.JOB_FILE)
     return Job(**json.loads(Path(path).read_text())) if path else None
+
+
+def location(uri: str | os.PathLike[str] | None, job: Job | None) -> str:
+    if uri is None and job is None:
+        raise UsageError(
+            "Checkpointer has no location, and this is no job of a pipeline.",
+            fix='Give a folder or an s3:// URI, as in Checkpointer("checkpoints", state=...).',
+        )
+    given = None if uri is None else uris.parse(uri)
+    if job is None:
+        return str(given)
+    # These are each node's own, and the working folder ends with the attempt.
+    if given is None or given.path == os.environ[env.OUTPUT_DIR]:
+        return job.series_uri
+    if given.scheme == "folder":
+        for own in filter(None, (os.environ[env.OUTPUT_DIR], job.code_folder)):
+            if (path := Path(given.path).resolve()).is_relative_to(Path(own).resolve()):
+                return "-".join([job.series_uri, *path.relative_to(Path(own).resolve()).parts])
+    return str(given)
 
 
 def grace_seconds() -> int | None:

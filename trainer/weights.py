@@ -26,12 +26,7 @@ FILE = "model.safetensors"
 SHARD_BYTES = 5 * 10**9
 _INDEX = ".safetensors.index.json"
 _SHARD = re.compile(r"(?i)-\d{5}-of-\d{5}\.safetensors$")
-_SUFFIXES = (".safetensors", _INDEX, ".pt", ".pth", ".ckpt", ".bin", ".pth.tar", ".pt.tar", ".pkl")
 _WRAPPERS = re.compile(r"^(module\.|_orig_mod\.)+|(?<=\.)_orig_mod\.")
-
-
-def may_hold_weights(name: str) -> bool:
-    return name.lower().endswith(_SUFFIXES)
 
 
 def save(model: nn.Module | State, folder: Path, shard_bytes: int = SHARD_BYTES) -> None:
@@ -68,7 +63,7 @@ class _Candidate:
 def load(model: nn.Module, source: Committed, scratch: Path, choice: str = "") -> str:
     """Loads the one saved state that fits `model` exactly, and returns its name."""
     uri, stored = source.store.uri, source.manifest.files
-    files = [name for name in stored if may_hold_weights(name) and not _SHARD.search(name)]
+    files = [name for name in stored if records.may_hold_weights(name) and not _SHARD.search(name)]
     if resume := source.manifest.details.get("resume"):  # Its models go by their keys.
         files = resume["modules"]
         if choice and choice not in files:
@@ -183,6 +178,8 @@ def _fit(model: nn.Module, name: str, saved: State) -> _Candidate:
         # Both sides are bared, since a model may have a `module` of its own.
         bare = {_WRAPPERS.sub("", key): key for key in own}
         saved = {bare.get(_WRAPPERS.sub("", key), key): value for key, value in saved.items()}
+    if "n_averaged" not in own:  # The counter that torch's AveragedModel keeps beside its model.
+        saved = {key: value for key, value in saved.items() if key != "n_averaged"}
     # safetensors keeps one name for each set of tied weights.
     tied = {id(own[key]): value for key, value in saved.items() if key in own}
     state = {key: tied[id(value)] for key, value in own.items() if id(value) in tied} | saved

@@ -83,7 +83,7 @@ def test_ctrl_c_prints_the_command_that_goes_on_even_with_other_nodes(pipeline, 
 
 
 OWN_LOOP = """
-    import torch
+    import os, torch
     from kfp_trainjob.trainer import Checkpointer, ResumableLoader
 
     def net():
@@ -99,6 +99,8 @@ OWN_LOOP = """
                 model.weight.data += 1
                 step += 1
                 checkpointer.step(step, loss=0.5)
+        if steps == 3:
+            torch.save(model.state_dict(), os.environ["KFP_TRAINJOB_OUTPUT_DIR"] + "/own.pt")
 """
 
 
@@ -119,6 +121,8 @@ def test_an_own_loop_gets_progress_final_weights_and_warm_starts(tmp_path):
     details = Committed.open(uri).manifest.details
     parent = details["provenance"]["parent"]["uri"]
     assert (load_model(uri).weight.item(), details["step"]) == (8, 3)
+    assert sorted(os.listdir(uri)) == [".kfp-trainjob", "manifest.json", "own.pt"]
+    assert sorted(os.listdir(parent)) == [".kfp-trainjob", "manifest.json", "model.safetensors"]
     assert "epoch 1/1  step 5/5  loss 0.5000" in done.stderr
     kept = sorted(Path(parent).parent.glob("steps-ckpt/step-*"))
     assert [load_model(folder).weight.item() for folder in kept] == [4, 5]

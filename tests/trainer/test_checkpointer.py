@@ -1,5 +1,6 @@
 """The Checkpointer in one process, as a plain script uses it."""
 
+import argparse
 import collections
 import json
 import os
@@ -51,13 +52,15 @@ def training(seed):
         "scheduler": torch.optim.lr_scheduler.MultiStepLR(optimizer, [2, 4]),
         "scaler": torch.amp.GradScaler("cpu", growth_interval=2),
         "noise": torch.Generator().manual_seed(seed),
-        "notes": {"seen": []},
+        "notes": {"seen": [], "window": collections.deque([1], maxlen=2)},
+        "draws": numpy.random.default_rng(seed),
     }
 
 
 def advance(state, steps):
     for _ in range(steps):
         inputs = torch.rand(8, 4, generator=state["noise"]) + random.random() + numpy.random.rand()
+        inputs *= state["draws"].random() * state["notes"]["window"].maxlen
         state["optimizer"].zero_grad()
         loss = state["model"](inputs).square().mean()
         state["scaler"].scale(loss).backward()
@@ -164,6 +167,45 @@ def test_damaged_ones_are_skipped_by_name_and_none_left_is_an_error(make, tmp_pa
     assert value[0] == 7
 
 
+def test_a_copy_that_lacks_its_manifests_is_not_taken_for_a_fresh_start(make, tmp_path):
+    value = torch.zeros(1)
+    save_steps(make(tmp_path, {"value": value}), value, [1, 2])
+    for path in tmp_path.glob("*/manifest.json"):
+        path.unlink()
+    with pytest.raises(Error, match="none verifies"):
+        make(tmp_path, {"value": value}).restore()
+
+
+def test_weights_that_diverged_displace_no_good_ones(make, tmp_path):
+    model = nn.Linear(1, 1, bias=False)
+    checkpointer = make(tmp_path, {"model": model}, keep=1)
+    checkpointer.save(1)
+    model.weight.data.fill_(float("nan"))
+    checkpointer.save(2)
+    with pytest.raises(Error, match="the weights are NaN at step 2"):
+        checkpointer.wait()
+    assert steps_in(tmp_path) == [1]
+
+
+def test_an_average_can_be_loaded_alone_and_is_warm_started_by_its_key(make, tmp_path, capsys):
+    def models():
+        return {
+            "model": nn.Linear(1, 1),
+            "ema": torch.optim.swa_utils.AveragedModel(nn.Linear(1, 1)),
+        }
+
+    old, new = models(), models()
+    with make(tmp_path / "old", old) as checkpointer:
+        checkpointer.save(1)
+    sizes = {"in_features": 1, "out_features": 1}
+    alone = load_model(tmp_path / "old", model=nn.Linear, model_args=sizes, weights="ema")
+    os.environ["KFP_TRAINJOB_WARM_START_DIR"] = str(tmp_path / "old")
+    assert make(tmp_path / "new", {**new, "teacher": nn.Linear(1, 1)}).restore() is None
+    assert alone.bias == new["ema"].module.bias == old["ema"].module.bias
+    assert new["model"].bias == old["model"].bias
+    assert "teacher is left as it is" in capsys.readouterr().err
+
+
 def test_a_newer_format_stops_the_resume_and_is_never_pruned(make, tmp_path):
     value = torch.zeros(1)
     checkpointer = make(tmp_path, {"value": value}, keep=2)
@@ -177,7 +219,7 @@ def test_a_newer_format_stops_the_resume_and_is_never_pruned(make, tmp_path):
 
 def test_another_training_is_neither_resumed_nor_pruned_by_accident(make, tmp_path):
     model = nn.Linear(2, 2)
-    with make(tmp_path, {"model": model}, config={"lr": 0.1}) as checkpointer:
+    with make(tmp_path, {"model": model}, config=argparse.Namespace(lr=0.1)) as checkpointer:
         checkpointer.save(50)
 
     with pytest.raises(Error, match=r"lr was 0\.1, and is 0\.2"):
@@ -282,7 +324,7 @@ def test_a_save_that_is_slower_than_the_grace_period_is_warned_of(make, tmp_path
 )
 def test_bad_input(options, expected, make, tmp_path):
     with pytest.raises(Error, match=expected):
-        make(**{"uri": tmp_path, "state": {"x": {}}, **options}).save(1)
+        make(**{"uri": tmp_path, "state": {"x": {}}, **options}).step(1)
 
 
 def test_loading_a_model_reads_no_optimiser(make, tmp_path):
@@ -294,9 +336,7 @@ def test_loading_a_model_reads_no_optimiser(make, tmp_path):
         checkpointer.save(1)
     next(tmp_path.glob("*/optimizer.*")).unlink()
     sizes = {"in_features": 2, "out_features": 2}
-    assert torch.equal(
-        load_model(tmp_path, model="torch.nn:Linear", model_args=sizes).bias, model.bias
-    )
+    assert torch.equal(load_model(tmp_path, model=nn.Linear, model_args=sizes).bias, model.bias)
 
 
 def test_the_golden_series_resumes(make, tmp_path):

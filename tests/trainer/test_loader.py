@@ -3,11 +3,13 @@
 import collections
 import itertools
 
+import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from torch.utils.data import DistributedSampler, TensorDataset
 
+from kfp_trainjob import Error
 from kfp_trainjob.trainer import ResumableLoader
 from kfp_trainjob.trainer.resume.shards import Box
 
@@ -44,6 +46,14 @@ def test_no_example_is_skipped_however_the_job_is_resized(size, stages):
         state = group[0].state_dict()
     assert [set(rows) for rows in seen.values()] == [set(range(size))] * 2
     assert all(len(rows) < size + 4 for rows in seen.values())
+
+
+def test_short_batches_can_be_dropped_and_a_second_pass_is_refused():
+    loader = ResumableLoader(range(5), 2, epochs=2, drop_last=True)
+    seen = [(len(batch), loader.epoch, loader.ends_epoch) for batch in loader]
+    assert seen == [(2, epoch, last) for epoch in (0, 1) for last in (False, True)]
+    with pytest.raises(Error, match="loop over it once"):
+        next(iter(loader))
 
 
 class Noisy(torch.utils.data.Dataset):

@@ -1,5 +1,6 @@
 """The recipe loop, under real torchrun."""
 
+import contextlib
 import json
 from pathlib import Path
 
@@ -9,6 +10,7 @@ import torch
 from helpers import cli, pipeline_file, run_json, write
 from kfp_trainjob import Error
 from kfp_trainjob.trainer import Recipe, load_model
+from kfp_trainjob.trainer.schedules import Schedule
 
 RECIPE = """
     import json, os, torch
@@ -135,6 +137,7 @@ def test_the_loops_options(options, weight, logged, tmp_path):
     [
         ({"precision": "bf16"}, "Choose from: bfloat16, float16, float32"),
         ({"patience": 2}, "no validation_data"),
+        ({"monitor": "acuracy"}, "Did you mean 'accuracy'"),
         ({"accumulate": 0}, "1 or more"),
         ({"clip_norm": -1}, "above 0"),
         ({"schedule": abs, "scheduler": abs}, "Keep one of them"),
@@ -143,3 +146,18 @@ def test_the_loops_options(options, weight, logged, tmp_path):
 def test_a_bad_option_is_named(options, expected):
     with pytest.raises(Error, match=expected):
         Recipe(model=list, train_data=list, **options)
+
+
+@pytest.mark.parametrize(("mode", "rate"), [("max", 0.1), ("min", None)])
+def test_a_plateau_follows_the_monitored_score_in_its_direction(mode, rate):
+    def scheduler(optimizer, _steps):
+        return torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, mode, patience=0)
+
+    given = {"validation_data": list, "monitor": "accuracy", "scheduler": scheduler}
+    recipe = Recipe(model=list, train_data=list, **given)
+    optimizer = torch.optim.SGD([torch.zeros(1)], lr=1)
+    with contextlib.nullcontext() if rate else pytest.raises(Error, match="with mode='max'"):
+        schedule = Schedule(recipe, optimizer, 9)
+    for score in (0.1, 0.2, 0.15) if rate else ():
+        schedule.observe(score)
+    assert optimizer.param_groups[0]["lr"] == (rate or 1)

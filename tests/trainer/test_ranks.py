@@ -106,8 +106,9 @@ ENDLESS = """
     model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1))
     loader = ResumableLoader([1.0] * 9, 1, epochs=10**6, workers=1)
     checkpointer = Checkpointer("series", state={"model": model, "data": loader})
+    own = torch.utils.data.DataLoader(range(10**9), num_workers=1)
     try:
-        for step, batch in enumerate(loader, 1):
+        for step, (batch, _) in enumerate(zip(loader, own), 1):
             model(batch.float()).backward()
             checkpointer.step(step)
             if step == 5:

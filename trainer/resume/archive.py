@@ -107,24 +107,27 @@ class Archive:
 
     def newest(self, items: Mapping[str, Any]) -> tuple[Committed, dict[str, Any]] | None:
         """The newest checkpoint that verifies on every rank, and this rank's state from it."""
-        damaged = 0
+        damaged, unfinished = 0, []
         for entry in (Entry(*pair) for pair in self._peers.from_first(self._look)):
             try:
                 if found := self._read(entry, items):
                     self._has_restored, self.generation = True, 0
                     return found
                 why = "its save did not finish."
+                unfinished.append(entry.generation)
             except IntegrityError as error:
                 why = error.message.replace(self.store.under(entry.name).uri, "it")
                 damaged, self._standings[entry] = damaged + 1, Standing("damaged")
             if self._peers.rank == 0:
                 say(f"Skipped {self.store.uri}/{entry.name}: {why[0].lower()}{why[1:]}")
+        # A writer that is killed leaves one. Several have lost their manifests, as in a bad copy.
+        damaged += sum(unfinished.count(generation) > 1 for generation in unfinished)
         if damaged:
             raise IntegrityError(
                 f"{self.store.uri} has {count(damaged, 'checkpoint')}, and none verifies.",
                 fix="Restore one from a copy. To start from the beginning, move that folder away.",
             )
-        self._has_restored = True
+        self._has_restored, self.generation = True, 0
         return None
 
     def _read(

@@ -24,32 +24,36 @@ def model_key(items: Mapping[str, Any]) -> str | None:
 
 
 def warm_start(items: Mapping[str, Any], folder: Path, *, is_first: bool) -> None:
-    if (key := model_key(items)) is None:
+    if (main := model_key(items)) is None:
         raise UsageError("warm_start has no model to load into.", fix="Put one in state.")
-    name = weights.load(objects.bare(items[key]), Committed.open(folder), folder)
-    if is_first:
-        say(f"Warm start: {key} has the weights of {name}.")
+    source = Committed.open(folder)
+    stored = (source.manifest.details.get("resume") or {}).get("modules", [])
+    for key in (key for key, item in items.items() if isinstance(item, nn.Module)):
+        outcome = "is left as it is, since the source has no such model"
+        if key == main or key in stored:
+            name = weights.load(objects.bare(items[key]), source, folder, key * (key in stored))
+            outcome = f"is loaded from the source's {name}"
+        if is_first:
+            say(f"Warm start: {key} {outcome}.")
 
 
-def leave_weights(store: Store, items: Mapping[str, Any], *, best: bool | None) -> None:
+def leave_weights(store: Store, items: Mapping[str, Any], *, best: bool) -> None:
     """From the storage, where a sharded model is whole without any rank gathering it."""
-    folder, key = Path(os.environ[env.OUTPUT_DIR]), model_key(items)
-    has_own = any(weights.may_hold_weights(path.name) for path in folder.rglob("*"))
-    # Ours, from an attempt that was stopped just before its end, are written again.
-    if key is None or (best is None and has_own and not (folder / records.FACTS).exists()):
+    if (key := model_key(items)) is None:
         return
-    for source in archive.by_preference(store, best=bool(best)):
+    folder = Path(os.environ[env.OUTPUT_DIR])
+    (folder / records.LAST_WEIGHTS).mkdir(parents=True, exist_ok=True)
+    for source in archive.by_preference(store, best=best):
         details = source.manifest.details
         try:
-            weights.save(Reader(source).weights(key), folder)
+            weights.save(Reader(source).weights(key), folder / records.LAST_WEIGHTS)
         except IntegrityError as error:
             if not best:
                 raise
             say(f"Skipped: {error.message}")
             continue
-        if best:
-            say(f"The best weights are those of step {details['step']}, scored {details['score']}.")
-        (folder / records.FACTS).parent.mkdir(exist_ok=True)
+        if best and details["score"] is not None:
+            say(f"The best weights are those of step {details['step']}: {details['score']:.4f}")
         (folder / records.FACTS).write_text(json.dumps(provenance.facts_of(details)))
         return
     raise IntegrityError(f"{store.uri} has no checkpoint that verifies.", fix="Check the storage.")

@@ -29,7 +29,9 @@ def check(state: Mapping[str, Any]) -> None:
                 f"state has the key {key!r}, and each key names files.",
                 fix="Begin with a letter, and use up to 64 letters, digits, - and _.",
             )
-        is_known = isinstance(item, Tensor | MutableMapping | torch.Generator)
+        is_known = isinstance(
+            item, Tensor | MutableMapping | torch.Generator | numpy.random.Generator
+        )
         if not is_known and not (hasattr(item, "state_dict") and hasattr(item, "load_state_dict")):
             raise UsageError(
                 f"state[{key!r}] is a {type(item).__name__}, which cannot be restored in place.",
@@ -62,6 +64,8 @@ def state_of(item: Any) -> Any:
         return {_COMPILED.sub("", name): value for name, value in own.items()}
     if isinstance(item, torch.Generator):
         return item.get_state()
+    if isinstance(item, numpy.random.Generator):
+        return item.bit_generator.state
     return item if isinstance(item, Tensor | Mapping) else item.state_dict()
 
 
@@ -74,6 +78,8 @@ def put_back(item: Any, state: Any) -> None:
         bare(item).load_state_dict(own)
     elif isinstance(item, torch.Generator):
         item.set_state(state)
+    elif isinstance(item, numpy.random.Generator):
+        item.bit_generator.state = state
     elif isinstance(item, Tensor):
         item.copy_(state)
     elif isinstance(item, MutableMapping):

@@ -63,7 +63,10 @@ class Peers:
     def _gather(self, value: Any) -> list[Any]:
         own = self._padded(value)
         received = [torch.empty_like(own) for _ in range(self.size)] if self.rank == 0 else []
-        self._group.gather(received, own, 0).wait()
+        # The form with lists is the one that every release of torch takes.
+        options = dist.GatherOptions()
+        options.rootRank = 0
+        self._group.gather([received] if received else [], [own], options).wait()
         return [json.loads(each.numpy().tobytes()) for each in received]
 
     def _broadcast(self, value: Any) -> Any:

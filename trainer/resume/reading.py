@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from kfp_trainjob.contract.errors import IntegrityError, UsageError
+from kfp_trainjob.contract.log import say
 from kfp_trainjob.storage import parallel, series
 from kfp_trainjob.storage.checkpoints import Committed
 from kfp_trainjob.trainer.resume import objects, parts, shards, staging, tree
@@ -38,7 +39,7 @@ class Reader:
         saved_by = self.saved_by = self._about["world_size"]
         self._rank = rank if rank < saved_by else 0
         self._owner = rank if saved_by == world_size else 0
-        self._has_random = rank < saved_by
+        self._has_random, self._is_first = rank < saved_by, rank == 0
         self._anyone = list(
             dict.fromkeys([self._rank, *staging.writers(saved_by), *range(saved_by)])
         )
@@ -56,6 +57,8 @@ class Reader:
         saved = self._index(0)["state"]
         if absent := items.keys() - saved.keys():
             raise self._misfit(f"it has no {min(absent)!r}")
+        if (unused := saved.keys() - items.keys()) and self._is_first:
+            say(f"warning: {self._uri} also has {', '.join(sorted(unused))}, which state lacks.")
         orders = {}
         for key, item in items.items():
             if objects.is_shared(item):

@@ -4,10 +4,13 @@ import contextlib
 import os
 import signal
 import threading
+import traceback
 from pathlib import Path
 from typing import Any
 
 from kfp_trainjob.contract import env
+
+_LOADER = "torch.utils.data.dataloader"
 
 _previous: dict[int, Any] = {}
 _received: list[int] = []
@@ -17,7 +20,7 @@ _listeners: set[int] = set()
 def listen(listener: object, *, to_ctrl_c: bool) -> None:
     if threading.current_thread() is not threading.main_thread():
         return
-    for number in (signal.SIGTERM, signal.SIGINT)[: 1 + to_ctrl_c]:
+    for number in [signal.SIGTERM, *([signal.SIGINT, signal.SIGHUP] if to_ctrl_c else [])]:
         if number not in _previous and signal.getsignal(number) != signal.SIG_IGN:
             _previous[number] = signal.signal(number, _note)
     if not _listeners and (mark := _mark()):
@@ -62,5 +65,11 @@ def _forget() -> None:
     _listeners.clear()
 
 
-# A pool's or a data loader's worker must still end when it is told to.
-os.register_at_fork(after_in_child=_forget)
+def _after_fork() -> None:
+    _forget()  # A worker must still end when it is told to.
+    # A signal to the process group would kill a data loader's, and that raises before the save.
+    if any(frame.f_globals.get("__name__") == _LOADER for frame, _ in traceback.walk_stack(None)):
+        os.setpgid(0, 0)
+
+
+os.register_at_fork(after_in_child=_after_fork)

@@ -3,13 +3,13 @@
 import hashlib
 import json
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from kfp_trainjob.contract.errors import UsageError
+from kfp_trainjob.contract.errors import Error, UsageError
 from kfp_trainjob.storage import series
 from kfp_trainjob.trainer.resume import objects, shards, tree
 from kfp_trainjob.trainer.resume.parts import Part
@@ -52,6 +52,21 @@ class Stage:
                 index["pieces"][name] = {"file": file, "start": box.start, "shape": box.shape}
         files = self._copy(layout)
         return {**files, series.index_name(self._rank): memoryview(json.dumps(index).encode())}
+
+    def check_not_diverged(self, modules: Sequence[str], step: int) -> None:
+        """By one value of each tensor, since NaN spreads to all within a step."""
+        firsts = [
+            slot.view(-1)[0].item()
+            for file, (_, part) in self._parts.items()
+            if file.partition(".")[0] in modules
+            for slot in part.slots.values()
+            if slot.is_floating_point()
+        ]
+        if sum(map(math.isnan, firsts)) > len(firsts) / 2:
+            raise Error(
+                f"Training diverged: the weights are NaN at step {step}, so they were not saved.",
+                fix="Lower the learning rate, or check the data. Earlier checkpoints are kept.",
+            )
 
     def _is_mine(self, item: object, tensor: Tensor, loads: dict[int, int]) -> bool:
         if tensor.numel() == 0:
@@ -110,6 +125,11 @@ def _take_apart(key: str, item: object) -> tuple[tree.Node, dict[str, Tensor]]:
     return tree.encode(objects.state_of(item), key, take), tensors
 
 
+def check_savable(state: Mapping[str, Any]) -> None:
+    for key, item in state.items():
+        _take_apart(key, item)
+
+
 def signature(state: Mapping[str, Any]) -> dict[str, str]:
     """Of what must be equal on all ranks: each name and shape, and a sample of each parameter."""
     digests = {}
@@ -122,3 +142,13 @@ def signature(state: Mapping[str, Any]) -> dict[str, str]:
                 digest.update(repr(corner.tolist()).encode())
         digests[key] = digest.hexdigest()
     return digests
+
+
+def check_equal(signatures: list[dict[str, str]]) -> None:
+    for rank, signature in enumerate(signatures):
+        if odd := sorted({key for key, _ in signature.items() ^ signatures[0].items()}):
+            raise UsageError(
+                f"Ranks 0 and {rank} hold different things as {odd[0]!r}, and it is not sharded.",
+                fix="Wrap the model in DDP or fully_shard. If it is, the ranks have drifted apart, "
+                "as when each gives a scheduler its own loss.",
+            )

@@ -36,6 +36,8 @@ def encode(value: Any, path: str, take: Callable[[str, Tensor], str]) -> Node:
         if isinstance(value, list):
             return items
         return {"set" if isinstance(value, set) else "tuple": items}
+    if isinstance(value, collections.deque):
+        return {"deque": encode([list(value), value.maxlen], path, take)}
     if isinstance(value, bytes):
         return {"bytes": _text(value)}
     if isinstance(value, torch.dtype):
@@ -80,6 +82,7 @@ def _text(content: bytes) -> str:
 _BUILDERS: dict[str, Callable[[Any], Any]] = {
     "dict": dict,
     "counter": lambda pairs: collections.Counter(dict(pairs)),
+    "deque": lambda content: collections.deque(*content),
     "tuple": tuple,
     "set": set,
     "float": float,
