@@ -18,10 +18,10 @@ def main(kind: str, target: str) -> None:
         result = usercode.call(target, params)
         if inspect.iscoroutine(result):
             asyncio.run(result)
-        # gloo can abort a process that exits with its group still open.
-        dist = sys.modules.get("torch.distributed")
-        if dist and dist.is_available() and dist.is_initialized():
-            dist.destroy_process_group()
+        if "torch.distributed" in sys.modules:
+            from kfp_trainjob.trainer import distributed
+
+            distributed.close_group()
     else:
         from kfp_trainjob.trainer import loop, recipe
 

@@ -1,6 +1,7 @@
 """Joins the process group that torchrun describes."""
 
 import os
+import time
 from dataclasses import dataclass
 
 import torch
@@ -37,4 +38,11 @@ def join() -> World:
 def leave() -> None:
     """Only after success: a failing rank must print its traceback before its peers notice."""
     dist.barrier()
-    dist.destroy_process_group()
+    close_group()
+
+
+def close_group() -> None:
+    """gloo can abort a process that exits with its group open, or hang if it closes too soon."""
+    if dist.is_available() and dist.is_initialized():
+        time.sleep(0.02)  # Its threads need the GIL to free the last call's tensors.
+        dist.destroy_process_group()

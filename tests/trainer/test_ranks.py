@@ -127,6 +127,22 @@ def test_sigterm_to_one_rank_and_its_workers_stops_all_at_one_step(torchrun, tmp
     assert log.count(f"exit 75 at {entry.step}\n") == 2
 
 
+def test_closing_straight_after_a_call_never_hangs(torchrun, tmp_path):
+    script = """
+        import torch.distributed as dist
+        from kfp_trainjob.trainer.resume.peers import Peers
+
+        dist.init_process_group("gloo")
+        for _ in range(100):
+            peers = Peers()
+            assert peers.largest(peers.rank) == [1]
+            peers.close()
+        print("closed")
+        dist.destroy_process_group()
+    """
+    assert torchrun(2, write(tmp_path, "many.py", script)).finish(0, 60).count("closed") == 2
+
+
 def test_ranks_that_hold_different_models_or_folders_are_refused(torchrun, tmp_path):
     script = """
         import torch, torch.distributed as dist

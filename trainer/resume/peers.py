@@ -1,5 +1,6 @@
 """Lets the ranks agree, over a gloo group of their own that never touches the training's."""
 
+import collections
 import contextlib
 import datetime
 import json
@@ -26,6 +27,9 @@ class Peers:
         self._group: Any = (
             dist.new_group(backend="gloo", timeout=_TIMEOUT) if self.size > 1 else None
         )
+        # A gloo thread that frees a call's tensors needs the GIL, and freeing the group holds the
+        # GIL while it joins that thread. So the last calls are freed here, after the group.
+        self._recent: collections.deque[Any] = collections.deque(maxlen=32)
 
     def close(self) -> None:
         if self._group is not None and dist.is_initialized():
@@ -37,7 +41,7 @@ class Peers:
         if self.size == 1:
             return list(numbers)
         values = torch.tensor(numbers, dtype=torch.int64, device="cpu")
-        self._group.allreduce(values, dist.ReduceOp.MAX).wait()
+        self._wait(self._group.allreduce(values, dist.ReduceOp.MAX))
         return values.tolist()
 
     def together(
@@ -60,18 +64,22 @@ class Peers:
     def from_first(self, work: Callable[[], Any]) -> Any:
         return self.together(lambda: None, lambda _: work())
 
+    def _wait(self, call: Any) -> None:
+        self._recent.append(call)
+        call.wait()
+
     def _gather(self, value: Any) -> list[Any]:
         own = self._padded(value)
         received = [torch.empty_like(own) for _ in range(self.size)] if self.rank == 0 else []
         # The form with lists is the one that every release of torch takes.
         options = dist.GatherOptions()
         options.rootRank = 0
-        self._group.gather([received] if received else [], [own], options).wait()
+        self._wait(self._group.gather([received] if received else [], [own], options))
         return [json.loads(each.numpy().tobytes()) for each in received]
 
     def _broadcast(self, value: Any) -> Any:
         content = self._padded(value)
-        self._group.broadcast(content, 0).wait()
+        self._wait(self._group.broadcast(content, 0))
         return json.loads(content.numpy().tobytes())
 
     def _padded(self, value: Any) -> Tensor:
