@@ -80,6 +80,7 @@ def test_a_lost_machine_restarts_the_job_on_another(namespace, step):
     impatient = {"key": "node.kubernetes.io/unreachable", "operator": "Exists"}
     running = step(
         GATE,
+        grace_period=10,  # The next attempt waits that long for a pod that never reports its end.
         affinity={"nodeAffinity": {"preferredDuringSchedulingIgnoredDuringExecution": wish}},
         tolerations=[{**impatient, "effect": "NoExecute", "tolerationSeconds": 10}],
     ).start()
