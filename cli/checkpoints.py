@@ -59,12 +59,16 @@ def _describe(folder: Store) -> Row:
     return row
 
 
-def _rows(found: list[discovery.Found]) -> list[Row]:
-    return parallel.each(_describe, [folder for each in found for folder in each.folders], 16)
+def _folders(uri: str, *, needed: bool = True) -> list[Store]:
+    return [folder for found in _search(uri, needed=needed) for folder in found.folders]
+
+
+def _rows(folders: list[Store]) -> list[Row]:
+    return parallel.each(_describe, folders, threads=16)
 
 
 def _list(uri: str, options: argparse.Namespace) -> None:
-    rows = _rows(_search(uri, needed=False))
+    rows = _rows(_folders(uri, needed=False))
     if not options.json:
         if not rows:
             say(f"There are no checkpoints under {uri}.")
@@ -98,20 +102,17 @@ def _damage(folder: Store) -> str | None:
             with tempfile.TemporaryDirectory() as scratch:
                 Committed(folder, manifest).verify(Path(scratch))
     except IntegrityError as error:
-        if (
-            folder.read(MANIFEST, MAX_MANIFEST_BYTES) is None
-        ):  # Its training has pruned it meanwhile.
+        # Its training may have pruned it meanwhile.
+        if folder.read(MANIFEST, MAX_MANIFEST_BYTES) is None:
             return None
         return error.message
     return None
 
 
 def _verify(uri: str, options: argparse.Namespace) -> None:
-    found = _search(uri)
-    rows = _rows(found)
-    for row, folder in zip(
-        rows, (folder for each in found for folder in each.folders), strict=True
-    ):
+    folders = _folders(uri)
+    rows = _rows(folders)
+    for row, folder in zip(rows, folders, strict=True):
         if row["state"] == "committed":
             row["problem"] = _damage(folder)
             row["state"] = "damaged" if row["problem"] else "ok"

@@ -61,6 +61,11 @@ def revive(fields: Mapping[str, Any]) -> Error:
     return kind(fields["message"], fix=fields["fix"], evidence=fields["evidence"])
 
 
+def check_whole(value: object, name: str, *, least: int) -> None:
+    if type(value) is not int or value < least:
+        raise UsageError(f"{name} is {value!r}.", fix=f"Give a whole number, {least} or more.")
+
+
 def choices(given: object, known: Iterable[str]) -> str:
     """The fix for an unknown name: the nearest known one, and the full list."""
     names = sorted(known)

@@ -20,7 +20,17 @@ FACTS = f"{OWN_FOLDER}/facts.json"
 
 # The last weights that a Checkpointer saved. They become the result unless the job wrote its own.
 LAST_WEIGHTS = f"{OWN_FOLDER}/weights/"
-_WEIGHTS = (".safetensors", ".safetensors.index.json", ".pt", ".pth", ".ckpt", ".bin", ".pkl")
+_WEIGHTS = (
+    ".safetensors",
+    ".safetensors.index.json",
+    ".pt",
+    ".pth",
+    ".ckpt",
+    ".bin",
+    ".pkl",
+    ".pth.tar",
+    ".pt.tar",
+)
 
 # Begins the name of what an unfinished write leaves.
 PARTIAL = ".partial-"
@@ -94,7 +104,7 @@ class Manifest:
 
 
 def may_hold_weights(name: str) -> bool:
-    return name.lower().endswith((*_WEIGHTS, ".pth.tar", ".pt.tar"))
+    return name.lower().endswith(_WEIGHTS)
 
 
 def _digest(body: dict[str, Any]) -> str:

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 from kfp_trainjob.contract import env, records
 from kfp_trainjob.contract.durations import Interval
-from kfp_trainjob.contract.errors import Error, UsageError
+from kfp_trainjob.contract.errors import Error, UsageError, check_whole
 from kfp_trainjob.contract.job import STOPPED_EXIT_CODE, JobSpec
 from kfp_trainjob.contract.log import count, duration, say
 from kfp_trainjob.storage.store import open_store
@@ -62,8 +62,7 @@ class Checkpointer:
             every = job.every if job else JobSpec.checkpoint_every
         if keep is None:
             keep = job.keep if job else JobSpec.keep_checkpoints
-        if type(keep) is not int or keep < 1:
-            raise UsageError(f"keep is {keep!r}.", fix="Give a whole number, 1 or more.")
+        check_whole(keep, "keep", least=1)
         self._every, self._higher_is_better = Interval.read(every, "every"), higher_is_better
         self._items = {**(state or {}), objects.RANDOM: objects.Random()}
         self._details = job.details if job else provenance.outside_a_job()
@@ -125,10 +124,10 @@ class Checkpointer:
         if self._countdown > 0 and not is_due:
             return
         is_stopping, is_time = self._agree()
-        if (is_due or is_time) and step != self._saved and not is_stopping:
-            self._save(step, None)
-        elif is_stopping:
+        if is_stopping:
             self._stop(step, None)
+        if (is_due or is_time) and step != self._saved:
+            self._save(step, None)
 
     def save(self, step: int, *, score: float | None = None) -> None:
         """Copies the state, and stores it in the background. The best `score` is never pruned."""

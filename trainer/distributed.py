@@ -19,6 +19,15 @@ class World:
         return "nccl" if self.device.type == "cuda" else "gloo"
 
 
+def rank_and_size() -> tuple[int, int]:
+    """Outside a process group, a process is the only rank."""
+    return (dist.get_rank(), dist.get_world_size()) if _is_joined() else (0, 1)
+
+
+def _is_joined() -> bool:
+    return dist.is_available() and dist.is_initialized()
+
+
 def pick_device(local_rank: int = 0, local_size: int = 1) -> torch.device:
     # NCCL cannot share one GPU between ranks.
     if torch.cuda.is_available() and torch.cuda.device_count() >= local_size:
@@ -43,6 +52,6 @@ def leave() -> None:
 
 def close_group() -> None:
     """gloo can abort a process that exits with its group open, or hang if it closes too soon."""
-    if dist.is_available() and dist.is_initialized():
+    if _is_joined():
         time.sleep(0.02)  # Its threads need the GIL to free the last call's tensors.
         dist.destroy_process_group()

@@ -8,12 +8,11 @@ from typing import Any
 
 import numpy
 import torch
-import torch.distributed as dist
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, TensorDataset, default_collate
 
-from kfp_trainjob.contract.errors import UsageError
-from kfp_trainjob.trainer import batches
+from kfp_trainjob.contract.errors import UsageError, check_whole
+from kfp_trainjob.trainer import batches, distributed
 
 
 class ResumableLoader:
@@ -45,14 +44,12 @@ class ResumableLoader:
         drop_last: bool = False,
         collate: Callable[[list[Any]], Any] | None = None,
     ) -> None:
-        for name, value in (("batch_size", batch_size), ("epochs", epochs)):
-            if type(value) is not int or value < 1:
-                raise UsageError(f"{name} is {value!r}.", fix="Give a whole number, 1 or more.")
+        check_whole(batch_size, "batch_size", least=1)
+        check_whole(epochs, "epochs", least=1)
         self._size, self._fetch = batches.size(dataset), _Fetch(dataset, collate)
         self._batch_size, self._epochs, self._workers = batch_size, epochs, workers
         self._shuffle, self._seed = shuffle, seed
-        is_joined = dist.is_available() and dist.is_initialized()
-        self._rank, self._ranks = (dist.get_rank(), dist.get_world_size()) if is_joined else (0, 1)
+        self._rank, self._ranks = distributed.rank_and_size()
         self._epoch = self._done = 0  # Examples of this epoch that all ranks have been given.
         self._drop_last, self._is_spent = drop_last, False
         if not len(self):

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.utils.data import Dataset
 
 from kfp_trainjob.contract.catalog import RECIPES
-from kfp_trainjob.contract.errors import UsageError, choices
+from kfp_trainjob.contract.errors import UsageError, check_whole, choices
 from kfp_trainjob.trainer import usercode
 
 Metrics = Callable[[Tensor, Tensor], Mapping[str, Any] | float | Tensor]
@@ -101,10 +101,7 @@ class Recipe:
             value = getattr(self, name)
             if value is None and name in _FOR_VALIDATION:
                 continue
-            if type(value) is not int or value < least:
-                raise UsageError(
-                    f"Recipe's {name} is {value!r}.", fix=f"Give a whole number, {least} or more."
-                )
+            check_whole(value, f"Recipe's {name}", least=least)
         _check_choices(self)
 
 

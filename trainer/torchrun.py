@@ -10,12 +10,15 @@ import sys
 import threading
 import time
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from kfp_trainjob.contract import env, lines
 from kfp_trainjob.contract.errors import Stopped
 from kfp_trainjob.contract.job import Failure, first_failure
 from kfp_trainjob.contract.log import duration, say
-from kfp_trainjob.trainer.outputs import OutputFolder
+
+if TYPE_CHECKING:  # Every rank imports this module, and has no use for the storage.
+    from kfp_trainjob.trainer.outputs import OutputFolder
 
 # The folder that a rank puts on the user's import path. torchrun itself must not see it:
 # a user's `random.py` would replace the standard library's.
@@ -28,7 +31,7 @@ _SCRIPT_SHARE = 2 / 3
 
 
 def run(
-    command: list[str], *, cwd: Path, work: Path, node: int, output: OutputFolder
+    command: list[str], *, cwd: Path, work: Path, node: int, output: "OutputFolder"
 ) -> Failure | None:
     # Each rank leaves PID.started here, RANK.json if it fails, and PID.listening if it can save.
     notes = work / "failures"
@@ -88,7 +91,7 @@ def run(
     return failure or Failure(node, process.returncode, time.time(), evidence="\n".join(tail))
 
 
-def _wait(process: "subprocess.Popen[bytes]", notes: Path, output: OutputFolder) -> None:
+def _wait(process: "subprocess.Popen[bytes]", notes: Path, output: "OutputFolder") -> None:
     troubled_at = None
     while not _ends_within(process, 0.5):
         if troubled_at is None and (failure := _first(notes)) and not failure.is_follower:

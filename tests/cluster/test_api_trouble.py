@@ -3,9 +3,10 @@
 import collections
 import time
 
-from testbed.proxy import EXPIRE, GARBLE, HANG_UP, LOSE_REPLY
+from testbed.proxy import EXPIRE, GARBLE
 from testbed.servers import until
 from testbed.step import GATE
+from testbed.web import HANG_UP, LOSE_REPLY
 
 COUNTER = (
     "i=0; until [ -e /kfp-trainjob/pvc/models/go ]; do echo line $i; i=$((i+1)); sleep .05; done"

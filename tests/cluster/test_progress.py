@@ -6,8 +6,8 @@ import json
 import requests
 
 from helpers import cli
-from testbed.logserver import serve_tls
 from testbed.servers import free_ports, until
+from testbed.web import serve_tls
 
 LINE = "epoch 1/2  step 25/100  loss 0.5000  1,200 examples/s  90 s left"
 REPORT = f"echo '{LINE}'; until [ -e /kfp-trainjob/pvc/models/go ]; do sleep 0.1; done"

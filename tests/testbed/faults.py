@@ -19,7 +19,8 @@ from kfp_trainjob.storage import s3_transfer, series
 from kfp_trainjob.storage.store import open_store
 from kfp_trainjob.trainer import Checkpointer
 from kfp_trainjob.trainer.resume import staging
-from testbed.s3proxy import CUT_REPLY, HANG_UP, LOSE_REPLY, S3Proxy
+from testbed.s3proxy import CUT_REPLY, S3Proxy
+from testbed.web import HANG_UP, LOSE_REPLY
 
 ON_FOLDER = ["kill", "rank", "flip", "missing", "truncated", "full"]
 ON_S3 = [*ON_FOLDER, "503", "dropped"]

@@ -1,12 +1,11 @@
 """The stand-in kubelet's log endpoint, which the real API server calls."""
 
 import calendar
-import contextlib
-import http.server
-import ssl
 import threading
 import time
 from urllib.parse import parse_qsl, urlsplit
+
+from testbed.web import Handler, serve_tls
 
 
 class Log:
@@ -50,16 +49,7 @@ def _stamped(start, text):
     return b"".join([b"%s.%09dZ %s\n" % (prefix, n, line) for n, line in lines])
 
 
-class _Handler(http.server.BaseHTTPRequestHandler):
-    protocol_version = "HTTP/1.1"
-
-    def log_message(self, *_):
-        pass
-
-    def handle(self):
-        with contextlib.suppress(OSError):
-            super().handle()
-
+class _Handler(Handler):
     def do_GET(self):
         url = urlsplit(self.path)
         query = dict(parse_qsl(url.query))
@@ -78,19 +68,6 @@ class _Handler(http.server.BaseHTTPRequestHandler):
                 text = _stamped(start, text) if query.get("timestamps") == "true" else text
                 self.wfile.write(b"%x\r\n%s\r\n" % (len(text), text))
         self.wfile.write(b"0\r\n\r\n")
-
-
-def serve_tls(handler, plane):
-    """A started HTTPS server on 127.0.0.1, with the control plane's certificate."""
-    server = http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler)
-    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    context.load_cert_chain(plane.certificate, plane.key)
-    server.socket = context.wrap_socket(
-        server.socket, server_side=True, do_handshake_on_connect=False
-    )
-    server.socket.listen(256)
-    threading.Thread(target=server.serve_forever, args=[0.05], daemon=True).start()
-    return server
 
 
 def serve(plane, find):

@@ -1,7 +1,6 @@
 """Stands between a step and the real API server, counts its calls, and spoils some of them."""
 
 import contextlib
-import http.server
 import json
 import socket
 import time
@@ -9,9 +8,9 @@ from dataclasses import dataclass
 
 import requests
 
-from testbed.logserver import serve_tls
+from testbed.web import HANG_UP, LOSE_REPLY, Handler, serve_tls
 
-LOSE_REPLY, HANG_UP, EXPIRE = "lose the reply", "hang up", "expire the watch"
+EXPIRE = "expire the watch"
 GARBLE = "send bytes that are no JSON"
 
 
@@ -28,7 +27,7 @@ class Call:
 class Proxy:
     def __init__(self, plane):
         self.plane, self.calls = plane, []
-        self.spoil = lambda call: None  # Returns a status, or one of the faults above.
+        self.spoil = lambda call: None  # Returns a status, or a fault such as HANG_UP.
         self.done = lambda call: None  # Called once the server has acted, before the reply.
         self.streams = set()
         self._server = serve_tls(_Handler, plane)
@@ -47,16 +46,8 @@ class Proxy:
         self._server.server_close()
 
 
-class _Handler(http.server.BaseHTTPRequestHandler):
-    protocol_version = "HTTP/1.1"
+class _Handler(Handler):
     disable_nagle_algorithm = True
-
-    def log_message(self, *_):
-        pass
-
-    def handle(self):
-        with contextlib.suppress(OSError):  # The errors of `requests` are among these.
-            super().handle()
 
     def _pass_on(self):
         proxy, call = self.server.proxy, Call(self.command, self.path, time.monotonic())

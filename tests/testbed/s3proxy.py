@@ -2,41 +2,30 @@
 
 import contextlib
 import http.client
-import http.server
-import threading
 from urllib.parse import urlsplit
 
-HANG_UP, LOSE_REPLY, CUT_REPLY = "hang up", "lose the reply", "cut the reply"
+from testbed.web import HANG_UP, LOSE_REPLY, Handler, serve
+
+CUT_REPLY = "cut the reply"
 _CODES = {503: "SlowDown", 507: "XMinioStorageFull"}
 
 
 class S3Proxy:
     def __init__(self, server, context=None):
         self.target, self.requests = urlsplit(server.endpoint).netloc, []
-        self.spoil = lambda method, path: None  # Returns a status, or one of the faults above.
-        self._server = http.server.ThreadingHTTPServer(("127.0.0.1", 0), _Handler)
-        self._server.socket.listen(128)
+        self.spoil = lambda method, path: None  # Returns a status, or a fault such as HANG_UP.
+        self._server = serve(_Handler, context)
         self._server.proxy = self
-        if context:
-            self._server.socket = context.wrap_socket(self._server.socket, server_side=True)
         self.endpoint = f"http{'s' * bool(context)}://127.0.0.1:{self._server.server_port}"
-        threading.Thread(target=self._server.serve_forever, args=[0.02], daemon=True).start()
 
     def close(self):
         self._server.shutdown()
         self._server.server_close()
 
 
-class _Handler(http.server.BaseHTTPRequestHandler):
-    protocol_version = "HTTP/1.1"
+class _Handler(Handler):
     disable_nagle_algorithm = True
-
-    def log_message(self, *_):
-        pass
-
-    def handle(self):
-        with contextlib.suppress(OSError, http.client.HTTPException):
-            super().handle()
+    broken = (OSError, http.client.HTTPException)
 
     def _pass_on(self):
         proxy, length = self.server.proxy, int(self.headers.get("Content-Length", 0))

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from kfp_trainjob.contract import errors
 from kfp_trainjob.contract.errors import Error
+from kfp_trainjob.trainer import distributed
 
 # One rank may wait while another evaluates or uploads. One that dies is noticed at once.
 _TIMEOUT = datetime.timedelta(hours=12)
@@ -22,8 +23,7 @@ class Peers:
     """Its calls are collective. They go on working after `destroy_process_group`."""
 
     def __init__(self) -> None:
-        is_joined = dist.is_available() and dist.is_initialized()
-        self.rank, self.size = (dist.get_rank(), dist.get_world_size()) if is_joined else (0, 1)
+        self.rank, self.size = distributed.rank_and_size()
         self._group: Any = (
             dist.new_group(backend="gloo", timeout=_TIMEOUT) if self.size > 1 else None
         )
