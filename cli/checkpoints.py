@@ -5,15 +5,19 @@ import functools
 import json
 import os
 import tempfile
+import time
+from collections.abc import Callable
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
-from kfp_trainjob.cli import tables
-from kfp_trainjob.contract import env, uris
+from kfp_trainjob.cli import aliases, tables
+from kfp_trainjob.contract import durations, env, uris
 from kfp_trainjob.contract.errors import Error, IntegrityError, UsageError
 from kfp_trainjob.contract.log import count, say, size
 from kfp_trainjob.contract.records import MANIFEST, MAX_MANIFEST_BYTES
-from kfp_trainjob.storage import checkpoints, discovery, fence, parallel, retention, series
+from kfp_trainjob.storage import checkpoints, discovery, fence, parallel, pruning, retention, series
+from kfp_trainjob.storage.aliases import Alias
 from kfp_trainjob.storage.checkpoints import Committed
 from kfp_trainjob.storage.series import Entry
 from kfp_trainjob.storage.store import Store, open_store
@@ -22,18 +26,22 @@ Row = dict[str, Any]
 
 
 def main(options: argparse.Namespace) -> None:
+    storage = options.storage or os.environ.get(env.STORAGE)
     if options.site or os.environ.get(env.SITE):
         from kfp_trainjob.components._context import LOCAL, Context
 
         given = {env.BACKEND: LOCAL, env.SITE: options.site or os.environ[env.SITE]}
         context = Context.read("", given)
         os.environ.update(context.s3_variables(for_pods=False))
-        options.uri = options.uri or context.site.storage or None
-    _ACTIONS[options.action](uris.DEFAULT_STORAGE if options.uri is None else options.uri, options)
+        storage = storage or context.site.storage
+    os.environ[env.STORAGE] = storage = storage or uris.DEFAULT_STORAGE
+    _ACTIONS[options.action](storage if options.uri is None else options.uri, options)
 
 
 def _search(uri: str, *, needed: bool = True) -> list[discovery.Found]:
     store = open_store(uri)
+    if Alias(store).is_in_place:
+        store = Committed.open(uri).store
     found = list(discovery.search(store))
     folder = store.local_path("")
     if not found and (needed or (folder and not folder.is_dir())):
@@ -148,7 +156,18 @@ def _prune(uri: str, options: argparse.Namespace) -> None:
     if options.keep < 1:
         raise UsageError(f"--keep is {options.keep}.", fix="Keep 1 or more: the last always stays.")
     removed = []
-    for store in (found.store for found in _search(uri) if found.entries):
+
+    def report(gone: str) -> None:
+        removed.append(gone)
+        if not options.json:
+            print(f"{'Would remove' if options.dry_run else 'Removed'} {gone}", flush=True)
+
+    searched = _search(uri)
+    if options.older_than is not None:
+        is_old = _older_than(options.older_than, open_store(uri))
+        for gone in pruning.prune(open_store(uri), is_old, dry_run=options.dry_run):
+            report(gone)
+    for store in (found.store for found in searched if found.entries):
         # Those that stay are read in full first, or a damaged one could take a good one's place.
         @functools.cache
         def is_good(entry: Entry, store: Store = store) -> bool:
@@ -162,17 +181,42 @@ def _prune(uri: str, options: argparse.Namespace) -> None:
             folder = store.under(entry.name)
             if standings[entry].state == "unfinished" and not series.own_files(folder):
                 continue
+            if pruning.is_exported(folder):
+                continue
             if not options.dry_run:
                 series.remove(folder)
-            removed.append(folder.uri)
-            if not options.json:
-                print(
-                    f"{'Would remove' if options.dry_run else 'Removed'} {folder.uri}", flush=True
-                )
+            report(folder.uri)
     if options.json:
         print(json.dumps(removed))
     elif not removed:
         say("There is nothing to prune.")
 
 
-_ACTIONS = {"list": _list, "show": _show, "verify": _verify, "pull": _pull, "prune": _prune}
+def _older_than(text: str, storage: Store) -> Callable[[Committed], bool]:
+    if (seconds := durations.read(text)) is None:
+        raise UsageError(
+            f"--older-than is {text!r}.", fix="Give a time with its unit, such as 30d."
+        )
+    if not {"checkpoints/", "exports/"} & set(storage.children()):
+        raise UsageError(
+            f"{storage.uri} is not a whole storage, so its aliases cannot be seen.",
+            fix="With --older-than, give the folder that holds checkpoints/ and exports/.",
+        )
+
+    def is_old(result: Committed) -> bool:
+        created = result.manifest.details.get("created")
+        return bool(created and time.time() - datetime.fromisoformat(created).timestamp() > seconds)
+
+    return is_old
+
+
+_ACTIONS = {
+    "list": _list,
+    "show": _show,
+    "verify": _verify,
+    "pull": _pull,
+    "prune": _prune,
+    "aliases": aliases.list_all,
+    "history": aliases.history,
+    "rollback": aliases.rollback,
+}

@@ -6,21 +6,33 @@ from typing import Any
 from kfp_trainjob import __version__
 from kfp_trainjob.contract import env
 
-_PIPELINE = "classifier (built in), file.py, file.py:function or a compiled YAML file"
+_PIPELINE = "classifier or retrain (built in), file.py, file.py:function or a compiled YAML file"
 _DEBUG = "show our own tracebacks"
+# The options of `run` that mean nothing without --host.
+FOR_HOST = ("token_file", "ca_file", "pipeline_name", "experiment", "service_account")
 
 
 def parser() -> argparse.ArgumentParser:
     # A flag that can be shortened today would break when a later release adds its neighbour.
     root = argparse.ArgumentParser(
         prog="kfp-trainjob",
-        description="Run and compile Kubeflow pipelines that train, evaluate and export.",
+        description="Run, compile and schedule Kubeflow pipelines that train, evaluate and export.",
         allow_abbrev=False,
     )
     root.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
     root.add_argument("--debug", action="store_true", help=_DEBUG)
     commands = root.add_subparsers(dest="command", required=True, metavar="COMMAND")
-    for add in (_add_run, _add_compile, _add_jobs, _add_checkpoints, _add_doctor, _add_manifests):
+    for add in (
+        _add_run,
+        _add_compile,
+        _add_upload,
+        _add_schedule,
+        _add_jobs,
+        _add_checkpoints,
+        _add_reproduce,
+        _add_doctor,
+        _add_manifests,
+    ):
         add(commands)
     return root
 
@@ -42,6 +54,11 @@ def _command(
 
 def _take_pipeline(sub: argparse.ArgumentParser) -> None:
     sub.add_argument("pipeline", metavar="PIPELINE", help=_PIPELINE)
+    _take_parameters(sub)
+    _take_storage(sub)
+
+
+def _take_parameters(sub: argparse.ArgumentParser) -> None:
     sub.add_argument(
         "-p",
         "--param",
@@ -50,7 +67,20 @@ def _take_pipeline(sub: argparse.ArgumentParser) -> None:
         metavar="NAME=VALUE",
         help="set a pipeline parameter; lists and dicts are JSON",
     )
-    _take_storage(sub)
+
+
+def _take_server(sub: argparse.ArgumentParser, *, runs: bool) -> None:
+    group = sub.add_argument_group(
+        "KFP server",
+        f"A token may also be in ${env.HOST_TOKEN}, and a cookie in ${env.HOST_COOKIE}.",
+    )
+    group.add_argument("--host", metavar="URL", help="the address of its UI or API")
+    group.add_argument("--token-file", metavar="FILE", help="a bearer token")
+    group.add_argument("--ca-file", metavar="FILE", help="the CA of its certificate")
+    group.add_argument("--pipeline-name", metavar="NAME", help="default: the pipeline's own")
+    if runs:
+        group.add_argument("--experiment", metavar="NAME", help="default: the pipeline's name")
+        group.add_argument("--service-account", metavar="NAME", help="default: the server's")
 
 
 def _take_storage(sub: argparse.ArgumentParser) -> None:
@@ -62,18 +92,71 @@ def _take_storage(sub: argparse.ArgumentParser) -> None:
 
 
 def _add_run(commands: Any) -> None:
-    run = _command(commands, "run", "run a pipeline's steps on this computer", as_json=True)
+    summary = "run a pipeline on this computer, or with --host on a KFP server"
+    run = _command(commands, "run", summary, on_cluster=True, as_json=True)
     _take_pipeline(run)
     run.add_argument(
         "--cluster", action="store_true", help="send the job to the current Kubernetes context"
     )
     run.add_argument("--resume", metavar="ID", help="continue the interrupted run with this id")
+    _take_server(run, runs=True)
 
 
 def _add_compile(commands: Any) -> None:
     sub = _command(commands, "compile", "write a pipeline as YAML for a KFP server")
     sub.add_argument("pipeline", metavar="PIPELINE", help=_PIPELINE)
     sub.add_argument("-o", "--output", required=True, metavar="FILE", help="the YAML file")
+    sub.add_argument(
+        "--manifests",
+        action="store_true",
+        help="write a Pipeline and a PipelineVersion, for GitOps",
+    )
+    sub.add_argument("-n", "--namespace", help="of the manifests (default: the site's)")
+    sub.add_argument("--pipeline-name", metavar="NAME", help="default: the pipeline's own")
+
+
+def _add_upload(commands: Any) -> None:
+    summary = "put a pipeline on a KFP server, as a version that is named by its content"
+    sub = _command(commands, "upload", summary, on_cluster=True, as_json=True)
+    sub.add_argument("pipeline", metavar="PIPELINE", help=_PIPELINE)
+    _take_server(sub, runs=False)
+
+
+def _add_schedule(commands: Any) -> None:
+    summary = "make a pipeline recur on a KFP server; or list, pause, resume or delete schedules"
+    sub = _command(commands, "schedule", summary, on_cluster=True, as_json=True)
+    sub.add_argument(
+        "pipeline", metavar="PIPELINE|ACTION", help=f"{_PIPELINE}; or list, pause, resume, delete"
+    )
+    sub.add_argument("target", nargs="?", metavar="NAME", help="the schedule that an action is for")
+    when = sub.add_mutually_exclusive_group()
+    when.add_argument("--cron", metavar="LINE", help='five fields, such as "0 2 * * *", or @daily')
+    when.add_argument("--every", metavar="TIME", help="such as 6h")
+    _take_parameters(sub)
+    sub.add_argument("--name", help="of the schedule to make or replace (default: the pipeline's)")
+    sub.add_argument("--dry-run", action="store_true", help="only show it; needs no server")
+    sub.add_argument("--catch-up", action="store_true", help="make up for missed runs")
+    sub.add_argument("--latest", action="store_true", help="follow the pipeline's newest version")
+    sub.add_argument(
+        "--max-concurrency", type=int, default=1, metavar="N", help="runs at a time (default: 1)"
+    )
+    sub.add_argument(
+        "--timezone",
+        default="UTC",
+        metavar="ZONE",
+        help="the zone that the server is set to; this does not change it (default: UTC)",
+    )
+    _take_server(sub, runs=True)
+
+
+def _add_reproduce(commands: Any) -> None:
+    summary = "train again from what a result recorded, and compare the weights; runs stored code"
+    sub = _command(commands, "reproduce", summary, on_cluster=True, as_json=True)
+    sub.add_argument("uri", metavar="URI", help="a checkpoint, an export or an alias")
+    _take_storage(sub)
+    sub.add_argument(
+        "--cluster", action="store_true", help="send the job to the current Kubernetes context"
+    )
 
 
 def _add_jobs(commands: Any) -> None:
@@ -106,7 +189,7 @@ def _add_jobs(commands: Any) -> None:
 
 
 def _add_checkpoints(commands: Any) -> None:
-    summary = "look at, check, copy and prune stored checkpoints"
+    summary = "look at, check, copy and prune stored checkpoints, and roll aliases back"
     group = commands.add_parser(
         "checkpoints", help=summary, description=summary, allow_abbrev=False
     )
@@ -114,11 +197,12 @@ def _add_checkpoints(commands: Any) -> None:
 
     def action(name: str, text: str, *, many: bool) -> Any:
         sub = _command(actions, name, text, as_json=True)
+        sub.add_argument("--storage", metavar="DIR|s3://...", help="where alias:// is looked up")
         if many:
             where = "a checkpoint or any folder above it (default: the storage that `run` uses)"
             sub.add_argument("uri", nargs="?", metavar="URI", help=where)
         else:
-            sub.add_argument("uri", metavar="URI", help="a checkpoint or an export")
+            sub.add_argument("uri", metavar="URI", help="a checkpoint, an export or an alias")
         return sub
 
     action("list", "list the checkpoints and exports", many=True)
@@ -131,6 +215,15 @@ def _add_checkpoints(commands: Any) -> None:
         "--keep", type=int, default=3, metavar="N", help="beside the best (default: 3)"
     )
     prune.add_argument("--dry-run", action="store_true", help="only say what would go")
+    prune.add_argument(
+        "--older-than",
+        metavar="TIME",
+        help="also delete finished jobs' results and exports of this age, such as 30d",
+    )
+    action("aliases", "list the aliases, and what each names", many=True)
+    action("history", "list an alias's moves", many=False)
+    rollback = action("rollback", "move an alias back to the model before", many=False)
+    rollback.add_argument("--to", type=int, metavar="MOVE", help="a number that `history` shows")
 
 
 def _add_doctor(commands: Any) -> None:

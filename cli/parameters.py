@@ -1,15 +1,18 @@
 """Reads `-p NAME=VALUE` by the types that the pipeline declares."""
 
+import functools
 import json
 import math
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import Any
 
 from google.protobuf import json_format
 from kfp.pipeline_spec.pipeline_spec_pb2 import ParameterType
 
-from kfp_trainjob.contract import params
+from kfp_trainjob.cli import plan
+from kfp_trainjob.contract import macros, params
 from kfp_trainjob.contract.errors import UsageError, choices
+from kfp_trainjob.contract.log import say
 
 _BOOLEANS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 _EXPECTED = {
@@ -27,8 +30,7 @@ def resolve(spec: Any, given: Sequence[str]) -> dict[str, Any]:
     declared = inputs.parameters
     values: dict[str, Any] = {}
     for assignment in given:
-        name, found, text = assignment.partition("=")
-        name = name if name in declared else name.strip().replace("-", "_")
+        name, (_, found, text) = _name(assignment, declared), assignment.partition("=")
         if not found:
             raise UsageError(f"-p {assignment} has no value.", fix="Write it as -p NAME=VALUE.")
         if name not in declared:
@@ -47,12 +49,32 @@ def resolve(spec: Any, given: Sequence[str]) -> dict[str, Any]:
             values[name] = None
         else:
             raise UsageError(f"The pipeline needs {name}.", fix=f"Add -p {name}=VALUE.")
+    for name, value in values.items():
+        params.map_leaves(value, functools.partial(macros.refuse_in_path, name=name))
     if needed := [name for name, artifact in inputs.artifacts.items() if not artifact.is_optional]:
         raise UsageError(
             f"The pipeline takes the artifact {needed[0]!r}, which a command line cannot give.",
             fix="Make it a URI in a text parameter.",
         )
     return values
+
+
+def for_server(spec: Any, given: Sequence[str]) -> dict[str, Any]:
+    """Those that were given, once each step has accepted them. A server checks only their types."""
+    values = resolve(spec, given)
+    for step in plan.steps(spec, values):
+        if not step.conditional:
+            step.arguments()
+    named = {_name(assignment, values) for assignment in given}
+    for name in sorted(named):
+        if macro := macros.find(json.dumps(values[name])):
+            say(f"warning: {name} holds {macro}, which most KFP servers pass on as it is.")
+    return {name: values[name] for name in sorted(named)}
+
+
+def _name(assignment: str, declared: Container[str]) -> str:
+    name = assignment.partition("=")[0]
+    return name if name in declared else name.strip().replace("-", "_")
 
 
 def parse(text: str, kind: str) -> Any:

@@ -11,11 +11,15 @@ from kfp_trainjob.components import _checks, _template
 from kfp_trainjob.components._values import LATER
 from kfp_trainjob.contract import params
 
+_RETRAINS = re.compile(
+    r"!?\(?inputs\.parameter_values\['[\w-]*fingerprint(-\d+)?-changed'\] == true\)?"
+)
+
 
 @dataclass(frozen=True)
 class PlannedStep:
     task: str
-    kind: str  # "train", "evaluate" or "export"
+    kind: str  # Such as "train".
     inputs: Mapping[str, Any]
     image: str
     conditional: bool  # It may never run, and its values may be meant for that case.
@@ -44,7 +48,9 @@ def steps(spec: Any, values: Mapping[str, Any]) -> list[PlannedStep]:
             task = dag.tasks[name]
             component = spec.components[task.component_ref.name]
             inputs = {key: _value(source, known) for key, source in task.inputs.parameters.items()}
-            maybe = conditional or bool(task.trigger_policy.condition)
+            # The branches of `retrain` are ours, and their values are meant for every run.
+            condition = task.trigger_policy.condition
+            maybe = conditional or (bool(condition) and not _RETRAINS.fullmatch(condition))
             if component.HasField("dag"):
                 yield from walk(component.dag, inputs, maybe)
                 continue

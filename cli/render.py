@@ -3,7 +3,6 @@
 import argparse
 import json
 import os
-from dataclasses import replace
 from typing import Any
 
 from kfp_trainjob.cli import loading, parameters, plan, target
@@ -23,7 +22,7 @@ from kfp_trainjob.launcher.runtimes import CLUSTER_WIDE
 
 
 def main(options: argparse.Namespace) -> None:
-    target.as_cluster_run(options)
+    target.tell_steps(options, on_cluster=True)
     spec = loading.load(options.pipeline, options.site).pipeline_spec
     steps = plan.steps(spec, parameters.resolve(spec, options.param))
     jobs = [_render(step, options) for step in steps if step.kind == "train"]
@@ -44,7 +43,7 @@ def _render(step: plan.PlannedStep, options: argparse.Namespace) -> Object:
     known = {name: value for name, value in arguments.items() if name not in unknown}
     key = derive_key("train", "", step.task)
     request = _request.build(known, context, key=key, run_id="RUN-ID", code=b"")
-    site = replace(context.site, namespace=options.namespace or context.site.namespace)
+    site = context.site
 
     release = options.trainer and f"v{options.trainer.lower().lstrip('v')[:3]}"
     if release and release not in schema.RELEASES:

@@ -13,10 +13,11 @@ from typing import Any
 
 from kfp import dsl
 
-from kfp_trainjob.cli import loading, parameters, plan
+from kfp_trainjob.cli import loading, parameters, plan, target
+from kfp_trainjob.cli.options import FOR_HOST
 from kfp_trainjob.cli.runner import Runner
 from kfp_trainjob.components import _preflight
-from kfp_trainjob.components._context import KUBERNETES, LOCAL, Context
+from kfp_trainjob.components._context import Context
 from kfp_trainjob.contract import env, params, uris
 from kfp_trainjob.contract.errors import Stopped, UsageError
 from kfp_trainjob.contract.log import say
@@ -24,10 +25,18 @@ from kfp_trainjob.trainer.scratch import cache_dir
 
 
 def main(options: argparse.Namespace) -> None:
+    if options.host is not None:
+        from kfp_trainjob.cli import submit
+
+        submit.main(options)
+        return
+    for name in FOR_HOST:
+        if getattr(options, name):
+            raise UsageError(
+                f"--{name.replace('_', '-')} needs --host.", fix="Add it, or leave this out."
+            )
     started = time.monotonic()
-    os.environ[env.BACKEND] = KUBERNETES if options.cluster else LOCAL
-    if options.storage is not None:
-        os.environ[env.STORAGE] = str(uris.parse(options.storage))
+    target.tell_steps(options, on_cluster=options.cluster)
     spec = loading.load(options.pipeline, options.site).pipeline_spec
     values = parameters.resolve(spec, options.param)
     storage = _check_ahead(spec, values)
@@ -40,12 +49,16 @@ def main(options: argparse.Namespace) -> None:
     say(f"Run {run_id}")
     words = options.argv if options.resume else [*options.argv, "--resume", run_id]
     how = f"To continue it: {shlex.join(['kfp-trainjob', *words])}"
+    runner = Runner(root, run_id)
     try:
-        outputs = params.map_leaves(Runner(root, run_id).run(spec, values), _shown)
+        outputs = params.map_leaves(runner.run(spec, values), _shown)
     except KeyboardInterrupt:
         raise KeyboardInterrupt(how) from None
     except Stopped as error:
         raise Stopped(error.message, fix=how) from None
+    finally:
+        for report in runner.reports:
+            say(f"Report: {report}")
     outputs = _with_declared_types(spec, outputs)
 
     say(f"\n{spec.pipeline_info.name} finished in {time.monotonic() - started:.0f} s")

@@ -9,6 +9,7 @@ import contextlib
 import json
 import logging
 import os
+import shutil
 import signal
 import sys
 import threading
@@ -43,6 +44,7 @@ class Runner:
         self._running: set[Guarded] = set()
         self._signal: int | None = None
         self._errors: list[Error] = []
+        self.reports: list[Path] = []
 
     def run(self, spec: Any, values: Mapping[str, Any]) -> dict[str, Any]:
         executors = {
@@ -128,7 +130,9 @@ class Runner:
         name = folder.relative_to(self._root).as_posix()
         trains = any('run_step("train"' in word for word in container.command)
         grace = _TRAIN_GRACE_SECONDS if trains else _GRACE_SECONDS
-        if error := self._execute(name, command, variables, folder, grace):
+        error = self._execute(name, command, variables, folder, grace)
+        self._collect_reports(message)
+        if error:
             if threading.current_thread() is not threading.main_thread() and not self._signal:
                 # The loop's other items may run for hours yet.
                 error.message = f"In {name}: {error.message}"
@@ -137,6 +141,12 @@ class Runner:
             return {}, status.Status.FAILURE
         outputs = executor_output_utils.get_outputs_for_task(message, component_spec)
         return outputs, status.Status.SUCCESS
+
+    def _collect_reports(self, message: Any) -> None:
+        """KFP gives an artifact no suffix, and a browser needs one."""
+        for artifact in (a for each in message.outputs.artifacts.values() for a in each.artifacts):
+            if artifact.type.schema_title == "system.HTML" and os.path.isfile(artifact.uri):
+                self.reports.append(Path(shutil.copyfile(artifact.uri, f"{artifact.uri}.html")))
 
     def _execute(
         self,

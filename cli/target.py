@@ -5,6 +5,7 @@ import os
 from dataclasses import replace
 
 from kfp_trainjob.components import _request
+from kfp_trainjob.components._context import KUBERNETES, LOCAL
 from kfp_trainjob.components.site import Site, _choose
 from kfp_trainjob.contract import env, uris
 from kfp_trainjob.launcher.api import Api
@@ -19,8 +20,10 @@ def api(chosen: Site) -> Api:
     return Api(chosen.namespace, _request.server(chosen))
 
 
-def as_cluster_run(options: argparse.Namespace) -> None:
-    """Sets what `run --cluster` would tell its steps."""
-    os.environ[env.BACKEND] = "kubernetes"
+def tell_steps(options: argparse.Namespace, *, on_cluster: bool) -> None:
+    """Sets what overrides the site that was compiled in."""
+    os.environ[env.BACKEND] = KUBERNETES if on_cluster else LOCAL
     if options.storage is not None:
-        os.environ[env.STORAGE] = str(uris.parse(options.storage))
+        os.environ[env.STORAGE] = str(uris.parse_storage(options.storage))
+    if options.namespace:
+        os.environ[env.NAMESPACE] = options.namespace

@@ -2,7 +2,9 @@
 
 from kfp_trainjob.components.evaluate import evaluate
 from kfp_trainjob.components.export import export
+from kfp_trainjob.components.promote import promote
+from kfp_trainjob.components.retrain import retrain
 from kfp_trainjob.components.site import Site
 from kfp_trainjob.components.train import train
 
-__all__ = ["Site", "evaluate", "export", "train"]
+__all__ = ["Site", "evaluate", "export", "promote", "retrain", "train"]

@@ -7,7 +7,7 @@ from typing import Any
 
 from kfp_trainjob.components import _cluster, _resources, _values
 from kfp_trainjob.components._values import LATER
-from kfp_trainjob.contract import env, params
+from kfp_trainjob.contract import env, macros, params, uris
 from kfp_trainjob.contract.catalog import EXPORT_FORMATS, INPUT_DTYPES, RECIPES, BuiltinRecipe
 from kfp_trainjob.contract.errors import UsageError, choices
 
@@ -42,6 +42,29 @@ def _formats(value: Any, name: str) -> list[str]:
 @_values.when_known
 def _shape(value: Any, name: str) -> list[int]:
     return [_positive(size, f"A size in {name}") for size in _values.sequence(value, name)]
+
+
+@_values.when_known
+def _alias(value: Any, name: str) -> str:
+    return uris.alias_name(re.sub(r"(?i)^alias://", "", _values.text(value, name)))
+
+
+@_values.when_known
+def _number(value: Any, name: str) -> float:
+    if type(value) not in (int, float):
+        raise _values.wrong(name, value, "Give a number.")
+    return float(value)
+
+
+@_values.when_known
+def _scores(value: Any, name: str) -> dict[str, float]:
+    """KFP cannot carry NaN, so a step of the user's may send it as text or as None."""
+    checked = {}
+    for key, score in (value if isinstance(value, Mapping) else {"score": value}).items():
+        if score is None or str(score).lower().lstrip("+-") in ("nan", "inf", "infinity"):
+            score = float("nan" if score is None else score)
+        checked[key] = _number(score, f"{name}[{key!r}]" if isinstance(value, Mapping) else name)
+    return checked
 
 
 _FROM_CHECKPOINT: dict[str, Check] = {
@@ -87,7 +110,29 @@ _ARGUMENTS: dict[str, dict[str, Check]] = {
         "input_shape": _shape,
         "input_dtype": partial(_values.one_of, known=INPUT_DTYPES),
     },
+    "promote": {
+        "model": _values.text,
+        "scores": _scores,
+        "alias": _alias,
+        **dict.fromkeys(["metric", "scored_on"], _values.text),
+        **dict.fromkeys(["at_least", "at_most"], _number),
+        **dict.fromkeys(["higher_is_better", "beat_current", "fail_if_refused"], _cluster.switch),
+    },
+    "fingerprint": {
+        "alias": _alias,
+        "data": partial(_values.each, check=_values.public_text),
+        "code": _values.text,
+        "settings": _values.table,
+        **dict.fromkeys(["force", "warm_start"], _cluster.switch),
+    },
+    "conclude": {
+        "alias": _alias,
+        "keep": _positive,
+        "promoted": _cluster.switch,
+        **dict.fromkeys(["fingerprint", "model", "reason"], _values.text),
+    },
 }
+STEPS = tuple(_ARGUMENTS)
 
 
 def check(step: str, given: Mapping[str, Any]) -> Arguments:
@@ -102,11 +147,27 @@ def check(step: str, given: Mapping[str, Any]) -> Arguments:
         _check_work(arguments)
         for name in ("args", "command", "params", "env"):
             params.map_leaves(arguments.get(name), partial(_check_tokens, name=name))
+    if step == "promote":
+        _check_rule(arguments)
     return arguments
+
+
+def _check_rule(arguments: Arguments) -> None:
+    for name in {"scores", "alias"} - arguments.keys():
+        raise UsageError(f"promote was given no {name}.", fix=f"Pass {name}=.")
+    low, high = (arguments.get(name) for name in ("at_least", "at_most"))
+    if low is None and high is None and not arguments.get("beat_current"):
+        raise UsageError(
+            "promote has nothing to hold the score to, and would promote any model.",
+            fix="Give at_least=, at_most= or beat_current=True.",
+        )
+    if isinstance(low, float) and isinstance(high, float) and low > high:
+        raise UsageError(f"No score is at least {low} and at most {high}.", fix="Swap them.")
 
 
 def _check_tokens(value: Any, name: str) -> None:
     """A near miss would become a folder's name, and the model saved there would be lost."""
+    macros.refuse_in_path(value, name)
     rest = value.replace(env.OUTPUT_DIR_TOKEN, "") if isinstance(value, str) else ""
     if found := re.search(r"(?i)\{+ *kfp[-_]trainjob\.\w+ *\}+", rest):
         raise UsageError(

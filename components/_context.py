@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from kfp_trainjob.components import _values
 from kfp_trainjob.components.site import Site, _from_settings
@@ -29,6 +29,8 @@ class Context:
             site = Site.load(environ[env.SITE])
         else:
             site = _from_settings(params.decode(compiled_site or "{}", "site"))
+        if not in_pod and environ.get(env.NAMESPACE):
+            site = replace(site, namespace=environ[env.NAMESPACE])
 
         storage = environ.get(env.STORAGE) or site.storage
         on_claim = bool(site.storage) and uris.parse(site.storage).scheme == "pvc"
@@ -40,7 +42,7 @@ class Context:
                 fix='Set storage = "pvc://claim/path" or "s3://bucket/prefix" in a site file, and '
                 "pass that with --site. To train on this computer, use `kfp-trainjob run`.",
             )
-        return cls(site, backend, in_pod, uris.parse(storage))
+        return cls(site, backend, in_pod, uris.parse_storage(storage))
 
     @property
     def reaches_storage(self) -> bool:

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from kfp import dsl
 
-from kfp_trainjob.components import _code, _definitions, _platform, _task
+from kfp_trainjob.components import _code, _definitions, _task
 from kfp_trainjob.components.site import _choose
 from kfp_trainjob.contract.errors import UsageError
 
@@ -20,15 +20,7 @@ def create(
     checkpoint, code, image, resources, site = (
         arguments.pop(name) for name in ("checkpoint", "code", "image", "resources", "site")
     )
-    if isinstance(checkpoint, dsl.PipelineTask):
-        raise UsageError("checkpoint is a task.", fix='Pass its .outputs["checkpoint"].')
-    if checkpoint is None:
-        raise UsageError("checkpoint is None.", fix='Pass train(...).outputs["checkpoint"].')
-    artifacts = {}
-    if isinstance(checkpoint, dsl.pipeline_channel.PipelineArtifactChannel):
-        artifacts["checkpoint"] = checkpoint
-    else:
-        arguments["checkpoint"] = checkpoint
+    artifacts = take_source(arguments, "checkpoint", "train", checkpoint)
 
     if callable(arguments["model"]):
         arguments["model_in_step_code"] = True
@@ -45,10 +37,22 @@ def create(
     site = upstream.site if upstream and site is None else _choose(site)
     if image is None and upstream:
         image = upstream.arguments.get("image")
-    task = _task.create(body, _task.Made(arguments, files, site), image=image, artifacts=artifacts)
-    _platform.inherit(task, site, upstream.arguments if upstream else {})
-    _platform.request_resources(task, site, {} if resources is None else resources)
-    return task
+    trained_with = upstream.arguments if upstream else {}
+    made = _task.Made(
+        arguments, files, site, image, {} if resources is None else resources, trained_with
+    )
+    return _task.create(body, made, artifacts)
+
+
+def take_source(arguments: dict[str, Any], name: str, step: str, source: Any) -> dict[str, Any]:
+    """Returns it as the task's artifact, or puts it among the arguments if it is a URI."""
+    if source is None or isinstance(source, dsl.PipelineTask):
+        what = "None" if source is None else "a task"
+        raise UsageError(f"{name} is {what}.", fix=f'Pass {step}(...).outputs["{name}"].')
+    if isinstance(source, dsl.pipeline_channel.PipelineArtifactChannel):
+        return {name: source}
+    arguments[name] = source
+    return {}
 
 
 def _check_against(

@@ -4,7 +4,9 @@ KFP downloads an input artifact whole and rejects foreign URIs, so the artifact 
 JSON file at the URI that KFP chose.
 """
 
+import contextlib
 import json
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -34,4 +36,20 @@ def read(artifact: Any) -> str:
     raise UsageError(
         f"The artifact {artifact.uri} is not a checkpoint that this release can read.",
         fix='Pass train(...).outputs["checkpoint"], or a checkpoint_uri as text.',
+    )
+
+
+def write_evaluation(artifact: Any, fields: Mapping[str, Any]) -> None:
+    record = {"format_version": FORMAT_VERSION, "kind": "evaluation", **fields}
+    Path(artifact.path).write_text(json.dumps(record) + "\n")
+
+
+def read_evaluation(artifact: Any) -> dict[str, Any]:
+    with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
+        record: dict[str, Any] = json.loads(Path(artifact.path).read_bytes())
+        if record["kind"] == "evaluation" and record["format_version"] <= FORMAT_VERSION:
+            return record
+    raise UsageError(
+        f"The artifact {artifact.uri} is not an evaluation that this release can read.",
+        fix="Give evaluate and promote images with the same release of kfp-trainjob.",
     )

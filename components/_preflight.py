@@ -9,8 +9,9 @@ from kfp_trainjob.components._values import LATER
 from kfp_trainjob.contract import uris
 from kfp_trainjob.contract.catalog import EXPORT_FORMATS, RECIPES
 from kfp_trainjob.contract.errors import UsageError
+from kfp_trainjob.storage.checkpoints import Committed
 from kfp_trainjob.storage.store import check_writable
-from kfp_trainjob.trainer import packages, usercode, warm_start
+from kfp_trainjob.trainer import packages, usercode
 
 MODEL_MODULES = ("torch", "numpy", "safetensors")
 
@@ -36,12 +37,12 @@ def check(step: str, arguments: Arguments, context: Context) -> None:
             "that names the claim and run it on KFP.",
         )
     runs_here = context.backend == LOCAL if step == "train" else not context.in_pod
-    if runs_here:
+    if runs_here and step in ("train", "evaluate", "export"):
         packages.require(modules_for(step, arguments), f"The {step} step")
-    if step == "export" or (step == "train" and context.reaches_storage):
+    if step in ("export", "promote") or (step == "train" and context.reaches_storage):
         check_writable(str(context.storage))
     if step == "train" and arguments.get("warm_start", LATER) is not LATER:
-        _check_warm_start(uris.parse(arguments["warm_start"]), context)
+        _check_warm_start(uris.parse(arguments["warm_start"], context.storage), context)
     if step == "train" and runs_here:
         _check_data(arguments)
 
@@ -56,7 +57,7 @@ def check_reachable(context: Context) -> None:
 
 def _check_warm_start(source: uris.Location, context: Context) -> None:
     if context.backend == LOCAL or (source.scheme == "s3" and context.reaches_storage):
-        warm_start.locate(str(source))
+        Committed.open(str(source)).with_weights()
 
 
 def _check_data(arguments: Arguments) -> None:

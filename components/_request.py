@@ -32,6 +32,7 @@ def build(arguments: Arguments, context: Context, *, key: str, run_id: str, code
         # In full, so that a later release's defaults do not change what a checkpoint means.
         params = recipe.with_defaults(params)
     settings = _cluster.combined(vars(site), arguments)
+    start = arguments.get("warm_start", "")
     spec = JobSpec(
         folder=str(context.storage / "checkpoints" / key),
         params=params,
@@ -39,7 +40,9 @@ def build(arguments: Arguments, context: Context, *, key: str, run_id: str, code
         image=arguments.get("image") or (site.images.get("runtime", "") if on_cluster else ""),
         run_id=run_id,
         in_pod=on_cluster,
-        warm_start=str(uris.parse(arguments["warm_start"])) if "warm_start" in arguments else "",
+        warm_start=start and str(uris.parse(start, context.storage)),
+        resources=arguments.get("resources_per_node", {}),
+        variables=sorted({*arguments.get("env", {}), *arguments.get("secret_env", {})}),
         checkpoint_every=settings.pop("checkpoint_every"),
         keep_checkpoints=settings.pop("keep_checkpoints"),
         **{name: arguments[name] for name in _FOR_THE_NODES if name in arguments},

@@ -6,7 +6,7 @@ import functools
 import json
 import weakref
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from kfp import dsl
@@ -53,6 +53,9 @@ class Made:
     arguments: Mapping[str, Any]
     files: _code.Files
     site: Site
+    image: Any = None
+    resources: Mapping[str, Any] | None = None  # None for a step that reads no data or model.
+    trained_with: Mapping[str, Any] = field(default_factory=dict)  # For its mounts and Secrets.
 
 
 _MADE: "weakref.WeakKeyDictionary[PipelineTask, Made]" = weakref.WeakKeyDictionary()
@@ -66,7 +69,7 @@ def made_by(output: Any) -> Made | None:
 
 def image_role(step: str) -> str:
     """Which of the site's images a step runs on, unless it is given one."""
-    return "launcher" if step == "train" else "runtime"
+    return "runtime" if step in ("evaluate", "export") else "launcher"
 
 
 @functools.cache
@@ -84,11 +87,7 @@ def plain_component(body: Callable[..., Any]) -> Any:
 
 
 def create(
-    body: Callable[..., Any],
-    made: Made,
-    *,
-    image: Any = None,
-    artifacts: Mapping[str, Any] | None = None,
+    body: Callable[..., Any], made: Made, artifacts: Mapping[str, Any] | None = None
 ) -> "PipelineTask":
     from kfp.dsl import pipeline_context, python_component, structures
 
@@ -130,10 +129,16 @@ def create(
     task = python_component.PythonComponent(component_spec=spec, python_func=body)(**inputs)
     # A recurring run would otherwise train once, and a step that reads storage would go stale.
     task.set_caching_options(False)
+    image = made.image
     if image is None or (isinstance(image, str) and not image):
         image = site.images.get(image_role(plain.name))
     if image is not None:
         task.set_container_image(image)
     _platform.connect(task, site, waits=plain.name == "train")
+    if made.resources is None:
+        task.set_cpu_request("100m").set_memory_request("256Mi")
+    else:
+        _platform.inherit(task, site, made.trained_with)
+        _platform.request_resources(task, site, made.resources)
     _MADE[task] = made
     return task

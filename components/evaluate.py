@@ -19,6 +19,8 @@ def evaluate_step(
     *,
     metrics: dsl.Output[dsl.Metrics],
     confusion_matrix: dsl.Output[dsl.ClassificationMetrics],
+    evaluation: dsl.Output[dsl.Artifact],
+    report: dsl.Output[dsl.HTML],
     checkpoint: Optional[dsl.Input[dsl.Artifact]] = None,  # noqa: UP045
     arguments: str = "{}",
     code: str = "",
@@ -80,7 +82,7 @@ def evaluate(
         site: By default that of `train`.
 
     Returns:
-        A task with the outputs `scores`, `score`, `metrics` and `confusion_matrix`.
+        A task with the outputs `scores`, `score`, `metrics`, `confusion_matrix` and `report`.
     """
     arguments = dict(locals())
     needs = {"data": 'Pass a function that returns the test data, such as data="train:test_data".'}

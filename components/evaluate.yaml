@@ -9,7 +9,9 @@
 #    site: str [Default: '']
 # Outputs:
 #    confusion_matrix: system.ClassificationMetrics
+#    evaluation: system.Artifact
 #    metrics: system.Metrics
+#    report: system.HTML
 #    score: float
 #    scores: dict
 components:
@@ -50,9 +52,17 @@ components:
           artifactType:
             schemaTitle: system.ClassificationMetrics
             schemaVersion: 0.0.1
+        evaluation:
+          artifactType:
+            schemaTitle: system.Artifact
+            schemaVersion: 0.0.1
         metrics:
           artifactType:
             schemaTitle: system.Metrics
+            schemaVersion: 0.0.1
+        report:
+          artifactType:
+            schemaTitle: system.HTML
             schemaVersion: 0.0.1
       parameters:
         score:
@@ -97,7 +107,8 @@ deploymentSpec:
           '
         - "\nimport kfp\nfrom kfp import dsl\nfrom kfp.dsl import *\nfrom typing import\
           \ *\n\ndef evaluate_step(\n    *,\n    metrics: dsl.Output[dsl.Metrics],\n\
-          \    confusion_matrix: dsl.Output[dsl.ClassificationMetrics],\n    checkpoint:\
+          \    confusion_matrix: dsl.Output[dsl.ClassificationMetrics],\n    evaluation:\
+          \ dsl.Output[dsl.Artifact],\n    report: dsl.Output[dsl.HTML],\n    checkpoint:\
           \ Optional[dsl.Input[dsl.Artifact]] = None,  # noqa: UP045\n    arguments:\
           \ str = \"{}\",\n    code: str = \"\",\n    site: str = \"\",\n    run_id:\
           \ str = \"\",\n) -> NamedTuple(\"Outputs\", [(\"scores\", dict), (\"score\"\
@@ -121,9 +132,17 @@ root:
           artifactSelectors:
           - outputArtifactKey: confusion_matrix
             producerSubtask: evaluate
+        evaluation:
+          artifactSelectors:
+          - outputArtifactKey: evaluation
+            producerSubtask: evaluate
         metrics:
           artifactSelectors:
           - outputArtifactKey: metrics
+            producerSubtask: evaluate
+        report:
+          artifactSelectors:
+          - outputArtifactKey: report
             producerSubtask: evaluate
       parameters:
         score:
@@ -190,9 +209,17 @@ root:
         artifactType:
           schemaTitle: system.ClassificationMetrics
           schemaVersion: 0.0.1
+      evaluation:
+        artifactType:
+          schemaTitle: system.Artifact
+          schemaVersion: 0.0.1
       metrics:
         artifactType:
           schemaTitle: system.Metrics
+          schemaVersion: 0.0.1
+      report:
+        artifactType:
+          schemaTitle: system.HTML
           schemaVersion: 0.0.1
     parameters:
       score:

@@ -18,6 +18,7 @@ __all__ = ["export"]
 def export_step(
     *,
     model: dsl.Output[dsl.Model],
+    report: dsl.Output[dsl.HTML],
     checkpoint: Optional[dsl.Input[dsl.Artifact]] = None,  # noqa: UP045
     arguments: str = "{}",
     code: str = "",
@@ -67,7 +68,7 @@ def export(
         input_dtype: The input's type; `float32` by default.
 
     Returns:
-        A task with the outputs `model` and `model_uri`.
+        A task with the outputs `model`, `model_uri` and `report`.
     """
     arguments = dict(locals())
     needs = {"input_shape": "Pass one example's shape, such as input_shape=[3, 224, 224]."}

@@ -10,6 +10,7 @@
 # Outputs:
 #    model: system.Model
 #    model_uri: str
+#    report: system.HTML
 components:
   comp-export:
     executorLabel: exec-export
@@ -47,6 +48,10 @@ components:
         model:
           artifactType:
             schemaTitle: system.Model
+            schemaVersion: 0.0.1
+        report:
+          artifactType:
+            schemaTitle: system.HTML
             schemaVersion: 0.0.1
       parameters:
         model_uri:
@@ -89,18 +94,18 @@ deploymentSpec:
           '
         - "\nimport kfp\nfrom kfp import dsl\nfrom kfp.dsl import *\nfrom typing import\
           \ *\n\ndef export_step(\n    *,\n    model: dsl.Output[dsl.Model],\n   \
-          \ checkpoint: Optional[dsl.Input[dsl.Artifact]] = None,  # noqa: UP045\n\
-          \    arguments: str = \"{}\",\n    code: str = \"\",\n    site: str = \"\
-          \",\n    run_id: str = \"\",\n) -> NamedTuple(\"Outputs\", [(\"model_uri\"\
-          , str)]):  # type: ignore[valid-type]\n    \"\"\"Exports a checkpoint's\
-          \ model, reloads the export and compares it with the original.\n\n    Args:\n\
-          \        checkpoint: The checkpoint output of train.\n        arguments:\
-          \ The arguments of export(), as JSON or base64 JSON.\n        code: The\
-          \ step's own code, as a base64 tar.gz.\n        site: The site's settings,\
-          \ as JSON or base64 JSON.\n        run_id: The run's id, which keeps a cache\
-          \ from skipping the step.\n    \"\"\"\n    inputs = dict(locals())\n   \
-          \ from kfp_trainjob.components._steps import run_step\n\n    return run_step(\"\
-          export\", inputs, contract=1)\n\n"
+          \ report: dsl.Output[dsl.HTML],\n    checkpoint: Optional[dsl.Input[dsl.Artifact]]\
+          \ = None,  # noqa: UP045\n    arguments: str = \"{}\",\n    code: str =\
+          \ \"\",\n    site: str = \"\",\n    run_id: str = \"\",\n) -> NamedTuple(\"\
+          Outputs\", [(\"model_uri\", str)]):  # type: ignore[valid-type]\n    \"\"\
+          \"Exports a checkpoint's model, reloads the export and compares it with\
+          \ the original.\n\n    Args:\n        checkpoint: The checkpoint output\
+          \ of train.\n        arguments: The arguments of export(), as JSON or base64\
+          \ JSON.\n        code: The step's own code, as a base64 tar.gz.\n      \
+          \  site: The site's settings, as JSON or base64 JSON.\n        run_id: The\
+          \ run's id, which keeps a cache from skipping the step.\n    \"\"\"\n  \
+          \  inputs = dict(locals())\n    from kfp_trainjob.components._steps import\
+          \ run_step\n\n    return run_step(\"export\", inputs, contract=1)\n\n"
         image: pytorch/pytorch:2.13.0-cuda13.0-cudnn9-runtime
 pipelineInfo:
   name: export
@@ -111,6 +116,10 @@ root:
         model:
           artifactSelectors:
           - outputArtifactKey: model
+            producerSubtask: export
+        report:
+          artifactSelectors:
+          - outputArtifactKey: report
             producerSubtask: export
       parameters:
         model_uri:
@@ -172,6 +181,10 @@ root:
       model:
         artifactType:
           schemaTitle: system.Model
+          schemaVersion: 0.0.1
+      report:
+        artifactType:
+          schemaTitle: system.HTML
           schemaVersion: 0.0.1
     parameters:
       model_uri:

@@ -81,7 +81,7 @@ class Site:
             for key, value in _values.table(getattr(self, table), table, known).items():
                 _KEYS.get(key, _values.public_text)(value, f"{table}.{key}")
         if self.storage:
-            uris.parse(self.storage)
+            uris.parse_storage(self.storage)
         if not self.s3.get("endpoint", "http://").startswith(("http://", "https://")):
             raise UsageError("s3.endpoint has no scheme.", fix="Start it with http:// or https://.")
         _check_api(self.api)

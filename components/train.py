@@ -22,6 +22,7 @@ def train_step(
     *,
     arguments: str,
     checkpoint: dsl.Output[dsl.Model],
+    report: dsl.Output[dsl.HTML],
     code: str = "",
     site: str = "",
     run_id: str = "",
@@ -106,7 +107,7 @@ def train(
         startup_timeout: The longest that its pods may take to start. 30 minutes by default.
         stall_timeout: The longest that it may show no progress. By default that only warns.
         max_restarts: Restarts after a preemption, an eviction or a lost node. 2 by default.
-        warm_start: A checkpoint or an export to take the first weights from, or its URI.
+        warm_start: A checkpoint, an export or an alias to take the first weights from.
         checkpoint_every: Steps between saves, or a time. `"5m"` by default.
         keep_checkpoints: How many of those saves are kept, beside the best. 3 by default.
         grace_period: How long a node may take to save when it is stopped. 2 minutes by default.
@@ -127,23 +128,23 @@ def train(
         site: A `Site` or a site file. By default the file that `$KFP_TRAINJOB_SITE` names.
 
     Returns:
-        A task with the outputs `checkpoint` and `checkpoint_uri`.
+        A task with the outputs `checkpoint`, `checkpoint_uri` and `report`.
     """
-    arguments = dict(locals())
-    for name in ("code", "entry", "site"):
-        del arguments[name]
+    return _task.create(train_step, _prepare(dict(locals())))
+
+
+def _prepare(arguments: dict[str, Any]) -> _task.Made:
+    code, entry, site = (arguments.pop(name, None) for name in ("code", "entry", "site"))
     for name in ("command", "args"):
-        arguments[name] = _split(arguments[name], name)
+        arguments[name] = _split(arguments.get(name), name)
     for name, value in arguments.items():
         if isinstance(value, datetime.timedelta):
             arguments[name] = f"{value.total_seconds():f}s"
     # A job cannot read a KFP artifact, and each of ours has its URI beside it.
-    source: Any = warm_start
+    source: Any = arguments.get("warm_start")
     if _task.made_by(source) and f"{source.name}_uri" in source.task.outputs:
         arguments["warm_start"] = source.task.outputs[f"{source.name}_uri"]
-    files = _collect(code, entry, arguments)
-    task = _task.create(train_step, _task.Made(arguments, files, _choose(site)))
-    return task.set_cpu_request("100m").set_memory_request("256Mi")
+    return _task.Made(arguments, _collect(code, entry, arguments), _choose(site))
 
 
 def _collect(code: Any, entry: Any, arguments: dict[str, Any]) -> _code.Files:
@@ -156,13 +157,13 @@ def _collect(code: Any, entry: Any, arguments: dict[str, Any]) -> _code.Files:
     else:
         path = _code.locate(code)
         files = _code.from_path(path)
-        if entry is not None or (arguments["command"] is None and arguments["recipe"] is None):
+        if entry is not None or (arguments["command"] is None and arguments.get("recipe") is None):
             arguments |= _code.entry_point(
                 files, path.name if path.is_file() and not entry else entry
             )
     files = _definitions.collect(arguments, ["function", "recipe", "model"]) | files
     for name in ("recipe", "model"):
-        _code.check_defined(files, arguments[name], name)
+        _code.check_defined(files, arguments.get(name), name)
     return files
 
 

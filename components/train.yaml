@@ -9,6 +9,7 @@
 # Outputs:
 #    checkpoint: system.Model
 #    checkpoint_uri: str
+#    report: system.HTML
 components:
   comp-train:
     executorLabel: exec-train
@@ -37,6 +38,10 @@ components:
         checkpoint:
           artifactType:
             schemaTitle: system.Model
+            schemaVersion: 0.0.1
+        report:
+          artifactType:
+            schemaTitle: system.HTML
             schemaVersion: 0.0.1
       parameters:
         checkpoint_uri:
@@ -79,15 +84,16 @@ deploymentSpec:
           '
         - "\nimport kfp\nfrom kfp import dsl\nfrom kfp.dsl import *\nfrom typing import\
           \ *\n\ndef train_step(\n    *,\n    arguments: str,\n    checkpoint: dsl.Output[dsl.Model],\n\
-          \    code: str = \"\",\n    site: str = \"\",\n    run_id: str = \"\",\n\
-          ) -> NamedTuple(\"Outputs\", [(\"checkpoint_uri\", str)]):  # type: ignore[valid-type]\n\
-          \    \"\"\"Runs a distributed training job and waits for its checkpoint.\n\
-          \n    Args:\n        arguments: The arguments of train(), as JSON or base64\
-          \ JSON.\n        code: The code to run, as a base64 tar.gz.\n        site:\
-          \ The site's settings, as JSON or base64 JSON.\n        run_id: The run's\
-          \ id, which keeps a cache from skipping the step.\n    \"\"\"\n    inputs\
-          \ = dict(locals())\n    from kfp_trainjob.components._steps import run_step\n\
-          \n    return run_step(\"train\", inputs, contract=1)\n\n"
+          \    report: dsl.Output[dsl.HTML],\n    code: str = \"\",\n    site: str\
+          \ = \"\",\n    run_id: str = \"\",\n) -> NamedTuple(\"Outputs\", [(\"checkpoint_uri\"\
+          , str)]):  # type: ignore[valid-type]\n    \"\"\"Runs a distributed training\
+          \ job and waits for its checkpoint.\n\n    Args:\n        arguments: The\
+          \ arguments of train(), as JSON or base64 JSON.\n        code: The code\
+          \ to run, as a base64 tar.gz.\n        site: The site's settings, as JSON\
+          \ or base64 JSON.\n        run_id: The run's id, which keeps a cache from\
+          \ skipping the step.\n    \"\"\"\n    inputs = dict(locals())\n    from\
+          \ kfp_trainjob.components._steps import run_step\n\n    return run_step(\"\
+          train\", inputs, contract=1)\n\n"
         image: python:3.11-slim
 pipelineInfo:
   name: train
@@ -98,6 +104,10 @@ root:
         checkpoint:
           artifactSelectors:
           - outputArtifactKey: checkpoint
+            producerSubtask: train
+        report:
+          artifactSelectors:
+          - outputArtifactKey: report
             producerSubtask: train
       parameters:
         checkpoint_uri:
@@ -147,6 +157,10 @@ root:
       checkpoint:
         artifactType:
           schemaTitle: system.Model
+          schemaVersion: 0.0.1
+      report:
+        artifactType:
+          schemaTitle: system.HTML
           schemaVersion: 0.0.1
     parameters:
       checkpoint_uri:

@@ -1,5 +1,6 @@
 """The built-in recipes and export formats, listed where they can be checked without torch."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -43,3 +44,8 @@ EXPORT_FORMATS = {
     "safetensors": (),
 }
 INPUT_DTYPES = ("float32", "float64", "float16", "int64", "int32", "uint8")
+
+
+def is_higher_better(score: str) -> bool:
+    """By its name."""
+    return not re.search(r"(?i)loss|err|perplexity|(^|_)r?m[as]e$", score)

@@ -46,6 +46,13 @@ class JobSpec:
     warm_start: str = ""
     checkpoint_every: int | str = "5m"
     keep_checkpoints: int = 3
+    # Only to be recorded.
+    resources: dict[str, str] = field(default_factory=dict)
+    variables: list[str] = field(default_factory=list)
+
+    @property
+    def storage(self) -> str:
+        return self.folder.rpartition("/checkpoints/")[0]
 
     @property
     def series_uri(self) -> str:

@@ -1,7 +1,9 @@
 """`manifest.json`: the record whose arrival turns a folder into a checkpoint or an export."""
 
+import datetime
 import hashlib
 import json
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -57,11 +59,10 @@ class Manifest:
 
     @property
     def digest(self) -> str:
-        return _digest(self._body())
+        return digest_of(self._body())
 
     def dumps(self) -> bytes:
-        body = self._body()
-        return json.dumps({**body, "digest": _digest(body)}, indent=1).encode() + b"\n"
+        return sealed(self._body())
 
     @classmethod
     def loads(cls, content: bytes, uri: str) -> "Manifest":
@@ -71,20 +72,7 @@ class Manifest:
                 fix="Restore the folder from a copy, or run the step that made it again.",
             )
 
-        try:
-            body = json.loads(content)
-        except (ValueError, RecursionError) as error:
-            raise damaged("it is not JSON") from error
-        version = body.get("format_version") if isinstance(body, dict) else None
-        if type(version) is not int or version < 1:
-            raise damaged("it has no format version")
-        if version > FORMAT_VERSION:
-            raise UsageError(
-                f"{uri} has format version {version}; this release reads up to {FORMAT_VERSION}.",
-                fix="Upgrade kfp-trainjob.",
-            )
-        if body.pop("digest", None) != _digest(body):
-            raise damaged("it does not match its own digest")
+        body = unsealed(content, uri, FORMAT_VERSION, damaged)
         try:
             files = {name: File(e["size"], e["sha256"]) for name, e in body["files"].items()}
             kind = body["kind"]
@@ -103,10 +91,46 @@ class Manifest:
         return cls(kind, files, {key: body[key] for key in body if key not in _ENVELOPE})
 
 
+def sealed(body: dict[str, Any]) -> bytes:
+    """JSON that carries its own digest."""
+    return json.dumps({**body, "digest": digest_of(body)}, indent=1).encode() + b"\n"
+
+
+def unsealed(
+    content: bytes, uri: str, newest: int, damaged: Callable[[str], IntegrityError]
+) -> dict[str, Any]:
+    try:
+        body = json.loads(content)
+    except (ValueError, RecursionError) as error:
+        raise damaged("it is not JSON") from error
+    version = body.get("format_version") if isinstance(body, dict) else None
+    if type(version) is not int or version < 1:
+        raise damaged("it has no format version")
+    if version > newest:
+        raise UsageError(
+            f"{uri} has format version {version}; this release reads up to {newest}.",
+            fix="Upgrade kfp-trainjob.",
+        )
+    if body.pop("digest", None) != digest_of(body):
+        raise damaged("it does not match its own digest")
+    return dict(body)
+
+
+def now() -> str:
+    return datetime.datetime.now(datetime.timezone.utc).isoformat(timespec="seconds")
+
+
+def results(manifest: Manifest) -> dict[str, str]:
+    """The digests of a checkpoint's weights or, if it has none that we know, of all its files."""
+    own = [name for name in manifest.files if name != CODE]
+    names = list(filter(may_hold_weights, own)) or own
+    return {name: manifest.files[name].sha256 for name in names}
+
+
 def may_hold_weights(name: str) -> bool:
     return name.lower().endswith(_WEIGHTS)
 
 
-def _digest(body: dict[str, Any]) -> str:
+def digest_of(body: object) -> str:
     canonical = json.dumps(body, sort_keys=True, separators=(",", ":"))
     return f"sha256:{hashlib.sha256(canonical.encode()).hexdigest()}"

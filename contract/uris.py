@@ -1,13 +1,15 @@
-"""Storage URIs: a folder, `pvc://claim/path` or `s3://bucket/key`."""
+"""Storage URIs: a folder, `pvc://claim/path`, `s3://bucket/key`, or `alias://name`."""
 
 import os
 import re
 from dataclasses import dataclass
 
-from kfp_trainjob.contract import env
+from kfp_trainjob.contract import env, macros
 from kfp_trainjob.contract.errors import UsageError
 
 DEFAULT_STORAGE = "kfp-trainjob-runs"
+ALIASES = "aliases"
+_ALIAS = re.compile(r"[a-z0-9]([a-z0-9._-]{0,61}[a-z0-9])?")
 _FORMS = "Use a folder, pvc://claim/path or s3://bucket/prefix."
 _HOSTS = {
     "pvc": re.compile(r"[a-z0-9]([a-z0-9.-]{0,251}[a-z0-9])?"),
@@ -36,16 +38,20 @@ class Location:
         return f"{env.PVC_MOUNTS}/{self.host}"
 
 
-def parse(uri: str | os.PathLike[str]) -> Location:
+def parse(uri: str | os.PathLike[str], storage: Location | None = None) -> Location:
+    """`storage` is where an `alias://` is looked up, by default that of this run or job."""
     text = os.fspath(uri).strip()
     if not text or "\0" in text:
         raise UsageError(f"{text!r} is not a storage location.", fix=_FORMS)
+    macros.refuse(text, "The storage location")
     scheme, found, rest = text.partition("://")
     scheme = scheme.lower()
-    if not found and re.match(r"(?i)(s3|pvc):", text):
+    if not found and re.match(r"(?i)(s3|pvc|alias):", text):
         raise UsageError(f"{text!r} lacks the two slashes after its scheme.", fix=_FORMS)
     if not found or scheme == "file":
         return Location("folder", "", os.path.abspath(os.path.expanduser(rest if found else text)))
+    if scheme == "alias":
+        return (storage or _own_storage()) / ALIASES / alias_name(rest.rstrip("/"))
     if scheme not in _HOSTS:
         raise UsageError(f"Storage of the kind {scheme}:// is not supported.", fix=_FORMS)
     host, _, path = rest.partition("/")
@@ -57,6 +63,36 @@ def parse(uri: str | os.PathLike[str]) -> Location:
     if ".." in parts:
         raise UsageError(f"{text!r} leaves its {scheme}:// root.", fix="Remove the '..'.")
     return Location(scheme, host, "/".join(parts))
+
+
+def alias_name(text: str) -> str:
+    """In lower case, so that it means the same on every file system."""
+    if not _ALIAS.fullmatch(name := text.strip().lower()):
+        raise UsageError(
+            f"{text[:80]!r} is not the name of an alias.",
+            fix="Use up to 63 letters, digits, '-', '_' and '.', as in production.",
+        )
+    return name
+
+
+def is_alias(uri: str) -> bool:
+    return uri.strip().lower().startswith("alias:")
+
+
+def _own_storage() -> Location:
+    storage = os.environ.get(env.STORAGE, "")
+    if is_alias(storage) or (not storage and os.environ.get(env.SITE)):
+        raise UsageError(
+            "An alias:// is looked up in a storage, and none is known here.",
+            fix=f"Write it in full, as STORAGE/{ALIASES}/NAME, or set ${env.STORAGE}.",
+        )
+    return parse(storage or DEFAULT_STORAGE)
+
+
+def parse_storage(uri: str) -> Location:
+    if is_alias(uri):
+        raise UsageError(f"{uri} names a model, and cannot be the storage.", fix=_FORMS)
+    return parse(uri)
 
 
 def is_inside(name: str) -> bool:

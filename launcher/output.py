@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable
 
 from kfp_trainjob.contract.log import Progress, count, read_progress, say
+from kfp_trainjob.launcher.history import History
 
 # Shared equally between the nodes, so that one cannot silence the others.
 _BURST_CHARS = 8 * 2**20
@@ -38,10 +39,12 @@ class Output:
         self._write, self._clock = write, clock
         self._sources: dict[str, _Source] = {}
         self._lock = threading.Lock()
+        self.history = History()
         self.forget()
 
     def forget(self) -> None:
         """A new attempt counts its steps from the start."""
+        self.history.restart()
         self.progress: Progress | None = None
         self.last_line = ""
         self._printed = self._stepped = self._clock()
@@ -68,13 +71,14 @@ class Output:
                 self._write("\n".join(f"[{name}] {line}" for line in lines[:shown]))
             source.held += len(lines) - shown
             source.tail.extend(line[:_TAIL_CHARS] for line in lines[shown:][-_TAIL_LINES:])
-            for index in range(len(lines) - 1, -1, -1):
-                if "  step " in lines[index] and (progress := read_progress(lines[index])):
+            for index in (i for i, line in enumerate(lines) if " step " in line):
+                progress = read_progress(lines[index])
+                self.history.read(lines[index], progress)
+                if progress:
                     if self.progress is None or progress.step != self.progress.step:
                         self._stepped = now
                     self.progress = progress
                     source.progress = lines[index][:_TAIL_CHARS] if index >= shown else ""
-                    break
 
     def flush(self, *, everything: bool = False) -> None:
         """Shows the end of what was held back, since that is where an error would be."""

@@ -15,7 +15,7 @@ class Outputs(NamedTuple):
     model_uri: str
 
 
-@dsl.pipeline(name="classifier")  # type: ignore[untyped-decorator]
+@dsl.pipeline(name="classifier", display_name="Image classifier")  # type: ignore[untyped-decorator]
 def classifier(
     epochs: int = 3,
     num_nodes: int = 2,

@@ -53,9 +53,17 @@ components:
           artifactType:
             schemaTitle: system.ClassificationMetrics
             schemaVersion: 0.0.1
+        evaluation:
+          artifactType:
+            schemaTitle: system.Artifact
+            schemaVersion: 0.0.1
         metrics:
           artifactType:
             schemaTitle: system.Metrics
+            schemaVersion: 0.0.1
+        report:
+          artifactType:
+            schemaTitle: system.HTML
             schemaVersion: 0.0.1
       parameters:
         score:
@@ -101,6 +109,10 @@ components:
         model:
           artifactType:
             schemaTitle: system.Model
+            schemaVersion: 0.0.1
+        report:
+          artifactType:
+            schemaTitle: system.HTML
             schemaVersion: 0.0.1
       parameters:
         model_uri:
@@ -157,6 +169,10 @@ components:
           artifactType:
             schemaTitle: system.Model
             schemaVersion: 0.0.1
+        report:
+          artifactType:
+            schemaTitle: system.HTML
+            schemaVersion: 0.0.1
       parameters:
         checkpoint_uri:
           parameterType: STRING
@@ -198,7 +214,8 @@ deploymentSpec:
           '
         - "\nimport kfp\nfrom kfp import dsl\nfrom kfp.dsl import *\nfrom typing import\
           \ *\n\ndef evaluate_step(\n    *,\n    metrics: dsl.Output[dsl.Metrics],\n\
-          \    confusion_matrix: dsl.Output[dsl.ClassificationMetrics],\n    checkpoint:\
+          \    confusion_matrix: dsl.Output[dsl.ClassificationMetrics],\n    evaluation:\
+          \ dsl.Output[dsl.Artifact],\n    report: dsl.Output[dsl.HTML],\n    checkpoint:\
           \ Optional[dsl.Input[dsl.Artifact]] = None,  # noqa: UP045\n    arguments:\
           \ str = \"{}\",\n    code: str = \"\",\n    site: str = \"\",\n    run_id:\
           \ str = \"\",\n) -> NamedTuple(\"Outputs\", [(\"scores\", dict), (\"score\"\
@@ -253,18 +270,18 @@ deploymentSpec:
           '
         - "\nimport kfp\nfrom kfp import dsl\nfrom kfp.dsl import *\nfrom typing import\
           \ *\n\ndef export_step(\n    *,\n    formats: list = None,\n    model: dsl.Output[dsl.Model],\n\
-          \    checkpoint: Optional[dsl.Input[dsl.Artifact]] = None,  # noqa: UP045\n\
-          \    arguments: str = \"{}\",\n    code: str = \"\",\n    site: str = \"\
-          \",\n    run_id: str = \"\",\n) -> NamedTuple(\"Outputs\", [(\"model_uri\"\
-          , str)]):  # type: ignore[valid-type]\n    \"\"\"Exports a checkpoint's\
-          \ model, reloads the export and compares it with the original.\n\n    Args:\n\
-          \        checkpoint: The checkpoint output of train.\n        arguments:\
-          \ The arguments of export(), as JSON or base64 JSON.\n        code: The\
-          \ step's own code, as a base64 tar.gz.\n        site: The site's settings,\
-          \ as JSON or base64 JSON.\n        run_id: The run's id, which keeps a cache\
-          \ from skipping the step.\n    \"\"\"\n    inputs = dict(locals())\n   \
-          \ from kfp_trainjob.components._steps import run_step\n\n    return run_step(\"\
-          export\", inputs, contract=1)\n\n"
+          \    report: dsl.Output[dsl.HTML],\n    checkpoint: Optional[dsl.Input[dsl.Artifact]]\
+          \ = None,  # noqa: UP045\n    arguments: str = \"{}\",\n    code: str =\
+          \ \"\",\n    site: str = \"\",\n    run_id: str = \"\",\n) -> NamedTuple(\"\
+          Outputs\", [(\"model_uri\", str)]):  # type: ignore[valid-type]\n    \"\"\
+          \"Exports a checkpoint's model, reloads the export and compares it with\
+          \ the original.\n\n    Args:\n        checkpoint: The checkpoint output\
+          \ of train.\n        arguments: The arguments of export(), as JSON or base64\
+          \ JSON.\n        code: The step's own code, as a base64 tar.gz.\n      \
+          \  site: The site's settings, as JSON or base64 JSON.\n        run_id: The\
+          \ run's id, which keeps a cache from skipping the step.\n    \"\"\"\n  \
+          \  inputs = dict(locals())\n    from kfp_trainjob.components._steps import\
+          \ run_step\n\n    return run_step(\"export\", inputs, contract=1)\n\n"
         image: pytorch/pytorch:2.13.0-cuda13.0-cudnn9-runtime
         resources:
           cpuRequest: 0.5
@@ -311,15 +328,16 @@ deploymentSpec:
           \ int = None,\n    params_data_dir: str = None,\n    num_nodes: int = None,\n\
           \    resources_per_node_gpu: int = None,\n    resources_per_node_memory:\
           \ str = None,\n    arguments: str,\n    checkpoint: dsl.Output[dsl.Model],\n\
-          \    code: str = \"\",\n    site: str = \"\",\n    run_id: str = \"\",\n\
-          ) -> NamedTuple(\"Outputs\", [(\"checkpoint_uri\", str)]):  # type: ignore[valid-type]\n\
-          \    \"\"\"Runs a distributed training job and waits for its checkpoint.\n\
-          \n    Args:\n        arguments: The arguments of train(), as JSON or base64\
-          \ JSON.\n        code: The code to run, as a base64 tar.gz.\n        site:\
-          \ The site's settings, as JSON or base64 JSON.\n        run_id: The run's\
-          \ id, which keeps a cache from skipping the step.\n    \"\"\"\n    inputs\
-          \ = dict(locals())\n    from kfp_trainjob.components._steps import run_step\n\
-          \n    return run_step(\"train\", inputs, contract=1)\n\n"
+          \    report: dsl.Output[dsl.HTML],\n    code: str = \"\",\n    site: str\
+          \ = \"\",\n    run_id: str = \"\",\n) -> NamedTuple(\"Outputs\", [(\"checkpoint_uri\"\
+          , str)]):  # type: ignore[valid-type]\n    \"\"\"Runs a distributed training\
+          \ job and waits for its checkpoint.\n\n    Args:\n        arguments: The\
+          \ arguments of train(), as JSON or base64 JSON.\n        code: The code\
+          \ to run, as a base64 tar.gz.\n        site: The site's settings, as JSON\
+          \ or base64 JSON.\n        run_id: The run's id, which keeps a cache from\
+          \ skipping the step.\n    \"\"\"\n    inputs = dict(locals())\n    from\
+          \ kfp_trainjob.components._steps import run_step\n\n    return run_step(\"\
+          train\", inputs, contract=1)\n\n"
         image: python:3.11-slim
         resources:
           cpuRequest: 0.1
@@ -329,6 +347,7 @@ deploymentSpec:
 pipelineInfo:
   description: Trains a CNN on Fashion-MNIST, scores it on the test set and exports
     it.
+  displayName: Image classifier
   name: classifier
 root:
   dag:

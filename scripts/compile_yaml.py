@@ -6,7 +6,7 @@ import pkgutil
 from pathlib import Path
 
 from kfp_trainjob import components, pipelines
-from kfp_trainjob.cli.compile import to_yaml
+from kfp_trainjob.cli.package import to_yaml
 from kfp_trainjob.components._task import plain_component
 from kfp_trainjob.contract import env
 
@@ -16,7 +16,8 @@ def compiled() -> dict[Path, str]:
     found = {}
     for name in filter(str.islower, components.__all__):
         module = importlib.import_module(f"{components.__name__}.{name}")
-        found[module.__file__] = plain_component(getattr(module, f"{name}_step"))
+        if body := getattr(module, f"{name}_step", None):
+            found[module.__file__] = plain_component(body)
     for _, name, _ in pkgutil.iter_modules(pipelines.__path__):
         module = importlib.import_module(f"{pipelines.__name__}.{name}")
         found[module.__file__] = getattr(module, name)

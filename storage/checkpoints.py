@@ -2,14 +2,17 @@
 
 import hashlib
 import os
+import re
 import shutil
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from kfp_trainjob.contract.errors import IntegrityError, StorageError, UsageError
+from kfp_trainjob.contract.errors import Error, IntegrityError, StorageError, UsageError
 from kfp_trainjob.contract.records import MANIFEST, MAX_MANIFEST_BYTES, File, Manifest
 from kfp_trainjob.storage import parallel, series
+from kfp_trainjob.storage.aliases import Alias
+from kfp_trainjob.storage.ledger import Record
 from kfp_trainjob.storage.store import Store, open_store
 
 _FILES_AT_ONCE = 4
@@ -102,9 +105,28 @@ class Committed:
 
     @classmethod
     def open(cls, uri: str | os.PathLike[str]) -> "Committed":
-        """A series stands for its newest checkpoint."""
-        root = store = open_store(uri)
+        """A series stands for its newest checkpoint, and an alias for what it names now."""
+        root = open_store(uri)
+        manifest = read_manifest(root)
+        if manifest is None and (alias := Alias(root)).is_in_place:
+            return cls.named_by(alias, alias.current())
+        return cls._newest(root, manifest)
+
+    @classmethod
+    def named_by(cls, alias: Alias, move: Record) -> "Committed":
+        store = open_store(alias.uri_of(move))
         manifest = read_manifest(store)
+        if manifest is None or manifest.digest != move["model"]["digest"]:
+            raise IntegrityError(
+                f"Move {move['number']} of the alias {alias.name} names {store.uri}, which has "
+                f"been {'replaced' if manifest else 'removed'}.",
+                fix="Restore it from a copy, or roll the alias back to another move.",
+            )
+        return cls(store, manifest)
+
+    @classmethod
+    def _newest(cls, root: Store, manifest: Manifest | None) -> "Committed":
+        store = root
         for entry in [] if manifest else series.entries(root):
             store = root.under(entry.name)
             if manifest := read_manifest(store):
@@ -116,6 +138,38 @@ class Committed:
                 "`kfp-trainjob checkpoints list` shows.",
             )
         return cls(store, manifest)
+
+    def relative(self, reference: Mapping[str, str]) -> "Committed":
+        """Its source or its parent. First in its own storage, which may have been moved."""
+        layout = r"/(exports/[^/]+|checkpoints/[^/]+/[^/]+(/[^/]+)?)$"
+        uri, why = reference["uri"], "It has been replaced."
+        own, theirs = (re.search(layout, each) for each in (self.store.uri, uri))
+        near = [self.store.uri[: own.start()] + theirs[0]] if own and theirs else []
+        for candidate in dict.fromkeys([*near, uri]):
+            try:
+                found = Committed.open(candidate)
+            except Error as error:
+                why = error.message
+            else:
+                if found.manifest.digest == reference["digest"]:
+                    return found
+        raise UsageError(f"{self.store.uri} was made from {uri}, which cannot be used. {why}")
+
+    def with_weights(self) -> "Committed":
+        """An export without safetensors stands for the checkpoint that it was made from."""
+        if self.manifest.kind != "export" or any(".safetensors" in n for n in self.manifest.files):
+            return self
+        try:
+            return self.relative(self.manifest.details["source"]).with_weights()
+        except UsageError as error:
+            raise UsageError(
+                f"The export holds no safetensors, and its checkpoint is gone. {error.message}",
+                fix='Use a checkpoint, or an export whose formats have "safetensors".',
+            ) from error
+
+    @property
+    def reference(self) -> dict[str, str]:
+        return {"uri": self.store.uri, "digest": self.manifest.digest}
 
     def fetch(self, names: Iterable[str], scratch: Path) -> dict[str, Path]:
         wanted = {name: self.manifest.files[name] for name in names}

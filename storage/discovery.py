@@ -29,7 +29,7 @@ def search(store: Store, depth: int = _MAX_DEPTH) -> Iterator[Found]:
         yield Found(store, [])
     elif depth:
         # What a running job or a local run keeps there is neither.
-        passed = {"runs/"} if "checkpoints/" in names else set()
+        passed = {"runs/", "aliases/", "retrain/"} if "checkpoints/" in names else set()
         if "work/" in names and "identity.json" in store.children("work"):
             passed.add("work/")
         for name in names:

@@ -102,6 +102,24 @@ class S3Store:
     def walk(self) -> list[str]:
         return [name for name in self._list("") if not name.endswith("/")]
 
+    def tagged(self) -> dict[str, tuple[int, str]]:
+        """Each file's size and ETag. Where the location is a file itself, its name is empty."""
+        prefix = self._key("")
+        files = {
+            entry["Key"].removeprefix(prefix): (entry["Size"], entry["ETag"])
+            for page in self._pages("", Prefix=prefix)
+            for entry in page.get("Contents", [])
+            if not entry["Key"].endswith("/")
+        }
+        if not files and self._location.path:
+            key = self._location.path
+            with self._explained("read", ""), _missing_is_fine():
+                head = self._link.patiently(
+                    lambda: self._client.head_object(Bucket=self._bucket, Key=key)
+                )
+                files[""] = head["ContentLength"], head["ETag"]
+        return files
+
     def delete(self, name: str) -> None:
         def remove() -> None:
             self._gate()
@@ -139,14 +157,19 @@ class S3Store:
 
     def _list(self, folder: str, **options: Any) -> list[str]:
         prefix, names = self._key(f"{folder}/" if folder else ""), []
-        options |= {"Bucket": self._bucket, "Prefix": prefix}
+        for page in self._pages(folder, Prefix=prefix, **options):
+            names += [entry["Key"] for entry in page.get("Contents", [])]
+            names += [entry["Prefix"] for entry in page.get("CommonPrefixes", [])]
+        return sorted({name.removeprefix(prefix) for name in names} - {""})
+
+    def _pages(self, folder: str, **options: Any) -> Iterator[Any]:
+        options["Bucket"] = self._bucket
         with self._explained("list", folder):
             while True:
                 page = self._link.patiently(lambda: self._client.list_objects_v2(**options))
-                names += [entry["Key"] for entry in page.get("Contents", [])]
-                names += [entry["Prefix"] for entry in page.get("CommonPrefixes", [])]
+                yield page
                 if not page.get("IsTruncated"):
-                    return sorted({name.removeprefix(prefix) for name in names} - {""})
+                    return
                 options["ContinuationToken"] = page["NextContinuationToken"]
 
     def _key(self, name: str) -> str:

@@ -10,6 +10,8 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, TypeVar
 
 import boto3
+import botocore.loaders
+import botocore.session
 import urllib3
 from botocore import exceptions
 from botocore.config import Config
@@ -36,6 +38,8 @@ ERRORS = (BotoCoreError, ClientError, OSError, UnicodeError, *_BROKEN)
 # Before the first answer, silence means a wrong address. After it, an outage to wait out.
 PATIENCE_AT_FIRST, PATIENCE_LATER = 4.0, 120.0
 _PASSING = ("RequestTimeout", "ConditionalRequestConflict", "IncompleteBody", "BadDigest")
+# Shared, since reading S3's description is most of the cost of a client.
+_LOADER = botocore.loaders.create_loader()
 _CREDENTIALS_FIX = (
     "Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY on this computer; "
     "for pods, name a Secret as [s3] secret in the site file."
@@ -125,7 +129,9 @@ def _connect() -> "S3Client":
             )
         )
     try:
-        return boto3.Session().client(
+        session = botocore.session.get_session()
+        session.register_component("data_loader", _LOADER)
+        return boto3.Session(botocore_session=session).client(
             "s3",
             endpoint_url=endpoint,
             region_name=_setting(env.S3_REGION, env.S3_SECRET_REGION),

@@ -1,16 +1,20 @@
 import os
 import shutil
+import signal
 import subprocess
 import sys
 
 import hypothesis
+import kfp
 import pytest
 
 import helpers
+from kfp_trainjob.cli.main import main
 from kfp_trainjob.contract import env
 from testbed import install, servers
 from testbed.cluster import Cluster, RealCluster
 from testbed.images import Images
+from testbed.kfp_api import KfpApi
 from testbed.namespace import Namespace
 from testbed.proxy import Proxy
 from testbed.step import Step
@@ -27,7 +31,9 @@ def _nothing_of_the_user(tmp_path_factory):
     home = tmp_path_factory.mktemp("home")
     with pytest.MonkeyPatch.context() as patch:
         for name in list(os.environ):
-            if name.startswith(("AWS_", "KFP_", "KUBE", "PIP_")) or name.lower().endswith("_proxy"):
+            if name.startswith(("AWS_", "KFP_", "KF_", "KUBE", "PIP_")) or name.lower().endswith(
+                "_proxy"
+            ):
                 patch.delenv(name)
         for name, value in {
             "AWS_EC2_METADATA_DISABLED": "true",
@@ -41,6 +47,7 @@ def _nothing_of_the_user(tmp_path_factory):
             "PIP_FIND_LINKS": install.WHEELS,
         }.items():
             patch.setenv(name, str(value))
+        patch.setattr(kfp.Client, "_LOCAL_KFP_CONTEXT", str(home / "no-context.json"))
         # Never absent, or a test that trains would try to download it.
         (home / "cache" / "data" / "fashion-mnist").mkdir(parents=True)
         for path in (install.CACHE / "fashion-mnist").glob("*"):
@@ -50,9 +57,12 @@ def _nothing_of_the_user(tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def _restored_environment():
-    """Commands and steps set variables for their children, and some tests call them in process."""
+    """Commands and steps set variables and handlers, and some tests call them in process."""
     before = dict(os.environ)
+    handlers = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
     yield
+    for handler in handlers.items():
+        signal.signal(*handler)
     os.environ.clear()
     os.environ.update(before)
 
@@ -157,6 +167,38 @@ def s3_site(namespace, request):
     namespace.add_secret()
     os.environ.update(minio.env)
     return {"storage": minio.new_uri(), "s3": {"endpoint": minio.endpoint, "secret": "s3"}}
+
+
+@pytest.fixture
+def kfp_api():
+    """Makes stand-ins for KFP's API server."""
+    made = []
+
+    def kfp_api(**options):
+        made.append(KfpApi(**options))
+        return made[-1]
+
+    yield kfp_api
+    for api in made:
+        api.stop()
+        assert not api.errors, api.errors[0]
+
+
+@pytest.fixture
+def call(capsys, tmp_path, monkeypatch):
+    """Runs the command in this process, which is quicker, and returns what it printed."""
+    monkeypatch.chdir(tmp_path)
+
+    def call(*arguments, status=0):
+        before = dict(os.environ)
+        actual = main(list(map(str, arguments)))
+        os.environ.clear()
+        os.environ.update(before)
+        printed = capsys.readouterr()
+        assert actual == status, printed.err
+        return printed
+
+    return call
 
 
 @pytest.fixture

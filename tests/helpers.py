@@ -16,7 +16,7 @@ from pathlib import Path
 import yaml
 from kfp import dsl
 
-from kfp_trainjob.cli.compile import to_yaml
+from kfp_trainjob.cli.package import to_yaml
 from kfp_trainjob.contract import bundle, records
 from kfp_trainjob.storage import checkpoints
 from kfp_trainjob.storage.store import open_store
@@ -24,7 +24,9 @@ from testbed.servers import until
 
 ROOT = Path(__file__).resolve().parents[1]
 COMMAND = str(Path(sys.executable).with_name("kfp-trainjob"))
-IMPORTS = "from kfp import dsl\nfrom kfp_trainjob.components import evaluate, export, train\n"
+IMPORTS = (
+    "from kfp import dsl\nfrom kfp_trainjob.components import evaluate, export, promote, train\n"
+)
 
 
 def write(folder, name, text):
@@ -155,6 +157,22 @@ def commit_folder(folder, uri, code=None, script="train.py", model=None):
     details = {"model": model or {}, "provenance": {"work": {"script": script}, "packages": []}}
     manifest = records.Manifest("checkpoint", checkpoints.publish(store, files), details)
     checkpoints.commit(store, manifest)
+    return store.uri
+
+
+def commit_export(storage, name, parent=None, created="2020-01-01T00:00:00+00:00"):
+    """A job's checkpoint and its export, laid out as the steps do, with text for weights."""
+    made = {"created": created, "model": {}, "provenance": {"packages": [], "parent": parent}}
+    source = {}
+    for kind, folder, file in (
+        ("checkpoint", f"checkpoints/train-{name}/final", "model.safetensors"),
+        ("export", f"exports/export-{name}", "model.onnx"),
+    ):
+        store = open_store(f"{storage}/{folder}")
+        files = checkpoints.publish(store, {file: memoryview(name.encode())})
+        manifest = records.Manifest(kind, files, {**made, **source})
+        checkpoints.commit(store, manifest)
+        source = {"source": {"uri": store.uri, "digest": manifest.digest}}
     return store.uri
 
 

@@ -62,7 +62,7 @@ def test_importing_loads_neither_kfp_nor_torch(module):
 def test_the_public_names():
     public = {
         "kfp_trainjob": ["Error", "__version__"],
-        "kfp_trainjob.components": ["Site", "evaluate", "export", "train"],
+        "kfp_trainjob.components": ["Site", "evaluate", "export", "promote", "retrain", "train"],
         "kfp_trainjob.trainer": ["Checkpointer", "Recipe", "ResumableLoader", "load_model"],
     }
     for name, members in public.items():

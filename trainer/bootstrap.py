@@ -102,7 +102,7 @@ def _run(job_dir: Path, node: int) -> Failure | None:
                 spec.checkpoint_every,
                 spec.keep_checkpoints,
                 gathering.identity,
-                provenance.describe(spec, code, {"parent": parent}),
+                provenance.with_facts(gathering.details, {"parent": parent}),
                 str(code or ""),
                 str(cwd) if code else "",
             ).publish(work)
@@ -140,7 +140,7 @@ def _fetch_warm_start(spec: JobSpec, folder: Path) -> dict[str, str] | None:
 
 def _prepare(spec: JobSpec) -> None:
     scratch.adopt_user()
-    os.environ["PYTHONUNBUFFERED"] = "1"
+    os.environ.update({"PYTHONUNBUFFERED": "1", env.STORAGE: spec.storage})
     # `python` in the user's command is the Python that has their packages.
     packages.prepend("PATH", os.path.dirname(sys.executable))
     modules = ["torch", "numpy", "safetensors"] if spec.recipe or spec.warm_start else ["torch"]

@@ -226,7 +226,7 @@ class Checkpointer:
         modules = [key for key, item in self._items.items() if isinstance(item, nn.Module)]
         details = {
             **self._details,
-            "created": provenance.now(),
+            "created": records.now(),
             "step": step,
             "score": score,
             "higher_is_better": self._higher_is_better,

@@ -1,7 +1,7 @@
 """Scores a rebuilt model on held-out data."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -13,30 +13,16 @@ from kfp_trainjob.trainer import batches, scores, usercode
 from kfp_trainjob.trainer.distributed import pick_device
 from kfp_trainjob.trainer.models import Rebuilt, main_output
 from kfp_trainjob.trainer.recipe import Recipe
+from kfp_trainjob.trainer.seen import Seen
 
 _BATCH_SIZE = 256
 
 
 @torch.no_grad()
 def evaluate(found: Rebuilt, options: Mapping[str, Any]) -> dict[str, Any]:
-    recipe = found.recipe
-    torch.manual_seed(recipe.seed if recipe else 0)
-    if options.get("data"):
-        data = usercode.call(options["data"], options.get("data_args") or {}, "data_args")
-    elif recipe and recipe.test_data:
-        data = recipe.test_data()
-    else:
-        raise UsageError(
-            "There is no data to evaluate on.",
-            fix='Pass data="module:function", or give the recipe test_data.',
-        )
-    outputs, targets = _predict(found.model, data, options.get("batch_size") or _BATCH_SIZE)
-
-    classes = options.get("classes") or found.record.get("classes") or []
-    metrics = recipe.metrics if recipe else None
-    if options.get("metrics"):
-        metrics = usercode.resolve(options["metrics"])
-    scored, own = score_all(outputs, targets, recipe, classes, metrics)
+    seen = Seen()
+    (outputs,), targets = _predict([found.model], _batches(found, options), seen)
+    scored, own = _score(found, options, outputs, targets)
     figures = scored.scores
 
     main = options.get("score") or next(
@@ -56,10 +42,58 @@ def evaluate(found: Rebuilt, options: Mapping[str, Any]) -> dict[str, Any]:
             f"The model's outputs or its {main} are not numbers, so it has no score.",
             fix="Check whether its training diverged.",
         )
-    for name in [name for name, value in figures.items() if not math.isfinite(value)]:
+    left_out = [name for name, value in figures.items() if not math.isfinite(value)]
+    for name in left_out:
         say(f"{name} is {figures.pop(name)}, which KFP cannot carry, so it is left out.")
     say(f"Evaluated {count(len(targets), 'example')}: {headline(figures)}")
-    return {"scores": figures, "score": figures[main], "confusion": scored.confusion}
+    return {
+        "scores": figures,
+        "main": main,
+        "left_out": left_out,
+        "examples": len(targets),
+        "data": seen.fingerprint,
+        "source": {**found.origin.reference, "weights": found.weights},
+        "confusion": scored.confusion,
+        "mistakes": seen.mistakes(scored.classes),
+    }
+
+
+@torch.no_grad()
+def compare(found: Rebuilt, rival: torch.nn.Module, options: Mapping[str, Any]) -> dict[str, Any]:
+    """Scores two models in one pass, so that both get the very same examples."""
+    both, targets = _predict([found.model, rival], _batches(found, options), None)
+    if both[0].shape != both[1].shape:
+        shapes = [list(outputs.shape[1:]) for outputs in both]
+        raise UsageError(f"Its outputs have the shape {shapes[1]}, and the new one's {shapes[0]}.")
+    own, other = (_score(found, options, outputs, targets)[0].scores for outputs in both)
+    if both[1].isnan().any():
+        other = dict.fromkeys(other, math.nan)
+    return {"challenger": own, "champion": other}
+
+
+def _batches(found: Rebuilt, options: Mapping[str, Any]) -> Iterator[batches.Batch]:
+    recipe = found.recipe
+    torch.manual_seed(recipe.seed if recipe else 0)
+    if options.get("data"):
+        data = usercode.call(options["data"], options.get("data_args") or {}, "data_args")
+    elif recipe and recipe.test_data:
+        data = recipe.test_data()
+    else:
+        raise UsageError(
+            "There is no data to evaluate on.",
+            fix='Pass data="module:function", or give the recipe test_data.',
+        )
+    return batches.whole(data, options.get("batch_size") or _BATCH_SIZE)
+
+
+def _score(
+    found: Rebuilt, options: Mapping[str, Any], outputs: Tensor, targets: Tensor
+) -> tuple[scores.Scored, list[str]]:
+    classes = options.get("classes") or found.record.get("classes") or []
+    metrics = found.recipe.metrics if found.recipe else None
+    if options.get("metrics"):
+        metrics = usercode.resolve(options["metrics"])
+    return score_all(outputs, targets, found.recipe, classes, metrics)
 
 
 def score_all(
@@ -78,22 +112,28 @@ def headline(figures: Mapping[str, float]) -> str:
     return ", ".join(f"{name} {value:.4f}" for name, value in figures.items() if "/" not in name)
 
 
-def _predict(model: torch.nn.Module, data: Any, batch_size: int) -> tuple[Tensor, Tensor]:
+def _predict(
+    models: Sequence[torch.nn.Module], data: Iterator[batches.Batch], seen: Seen | None
+) -> tuple[list[Tensor], Tensor]:
     device = pick_device()
-    model.to(device)
-    precision = next((p.dtype for p in model.parameters() if p.is_floating_point()), None)
-
-    def prepared(inputs: Tensor) -> Tensor:
-        """NumPy's default is float64, which a float32 model refuses."""
-        return inputs.to(device, precision if inputs.dtype == torch.float64 else None)
-
-    pairs = [
-        (main_output(model(prepared(inputs))).cpu(), targets.cpu())
-        for inputs, targets in batches.whole(data, batch_size)
+    pairs: list[list[tuple[Tensor, Tensor]]] = [[] for _ in models]
+    precisions = [
+        next((p.dtype for p in model.to(device).parameters() if p.is_floating_point()), None)
+        for model in models
     ]
-    if not pairs:
+    for inputs, targets in data:
+        for model, precision, own in zip(models, precisions, pairs, strict=True):
+            # NumPy's default is float64, which a float32 model refuses. A model may also change
+            # its input in place.
+            dtype = precision if inputs.dtype == torch.float64 else None
+            outputs = main_output(model(inputs.to(device, dtype, copy=True)))
+            own.append((outputs.cpu(), targets.cpu()))
+        if seen:
+            seen.add(inputs.cpu(), *pairs[0][-1])
+    if not pairs[0]:
         raise UsageError("The data to evaluate on is empty.", fix="Check where it is read from.")
-    return joined(pairs)
+    whole = [joined(own) for own in pairs]
+    return [outputs for outputs, _ in whole], whole[0][1]
 
 
 def joined(pairs: Sequence[tuple[Tensor, Tensor]]) -> tuple[Tensor, Tensor]:

@@ -2,6 +2,8 @@
 
 import contextlib
 import math
+import statistics
+import time
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -15,21 +17,19 @@ from kfp_trainjob.contract.errors import Error, UsageError
 from kfp_trainjob.contract.log import say
 from kfp_trainjob.contract.records import Manifest
 from kfp_trainjob.storage import checkpoints
-from kfp_trainjob.storage.checkpoints import Committed
 from kfp_trainjob.storage.store import Store
 from kfp_trainjob.trainer import batches, provenance
-from kfp_trainjob.trainer.formats import FORMATS, INPUT, output_names, predictor
+from kfp_trainjob.trainer.formats import FORMATS, INPUT, Predict, output_names, predictor
 from kfp_trainjob.trainer.models import Rebuilt
 
 # Neither is the traced size, so a batch size that got baked in shows.
 CHECKED_BATCHES = (1, 7)
 _TRACED_BATCH = 2
+_TIMED_CALLS, _TIMED_SECONDS = 30, 0.5
 
 
 @torch.no_grad()
-def export(
-    found: Rebuilt, source: Committed, options: Mapping[str, Any], target: Store, scratch: Path
-) -> Manifest:
+def export(found: Rebuilt, options: Mapping[str, Any], target: Store, scratch: Path) -> Manifest:
     spec = _input_spec(found, options)
     example, *probes = (_random_batch(spec, size) for size in (_TRACED_BATCH, *CHECKED_BATCHES))
     original = predictor(found.model)
@@ -64,14 +64,15 @@ def export(
         formats[name] = {
             "files": sorted(published),
             "parity": {"batch_sizes": list(CHECKED_BATCHES), "max_abs_difference": worst},
+            "latency_ms": _latency(reloaded, probes[0]),
         }
 
     if found.code:
         (scratch / "code").write_bytes(found.code)
         entries |= checkpoints.publish(target, {records.CODE: scratch / "code"})
-    outputs = expected[-1]
+    outputs, stored = expected[-1], found.origin.manifest
     details = {
-        "created": provenance.now(),
+        "created": records.now(),
         "formats": formats,
         "inputs": [{"name": INPUT, **spec}],
         "outputs": [
@@ -80,13 +81,28 @@ def export(
         ],
         "classes": classes,
         "model": {**found.record, "input": spec, "classes": classes},
-        "source": {"uri": source.store.uri, "digest": source.manifest.digest},
-        "provenance": source.manifest.details["provenance"],
+        "source": {
+            **found.origin.reference,
+            "weights": found.weights,
+            "sha256": records.results(stored),
+            "latency_ms": _latency(original, probes[0]),
+        },
+        "provenance": stored.details["provenance"],
         "versions": provenance.versions(p for name in formats for p in EXPORT_FORMATS[name]),
     }
     manifest = Manifest("export", entries, details)
     checkpoints.commit(target, manifest)
     return manifest
+
+
+def _latency(predict: Predict, example: Tensor) -> float:
+    """The median for one example. The comparison has warmed it up."""
+    times: list[float] = []
+    while len(times) < _TIMED_CALLS and sum(times) < _TIMED_SECONDS:
+        began = time.perf_counter()
+        predict(example)
+        times.append(time.perf_counter() - began)
+    return round(1000 * statistics.median(times), 4)
 
 
 def _input_spec(found: Rebuilt, options: Mapping[str, Any]) -> dict[str, Any]:

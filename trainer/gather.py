@@ -36,7 +36,8 @@ class Gathering:
         self._spec, self._code, self._node, self._nodes = spec, code, node, nodes
         self._job = open_store(spec.folder)
         self._final = self._job.under("final")
-        self.identity = identity.of_job(provenance.describe(spec, code, {})["provenance"])
+        self.details = provenance.describe(spec, code)
+        self.identity = identity.of_job(self.details["provenance"])
 
     def is_committed(self) -> bool:
         return checkpoints.read_manifest(self._final) is not None
@@ -87,7 +88,10 @@ class Gathering:
 
         entries = self._merge(entries)
         known = {"parent": parent, **(json.loads(facts.read_text()) if facts else {})}
-        details = provenance.describe(self._spec, self._code, known)
+        details = provenance.with_facts(self.details, known)
+        details |= {"created": records.now(), "step": known.get("step")}
+        if not self._spec.recipe:
+            details["model"] = self.details["model"]
         checkpoints.commit(final, Manifest("checkpoint", entries, details))
         if own := [name for name in entries if name != records.CODE]:
             say(f"Committed {count(len(own), 'file')} as {self._final.uri}")

@@ -20,7 +20,7 @@ class Meter:
         self._every = max(1, min(len(loader) // 50, 50))
         self._sum: Tensor | float = 0.0
         self._count, self._left = 0, loader._left
-        self._started, self._first = time.monotonic(), self._examples
+        self._first = self._last = time.monotonic(), self._examples
 
     def add(self, step: int, loss: Tensor | float) -> float | None:
         """Returns the mean loss whenever it reports."""
@@ -33,8 +33,13 @@ class Meter:
         total = self._mean(self._sum) if self._mean and isinstance(self._sum, Tensor) else self._sum
         mean, self._sum, self._count = float(total) / self._count, 0.0, 0
         if loader._rank == 0:
-            rate = (self._examples - self._first) / max(time.monotonic() - self._started, 1e-9)
-            left = (loader._epochs * loader._size - self._examples) / rate if rate else 0
+            now = time.monotonic(), self._examples
+            overall, rate = (
+                (now[1] - done) / max(now[0] - then, 1e-9)
+                for then, done in (self._first, self._last)
+            )
+            self._last = now
+            left = (loader._epochs * loader._size - self._examples) / overall if overall else 0
             steps = step + math.ceil(self._left / batches)
             say(str(Progress(loader.epoch + 1, loader._epochs, step, steps, mean, rate, left)))
         return mean

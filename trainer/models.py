@@ -23,6 +23,8 @@ class Rebuilt:
     record: dict[str, Any]  # How to build it again: a manifest's "model".
     recipe: Recipe | None
     code: bytes | None  # The bundle that defines it.
+    origin: Committed  # What holds its weights,
+    weights: str  # and which saved state of that they are.
 
 
 def load_model(
@@ -32,13 +34,13 @@ def load_model(
     model_args: Mapping[str, Any] | None = None,
     weights: str | None = None,
 ) -> nn.Module:
-    """Returns the model of a checkpoint, or of an export with safetensors, ready to predict.
+    """Returns the model of a checkpoint, an export or an alias, ready to predict.
 
     Digests are checked and the weights are loaded strictly. This imports the code that is stored
     with the checkpoint, so load only what you trust.
 
     Args:
-        uri: A `checkpoint_uri` or `model_uri`.
+        uri: A `checkpoint_uri`, a `model_uri` or an alias.
         model: The class or its `module:Class`, if the checkpoint does not record it.
         model_args: The arguments to build it with.
         weights: `file` or `file:key`, if several saved states could be the model.
@@ -70,15 +72,9 @@ def rebuilt(
             f"{source.store.uri} does not record how to build its model.",
             fix='Name the class, such as model="train:Net".',
         )
-    stored = source.manifest.files
-    if source.manifest.kind == "export" and not any(".safetensors" in name for name in stored):
-        raise UsageError(
-            f"The export {source.store.uri} holds no safetensors to rebuild the model from.",
-            fix='Use its checkpoint_uri, or add "safetensors" to the export\'s formats.',
-        )
-
+    origin = source.with_weights()
     code = None
-    if records.CODE in stored:
+    if records.CODE in source.manifest.files:
         code = source.fetch([records.CODE], scratch)[records.CODE].read_bytes()
     script = source.manifest.details["provenance"]["work"].get("script", "")
     # A class that was passed to this step as an object travels in the step's own code.
@@ -88,8 +84,11 @@ def rebuilt(
         usercode.importable(own_code),
     ):
         model, plan = construct(record)
-        weights.load(model, source, scratch, options.get("weights") or "")
-        yield Rebuilt(model.eval(), record, plan, own_code or code)
+        choice = options.get("weights") or ""
+        if origin is not source:  # The export knows which of the checkpoint's states it is.
+            choice = choice or source.manifest.details["source"].get("weights", "")
+        name = weights.load(model, origin, scratch / "weights", choice)
+        yield Rebuilt(model.eval(), record, plan, own_code or code, origin, name)
 
 
 def construct(record: Mapping[str, Any]) -> tuple[nn.Module, Recipe | None]:

@@ -1,11 +1,11 @@
-"""What a checkpoint records about how it was made. Never the environment: secrets live there."""
+"""What a checkpoint records about how it was made. Never a variable's value: it may be secret."""
 
 import contextlib
-import datetime
 import importlib.metadata
 import os
 import platform
 import re
+import subprocess
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -17,18 +17,16 @@ from kfp_trainjob.contract.job import JobSpec
 _FACTS = ("seed", "data_fingerprint", "device")
 
 
-def describe(spec: JobSpec, code: Path | None, facts: dict[str, Any]) -> dict[str, Any]:
-    """A checkpoint manifest's details. `facts` are what the recipe loop knows, if it ran."""
+def describe(spec: JobSpec, code: Path | None) -> dict[str, Any]:
+    """A checkpoint manifest's details, as far as they are known before the job runs."""
     model: dict[str, Any] = {}
     if spec.recipe:
-        model = {"recipe": spec.recipe, "params": spec.params, **facts.get("model", {})}
+        model = {"recipe": spec.recipe, "params": spec.params}
     elif spec.model:
         model = {"factory": spec.model, "params": spec.model_args}
     work = {key: getattr(spec, key) for key in ("recipe", "script", "function", "command", "args")}
     named = [re.split(r"[^\w.-]", requirement)[0] for requirement in spec.packages]
     return {
-        "created": now(),
-        "step": facts.get("step"),
         "model": model,
         "provenance": {
             "run_id": spec.run_id,
@@ -39,17 +37,18 @@ def describe(spec: JobSpec, code: Path | None, facts: dict[str, Any]) -> dict[st
             "image": spec.image or None,
             "num_nodes": int(os.environ["PET_NNODES"]),
             "procs_per_node": int(os.environ["PET_NPROC_PER_NODE"]),
-            "seed": facts.get("seed"),
-            "data_fingerprint": facts.get("data_fingerprint"),
-            "device": facts.get("device"),
-            "parent": facts.get("parent"),
+            "resources": spec.resources,
+            "variables": spec.variables,
+            **dict.fromkeys([*_FACTS, "parent"]),
+            "hardware": _hardware(with_gpus=any("gpu" in name for name in spec.resources)),
             "versions": versions(named),
         },
     }
 
 
 def with_facts(details: Mapping[str, Any], facts: Mapping[str, Any]) -> dict[str, Any]:
-    known = {name: facts[name] for name in _FACTS if name in facts}
+    """`facts` are the warm start, and what the recipe loop knows."""
+    known = {name: facts[name] for name in (*_FACTS, "parent") if name in facts}
     model = {**details["model"], **facts.get("model", {})}
     return {**details, "model": model, "provenance": {**details["provenance"], **known}}
 
@@ -69,8 +68,22 @@ def outside_a_job() -> dict[str, Any]:
     return {"model": {}, "provenance": {**unknown, "versions": versions([])}}
 
 
-def now() -> str:
-    return datetime.datetime.now(datetime.timezone.utc).isoformat(timespec="seconds")
+def _hardware(*, with_gpus: bool) -> dict[str, Any]:
+    """What can change the last bits of a sum."""
+    threads = os.environ.get("OMP_NUM_THREADS", "")
+    found: dict[str, Any] = {
+        "machine": platform.machine(),
+        "threads": int(threads) if threads.isdecimal() else None,
+    }
+    with contextlib.suppress(OSError), open("/proc/cpuinfo") as file:
+        if named := re.search(r"model name\s*: (.+)", file.read(4096)):
+            found["cpu"] = named[1]
+    query = ["nvidia-smi", "--query-gpu=name", "--format=csv,noheader"]
+    with contextlib.suppress(OSError, subprocess.SubprocessError):
+        if with_gpus:
+            names = subprocess.check_output(query, text=True, timeout=20).splitlines()
+            found["gpu"] = ", ".join(sorted(set(names)))
+    return found
 
 
 def versions(packages: Iterable[str]) -> dict[str, str]:

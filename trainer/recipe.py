@@ -1,6 +1,5 @@
 """A recipe: the parts of a training that are the user's, for the loop that is ours."""
 
-import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -9,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import Dataset
 
-from kfp_trainjob.contract.catalog import RECIPES
+from kfp_trainjob.contract.catalog import RECIPES, is_higher_better
 from kfp_trainjob.contract.errors import UsageError, check_whole, choices
 from kfp_trainjob.trainer import usercode
 
@@ -108,7 +107,7 @@ class Recipe:
 def wants_higher(recipe: Recipe) -> bool:
     if recipe.higher_is_better is not None:
         return recipe.higher_is_better
-    return not re.search(r"(?i)loss|err|perplexity|(^|_)r?m[as]e$", recipe.monitor)
+    return is_higher_better(recipe.monitor)
 
 
 def _check_choices(recipe: Recipe) -> None:

@@ -18,26 +18,34 @@ MAX_LISTED_CLASSES = 100
 class Scored:
     scores: dict[str, float] = field(default_factory=dict)
     confusion: dict[str, Any] | None = None  # Rows are true classes, columns are predictions.
+    classes: list[str] = field(default_factory=list)
 
 
 def standard(outputs: Tensor, targets: Tensor, classes: Sequence[str]) -> Scored:
     """The usual figures for a classifier or a regression; none for anything else."""
     if len(outputs) != len(targets):
         return Scored()
-    one_each = targets.numel() == len(targets)
+    if pair := as_classification(outputs, targets):
+        return _classification(*pair, classes)
+    if outputs.numel() == targets.numel():
+        error = outputs.double().flatten() - targets.double().flatten()
+        return Scored({"loss": error.square().mean().item(), "mae": error.abs().mean().item()})
+    return Scored()
+
+
+def as_classification(outputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor] | None:
+    """Logits with a column for each class, and labels."""
+    one_each = targets.numel() == len(targets) == len(outputs)
     has_classes = outputs.dim() == 2 and outputs.shape[1] > 1
     # Labels that came through NumPy or pandas are often floats.
     if one_each and (not targets.is_floating_point() or (has_classes and _is_whole(targets))):
         labels = targets.flatten().long()
         if has_classes:
-            return _classification(outputs.float(), labels, classes)
+            return outputs.float(), labels
         if outputs.numel() == len(labels) and labels.min() >= 0 and labels.max() <= 1:
             logit = outputs.float().reshape(-1, 1)
-            return _classification(torch.cat([torch.zeros_like(logit), logit], 1), labels, classes)
-    if outputs.numel() == targets.numel():
-        error = outputs.double().flatten() - targets.double().flatten()
-        return Scored({"loss": error.square().mean().item(), "mae": error.abs().mean().item()})
-    return Scored()
+            return torch.cat([torch.zeros_like(logit), logit], 1), labels
+    return None
 
 
 def _is_whole(targets: Tensor) -> bool:
@@ -73,7 +81,8 @@ def _classification(logits: Tensor, labels: Tensor, classes: Sequence[str]) -> S
             "accuracy": right.sum().item() / len(labels),
             # A class that is neither in the data nor predicted has no F1.
             "macro_f1": f1[support + chosen > 0].mean().item(),
-        }
+        },
+        classes=names,
     )
     if width <= MAX_LISTED_CLASSES:
         figures = {

@@ -43,12 +43,23 @@ def _perform(task: str, options: dict[str, Any], code: str, scratch: Path) -> di
 
     source = Committed.open(options["checkpoint"])
     step_code = base64.b64decode(code) if code else None
+    # Ahead of the other, so that the modules that stay importable are those of the data.
+    rival = _rival(options["rival"], scratch) if task == "compare" else None
     with models.rebuilt(source, options, scratch / "source", step_code) as found:
         if task == "export":
             target = open_store(options["target"])
-            return {"digest": export.export(found, source, options, target, scratch).digest}
+            return {"digest": export.export(found, options, target, scratch).digest}
         with usercode.importable(step_code):
+            if rival is not None:
+                return evaluation.compare(found, rival, options)
             return evaluation.evaluate(found, options)
+
+
+def _rival(uri: str, scratch: Path) -> Any:
+    from kfp_trainjob.trainer import models
+
+    with models.rebuilt(Committed.open(uri), {}, scratch / "rival") as found:
+        return found.model
 
 
 def _main(folder: Path) -> None:

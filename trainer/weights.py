@@ -120,6 +120,15 @@ def load(model: nn.Module, source: Committed, scratch: Path, choice: str = "") -
     return best.name
 
 
+def tensors_in(source: Committed, file: str, scratch: Path) -> State:
+    """All of them, at any depth. None, where the file cannot be read as weights."""
+    try:
+        states = _states(_read(source, file, scratch), file)
+    except _Unreadable:
+        return {}
+    return {f"{name}/{key}": value for name, state in states for key, value in state.items()}
+
+
 class _Unreadable(Exception):
     pass
 

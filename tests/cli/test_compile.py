@@ -87,3 +87,29 @@ def test_a_components_yaml_works_alone_under_plain_kfp_local(tmp_path):
         [sys.executable, write(tmp_path, "go.py", script)], cwd=tmp_path, env=env, check=True
     )
     assert [path.read_text() for path in tmp_path.glob("store/*/*/final/greeting")] == ["hi\n"]
+
+
+def test_what_a_person_could_not_fill_in_or_should_not_see_is_warned_of(tmp_path, call):
+    write(tmp_path, "site.toml", SITE)
+    pipeline_file(
+        tmp_path,
+        """
+        @dsl.pipeline
+        def p(data: dsl.Dataset, api_key: str = "s3cret", max_tokens: str = "9"):
+            train(command=["true"], env={"HF_TOKEN": "s3cret", "TOKENIZERS_PARALLELISM": 1})
+        """,
+    )
+    log = call("compile", "pipe.py", "-o", "out.yaml", "--site", "site.toml").err
+    assert [line.split()[1] for line in log.splitlines()] == ["HF_TOKEN", "Nobody", "api_key"]
+    assert "s3cret" not in log
+
+
+@pytest.mark.parametrize("path", sorted(ROOT.glob("pipelines/*.yaml")), ids=lambda path: path.stem)
+def test_a_built_in_pipeline_is_ready_for_the_ui(path):
+    spec, *_ = yaml.safe_load_all(path.read_text())
+    assert {"displayName", "description"} <= spec["pipelineInfo"].keys()
+    assert spec["root"]["inputDefinitions"].keys() == {"parameters"}
+    for parameter in spec["root"]["inputDefinitions"]["parameters"].values():
+        assert {"description", "defaultValue"} <= parameter.keys()
+    for executor in spec["deploymentSpec"]["executors"].values():
+        assert {"cpuRequest", "memoryRequest"} <= executor["container"]["resources"].keys()

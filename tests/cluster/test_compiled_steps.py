@@ -1,10 +1,11 @@
 """The compiled YAML, with each step as a pod that gets only what its platform spec asks for."""
 
 import json
+import re
 
 import pytest
 
-from helpers import cli, pipeline_file, write, write_subset
+from helpers import ROOT, cli, pipeline_file, write, write_subset
 from testbed.images import LAUNCHER_IMAGE, RUNTIME_IMAGE
 from testbed.kfp_backend import Run, StepFailed
 from testbed.servers import SECRET_KEY, until
@@ -106,3 +107,53 @@ def test_stock_images_install_the_sites_requirement(namespace, wheel, tmp_path):
     assert run.execute()["Output"].startswith("pvc://models/exports/")
     images = [pod["spec"]["containers"][0]["image"].partition(":")[0] for pod in run.pods.values()]
     assert images == ["python", "pytorch/pytorch"]
+
+
+def test_a_retraining_of_ones_own_recurs_as_pods_through_the_server(
+    namespace, kfp_api, call, tmp_path
+):
+    namespace.add_claim()
+    rows = [f"{x / 9 - 0.5},{y / 9 - 0.5},{int(x > 4)}\n" for y in range(10) for x in range(10)]
+    (namespace.claim_folder() / "table.csv").write_text("".join(rows * 3))
+    write(tmp_path, "site.toml", f'storage = "pvc://models/team"\n{IMAGES}')
+    api, results = kfp_api(), []
+
+    def execute(run):
+        content = api.files[run["pipeline_version_reference"]["pipeline_version_id"]]
+        pods = Run(
+            namespace, write(tmp_path, "got.yaml", content), **run["runtime_config"]["parameters"]
+        )
+        try:
+            results.append(pods.execute()["Output"])
+        except Exception as error:
+            run.update(error={"message": repr(error)})
+        run.update(state="FAILED" if "error" in run else "SUCCEEDED")
+
+    api.on_run = execute
+    words = ["run", ROOT / "examples/own_retrain.py", "--site", "site.toml", "--host", api.url]
+    for _ in range(2):
+        call(*words, "-p", "table=/kfp-trainjob/pvc/models/table.csv")
+
+    assert "which is at least 0.9" in results[0]
+    assert results[1] == "Nothing has changed since the last finished run."
+    assert len(namespace.jobs_ever()) == 1
+    mounted = namespace.claim_folder() / "team"
+    assert call("checkpoints", "verify", mounted / "aliases/points").out.startswith("ok")
+
+
+def test_the_gitops_manifests_pass_the_api_server(namespace, tmp_path):
+    for plural in ("pipelines", "pipelineversions"):
+        namespace.cluster.plane.install_crd(
+            f"pipelines-7b70c7b/pipelines.kubeflow.org_{plural}.yaml"
+        )
+    write(
+        tmp_path, "site.toml", f'storage = "pvc://models"\nnamespace = "{namespace.name}"\n{IMAGES}'
+    )
+    cli("compile", "retrain", "--site", "site.toml", "--manifests", "-o", "out.yaml", cwd=tmp_path)
+    namespace.apply((tmp_path / "out.yaml").read_text())
+
+    path = f"/apis/pipelines.kubeflow.org/v2beta1/namespaces/{namespace.name}/pipelineversions"
+    (version,) = namespace.api.items(path)
+    assert re.fullmatch("retrain-[0-9a-f]{12}", version["metadata"]["name"])
+    assert version["spec"]["pipelineName"] == "retrain"
+    assert "models" in json.dumps(version["spec"]["platformSpec"])

@@ -92,7 +92,7 @@ class Client:
 
 class ControlPlane:
     def __init__(self, folder):
-        self.certificate, self.key = _self_signed(folder)
+        self.certificate, self.key = self_signed(folder)
         etcd, peer, port = free_ports(3)
         self.admin = Client(f"https://127.0.0.1:{port}", secrets.token_hex(), self.certificate)
         (folder / "tokens").write_text(f"{self.admin.token},admin,admin,system:masters\n")
@@ -184,7 +184,7 @@ class ControlPlane:
             server.stop()
 
 
-def _self_signed(folder):
+def self_signed(folder):
     """One key pair serves the API, the stand-in kubelet and the signing of tokens."""
     key = ec.generate_private_key(ec.SECP256R1())
     name = x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, "127.0.0.1")])

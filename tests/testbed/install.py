@@ -24,6 +24,8 @@ CONDA_PACKAGES = {
 }
 # What the tests' pods and builds install with pip, from disk.
 WHEELHOUSE = ["boto3", "safetensors", "setuptools>=77", "kfp>=2.18.2,<2.19", "kfp-kubernetes"]
+WHEELHOUSE += ["cronsim", "leather"]
+BROWSERS = ("chromium", "chromium-browser", "google-chrome")
 TRAINER_TAGS = ("v2.0.0", "v2.1.0", "v2.2.1", "v2.3.0")
 
 
@@ -37,6 +39,11 @@ def upstream_files():
             yield f"crds/trainer-{tag}/{name}", f"{trainer}/{tag}/manifests/base/crds/{name}"
     name, kueue = "kueue.x-k8s.io_workloads.yaml", "kubernetes-sigs/kueue/v0.19.2"
     yield f"crds/kueue-v0.19.2/{name}", f"{github}/{kueue}/config/components/crd/bases/{name}"
+    kfp = f"{github}/kubeflow/pipelines/7b70c7b95f6832772efd6fd0029a4024491a0f44"
+    for name in (f"pipelines.kubeflow.org_{p}.yaml" for p in ("pipelines", "pipelineversions")):
+        yield f"crds/pipelines-7b70c7b/{name}", f"{kfp}/manifests/kustomize/base/crds/{name}"
+    name = "kfp_api_single_file.swagger.json"
+    yield f"pipelines/{name}", f"{kfp}/backend/api/v2beta1/swagger/{name}"
     for tag in (TRAINER_TAGS[0], TRAINER_TAGS[-1]):
         name = "torch_distributed.yaml"
         yield f"runtimes/trainer-{tag}/{name}", f"{trainer}/{tag}/manifests/base/runtimes/{name}"

@@ -1,7 +1,7 @@
 """Stands in for the KFP backend: runs each task of a compiled pipeline as a pod of the test bed.
 
-It follows the backend's driver and launcher, which are stricter than `kfp.local`. It runs flat
-pipelines only, and keeps artifacts in a folder that stands for KFP's object store.
+It follows the backend's driver and launcher, which are stricter than `kfp.local`. It runs
+conditions but no loops, and keeps artifacts in a folder that stands for KFP's object store.
 """
 
 import graphlib
@@ -60,29 +60,43 @@ class Run:
         self.parameters, self.artifacts, self.logs, self.pods = {}, {}, {}, {}
 
     def execute(self):
-        dag = self._spec["root"]["dag"]
+        return self._run_dag(self._spec["root"]["dag"], self._parameters)
+
+    def _run_dag(self, dag, inputs):
         graph = {name: task.get("dependentTasks", []) for name, task in dag["tasks"].items()}
         for name in graphlib.TopologicalSorter(graph).static_order():
-            self._run_task(name, dag["tasks"][name])
-        sources = dag.get("outputs", {}).get("parameters", {})
-        return {
-            name: self.parameters[ref["producerSubtask"]][ref["outputParameterKey"]]
-            for name, source in sources.items()
-            if (ref := source["valueFromParameter"])
-        }
+            task = dag["tasks"][name]
+            component = self._spec["components"][task["componentRef"]["name"]]
+            sources = task.get("inputs", {}).get("parameters", {})
+            values = {key: self._resolve(source, inputs) for key, source in sources.items()}
+            if not _holds(task.get("triggerPolicy", {}).get("condition"), values):
+                continue
+            # Before KFP 2.14, outputs are filed under the display name and looked for by the key.
+            shown = task["taskInfo"]["name"]
+            if "dag" in component:
+                self.parameters[shown] = self._run_dag(component["dag"], values)
+            else:
+                self._run_task(shown, task, values)
 
-    def _resolve(self, source):
+        def output(source):
+            refs = source.get("valueFromOneof", {}).get("parameterSelectors")
+            ran = [r for r in refs or [] if r["producerSubtask"] in self.parameters]
+            (ref,) = ran if refs else [source["valueFromParameter"]]
+            return self.parameters[ref["producerSubtask"]][ref["outputParameterKey"]]
+
+        return {name: output(s) for name, s in dag.get("outputs", {}).get("parameters", {}).items()}
+
+    def _resolve(self, source, inputs=None):
         if "componentInputParameter" in source:
-            return self._parameters[source["componentInputParameter"]]
+            return inputs[source["componentInputParameter"]]
         if ref := source.get("taskOutputParameter"):
             return self.parameters[ref["producerTask"]][ref["outputParameterKey"]]
         constant = through_protobuf(source["runtimeValue"]["constant"])
         # Only as the whole value of a constant.
         return self.id if constant == "{{$.pipeline_job_uuid}}" else constant
 
-    def _run_task(self, name, task):
+    def _run_task(self, name, task, values):
         component = self._spec["components"][task["componentRef"]["name"]]
-        values = {key: self._resolve(s) for key, s in task["inputs"].get("parameters", {}).items()}
         values = {key: value for key, value in values.items() if value is not None}
         for key, declared in component["inputDefinitions"]["parameters"].items():
             assert key in values or declared.get("isOptional"), f"no value for {key}"
@@ -189,6 +203,13 @@ class Run:
         self.logs[name] = api.request("GET", f"{path}/log").text
         if phase == "Failed":
             raise StepFailed(self.logs[name][-6000:])
+
+
+def _holds(condition, values):
+    if condition is None:
+        return True
+    match = re.fullmatch(r"(!?)\(?inputs\.parameter_values\['(.+)'\] == true\)?", condition)
+    return (values[match[2]] is True) != bool(match[1])
 
 
 def _copy(source_root, target_root, uri):

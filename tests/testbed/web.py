@@ -34,6 +34,10 @@ def serve(handler, context=None):
 
 def serve_tls(handler, plane):
     """With the control plane's certificate."""
+    return serve(handler, tls(plane.certificate, plane.key))
+
+
+def tls(certificate, key):
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    context.load_cert_chain(plane.certificate, plane.key)
-    return serve(handler, context)
+    context.load_cert_chain(certificate, key)
+    return context

@@ -1,4 +1,5 @@
 import math
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -48,7 +49,8 @@ def test_a_thousand_classes_keep_the_scores_small():
 def evaluate(data, metrics=None, **options):
     recipe = Recipe(model=nn.Identity, train_data=list, test_data=lambda: data, metrics=metrics)
     return evaluation.evaluate(
-        Rebuilt(nn.Identity(), {}, recipe, None), {"batch_size": 4, **options}
+        Rebuilt(nn.Identity(), {}, recipe, None, Mock(reference={}), ""),
+        {"batch_size": 4, **options},
     )
 
 
@@ -71,13 +73,13 @@ class Rows:
 )
 def test_data_in_any_usual_form_scores_the_same(data):
     result = evaluate(data)
-    assert result["score"] == 0.5
+    assert result["scores"][result["main"]] == 0.5
     assert result["scores"]["loss"] == pytest.approx(math.log(math.e + 3) - 1 / 2)
 
 
 def test_own_metrics_join_the_scores_and_nan_stays_out():
     result = evaluate(Rows(), lambda o, t: {"n": len(t), "odd": math.nan}, score="n")
-    assert result["score"] == 6
+    assert result["scores"][result["main"]] == 6
     assert "odd" not in result["scores"]
 
 

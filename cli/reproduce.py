@@ -1,0 +1,143 @@
+"""`kfp-trainjob reproduce`."""
+
+import argparse
+import contextlib
+import json
+import os
+import secrets
+import tempfile
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from kfp_trainjob.cli import target
+from kfp_trainjob.components import _checks, _preflight, _request, _steps
+from kfp_trainjob.components._bodies import train
+from kfp_trainjob.components._context import Context
+from kfp_trainjob.contract import env, records, uris
+from kfp_trainjob.contract.errors import Error, UsageError
+from kfp_trainjob.contract.log import say
+from kfp_trainjob.launcher.request import derive_key
+from kfp_trainjob.storage.checkpoints import Committed
+from kfp_trainjob.trainer import comparison
+
+
+def main(options: argparse.Namespace) -> None:
+    target.tell_steps(options, on_cluster=options.cluster)
+    if options.site:
+        os.environ[env.SITE] = options.site
+    context = Context.read("", os.environ)
+    os.environ.update(context.s3_variables(for_pods=False))
+    given = Committed.open(str(uris.parse(options.uri, context.storage)))
+    original, expected = _original(given)
+    recorded = given.manifest.details["provenance"]
+    arguments = _arguments(original or given, on_cluster=options.cluster)
+
+    what = f"the code that is stored in {given.store.uri}"
+    if records.CODE not in (original or given).manifest.files:
+        what = f"what {given.store.uri} records: {json.dumps(recorded['work'])}"
+    say(f"This runs {what}. Reproduce only what you trust.")
+    if unset := [name for name in recorded.get("variables", []) if name not in os.environ]:
+        say(f"note: It was trained with {', '.join(unset)} set. Values are never recorded.")
+    _preflight.check("train", arguments, context)
+    run_id = f"reproduce-{secrets.token_hex(4)}"
+    key, code = derive_key("train", run_id, given.store.uri), _code(original or given)
+    request = _request.build(arguments, context, key=key, run_id=run_id, code=code)
+    _steps.stop_on_signals()
+    train.perform(request, context)
+
+    new = Committed.open(request.spec.checkpoint_uri)
+    gap = comparison.difference(expected, original, new)
+    changes = list(_changes(recorded, new.manifest.details["provenance"]))
+    result = {
+        "identical": not gap,
+        "checkpoint_uri": new.store.uri,
+        "original_uri": given.store.uri,
+    }
+    if options.json:
+        print(json.dumps(result | {"weights": gap or None, "differences": changes}))
+    else:
+        print(f"The weights differ: {gap}." if gap else "The weights are identical.")
+        for change in changes:
+            print(f"{change['kind']}: {change['name']} was {change['was']}, and is {change['is']}")
+        print(f"The new checkpoint is {new.store.uri}")
+    if gap:
+        raise Error(f"The weights differ: {gap}.", fix=_suspects(changes, recorded))
+
+
+def _original(given: Committed) -> tuple[Committed | None, dict[str, str]]:
+    """The job's own checkpoint if it is still there, and the digests of its weights."""
+    checkpoint: Committed | None = given
+    expected: dict[str, str] = {}
+    while checkpoint and checkpoint.manifest.kind == "export":
+        source = checkpoint.manifest.details["source"]
+        try:
+            checkpoint = checkpoint.relative(source)
+        except UsageError:
+            if not (expected := source.get("sha256")):
+                raise
+            checkpoint = None
+    if not given.manifest.details["provenance"].get("work"):
+        raise UsageError(
+            f"{given.store.uri} was not made by a train step, so it records no way to make it.",
+            fix="Give a checkpoint_uri or a model_uri.",
+        )
+    if checkpoint and checkpoint.manifest.details.get("resume"):
+        raise UsageError(
+            f"{checkpoint.store.uri} is a save from the middle of a training.",
+            fix="Give that job's checkpoint_uri, which ends with /final.",
+        )
+    expected = records.results(checkpoint.manifest) if checkpoint else expected
+    if not expected:
+        raise UsageError(
+            f"{given.store.uri} holds no files, so there is nothing to compare.",
+            fix="Have the job write its result to $KFP_TRAINJOB_OUTPUT_DIR.",
+        )
+    return checkpoint, expected
+
+
+def _arguments(source: Committed, *, on_cluster: bool) -> dict[str, Any]:
+    made, model = source.manifest.details["provenance"], source.manifest.details["model"]
+    names = ("params", "packages", "num_nodes", "procs_per_node", *["image"] * on_cluster)
+    arguments = {**made["work"], **{name: made.get(name) for name in names}}
+    arguments["resources_per_node"] = made.get("resources")
+    if "factory" in model and "recipe" not in arguments:
+        arguments |= {"model": model["factory"], "model_args": model["params"]}
+    if threads := made.get("hardware", {}).get("threads"):
+        arguments["env"] = {"OMP_NUM_THREADS": threads}  # Their number orders the sums.
+    if made.get("parent"):
+        arguments["warm_start"] = source.relative(made["parent"]).store.uri
+    return _checks.check("train", arguments)
+
+
+def _code(source: Committed) -> bytes:
+    with contextlib.suppress(KeyError), tempfile.TemporaryDirectory() as scratch:
+        return source.fetch([records.CODE], Path(scratch))[records.CODE].read_bytes()
+    return b""
+
+
+def _changes(was: Mapping[str, Any], now: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
+    def facts(made: Mapping[str, Any]) -> dict[tuple[str, str], Any]:
+        hardware = {**made.get("hardware", {}), "device": made.get("device")}
+        return {
+            ("code", "digest"): made.get("code_digest"),
+            ("data", "fingerprint"): made.get("data_fingerprint"),
+            ("versions", "image"): made.get("image"),
+            **{("versions", name): value for name, value in made.get("versions", {}).items()},
+            **{("hardware", name): value for name, value in hardware.items()},
+        }
+
+    before, after = facts(was), facts(now)
+    for (kind, name), value in before.items():
+        if value != after.get((kind, name)):
+            yield {"kind": kind, "name": name, "was": value, "is": after.get((kind, name))}
+
+
+def _suspects(changes: list[dict[str, Any]], recorded: Mapping[str, Any]) -> str:
+    if kinds := list(dict.fromkeys(change["kind"] for change in changes)):
+        return f"What else differs: {', '.join(kinds)}."
+    unrecorded = "" if recorded.get("data_fingerprint") else "its data, which is not recorded, "
+    return (
+        f"Nothing that is recorded differs. Look at {unrecorded}randomness without a seed, "
+        "its variables, and whether it was resized while it ran."
+    )

@@ -1,0 +1,1 @@
+"""What the commands do on a KFP server, through the kfp client."""

@@ -1,0 +1,31 @@
+"""Ends a retraining: records it and prunes older ones, or says that there was none."""
+
+import json
+
+from kfp_trainjob.components._bodies import Step
+from kfp_trainjob.contract.errors import StorageError, UsageError
+from kfp_trainjob.contract.log import say
+from kfp_trainjob.storage import retrainings
+from kfp_trainjob.storage.aliases import Alias
+from kfp_trainjob.storage.checkpoints import Committed
+from kfp_trainjob.storage.store import open_store
+
+
+def run(step: Step) -> tuple[bool, str, str]:
+    arguments, storage = step.arguments, open_store(str(step.context.storage))
+    alias = Alias.named(storage, arguments["alias"])
+    outcome = False, "Nothing has changed since the last finished run."
+    if "model" in arguments:
+        outcome = arguments["promoted"], arguments["reason"]
+        fields = {"fingerprint": json.loads(arguments["fingerprint"]), "promoted": outcome[0]}
+        fields |= {"reason": outcome[1], "run_id": step.inputs["run_id"]}
+        retrainings.record(storage, alias.name, Committed.open(arguments["model"]), fields)
+        try:
+            for uri in retrainings.prune(storage, alias.name, arguments["keep"]):
+                say(f"Pruned {uri}")
+        except (StorageError, UsageError) as error:
+            say(f"warning: Older results were not pruned. {error}")
+    move = alias.last()
+    current = alias.uri_of(move) if move else ""
+    say(f"{alias.name} names {current or 'nothing yet'}")
+    return *outcome, current

@@ -1,0 +1,30 @@
+"""Scores a model, and records how, so that `promote` can score another in the same way."""
+
+from kfp_trainjob.components import _pointers, _reports
+from kfp_trainjob.components._bodies import Step, model
+from kfp_trainjob.contract import records
+
+
+def run(step: Step) -> tuple[dict[str, float], float]:
+    source, code = model.source(step, "checkpoint"), step.inputs["code"]
+    options = {**step.arguments, "checkpoint": source.store.uri}
+    result = model.work("evaluate", options, code, step.context)
+    for name, value in result["scores"].items():
+        step.inputs["metrics"].log_metric(name, value)
+    if confusion := result["confusion"]:
+        matrix = step.inputs["confusion_matrix"]
+        matrix.log_confusion_matrix(confusion["classes"], confusion["matrix"])
+    if artifact := step.inputs.get("evaluation"):
+        details = source.manifest.details
+        # All that decides a score, but the weights. A recipe's loss and metrics are in its code.
+        recipe = details["model"].get("recipe") and [
+            details["model"]["recipe"],
+            details["model"]["params"] if details["provenance"].get("code_digest") else None,
+        ]
+        scorer = (recipe or "metrics" in options) and details["provenance"].get("code_digest")
+        basis = [result["data"], recipe, scorer, options.get("metrics"), options.get("classes")]
+        fields = {name: result[name] for name in ("main", "left_out", "source", "scores")}
+        fields |= {"basis": records.digest_of([*basis, code]), "options": options, "code": code}
+        _pointers.write_evaluation(artifact, fields)
+    _reports.write(step.inputs, lambda: _reports.evaluation(result))
+    return result["scores"], result["scores"][result["main"]]

@@ -1,0 +1,24 @@
+"""Exports a model, once."""
+
+import json
+
+from kfp_trainjob.components import _pointers, _reports
+from kfp_trainjob.components._bodies import Step, model
+from kfp_trainjob.launcher.request import derive_key
+from kfp_trainjob.storage.checkpoints import Committed, read_manifest
+from kfp_trainjob.storage.store import open_store
+
+
+def run(step: Step) -> tuple[str]:
+    output, code = step.inputs["model"], step.inputs["code"]
+    asked = json.dumps([step.arguments, code], sort_keys=True)  # For --resume.
+    key = derive_key("export", step.inputs["run_id"], f"{output.uri} {asked}")
+    uri = str(step.context.storage / "exports" / key)
+    # A step that is started again must not write over what it has committed.
+    if read_manifest(open_store(uri)) is None:
+        source = model.source(step, "checkpoint").store.uri
+        options = {"formats": ["onnx"], **step.arguments, "checkpoint": source, "target": uri}
+        model.work("export", options, code, step.context)
+    _pointers.write(output, "export", uri)
+    _reports.write(step.inputs, lambda: _reports.export(Committed.open(uri)))
+    return (uri,)

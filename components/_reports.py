@@ -1,0 +1,168 @@
+"""What each step's HTML report says."""
+
+import json
+import math
+import time
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from kfp_trainjob.components._html import Page, add
+from kfp_trainjob.components._verdict import Rule, Verdict
+from kfp_trainjob.contract.log import count, duration, say, size
+from kfp_trainjob.launcher.history import History
+from kfp_trainjob.launcher.request import Request
+from kfp_trainjob.storage.checkpoints import Committed
+from kfp_trainjob.storage.ledger import Record
+
+_MAX_ROWS = 100
+_MAX_MATRIX = 40
+
+
+def write(inputs: Mapping[str, Any], build: Callable[[], Page]) -> None:
+    """The step's work is done by now, and is not to be lost over its report."""
+    try:
+        if artifact := inputs.get("report"):
+            Path(artifact.path).write_bytes(bytes(build()))
+    except (ArithmeticError, ImportError, LookupError, OSError, TypeError, ValueError) as error:
+        say(f"warning: There is no report. {type(error).__name__}: {error}")
+
+
+def training(request: Request, history: History, began: float) -> Page:
+    page, spec = Page("Training"), request.spec
+    page.text(spec.checkpoint_uri, "note")
+    figures = {"Time": duration(time.monotonic() - began), "Size": request.size}
+    if last := history.last:
+        figures |= {"Steps": f"{last.step:,}", "Last loss": _figure(last.loss)}
+    page.tiles(figures | {"Saves": history.saves.count, "Restarts": history.restarts.count})
+    if history.points:
+        from kfp_trainjob.components import _charts
+
+        page.heading("Loss")
+        page.drawing(_charts.curve(history, "loss", "loss"), "The loss at each step")
+        page.heading("Throughput")
+        page.drawing(_charts.curve(history, "rate", "examples/s"), "Examples a second")
+    else:
+        page.text("There are no curves, as this step saw no progress lines from the job.", "note")
+    work = spec.recipe or spec.function or spec.script or " ".join(spec.command)
+    given = {"Runs": work, "Arguments": spec.args, "Warm start": spec.warm_start}
+    given |= {"Image": spec.image, "Run": spec.run_id}
+    page.heading("Settings")
+    _facts(page, {name: value for name, value in given.items() if value})
+    if spec.params:
+        page.heading("Parameters")
+        _facts(page, spec.params)
+    return page
+
+
+def evaluation(result: Mapping[str, Any]) -> Page:
+    page, scores, confusion = Page("Evaluation"), result["scores"], result["confusion"]
+    page.text(result["source"]["uri"], "note")
+    general = {name: _figure(value) for name, value in scores.items() if "/" not in name}
+    page.tiles({**dict(list(general.items())[:_MAX_ROWS]), "examples": f"{result['examples']:,}"})
+    if result["mistakes"]:
+        page.heading("The worst mistakes")
+        gallery = add(page.body, "div", kind="gallery")
+        for each in result["mistakes"]:
+            figure, name = add(gallery, "figure"), f"example {each['index']:,}"
+            if each["png"]:
+                add(figure, "img", src=f"data:image/png;base64,{each['png']}", alt=name)
+            caption = add(figure, "figcaption")
+            add(caption, "div", f"is {each['label']}", kind="good")
+            add(caption, "div", f"said {each['predicted']}, {each['confidence']:.0%}", kind="bad")
+            add(caption, "div", name, kind="note")
+    if confusion:
+        _confusion(page, confusion["classes"], confusion["matrix"])
+        page.heading("Each class")
+        keys = ("precision", "recall", "f1", "support")
+        rows = [[c, *(_figure(scores[f"{k}/{c}"]) for k in keys)] for c in confusion["classes"]]
+        page.table(["class", *keys], rows)
+    return page
+
+
+def _confusion(page: Page, classes: list[str], matrix: list[list[int]]) -> None:
+    page.heading("Confusion matrix")
+    errors = [sum(matrix[i]) + sum(r[i] for r in matrix) - 2 * r[i] for i, r in enumerate(matrix)]
+    shown = sorted(sorted(range(len(classes)), key=lambda i: -errors[i])[:_MAX_MATRIX])
+    page.text("Rows are true classes, and columns are predictions.", "note")
+    if len(shown) < len(classes):
+        page.text(f"These {len(shown)} of {len(classes)} classes have the most mistakes.", "note")
+
+    def cell(row: list[int], column: int) -> tuple[int, str]:
+        return row[column], f"s{math.ceil(10 * row[column] / max(sum(row), 1))}"
+
+    rows = [[classes[i], *(cell(matrix[i], j) for j in shown)] for i in shown]
+    page.table(["", *(classes[i] for i in shown)], rows, "matrix")
+
+
+def export(exported: Committed) -> Page:
+    from kfp_trainjob.components import _charts
+
+    page, details = Page("Export"), exported.manifest.details
+    page.text(exported.store.uri, "note")
+    page.text("Each format was reloaded from storage, and agrees with the model.", "good")
+    rows, latencies = [], {"original": details["source"]["latency_ms"]}
+    for name, each in details["formats"].items():
+        total = sum(exported.manifest.files[file].size for file in each["files"])
+        latencies[name], gap = each["latency_ms"], each["parity"]["max_abs_difference"]
+        rows.append([name, size(total), f"{latencies[name]:.3g} ms", f"{gap:.1e}"])
+    page.table(["format", "size", "latency", "largest difference"], rows)
+    page.heading("Latency")
+    page.text("The median for one example, on this step's CPU.", "note")
+    page.drawing(_charts.bars(latencies, "ms"), "Each format's latency")
+    page.heading("Interface")
+    tensors = [*details["inputs"], *details["outputs"]]
+    facts = {each["name"]: f"{each['dtype']} {each['shape']}" for each in tensors}
+    classes = ", ".join(details["classes"])
+    _facts(page, facts | ({"classes": classes} if classes else {}))
+    page.heading("Made from")
+    how = f"kfp-trainjob reproduce {exported.store.uri}"
+    _facts(page, {"Checkpoint": details["source"]["uri"], "Again": how, **details["versions"]})
+    return page
+
+
+def promotion(alias: str, uri: str, rule: Rule, verdict: Verdict, moves: list[Record]) -> Page:
+    from kfp_trainjob.components import _charts
+
+    page = Page(f"{'Promoted' if verdict.passed else 'Not promoted'} to {alias}")
+    page.text(uri, "note")
+    page.text(verdict.reason, "good" if verdict.passed else "bad")
+    sides = {"challenger": verdict.challenger}
+    if verdict.champion is not None:
+        sides["champion"] = verdict.champion
+    drawn = {
+        name: scores.get(rule.metric, math.nan) for name, scores in sides.items()
+    } | rule.bounds
+    page.heading("Champion against challenger" if len(sides) > 1 else "The challenger")
+    if drawn := {name: value for name, value in drawn.items() if math.isfinite(value)}:
+        page.drawing(_charts.bars(drawn, rule.metric), f"Their {rule.metric}")
+    names = [name for name in verdict.challenger if "/" not in name or name.startswith("f1/")]
+    names = list(dict.fromkeys([rule.metric, *names]))
+    rows = []
+    for name in names[:_MAX_ROWS]:
+        values = [scores.get(name, math.nan) for scores in sides.values()]
+        gaps = [values[0] - other for other in values[1:]]
+        change = [f"{gap:+.4f}" if math.isfinite(gap) else "-" for gap in gaps]
+        rows.append([name, *map(_figure, values), *change])
+    page.table(["score", *sides, *["difference"] * (len(sides) - 1)], rows)
+    if moves:
+        page.heading(f"The last {count(len(moves), 'move')} of {alias}")
+        rows = [[m["number"], m["created"], m["model"]["path"], m["reason"]] for m in moves]
+        page.table(["move", "time", "model", "reason"], rows, "")
+    return page
+
+
+def _facts(page: Page, facts: Mapping[str, Any]) -> None:
+    rows = [
+        [name, value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)]
+        for name, value in facts.items()
+    ]
+    page.table([], rows[:_MAX_ROWS], "")
+
+
+def _figure(value: float) -> str:
+    if not math.isfinite(value):
+        return "-"
+    if float(value).is_integer() and 1 < abs(value) < 1e15:
+        return f"{value:,.0f}"
+    return f"{value:.4f}" if value == 0 or 1e-3 <= abs(value) < 1e6 else f"{value:.3e}"

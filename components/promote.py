@@ -1,0 +1,100 @@
+"""The `promote` step."""
+
+import os
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, NamedTuple, Optional
+
+from kfp import dsl
+
+from kfp_trainjob.components import _downstream, _task
+from kfp_trainjob.components.site import Site, _choose
+from kfp_trainjob.contract.errors import UsageError
+
+if TYPE_CHECKING:
+    from kfp.dsl import PipelineTask
+
+__all__ = ["promote"]
+
+
+def promote_step(
+    *,
+    arguments: str,
+    report: dsl.Output[dsl.HTML],
+    model: Optional[dsl.Input[dsl.Artifact]] = None,  # noqa: UP045
+    evaluation: Optional[dsl.Input[dsl.Artifact]] = None,  # noqa: UP045
+    site: str = "",
+    run_id: str = "",
+) -> NamedTuple("Outputs", [("promoted", bool), ("reason", str), ("alias_uri", str)]):  # type: ignore[valid-type]
+    """Moves an alias to an export whose score is good enough.
+
+    Args:
+        arguments: The arguments of promote(), as JSON or base64 JSON.
+        model: The model output of export.
+        evaluation: The evaluation output of evaluate, to score the current model in the same way.
+        site: The site's settings, as JSON or base64 JSON.
+        run_id: The run's id, which keeps a cache from skipping the step.
+    """
+    inputs = dict(locals())
+    from kfp_trainjob.components._steps import run_step
+
+    return run_step("promote", inputs, contract=1)
+
+
+def promote(
+    *,
+    model: Any,
+    scores: Any,
+    alias: str = "production",
+    metric: str | None = None,
+    at_least: float | None = None,
+    at_most: float | None = None,
+    beat_current: bool = False,
+    higher_is_better: bool | None = None,
+    scored_on: str | None = None,
+    fail_if_refused: bool = False,
+    site: Site | str | os.PathLike[str] | None = None,
+) -> "PipelineTask":
+    """Adds a step that moves an alias to an export, if its score is good enough.
+
+    The move is atomic against other runs. A score that is not a finite number never passes.
+
+    Args:
+        model: The `model` output of `export`, or an export's URI.
+        scores: The `scores` output of `evaluate`, or any dict of numbers.
+        alias: The name to move. Other steps read it as `alias://NAME`.
+        metric: The score that decides. By default the main one of `evaluate`.
+        at_least: The lowest score that passes.
+        at_most: The highest score that passes.
+        beat_current: It must also beat the model that has the alias, on the same data.
+        higher_is_better: By default as the threshold says, or else the score's name.
+        scored_on: For scores that are not from `evaluate`: a name for the data that they were
+            measured on. Only scores with the same name are compared.
+        fail_if_refused: A refusal fails the step.
+        site: By default that of `export`.
+
+    Returns:
+        A task with the outputs `promoted`, `reason`, `alias_uri` and `report`.
+    """
+    arguments = dict(locals())
+    del arguments["model"], arguments["site"]
+    artifacts = _downstream.take_source(arguments, "model", "export", model)
+    if isinstance(scores, dsl.PipelineTask):
+        raise UsageError("scores is a task.", fix='Pass evaluate(...).outputs["scores"].')
+    evaluated = _task.made_by(scores)
+    if evaluated and "evaluation" in scores.task.outputs:
+        artifacts["evaluation"] = scores.task.outputs["evaluation"]
+        arguments["scores"] = scores.task.outputs["scores"]
+    elif beat_current is not False and scored_on is None:
+        raise UsageError(
+            "beat_current needs to know what data the scores are from.",
+            fix='Pass evaluate(...).outputs["scores"] directly, or name the data with scored_on=.',
+        )
+    upstream = _task.made_by(model) or evaluated
+    made = _task.Made(arguments, {}, upstream.site if upstream and site is None else _choose(site))
+    if evaluated and beat_current is not False:
+        # It may have to score the current model, so it gets the pod of `evaluate`.
+        image = evaluated.image
+        if image is None:
+            image = made.site.images.get("runtime") or _task.STOCK_IMAGES["runtime"]
+        made = replace(evaluated, arguments=arguments, files={}, site=made.site, image=image)
+    return _task.create(promote_step, made, artifacts)

@@ -1,0 +1,67 @@
+"""One digest for the data at some locations, which changes when a file's name or content does."""
+
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from kfp_trainjob.contract import records, uris
+from kfp_trainjob.contract.errors import UsageError
+from kfp_trainjob.contract.records import File
+from kfp_trainjob.storage import checkpoints, parallel
+from kfp_trainjob.storage.store import mounted_path
+
+# What a file manager leaves behind after a look at the folder.
+_LITTER = ("__macosx", "thumbs.db", "desktop.ini", "__pycache__")
+
+
+@dataclass(frozen=True)
+class Fingerprint:
+    digest: str
+    files: int
+    size: int
+
+
+def take(locations: Sequence[uris.Location]) -> Fingerprint:
+    """A folder's files are read in full. In S3 the listing is enough: it has each one's ETag."""
+    found = [_files(location) for location in locations]
+    listed = [{name: vars(file) for name, file in files.items()} for files in found]
+    sizes = [file.size for files in found for file in files.values()]
+    return Fingerprint(records.digest_of(listed), len(sizes), sum(sizes))
+
+
+def _files(location: uris.Location) -> dict[str, File]:
+    if location.scheme == "s3":
+        from kfp_trainjob.storage.s3 import S3Store
+
+        tagged = S3Store(location).tagged()
+        files = {name: File(*tag) for name, tag in tagged.items() if _counts(*name.split("/"))}
+    else:
+        root = mounted_path(location)
+        paths = [root] if root.is_file() else list(_walk(root))
+        measured = parallel.each(checkpoints.measure, paths, threads=8)
+        files = {str(p.relative_to(root)): file for p, file in zip(paths, measured, strict=True)}
+    if not files:
+        raise UsageError(
+            f"There is no data at {location}.",
+            fix="Correct the location. On a cluster, a folder must be on the storage's claim or "
+            "in one of the training's mounts.",
+        )
+    return files
+
+
+def _counts(*names: str) -> bool:
+    return not any(name.startswith(".") or name.lower() in _LITTER for name in names)
+
+
+def _walk(root: Path) -> Iterator[Path]:
+    def fail(error: OSError) -> None:
+        if root.exists():
+            raise UsageError(f"Cannot list {error.filename}: {error.strerror}.", fix="Allow that.")
+
+    def leads_back(folder: Path) -> bool:
+        return folder.is_symlink() and folder.resolve() in map(Path.resolve, folder.parents)
+
+    for parent, folders, names in os.walk(root, onerror=fail, followlinks=True):
+        folders[:] = [n for n in folders if _counts(n) and not leads_back(Path(parent, n))]
+        yield from filter(Path.is_file, (Path(parent, name) for name in names if _counts(name)))

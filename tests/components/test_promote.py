@@ -1,0 +1,140 @@
+"""The `promote` step, given its inputs as KFP's executor would."""
+
+import json
+import math
+import os
+import types
+
+import pytest
+from kfp import dsl
+
+from helpers import commit_export, compile_body
+from kfp_trainjob.components import Site, evaluate, export, promote, train
+from kfp_trainjob.components._steps import run_step
+from kfp_trainjob.contract.errors import UsageError
+from kfp_trainjob.storage.checkpoints import Committed
+
+
+@pytest.fixture
+def step(tmp_path):
+    os.environ.update(KFP_TRAINJOB_BACKEND="local", KFP_TRAINJOB_STORAGE=str(tmp_path))
+
+    def step(name, scores, evaluation=None, **arguments):
+        model = arguments.pop("model", None) or commit_export(tmp_path, name)
+        inputs = {
+            "arguments": json.dumps({"model": model, "scores": scores, "alias": "p", **arguments})
+        }
+        inputs |= {"site": "", "run_id": "r", "model": None, "evaluation": None}
+        if evaluation:
+            (tmp_path / "e").write_text(
+                json.dumps({"kind": "evaluation", "format_version": 1, **evaluation})
+            )
+            inputs["evaluation"] = types.SimpleNamespace(path=tmp_path / "e")
+        return run_step("promote", inputs, contract=1)[:2]
+
+    return step
+
+
+@pytest.mark.parametrize(
+    ("scores", "rule", "promoted", "reason"),
+    [
+        (
+            {"accuracy": 0.85, "loss": 9},
+            {"at_least": 0.85},
+            True,
+            "accuracy is 0.85, which is at least 0.85.",
+        ),
+        (
+            {"accuracy": 0.84},
+            {"at_least": 0.85},
+            False,
+            "accuracy is 0.84, and must be at least 0.85.",
+        ),
+        (
+            {"rmse": 2, "n": 1},
+            {"metric": "rmse", "at_most": 3},
+            True,
+            "rmse is 2, which is at most 3.",
+        ),
+        (4, {"at_most": 3}, False, "score is 4, and must be at most 3."),
+        (0, {"at_least": 0}, True, "score is 0, which is at least 0."),
+        ({"loss": math.nan}, {"at_most": 3}, False, "loss is nan, which never passes."),
+        ({"accuracy": "NaN"}, {"at_least": 0}, False, "accuracy is nan, which never passes."),
+        ({"accuracy": None}, {"beat_current": True}, False, "accuracy is nan, which never passes."),
+        ({"accuracy": math.inf}, {"at_least": 0}, False, "accuracy is inf, which never passes."),
+    ],
+)
+def test_thresholds(scores, rule, promoted, reason, step, tmp_path):
+    assert step("a", scores, **rule) == (promoted, reason)
+    assert (tmp_path / "aliases" / "p").exists() == promoted
+
+
+@pytest.mark.parametrize(
+    ("metric", "better", "worse"), [("accuracy", 0.9, 0.1), ("val_loss", 0.1, 0.9)]
+)
+def test_it_must_beat_the_current_model_on_the_same_data(metric, better, worse, step, tmp_path):
+    rule = {"beat_current": True, "scored_on": "march"}
+    assert step("first", {metric: 0.5}, **rule)[0]
+    assert not step("tie", {metric: 0.5}, **rule)[0]
+    assert not step("worse", {metric: worse}, **rule)[0]
+    promoted, reason = step("other", {metric: better}, **rule | {"scored_on": "april"})
+    assert not promoted
+    assert "on the same data" in reason
+    for _ in ("first start", "started again"):
+        assert step("better", {metric: better}, **rule)[0]
+    assert Committed.open("alias://p").store.uri.endswith("export-better")
+    assert len(list(tmp_path.glob("aliases/p/*"))) == 2
+
+
+def test_a_refusal_is_red_on_request_and_bad_input_always(step, tmp_path, capsys):
+    checkpoint = Committed.open(commit_export(tmp_path, "a")).with_weights()
+    elsewhere = {"source": {"uri": "/other", "digest": "sha256:0", "weights": "best.pt"}}
+    for arguments, status, said in [
+        ({"fail_if_refused": True}, 1, "Not promoted to p: accuracy is 0.5"),
+        ({"metric": "acuracy"}, 2, "Did you mean 'accuracy'"),
+        ({"model": checkpoint.store.uri}, 2, "is a checkpoint"),
+        ({"evaluation": elsewhere}, 2, "The scores are those of best.pt in /other"),
+        ({"alias": "../x"}, 2, "not the name of an alias"),
+    ]:
+        with pytest.raises(SystemExit) as ended:
+            step("a", {"accuracy": 0.5}, at_least=0.9, **arguments)
+        assert (ended.value.code, said in capsys.readouterr().err) == (status, True)
+
+
+def test_a_score_that_evaluate_left_out_never_passes(step, tmp_path):
+    source = Committed.open(commit_export(tmp_path, "a")).with_weights().reference
+    evaluation = {"source": {**source, "weights": "w"}, "left_out": ["auc"]}
+    assert step("a", {"accuracy": 1}, evaluation, metric="auc", at_least=0)[0] is False
+
+
+@pytest.mark.parametrize(("beat_current", "image"), [(False, "launcher:1"), (True, "own:1")])
+def test_only_a_step_that_may_score_a_model_gets_the_pod_of_evaluate(beat_current, image):
+    site = Site(storage="pvc://models", images={"launcher": "launcher:1", "runtime": "runtime:1"})
+
+    def body():
+        made = train(recipe="fashion-mnist", image="own:1", mounts={"/d": "pvc://d"}, site=site)
+        scored = evaluate(checkpoint=made.outputs["checkpoint"], resources={"gpu": 1})
+        model = export(checkpoint=made.outputs["checkpoint"]).outputs["model"]
+        promote(model=model, scores=scored.outputs["score"], at_least=0, beat_current=beat_current)
+
+    spec, platform = compile_body(body)
+    container = spec["deploymentSpec"]["executors"]["exec-promote"]["container"]
+    assert (container["image"], "accelerator" in container["resources"]) == (image, beat_current)
+    assert len(platform["exec-promote"]["pvcMount"]) == 1 + beat_current
+
+
+@pytest.mark.parametrize(
+    ("arguments", "said"),
+    [
+        ({}, "would promote any model"),
+        ({"at_least": 2, "at_most": 1}, "Swap them"),
+        ({"at_least": "0.9"}, "Give a number"),
+        ({"beat_current": True}, "what data the scores are from"),
+    ],
+)
+def test_a_rule_that_cannot_be_meant_is_refused_when_it_is_written(arguments, said):
+    def body():
+        promote(model="s3://bucket/export", scores={"accuracy": 1}, **arguments)
+
+    with pytest.raises(UsageError, match=said):
+        dsl.pipeline(body)

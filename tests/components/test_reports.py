@@ -1,0 +1,109 @@
+import math
+import random
+import time
+
+import pytest
+import torch
+
+from kfp_trainjob.components import _reports
+from kfp_trainjob.components._verdict import Rule, Verdict
+from kfp_trainjob.contract.job import JobSpec
+from kfp_trainjob.contract.log import Progress
+from kfp_trainjob.launcher.history import History
+from kfp_trainjob.launcher.output import Output
+from kfp_trainjob.launcher.request import Request
+from kfp_trainjob.trainer import scores
+from kfp_trainjob.trainer.seen import Seen
+from testbed import browser
+
+MARKUP = '</td></style><script>alert("x")</script><img src=x onerror=alert(1)> & $é$'
+
+
+@pytest.fixture(scope="module")
+def show():
+    with browser.shown() as show:
+        yield show
+
+
+def training(history, **params):
+    request = Request(key="k", spec=JobSpec(folder="/job", script="t.py", params=params), code=b"")
+    return bytes(_reports.training(request, history, time.monotonic()))
+
+
+def test_the_log_gives_the_curve_its_saves_and_its_restarts(show):
+    output = Output(write=lambda _: None)
+    lines = [str(Progress(1, 1, step, 90, 1 / step, 100, 1)) for step in range(10, 100, 10)]
+    output.lines("node 0", [*lines[:3], "Saved step 30 in 0.1 s: /x", *lines[3:5]])
+    output.forget()
+    output.lines("node 0", ["Resuming from step 30: /x", *lines[3:]])
+    history = output.history
+    assert (history.saves.steps, history.restarts.steps, len(history.points)) == ([30], [50], 11)
+
+    frame = show(training(history, note=MARKUP))
+    assert frame.locator("img").count() == 2
+    assert MARKUP in frame.inner_text("body")
+
+
+def test_a_million_steps_stay_small_and_keep_their_shape(show):
+    history, rng = History(), random.Random(0)
+    for step in range(1, 10**6 + 1):
+        history.read("", Progress(1, 1, step, 10**6, 2 - step / 10**6 + rng.random(), 500, 1))
+        if step % 100 == 0:
+            history.read(f"Saved step {step} in", None)
+        if step % 2500 == 0:
+            history.restart()
+    assert (history.saves.count, history.restarts.count) == (10_000, 400)
+    assert sum(point.reports for point in history.points) == 10**6
+    assert (history.points[0].loss, history.points[-2].loss) == pytest.approx((2.5, 1.5), abs=0.05)
+    report = training(history)
+    assert len(report) < 300_000
+    assert "1,000,000" in show(report).inner_text("body")
+
+
+@pytest.mark.parametrize(
+    "losses", [[], [0], [0, 0], [-3, 4], [1e-4, 1e30], [math.nan], [1, math.inf]]
+)
+def test_any_losses_can_be_drawn(losses, show):
+    history = History()
+    for step, loss in enumerate(losses):
+        history.read("", Progress(1, 1, step, 2, loss, 0, 0))
+    assert show(training(history)).locator("img").count() == 2 * any(map(math.isfinite, losses))
+
+
+@pytest.mark.parametrize("width", [3, 100, 1000])
+def test_class_names_stay_text_and_the_worst_mistakes_are_pictures(width, show):
+    torch.manual_seed(0)
+    images, logits = torch.randn(300, 3, 120, 90), torch.randn(300, width)
+    labels, seen = torch.randint(width, [300]), Seen()
+    logits[123, labels[123]] = -50
+    for rows in torch.arange(300).split(64):
+        seen.add(images[rows], logits[rows], labels[rows])
+    scored = scores.standard(logits, labels, [f"{MARKUP}{i}" for i in range(width)])
+    result = {**vars(scored), "examples": 300, "source": {"uri": MARKUP}}
+    report = bytes(_reports.evaluation(result | {"mistakes": seen.mistakes(scored.classes)}))
+
+    frame = show(report)
+    assert len(report) < 1_000_000
+    assert frame.locator("figure img").count() == 24
+    first = frame.locator("figcaption").first.inner_text()
+    assert f"is {MARKUP}{labels[123]}" in first
+    assert first.endswith("example 123")
+    assert frame.locator(".matrix td").count() == {3: 9, 100: 1600, 1000: 0}[width]
+
+
+def test_a_score_with_any_name_and_value_can_be_compared(show):
+    verdict = Verdict(False, MARKUP, {MARKUP: -2.0, "b": math.nan}, {MARKUP: 0.0})
+    page = _reports.promotion("p", "/x", Rule(MARKUP, True, {"at least": 1e-9}), verdict, [])
+    assert f"{MARKUP}\t-2\t0.0000\t-2.0000" in show(bytes(page)).inner_text("table")
+
+
+def test_the_fingerprint_is_of_the_data_and_not_of_its_batches():
+    inputs, targets = torch.rand(10, 2), torch.arange(10)
+
+    def taken(targets, size):
+        seen = Seen()
+        for rows in torch.arange(10).split(size):
+            seen.add(inputs[rows], inputs[rows], targets[rows])
+        return seen.fingerprint
+
+    assert taken(targets, 3) == taken(targets, 10) != taken(targets.flip(0), 10)
