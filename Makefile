@@ -20,6 +20,7 @@ demo: $(VENV)/.local  ## Train, evaluate and export Fashion-MNIST on this comput
 
 test: $(VENV)/.dev  ## Install the test servers and run the tests. ARGS goes to pytest.
 	$(BIN)/python tests/testbed/install.py
+	$(BIN)/python -m compileall -q $(FOLDERS)
 	$(BIN)/pytest --numprocesses $(WORKERS) --dist loadfile $(ARGS)
 
 soak: $(VENV)/.dev  ## The tests that take minutes each: kills, outages and storage faults.

@@ -93,7 +93,7 @@ def retrain(
 
     training = _prepare({**train, "site": site})
     code, settings = _identity(training, steps)
-    asked = {"alias": alias, "data": data, "force": force, "warm_start": warm_start}
+    asked: dict[str, Any] = {"alias": alias, "data": data, "force": force, "warm_start": warm_start}
     asked |= {"code": code, "settings": settings}
     checked = _task.create(
         fingerprint_step, _task.Made(asked, {}, site, None, {}, training.arguments)

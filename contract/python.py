@@ -1,6 +1,9 @@
 """Starts our own modules in new processes."""
 
+import contextlib
+import gc
 import sys
+from collections.abc import Iterator
 
 # `python -m` puts the working folder first on the path, where a user's `signal.py` would win.
 _RUN = (
@@ -11,3 +14,14 @@ _RUN = (
 
 def module_command(module: str, *arguments: str) -> list[str]:
     return [sys.executable, "-c", _RUN, module, *arguments]
+
+
+@contextlib.contextmanager
+def importing() -> Iterator[None]:
+    """Modules never become garbage, and looking through torch's takes a quarter of its start."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()

@@ -8,6 +8,7 @@ import sys
 
 from kfp_trainjob.contract import env
 from kfp_trainjob.contract.errors import Error, UsageError
+from kfp_trainjob.contract.python import importing
 from kfp_trainjob.trainer import surroundings, usercode
 
 
@@ -15,6 +16,8 @@ def main(kind: str, target: str) -> None:
     params = json.loads(os.environ[env.PARAMS])
     sys.argv = [target, *sys.argv[3:]]
     if kind == "function":
+        with importing():
+            usercode.resolve(target)
         result = usercode.call(target, params)
         if inspect.iscoroutine(result):
             asyncio.run(result)
@@ -23,7 +26,10 @@ def main(kind: str, target: str) -> None:
 
             distributed.close_group()
     else:
-        from kfp_trainjob.trainer import loop, recipe
+        with importing():
+            import torch._dynamo  # noqa: F401  # The first optimiser would load it.
+
+            from kfp_trainjob.trainer import loop, recipe
 
         loop.train(recipe.build(target, params))
 

@@ -4,6 +4,7 @@ Stored code and its packages then cannot clash with the step's, and a crash gets
 """
 
 import base64
+import gc
 import json
 import subprocess
 import sys
@@ -13,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from kfp_trainjob.contract.errors import Error, revive
-from kfp_trainjob.contract.python import module_command
+from kfp_trainjob.contract.python import importing, module_command
 from kfp_trainjob.storage.checkpoints import Committed
 from kfp_trainjob.storage.store import open_store
 from kfp_trainjob.trainer import usercode
@@ -39,7 +40,13 @@ def run(task: str, options: Mapping[str, Any], code: str) -> dict[str, Any]:
 
 
 def _perform(task: str, options: dict[str, Any], code: str, scratch: Path) -> dict[str, Any]:
-    from kfp_trainjob.trainer import evaluation, export, models
+    with importing():
+        from kfp_trainjob.trainer import evaluation, export, models
+
+        if {"onnx", "pt2"} & set(options.get("formats", ())):
+            import torch._dynamo  # noqa: F401
+        if "onnx" in options.get("formats", ()):
+            import onnxscript  # noqa: F401
 
     source = Committed.open(options["checkpoint"])
     step_code = base64.b64decode(code) if code else None
@@ -73,6 +80,7 @@ def _main(folder: Path) -> None:
     except Error as error:
         reply = {"error": error.as_dict()}
     (folder / "reply.json").write_text(json.dumps(reply))
+    gc.freeze()  # Or Python spends a second on its way out.
 
 
 if __name__ == "__main__":

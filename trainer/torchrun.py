@@ -24,6 +24,11 @@ if TYPE_CHECKING:  # Every rank imports this module, and has no use for the stor
 # a user's `random.py` would replace the standard library's.
 CODE_PATH = "KFP_TRAINJOB_CODE_PATH"
 _MODULE = "torch.distributed.run"
+_START = (
+    "from kfp_trainjob.contract.python import importing\n"
+    f"with importing(): from {_MODULE} import main\n"
+    "main()"
+)
 # After one rank has failed, the others would wait in a collective for the whole grace period.
 _STRAGGLER_SECONDS = 10
 # Of the grace period. The rest is for copying the output folder.
@@ -41,7 +46,7 @@ def run(
     order.write_text(json.dumps({"command": command, "cwd": str(cwd)}))
     argv = [sys.executable, "-m", "kfp_trainjob.trainer.rank", str(order)]
     if not _is_torchrun(command):
-        argv = [sys.executable, "-m", _MODULE, "--no-python", *argv]
+        argv = [sys.executable, "-c", _START, "--no-python", *argv]
 
     stopping, signalled = threading.Event(), threading.Event()
     tail: collections.deque[str] = collections.deque(maxlen=20)

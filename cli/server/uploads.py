@@ -31,7 +31,7 @@ def upload(server: Server, package: Package) -> Uploaded:
     def find_pipeline() -> str | None:
         listing, scope = api.pipeline_service_list_pipelines, {"namespace": server.namespace}
         found = find("pipelines", listing, package.name, **scope)
-        return found and found.pipeline_id
+        return str(found.pipeline_id) if found else None
 
     # Not with the file, which would make a first version with the pipeline's own name.
     body = {"name": package.name, "display_name": package.name, "description": info.description}
@@ -44,7 +44,7 @@ def upload(server: Server, package: Package) -> Uploaded:
     def find_version() -> str | None:
         listing = api.pipeline_service_list_pipeline_versions
         found = find("pipeline_versions", listing, package.version, pipeline_id=pipeline_id)
-        return found and found.pipeline_version_id
+        return str(found.pipeline_version_id) if found else None
 
     def send() -> None:
         with tempfile.TemporaryDirectory() as folder:
