@@ -12,7 +12,7 @@ IMAGES := kfp-trainjob-launcher:$(TAG) kfp-trainjob-runtime:$(TAG)-cpu kfp-train
 engine = $(or $(ENGINE),$(error Install docker, podman or buildah, or set ENGINE))
 build = $(engine) build $(BUILD_ARGS)
 
-.PHONY: demo test soak bench bench-launcher bench-checkpoints lint format yaml pins clean
+.PHONY: demo test soak bench bench-launcher bench-checkpoints lint format yaml fields pins clean
 .PHONY: images image-launcher image-cpu image-cuda push
 
 demo: $(VENV)/.local  ## Train, evaluate and export Fashion-MNIST on this computer.
@@ -70,6 +70,9 @@ format: $(VENV)/.dev
 
 yaml: $(VENV)/.dev  ## Compile the committed component and pipeline YAML again.
 	$(BIN)/python scripts/compile_yaml.py
+
+fields: $(VENV)/.dev  ## Derive the table of `jobs check` from Kubeflow's CRDs again.
+	PYTHONPATH=tests $(BIN)/python scripts/derive_fields.py
 
 clean:
 	rm -rf $(VENV) .cache build dist *.egg-info

@@ -13,7 +13,8 @@ from kfp_trainjob.components.site import Site
 from kfp_trainjob.contract import uris
 from kfp_trainjob.contract.errors import Error, UsageError
 from kfp_trainjob.contract.log import count
-from kfp_trainjob.launcher.checks import Cluster, Finding, Level
+from kfp_trainjob.launcher.checks import Cluster
+from kfp_trainjob.launcher.finding import Finding, Level
 from kfp_trainjob.storage.store import check_writable
 
 
@@ -33,14 +34,16 @@ def main(options: argparse.Namespace) -> None:
 
 def _examine(site: Site, options: argparse.Namespace) -> Iterator[tuple[str, Finding]]:
     given = {"command": ["true"], "runtime": options.runtime, "num_nodes": options.num_nodes}
-    arguments = _checks.check("train", given)
+    arguments = _checks.check("train", given | {"kind": options.kind})
+    if arguments.get("kind", site.kind or "TrainJob") != "TrainJob":
+        arguments["image"] = "unused"  # Each step may bring its own.
     storage = options.storage or site.storage
     context = Context(site, KUBERNETES, in_pod=False, storage=uris.parse(storage or "."))
     request = _request.build(arguments, context, key="train-doctor", run_id="", code=b"")
     api = target.api(site)
     version = api.call("GET", "/version")["gitVersion"]
     yield "cluster", Finding(Level.OK, f"Kubernetes {version} answers at {api.host}.")
-    yield from Cluster(api).check(request)
+    yield from Cluster(api, request.kind).check(request)
     if storage:
         yield from (("storage", finding) for finding in _try_storage(context))
     else:

@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import importlib
 import json
 import threading
 import time
@@ -10,9 +11,9 @@ from collections.abc import Iterator
 from kfp_trainjob.cli import tables, target
 from kfp_trainjob.contract.errors import UsageError, choices
 from kfp_trainjob.contract.log import duration, say
-from kfp_trainjob.launcher import access, control, kueue, runtimes, summary
-from kfp_trainjob.launcher.api import Api, ignoring
-from kfp_trainjob.launcher.kinds import trainjob
+from kfp_trainjob.launcher import access, control, kinds, kueue, runtimes, served, summary
+from kfp_trainjob.launcher.api import Api, ApiError, ignoring
+from kfp_trainjob.launcher.kinds.kind import Kind
 from kfp_trainjob.launcher.logs import Logs
 from kfp_trainjob.launcher.objects import PODS, Object, dig
 from kfp_trainjob.launcher.state import Phase
@@ -22,49 +23,76 @@ _MAX_NAMES = 20
 
 
 def main(options: argparse.Namespace) -> None:
-    if options.action == "render":
-        from kfp_trainjob.cli import render
-
-        render.main(options)
+    if options.action in ("render", "check"):
+        importlib.import_module(f"kfp_trainjob.cli.{options.action}").main(options)
     else:
         _ACTIONS[options.action](target.api(target.site(options)), options)
 
 
-def _all(api: Api) -> list[Object]:
-    with ignoring(404):
-        return api.list(trainjob.JOBS)
-    raise trainjob.not_installed()
+def _all(api: Api) -> list[tuple[Kind, Object]]:
+    """Of every kind that is served and that this account may list, the oldest first."""
+    found: list[tuple[Kind, Object]] = []
+    refusals = []
+    for kind in (available := served.among(api, kinds.ALL)):
+        try:
+            found += [(kind, job) for job in api.list(kind.resource) if not _is_part(job)]
+        except ApiError as error:
+            if error.status != 403:
+                raise
+            refusals.append(error)
+    if len(refusals) == len(available):
+        raise refusals[0] if refusals else served.missing(api, "TrainJob")
+    return sorted(found, key=lambda pair: pair[1]["metadata"]["creationTimestamp"])
 
 
-def _find(api: Api, name: str) -> Object:
-    if name and (job := api.get(trainjob.JOBS, name)):
-        return job
-    names = [job["metadata"]["name"] for job in _all(api)]
+def _is_part(job: Object) -> bool:
+    """As a TrainJob's JobSet is."""
+    return any(owner["kind"] == "TrainJob" for owner in job["metadata"].get("ownerReferences", []))
+
+
+def _find(api: Api, name: str) -> tuple[Kind, Object]:
+    jobs = _all(api)
+    found = [
+        (k, job)
+        for k, job in jobs
+        if name.lower() in (_name(job), f"{k.name}/{_name(job)}".lower())
+    ]
+    if len(found) > 1:
+        fix = f"Write {' or '.join(f'{kind.name}/{name}' for kind, _ in found)}."
+        raise UsageError(f"Several jobs are named {name}.", fix=fix)
+    if found:
+        return found[0]
+    names = [_name(job) for _, job in jobs]
     raise UsageError(
         f"There is no job {name!r} in the namespace {api.namespace}.",
         fix=choices(name, names) if 0 < len(names) <= _MAX_NAMES else "A finished one is deleted.",
     )
 
 
+def _name(job: Object) -> str:
+    return str(job["metadata"]["name"])
+
+
 @contextlib.contextmanager
 def _viewed(api: Api, name: str) -> Iterator[View]:
-    with contextlib.closing(View(api, _find(api, name), kueue.workloads(api))) as view:
+    with contextlib.closing(View(api, *_find(api, name), kueue.workloads(api))) as view:
         view.wait_until_ready()
         yield view
 
 
 def _list(api: Api, options: argparse.Namespace) -> None:
-    jobs = sorted(_all(api), key=lambda job: job["metadata"]["creationTimestamp"])
-    bodies = api.list(PODS, labelSelector=trainjob.ANY_POD) if jobs else []
+    jobs = _all(api)
+    labels = {summary.pod_label(kind, job) for kind, job in jobs}
+    bodies = {label: api.list(PODS, labelSelector=label) for label in labels}
     if not jobs:
         access.namespace(api)
-    rows = [summary.of_job(job, bodies, api.now()) for job in jobs]
+    rows = [summary.of_job(k, job, bodies[summary.pod_label(k, job)], api.now()) for k, job in jobs]
     if not options.json:
         if not rows:
             say(f"There are no jobs in the namespace {api.namespace}.")
             return
         rows = [{**row, "age": duration(row["age"])} for row in rows]
-    columns = ["name", "state", "nodes", "devices", "queue", "progress", "age", "run"]
+    columns = ["name", "kind", "state", "nodes", "devices", "queue", "progress", "age", "run"]
     tables.show(rows, columns, as_json=options.json)
 
 
@@ -75,7 +103,7 @@ def _status(api: Api, options: argparse.Namespace) -> None:
         print(json.dumps(status))
         return
     status["age"] = duration(status["age"])
-    for key in ("name", "state", "reason", "runtime", "queue", "progress", "age", "run"):
+    for key in ("name", "kind", "state", "reason", "runtime", "queue", "progress", "age", "run"):
         if status[key]:
             print(f"{key:<9}{status[key]}")
     if status["pods"]:
@@ -96,15 +124,13 @@ def _logs(api: Api, options: argparse.Namespace) -> None:
 
     logs = Logs(api, show, follow=options.follow)
     with _viewed(api, options.name) as view, contextlib.closing(logs):
-        nodes = trainjob.nodes(view.job)
+        nodes = view.kind.pod_count(view.job)
         if options.node is not None and not 0 <= options.node < nodes:
             raise UsageError(f"The job has no node {options.node}.", fix=f"Give 0 to {nodes - 1}.")
         said = None
         while not broken.is_set():
             state = view.state()
-            pods = [
-                p for p in view.pods if options.node is None or p.mark == f"node {options.node}"
-            ]
+            pods = [p for p in view.pods if options.node in (None, None if p.helper else p.node)]
             logs.update(pods)
             if state.reason and state.reason.cause != said and not any(p.has_started for p in pods):
                 said = state.reason.cause
@@ -118,18 +144,18 @@ def _logs(api: Api, options: argparse.Namespace) -> None:
 
 
 def _set_suspended(api: Api, options: argparse.Namespace) -> None:
-    job, suspended = _find(api, options.name), options.action == "suspend"
-    if trainjob.ending(job) or control.kept_as(job):
+    (kind, job), suspended = _find(api, options.name), options.action == "suspend"
+    if kind.ending(job) or control.kept_as(job):
         raise UsageError(f"The job {options.name} has ended.", fix="Run its pipeline again.")
-    if control.set_suspended(api, job, suspended):
+    if control.set_suspended(api, kind, job, suspended):
         print(f"{'Suspended' if suspended else 'Resumed'} {options.name}")
     else:
         print(f"{options.name} {'is already' if suspended else 'was not'} suspended.")
 
 
 def _delete(api: Api, options: argparse.Namespace) -> None:
-    _find(api, options.name)
-    api.delete(trainjob.JOBS, options.name, "Foreground")
+    kind, job = _find(api, options.name)
+    api.delete(kind.resource, _name(job), "Foreground")
     print(f"Deleted {options.name}")
 
 
@@ -154,7 +180,7 @@ def _runtimes(api: Api, options: argparse.Namespace) -> None:
         columns = ["name", "kind", "framework", "gang", "image", "faults"]
         tables.show(rows, columns, as_json=options.json)
         return
-    raise trainjob.not_installed()
+    raise served.missing(api, "TrainJob")
 
 
 _ACTIONS = {

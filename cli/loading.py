@@ -100,6 +100,9 @@ def _from_yaml(path: Path) -> Any:
         text = content.decode(
             "utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
         )
+        if "\nkind: PipelineVersion" in text:
+            fix = "Apply it with kubectl, or compile it again without --manifests."
+            raise ValueError("it holds Kubernetes manifests")
         pipeline = components.load_component_from_text(text.replace("\r\n", "\n"))
         if not pipeline.pipeline_spec.root.dag.tasks:
             raise ValueError("it has no tasks")

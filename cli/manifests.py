@@ -4,18 +4,19 @@ import argparse
 from collections.abc import Callable
 
 from kfp_trainjob.cli import target
-from kfp_trainjob.components import _resources, _task, _values
+from kfp_trainjob.components import _resources, _values
 from kfp_trainjob.components.site import Site
 from kfp_trainjob.contract import uris
+from kfp_trainjob.contract.catalog import STOCK_IMAGES
 from kfp_trainjob.contract.errors import UsageError
 from kfp_trainjob.launcher import rights, runtimes
 from kfp_trainjob.launcher.kinds import metadata, trainjob
+from kfp_trainjob.launcher.kinds.pod import SCHEDULERS
 from kfp_trainjob.launcher.objects import Object
 from kfp_trainjob.launcher.request import GRACE_SECONDS
 
 _NAME = "kfp-trainjob"
 _UID = 1000
-_SCHEDULERS = {"coscheduling": "scheduler-plugins-scheduler", "volcano": "volcano"}
 
 
 def main(options: argparse.Namespace) -> None:
@@ -56,7 +57,7 @@ def _runtime(namespace: str, site: Site, options: argparse.Namespace) -> Object:
     )
     container = {
         "name": trainjob.CONTAINER,
-        "image": site.images.get("runtime") or _task.STOCK_IMAGES["runtime"],
+        "image": site.images.get("runtime") or STOCK_IMAGES["runtime"],
         "securityContext": {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}},
     }
     pod: Object = {
@@ -82,7 +83,7 @@ def _runtime(namespace: str, site: Site, options: argparse.Namespace) -> Object:
         "template": {"spec": {"replicatedJobs": [{"name": trainjob.CONTAINER, "template": job}]}},
     }
     if options.gang:
-        spec["podGroupPolicy"], pod["schedulerName"] = {options.gang: {}}, _SCHEDULERS[options.gang]
+        spec["podGroupPolicy"], pod["schedulerName"] = {options.gang: {}}, SCHEDULERS[options.gang]
     return {
         "apiVersion": trainjob.JOBS.api_version,
         "kind": runtimes.NAMESPACED if namespace else runtimes.CLUSTER_WIDE,

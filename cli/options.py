@@ -160,7 +160,7 @@ def _add_reproduce(commands: Any) -> None:
 
 
 def _add_jobs(commands: Any) -> None:
-    summary = "look at and control the TrainJobs of a namespace"
+    summary = "look at and control the jobs of a namespace, and check manifests"
     jobs = commands.add_parser("jobs", help=summary, description=summary, allow_abbrev=False)
     actions = jobs.add_subparsers(dest="action", required=True, metavar="ACTION")
 
@@ -179,6 +179,9 @@ def _add_jobs(commands: Any) -> None:
     action("resume", "start a suspended job again", named=True)
     action("delete", "delete a job; a step that waits for it fails", named=True)
     action("runtimes", "list the runtimes, and whether each can work", named=False, as_json=True)
+    check = action("check", "find what makes a manifest fail or hang", named=False, as_json=True)
+    check.add_argument("file", metavar="FILE", help="YAML or JSON, with one document or several")
+    check.add_argument("--offline", action="store_true", help="make no dry run on a cluster")
     render = action("render", "print the jobs that a pipeline creates", named=False, as_json=True)
     _take_pipeline(render)
     render.add_argument(
@@ -230,6 +233,7 @@ def _add_doctor(commands: Any) -> None:
     summary = "check that a cluster can run jobs"
     sub = _command(commands, "doctor", summary, on_cluster=True, as_json=True)
     _take_storage(sub)
+    sub.add_argument("--kind", metavar="KIND", help="of job (default: the site's, else TrainJob)")
     sub.add_argument("--runtime", metavar="NAME", help="default: the site's")
     sub.add_argument(
         "--num-nodes", type=int, default=2, metavar="N", help="check for N nodes (default: 2)"

@@ -15,9 +15,7 @@ from kfp_trainjob.components import _task
 from kfp_trainjob.components.site import Site, _from_settings
 from kfp_trainjob.contract import params, records, uris
 from kfp_trainjob.contract.errors import UsageError
-from kfp_trainjob.contract.log import say
-
-_SECRET = re.compile(r"(?i)(^|_)(token|secret|password|passwd|(api|access|secret|private)_?key)$")
+from kfp_trainjob.contract.log import looks_secret, say
 
 
 @dataclass(frozen=True)
@@ -101,5 +99,5 @@ def _gaps(spec: Any) -> Iterator[str]:
             )
         variables = (step.arguments() or {}).get("env") if step.kind == "train" else None
         exposed += [*site.env, *(variables if isinstance(variables, dict) else ())]
-    for name in filter(_SECRET.search, exposed):
+    for name in filter(looks_secret, exposed):
         yield f"{name} looks like a secret, and is readable in the YAML. Use secret_env."

@@ -1,5 +1,6 @@
 """Finds our steps in a compiled pipeline, with as much of their arguments as is known."""
 
+import base64
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -28,6 +29,11 @@ class PlannedStep:
     def site(self) -> str:
         site = self.inputs.get("site")
         return site if isinstance(site, str) else ""
+
+    @property
+    def code(self) -> bytes:
+        code = self.inputs.get("code")
+        return base64.b64decode(code) if isinstance(code, str) else b""
 
     def arguments(self) -> _checks.Arguments | None:
         """Checked, with `LATER` for what an earlier step or a loop supplies."""

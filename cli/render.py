@@ -12,10 +12,11 @@ from kfp_trainjob.components._values import LATER
 from kfp_trainjob.contract import params
 from kfp_trainjob.contract.errors import UsageError, choices
 from kfp_trainjob.contract.log import say
-from kfp_trainjob.launcher import rights
+from kfp_trainjob.launcher import jobs, kinds, rights
 from kfp_trainjob.launcher.api import ignoring
 from kfp_trainjob.launcher.checks import Cluster
-from kfp_trainjob.launcher.kinds import schema, trainjob
+from kfp_trainjob.launcher.kinds import schema
+from kfp_trainjob.launcher.kinds.kind import Facts
 from kfp_trainjob.launcher.objects import Object
 from kfp_trainjob.launcher.request import derive_key
 from kfp_trainjob.launcher.runtimes import CLUSTER_WIDE
@@ -25,16 +26,16 @@ def main(options: argparse.Namespace) -> None:
     target.tell_steps(options, on_cluster=True)
     spec = loading.load(options.pipeline, options.site).pipeline_spec
     steps = plan.steps(spec, parameters.resolve(spec, options.param))
-    jobs = [_render(step, options) for step in steps if step.kind == "train"]
-    if not jobs:
+    objects = [each for step in steps if step.kind == "train" for each in _render(step, options)]
+    if not objects:
         raise UsageError(f"{options.pipeline} has no train step.", fix="Name a pipeline with one.")
     if options.json:
-        print(json.dumps(jobs))
+        print(json.dumps(objects))
     else:
-        print(rights.as_yaml(jobs), end="")
+        print(rights.as_yaml(objects), end="")
 
 
-def _render(step: plan.PlannedStep, options: argparse.Namespace) -> Object:
+def _render(step: plan.PlannedStep, options: argparse.Namespace) -> list[Object]:
     arguments = step.arguments() or {}
     if unknown := [name for name, value in arguments.items() if _holds_later(value)]:
         say(f"note: Step {step.task} is shown without {', '.join(unknown)}, which the run decides.")
@@ -42,7 +43,7 @@ def _render(step: plan.PlannedStep, options: argparse.Namespace) -> Object:
     _preflight.check_reachable(context)
     known = {name: value for name, value in arguments.items() if name not in unknown}
     key = derive_key("train", "", step.task)
-    request = _request.build(known, context, key=key, run_id="RUN-ID", code=b"")
+    request = _request.build(known, context, key=key, run_id="RUN-ID", code=step.code)
     site = context.site
 
     release = options.trainer and f"v{options.trainer.lower().lstrip('v')[:3]}"
@@ -54,18 +55,26 @@ def _render(step: plan.PlannedStep, options: argparse.Namespace) -> Object:
         api = None if release else target.api(site)
     except UsageError as error:
         api = None
-        say(f"note: This is for Trainer {found.release}; --trainer names another. {error.message}")
+        if request.kind == "TrainJob":
+            say(
+                f"note: This is for Trainer {found.release}; --trainer names another. "
+                f"{error.message}"
+            )
     if api:
-        cluster = Cluster(api)
-        cluster.read_schema()
+        cluster = Cluster(api, request.kind)
+        cluster.find_kind()
         with ignoring(403):
-            cluster.find_runtime(request.placement.runtime)
-        job = cluster.manifest(request, f"{key}-0")
+            cluster.look_up(request)
+        objects = cluster.objects(request, f"{key}-0")
     else:
-        job = trainjob.manifest(request, f"{key}-0", found, CLUSTER_WIDE)
-    if namespace := api.namespace if api else site.namespace:
-        job["metadata"]["namespace"] = namespace
-    return job
+        kind = kinds.of(request.documents[0]) if request.documents else None
+        objects = jobs.build(
+            kind or kinds.named(request.kind)[0], request, Facts(found), f"{key}-0"
+        )
+    for each in objects:
+        if (namespace := api.namespace if api else site.namespace) and each["kind"] != CLUSTER_WIDE:
+            each["metadata"]["namespace"] = namespace
+    return objects
 
 
 def _holds_later(value: Any) -> bool:

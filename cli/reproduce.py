@@ -62,7 +62,7 @@ def main(options: argparse.Namespace) -> None:
             print(f"{change['kind']}: {change['name']} was {change['was']}, and is {change['is']}")
         print(f"The new checkpoint is {new.store.uri}")
     if gap:
-        raise Error(f"The weights differ: {gap}.", fix=_suspects(changes, recorded))
+        raise Error("The training was not reproduced.", fix=_suspects(changes, recorded))
 
 
 def _original(given: Committed) -> tuple[Committed | None, dict[str, str]]:
@@ -100,7 +100,9 @@ def _arguments(source: Committed, *, on_cluster: bool) -> dict[str, Any]:
     made, model = source.manifest.details["provenance"], source.manifest.details["model"]
     names = ("params", "packages", "num_nodes", "procs_per_node", *["image"] * on_cluster)
     arguments = {**made["work"], **{name: made.get(name) for name in names}}
-    arguments["resources_per_node"] = made.get("resources")
+    arguments |= {"resources_per_node": made.get("resources"), **made.get("launch", {})}
+    if "manifest" in arguments:  # It holds all of that.
+        arguments = {name: arguments[name] for name in ("manifest", "params")}
     if "factory" in model and "recipe" not in arguments:
         arguments |= {"model": model["factory"], "model_args": model["params"]}
     if threads := made.get("hardware", {}).get("threads"):

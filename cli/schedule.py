@@ -94,6 +94,7 @@ def _set(options: argparse.Namespace) -> None:
         print(json.dumps(shown | {"next": [time.isoformat() for time in times]}))
         return
     shown["cron"] = trigger.cron and f"{trigger.cron}  (KFP puts the seconds first)"
+    shown["timezone"] += "  (assumed: the server's own decides)"
     for key, value in shown.items():
         if value is not None and value not in ("", {}):
             text = value if isinstance(value, str) else json.dumps(value)

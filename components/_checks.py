@@ -8,7 +8,13 @@ from typing import Any
 from kfp_trainjob.components import _cluster, _resources, _values
 from kfp_trainjob.components._values import LATER
 from kfp_trainjob.contract import env, macros, params, uris
-from kfp_trainjob.contract.catalog import EXPORT_FORMATS, INPUT_DTYPES, RECIPES, BuiltinRecipe
+from kfp_trainjob.contract.catalog import (
+    EXPORT_FORMATS,
+    INPUT_DTYPES,
+    RECIPES,
+    RUNTIME_FRAMEWORKS,
+    BuiltinRecipe,
+)
 from kfp_trainjob.contract.errors import UsageError, choices
 
 Arguments = dict[str, Any]
@@ -71,6 +77,8 @@ _FROM_CHECKPOINT: dict[str, Check] = {
     "checkpoint": _values.text,
     "model": _values.target,
     "model_args": _values.table,
+    "load": _values.target,
+    "any_framework": _cluster.switch,
     "model_in_step_code": lambda value, _: bool(value),
     "weights": _values.text,
     "classes": partial(_values.each, check=_values.word),
@@ -82,6 +90,11 @@ _ARGUMENTS: dict[str, dict[str, Check]] = {
         "script": _values.text,
         "function": _values.target,
         "recipe": _recipe,
+        "manifest": _values.text,
+        "framework": partial(_values.one_of, known=RUNTIME_FRAMEWORKS),
+        "min_nodes": partial(_values.whole, least=0, most=MAX_NODES),
+        "parameter_servers": partial(_values.whole, least=0, most=MAX_NODES),
+        "ray_cluster": _values.object_name,
         "args": _values.words,
         "params": _values.table,
         "model": _values.target,
@@ -177,11 +190,17 @@ def _check_tokens(value: Any, name: str) -> None:
 
 
 def _check_work(arguments: Arguments) -> None:
-    work = [name for name in ("script", "function", "command", "recipe") if arguments.get(name)]
+    work = [
+        name
+        for name in ("script", "function", "command", "recipe", "manifest")
+        if arguments.get(name)
+    ]
     if not work:
-        raise UsageError("train has nothing to run.", fix="Give code=, command= or recipe=.")
+        raise UsageError(
+            "train has nothing to run.", fix="Give code=, command=, recipe= or manifest=."
+        )
     if len(work) > 1:
-        names = [name if name in ("command", "recipe") else "an entry in code" for name in work]
+        names = ["an entry in code" if name in ("script", "function") else name for name in work]
         raise UsageError(f"train has both {names[0]} and {names[1]}.", fix="Keep one of them.")
     if "recipe" in work and (arguments.get("model") or arguments.get("model_args")):
         raise UsageError("A recipe builds its own model.", fix="Remove model= and model_args=.")

@@ -10,8 +10,10 @@ from typing import Any
 from kfp_trainjob.components import _values
 from kfp_trainjob.components._values import LATER, when_known, wrong
 from kfp_trainjob.contract import durations, env, params
-from kfp_trainjob.contract.errors import UsageError
+from kfp_trainjob.contract.catalog import KINDS
+from kfp_trainjob.contract.errors import UsageError, choices
 from kfp_trainjob.launcher.kinds.merge import merge
+from kfp_trainjob.launcher.kinds.pod import SCHEDULERS
 from kfp_trainjob.launcher.request import Mount
 
 _MOUNT = re.compile(r"(?i:(pvc|configmap|secret))://([^/]+)/*(.*?)/*")
@@ -146,7 +148,22 @@ def _patch(value: Any, name: str) -> dict[str, Any]:
     return dict(parts)
 
 
+@when_known
+def _kind(value: Any, name: str) -> str:
+    spelt = {kind.lower(): kind for kind in KINDS}
+    if (given := _values.text(value, name).strip().lower()) and given not in spelt:
+        raise UsageError(f"There is no kind {value!r}.", fix=choices(value, KINDS))
+    return spelt.get(given, "")
+
+
+@when_known
+def _gang(value: Any, name: str) -> str:
+    return str(_values.text(value, name) and _values.one_of(value, "gang scheduler", SCHEDULERS))
+
+
 CHECKS: dict[str, Callable[[Any, str], Any]] = {
+    "kind": _kind,
+    "gang": _gang,
     "runtime": _values.object_name,
     "queue": _values.object_name,
     "priority": _values.object_name,

@@ -19,22 +19,23 @@ _COMPILED_PIPELINE = b"# PIPELINE DEFINITION"
 _PACKAGE = Path(__file__).resolve().parents[1]
 
 
-def locate(code: Any) -> Path:
+def locate(code: Any, name: str = "code") -> Path:
     """A relative path is looked up beside the pipeline's file, then in the working folder."""
     if not isinstance(code, str | os.PathLike) or "{{channel:" in str(code):
         raise UsageError(
-            "code must be known when the pipeline is compiled.",
-            fix="Give a script, a folder or a function, and not a pipeline parameter.",
+            f"{name} must be known when the pipeline is compiled.",
+            fix="Give a path, and not a pipeline parameter.",
         )
     path = Path(os.fspath(code).replace("\\", "/")).expanduser()
     places = list(dict.fromkeys((base / path).resolve() for base in (_callers_folder(), Path())))
     for place in places:
         if place.exists():
             return place
-    siblings = [p.name for p in places[0].parent.glob("*.[pP][yY]")]
+    what, pattern = ("script or folder", "*.[pP][yY]") if name == "code" else ("file", "*.y*ml")
+    siblings = [p.name for p in places[0].parent.glob(pattern)]
     raise UsageError(
-        f"There is no script or folder {' or '.join(map(str, places))}.",
-        fix=f"Correct code=. {choices(path.name, siblings) if siblings else ''}".strip(),
+        f"There is no {what} {' or '.join(map(str, places))}.",
+        fix=f"Correct {name}=. {choices(path.name, siblings) if siblings else ''}".strip(),
     )
 
 

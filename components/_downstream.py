@@ -5,7 +5,8 @@ from typing import TYPE_CHECKING, Any
 
 from kfp import dsl
 
-from kfp_trainjob.components import _code, _definitions, _task
+from kfp_trainjob.components import _cluster, _code, _definitions, _kind, _task
+from kfp_trainjob.components._values import LATER
 from kfp_trainjob.components.site import _choose
 from kfp_trainjob.contract.errors import UsageError
 
@@ -22,21 +23,29 @@ def create(
     )
     artifacts = take_source(arguments, "checkpoint", "train", checkpoint)
 
-    if callable(arguments["model"]):
+    if callable(arguments["model"]) or callable(arguments["load"]):
         arguments["model_in_step_code"] = True
     files = {} if code is None else _code.from_path(_code.locate(code))
-    files |= _definitions.collect(arguments, ["model", "data", "metrics"])
-    if code is not None and isinstance(arguments["model"], str):
+    files |= _definitions.collect(arguments, ["model", "load", "data", "metrics"])
+    if code is not None and isinstance(arguments["model"] or arguments["load"], str):
         arguments["model_in_step_code"] = True
 
     upstream = _task.made_by(checkpoint)
-    if upstream:
+    trained = _known(upstream.arguments) if upstream else {}
+    is_torch = (
+        upstream and not trained.get("manifest") and _kind.of(trained, upstream.site)[1] == "torch"
+    )
+    if upstream and is_torch and arguments["load"] is None:
         _check_against(upstream, body.__name__.removesuffix("_step"), arguments, needs)
-    for name in ("model", "data", "metrics"):
+    elif arguments["model"] is None and trained.get("model") is None:
+        arguments["any_framework"] = True  # Only the checkpoint will tell.
+    for name in ("model", "load", "data", "metrics"):
         _code.check_defined((upstream.files if upstream else {}) | files, arguments.get(name), name)
     site = upstream.site if upstream and site is None else _choose(site)
     if image is None and upstream:
         image = upstream.arguments.get("image")
+        if image is None and not is_torch:
+            image = _kind.image(trained, upstream.site) or None
     trained_with = upstream.arguments if upstream else {}
     made = _task.Made(
         arguments, files, site, image, {} if resources is None else resources, trained_with
@@ -53,6 +62,15 @@ def take_source(arguments: dict[str, Any], name: str, step: str, source: Any) ->
         return {name: source}
     arguments[name] = source
     return {}
+
+
+def _known(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """What decides the kind of job, with `LATER` for a pipeline parameter."""
+    channel = dsl.pipeline_channel.PipelineChannel
+    known = {
+        name: LATER if isinstance(value, channel) else value for name, value in arguments.items()
+    }
+    return known | {"kind": _cluster.CHECKS["kind"](known.get("kind") or "", "kind")}
 
 
 def _check_against(

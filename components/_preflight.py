@@ -3,6 +3,7 @@
 import os
 from typing import Any
 
+from kfp_trainjob.components import _kind
 from kfp_trainjob.components._checks import Arguments
 from kfp_trainjob.components._context import KUBERNETES, LOCAL, Context
 from kfp_trainjob.components._values import LATER
@@ -16,13 +17,17 @@ from kfp_trainjob.trainer import packages, usercode
 MODEL_MODULES = ("torch", "numpy", "safetensors")
 
 
-def modules_for(step: str, arguments: Arguments) -> list[str]:
-    """What must be importable where the step's model is."""
+def modules_for(step: str, arguments: Arguments, family: str = "torch") -> list[str]:
+    """What must be importable where the step's model is. `family` is that of the model."""
     if step == "train":
-        return list(MODEL_MODULES) if arguments.get("recipe") else ["torch"]
-    formats = arguments.get("formats", ["onnx"]) if step == "export" else []
+        return list(MODEL_MODULES) if arguments.get("recipe") else ["torch"] * (family == "torch")
+    formats = arguments.get("formats", ["onnx"] * (family == "torch")) if step == "export" else []
     known = [] if formats is LATER else [name for name in formats if name is not LATER]
-    return [*MODEL_MODULES, *(module for name in known for module in EXPORT_FORMATS[name])]
+    if family == "torch":
+        return [*MODEL_MODULES, *(module for name in known for module in EXPORT_FORMATS[name])]
+    if family == "keras":
+        return ["numpy", "tensorflow", *["tf2onnx", "onnxruntime"] * ("onnx" in known)]
+    return ["numpy"]
 
 
 def check(step: str, arguments: Arguments, context: Context) -> None:
@@ -38,7 +43,11 @@ def check(step: str, arguments: Arguments, context: Context) -> None:
         )
     runs_here = context.backend == LOCAL if step == "train" else not context.in_pod
     if runs_here and step in ("train", "evaluate", "export"):
-        packages.require(modules_for(step, arguments), f"The {step} step")
+        family = "" if arguments.keys() & {"any_framework", "load", "manifest"} else "torch"
+        if step == "train":
+            _kind.check(arguments, context.site)
+            family = family and _kind.of(arguments, context.site)[1]
+        packages.require(modules_for(step, arguments, family), f"The {step} step")
     if step in ("export", "promote") or (step == "train" and context.reaches_storage):
         check_writable(str(context.storage))
     if step == "train" and arguments.get("warm_start", LATER) is not LATER:

@@ -1,23 +1,26 @@
 """Turns the arguments of `train` and the site into the launcher's request."""
 
-from dataclasses import fields
+from dataclasses import fields, replace
 
-from kfp_trainjob.components import _cluster
+from kfp_trainjob.components import _cluster, _kind
 from kfp_trainjob.components._checks import Arguments
 from kfp_trainjob.components._context import KUBERNETES, Context
 from kfp_trainjob.components.site import Site
 from kfp_trainjob.contract import uris
-from kfp_trainjob.contract.catalog import RECIPES
+from kfp_trainjob.contract.catalog import RECIPES, STOCK_IMAGES
 from kfp_trainjob.contract.errors import UsageError
 from kfp_trainjob.contract.job import JobSpec
 from kfp_trainjob.launcher.limits import Limits
-from kfp_trainjob.launcher.request import Placement, Request, Server
+from kfp_trainjob.launcher.request import TORCHTUNE, Placement, Request, Server
 
+# What `reproduce` needs, to start it in the same way.
+_LAUNCH = ("runtime", "framework", "parameter_servers")
 _FOR_THE_NODES = (
     "command",
     "script",
     "function",
     "recipe",
+    "manifest",
     "args",
     "model",
     "model_args",
@@ -32,12 +35,31 @@ def build(arguments: Arguments, context: Context, *, key: str, run_id: str, code
         # In full, so that a later release's defaults do not change what a checkpoint means.
         params = recipe.with_defaults(params)
     settings = _cluster.combined(vars(site), arguments)
+    _kind.check(arguments, site)
+    (kind, framework), image = _kind.of(arguments, site), _kind.image(arguments, site)
+    if kind == "PyTorchJob":
+        image = image or STOCK_IMAGES["runtime"]
+    needs_one = kind != "TrainJob" and not arguments.keys() & {"manifest", "ray_cluster"}
+    if on_cluster and needs_one and not image:
+        raise UsageError(
+            f"A {kind} has no runtime to take its image from.",
+            fix=f"Pass image=, or set images.{framework} in the site file.",
+        )
+    if not on_cluster and arguments.get("command") == TORCHTUNE:
+        raise UsageError("Only Trainer completes `tune run`.", fix="Add the recipe and --config.")
+    launch = {name: arguments[name] for name in _LAUNCH if arguments.get(name)}
+    launch |= {"kind": kind} if framework != "torch" else {}
+    if "ray_cluster" in arguments:  # The site's are for clusters that Kueue can start and stop.
+        settings |= {"queue": "", "priority": "", "gang": ""}
+    del settings["kind"]
     start = arguments.get("warm_start", "")
     spec = JobSpec(
         folder=str(context.storage / "checkpoints" / key),
         params=params,
         pip_index=site.pip_index,
-        image=arguments.get("image") or (site.images.get("runtime", "") if on_cluster else ""),
+        image=image if on_cluster else arguments.get("image", ""),
+        framework=framework,
+        launch=launch,
         run_id=run_id,
         in_pod=on_cluster,
         warm_start=start and str(uris.parse(start, context.storage)),
@@ -62,10 +84,11 @@ def build(arguments: Arguments, context: Context, *, key: str, run_id: str, code
         env={**context.s3_variables(for_pods=True), **site.env},
         s3_secret=site.s3.get("secret", ""),
         initializers=arguments.get("initializers", {}),
+        ray_cluster=arguments.get("ray_cluster", ""),
         lease_seconds=site.lease_seconds,
         **settings,
     )
-    return Request(
+    request = Request(
         key=key,
         spec=spec,
         code=code,
@@ -76,7 +99,16 @@ def build(arguments: Arguments, context: Context, *, key: str, run_id: str, code
         placement=placement,
         limits=limits,
         grace_period=grace_period,
+        kind=kind,
+        min_nodes=arguments.get("min_nodes", 0),
+        parameter_servers=arguments.get("parameter_servers", 0),
     )
+    if spec.manifest:
+        from kfp_trainjob.components import _manifest
+
+        own = replace(placement, secret_env=arguments.get("secret_env", {}))
+        return _manifest.as_request(replace(request, placement=own))
+    return request
 
 
 def server(site: Site) -> Server:

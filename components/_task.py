@@ -11,20 +11,15 @@ from typing import TYPE_CHECKING, Any
 
 from kfp import dsl
 
-from kfp_trainjob.components import _checks, _code, _platform, _template
+from kfp_trainjob.components import _checks, _code, _kind, _platform, _template
 from kfp_trainjob.components._values import LATER
 from kfp_trainjob.components.site import Site, _settings
 from kfp_trainjob.contract import bundle, params
+from kfp_trainjob.contract.catalog import STOCK_IMAGES
 from kfp_trainjob.contract.errors import UsageError
 
 if TYPE_CHECKING:
     from kfp.dsl import PipelineTask
-
-# Official images, which get the site's `requirement`. Never a name that is free to take.
-STOCK_IMAGES = {
-    "launcher": "python:3.11-slim",
-    "runtime": "pytorch/pytorch:2.13.0-cuda13.0-cudnn9-runtime",
-}
 
 _KFP_TYPES = {"str": "String", "int": "Integer", "float": "Float", "bool": "Boolean"}
 _KFP_TYPES |= {"list": "List", "dict": "Dict"}
@@ -94,7 +89,9 @@ def create(
     plain, site = plain_component(body), made.site
     template = _template.Template(made.arguments, reserved=set(body.__annotations__))
     later = dict.fromkeys(template.inputs, LATER)
-    _checks.check(plain.name, _template.fill(template.body, later))
+    checked = _checks.check(plain.name, _template.fill(template.body, later))
+    if plain.name == "train":
+        _kind.check(checked, site)
     inputs = {
         "arguments": params.encode(template.body),
         # Resolved only as the whole value of an input. It also defeats a cache that is forced on.

@@ -34,6 +34,12 @@ class Rule:
             raise UsageError(f"There is no score {metric!r}.", fix=choices(metric, general))
         named = [name for name in ("at_least", "at_most") if name in arguments]
         implied = named == ["at_least"] if len(named) == 1 else is_higher_better(metric)
+        is_odd = implied and not is_higher_better(metric)
+        if is_odd and arguments.get("beat_current") and "higher_is_better" not in arguments:
+            raise UsageError(
+                f"By its name a lower {metric} is better, and by at_least a higher one.",
+                fix="Use at_most, or set higher_is_better.",
+            )
         bounds = {name.replace("_", " "): arguments[name] for name in named}
         return cls(metric, arguments.get("higher_is_better", implied), bounds)
 

@@ -52,6 +52,7 @@ def evaluate(
     batch_size: int | None = None,
     model: str | Callable[..., Any] | None = None,
     model_args: Mapping[str, Any] | None = None,
+    load: str | Callable[..., Any] | None = None,
     weights: str | None = None,
     classes: Sequence[str] | None = None,
     code: str | os.PathLike[str] | None = None,
@@ -73,6 +74,7 @@ def evaluate(
         batch_size: Examples in one forward pass; 256 by default.
         model: The model's class, if `train` was not told.
         model_args: Keyword arguments to build it with.
+        load: For any other framework: `load(folder)` returns a function from a batch to outputs.
         weights: `"file"` or `"file:key"`, where several saved states could be the model.
         classes: The name of each class. By default the recipe's, else their numbers.
         code: A script or folder with functions that the checkpoint's own code lacks.

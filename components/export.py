@@ -43,11 +43,12 @@ def export_step(
 def export(
     *,
     checkpoint: Any,
-    formats: Sequence[str] = ("onnx",),
+    formats: Sequence[str] | None = None,
     input_shape: Sequence[int] | None = None,
     input_dtype: str | None = None,
     model: str | Callable[..., Any] | None = None,
     model_args: Mapping[str, Any] | None = None,
+    load: str | Callable[..., Any] | None = None,
     weights: str | None = None,
     classes: Sequence[str] | None = None,
     code: str | os.PathLike[str] | None = None,
@@ -63,7 +64,8 @@ def export(
 
     Args:
         checkpoint: The `checkpoint` output of `train`, or a checkpoint's URI.
-        formats: Any of `onnx`, `pt2` and `safetensors`.
+        formats: For torch, any of `onnx` (the default), `pt2` and `safetensors`. For Keras,
+            `savedmodel` (the default), `keras` and `onnx`. With `load`, `native`.
         input_shape: One example's shape, without the batch. A recipe's is known.
         input_dtype: The input's type; `float32` by default.
 

@@ -8,6 +8,7 @@ from kfp import dsl
 
 from kfp_trainjob.components import _downstream, _task
 from kfp_trainjob.components.site import Site, _choose
+from kfp_trainjob.contract.catalog import STOCK_IMAGES
 from kfp_trainjob.contract.errors import UsageError
 
 if TYPE_CHECKING:
@@ -95,6 +96,6 @@ def promote(
         # It may have to score the current model, so it gets the pod of `evaluate`.
         image = evaluated.image
         if image is None:
-            image = made.site.images.get("runtime") or _task.STOCK_IMAGES["runtime"]
+            image = made.site.images.get("runtime") or STOCK_IMAGES["runtime"]
         made = replace(evaluated, arguments=arguments, files={}, site=made.site, image=image)
     return _task.create(promote_step, made, artifacts)

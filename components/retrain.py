@@ -125,6 +125,6 @@ def _identity(
         own = {name: given[name] for name in given.keys() - _cluster.CHECKS.keys() - {"resources"}}
         if (code := own.pop("code", None)) is not None:
             files.append(_code.from_path(_code.locate(code)))
-        files.append(_definitions.collect(own, ["model", "data", "metrics"]))
+        files.append(_definitions.collect(own, ["model", "load", "data", "metrics"]))
         settings[step] = {name: own[name] for name in sorted(own) if own[name] is not None}
     return records.digest_of([bundle.digest(bundle.pack(each)) for each in files]), settings

@@ -26,7 +26,7 @@ _FORMAT_VERSION = 1
 _MAX_BYTES = 64 * 1024
 _MIN_LEASE_SECONDS = 10
 _TABLES = {
-    "images": ("launcher", "runtime"),
+    "images": ("launcher", "runtime", "tensorflow", "mpi", "ray"),
     "s3": ("endpoint", "region", "secret"),
     "api": ("url", "token_file", "ca_file", "secret", "insecure_skip_tls_verify"),
 }
@@ -47,6 +47,8 @@ class Site:
     s3: Mapping[str, str] = field(default_factory=dict)
     api: Mapping[str, Any] = field(default_factory=dict)
     # Defaults for the arguments of `train` with the same names.
+    kind: str = ""
+    gang: str = ""
     runtime: str = ""
     queue: str = ""
     priority: str = ""

@@ -8,9 +8,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from kfp import dsl
 
-from kfp_trainjob.components import _code, _definitions, _task, _template, _values
+from kfp_trainjob.components import _code, _definitions, _manifest, _task, _template, _values
 from kfp_trainjob.components.site import Site, _choose
 from kfp_trainjob.contract.errors import UsageError
+from kfp_trainjob.launcher.review import document
 
 if TYPE_CHECKING:
     from kfp.dsl import PipelineTask
@@ -47,6 +48,7 @@ def train(
     entry: str | None = None,
     command: Sequence[Any] | str | None = None,
     recipe: str | Callable[..., Any] | None = None,
+    manifest: str | os.PathLike[str] | None = None,
     args: Sequence[Any] | str | None = None,
     params: Mapping[str, Any] | None = None,
     model: str | Callable[..., Any] | None = None,
@@ -54,8 +56,13 @@ def train(
     packages: Sequence[str] | None = None,
     image: str | None = None,
     env: Mapping[str, Any] | None = None,
+    kind: str | None = None,
     runtime: str | None = None,
+    framework: str | None = None,
     num_nodes: int = 1,
+    min_nodes: int | None = None,
+    parameter_servers: int | None = None,
+    ray_cluster: str | None = None,
     procs_per_node: int | None = None,
     resources_per_node: Mapping[str, Any] | None = None,
     timeout: int | str | datetime.timedelta | None = None,
@@ -69,6 +76,7 @@ def train(
     keep_job: bool | None = None,
     queue: str | None = None,
     priority: str | None = None,
+    gang: str | None = None,
     node_selector: Mapping[str, str] | None = None,
     tolerations: Sequence[Mapping[str, Any]] | None = None,
     affinity: Mapping[str, Any] | None = None,
@@ -82,16 +90,17 @@ def train(
     patch: Mapping[str, Any] | None = None,
     site: Site | str | os.PathLike[str] | None = None,
 ) -> "PipelineTask":
-    """Adds a step that runs a job under torchrun, streams its logs, and fails if the job does.
+    """Adds a step that runs a distributed job, streams its logs, and fails if the job does.
 
     What the job writes to `$KFP_TRAINJOB_OUTPUT_DIR` becomes the checkpoint. Except in `code`,
-    `entry` and `site`, a pipeline parameter or an earlier output may stand for any value.
+    `entry`, `manifest` and `site`, a parameter or an earlier output may stand for any value.
 
     Args:
         code: A script, a folder or a function. At most 64 KiB, compressed and encoded.
         entry: What to run in a folder: `"train.py"` or `"module:function"`.
         command: A program to run instead, from the image or from `code`.
         recipe: `"fashion-mnist"`, or a function that returns a `Recipe`, or its `"module:name"`.
+        manifest: A YAML file with a job of your own, to run as it is.
         args: The command line of the script or command.
         params: Keyword arguments of the function or recipe. Also in `$KFP_TRAINJOB_PARAMS`.
         model: The class that the saved weights belong to, or its `"module:name"`.
@@ -99,8 +108,13 @@ def train(
         packages: pip requirements, installed beside the image's or this computer's packages.
         image: The job's image. By default the site's, else the runtime's.
         env: Environment variables. They end up in the YAML, so keep secrets out.
+        kind: `TrainJob`, `PyTorchJob`, `TFJob`, `MPIJob` or `RayJob`. By default the site's.
         runtime: The Trainer runtime. By default the site's, else `torch-distributed`.
-        num_nodes: Pods on a cluster; torchrun processes on a laptop.
+        framework: `torch`, `mpi`, `jax` or `xgboost`, where the runtime's name does not say.
+        num_nodes: Pods on a cluster; processes on a laptop.
+        min_nodes: Makes a PyTorchJob elastic: it goes on with as few nodes as this.
+        parameter_servers: For a TFJob, which then also has a chief.
+        ray_cluster: An existing RayCluster for a RayJob. It is never deleted.
         procs_per_node: By default one for each GPU, or one.
         resources_per_node: `gpu`, `cpu`, `memory`, or any Kubernetes resource name.
         timeout: The longest that it may run, such as `"2h"`. Time in a queue does not count.
@@ -114,6 +128,7 @@ def train(
         keep_job: Leaves the finished job on the cluster, for inspection.
         queue: A Kueue LocalQueue.
         priority: A Kueue WorkloadPriorityClass.
+        gang: `volcano` or `coscheduling`, to start all pods at once.
         node_selector: Labels that a pod's machine must have.
         tolerations: Kubernetes tolerations.
         affinity: A Kubernetes affinity.
@@ -157,10 +172,17 @@ def _collect(code: Any, entry: Any, arguments: dict[str, Any]) -> _code.Files:
     else:
         path = _code.locate(code)
         files = _code.from_path(path)
-        if entry is not None or (arguments["command"] is None and arguments.get("recipe") is None):
+        if entry is not None or all(
+            arguments.get(n) is None for n in ("command", "recipe", "manifest")
+        ):
             arguments |= _code.entry_point(
                 files, path.name if path.is_file() and not entry else entry
             )
+    if arguments.get("manifest") is not None:
+        path = _code.locate(arguments["manifest"], "manifest")
+        text, arguments["manifest"] = document.load(path), path.name
+        _manifest.read(text, path.name)
+        files[path.name] = text.encode()
     files = _definitions.collect(arguments, ["function", "recipe", "model"]) | files
     for name in ("recipe", "model"):
         _code.check_defined(files, arguments.get(name), name)

@@ -37,11 +37,20 @@ RECIPES = {
     ),
 }
 
-# Each format, with the packages that writing and reloading it needs beside torch.
+# Official images, which get the site's `requirement`. Never a name that is free to take.
+STOCK_IMAGES = {
+    "launcher": "python:3.11-slim",
+    "runtime": "pytorch/pytorch:2.13.0-cuda13.0-cudnn9-runtime",
+}
+
+# Each format, with the packages that writing and reloading it needs beside its framework.
 EXPORT_FORMATS = {
     "onnx": ("onnx", "onnxscript", "onnxruntime"),
     "pt2": (),
     "safetensors": (),
+    "keras": (),
+    "savedmodel": (),
+    "native": (),
 }
 INPUT_DTYPES = ("float32", "float64", "float16", "int64", "int32", "uint8")
 
@@ -49,3 +58,21 @@ INPUT_DTYPES = ("float32", "float64", "float16", "int64", "int32", "uint8")
 def is_higher_better(score: str) -> bool:
     """By its name."""
     return not re.search(r"(?i)loss|err|perplexity|(^|_)r?m[as]e$", score)
+
+
+# Each kind of job, with the framework that it starts. A TrainJob's is that of its runtime.
+KINDS = {
+    "TrainJob": "",
+    "PyTorchJob": "torch",
+    "TFJob": "tensorflow",
+    "MPIJob": "mpi",
+    "RayJob": "ray",
+}
+RUNTIME_FRAMEWORKS = ("torch", "mpi", "jax", "xgboost")
+
+
+def framework_of(kind: str, runtime: str) -> str:
+    """By the names that Trainer's own runtimes have, since a laptop has no runtime to look at."""
+    words = {"mpi": "mpi", "deepspeed": "mpi", "mlx": "mpi", "jax": "jax", "xgboost": "xgboost"}
+    named = (words[word] for word in re.split(r"[-.]", runtime) if word in words)
+    return KINDS.get(kind) or next(named, "torch")

@@ -4,6 +4,10 @@
 OUTPUT_DIR = "KFP_TRAINJOB_OUTPUT_DIR"
 PARAMS = "KFP_TRAINJOB_PARAMS"
 WARM_START_DIR = "KFP_TRAINJOB_WARM_START_DIR"
+# Public: a folder or an s3:// URI that all nodes reach, and that ends with the job.
+SHARED_URI = "KFP_TRAINJOB_SHARED_URI"
+# Public: for a manifest's pods, where the output folder is in the storage.
+OUTPUT_URI = "KFP_TRAINJOB_OUTPUT_URI"
 # Public: resumes a checkpoint although the code or the parameters have changed.
 RESUME_CHANGED = "KFP_TRAINJOB_RESUME_CHANGED"
 # Public: stands for the output folder in `args`, `command`, `params` and `env`.
@@ -27,6 +31,8 @@ DEBUG = "KFP_TRAINJOB_DEBUG"
 # From the launcher to a node, and from a node to its ranks.
 REPORT_FILE = "KFP_TRAINJOB_REPORT_FILE"
 FAILURES_DIR = "KFP_TRAINJOB_FAILURES_DIR"
+NODE = "KFP_TRAINJOB_NODE"
+MPI_SESSION = "KFP_TRAINJOB_MPI_SESSION"
 JOB_FILE = "KFP_TRAINJOB_JOB_FILE"
 GRACE_SECONDS = "KFP_TRAINJOB_GRACE_SECONDS"
 # For a job without a Checkpointer, where that differs.
@@ -67,6 +73,7 @@ TORCHRUN_WIRING = (
 
 JOB_MOUNT = "/kfp-trainjob/job"
 SCRATCH_MOUNT = "/kfp-trainjob/scratch"
+OUTPUT_MOUNT = "/kfp-trainjob/output"
 PVC_MOUNTS = "/kfp-trainjob/pvc"
 API_SECRET_MOUNT = "/kfp-trainjob/api"
 TERMINATION_LOG = "/dev/termination-log"

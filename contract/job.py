@@ -15,6 +15,9 @@ LIBRARY_FILE = "library.zip"
 # A rank that has saved and stopped early. With 0, its node would report an unfinished training.
 STOPPED_EXIT_CODE = 75
 
+# Begins the line in which a node that mpirun started reports its failure.
+REPORT_MARK = "kfp-trainjob report: "
+
 # Kubernetes cuts a termination message at 4,096 bytes.
 MAX_REPORT_BYTES = 4000
 
@@ -22,18 +25,23 @@ MAX_REPORT_BYTES = 4000
 _LOST_PEER = re.compile(
     r"(?i)connection (was likely )?(closed|reset) by (remote )?peer|DistNetworkError"
     r"|ncclRemoteError|remote process exited|gloo.*(broken pipe|read error)"
+    r"|errors_impl\.UnavailableError|coordination service.*(error|unhealthy)"
 )
 
 
 @dataclass(frozen=True)
 class JobSpec:
-    """Exactly one of `command`, `script`, `function` and `recipe` is set."""
+    """Exactly one of `command`, `script`, `function`, `recipe` and `manifest` is set."""
 
     folder: str  # The URI under which this job stores everything.
     command: list[str] = field(default_factory=list)
     script: str = ""
     function: str = ""
     recipe: str = ""
+    manifest: str = ""  # Its name in the code.
+    framework: str = "torch"
+    nodes: int = 1
+    procs: int = 1  # On each node.
     args: list[str] = field(default_factory=list)
     params: dict[str, Any] = field(default_factory=dict)
     model: str = ""
@@ -47,6 +55,7 @@ class JobSpec:
     checkpoint_every: int | str = "5m"
     keep_checkpoints: int = 3
     # Only to be recorded.
+    launch: dict[str, Any] = field(default_factory=dict)
     resources: dict[str, str] = field(default_factory=dict)
     variables: list[str] = field(default_factory=list)
 
@@ -61,6 +70,16 @@ class JobSpec:
     @property
     def checkpoint_uri(self) -> str:
         return f"{self.folder}/final"
+
+    @property
+    def output_uri(self) -> str:
+        """Of a job whose pods do not run our bootstrap."""
+        return f"{self.folder}/work/output"
+
+    @property
+    def mode(self) -> str:
+        """What the bootstrap is started with."""
+        return {"torch": "torchrun", "mpi": "mpirun"}.get(self.framework, self.framework)
 
     def dumps(self) -> str:
         return json.dumps(asdict(self), indent=1)

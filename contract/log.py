@@ -20,6 +20,12 @@ def say(text: str) -> None:
         sys.stderr.flush()
 
 
+def looks_secret(name: str) -> bool:
+    return bool(
+        re.search(r"(?i)(^|_)(token|secret|passw(or)?d|(api|access|secret|private)_?key)$", name)
+    )
+
+
 def count(number: int, noun: str) -> str:
     plural = "es" if noun.endswith("s") else "s"
     return f"{number:,} {noun}{'' if number == 1 else plural}"

@@ -16,6 +16,8 @@ MAX_MANIFEST_BYTES = 64 * 1024 * 1024
 
 # Our own files inside a checkpoint, out of the way of the user's.
 OWN_FOLDER = ".kfp-trainjob"
+# The export formats that a training can start from.
+LOADABLE = ("safetensors", "keras", "native")
 CODE = f"{OWN_FOLDER}/code.tar.gz"
 # What the recipe loop tells the node that commits. It is folded into the manifest.
 FACTS = f"{OWN_FOLDER}/facts.json"

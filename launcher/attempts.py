@@ -2,20 +2,22 @@
 
 import base64
 import time
-from collections.abc import Callable
 
 from kfp_trainjob.contract import job as files
 from kfp_trainjob.contract.errors import UsageError
 from kfp_trainjob.contract.log import say
-from kfp_trainjob.launcher import control, library
+from kfp_trainjob.launcher import control, jobs, library, own_manifest
 from kfp_trainjob.launcher.api import Api, ApiError, backoff, ignoring
-from kfp_trainjob.launcher.kinds import metadata, trainjob
+from kfp_trainjob.launcher.kinds import metadata
+from kfp_trainjob.launcher.kinds.kind import Kind
 from kfp_trainjob.launcher.lease import Lease
 from kfp_trainjob.launcher.objects import (
+    BESIDE,
     CONFIG_MAPS,
     PODS,
     Object,
     Resource,
+    dig,
     is_deleting,
     owner_uids,
     timestamp,
@@ -30,8 +32,8 @@ _ATTEMPTS_TO_LOOK_FOR = 8
 
 
 class Attempts:
-    def __init__(self, api: Api, request: Request, lease: Lease) -> None:
-        self._api, self._request, self._lease = api, request, lease
+    def __init__(self, api: Api, request: Request, lease: Lease, kind: Kind) -> None:
+        self._api, self._request, self._lease, self.kind = api, request, lease, kind
         self.name = ""  # Set before the job is created, so that a stop in between finds it.
         self._next = 0
 
@@ -39,8 +41,10 @@ class Attempts:
         """The active or succeeded job of an earlier start. Any other is deleted, unless kept."""
         selector = f"{metadata.KEY}={self._request.key}"
         adopted = None
-        for job in sorted(self._api.list(trainjob.JOBS, labelSelector=selector), key=_number)[::-1]:
-            name = job["metadata"]["name"]
+        found = self._api.list(self.kind.resource, labelSelector=selector)
+        for job in sorted(found, key=_number)[::-1]:
+            if (name := job["metadata"]["name"]) == self._lease.name:
+                continue
             self._next = max(self._next, _number(job) + 1)
             if adopted is None and self._can_adopt(job):
                 adopted, self.name = job, name
@@ -48,10 +52,10 @@ class Attempts:
                 self.discard(name)
         return adopted
 
-    def create(self, build: Callable[[str], Object]) -> Object:
+    def create(self, build: jobs.Build) -> Object:
         self._wait_for_old_pods()
         self.name, self._next = f"{self._request.key}-{self._next}", self._next + 1
-        manifest = build(self.name)
+        manifest, *beside = build(self.name)
         contents = {**self._request.files(), files.LIBRARY_FILE: library.archive()}
         config_map = {
             "metadata": {"name": self.name, "labels": metadata.own_labels(self._request)},
@@ -60,7 +64,9 @@ class Attempts:
         }
         self._create_owned(CONFIG_MAPS, config_map)
         try:
-            return self._create_owned(trainjob.JOBS, manifest)
+            for document in beside:
+                self._create_beside(document)
+            return self._create_owned(self.kind.resource, manifest)
         except ApiError as error:
             if error.status not in (400, 422) and "denied the request" not in error.message:
                 raise
@@ -70,13 +76,29 @@ class Attempts:
             ) from error
 
     def discard(self, name: str, policy: str = "Background", patience: float | None = None) -> None:
-        for resource in (trainjob.JOBS, CONFIG_MAPS):
-            with ignoring(403):  # The lease will do it.
-                self._api.delete(resource, name, policy, patience)
-            policy = "Background"
+        with ignoring(403):  # The lease will do it.
+            self._api.delete(self.kind.resource, name, policy, patience)
+        for each in self.config_maps(name):
+            with ignoring(403):
+                self._api.delete(CONFIG_MAPS, each, patience=patience)
+
+    def config_maps(self, name: str) -> list[str]:
+        own = [d["metadata"]["name"] for d in self._request.documents if d["kind"] == "ConfigMap"]
+        return [name, *(own_manifest.renamed(each, name) for each in own)]
+
+    def _create_beside(self, document: Object) -> None:
+        name, resource = document["metadata"]["name"], BESIDE[document["kind"]]
+        if resource is CONFIG_MAPS and name in self.config_maps(self.name):
+            self._create_owned(resource, document)
+        # A claim holds data and a runtime serves other jobs, so neither is changed or deleted.
+        elif self._api.get(resource, name):
+            say(f"The {document['kind']} {name} exists, and is used as it is.")
+        else:
+            self._api.create(resource, document)
+            say(f"Created the {document['kind']} {name}, which stays after the job.")
 
     def _can_adopt(self, job: Object) -> bool:
-        ending = trainjob.ending(job)
+        ending = self.kind.ending(job)
         has_failed = control.kept_as(job) == "failed" or (ending and ending.phase is Phase.FAILED)
         # One that points at an earlier lease is about to be deleted, whatever its state.
         return not has_failed and not is_deleting(job) and owner_uids(job) <= self._our_uids
@@ -100,10 +122,10 @@ class Attempts:
         numbers = range(
             max(self._next - _ATTEMPTS_TO_LOOK_FOR, 0), self._next + _ATTEMPTS_TO_LOOK_FOR
         )
-        selector = trainjob.pod_selector([f"{self._request.key}-{number}" for number in numbers])
+        selector = self.kind.pod_selector([f"{self._request.key}-{number}" for number in numbers])
         began, pauses, said = time.monotonic(), backoff(), False
         while bodies := self._api.list(PODS, labelSelector=selector):
-            self._next = max(self._next, *(_number_of_pod(body) + 1 for body in bodies))
+            self._next = max(self._next, *(self._number_of_pod(body) + 1 for body in bodies))
             waited = time.monotonic() - began
             if not any(self._may_be_running(body, waited) for body in bodies):
                 return
@@ -113,7 +135,7 @@ class Attempts:
             time.sleep(min(next(pauses), 2))
 
     def _may_be_running(self, body: Object, waited: float) -> bool:
-        if trainjob.pod(body).phase in ("Succeeded", "Failed"):
+        if dig(body, "status").get("phase") in ("Succeeded", "Failed"):
             return False
         if is_deleting(body):  # Its deletionTimestamp is the end of its grace period.
             return (
@@ -121,11 +143,10 @@ class Attempts:
             )
         return waited < _COLLECTOR_SECONDS
 
+    def _number_of_pod(self, body: Object) -> int:
+        return _number({"metadata": {"name": body["metadata"]["labels"][self.kind.pod_label]}})
+
 
 def _number(job: Object) -> int:
     suffix = job["metadata"]["name"].rpartition("-")[2]
     return int(suffix) if suffix.isdecimal() else -1
-
-
-def _number_of_pod(body: Object) -> int:
-    return _number({"metadata": {"name": trainjob.job_of(body)}})

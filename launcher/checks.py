@@ -1,62 +1,40 @@
 """What can be found wrong with a cluster before a job starts. `doctor` shows the same checks."""
 
-import enum
 import ipaddress
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from urllib.parse import urlsplit
 
 from kfp_trainjob.contract import env, uris
 from kfp_trainjob.contract.errors import UsageError, choices
 from kfp_trainjob.contract.log import say
-from kfp_trainjob.launcher import access, kueue, rights, runtimes
-from kfp_trainjob.launcher.api import Api, ApiError
-from kfp_trainjob.launcher.kinds import metadata, schema, trainjob
+from kfp_trainjob.launcher import access, fit, jobs, kinds, kueue, rights, runtimes, served
+from kfp_trainjob.launcher.api import Api, ApiError, ignoring
+from kfp_trainjob.launcher.finding import Finding, Level
+from kfp_trainjob.launcher.kinds import ray, schema, trainjob
+from kfp_trainjob.launcher.kinds.kind import Facts
 from kfp_trainjob.launcher.objects import CLAIMS, SECRETS, Object, Resource, dig
 from kfp_trainjob.launcher.request import Request
 
 _POD_SECURITY = "pod-security.kubernetes.io/enforce"
 
 
-class Level(enum.Enum):
-    OK = "ok"
-    SKIPPED = "skipped"
-    WARNING = "warning"
-    ERROR = "error"
-
-
-@dataclass(frozen=True)
-class Finding:
-    level: Level
-    message: str
-    fix: str = ""
-    evidence: str = ""
-
-    def __str__(self) -> str:
-        return f"{self.message} {self.fix}".strip()
-
-
 class Cluster:
     """What the checks have learnt, and a job's manifest depends on."""
 
-    def __init__(self, api: Api) -> None:
+    def __init__(self, api: Api, kind: str = "TrainJob") -> None:
         self._api = api
-        self.schema: schema.Schema | None = None
-        self.runtime_kind = runtimes.CLUSTER_WIDE
+        self.kind, self.facts = kinds.named(kind)[0], Facts()
         self.workloads: Resource | None = None
-        self._runtime: Object = {}
+        self._is_served = False
         self._namespace: Object = {}
 
-    def manifest(self, request: Request, name: str) -> Object:
-        assert self.schema is not None
-        pod = dig(runtimes.node_template(self._runtime), "spec")
-        grace = pod.get("terminationGracePeriodSeconds")
-        return trainjob.manifest(request, name, self.schema, self.runtime_kind, grace)
+    def objects(self, request: Request, name: str) -> list[Object]:
+        return jobs.build(self.kind, request, self.facts, name)
 
     def check(self, request: Request) -> Iterator[tuple[str, Finding]]:
         checks: dict[str, Callable[[Request], Iterator[Finding]]] = {
             "cluster": self._check_namespace,
-            "trainer": self._check_trainer,
+            "trainer": self._check_kind,
             "queue": self._check_queue,
             "rights": self._check_rights,
             "runtime": self._check_runtime,
@@ -77,23 +55,37 @@ class Cluster:
                     raise
                 yield name, Finding(Level.SKIPPED, error.message, evidence=error.evidence)
 
-    def read_schema(self) -> schema.Schema:
-        self.schema = None
-        try:
-            self.schema = schema.read(self._api.call("GET", f"/openapi/v3{trainjob.JOBS.root}"))
-        except ApiError as error:
-            if error.status == 404:
-                raise trainjob.not_installed() from error
-            self.schema = schema.NEWEST  # Worth a try, as the create is strict.
-            raise
-        return self.schema
+    def find_kind(self) -> None:
+        if not isinstance(self.kind, trainjob.TrainJob):
+            self.kind, self._is_served = served.one(self._api, self.kind.name), True
+            return
+        self._is_served = True  # If its schema cannot be read, the newest is worth a strict try.
+        with ignoring(404):
+            self.facts.schema = schema.read(
+                self._api.call("GET", f"/openapi/v3{trainjob.JOBS.root}")
+            )
+            return
+        self._is_served = False
+        raise served.missing(self._api, self.kind.name)
 
     def _check_namespace(self, _: Request) -> Iterator[Finding]:
         self._namespace = access.namespace(self._api)
         yield from ()
 
-    def _check_trainer(self, _: Request) -> Iterator[Finding]:
-        yield Finding(Level.OK, f"Kubeflow Trainer has the schema of {self.read_schema().release}.")
+    def _check_kind(self, request: Request) -> Iterator[Finding]:
+        self.find_kind()
+        kind, version = self.kind, self.kind.resource.api_version
+        if isinstance(kind, trainjob.TrainJob):
+            yield Finding(
+                Level.OK, f"Kubeflow Trainer has the schema of {self.facts.schema.release}."
+            )
+        elif request.documents and (written := request.documents[0]["apiVersion"]) != version:
+            message = f"The manifest is for {written}, and is sent as {version}, which is served."
+            yield Finding(
+                Level.WARNING, message, "The workers of v2beta1 need sshd in their image."
+            )
+        else:
+            yield Finding(Level.OK, f"{kind.name} is served as {version}.")
 
     def _check_queue(self, request: Request) -> Iterator[Finding]:
         self.workloads = kueue.workloads(self._api)
@@ -107,7 +99,11 @@ class Cluster:
 
     def _check_rights(self, request: Request) -> Iterator[Finding]:
         unused = {"workloads": not self.workloads, "jobs": not request.placement.lease_seconds}
-        wanted = [right for right in rights.NAMESPACED if not unused.get(right.resource)]
+        unused["rayclusters"] = not request.placement.ray_cluster
+        wanted = [*rights.BY_KIND[self.kind.name], *rights.SHARED]
+        wanted = [right for right in wanted if not unused.get(right.resource)]
+        if not request.has_bootstrap and request.spec.folder.startswith("pvc:"):
+            wanted += rights.TO_COMMIT
         namespace = self._api.namespace
         if not (lacked := access.lacking(self._api, wanted, namespace)):
             yield Finding(Level.OK, f"This account has all that a step needs in {namespace}.")
@@ -122,38 +118,43 @@ class Cluster:
             yield Finding(Level.ERROR, str(denial), fix, denial.remedy())
 
     def _check_runtime(self, request: Request) -> Iterator[Finding]:
-        if self.schema is None:
+        if not self._is_served:
             return
-        name = request.placement.runtime
-        self.find_runtime(name)
-        title = f"The {self.runtime_kind} {name}"
-        if faults := list(runtimes.faults(self._runtime, request.placement.initializers)):
-            raise UsageError(
-                f"{title} cannot run this job: {'; '.join(faults)}.",
-                fix="Choose another runtime. `kfp-trainjob manifests runtime` prints one.",
-            )
-        enforced = dig(self._namespace, "metadata", "labels").get(_POD_SECURITY)
-        if enforced == "restricted" and not runtimes.may_be_restricted(self._runtime):
-            message = f"{title} does not meet Pod Security `restricted`, which this namespace has."
-            yield Finding(Level.WARNING, message, "`kfp-trainjob manifests runtime` prints one.")
-        policy = runtimes.gang_policy(self._runtime)
-        if policy and not dig(runtimes.node_template(self._runtime), "spec").get("schedulerName"):
-            yield Finding(
-                Level.WARNING,
-                f"{title} has a {policy} pod group and no schedulerName.",
-                "Unless the default scheduler has that plugin, its pods start one by one.",
-            )
-        yield Finding(Level.OK, f"{title} can run it{f', as a {policy} gang' if policy else ''}.")
+        self.look_up(request)
+        if isinstance(self.kind, trainjob.TrainJob) and not request.documents:
+            enforced = dig(self._namespace, "metadata", "labels").get(_POD_SECURITY)
+            yield from fit.of_runtime(request, self.facts, is_restricted=enforced == "restricted")
+        if self.facts.ray_cluster:
+            yield from fit.of_ray_cluster(request, self.facts.ray_cluster)
 
-    def find_runtime(self, name: str) -> None:
+    def look_up(self, request: Request) -> None:
+        """The runtime or the RayCluster that the job names."""
+        spec = request.documents[0]["spec"] if request.documents else {}
+        cluster = dig(spec, "clusterSelector").get(ray.CLUSTER_LABEL, request.placement.ray_cluster)
+        if isinstance(self.kind, trainjob.TrainJob):
+            name = dig(spec, "runtimeRef").get("name", request.placement.runtime)
+            beside = [d for d in request.documents if d["kind"] in runtimes.KINDS]
+            if own := [d for d in beside if d["metadata"]["name"] == name]:
+                self.facts.runtime = own[0]
+            else:
+                self._find_runtime(name)
+        elif cluster:
+            self.facts.ray_cluster = self._api.get(ray.CLUSTERS, cluster) or {}
+            if not self.facts.ray_cluster:
+                raise UsageError(
+                    f"There is no RayCluster {cluster!r} in the namespace {self._api.namespace}.",
+                    fix="Correct its name. Without one, the job gets a cluster of its own.",
+                )
+
+    def _find_runtime(self, name: str) -> None:
         refusal = None
         for kind, resource in runtimes.KINDS.items():
             try:
                 if found := self._api.get(resource, name):
-                    self.runtime_kind, self._runtime = kind, found
+                    self.facts.runtime_kind, self.facts.runtime = kind, found
                     return
                 if refusal:  # It is not cluster-wide, so it can only be the one that we cannot see.
-                    self.runtime_kind = runtimes.NAMESPACED
+                    self.facts.runtime_kind = runtimes.NAMESPACED
             except ApiError as error:
                 if error.status != 403:
                     raise
@@ -167,28 +168,17 @@ class Cluster:
         )
 
     def _check_settings(self, request: Request) -> Iterator[Finding]:
-        if self.schema is None:
+        if not self._is_served:
             return
-        self.manifest(request, f"{request.key}-0")
-        if self._runtime:
-            runtimes.check_patch(self._runtime, dig(request.placement.patch, "pod", "spec"))
-        if self.schema.has_pod_metadata:
-            return
-        placement = request.placement
-        lost = [name for name in ("labels", "annotations") if getattr(placement, name)]
-        own = dig(runtimes.node_template(self._runtime), "metadata")
-        if metadata.ISTIO not in {**dig(own, "labels"), **dig(own, "annotations")}:
-            lost.append("the switch that turns Istio's sidecar off")
-        if lost:
-            yield Finding(
-                Level.WARNING,
-                f"Trainer {self.schema.release} cannot give pods {' or '.join(lost)}.",
-                "If the pods need that, put it in the runtime.",
-            )
+        self.objects(request, f"{request.key}-0")
+        if isinstance(self.kind, trainjob.TrainJob):
+            yield from fit.of_settings(request, self.facts)
 
     def _check_claims(self, request: Request) -> Iterator[Finding]:
         for name in dict.fromkeys(mount.name for mount in request.mounts if mount.kind == "pvc"):
-            yield self._judge_claim(name, self._api.get(CLAIMS, name), request)
+            beside = [d for d in request.documents if d["kind"] == "PersistentVolumeClaim"]
+            to_come = next((d for d in beside if d["metadata"]["name"] == name), None)
+            yield self._judge_claim(name, self._api.get(CLAIMS, name) or to_come, request)
 
     def _judge_claim(self, name: str, claim: Object | None, request: Request) -> Finding:
         if claim is None:
@@ -202,7 +192,11 @@ class Cluster:
         storage = uris.parse(request.spec.folder)
         if modes == ["ReadOnlyMany"] and (storage.scheme, storage.host) == ("pvc", name):
             return Finding(Level.ERROR, f"{title}, and the job writes to it.", "Use another claim.")
-        if request.num_nodes > 1 and not {"ReadWriteMany", "ReadOnlyMany"} & set(modes):
+        if (
+            request.num_nodes > 1
+            and request.kind != "Job"
+            and not {"ReadWriteMany", "ReadOnlyMany"} & set(modes)
+        ):
             message = f"{title}, so {request.num_nodes} nodes on several machines cannot share it."
             pinned = "kubernetes.io/hostname" in request.placement.node_selector
             if not pinned or "ReadWriteOnce" not in modes:
@@ -244,7 +238,7 @@ class Cluster:
 
 def before_job(api: Api, request: Request) -> Cluster:
     """Raises at the first error. A check that this account may not make never stops a job."""
-    cluster = Cluster(api)
+    cluster = Cluster(api, request.kind)
     for name, finding in cluster.check(request):
         if finding.level is Level.ERROR:
             raise UsageError(finding.message, fix=finding.fix, evidence=finding.evidence)

@@ -1,12 +1,12 @@
-"""The Kubernetes backend: a TrainJob, the ConfigMap with its code, and the lease that owns both."""
+"""The Kubernetes backend: a job, the ConfigMap with its code, and the lease that owns both."""
 
 from collections.abc import Callable
 
 from kfp_trainjob.contract.log import say
-from kfp_trainjob.launcher import checks, control
+from kfp_trainjob.launcher import checks, control, kinds
 from kfp_trainjob.launcher.api import Api, ApiError
 from kfp_trainjob.launcher.attempts import Attempts
-from kfp_trainjob.launcher.kinds import metadata, trainjob
+from kfp_trainjob.launcher.kinds import metadata
 from kfp_trainjob.launcher.lease import Lease
 from kfp_trainjob.launcher.logs import Logs
 from kfp_trainjob.launcher.objects import Object
@@ -33,7 +33,7 @@ class ClusterJob:
         self._lease = Lease(
             self._api, request.key, placement.lease_seconds, metadata.own_labels(request)
         )
-        self._attempts = Attempts(self._api, request, self._lease)
+        self._attempts = Attempts(self._api, request, self._lease, kinds.named(request.kind)[0])
         self.output, self.spent = Output(request.num_nodes), self._lease.spent
         self._logs = Logs(self._api, self.output.lines)
         self._view: View | None = None
@@ -43,12 +43,16 @@ class ClusterJob:
     def name(self) -> str:
         return self._attempts.name or self._request.key
 
+    @property
+    def _title(self) -> str:
+        return f"{self._request.kind} {self._api.namespace}/{self.name}"
+
     def start(self) -> None:
         self._cluster = checks.before_job(self._api, self._request)
-        self._has_begun = True
+        self._attempts.kind, self._has_begun = self._cluster.kind, True
         self._lease.take()
         if job := self._attempts.adopt():
-            say(f"Adopted TrainJob {self._api.namespace}/{self.name}, from an earlier start")
+            say(f"Adopted {self._title}, from an earlier start")
             self._follow(job)
             self._charge_unseen_time()
         elif self._lease.succeeded or self._is_done():
@@ -79,7 +83,7 @@ class ClusterJob:
             if succeeded is not None:
                 self._unfollow(succeeded)
                 if succeeded and self._view:
-                    say(f"TrainJob {self._api.namespace}/{self.name} succeeded")
+                    say(f"{self._title} succeeded")
         finally:
             try:
                 if self._has_begun:
@@ -92,14 +96,15 @@ class ClusterJob:
 
     def _create(self) -> None:
         request = self._request
-        job = self._attempts.create(lambda name: self._cluster.manifest(request, name))
-        say(f"Created TrainJob {self._api.namespace}/{self.name}: {request.size}")
+        job = self._attempts.create(lambda name: self._cluster.objects(request, name))
+        say(f"Created {self._title}: {request.size}")
         self._follow(job)
 
     def _follow(self, job: Object) -> None:
+        cluster = self._cluster
         self.output.forget()
         self._logs = Logs(self._api, self.output.lines)
-        self._view = View(self._api, job, self._cluster.workloads, self._logs.update)
+        self._view = View(self._api, cluster.kind, job, cluster.workloads, self._logs.update)
         self._view.wait_until_ready()
 
     def _unfollow(self, succeeded: bool | None) -> None:
@@ -114,7 +119,7 @@ class ClusterJob:
         """The job ran on while no step was counting."""
         assert self._view is not None
         if self._view.state().phase is Phase.RUNNING:
-            since = max(pod.started_at or 0 for pod in self._view.pods)
+            since = max((pod.started_at or 0 for pod in self._view.pods), default=0)
             self.spent.running = max(self.spent.running, self._api.now() - since if since else 0)
 
     def _clean_up(self, succeeded: bool | None) -> None:
@@ -134,10 +139,12 @@ class ClusterJob:
         if not self._request.placement.keep_job or not view or view.state().reason is DELETED:
             return False
         try:
-            control.keep(self._api, view.job, succeeded)
+            control.keep(
+                self._api, view.kind, view.job, succeeded, self._attempts.config_maps(self.name)
+            )
         except ApiError as error:
             say(f"warning: Job {self.name} cannot be kept. {error.message}")
             return False
-        held = "" if trainjob.ending(view.job) else ", and suspended to free its resources"
+        held = "" if view.kind.ending(view.job) else ", and suspended to free its resources"
         say(f"The job is kept{held}. To remove it: kfp-trainjob jobs delete {self.name}")
         return True

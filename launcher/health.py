@@ -20,6 +20,7 @@ class Health:
         # Kept, because a Job that gives up deletes its pods.
         self._failures: dict[str, Failure] = {}
         self._taken: Reason | None = None
+        self._spare_taken: Reason | None = None
         self._deleted: dict[str, Pod] = {}
         self._deleted_first = False
         self._gone: set[str] = set()
@@ -38,6 +39,10 @@ class Health:
             leaving = pod.is_deleting or pod.uid in self._gone
             if leaving and pod.uid in self._excused:
                 self._failures.pop(pod.uid, None)
+            elif pod.is_spare and (leaving or pod.disruption):
+                # That may be an autoscaler's doing, and matters only if the job then fails.
+                self._failures.pop(pod.uid, None)
+                self._spare_taken = self._spare_taken or pod.disruption
             elif disruption := pod.disruption:
                 # One that never ran is simply replaced, while the others wait for it.
                 if pod.has_started or not leaving:
@@ -65,9 +70,14 @@ class Health:
         return list(self._failures.values())
 
     @property
+    def taken(self) -> Reason | None:
+        """What the cluster says that it did, for a job that has failed."""
+        return self._taken or self._spare_taken
+
+    @property
     def disruption(self) -> Reason | None:
-        if self._taken:
-            return self._taken
+        if self._taken or (self._failures and self._spare_taken):
+            return self.taken
         if self._failures and (pod := self._out_of_reach):
             return Reason(
                 f"the machine of {pod.mark} was lost",

@@ -11,6 +11,7 @@ import sys
 if sys.version_info < (3, 10):
     sys.exit("error: The image has Python %d.%d, and needs 3.10 or later." % sys.version_info[:2])
 import os
+sys.path[0] = os.path.abspath(sys.path[0])
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [sys.path[0], os.getenv("PYTHONPATH")]))
 from kfp_trainjob.trainer.bootstrap import main
 sys.exit(main(sys.argv[1:]))

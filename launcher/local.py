@@ -1,9 +1,8 @@
-"""The local backend: one real torchrun for each node, wired as Trainer wires them."""
+"""The local backend: a real process for each of the job's pods."""
 
 import functools
 import os
 import signal
-import socket
 import subprocess
 import sys
 import tempfile
@@ -16,6 +15,7 @@ from kfp_trainjob.contract.errors import UsageError
 from kfp_trainjob.contract.job import Failure
 from kfp_trainjob.contract.log import count, say
 from kfp_trainjob.contract.python import module_command
+from kfp_trainjob.launcher import rehearsal
 from kfp_trainjob.launcher.guard import Guarded
 from kfp_trainjob.launcher.output import Output
 from kfp_trainjob.launcher.request import GRACE_SECONDS, Request
@@ -34,6 +34,7 @@ class LocalJob:
         self.name, self._request = request.key, request
         self.output, self.spent = Output(), Spent()
         self._folder = tempfile.TemporaryDirectory(prefix="kfp-trainjob-")
+        self._parts: list[rehearsal.Part] = []
         self._nodes: list[Guarded] = []
         self._failures: dict[int, Failure] = {}
 
@@ -53,15 +54,14 @@ class LocalJob:
         grace = request.grace_period or GRACE_SECONDS
         shared = {
             "OMP_NUM_THREADS": str(max(1, _cores() // total)),
+            # For a manifest's own mpirun.
+            "OMPI_MCA_rmaps_base_oversubscribe": "1",
+            "PRTE_MCA_rmaps_default_mapping_policy": ":oversubscribe",
             "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
             **os.environ,
             **request.env,
             env.GRACE_SECONDS: str(grace),
             env.SCRIPT_GRACE_SECONDS: str(request.grace_period or _SCRIPT_GRACE_SECONDS),
-            "PET_NNODES": str(request.num_nodes),
-            "PET_NPROC_PER_NODE": str(request.procs),
-            "PET_MASTER_ADDR": "127.0.0.1",
-            "PET_MASTER_PORT": str(_free_port()),
         }
         if request.spec.image:
             say(f"The image {request.spec.image} is for clusters. This Python runs the job here.")
@@ -70,33 +70,33 @@ class LocalJob:
         if unset := [name for name in request.placement.secret_env if name not in shared]:
             say(f"secret_env is for clusters. If the job needs {', '.join(unset)}, export it here.")
         say(f"Starting job {self.name} on this computer: {request.size}")
-        for node in range(request.num_nodes):
+        self._parts = rehearsal.parts(request)
+        for index, part in enumerate(self._parts):
             own = {
-                "PET_NODE_RANK": str(node),
-                "JOB_COMPLETION_INDEX": str(node),
                 # A pod sees only the GPUs that it asked for.
-                "CUDA_VISIBLE_DEVICES": ",".join(devices[node]),
-                env.REPORT_FILE: str(self._report(node)),
+                "CUDA_VISIBLE_DEVICES": ",".join(
+                    gpu for node in part.nodes for gpu in devices[node]
+                ),
+                env.REPORT_FILE: str(self._report(index)),
             }
             process = Guarded(
-                module_command("kfp_trainjob.trainer.bootstrap", "torchrun", str(folder)),
-                env=shared | own,
+                module_command("kfp_trainjob.trainer.bootstrap", request.spec.mode, str(folder)),
+                env=shared | part.variables | own,
                 grace=grace + _EXTRA_SECONDS,
-                on_line=functools.partial(self._log, node),
+                on_line=functools.partial(self._log, part.mark),
             )
             self._nodes.append(process)
 
     def state(self) -> State:
         statuses = [process.poll() for process in self._nodes]
+        if all(s == 0 for s, part in zip(statuses, self._parts, strict=True) if part.leads):
+            return State(Phase.SUCCEEDED)
         for node, status in enumerate(statuses):
             if status and node not in self._failures:
                 report = self._report(node)
                 found = Failure.loads(report.read_text()) if report.exists() else None
-                self._failures[node] = found or _unreported(node, status)
-        if None in statuses:
-            phase = Phase.RUNNING
-        else:
-            phase = Phase.FAILED if self._failures else Phase.SUCCEEDED
+                self._failures[node] = found or _unreported(node, self._parts[node].mark, status)
+        phase = Phase.RUNNING if None in statuses else Phase.FAILED
         echo_seconds = _ECHO_SECONDS if None in statuses else 0
         return State(phase, None, list(self._failures.values()), echo_seconds)
 
@@ -117,16 +117,16 @@ class LocalJob:
             process.wait()
             self._report(node).unlink(missing_ok=True)
 
-    def _log(self, node: int, line: str) -> None:
-        self.output.lines(f"node {node}", [line])
+    def _log(self, mark: str, line: str) -> None:
+        self.output.lines(mark, [line])
 
     def _report(self, node: int) -> Path:
         return Path(self._folder.name, f"report-{node}")
 
 
-def _unreported(node: int, status: int) -> Failure:
+def _unreported(node: int, mark: str, status: int) -> Failure:
     """SIGTERM can come before the node has its handler."""
-    return Failure(node, status, time.time(), preempted=status == -signal.SIGTERM)
+    return Failure(node, status, time.time(), preempted=status == -signal.SIGTERM, part=mark)
 
 
 def _share_gpus(request: Request) -> list[list[str]]:
@@ -156,8 +156,3 @@ def _gpus() -> list[str]:
 
 def _cores() -> int:
     return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-
-
-def _free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return int(probe.getsockname()[1])

@@ -37,7 +37,7 @@ class Logs:
     def drain(self, *, everything: bool) -> None:
         """Waits for the logs of the containers that have ended, or of all."""
         began = time.monotonic()
-        awaited = [each for each in self._followers.values() if everything or each.pod.ended]
+        awaited = [each for each in self._followers.values() if everything or each.pod.is_over]
         while awaited := [each for each in awaited if each.is_alive]:
             now, heard = time.monotonic(), max(each.heard_at for each in awaited)
             if now - max(heard, began) > _DRY_SECONDS or now - began > _DRAIN_SECONDS:
@@ -68,7 +68,7 @@ class _Follower(Stream):
     def _run(self) -> None:
         pauses, refusals = backoff(), 0
         while not self._closed.is_set():
-            had_ended, heard_at = self.pod.ended is not None, self.heard_at
+            had_ended, heard_at = self.pod.is_over, self.heard_at
             try:
                 self._follow()
                 if had_ended or not self._keep_following:
@@ -83,20 +83,21 @@ class _Follower(Stream):
                 refusals += not error.is_passing
                 if refusals == _REFUSALS or (error.status == 403 and not self.heard_at):
                     self._on_lines(self.pod.mark, [f"(Its log cannot be read. {error.message})"])
-                    if self.pod.ended or not self._keep_following:
+                    if self.pod.is_over or not self._keep_following:
                         return
                     self._pause(_REFUSED_SECONDS)
                 self._closed.wait(max(next(pauses), error.retry_after))
 
     def _pause(self, seconds: float) -> None:
         deadline = time.monotonic() + seconds
-        while not (self.pod.ended or self._closed.wait(0.02) or time.monotonic() > deadline):
+        while not (self.pod.is_over or self._closed.wait(0.02) or time.monotonic() > deadline):
             pass
 
     def _follow(self) -> None:
         follow = str(self._keep_following).lower()
         query = {"container": self.pod.container, "timestamps": "true", "follow": follow}
-        if self.pod.status.get("restartCount") and "waiting" not in self.pod.status["state"]:
+        is_again = self.pod.status.get("restartCount") and not self.pod.is_retried
+        if is_again and "waiting" not in self.pod.status["state"]:
             query |= {"previous": "true", "follow": "false"}
         # `sinceTime` counts whole seconds, so the first lines of a reopened stream are repeats.
         repeats = _order(self._seen) if self._seen else None

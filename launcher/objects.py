@@ -29,6 +29,14 @@ CONFIG_MAPS = Resource("v1", "configmaps")
 SECRETS = Resource("v1", "secrets")
 CLAIMS = Resource("v1", "persistentvolumeclaims")
 JOBS = Resource("batch/v1", "jobs")
+_TRAINER = "trainer.kubeflow.org/v1alpha1"
+# What a user's manifest may hold beside its job.
+BESIDE = {
+    "ConfigMap": CONFIG_MAPS,
+    "PersistentVolumeClaim": CLAIMS,
+    "TrainingRuntime": Resource(_TRAINER, "trainingruntimes"),
+    "ClusterTrainingRuntime": Resource(_TRAINER, "clustertrainingruntimes", namespaced=False),
+}
 
 
 def timestamp(text: str) -> float:

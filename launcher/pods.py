@@ -25,6 +25,10 @@ class Pod:
     node: int  # Its rank among the job's nodes.
     container: str
     helper: str = ""  # The name of an initializer. Empty for a node.
+    title: str = ""  # Such as "chief" or "ps 0", in a kind with roles.
+    leads: bool = False  # Its success is the job's.
+    is_spare: bool = False  # The job can go on without it.
+    is_retried: bool = False  # The job's own manifest asks for another try after a failure.
 
     @property
     def name(self) -> str:
@@ -36,7 +40,7 @@ class Pod:
 
     @property
     def mark(self) -> str:
-        return self.helper or f"node {self.node}"
+        return self.helper or self.title or f"node {self.node}"
 
     @property
     def phase(self) -> str:
@@ -66,6 +70,11 @@ class Pod:
     @property
     def ended(self) -> Object | None:
         return last_ending(self.status)
+
+    @property
+    def is_over(self) -> bool:
+        """Whether no more of its log is to be shown."""
+        return bool(self.ended) and (not self.is_retried or self.phase in ("Succeeded", "Failed"))
 
     @property
     def has_started(self) -> bool:
@@ -114,7 +123,7 @@ class Pod:
         if self._over_its_limit:
             fix = "Raise that limit, or write less to the pod's own disk and to /dev/shm."
             message = f"It was evicted for passing a limit. {fix}"
-            return Failure(self.node, 137, 0, None, message, self._over_its_limit, part=self.helper)
+            return Failure(self.node, 137, 0, None, message, self._over_its_limit, part=self._part)
         if not ended.get("exitCode"):
             return None
         reason, finished = ended.get("reason", "Error"), ended.get("finishedAt")
@@ -124,13 +133,19 @@ class Pod:
             timestamp(finished) if finished else 0,
             message=self._unreported(reason),
             evidence=ended.get("message", ""),
-            part=self.helper,
+            part=self._part,
         )
         return replace(failure, out_of_memory=reason == "OOMKilled")
 
+    @property
+    def _part(self) -> str:
+        return self.helper or self.title
+
     def _unreported(self, reason: str) -> str:
         if reason in ("StartError", "ContainerCannotRun"):
-            return "Its container could not start. The image needs python3 on its PATH."
+            return (
+                "Its container could not start. The image needs python3, or a manifest's command."
+            )
         if self.helper:
             return "Its log is above. Check its URI and Secret in initializers."
         return "" if reason == "Error" else f"Kubernetes gives the reason {reason}."

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from kfp_trainjob.contract import job, uris
@@ -11,6 +11,8 @@ from kfp_trainjob.contract.log import count
 from kfp_trainjob.launcher.limits import Limits
 
 GRACE_SECONDS = 120
+# Trainer completes exactly this command, so nothing may be put before it.
+TORCHTUNE = ["tune", "run"]
 
 
 @dataclass(frozen=True)
@@ -56,6 +58,8 @@ class Placement:
     patch: Mapping[str, Any] = field(default_factory=dict)
     lease_seconds: int = 300
     keep_job: bool = False
+    gang: str = ""
+    ray_cluster: str = ""
 
 
 @dataclass(frozen=True)
@@ -70,6 +74,15 @@ class Request:
     placement: Placement = field(default_factory=Placement)
     limits: Limits = field(default_factory=Limits)
     grace_period: int = 0  # 0 leaves it to the backend.
+    kind: str = "TrainJob"
+    min_nodes: int = 0  # Makes a PyTorchJob elastic.
+    parameter_servers: int = 0
+    documents: Sequence[dict[str, Any]] = ()  # The user's own manifest, with the job first.
+
+    @property
+    def has_bootstrap(self) -> bool:
+        """If not, its pods run the user's command as it is, and we commit afterwards."""
+        return not self.documents and self.spec.command != TORCHTUNE
 
     @property
     def gpus(self) -> int:
@@ -77,11 +90,23 @@ class Request:
 
     @property
     def procs(self) -> int:
-        return self.procs_per_node or self.gpus or 1
+        # The others drive all of a node's GPUs from one process.
+        for_gpus = self.gpus if self.spec.framework in ("torch", "mpi") else 0
+        return self.procs_per_node or for_gpus or 1
 
     @property
     def size(self) -> str:
-        return f"{count(self.num_nodes, 'node')} with {count(self.procs, 'process')} each"
+        nodes = count(self.num_nodes, "worker" if self.kind in ("TFJob", "RayJob") else "node")
+        if self.kind == "Job":
+            return "it commits what the pods wrote, since this step mounts no claim"
+        if self.parameter_servers:
+            return f"a chief, {nodes} and {count(self.parameter_servers, 'parameter server')}"
+        if self.placement.ray_cluster and self.spec.in_pod:
+            return f"on the RayCluster {self.placement.ray_cluster}"
+        if self.documents or self.spec.framework not in ("torch", "mpi"):
+            return nodes
+        least = f"{self.min_nodes} to " if self.min_nodes else ""
+        return f"{least}{nodes} with {count(self.procs, 'process')} each"
 
     @property
     def mounts(self) -> list[Mount]:
@@ -95,7 +120,8 @@ class Request:
 
     def files(self) -> dict[str, bytes]:
         code = {job.CODE_FILE: self.code} if self.code else {}
-        return {job.SPEC_FILE: self.spec.dumps().encode(), **code}
+        spec = replace(self.spec, nodes=self.num_nodes, procs=self.procs)
+        return {job.SPEC_FILE: spec.dumps().encode(), **code}
 
 
 def is_gpu(resource: str) -> bool:

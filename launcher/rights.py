@@ -27,11 +27,30 @@ class Right:
         return f"{', '.join(self.verbs)} {self.resource}.{self.group}".rstrip(".")
 
 
-NAMESPACED = [
-    Right(_TRAINER, "trainjobs", ["create", "get", "list", "delete"]),
-    Right(_TRAINER, "trainjobs", ["watch"], "the step polls"),
-    Right(_TRAINER, "trainjobs", ["patch"], "a job cannot be kept or suspended"),
-    Right(_TRAINER, "trainingruntimes", ["get", "list"], "a namespaced runtime is not found"),
+def _for_jobs(group: str, resource: str) -> list[Right]:
+    return [
+        Right(group, resource, ["create", "get", "list", "delete"]),
+        Right(group, resource, ["watch"], "the step polls"),
+        Right(group, resource, ["patch"], "a job cannot be kept or suspended"),
+    ]
+
+
+BY_KIND = {
+    "TrainJob": [
+        *_for_jobs(_TRAINER, "trainjobs"),
+        Right(_TRAINER, "trainingruntimes", ["get", "list"], "a namespaced runtime is not found"),
+    ],
+    "PyTorchJob": _for_jobs("kubeflow.org", "pytorchjobs"),
+    "TFJob": _for_jobs("kubeflow.org", "tfjobs"),
+    "MPIJob": _for_jobs("kubeflow.org", "mpijobs"),
+    "RayJob": [
+        *_for_jobs("ray.io", "rayjobs"),
+        Right("ray.io", "rayclusters", ["get"], "an existing RayCluster is not checked"),
+    ],
+    "JobSet": _for_jobs("jobset.x-k8s.io", "jobsets"),
+    "Job": [],
+}
+SHARED = [
     Right("", "configmaps", ["create", "get", "delete"]),
     Right("", "configmaps", ["patch"], "a job cannot be kept"),
     Right("", "pods", ["list"]),
@@ -42,6 +61,10 @@ NAMESPACED = [
     Right("batch", "jobs", ["create", "get", "patch", "delete"], "a job can outlive its run"),
     Right("kueue.x-k8s.io", "workloads", ["list", "watch"], "a queue's reasons are not shown"),
 ]
+# On a claim, what a manifest's pods wrote is committed by a Job.
+TO_COMMIT = [Right("batch", "jobs", ["create", "get", "list", "delete"])]
+NAMESPACED = [*(right for own in BY_KIND.values() for right in own), *SHARED]
+NAMESPACED += [Right("batch", "jobs", ["list", "watch"])]
 CLUSTER_WIDE = [
     Right(_TRAINER, "clustertrainingruntimes", ["get", "list"], "cluster runtimes are not checked")
 ]

@@ -1,6 +1,7 @@
 """The one lifecycle of a job: start it, say why it waits, restart it, and always stop it."""
 
 import time
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Protocol
 
@@ -36,12 +37,14 @@ class Backend(Protocol):
         """Ends whatever `start` began, however far it got. None means that it was cut short."""
 
 
-def run(backend: Backend, limits: Limits) -> None:
-    """Returns when the job has succeeded."""
+def run(backend: Backend, limits: Limits, then: Callable[[], None] = lambda: None) -> None:
+    """Returns when the job has succeeded. During `then` it is still there, to be adopted."""
     succeeded = None
     try:
         backend.start()
         error = _see_through(backend, limits)
+        if error is None:
+            then()
         succeeded = error is None
     finally:
         backend.stop(succeeded)

@@ -3,17 +3,16 @@
 import re
 from collections.abc import Collection, Iterator
 
+from kfp_trainjob.contract.catalog import RUNTIME_FRAMEWORKS
 from kfp_trainjob.contract.errors import UsageError, choices
 from kfp_trainjob.launcher.api import Api, ApiError
-from kfp_trainjob.launcher.kinds.trainjob import CONTAINER, JOBS
-from kfp_trainjob.launcher.objects import Object, Resource, dig
+from kfp_trainjob.launcher.kinds.trainjob import CONTAINER, LAUNCHER
+from kfp_trainjob.launcher.kinds.trainjob import runtime_jobs as jobs
+from kfp_trainjob.launcher.objects import BESIDE, Object, dig
 
 NAMESPACED, CLUSTER_WIDE = "TrainingRuntime", "ClusterTrainingRuntime"
 # In the order of the search. Trainer itself does not fall back from one kind to the other.
-KINDS = {
-    NAMESPACED: Resource(JOBS.api_version, "trainingruntimes"),
-    CLUSTER_WIDE: Resource(JOBS.api_version, "clustertrainingruntimes", namespaced=False),
-}
+KINDS = {kind: BESIDE[kind] for kind in (NAMESPACED, CLUSTER_WIDE)}
 ANCESTOR = "trainer.kubeflow.org/trainjob-ancestor-step"
 
 
@@ -29,11 +28,6 @@ def available(api: Api) -> tuple[list[Object], list[ApiError]]:
                 raise
             refusals.append(error)
     return found, refusals
-
-
-def jobs(runtime: Object) -> dict[str, Object]:
-    replicated = dig(runtime, "spec", "template", "spec").get("replicatedJobs") or []
-    return {job["name"]: job.get("template") or {} for job in replicated}
 
 
 def node_template(runtime: Object) -> Object:
@@ -71,9 +65,11 @@ def check_patch(runtime: Object, pod: Object) -> None:
                 )
 
 
-def faults(runtime: Object, initializers: Collection[str] = ()) -> Iterator[str]:
+def faults(runtime: Object, initializers: Collection[str] = (), wanted: str = "") -> Iterator[str]:
     """What Trainer would admit, and the job would then hang or fail on."""
-    replicated = jobs(runtime)
+    replicated, policy = jobs(runtime), framework(runtime)
+    wanted = wanted or (policy if policy in RUNTIME_FRAMEWORKS else "torch")
+    expected = LAUNCHER if wanted == "mpi" else CONTAINER
     for name in replicated:
         if not re.fullmatch(r"[a-z]([-a-z0-9]*[a-z0-9])?", name):
             yield f"its job name {name!r} is not a lower-case DNS label, so JobSet refuses it"
@@ -84,10 +80,11 @@ def faults(runtime: Object, initializers: Collection[str] = ()) -> Iterator[str]
     ]
     if not trainers:
         yield f"no job has the label {ANCESTOR}: trainer, so Trainer ignores the job's command"
-    if framework(runtime) != "torch":
-        yield "it has no mlPolicy.torch, so the nodes cannot find each other"
-    elif trainers and trainers != [CONTAINER]:
-        yield f"its trainer job is {trainers[0]!r}, and Trainer's addresses assume {CONTAINER!r}"
+    if policy != wanted:
+        other = f' (for its {policy}, set framework="{policy}")' * (policy in RUNTIME_FRAMEWORKS)
+        yield f"it has no mlPolicy.{wanted}, so the nodes cannot find each other{other}"
+    elif trainers and trainers != [expected]:
+        yield f"its trainer job is {trainers[0]!r}, and Trainer's addresses assume {expected!r}"
     elif trainers and not node_container(runtime):
         yield f"its trainer job has no container named {CONTAINER!r}"
     for role in initializers:

@@ -39,6 +39,8 @@ class State:
     failures: Sequence[Failure] = ()
     # How long the cause may still take to appear, when every failure so far is an echo.
     echo_seconds: float = 0
+    # The job's own verdict, which the deletion of its pods does not put in doubt.
+    is_settled: bool = False
 
 
 @dataclass

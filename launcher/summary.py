@@ -2,12 +2,14 @@
 
 import contextlib
 import json
+import re
 from collections.abc import Sequence
 
 from kfp_trainjob.contract.job import first_failure
 from kfp_trainjob.contract.log import duration
 from kfp_trainjob.launcher import control, diagnose, kueue
-from kfp_trainjob.launcher.kinds import metadata, trainjob
+from kfp_trainjob.launcher.kinds import metadata
+from kfp_trainjob.launcher.kinds.kind import Kind
 from kfp_trainjob.launcher.objects import Object, dig, is_deleting, timestamp
 from kfp_trainjob.launcher.pods import Pod
 from kfp_trainjob.launcher.state import Reason
@@ -16,16 +18,21 @@ from kfp_trainjob.launcher.view import View
 _ODH_STATUS = "trainer.opendatahub.io/trainerStatus"
 
 
-def of_job(job: Object, pod_bodies: Sequence[Object], now: float) -> Object:
+def pod_label(kind: Kind, job: Object) -> str:
+    return re.split("[ =]", kind.pods_of(job))[0]
+
+
+def of_job(kind: Kind, job: Object, pod_bodies: Sequence[Object], now: float) -> Object:
     name = job["metadata"]["name"]
-    pods = [trainjob.pod(body) for body in pod_bodies if trainjob.job_of(body) == name]
-    limits = dig(job, "spec", "trainer", "resourcesPerNode", "limits")
+    label = pod_label(kind, job)
+    own = [body for body in pod_bodies if dig(body, "metadata", "labels").get(label) == name]
     return {
         "name": name,
-        "state": _state(job, pods),
-        "nodes": trainjob.nodes(job),
-        "devices": {resource: amount for resource, amount in limits.items() if "/" in resource},
-        "runtime": job["spec"]["runtimeRef"]["name"],
+        "kind": kind.name,
+        "state": _state(kind, job, [kind.pod(body, job) for body in own]),
+        "nodes": kind.nodes(job),
+        "devices": kind.devices(job),
+        "runtime": dig(job, "spec", "runtimeRef").get("name", ""),
         "queue": kueue.queue_of(job),
         "progress": _progress(job),
         "age": max(round(now - timestamp(job["metadata"]["creationTimestamp"])), 0),
@@ -35,20 +42,20 @@ def of_job(job: Object, pod_bodies: Sequence[Object], now: float) -> Object:
 
 def in_full(view: View, now: float) -> Object:
     state = view.state()
-    row = of_job(view.job, [pod.body for pod in view.pods], now)
+    row = of_job(view.kind, view.job, [pod.body for pod in view.pods], now)
     reason = str(state.reason or "")
     if first_failure(state.failures):
         error = diagnose.explain(row["name"], state)
         last = error.evidence.rstrip().rpartition("\n")[2]
         fix = error.fix.replace(" above", " in its log")
         reason = f"{error.message} {fix} {Reason('', last).seen}"
-    elif control.kept_as(view.job) == "failed" and not trainjob.ending(view.job):
+    elif control.kept_as(view.job) == "failed" and not view.kind.ending(view.job):
         reason = "its step gave it up and kept it. That step's log says why."
     elif state.reason and "Workload is deactivated" in state.reason.cause:
         row["state"] = "Suspended"
     pods = [
         {
-            "node": pod.helper or pod.node,
+            "node": pod.helper or pod.title or pod.node,
             "state": _pod_state(pod),
             "devices": pod.devices,
             "machine": pod.body["spec"].get("nodeName", ""),
@@ -59,20 +66,20 @@ def in_full(view: View, now: float) -> Object:
     return {**row, "reason": reason.strip(), "pods": pods}
 
 
-def _state(job: Object, pods: Sequence[Pod]) -> str:
+def _state(kind: Kind, job: Object, pods: Sequence[Pod]) -> str:
     if is_deleting(job):
         return "Deleting"
     if kept := control.kept_as(job):
         return kept.title()
-    if ending := trainjob.ending(job):
+    if ending := kind.ending(job):
         return ending.phase.name.title()
-    if trainjob.is_suspended(job):
+    if kind.is_suspended(job):
         return "Queued" if kueue.queue_of(job) else "Suspended"
     live = [pod for pod in pods if not pod.is_deleting]
     if any(pod.failure for pod in live):
         return "Failing"
-    started = {pod.node for pod in live if pod.has_started and not pod.helper}
-    return "Running" if len(started) >= trainjob.nodes(job) else "Starting"
+    started = {pod.mark for pod in live if pod.has_started and not pod.helper}
+    return "Running" if len(started) >= kind.pod_count(job) else "Starting"
 
 
 def _pod_state(pod: Pod) -> str:

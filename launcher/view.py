@@ -7,7 +7,7 @@ from dataclasses import replace
 from kfp_trainjob.launcher import kueue, waiting
 from kfp_trainjob.launcher.api import Api, ApiError
 from kfp_trainjob.launcher.health import Health
-from kfp_trainjob.launcher.kinds import trainjob
+from kfp_trainjob.launcher.kinds.kind import Kind
 from kfp_trainjob.launcher.objects import (
     EVENTS,
     PODS,
@@ -34,16 +34,17 @@ class View:
     def __init__(
         self,
         api: Api,
+        kind: Kind,
         job: Object,
         workloads: Resource | None,
         on_pods: Callable[[list[Pod]], None] = lambda _: None,
     ) -> None:
-        self.job, self._on_pods = job, on_pods
+        self.kind, self.job, self._on_pods = kind, job, on_pods
         self._api, self._has_ended = api, False
         self.pods: list[Pod] = []
         self._name, self._uid = job["metadata"]["name"], job["metadata"]["uid"]
-        self._jobs = Watch(api, trainjob.JOBS, fieldSelector=f"metadata.name={self._name}")
-        self._pods = Watch(api, PODS, labelSelector=trainjob.pod_selector([self._name]))
+        self._jobs = Watch(api, kind.resource, fieldSelector=f"metadata.name={self._name}")
+        self._pods = Watch(api, PODS, labelSelector=kind.pods_of(job))
         self._events = Watch(api, EVENTS, self._is_about_us, fieldSelector="type=Warning")
         self._watches = [self._jobs, self._pods, self._events]
         self._workloads = workloads and Watch(api, workloads, labelSelector=kueue.selector(job))
@@ -79,17 +80,17 @@ class View:
         live = self._jobs.objects.get(self._uid)
         last = (job for job in list(self._jobs.departed) if job["metadata"]["uid"] == self._uid)
         self.job = job = live or next(last, self.job)
-        ending, bodies = trainjob.ending(job), list(self._pods.objects.values())
+        ending, bodies = self.kind.ending(job), list(self._pods.objects.values())
         if ending and not self._has_ended:
             # The pods' watch may lag behind the job's, and their last logs would be missed.
             self._has_ended = True
             with contextlib.suppress(ApiError):
-                selector = {"labelSelector": trainjob.pod_selector([self._name])}
+                selector = {"labelSelector": self.kind.pods_of(job)}
                 bodies = self._api.call("GET", self._api.path(PODS), selector, patience=5)["items"]
-        present = [trainjob.pod(body) for body in bodies]
+        present = [self.kind.pod(body, job) for body in bodies]
         departed = self._pods.departed
-        gone = [trainjob.pod(departed.popleft()) for _ in range(len(departed))]
-        self.pods = sorted(present, key=lambda pod: (not pod.helper, pod.node))
+        gone = [self.kind.pod(departed.popleft(), job) for _ in range(len(departed))]
+        self.pods = sorted(present, key=lambda pod: (not pod.helper, pod.node, pod.mark))
         self._on_pods([*self.pods, *gone])
 
         if ending and ending.phase is Phase.SUCCEEDED:
@@ -99,13 +100,24 @@ class View:
         if self._is_first_look and condition(job, "Suspended"):
             self._health.excuse([pod for pod in present if pod.is_deleting])
         self._is_first_look = False
-        if trainjob.is_suspended(job) and not ending:
+        if self.kind.is_suspended(job) and not ending:
             self._health.excuse([*present, *gone])
             return State(Phase.QUEUED, self._why_suspended())
 
+        if not ending and any(pod.leads and pod.phase == "Succeeded" for pod in present):
+            return State(Phase.RUNNING)  # Its operator is about to say so, and to stop the rest.
         self._health.observe(present, gone)
-        if disruption := self._health.disruption:
+        disruption = self._health.taken if ending else None
+        if not (ending and ending.is_settled):
+            disruption = disruption or self._health.disruption
+        if disruption:
             return State(Phase.DISRUPTED, disruption)
+        if not ending and (invalid := waiting.invalid(self._warnings())):
+            return State(Phase.FAILED, invalid)
+        if ending and ending.failures:
+            return ending
+        if not ending and self.kind.retries(job):
+            return self._progress()
         silent = any(pod.is_running and not pod.ended for pod in present)
         return replace(
             ending or self._progress(),
@@ -115,7 +127,8 @@ class View:
 
     def _progress(self) -> State:
         pods = [pod for pod in self.pods if not pod.is_deleting]
-        if reason := waiting.explain(pods, trainjob.nodes(self.job), self._warnings()):
+        expected = self.kind.pod_count(self.job)
+        if reason := waiting.explain(pods, expected, self._warnings(), self.kind.controller):
             if reason.routine and (error := self._events.error) and error.status == 403:
                 reason = replace(reason, evidence=f"Events may say more. {error.message}")
             return State(Phase.QUEUED if waiting.is_gated(pods) else Phase.STARTING, reason)

@@ -10,6 +10,10 @@ from kfp_trainjob.launcher.state import Reason
 _PULL_FAILURES = ("ErrImagePull", "ImagePullBackOff", "InvalidImageName", "ErrImageNeverPull")
 _CREATION_FAILURES = (
     "FailedCreate",
+    "FailedCreatePod",
+    "FailedToCreateHeadPod",
+    "FailedToCreateRayCluster",
+    "FailedToCreateWorkerPod",
     "JobCreationFailed",
     "PVCCreationFailed",
     "TrainJobResourcesCreationFailed",
@@ -26,9 +30,11 @@ _UNSCHEDULABLE = [
 ]
 
 
-def explain(pods: Sequence[Pod], nodes: int, events: Sequence[Object]) -> Reason | None:
+def explain(
+    pods: Sequence[Pod], nodes: int, events: Sequence[Object], controller: str
+) -> Reason | None:
     """`events` are warnings about this job, the newest first. None when all nodes have started."""
-    found = list(_reasons(pods, nodes, events))
+    found = list(_reasons(pods, nodes, events, controller))
     return min(found, key=lambda reason: reason.routine, default=None)
 
 
@@ -41,21 +47,34 @@ def seen_at(event: Object) -> float:
     return timestamp(last or event.get("eventTime") or event["metadata"]["creationTimestamp"])
 
 
-def _reasons(pods: Sequence[Pod], nodes: int, events: Sequence[Object]) -> Iterator[Reason]:
+def invalid(events: Sequence[Object]) -> Reason | None:
+    """The MPI operators admit a job that they will never run, and say so only in an event."""
+    for event in events:
+        if event.get("reason") in ("MPIJobFailedValidation", "ValidationError"):
+            return Reason(
+                "its operator finds it invalid", event.get("message", ""), "Correct that."
+            )
+    return None
+
+
+def _reasons(
+    pods: Sequence[Pod], nodes: int, events: Sequence[Object], controller: str
+) -> Iterator[Reason]:
+    has_enough = sum(pod.has_started and not pod.helper for pod in pods) >= nodes
     for pod in sorted(pods, key=lambda pod: (not pod.helper, pod.node)):
-        if not pod.has_started:
+        if not pod.has_started and not (pod.is_spare and has_enough):
             yield _for_pod(pod, events)
         elif pod.helper and pod.is_running:
             yield Reason(f"the {pod.helper} is running", routine=True)
-    if len({pod.node for pod in pods if not pod.helper}) < nodes:
+    if len({pod.mark for pod in pods if not pod.helper}) < nodes:
         refusal = next((e for e in events if e.get("reason") in _CREATION_FAILURES), None)
-        yield _for_refusal(refusal) if refusal else _no_pods(bool(pods))
+        yield _for_refusal(refusal) if refusal else _no_pods(bool(pods), controller)
 
 
-def _no_pods(has_some: bool) -> Reason:
+def _no_pods(has_some: bool, controller: str) -> Reason:
     return Reason(
         f"{'some of the' if has_some else 'the'} job's pods have not been created",
-        fix="If this lasts, check that the Trainer and JobSet controllers are running.",
+        fix=f"If this lasts, check {controller}.",
         routine=True,
     )
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from kfp_trainjob.contract.errors import Error, IntegrityError, StorageError, UsageError
-from kfp_trainjob.contract.records import MANIFEST, MAX_MANIFEST_BYTES, File, Manifest
+from kfp_trainjob.contract.records import LOADABLE, MANIFEST, MAX_MANIFEST_BYTES, File, Manifest
 from kfp_trainjob.storage import parallel, series
 from kfp_trainjob.storage.aliases import Alias
 from kfp_trainjob.storage.ledger import Record
@@ -156,8 +156,9 @@ class Committed:
         raise UsageError(f"{self.store.uri} was made from {uri}, which cannot be used. {why}")
 
     def with_weights(self) -> "Committed":
-        """An export without safetensors stands for the checkpoint that it was made from."""
-        if self.manifest.kind != "export" or any(".safetensors" in n for n in self.manifest.files):
+        """An export that cannot be trained on stands for the checkpoint that it was made from."""
+        formats = self.manifest.details.get("formats", {})
+        if self.manifest.kind != "export" or formats.keys() & LOADABLE:
             return self
         try:
             return self.relative(self.manifest.details["source"]).with_weights()

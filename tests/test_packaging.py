@@ -24,7 +24,8 @@ def test_the_wheel_holds_every_subpackage_and_data_file_and_nothing_else(wheel, 
     expected = {
         f"kfp_trainjob/{name}"
         for name in tracked
-        if name.endswith((".py", ".yaml", ".typed")) and name.split("/")[0] not in NOT_SHIPPED
+        if name.endswith((".py", ".yaml", ".json", ".typed"))
+        and name.split("/")[0] not in NOT_SHIPPED
     }
     with zipfile.ZipFile(wheel) as archive:
         assert {name for name in archive.namelist() if ".dist-info/" not in name} == expected

@@ -1,10 +1,11 @@
 """Batches from a dataset, and what a manifest says about that dataset."""
 
 import hashlib
-from collections.abc import Iterable, Iterator, Sized
+from collections.abc import Iterable, Iterator, Sequence, Sized
 from typing import Any
 
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset
 
@@ -80,3 +81,13 @@ def describe(tensor: Tensor) -> dict[str, Any]:
         "dtype": str(tensor.dtype).removeprefix("torch."),
         "shape": ["batch", *tensor.shape[1:]],
     }
+
+
+def join(parts: Sequence[Tensor]) -> Tensor:
+    # A model that squeezes its output gives no batch dimension for a batch of one.
+    return torch.cat([part if part.dim() else part[None] for part in parts])
+
+
+def as_array(tensor: Tensor) -> NDArray[Any]:
+    """NumPy has no bfloat16."""
+    return (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).detach().cpu().numpy()

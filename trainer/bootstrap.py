@@ -1,4 +1,4 @@
-"""The main process of a node, in a pod and on a laptop: prepare, run torchrun, commit, report.
+"""The main process of a node, in a pod and on a laptop: prepare, run, commit, report.
 
 It needs the standard library alone, and installs whatever else the job needs.
 """
@@ -11,6 +11,7 @@ import stat
 import sys
 import tempfile
 import time
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -20,33 +21,40 @@ from kfp_trainjob.contract.job import Failure, JobSpec
 from kfp_trainjob.contract.log import say
 from kfp_trainjob.storage.checkpoints import Committed
 from kfp_trainjob.trainer import (
+    commit,
+    mpi,
     packages,
+    place,
     progress,
     provenance,
+    ray_driver,
     scratch,
     surroundings,
     torchrun,
     warm_start,
 )
 from kfp_trainjob.trainer.gather import Gathering, PeerFailed
+from kfp_trainjob.trainer.outputs import OutputFolder
+from kfp_trainjob.trainer.place import Place
 
 
 def main(argv: list[str]) -> int:
-    mode, job_dir = argv
-    if mode != "torchrun":
-        raise ValueError(f"unknown mode {mode!r}")
+    mode, job_dir = argv[0], Path(argv[1]).absolute()
     # PID 1 ignores a signal that it has no handler for.
     signal.signal(signal.SIGTERM, _stop)
     signal.signal(signal.SIGINT, _stop)
-    node = int(os.environ.get("PET_NODE_RANK", "0"))
+    here = Place(0, 1)
     try:
-        failure = _run(Path(job_dir), node)
+        spec = JobSpec.loads((job_dir / job.SPEC_FILE).read_text())
+        here = place.find(mode, spec)
+        failure = _run(mode, job_dir, spec, here)
     except Error as error:
+        who = f"{here.title or f'node {here.node}'} ".capitalize()
         failure = Failure(
-            node,
+            here.node,
             error.exit_status,
             time.time(),
-            message=f"{error.message} {error.fix}".strip(),
+            message=f"{who * isinstance(error, Stopped)}{error.message} {error.fix}".strip(),
             evidence=error.evidence,
             bad_input=isinstance(error, UsageError),
             followed=isinstance(error, Stopped | PeerFailed),
@@ -56,15 +64,19 @@ def main(argv: list[str]) -> int:
             say(error.report())
     if failure is None:
         return 0
-    with contextlib.suppress(OSError):
-        Path(os.environ.get(env.REPORT_FILE, env.TERMINATION_LOG)).write_text(failure.dumps())
+    if mode != "mpirun":  # There, it is another node's.
+        failure = replace(failure, node=here.node, part=here.title)
+    if mode == "mpi-rank":
+        mpi.report(failure)
+    else:
+        with contextlib.suppress(OSError):
+            Path(os.environ.get(env.REPORT_FILE, env.TERMINATION_LOG)).write_text(failure.dumps())
     return failure.exit_code if failure.exit_code > 0 else 128 - failure.exit_code
 
 
 def _stop(number: int, _frame: object) -> None:
     _finish_undisturbed()
-    node = os.environ.get("PET_NODE_RANK", "0")
-    raise Stopped(f"Node {node} was stopped by {signal.Signals(number).name}.")
+    raise Stopped(f"was stopped by {signal.Signals(number).name}.")
 
 
 def _finish_undisturbed() -> None:
@@ -72,48 +84,59 @@ def _finish_undisturbed() -> None:
         signal.signal(number, lambda *_: None)
 
 
-def _run(job_dir: Path, node: int) -> Failure | None:
-    spec = JobSpec.loads((job_dir / job.SPEC_FILE).read_text())
-    if "PET_NNODES" not in os.environ:
-        raise UsageError(
-            "Trainer did not set PET_NNODES, so the nodes cannot find each other.",
-            fix="Choose a runtime with mlPolicy.torch, such as torch-distributed.",
-        )
-    _prepare(spec)
+def _run(mode: str, job_dir: Path, spec: JobSpec, here: Place) -> Failure | None:
     code = job_dir / job.CODE_FILE if (job_dir / job.CODE_FILE).exists() else None
-    gathering = Gathering(spec, code, node, int(os.environ["PET_NNODES"]))
-    if gathering.has_finished():
-        say(f"This job has already finished: {spec.checkpoint_uri}")
+    scratch.adopt_user()
+    if mode == "commit":
+        commit.commit(spec, code)
         return None
+    if mode == "mpirun" and not torchrun.starts_ranks(spec.command):
+        return mpi.launch(job_dir, spec)
+    crew = mpi.Crew(spec, here.node) if mode == "mpi-rank" else None
     with tempfile.TemporaryDirectory(dir=scratch.cache_dir() if spec.in_pod else None) as folder:
-        work, cwd = Path(folder), Path.cwd()
-        output = gathering.begin(work)
+        if crew and crew.index:
+            command, cwd = crew.await_order()
+            failure = torchrun.run(command, cwd=cwd, work=Path(folder)) if command else None
+            if failure is None:
+                crew.sign_off()
+            return failure
+        _prepare(spec, mode)
+        return _Node(mode, spec, code, here, Path(folder), crew).run()
+
+
+@dataclass
+class _Node:
+    mode: str
+    spec: JobSpec
+    code: Path | None
+    here: Place
+    work: Path
+    crew: mpi.Crew | None
+
+    def run(self) -> Failure | None:
+        spec, here = self.spec, self.here
+        gathering = Gathering(spec, self.code, here.node, here.nodes)
+        if gathering.has_finished():
+            say(f"This job has already finished: {spec.checkpoint_uri}")
+            if self.crew:
+                self.crew.announce([], self.work)
+                self.crew.await_others()
+            return None
+        if not here.stores:
+            (self.work / "output").mkdir()
+            return self._work(gathering, self.work / "output", None)[0]
+        output = gathering.begin(self.work)
         try:
             if spec.in_pod:  # The next attempt may be another user.
                 os.umask(os.umask(0o022) & ~stat.S_IMODE(output.path.stat().st_mode))
-            if code:
-                cwd = work / "code"
-                bundle.unpack(code.read_bytes(), cwd)
-                # As if the user had started their program there, also for an entry in a subfolder.
-                os.environ[torchrun.CODE_PATH] = str(cwd)
-            parent = _fetch_warm_start(spec, work / "warm-start")
-            surroundings.Job(
-                spec.series_uri,
-                spec.checkpoint_every,
-                spec.keep_checkpoints,
-                gathering.identity,
-                provenance.with_facts(gathering.details, {"parent": parent}),
-                str(code or ""),
-                str(cwd) if code else "",
-            ).publish(work)
-            with progress.published(work, node):
-                command = _enter(spec, output.path)
-                failure = torchrun.run(command, cwd=cwd, work=work, node=node, output=output)
+            failure, parent = self._work(gathering, output.path, output)
             if failure is None:
                 output.close(finished=True)
-                gathering.finish(parent)
-                return None
-            if not failure.preempted:
+                if here.is_elastic and not torchrun.had_first_rank(self.work):
+                    gathering.await_commit()
+                else:
+                    gathering.finish(parent)
+            elif not failure.preempted:
                 gathering.abandon()
             return failure
         except Stopped:
@@ -126,6 +149,40 @@ def _run(job_dir: Path, node: int) -> Failure | None:
             with contextlib.suppress(Error):
                 output.close(finished=not output.is_copied or gathering.is_committed())
 
+    def _work(
+        self, gathering: Gathering, folder: Path, output: OutputFolder | None
+    ) -> tuple[Failure | None, dict[str, str] | None]:
+        """Runs the user's program. Also returns its warm start."""
+        spec, code, work, cwd = self.spec, self.code, self.work, Path.cwd()
+        if code:
+            cwd = work / "code"
+            bundle.unpack(code.read_bytes(), cwd)
+            # As if the user had started their program there, also for an entry in a subfolder.
+            os.environ[torchrun.CODE_PATH] = str(cwd)
+        parent = _fetch_warm_start(spec, work / "warm-start")
+        surroundings.Job(
+            spec.series_uri,
+            spec.checkpoint_every,
+            spec.keep_checkpoints,
+            gathering.identity,
+            provenance.with_facts(gathering.details, {"parent": parent}),
+            str(code or ""),
+            str(cwd) if code else "",
+        ).publish(work)
+        os.environ[env.SHARED_URI] = gathering.shared()
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(progress.published(work, self.here.node if output else 1))
+            command = _enter(spec, folder)
+            if self.crew:
+                self.crew.announce(command, cwd)
+            if self.mode == "ray":
+                stack.enter_context(ray_driver.surrounded(spec, cwd if code else None))
+            under = self.here if self.mode == "torchrun" else None
+            failure = torchrun.run(command, cwd=cwd, work=work, output=output, under=under)
+        if self.crew and failure is None:
+            self.crew.await_others()
+        return failure, parent
+
 
 def _fetch_warm_start(spec: JobSpec, folder: Path) -> dict[str, str] | None:
     if not spec.warm_start:
@@ -135,15 +192,18 @@ def _fetch_warm_start(spec: JobSpec, folder: Path) -> dict[str, str] | None:
             saved = Committed.open(spec.series_uri).manifest
             return dict(saved.details["provenance"]["parent"] or {}) or None
     os.environ[env.WARM_START_DIR] = str(folder)
+    if not spec.recipe:
+        say(f"The warm start is in ${env.WARM_START_DIR}, for your code or a Checkpointer to load.")
     return warm_start.fetch(spec.warm_start, folder)
 
 
-def _prepare(spec: JobSpec) -> None:
-    scratch.adopt_user()
+def _prepare(spec: JobSpec, mode: str) -> None:
     os.environ.update({"PYTHONUNBUFFERED": "1", env.STORAGE: spec.storage})
     # `python` in the user's command is the Python that has their packages.
     packages.prepend("PATH", os.path.dirname(sys.executable))
-    modules = ["torch", "numpy", "safetensors"] if spec.recipe or spec.warm_start else ["torch"]
+    modules = ["torch"] if mode == "torchrun" or spec.recipe else []
+    modules += ["numpy", "safetensors"] if modules and (spec.recipe or spec.warm_start) else []
+    modules += ["ray"] if mode == "ray" else []
     if any(uri.startswith("s3://") for uri in (spec.folder, spec.warm_start)):
         modules.append("boto3")
     packages.provide(

@@ -1,5 +1,6 @@
 """Whether two checkpoints hold the same weights."""
 
+import math
 import tempfile
 from collections.abc import Mapping
 from pathlib import Path
@@ -43,12 +44,13 @@ def _by_tensor(files: list[str], original: Committed, new: Committed, scratch: P
         gaps += [gap for key in old if (gap := _gap(old[key], fresh[key])) is not None]
     if not gaps:
         return ""
-    return f"{len(gaps):,} of {count(total, 'tensor')} differ, by at most {max(gaps):.3g}"
+    how = f"by at most {max(gaps):.3g}" if max(gaps) < math.inf else "some in shape, type or NaN"
+    return f"{len(gaps):,} of {count(total, 'tensor')} differ, {how}"
 
 
 def _gap(old: Any, new: Any) -> float | None:
     if (old.shape, old.dtype) != (new.shape, new.dtype):
-        return float("inf")
+        return math.inf
     if ((old == new) | (old.isnan() & new.isnan())).all():
         return None
-    return float((old.double() - new.double()).abs().nan_to_num(float("inf")).max())
+    return float((old.double() - new.double()).abs().nan_to_num(math.inf, math.inf).max())

@@ -8,19 +8,17 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-import torch
-from torch import Tensor
+import numpy
 
 from kfp_trainjob.contract import records
 from kfp_trainjob.contract.catalog import EXPORT_FORMATS
-from kfp_trainjob.contract.errors import Error, UsageError
+from kfp_trainjob.contract.errors import Error, UsageError, choices
 from kfp_trainjob.contract.log import say
 from kfp_trainjob.contract.records import Manifest
 from kfp_trainjob.storage import checkpoints
 from kfp_trainjob.storage.store import Store
-from kfp_trainjob.trainer import batches, provenance
-from kfp_trainjob.trainer.formats import FORMATS, INPUT, Predict, output_names, predictor
-from kfp_trainjob.trainer.models import Rebuilt
+from kfp_trainjob.trainer import provenance
+from kfp_trainjob.trainer.families.subject import INPUT, Array, Predict, Subject, output_names
 
 # Neither is the traced size, so a batch size that got baked in shows.
 CHECKED_BATCHES = (1, 7)
@@ -28,11 +26,14 @@ _TRACED_BATCH = 2
 _TIMED_CALLS, _TIMED_SECONDS = 30, 0.5
 
 
-@torch.no_grad()
-def export(found: Rebuilt, options: Mapping[str, Any], target: Store, scratch: Path) -> Manifest:
+def export(found: Subject, options: Mapping[str, Any], target: Store, scratch: Path) -> Manifest:
+    known = found.formats()
+    names = options.get("formats") or list(known)[:1]
+    for name in (name for name in names if name not in known):
+        raise UsageError(f"This kind of model has no format {name}.", fix=choices(name, known))
     spec = _input_spec(found, options)
     example, *probes = (_random_batch(spec, size) for size in (_TRACED_BATCH, *CHECKED_BATCHES))
-    original = predictor(found.model)
+    original = found.outputs
     with _blamed(
         UsageError,
         f"The model cannot take a batch of {spec['dtype']} examples of shape "
@@ -40,20 +41,25 @@ def export(found: Rebuilt, options: Mapping[str, Any], target: Store, scratch: P
         "Set input_shape= to one example's shape, without the batch, and input_dtype= to its type.",
     ):
         expected = [original(probe) for probe in probes]
+    if any(each.dtype.kind == "f" and numpy.isnan(each).any() for each in expected[-1]):
+        raise Error(
+            "The model's outputs are not numbers.", fix="Check whether its training diverged."
+        )
     classes = options.get("classes") or found.record.get("classes") or []
 
     formats = {}
     entries: dict[str, records.File] = {}
-    for name in options["formats"]:
-        kind, folder = FORMATS[name], scratch / "written" / name
+    for name in names:
+        kind, folder = known[name], scratch / "written" / name
         folder.mkdir(parents=True)
         others = "Choose another of the formats, or change the part of the model named above."
         with _blamed(Error, f"The model cannot be exported as {name}.", others):
-            kind.write(found, example, folder)
-        published = checkpoints.publish(target, {path.name: path for path in folder.iterdir()})
-        copies = checkpoints.fetch_verified(target, published, scratch / "published")
+            kind.write(example, folder)
+        files = {p.relative_to(folder).as_posix(): p for p in folder.rglob("*") if p.is_file()}
+        published = checkpoints.publish(target, files)
+        checkpoints.fetch_verified(target, published, scratch / "published")
         with _blamed(Error, f"The {name} export does not run once it is reloaded.", others):
-            reloaded = kind.read(copies, found)
+            reloaded = kind.read(target.local_path("") or scratch / "published")
             actual = [reloaded(probe) for probe in probes]
         worst = max(
             _compare(name, kind.tolerance, *case)
@@ -76,7 +82,7 @@ def export(found: Rebuilt, options: Mapping[str, Any], target: Store, scratch: P
         "formats": formats,
         "inputs": [{"name": INPUT, **spec}],
         "outputs": [
-            {"name": name, **batches.describe(output)}
+            {"name": name, "dtype": str(output.dtype), "shape": ["batch", *output.shape[1:]]}
             for name, output in zip(output_names(len(outputs)), outputs, strict=True)
         ],
         "classes": classes,
@@ -95,7 +101,7 @@ def export(found: Rebuilt, options: Mapping[str, Any], target: Store, scratch: P
     return manifest
 
 
-def _latency(predict: Predict, example: Tensor) -> float:
+def _latency(predict: Predict, example: Array) -> float:
     """The median for one example. The comparison has warmed it up."""
     times: list[float] = []
     while len(times) < _TIMED_CALLS and sum(times) < _TIMED_SECONDS:
@@ -105,7 +111,7 @@ def _latency(predict: Predict, example: Tensor) -> float:
     return round(1000 * statistics.median(times), 4)
 
 
-def _input_spec(found: Rebuilt, options: Mapping[str, Any]) -> dict[str, Any]:
+def _input_spec(found: Subject, options: Mapping[str, Any]) -> dict[str, Any]:
     spec = dict(found.record.get("input") or {"dtype": "float32"})
     if options.get("input_shape") is not None:
         spec["shape"] = ["batch", *options["input_shape"]]
@@ -119,21 +125,21 @@ def _input_spec(found: Rebuilt, options: Mapping[str, Any]) -> dict[str, Any]:
     return spec
 
 
-def _random_batch(spec: Mapping[str, Any], size: int) -> Tensor:
-    dtype, shape = getattr(torch, spec["dtype"]), (size, *spec["shape"][1:])
-    values = torch.rand(shape, generator=torch.Generator().manual_seed(size))
+def _random_batch(spec: Mapping[str, Any], size: int) -> Array:
+    dtype = numpy.dtype(spec["dtype"])
+    values = numpy.random.default_rng(size).random((size, *spec["shape"][1:]))
     # Whole numbers are often indexes, and 0 and 1 are the only ones sure to be in range.
-    return (values if dtype.is_floating_point else values.round()).to(dtype)
+    return (values if dtype.kind == "f" else values.round()).astype(dtype)
 
 
 def _compare(
-    name: str, tolerance: float, size: int, expected: list[Tensor], actual: list[Tensor]
+    name: str, tolerance: float, size: int, expected: list[Array], actual: list[Array]
 ) -> float:
     def mismatch(how: str) -> Error:
         return Error(
             f"The {name} export differs from the model at batch size {size}: {how}. "
             "It was not committed.",
-            fix="Look for randomness, NaN, or Python state that is not in the state dict.",
+            fix="Look for randomness, or Python state that is not in the state dict.",
         )
 
     wanted, got = ([list(tensor.shape) for tensor in side] for side in (expected, actual))
@@ -141,13 +147,16 @@ def _compare(
         raise mismatch(f"its outputs have the shapes {got}, and the model's {wanted}")
     worst = 0.0
     for want, have in zip(expected, actual, strict=True):
-        if want.numel() == 0:
+        if want.size == 0:
             continue
-        # Equal infinities are a match, as in a masked logit.
-        gap = (want.double() - have.double()).abs().masked_fill(want == have, 0).max().item()
-        rounding = 4 * torch.finfo(want.dtype).eps if want.is_floating_point() else 0
-        scale = want.double().nan_to_num(0, 0, 0).abs().max().item()
-        allowed = max(tolerance, rounding) * scale if want.is_floating_point() else 0
+        if want.dtype.kind != "f":
+            gap, allowed = float((want != have).any()), 0.0
+        else:
+            # Equal infinities are a match, as in a masked logit.
+            differs = want != have
+            gap = float(abs(want[differs].astype(float) - have[differs]).max(initial=0))
+            scale = float(abs(numpy.nan_to_num(want.astype(float), posinf=0, neginf=0)).max())
+            allowed = max(tolerance, 4 * float(numpy.finfo(want.dtype).eps)) * scale
         if math.isnan(gap) or gap > allowed:
             raise mismatch(f"by {gap:.3g}, where {allowed:.3g} is allowed")
         worst = max(worst, gap)

@@ -18,11 +18,12 @@ from kfp_trainjob.contract.job import JobSpec
 from kfp_trainjob.contract.log import count, say
 from kfp_trainjob.contract.records import File, Manifest
 from kfp_trainjob.storage import checkpoints
-from kfp_trainjob.storage.store import check_writable, open_store
+from kfp_trainjob.storage.store import Store, check_writable, open_store
 from kfp_trainjob.trainer import identity, provenance
 from kfp_trainjob.trainer.outputs import OutputFolder
 
 _WORK = "work"
+_SHARED = f"{_WORK}/shared"
 _STARTED_AS = f"{_WORK}/identity.json"
 _USERS_MANIFEST = "manifest.user.json"
 
@@ -67,18 +68,19 @@ class Gathering:
             self._fenced.write(_note(self._node), b'{"failed": true}')
 
     def finish(self, parent: dict[str, str] | None) -> None:
-        """Returns once the checkpoint is committed."""
-        files, final = dict(_files_under(self._output.path)), self._fenced.under("final")
+        """Returns once the checkpoint is committed. A lone node commits, whichever it is."""
+        is_first = self._node == 0 or self._nodes == 1
+        files, final = dict(files_under(self._output.path)), self._fenced.under("final")
         facts = files.pop(records.FACTS, None)
         saved = {
             name: files.pop(name) for name in list(files) if name.startswith(records.LAST_WEIGHTS)
         }
         if self._spec.recipe or not any(map(records.may_hold_weights, files)):
             files |= {path.name: path for path in saved.values()}
-        if self._code and self._node == 0:
+        if self._code and is_first:
             files[records.CODE] = self._code
         entries = checkpoints.publish(final, files)
-        if self._node != 0:
+        if not is_first:
             note = {"files": {name: vars(entry) for name, entry in entries.items()}}
             self._fenced.write(_note(self._node), json.dumps(note).encode())
             for _ in _polls():
@@ -92,14 +94,15 @@ class Gathering:
         details |= {"created": records.now(), "step": known.get("step")}
         if not self._spec.recipe:
             details["model"] = self.details["model"]
-        checkpoints.commit(final, Manifest("checkpoint", entries, details))
-        if own := [name for name in entries if name != records.CODE]:
-            say(f"Committed {count(len(own), 'file')} as {self._final.uri}")
-        else:
-            say("The job wrote nothing to $KFP_TRAINJOB_OUTPUT_DIR, so its checkpoint is empty.")
-        with contextlib.suppress(StorageError):
-            checkpoints.remove_strays(self._final, entries)
-            self._job.clear(_WORK)
+        conclude(self._job, final, Manifest("checkpoint", entries, details))
+
+    def await_commit(self) -> None:
+        """For a node of an elastic job that did not end with rank 0."""
+        next(None for _ in _polls() if self.is_committed())
+
+    def shared(self) -> str:
+        """A folder or a URI for all nodes, which goes with the rest of the work."""
+        return str(self._job.local_folder(_SHARED) or f"{self._job.uri}/{_SHARED}")
 
     def _merge(self, entries: dict[str, File]) -> dict[str, File]:
         merged = {name: (entry, 0) for name, entry in entries.items()}
@@ -123,6 +126,17 @@ class Gathering:
         return note
 
 
+def conclude(job: Store, final: Store, manifest: Manifest) -> None:
+    checkpoints.commit(final, manifest)
+    if own := [name for name in manifest.files if name != records.CODE]:
+        say(f"Committed {count(len(own), 'file')} as {final.uri}")
+    else:
+        say("The job wrote nothing to $KFP_TRAINJOB_OUTPUT_DIR, so its checkpoint is empty.")
+    with contextlib.suppress(StorageError):
+        checkpoints.remove_strays(job.under("final"), manifest.files)
+        job.clear(_WORK)
+
+
 def _note(node: int) -> str:
     return f"{_WORK}/node-{node}.json"
 
@@ -136,7 +150,7 @@ def _polls() -> Iterator[None]:
         delay = min(delay * 1.3, 2.0)
 
 
-def _files_under(root: Path) -> Iterator[tuple[str, Path]]:
+def files_under(root: Path) -> Iterator[tuple[str, Path]]:
     for parent, folders, names in os.walk(root):
         links = [name for name in folders if Path(parent, name).is_symlink()]
         for path in (Path(parent, name) for name in sorted(names + links)):

@@ -10,7 +10,6 @@ from typing import Any
 
 from torch import nn
 
-from kfp_trainjob.contract import records
 from kfp_trainjob.contract.errors import UsageError
 from kfp_trainjob.storage.checkpoints import Committed
 from kfp_trainjob.trainer import recipe, usercode, weights
@@ -70,25 +69,18 @@ def rebuilt(
     if not record.get("recipe") and not record.get("factory"):
         raise UsageError(
             f"{source.store.uri} does not record how to build its model.",
-            fix='Name the class, such as model="train:Net".',
+            fix='Name its torch class, such as model="train:Net", or give a function as load=.',
         )
     origin = source.with_weights()
-    code = None
-    if records.CODE in source.manifest.files:
-        code = source.fetch([records.CODE], scratch)[records.CODE].read_bytes()
-    script = source.manifest.details["provenance"]["work"].get("script", "")
     # A class that was passed to this step as an object travels in the step's own code.
     own_code = step_code if options.get("model_in_step_code") else None
-    with (
-        usercode.importable(code, script, record.get("factory", "")),
-        usercode.importable(own_code),
-    ):
+    with usercode.of_checkpoint(source, scratch, record.get("factory", ""), own_code) as code:
         model, plan = construct(record)
         choice = options.get("weights") or ""
         if origin is not source:  # The export knows which of the checkpoint's states it is.
             choice = choice or source.manifest.details["source"].get("weights", "")
         name = weights.load(model, origin, scratch / "weights", choice)
-        yield Rebuilt(model.eval(), record, plan, own_code or code, origin, name)
+        yield Rebuilt(model.eval(), record, plan, code, origin, name)
 
 
 def construct(record: Mapping[str, Any]) -> tuple[nn.Module, Recipe | None]:

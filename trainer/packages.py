@@ -19,6 +19,8 @@ from kfp_trainjob.contract.errors import UsageError
 from kfp_trainjob.contract.log import say
 from kfp_trainjob.trainer.scratch import cached
 
+_FRAMEWORKS = {"tensorflow", "ray", "jax", "xgboost"}
+
 
 def missing(modules: Iterable[str]) -> list[str]:
     return [name for name in modules if importlib.util.find_spec(name) is None]
@@ -28,7 +30,9 @@ def require(modules: Iterable[str], purpose: str) -> None:
     if absent := missing(modules):
         raise UsageError(
             f"{purpose} needs {', '.join(absent)}, which this Python lacks.",
-            fix="Install the extra 'local' of kfp-trainjob: pip install '.[local]' in its "
+            fix="Install that, or name it in packages=."
+            if set(absent) <= _FRAMEWORKS
+            else "Install the extra 'local' of kfp-trainjob: pip install '.[local]' in its "
             "checkout, or add [local] to the wheel or URL that you installed.",
         )
 
@@ -41,9 +45,12 @@ def provide(
     A pod's image gets the modules that it lacks. A laptop is told which extra holds them.
     """
     if not in_pod:
-        require(modules, purpose)
-    # torch must match the image's CUDA, so it is installed only when the user asks for it.
-    wanted = [*packages, *(name for name in missing(modules) if name != "torch")]
+        require([name for name in modules if not packages or name not in _FRAMEWORKS], purpose)
+    # A framework must match the image's CUDA, so it is installed only when the user asks for it.
+    wanted = [
+        *packages,
+        *(name for name in missing(modules) if name not in {"torch", *_FRAMEWORKS}),
+    ]
     if wanted:
         folder = str(install(wanted, index))
         sys.path.insert(0, folder)
@@ -53,7 +60,7 @@ def provide(
     if absent := missing(modules):
         raise UsageError(
             f"{purpose} needs {', '.join(absent)}, which the image lacks.",
-            fix="Choose an image with PyTorch, through image= or the site file.",
+            fix="Choose an image that has it, through image= or the site file.",
         )
 
 

@@ -14,6 +14,11 @@ from kfp_trainjob import __version__
 from kfp_trainjob.contract import bundle
 from kfp_trainjob.contract.job import JobSpec
 
+_FRAMEWORKS = {
+    "tensorflow": ("tensorflow", "tensorflow-cpu", "keras"),
+    "mpi": ("mpi4py", "horovod", "deepspeed"),
+    **{name: (name,) for name in ("ray", "jax", "xgboost")},
+}
 _FACTS = ("seed", "data_fingerprint", "device")
 
 
@@ -25,6 +30,8 @@ def describe(spec: JobSpec, code: Path | None) -> dict[str, Any]:
     elif spec.model:
         model = {"factory": spec.model, "params": spec.model_args}
     work = {key: getattr(spec, key) for key in ("recipe", "script", "function", "command", "args")}
+    if spec.manifest:  # On a laptop, the command is taken from it.
+        work = {"manifest": spec.manifest}
     named = [re.split(r"[^\w.-]", requirement)[0] for requirement in spec.packages]
     return {
         "model": model,
@@ -35,13 +42,14 @@ def describe(spec: JobSpec, code: Path | None) -> dict[str, Any]:
             "params": spec.params,
             "packages": spec.packages,
             "image": spec.image or None,
-            "num_nodes": int(os.environ["PET_NNODES"]),
-            "procs_per_node": int(os.environ["PET_NPROC_PER_NODE"]),
+            "num_nodes": spec.nodes,
+            "procs_per_node": spec.procs,
+            "launch": spec.launch,
             "resources": spec.resources,
             "variables": spec.variables,
             **dict.fromkeys([*_FACTS, "parent"]),
             "hardware": _hardware(with_gpus=any("gpu" in name for name in spec.resources)),
-            "versions": versions(named),
+            "versions": versions([*named, *_FRAMEWORKS.get(spec.framework, ())]),
         },
     }
 

@@ -3,6 +3,7 @@
 The user's program runs as a child, so it is unchanged, in any language, and may even segfault.
 """
 
+import atexit
 import collections
 import contextlib
 import json
@@ -20,7 +21,7 @@ from pathlib import Path
 from kfp_trainjob.contract import env, lines
 from kfp_trainjob.contract.job import STOPPED_EXIT_CODE, Failure
 from kfp_trainjob.contract.log import read_progress
-from kfp_trainjob.trainer.torchrun import CODE_PATH, is_native_frame
+from kfp_trainjob.trainer.torchrun import CODE_PATH, FIRST_RANK, is_native_frame
 
 _TORCH_PREFIX = re.compile(r"^\[rank\d+\]: ?")
 _CHAINED = ("During handling of the above", "The above exception was the direct cause")
@@ -33,7 +34,7 @@ Stamped = tuple[float, str]
 def main(order_file: str) -> int:
     order = json.loads(Path(order_file).read_text())
     rank = int(os.environ["RANK"]) if "RANK" in os.environ else None
-    node = int(os.environ.get("PET_NODE_RANK", "0"))
+    node = 0  # The bootstrap puts in the right one.
     stopped_at: list[float] = []
     # The signal goes to the whole process group, so the child has it already.
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
@@ -41,9 +42,16 @@ def main(order_file: str) -> int:
     threading.Thread(target=_end_with_parent, args=[os.getppid()], daemon=True).start()
 
     folder = Path(os.environ[env.FAILURES_DIR])
-    (folder / f"{os.getpid()}.started").touch()
+    if env.NODE in os.environ and os.environ.get("LOCAL_RANK", "0") == "0":
+        _begin_round(
+            folder, is_first=rank == 0 if rank is not None else os.environ[env.NODE] == "0"
+        )
+    started = folder / f"{os.getpid()}.started"
+    started.touch()
+    atexit.register(started.unlink, missing_ok=True)
 
-    prefix = f"[rank {rank}] " if int(os.environ.get("LOCAL_WORLD_SIZE", "1")) > 1 else ""
+    shares_a_log = int(os.environ.get("LOCAL_WORLD_SIZE", "1")) > 1 or env.MPI_SESSION in os.environ
+    prefix = f"[rank {rank}] " if shares_a_log else ""
     try:
         exit_code, errors = _run(order["command"], order["cwd"], prefix)
     except OSError as error:
@@ -72,6 +80,16 @@ def main(order_file: str) -> int:
         )
     _record(failure)
     return failure.exit_code if failure.exit_code > 0 else 128 - failure.exit_code
+
+
+def _begin_round(folder: Path, *, is_first: bool) -> None:
+    """An elastic job goes on after a node has left, so what that caused is forgotten."""
+    for path in folder.iterdir():
+        failure = Failure.loads(path.read_text()) if path.suffix == ".json" else None
+        if path.suffix != ".started" and (failure is None or failure.is_follower):
+            path.unlink(missing_ok=True)
+    if is_first:
+        (folder / FIRST_RANK).touch()
 
 
 def _record(failure: Failure) -> None:

@@ -5,6 +5,7 @@ Stored code and its packages then cannot clash with the step's, and a crash gets
 
 import base64
 import gc
+import importlib
 import json
 import subprocess
 import sys
@@ -17,7 +18,7 @@ from kfp_trainjob.contract.errors import Error, revive
 from kfp_trainjob.contract.python import importing, module_command
 from kfp_trainjob.storage.checkpoints import Committed
 from kfp_trainjob.storage.store import open_store
-from kfp_trainjob.trainer import usercode
+from kfp_trainjob.trainer import families, usercode
 
 
 def run(task: str, options: Mapping[str, Any], code: str) -> dict[str, Any]:
@@ -40,19 +41,23 @@ def run(task: str, options: Mapping[str, Any], code: str) -> dict[str, Any]:
 
 
 def _perform(task: str, options: dict[str, Any], code: str, scratch: Path) -> dict[str, Any]:
-    with importing():
-        from kfp_trainjob.trainer import evaluation, export, models
-
-        if {"onnx", "pt2"} & set(options.get("formats", ())):
-            import torch._dynamo  # noqa: F401
-        if "onnx" in options.get("formats", ()):
-            import onnxscript  # noqa: F401
-
     source = Committed.open(options["checkpoint"])
-    step_code = base64.b64decode(code) if code else None
-    # Ahead of the other, so that the modules that stay importable are those of the data.
-    rival = _rival(options["rival"], scratch) if task == "compare" else None
-    with models.rebuilt(source, options, scratch / "source", step_code) as found:
+    with importing():
+        from kfp_trainjob.trainer import evaluation, export
+
+        if families.of(source, options) == "torch":
+            importlib.import_module("kfp_trainjob.trainer.families.torch")
+            formats = options.get("formats", ["onnx"] * (task == "export"))
+            for name in ["torch._dynamo"] * bool({"onnx", "pt2"} & set(formats)) + [
+                "onnxscript"
+            ] * ("onnx" in formats):
+                importlib.import_module(name)
+
+    step_code, rival = base64.b64decode(code) if code else None, None
+    if task == "compare":  # First, so that the modules that stay importable are those of the data.
+        with families.opened(Committed.open(options["rival"]), {}, scratch / "rival") as rival:
+            pass
+    with families.opened(source, options, scratch / "source", step_code) as found:
         if task == "export":
             target = open_store(options["target"])
             return {"digest": export.export(found, options, target, scratch).digest}
@@ -60,13 +65,6 @@ def _perform(task: str, options: dict[str, Any], code: str, scratch: Path) -> di
             if rival is not None:
                 return evaluation.compare(found, rival, options)
             return evaluation.evaluate(found, options)
-
-
-def _rival(uri: str, scratch: Path) -> Any:
-    from kfp_trainjob.trainer import models
-
-    with models.rebuilt(Committed.open(uri), {}, scratch / "rival") as found:
-        return found.model
 
 
 def _main(folder: Path) -> None:

@@ -1,4 +1,4 @@
-"""Runs a node's torchrun, which reads its wiring from the `PET_*` variables."""
+"""Runs a node's program: under torchrun, which reads the `PET_*` variables, or alone."""
 
 import collections
 import contextlib
@@ -19,10 +19,12 @@ from kfp_trainjob.contract.log import duration, say
 
 if TYPE_CHECKING:  # Every rank imports this module, and has no use for the storage.
     from kfp_trainjob.trainer.outputs import OutputFolder
+    from kfp_trainjob.trainer.place import Place
 
 # The folder that a rank puts on the user's import path. torchrun itself must not see it:
 # a user's `random.py` would replace the standard library's.
 CODE_PATH = "KFP_TRAINJOB_CODE_PATH"
+FIRST_RANK = "first-rank"
 _MODULE = "torch.distributed.run"
 _START = (
     "from kfp_trainjob.contract.python import importing\n"
@@ -36,8 +38,14 @@ _SCRIPT_SHARE = 2 / 3
 
 
 def run(
-    command: list[str], *, cwd: Path, work: Path, node: int, output: "OutputFolder"
+    command: list[str],
+    *,
+    cwd: Path,
+    work: Path,
+    output: "OutputFolder | None" = None,
+    under: "Place | None" = None,
 ) -> Failure | None:
+    """`under` is the node's place among those of torchrun, if that is to start the ranks."""
     # Each rank leaves PID.started here, RANK.json if it fails, and PID.listening if it can save.
     notes = work / "failures"
     notes.mkdir()
@@ -45,7 +53,13 @@ def run(
     order = work / "command.json"
     order.write_text(json.dumps({"command": command, "cwd": str(cwd)}))
     argv = [sys.executable, "-m", "kfp_trainjob.trainer.rank", str(order)]
-    if not _is_torchrun(command):
+    is_elastic = bool(under and under.is_elastic)
+    if under and is_elastic:
+        # Waiting for a second node must not end sooner than startup_timeout does.
+        given = os.environ.get("PET_RDZV_CONF", "").replace("timeout=", "join_timeout=", 1)
+        own_conf = f"is_host={int(under.node == 0)},last_call_timeout=15"
+        os.environ["PET_RDZV_CONF"] = ",".join(filter(None, [own_conf, given]))
+    if under and not starts_ranks(command):
         argv = [sys.executable, "-c", _START, "--no-python", *argv]
 
     stopping, signalled = threading.Event(), threading.Event()
@@ -75,35 +89,38 @@ def run(
         reader = threading.Thread(target=relay, args=[process.stderr.fileno()], daemon=True)
         try:
             reader.start()
-            _wait(process, notes, output)
+            _wait(process, notes, output, 0 if is_elastic else _STRAGGLER_SECONDS)
         except Stopped:
             stopping.set()
-            output.announce_stop()
-            _wind_down(process, notes, grace, output.is_copied)
+            if output:
+                output.announce_stop()
+            _wind_down(process, notes, grace, bool(output and output.is_copied))
             # A peer's echo can stop this pod before the rank that failed first is reported.
             if (failure := _first(notes)) and not failure.is_follower:
                 return failure
             raise
         reader.join(timeout=2)
 
-    if output.superseded:
+    if output and output.superseded:
         raise output.superseded
     if process.returncode == 0:
         return None
     failure = _first(notes)
     if signalled.is_set() and (failure is None or failure.is_follower):
-        raise Stopped(f"The torchrun of node {node} was stopped.")
-    return failure or Failure(node, process.returncode, time.time(), evidence="\n".join(tail))
+        raise Stopped("was stopped: its torchrun got a signal.")
+    return failure or Failure(0, process.returncode, time.time(), evidence="\n".join(tail))
 
 
-def _wait(process: "subprocess.Popen[bytes]", notes: Path, output: "OutputFolder") -> None:
+def _wait(
+    process: "subprocess.Popen[bytes]", notes: Path, output: "OutputFolder | None", patience: float
+) -> None:
+    """An elastic torchrun would start a failed rank again, so there the patience is none."""
     troubled_at = None
     while not _ends_within(process, 0.5):
         if troubled_at is None and (failure := _first(notes)) and not failure.is_follower:
             troubled_at = time.monotonic()
-        if output.superseded or (
-            troubled_at and time.monotonic() - troubled_at > _STRAGGLER_SECONDS
-        ):
+        is_late = troubled_at and time.monotonic() - troubled_at >= patience
+        if is_late or (output and output.superseded):
             _kill(process, notes)
 
 
@@ -145,7 +162,10 @@ def _pids(notes: Path, kind: str) -> list[int]:
 
 
 def _first(failures: Path) -> Failure | None:
-    found = (Failure.loads(path.read_text()) for path in failures.glob("*.json"))
+    found = []
+    for path in failures.glob("*.json"):
+        with contextlib.suppress(FileNotFoundError):  # An elastic job's next round clears them.
+            found.append(Failure.loads(path.read_text()))
     return first_failure(filter(None, found))
 
 
@@ -154,6 +174,13 @@ def is_native_frame(line: str) -> bool:
     return line.lstrip().startswith("frame #")
 
 
-def _is_torchrun(command: list[str]) -> bool:
+def starts_ranks(command: list[str]) -> bool:
+    """Whether it is a launcher itself, and so runs once and not as every rank."""
     modules = (["-m", _MODULE], ["-m", "torch.distributed.launch"])
-    return os.path.basename(command[0]) == "torchrun" or command[1:3] in modules
+    launchers = ("torchrun", "tune", "mpirun", "mpiexec", "horovodrun")
+    return bool(command) and (os.path.basename(command[0]) in launchers or command[1:3] in modules)
+
+
+def had_first_rank(work: Path) -> bool:
+    """In the last round of an elastic job."""
+    return (work / "failures" / FIRST_RANK).exists()

@@ -9,8 +9,9 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from kfp_trainjob.contract import bundle, slicing
+from kfp_trainjob.contract import bundle, records, slicing
 from kfp_trainjob.contract.errors import UsageError, choices
+from kfp_trainjob.storage.checkpoints import Committed
 from kfp_trainjob.trainer.scratch import cached
 
 
@@ -47,6 +48,19 @@ def call(target: str, params: Mapping[str, Any], argument: str = "params") -> An
     except ValueError:
         pass  # Some callables have no signature to check.
     return function(**params)
+
+
+@contextlib.contextmanager
+def of_checkpoint(
+    source: Committed, scratch: Path, target: str, own_code: bytes | None
+) -> Iterator[bytes | None]:
+    """Its code, and ahead of that the step's own. Yields the bundle that defines `target`."""
+    code = None
+    if records.CODE in source.manifest.files:
+        code = source.fetch([records.CODE], scratch)[records.CODE].read_bytes()
+    script = source.manifest.details["provenance"]["work"].get("script", "")
+    with importable(code, script, target), importable(own_code):
+        yield own_code or code
 
 
 @contextlib.contextmanager

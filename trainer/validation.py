@@ -1,15 +1,16 @@
 """Scores a recipe's model while it trains, and says when more training no longer helps."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import nn
+from torch import Tensor, nn
 
 from kfp_trainjob.contract.errors import UsageError, choices
 from kfp_trainjob.contract.log import count, say
-from kfp_trainjob.trainer import batches, evaluation
+from kfp_trainjob.trainer import batches, scores
 from kfp_trainjob.trainer.distributed import World
 from kfp_trainjob.trainer.models import main_output
 from kfp_trainjob.trainer.recipe import Recipe, wants_higher
@@ -39,7 +40,7 @@ class Validation:
         is_best = math.isfinite(merit) and (record["best"] is None or merit > record["best"])
         record.update({"best": merit, "since": 0} if is_best else {"since": record["since"] + 1})
         if self._world.rank == 0:
-            say(f"Validation at step {step}: {evaluation.headline(figures)}{' (best)' * is_best}")
+            say(f"Validation at step {step}: {scores.headline(figures)}{' (best)' * is_best}")
             if self.has_stalled:
                 tries = count(record["since"], "validation")
                 say(f"Stopping early: {recipe.monitor} has not improved for {tries}.")
@@ -64,8 +65,16 @@ class Validation:
         for module, mode in modes:
             module.training = mode
         shares: list[Any] = [None] * world.size
-        dist.all_gather_object(shares, evaluation.joined(pairs))
-        outputs, targets = (whole[: self._size] for whole in evaluation.joined(shares))
-        return evaluation.score_all(outputs, targets, recipe, recipe.classes, recipe.metrics)[
-            0
-        ].scores
+        dist.all_gather_object(shares, _joined(pairs))
+        outputs, targets = (whole[: self._size] for whole in _joined(shares))
+        figures = scores.standard(
+            batches.as_array(outputs), batches.as_array(targets), recipe.classes
+        ).scores
+        figures["loss"] = float(recipe.loss(outputs, targets))
+        return figures | (
+            scores.of_user(recipe.metrics, outputs, targets) if recipe.metrics else {}
+        )
+
+
+def _joined(pairs: Sequence[batches.Batch]) -> list[Tensor]:
+    return [batches.join(part) for part in zip(*pairs, strict=True)]

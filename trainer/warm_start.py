@@ -12,7 +12,10 @@ def fetch(uri: str, folder: Path) -> dict[str, str]:
     manifest = source.manifest
     names = [name for name in manifest.files if name != records.CODE]
     if manifest.kind == "export":
-        names = [name for name in names if ".safetensors" in name]
+        formats = manifest.details["formats"]
+        names = [
+            name for each in formats.keys() & records.LOADABLE for name in formats[each]["files"]
+        ]
     elif resume := manifest.details.get("resume"):
         wanted = ("rank-", *(f"{key}.rank-" for key in resume["modules"]))
         names = [name for name in names if name.startswith(wanted)]

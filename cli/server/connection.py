@@ -132,7 +132,8 @@ class Server:
             body = json.loads(error.body)
             said = body.get("message") or body.get("error_message") or body.get("error") or said
         said = " ".join(str(said).split()).rstrip(".")[:600]
-        message = f"The KFP server at {self.host} did not {action}: {said} ({error.status})."
+        failed = "let you in" if error.status == 401 else action
+        message = f"The KFP server at {self.host} did not {failed}: {said} ({error.status})."
         if error.status in (502, 503, 504):
             return Unreachable(message, fix="Try again when it is back.")
         rights = f"Check that your account may edit the namespace that -n names. {login.HOW}"

@@ -44,7 +44,9 @@ class Trigger:
     seconds: int = 0
 
     def __str__(self) -> str:
-        return self.cron or f"every {duration(self.seconds)}"
+        """As it is given to `--cron`, where it can be."""
+        is_ours = self.cron.startswith("0 ") and len(self.cron.split()) == 6
+        return self.cron[2 * is_ours :] or f"every {duration(self.seconds)}"
 
     def next_times(self, now: datetime.datetime, count: int) -> list[datetime.datetime]:
         """In the zone of `now`. As in KFP, a time that the clocks skip is left out."""
@@ -101,6 +103,11 @@ def convert(line: str) -> Trigger:
 
 def _fields(line: str) -> list[str]:
     text = line.strip().lower()
+    if text.startswith(("cron_tz=", "tz=")):
+        raise UsageError(
+            "A cron line cannot name a time zone: KFP has one for all schedules.",
+            fix="Give the times in the server's zone, which is UTC unless it was changed.",
+        )
     if text.startswith("@"):
         if text not in _SHORTHANDS:
             fix = "Use --every." if text.startswith("@every") else choices(text, _SHORTHANDS)
@@ -111,6 +118,12 @@ def _fields(line: str) -> list[str]:
     if len(fields) != 5 or len(text) > 1000:
         hint = " Leave out the seconds, which are added for KFP." * (len(fields) == 6)
         raise UsageError(f"The cron line {line[:80]!r} does not have 5 fields.", fix=_FORM + hint)
+    for field, size, unit in zip(fields, (60, 24), "mh", strict=False):
+        if (step := re.fullmatch(r"\*/(\d{1,4})", field)) and int(step[1]) > size:
+            raise UsageError(
+                f"In a cron line, {field} fires every {size}{unit}.",
+                fix=f"Use --every {step[1]}{unit}.",
+            )
     fields[4] = re.sub(r"\b(?!0+-|sun)(\w+)-sun\b", r"\1-7", fields[4])
     return ["*" if field in ("*/1", "?") else field for field in fields]
 

@@ -2,13 +2,14 @@
 
 import contextlib
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass
 from typing import Any
 
 from kfp_trainjob.cli.server import runs
 from kfp_trainjob.cli.server.connection import Refused, Server, Unreachable, equal
 from kfp_trainjob.cli.server.cron import Trigger
+from kfp_trainjob.contract import params
 from kfp_trainjob.contract.errors import Error, UsageError, choices
 from kfp_trainjob.contract.log import say
 
@@ -73,6 +74,8 @@ class Schedules:
         same = [each for each in before if _matches(each, plan)]
         chosen = next(filter(is_active, same), same[-1] if same else None)
         if chosen is None:
+            for change in _changes(plan_of(self.current(before)), plan) if before else ():
+                say(f"Changed: {change}")
             note = f" {_TAKES_OVER}{holder.recurring_run_id}" if holder else ""
             chosen = self._create(name, plan, description + note, before)
         others = [each for each in before if each is not chosen]
@@ -191,6 +194,26 @@ class Schedules:
         if winner.recurring_run_id != own.recurring_run_id and plan_of(winner) != plan_of(own):
             raise Error(f"Another command has replaced the schedule {name} meanwhile.")
         return winner
+
+
+def _changes(old: Plan, new: Plan) -> Iterator[str]:
+    """An option that is left out goes back to its default, which must not go unseen."""
+
+    def facts(plan: Plan) -> dict[str, Any]:
+        given = params.restore_ints(plan.parameters)
+        shown = {"times": str(plan.trigger), "catch-up": plan.catch_up}
+        shown["concurrency"] = plan.max_concurrency
+        return shown | {f"parameter {name}": value for name, value in given.items()}
+
+    was, now = facts(old), facts(new)
+    for name in was | now:
+        if was.get(name) != now.get(name):
+            values = (repr(side[name]) if name in side else "its default" for side in (was, now))
+            yield "the {} from {} to {}".format(name, *values)
+    if old.pipeline_id != new.pipeline_id:
+        yield "it runs another pipeline"
+    elif old.version_id != new.version_id:
+        yield "the pipeline's version"
 
 
 def _ids(schedules: list[Any]) -> set[str]:

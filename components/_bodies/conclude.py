@@ -15,7 +15,12 @@ def run(step: Step) -> tuple[bool, str, str]:
     arguments, storage = step.arguments, open_store(str(step.context.storage))
     alias = Alias.named(storage, arguments["alias"])
     outcome = False, "Nothing has changed since the last finished run."
-    if "model" in arguments:
+    if "model" not in arguments:
+        last = retrainings.of(storage, alias.name).last()
+        if last and not last["promoted"]:
+            refusal = f"Its model was refused: {last['reason']} To train all the same, set force."
+            outcome = False, f"{outcome[1]} {refusal}"
+    else:
         outcome = arguments["promoted"], arguments["reason"]
         fields = {"fingerprint": json.loads(arguments["fingerprint"]), "promoted": outcome[0]}
         fields |= {"reason": outcome[1], "run_id": step.inputs["run_id"]}

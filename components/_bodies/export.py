@@ -17,7 +17,7 @@ def run(step: Step) -> tuple[str]:
     # A step that is started again must not write over what it has committed.
     if read_manifest(open_store(uri)) is None:
         source = model.source(step, "checkpoint").store.uri
-        options = {"formats": ["onnx"], **step.arguments, "checkpoint": source, "target": uri}
+        options = {**step.arguments, "checkpoint": source, "target": uri}
         model.work("export", options, code, step.context)
     _pointers.write(output, "export", uri)
     _reports.write(step.inputs, lambda: _reports.export(Committed.open(uri)))

@@ -22,6 +22,9 @@ def run(step: Step) -> tuple[bool, str, str]:
                 f"The data at {location} holds the storage, so every run would change it.",
                 fix="Name the data's own folder.",
             )
+    for uri, location in zip(filter(None, arguments.get("data", [])), locations, strict=True):
+        if location.scheme == "folder" and not uri.startswith(("/", "~", "file:")):
+            say(f"note: The job runs in another folder, so its code must read {uri} as {location}")
     data = fingerprint.take(locations)
     if locations:
         say(f"The data is {count(data.files, 'file')}, {size(data.size)}: {data.digest}")

@@ -8,7 +8,7 @@ from kfp_trainjob.components._bodies import Step
 from kfp_trainjob.components._context import Context
 from kfp_trainjob.contract.errors import UsageError
 from kfp_trainjob.storage.checkpoints import Committed
-from kfp_trainjob.trainer import packages, scratch, tasks
+from kfp_trainjob.trainer import families, packages, scratch, tasks
 
 
 def source(step: Step, name: str) -> Committed:
@@ -21,10 +21,11 @@ def source(step: Step, name: str) -> Committed:
 
 
 def work(task: str, options: Mapping[str, Any], code: str, context: Context) -> dict[str, Any]:
-    trained_with = Committed.open(options["checkpoint"]).manifest.details["provenance"]["packages"]
+    stored = Committed.open(options["checkpoint"])
+    trained_with = stored.manifest.details["provenance"]["packages"]
     scratch.adopt_user()
     packages.provide(
-        _preflight.modules_for(task, dict(options)),
+        _preflight.modules_for(task, dict(options), families.of(stored, options)),
         options.get("packages", trained_with),
         purpose=f"The {task} step",
         in_pod=context.in_pod,

@@ -84,7 +84,13 @@ class _Judge:
         except Error as error:
             why = f"The current model cannot be scored on the same data: {error.message}"
             return _verdict.refused(self.verdict, f"{why} {way_out}")
-        return self.rule.against(both["challenger"], both["champion"])
+        verdict = self.rule.against(both["challenger"], both["champion"])
+        # Either the world has moved on, or the data is now prepared in a way that it never saw.
+        if verdict.passed and not self.rule.against(both["challenger"], last["scores"]).passed:
+            then = f"{last['scores'][self.rule.metric]:.6g}"
+            reason = f"{verdict.reason} On the data of its own promotion, that one had {then}."
+            return replace(verdict, reason=reason)
+        return verdict
 
 
 def _check_belongs(exported: Committed, evaluation: Mapping[str, Any]) -> None:

@@ -1,3 +1,32 @@
 """One adapter for each kind of job: data and pure functions, no API calls. Private."""
 
+from kfp_trainjob.launcher.kinds.batch import Commit, JobSet
+from kfp_trainjob.launcher.kinds.kind import Kind
+from kfp_trainjob.launcher.kinds.ray import RayJob
+from kfp_trainjob.launcher.kinds.replicas import MPIJob, PyTorchJob, TFJob
+from kfp_trainjob.launcher.kinds.trainjob import TrainJob
+
 __all__: list[str] = []
+
+# A cluster serves one of the two MPIJobs.
+ALL: list[Kind] = [
+    TrainJob(),
+    PyTorchJob(),
+    TFJob(),
+    MPIJob("v2beta1"),
+    MPIJob("v1"),
+    RayJob(),
+    JobSet(),
+]
+
+
+def named(name: str) -> list[Kind]:
+    return [kind for kind in [*ALL, Commit()] if kind.name == name]
+
+
+def of(document: dict[str, object]) -> Kind | None:
+    versions = named(str(document.get("kind")))
+    return next(
+        (k for k in versions if k in ALL and k.resource.api_version == document.get("apiVersion")),
+        None,
+    )

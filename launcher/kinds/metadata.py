@@ -3,7 +3,8 @@
 from kfp_trainjob.launcher.objects import Object
 from kfp_trainjob.launcher.request import Request
 
-KEY, RUN = "kfp-trainjob/key", "kfp-trainjob/run"
+KEY, RUN, JOB = "kfp-trainjob/key", "kfp-trainjob/run", "kfp-trainjob/job"
+VOLCANO_QUEUE = "scheduling.volcano.sh/queue-name"
 MANAGED_BY = {"app.kubernetes.io/managed-by": "kfp-trainjob"}
 ISTIO = "sidecar.istio.io/inject"
 _KUEUE = "kueue.x-k8s.io/"
@@ -31,8 +32,9 @@ def of_children(request: Request) -> Object:
     return {"labels": own_labels(request), "annotations": dict(request.placement.annotations)}
 
 
-def of_pods(request: Request) -> Object:
+def of_pods(request: Request, name: str) -> Object:
     """An Istio sidecar breaks the rendezvous, and keeps a finished pod from ending."""
     metadata = of_children(request)
     choice = metadata["labels"].get(ISTIO) or metadata["annotations"].get(ISTIO) or "false"
+    metadata["labels"][JOB] = name
     return {part: {**entries, ISTIO: choice} for part, entries in metadata.items()}

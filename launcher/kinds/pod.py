@@ -1,10 +1,19 @@
 """What every kind of job needs in its pods: the bootstrap, storage, shared memory and settings."""
 
-from kfp_trainjob.contract import env, job
+import json
+from collections.abc import Mapping
+
+from kfp_trainjob.contract import env, job, uris
+from kfp_trainjob.contract.errors import UsageError
+from kfp_trainjob.launcher.kinds import metadata
+from kfp_trainjob.launcher.kinds.merge import merge
 from kfp_trainjob.launcher.objects import Object
-from kfp_trainjob.launcher.request import Mount, Request
+from kfp_trainjob.launcher.request import GRACE_SECONDS, Mount, Request
 
 COMMAND = ["python3", f"{env.JOB_MOUNT}/{job.LIBRARY_FILE}"]
+# For a pod that only starts others, or copies files.
+SMALL = {"cpu": "500m", "memory": "1Gi"}
+SCHEDULERS = {"coscheduling": "scheduler-plugins-scheduler", "volcano": "volcano"}
 _ODH = "trainer.opendatahub.io"
 _NO_LIMIT_SECONDS = 7 * 86400
 
@@ -12,6 +21,65 @@ _NO_LIMIT_SECONDS = 7 * 86400
 def literal(value: str) -> str:
     """Kubernetes expands $(NAME) in a variable's value, and turns $$ into $."""
     return value.replace("$", "$$")
+
+
+def exactly(resources: Mapping[str, str]) -> Object:
+    return {"requests": dict(resources), "limits": dict(resources)}
+
+
+def template(
+    request: Request,
+    name: str,
+    container: str,
+    *,
+    devices: bool = True,
+    size: Mapping[str, str] | None = None,
+    starts: bool = True,
+) -> Object:
+    """A whole pod, for the kinds that have no runtime. `starts` runs the bootstrap in it."""
+    grace = request.grace_period or GRACE_SECONDS
+    own_volumes, mounts = volumes(request, name)
+    resources = size or {k: v for k, v in request.resources.items() if devices or "/" not in k}
+    fields: Object = {"name": container, "image": request.spec.image, "volumeMounts": mounts}
+    fields["env"] = variables(request, grace)
+    if starts:
+        fields |= {"command": COMMAND, "args": [request.spec.mode, env.JOB_MOUNT]}
+    if resources:
+        fields["resources"] = exactly(resources)
+    spec = {**scheduling(request), "containers": [fields], "volumes": own_volumes}
+    spec["terminationGracePeriodSeconds"] = grace
+    if gang := request.placement.gang:
+        spec["schedulerName"] = SCHEDULERS[gang]
+    # So that one patch serves every kind, `node` stands for the container.
+    patch = dict(request.placement.patch.get("pod") or {})
+    if given := patch.get("spec", {}).get("containers"):
+        renamed = [{**c, "name": container} if c.get("name") == "node" else c for c in given]
+        patch["spec"] = {**patch["spec"], "containers": renamed}
+    patched: Object = merge({"metadata": metadata.of_pods(request, name), "spec": spec}, patch)
+    return patched
+
+
+def output(
+    request: Request, path: str = env.OUTPUT_MOUNT
+) -> tuple[list[Object], str, Object | None]:
+    """For pods without our bootstrap: their variables, and the claim and its mount if any."""
+    target = uris.parse(request.spec.output_uri)
+    values = {**request.env, env.OUTPUT_URI: str(target)}
+    if request.spec.params:
+        values[env.PARAMS] = json.dumps(request.spec.params)
+    if target.scheme == "pvc":
+        values |= {env.OUTPUT_DIR: path, env.OUTPUT_URI: path}
+        values = {key: value.replace(env.OUTPUT_DIR_TOKEN, path) for key, value in values.items()}
+        return _entries(request, values), target.host, {"mountPath": path, "subPath": target.path}
+    if path != env.OUTPUT_MOUNT:
+        raise UsageError(
+            f"The job writes to {path}, which S3 cannot be.", fix="Use pvc:// storage."
+        )
+    s3 = {"AWS_ENDPOINT_URL": env.S3_ENDPOINT, "AWS_DEFAULT_REGION": env.S3_REGION}
+    given = request.placement.env
+    values = {name: given[ours] for name, ours in s3.items() if ours in given} | values
+    values = {k: v.replace(env.OUTPUT_DIR_TOKEN, str(target)) for k, v in values.items()}
+    return _entries(request, values, _s3_keys(request)), "", None
 
 
 def variables(request: Request, grace: int) -> list[Object]:
@@ -24,24 +92,32 @@ def variables(request: Request, grace: int) -> list[Object]:
         # torch would start a thread for each of the machine's cores, whatever the pod's share.
         cores = float(cpu[:-1]) / 1000 if cpu.endswith("m") else float(cpu)
         values["OMP_NUM_THREADS"] = str(max(1, int(cores / request.procs)))
-    references: Object = {}
-    if secret := placement.s3_secret:
-        values[env.S3_SECRET] = secret
-        references = {
-            name: {"secretKeyRef": {"name": secret, "key": key, "optional": True}}
-            for key, name in env.S3_SECRET_KEYS.items()
-        }
+    references = _s3_keys(request)
+    if placement.s3_secret:
+        values[env.S3_SECRET] = placement.s3_secret
     if placement.annotations.get(f"{_ODH}/progression-tracking") == "true":
         values[env.METRICS_PORT] = placement.annotations.get(f"{_ODH}/metrics-port", "28080")
         references[env.METRICS_HOST] = {"fieldRef": {"fieldPath": "status.podIP"}}
-    entries = {name: {"valueFrom": source} for name, source in references.items()}
-    entries |= {
-        name: {"value": literal(value)} for name, value in {**values, **placement.env}.items()
+    return _entries(request, {**values, **placement.env, **request.env}, references)
+
+
+def _s3_keys(request: Request) -> Object:
+    secret = request.placement.s3_secret
+    return {
+        name: {"secretKeyRef": {"name": secret, "key": key, "optional": True}}
+        for key, name in (env.S3_SECRET_KEYS.items() if secret else ())
     }
-    for name, source in placement.secret_env.items():
+
+
+def _entries(
+    request: Request, values: Mapping[str, str], references: Object | None = None
+) -> list[Object]:
+    entries = {name: {"valueFrom": source} for name, source in (references or {}).items()}
+    entries |= {name: {"value": literal(value)} for name, value in values.items()}
+    for name, source in request.placement.secret_env.items():
         secret, _, key = source.partition("/")
         entries[name] = {"valueFrom": {"secretKeyRef": {"name": secret, "key": key}}}
-    entries |= {name: {"value": literal(value)} for name, value in request.env.items()}
+    entries |= {name: {"value": literal(values[name])} for name in request.env}
     return [{"name": name, **entry} for name, entry in entries.items()]
 
 

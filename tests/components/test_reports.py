@@ -2,8 +2,8 @@ import math
 import random
 import time
 
+import numpy
 import pytest
-import torch
 
 from kfp_trainjob.components import _reports
 from kfp_trainjob.components._verdict import Rule, Verdict
@@ -72,11 +72,11 @@ def test_any_losses_can_be_drawn(losses, show):
 
 @pytest.mark.parametrize("width", [3, 100, 1000])
 def test_class_names_stay_text_and_the_worst_mistakes_are_pictures(width, show):
-    torch.manual_seed(0)
-    images, logits = torch.randn(300, 3, 120, 90), torch.randn(300, width)
-    labels, seen = torch.randint(width, [300]), Seen()
+    rng = numpy.random.default_rng(0)
+    images, logits = rng.normal(size=(300, 3, 120, 90)), rng.normal(size=(300, width))
+    labels, seen = rng.integers(width, size=300), Seen()
     logits[123, labels[123]] = -50
-    for rows in torch.arange(300).split(64):
+    for rows in numpy.array_split(range(300), 5):
         seen.add(images[rows], logits[rows], labels[rows])
     scored = scores.standard(logits, labels, [f"{MARKUP}{i}" for i in range(width)])
     result = {**vars(scored), "examples": 300, "source": {"uri": MARKUP}}
@@ -98,12 +98,12 @@ def test_a_score_with_any_name_and_value_can_be_compared(show):
 
 
 def test_the_fingerprint_is_of_the_data_and_not_of_its_batches():
-    inputs, targets = torch.rand(10, 2), torch.arange(10)
+    inputs, targets = numpy.random.default_rng(0).random((10, 2)), numpy.arange(10)
 
     def taken(targets, size):
         seen = Seen()
-        for rows in torch.arange(10).split(size):
+        for rows in numpy.array_split(range(10), size):
             seen.add(inputs[rows], inputs[rows], targets[rows])
         return seen.fingerprint
 
-    assert taken(targets, 3) == taken(targets, 10) != taken(targets.flip(0), 10)
+    assert taken(targets, 3) == taken(targets, 10) != taken(targets[::-1], 10)

@@ -79,7 +79,7 @@ def test_an_outage_that_lasts_is_an_error_and_not_a_missing_file(minio, monkeypa
 
 
 def test_open_data_hubs_secret_with_its_own_ca(minio, tmp_path):
-    certificate, key = controlplane._self_signed(tmp_path)
+    certificate, key = controlplane.self_signed(tmp_path)
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     context.load_cert_chain(certificate, key)
     with contextlib.closing(S3Proxy(minio, context)) as proxy:

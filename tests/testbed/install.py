@@ -39,6 +39,44 @@ def upstream_files():
             yield f"crds/trainer-{tag}/{name}", f"{trainer}/{tag}/manifests/base/crds/{name}"
     name, kueue = "kueue.x-k8s.io_workloads.yaml", "kubernetes-sigs/kueue/v0.19.2"
     yield f"crds/kueue-v0.19.2/{name}", f"{github}/{kueue}/config/components/crd/bases/{name}"
+    for folder, source, group, plurals in (
+        (
+            "training-operator-v1.9.4",
+            "kubeflow/trainer/v1.9.4/manifests/base/crds",
+            "kubeflow.org",
+            "pytorchjobs tfjobs mpijobs",
+        ),
+        (
+            "mpi-operator-v0.8.0",
+            "kubeflow/mpi-operator/v0.8.0/manifests/base",
+            "kubeflow.org",
+            "mpijobs",
+        ),
+        (
+            "kuberay-v1.7.0",
+            "ray-project/kuberay/v1.7.0/ray-operator/config/crd/bases",
+            "ray.io",
+            "rayjobs rayclusters",
+        ),
+        (
+            "jobset-v0.12.0",
+            "kubernetes-sigs/jobset/v0.12.0/config/components/crd/bases",
+            "jobset.x-k8s.io",
+            "jobsets",
+        ),
+    ):
+        for name in (f"{group}_{plural}.yaml" for plural in plurals.split()):
+            yield f"crds/{folder}/{name}", f"{github}/{source}/{name}"
+    for name in (
+        "deepspeed_distributed",
+        "jax_distributed",
+        "xgboost_distributed",
+        "torchtune/llama3_2/llama3_2_1B",
+    ):
+        yield (
+            f"runtimes/trainer-v2.3.0/{name}.yaml",
+            f"{trainer}/v2.3.0/manifests/base/runtimes/{name}.yaml",
+        )
     kfp = f"{github}/kubeflow/pipelines/7b70c7b95f6832772efd6fd0029a4024491a0f44"
     for name in (f"pipelines.kubeflow.org_{p}.yaml" for p in ("pipelines", "pipelineversions")):
         yield f"crds/pipelines-7b70c7b/{name}", f"{kfp}/manifests/kustomize/base/crds/{name}"

@@ -1,6 +1,7 @@
 import math
 from unittest.mock import Mock
 
+import numpy
 import pytest
 import torch
 from torch import nn
@@ -8,14 +9,14 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from kfp_trainjob import Error
 from kfp_trainjob.trainer import Recipe, evaluation, scores
-from kfp_trainjob.trainer.models import Rebuilt
+from kfp_trainjob.trainer.families.torch import Module
 
 LABELS = torch.tensor([0, 0, 0, 1, 1, 2])
 LOGITS = nn.functional.one_hot(torch.tensor([0, 0, 1, 1, 0, 1]), 4).float()
 
 
 def test_the_figures_of_a_worked_example():
-    scored = scores.standard(LOGITS, LABELS, ["a", "b", "c", "absent"])
+    scored = scores.standard(LOGITS.numpy(), LABELS.numpy(), ["a", "b", "c", "absent"])
     assert scored.confusion["matrix"] == [[2, 1, 0, 0], [1, 1, 0, 0], [0, 1, 0, 0], [0, 0, 0, 0]]
     expected = {
         "accuracy": 1 / 2,
@@ -30,26 +31,37 @@ def test_the_figures_of_a_worked_example():
 
 
 def test_one_logit_is_a_binary_classifier_and_real_targets_are_a_regression():
-    outputs = torch.tensor([[2.0], [-1.0]])
-    assert scores.standard(outputs, torch.tensor([1, 1]), []).scores["accuracy"] == 0.5
-    assert scores.standard(outputs, torch.tensor([1.0, 2.0]), []).scores == {"loss": 5, "mae": 2}
+    outputs = numpy.array([[2.0], [-1.0]])
+    assert scores.standard(outputs, numpy.array([1, 1]), []).scores["accuracy"] == 0.5
+    assert scores.standard(outputs, numpy.array([1.0, 2.0]), []).scores == {"loss": 5, "mae": 2}
 
 
 def test_whole_float_labels_are_classes_and_float64_inputs_fit_the_model():
-    assert scores.standard(LOGITS, LABELS.double(), []).scores["accuracy"] == 0.5
-    outputs, _ = evaluation._predict(nn.Linear(4, 2), (LOGITS.double(), LABELS), 4)
-    assert outputs.dtype == torch.float32
+    assert scores.standard(LOGITS.numpy(), LABELS.double().numpy(), []).scores["accuracy"] == 0.5
+    assert module(nn.Linear(4, 2)).predict(LOGITS.double()).dtype == torch.float32
+
+
+def test_other_frameworks_may_give_probabilities_or_labels():
+    chances = LOGITS.softmax(1).numpy()
+    scored = scores.standard(chances, LABELS.numpy(), [], logits=False).scores
+    assert scored["loss"] == pytest.approx(math.log(math.e + 3) - 1 / 2)
+    labels = scores.standard(chances.argmax(1), LABELS.numpy(), [], logits=False).scores
+    assert (labels["accuracy"], "loss" in labels) == (0.5, False)
 
 
 def test_a_thousand_classes_keep_the_scores_small():
-    scored = scores.standard(torch.eye(1000), torch.arange(1000), [])
+    scored = scores.standard(numpy.eye(1000), numpy.arange(1000), [])
     assert (sorted(scored.scores), scored.confusion) == (["accuracy", "loss", "macro_f1"], None)
+
+
+def module(model, recipe=None):
+    return Module({}, Mock(reference={}), "", None, model, recipe)
 
 
 def evaluate(data, metrics=None, **options):
     recipe = Recipe(model=nn.Identity, train_data=list, test_data=lambda: data, metrics=metrics)
     return evaluation.evaluate(
-        Rebuilt(nn.Identity(), {}, recipe, None, Mock(reference={}), ""),
+        module(nn.Identity(), recipe),
         {"batch_size": 4, **options},
     )
 

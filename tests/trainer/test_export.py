@@ -1,5 +1,4 @@
 import argparse
-import dataclasses
 import json
 import os
 import shutil
@@ -12,9 +11,9 @@ from torch import nn
 from helpers import ROOT, commit_folder
 from kfp_trainjob import Error
 from kfp_trainjob.components import _pointers
-from kfp_trainjob.contract.catalog import EXPORT_FORMATS
 from kfp_trainjob.storage.checkpoints import Committed
-from kfp_trainjob.trainer import formats, load_model, tasks
+from kfp_trainjob.trainer import load_model, tasks
+from kfp_trainjob.trainer.families.torch import Module
 
 CODE = """
     import torch
@@ -63,7 +62,7 @@ def test_every_format_reproduces_a_model_whose_onnx_weights_need_a_second_file(
     export, net, minio, tmp_path
 ):
     os.environ.update(minio.env)
-    exported = export(formats=list(EXPORT_FORMATS), target=minio.new_uri())
+    exported = export(formats=["onnx", "pt2", "safetensors"], target=minio.new_uri())
     shutil.rmtree(tmp_path / "scratch")
     shutil.rmtree(tmp_path / "stored")
     files = exported.fetch(exported.manifest.files, tmp_path / "pulled")
@@ -84,7 +83,6 @@ def test_every_format_reproduces_a_model_whose_onnx_weights_need_a_second_file(
     details = exported.manifest.details
     assert details["formats"]["onnx"]["parity"]["batch_sizes"] == [1, 7]
     assert details["source"]["uri"] == str(tmp_path / "stored")
-    assert formats.FORMATS.keys() == EXPORT_FORMATS.keys()
 
 
 def test_whole_number_inputs_and_several_outputs(export):
@@ -100,6 +98,7 @@ def test_whole_number_inputs_and_several_outputs(export):
         ("Noisy", {}, "differs from the model"),
         ("FixedBatch", {}, "cannot be exported as onnx|does not run once it is reloaded|differs"),
         ("Wide", {"input_shape": [3]}, "Set input_shape="),
+        ("Wide", {"formats": ["keras"]}, "has no format keras"),
     ],
 )
 def test_an_export_that_is_not_the_model_is_never_committed(
@@ -111,15 +110,13 @@ def test_an_export_that_is_not_the_model_is_never_committed(
 
 
 def test_it_is_the_published_copy_that_gets_checked(export, monkeypatch, tmp_path):
-    onnx = formats.FORMATS["onnx"]
+    write = Module._write_onnx
 
     def write_and_misplace(found, example, folder):
-        onnx.write(found, example, folder)
+        write(found, example, folder)
         (folder / "model.onnx.data").rename(tmp_path / "model.onnx.data")
 
-    monkeypatch.setitem(
-        formats.FORMATS, "onnx", dataclasses.replace(onnx, write=write_and_misplace)
-    )
+    monkeypatch.setattr(Module, "_write_onnx", write_and_misplace)
     with pytest.raises(Error, match="does not run once it is reloaded"):
         export()
 

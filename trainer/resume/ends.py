@@ -31,7 +31,11 @@ def warm_start(items: Mapping[str, Any], folder: Path, *, is_first: bool) -> Non
     for key in (key for key, item in items.items() if isinstance(item, nn.Module)):
         outcome = "is left as it is, since the source has no such model"
         if key == main or key in stored:
-            name = weights.load(objects.bare(items[key]), source, folder, key * (key in stored))
+            try:
+                name = weights.load(objects.bare(items[key]), source, folder, key * (key in stored))
+            except UsageError as error:
+                error.fix = "The warm start must be of the same model. Else, start without it."
+                raise
             outcome = f"is loaded from the source's {name}"
         if is_first:
             say(f"Warm start: {key} {outcome}.")

@@ -1,0 +1,85 @@
+"""Whether a job fits the runtime or the RayCluster that it is to run on."""
+
+from collections.abc import Iterator
+
+from kfp_trainjob.contract import uris
+from kfp_trainjob.contract.errors import UsageError
+from kfp_trainjob.launcher import runtimes
+from kfp_trainjob.launcher.finding import Finding, Level
+from kfp_trainjob.launcher.kinds import metadata
+from kfp_trainjob.launcher.kinds.kind import Facts, main
+from kfp_trainjob.launcher.objects import Object, dig
+from kfp_trainjob.launcher.request import Request
+
+
+def of_runtime(request: Request, facts: Facts, *, is_restricted: bool) -> Iterator[Finding]:
+    runtime, placement = facts.runtime, request.placement
+    title = f"The {facts.runtime_kind} {placement.runtime}"
+    faults = list(runtimes.faults(runtime, placement.initializers, request.spec.framework))
+    policy, image = runtimes.gang_policy(runtime), runtimes.node_container(runtime).get("image")
+    if placement.gang and policy != placement.gang:
+        faults.append(f"it has no {placement.gang} pod group, which only a runtime can ask for")
+    if request.spec.framework == "mpi" and request.spec.image not in ("", image):
+        faults.append(
+            f"its workers would keep {image}, as Trainer gives image to the launcher alone"
+        )
+    if faults:
+        raise UsageError(
+            f"{title} cannot run this job: {'; '.join(faults)}.",
+            fix="Choose another runtime. `kfp-trainjob manifests runtime` prints one.",
+        )
+    if is_restricted and not runtimes.may_be_restricted(runtime):
+        message = f"{title} does not meet Pod Security `restricted`, which this namespace has."
+        yield Finding(Level.WARNING, message, "`kfp-trainjob manifests runtime` prints one.")
+    if policy and not dig(runtimes.node_template(runtime), "spec").get("schedulerName"):
+        yield Finding(
+            Level.WARNING,
+            f"{title} has a {policy} pod group and no schedulerName.",
+            "Unless the default scheduler has that plugin, its pods start one by one.",
+        )
+    yield Finding(Level.OK, f"{title} can run it{f', as a {policy} gang' if policy else ''}.")
+
+
+def of_settings(request: Request, facts: Facts) -> Iterator[Finding]:
+    if facts.runtime:
+        runtimes.check_patch(facts.runtime, dig(request.placement.patch, "pod", "spec"))
+    if facts.schema.has_pod_metadata:
+        return
+    lost = [name for name in ("labels", "annotations") if getattr(request.placement, name)]
+    own = dig(runtimes.node_template(facts.runtime), "metadata")
+    if metadata.ISTIO not in {**dig(own, "labels"), **dig(own, "annotations")}:
+        lost.append("the switch that turns Istio's sidecar off")
+    if lost:
+        yield Finding(
+            Level.WARNING,
+            f"Trainer {facts.schema.release} cannot give pods {' or '.join(lost)}.",
+            "If the pods need that, put it in the runtime.",
+        )
+
+
+def of_ray_cluster(request: Request, cluster: Object) -> Iterator[Finding]:
+    """A job can add nothing to its pods, so they must reach the storage as they are."""
+    storage, title = (
+        uris.parse(request.spec.folder),
+        f"The RayCluster {cluster['metadata']['name']}",
+    )
+    head = dig(cluster, "spec", "headGroupSpec", "template")
+    volumes = {
+        v["name"]: dig(v, "persistentVolumeClaim") for v in dig(head, "spec").get("volumes", [])
+    }
+    has_claim = any(
+        (each["mountPath"].rstrip("/"), volumes.get(each["name"], {}).get("claimName"))
+        == (storage.mount, storage.host)
+        and not each.get("subPath")
+        for each in main(head).get("volumeMounts", [])
+    )
+    if storage.scheme == "pvc" and not has_claim:
+        yield Finding(
+            Level.WARNING if request.documents else Level.ERROR,
+            f"{title} does not mount the claim {storage.host} at {storage.mount}.",
+            "Add that to its head and workers, or use S3 with keys that the cluster has.",
+        )
+    else:
+        yield Finding(
+            Level.OK, f"{title} is {dig(cluster, 'status').get('state', 'not yet ready')}."
+        )

@@ -1,0 +1,25 @@
+"""The objects that a request becomes on a cluster."""
+
+from collections.abc import Callable
+
+from kfp_trainjob.launcher import own_manifest
+from kfp_trainjob.launcher.kinds import metadata
+from kfp_trainjob.launcher.kinds.kind import Facts, Kind
+from kfp_trainjob.launcher.kinds.merge import merge
+from kfp_trainjob.launcher.objects import Object
+from kfp_trainjob.launcher.request import Request
+
+# Of the attempt's name. The job comes first, and then the objects that stand beside it.
+Build = Callable[[str], list[Object]]
+
+
+def build(kind: Kind, request: Request, facts: Facts, name: str) -> list[Object]:
+    if request.documents:
+        return own_manifest.adapt(kind, request, facts, name)
+    ours = merge(metadata.of_job(request, name), {"labels": kind.labels(request)})
+    job = {"apiVersion": kind.resource.api_version, "kind": kind.name, "metadata": ours}
+    job["spec"] = kind.spec(request, name, facts)
+    patched = merge(job, {k: v for k, v in request.placement.patch.items() if k != "pod"})
+    # Whatever the patch did, the step has to find its job again.
+    found_by = {"name": name, "labels": {metadata.KEY: request.key}}
+    return [{**patched, "metadata": merge(patched.get("metadata"), found_by)}]

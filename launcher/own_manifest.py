@@ -1,0 +1,173 @@
+"""A user's own manifest, with only our name, labels and storage added."""
+
+import copy
+import json
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from kfp_trainjob.contract import env, params
+from kfp_trainjob.contract.catalog import framework_of
+from kfp_trainjob.launcher import upgrade
+from kfp_trainjob.launcher.kinds import metadata, overrides, ray, trainjob
+from kfp_trainjob.launcher.kinds import pod as pods
+from kfp_trainjob.launcher.kinds.kind import Facts, Kind, main
+from kfp_trainjob.launcher.kinds.merge import merge
+from kfp_trainjob.launcher.objects import Object, dig
+from kfp_trainjob.launcher.request import Request
+
+_VOLUME = "kfp-trainjob-storage"
+_REFERENCES = ("configMap", "configMapRef", "configMapKeyRef")
+
+
+def adapt(kind: Kind, request: Request, facts: Facts, name: str) -> list[Object]:
+    where = (
+        env.OUTPUT_MOUNT if request.spec.output_uri.startswith("pvc:") else request.spec.output_uri
+    )
+
+    def expand(leaf: Any) -> Any:
+        return leaf.replace(env.OUTPUT_DIR_TOKEN, where) if isinstance(leaf, str) else leaf
+
+    documents = params.map_leaves(list(request.documents), expand)
+    job, *beside = (upgrade.for_cluster(each, kind, facts.schema) for each in documents)
+    _rename_config_maps(job, beside, name)
+    ours = metadata.of_job(request, name)
+    own = {part: dig(job, "metadata", part) for part in ("labels", "annotations")}
+    job["metadata"] = merge(merge(ours, own), {"labels": {metadata.KEY: request.key}})
+    job["metadata"]["annotations"][metadata.RUN] = request.spec.run_id
+
+    if isinstance(kind, trainjob.TrainJob):
+        _add_to_trainjob(job, request, facts, name)
+    for template in kind.templates(job):
+        _label(template, request, name)
+        _add_storage(template, main(template, getattr(kind, "container", "")), request)
+    if isinstance(kind, ray.RayJob):
+        _add_to_rayjob(kind, job, request, facts, name)
+    return [job, *beside]
+
+
+def renamed(config_map: str, job: str) -> str:
+    return f"{job}-{config_map}"[:253].rstrip("-.")
+
+
+def _rename_config_maps(job: Object, beside: list[Object], name: str) -> None:
+    """So that two runs, or two versions of the file, never share one."""
+    references = list(_references(job))
+    elsewhere = {reference["name"] for reference in _references(beside)}
+    for document in beside:
+        old = document["metadata"]["name"]
+        own = [reference for reference in references if reference["name"] == old]
+        if document["kind"] == "ConfigMap" and own and old not in elsewhere:
+            for holder in (document["metadata"], *own):
+                holder["name"] = renamed(old, name)
+
+
+def _references(value: Any) -> Iterator[Object]:
+    for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+        if key in _REFERENCES and isinstance(item, dict) and "name" in item:
+            yield item
+        elif isinstance(item, dict | list):
+            yield from _references(item)
+
+
+def _label(template: Object, request: Request, name: str, earlier: Sequence[Object] = ()) -> None:
+    ours, given = metadata.of_pods(request, name), dig(template, "metadata")
+    if any(
+        metadata.ISTIO in dig(e, "metadata", part) for e in (template, *earlier) for part in ours
+    ):
+        ours = merge(ours, {part: {metadata.ISTIO: None} for part in ours})
+    found_by = {"labels": {metadata.KEY: request.key, metadata.JOB: name}}
+    template["metadata"] = merge(merge(ours, given), found_by)
+
+
+def _add_storage(template: Object, container: Object, request: Request) -> None:
+    variables, claim, mount = pods.output(request)
+    container["env"] = _with_variables(container.get("env", []), variables, request)
+    if mount:
+        volumes = template["spec"].setdefault("volumes", [])
+        # A pod that has one claim as two volumes can hang in the kubelet.
+        volume = next((v for v in volumes if _is_writable(v, claim)), None)
+        if volume is None:
+            volumes.append(
+                volume := {"name": _VOLUME, "persistentVolumeClaim": {"claimName": claim}}
+            )
+        container.setdefault("volumeMounts", []).append({"name": volume["name"], **mount})
+
+
+def _is_writable(volume: Object, claim: str) -> bool:
+    source = dig(volume, "persistentVolumeClaim")
+    return source.get("claimName") == claim and not source.get("readOnly")
+
+
+def _with_variables(own: list[Object], ours: list[Object], request: Request) -> list[Object]:
+    """Ours come first, so that theirs can refer to them. Theirs win, unless the step sets one."""
+    given = {*request.env, *request.placement.secret_env}
+    own = [entry for entry in own if entry["name"] not in given]
+    taken = {entry["name"] for entry in own}
+    return [*(entry for entry in ours if entry["name"] not in taken), *own]
+
+
+def _add_to_trainjob(job: Object, request: Request, facts: Facts, name: str) -> None:
+    spec, schema = job["spec"], facts.schema
+    variables, claim, mount = pods.output(request)
+    trainer = spec.setdefault("trainer", {})
+    trainer["env"] = _with_variables(trainer.get("env", []), variables, request)
+
+    known = trainjob.runtime_jobs(facts.runtime)
+    is_mpi = framework_of("TrainJob", spec["runtimeRef"]["name"]) == "mpi"
+    targets = [
+        trainjob.CONTAINER,
+        *[trainjob.LAUNCHER] * (trainjob.LAUNCHER in known if known else is_mpi),
+    ]
+    theirs, for_jobset = overrides.read(spec)
+    layer: overrides.Layer = {}
+    for target in targets:
+        earlier = [dig(known, target, "spec", "template"), *(dig(each, target) for each in theirs)]
+        changes = layer.setdefault(target, {})
+        if schema.has_pod_metadata:
+            _label(changes, request, name, earlier)
+        if mount:
+            volumes = [
+                volume for each in earlier for volume in dig(each, "spec").get("volumes", [])
+            ]
+            shared = [v for v in volumes if _is_writable(v, claim) and schema.has_pod_metadata]
+            volume = (
+                shared[0]
+                if shared
+                else {"name": _VOLUME, "persistentVolumeClaim": {"claimName": claim}}
+            )
+            container = {
+                "name": trainjob.CONTAINER,
+                "volumeMounts": [{"name": volume["name"], **mount}],
+            }
+            changes["spec"] = {"volumes": [copy.deepcopy(volume)], "containers": [container]}
+    for_jobset = merge(metadata.of_children(request), for_jobset)
+    if schema.has_pod_metadata:  # Theirs stay as they are written.
+        added = overrides.write(schema, [layer], for_jobset, "manifest")
+        managers = {each.get("manager") for each in spec.get(schema.override, [])}
+        for entry in added[schema.override]:
+            while entry.get("manager") in managers - {None}:
+                entry["manager"] += "-own"
+        spec |= {
+            **added,
+            schema.override: [*spec.get(schema.override, []), *added[schema.override]],
+        }
+    else:
+        spec |= overrides.write(schema, [*theirs, layer], for_jobset, "manifest")
+
+
+def _add_to_rayjob(
+    kind: ray.RayJob, job: Object, request: Request, facts: Facts, name: str
+) -> None:
+    spec = job["spec"]
+    if spec.get("submissionMode", "K8sJobMode") == "K8sJobMode":
+        image = ray.head_image(spec.get("rayClusterSpec") or dig(facts.ray_cluster, "spec"))
+        if image and "submitterPodTemplate" not in spec:
+            spec["submitterPodTemplate"] = kind.submitter(request, name, image)
+        if "submitterPodTemplate" in spec:
+            _label(spec["submitterPodTemplate"], request, name)
+    if "rayClusterSpec" not in spec:
+        # Nothing can be mounted there, so the job learns where the cluster has the storage.
+        uri = request.spec.output_uri.replace("pvc://", f"{env.PVC_MOUNTS}/", 1)
+        values = {**request.env, env.OUTPUT_URI: uri, env.PARAMS: json.dumps(request.spec.params)}
+        given = upgrade.runtime_env(spec)
+        spec["runtimeEnvYAML"] = json.dumps(merge(given, {"env_vars": values}))

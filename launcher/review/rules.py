@@ -1,0 +1,111 @@
+"""The faults that a schema lets pass, and that any kind of document can have."""
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from kfp_trainjob.contract import env
+from kfp_trainjob.contract.log import looks_secret
+from kfp_trainjob.launcher.objects import Object, dig
+from kfp_trainjob.launcher.review import operators, ray, trainer
+from kfp_trainjob.launcher.review.document import ERROR, WARNING, Document, Remark, Where
+
+_PLACEHOLDER = re.compile(
+    r"<[A-Za-z][\w .-]*>|\{\{.*?\}\}|\$\{\w+\}|\b(REPLACE|CHANGE)[-_]?(ME|THIS|WITH)\w*"
+    r"|\bYOUR[-_][A-Z_-]+|^(TODO|FIXME)$|(?i:\b(replace|change)[-_]?me\b)"
+)
+# In a command line or a variable, the other forms may be meant for the program.
+_IN_A_COMMAND = re.compile(
+    r"(?:^|(?<=[ =]))<[A-Za-z]\w*[-_ ][\w -]+>|\b(REPLACE|CHANGE)_?ME\b|\bYOUR_[A-Z_]+"
+)
+_FREE_TEXT = {"command", "args", "value", "entrypoint", "annotations", "runtimeEnvYAML"}
+# What Kubernetes, an operator or we set, and a $(NAME) may therefore refer to.
+_PROVIDED = re.compile(
+    r"(PET|JAX|DMLC|OMPI|KUBERNETES|KFP_TRAINJOB|RAY|MASTER)_\w+|RANK|WORLD_SIZE|TF_CONFIG"
+    r"|JOB_COMPLETION_INDEX"
+)
+_LONGEST_NAMES = {"TrainJob": 48, "RayJob": 47, "PyTorchJob": 53, "TFJob": 53, "MPIJob": 53}
+
+
+def _walk(value: Any, where: Where = ()) -> Iterator[tuple[Where, Any]]:
+    yield where, value
+    if isinstance(value, dict | list):
+        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+            if where or key != "status":
+                yield from _walk(item, (*where, key))
+
+
+def of_text(document: Document) -> Iterator[Remark]:
+    if document.kind == "Secret":
+        message = "train(manifest=) takes no Secret, as it would end up in the pipeline's YAML."
+        yield document.remark(WARNING, ("kind",), message, "Apply it by itself.")
+    for where, value in _walk(document.body):
+        if not isinstance(value, str) or where[0] in ("data", "stringData", "binaryData"):
+            continue
+        text = value.replace(env.OUTPUT_DIR_TOKEN, "")
+        found = (_IN_A_COMMAND if _FREE_TEXT & set(where) else _PLACEHOLDER).search(text)
+        if "\n" not in text.strip() and (found := found or re.fullmatch(r"<\w{4,}>", text)):
+            message = f"The placeholder {found[0]} is still there."
+            yield document.remark(ERROR, where, message, "Put the real value in its place.")
+
+
+def of_meaning(document: Document, beside: list[Document]) -> Iterator[Remark]:
+    name, longest = dig(document.body, "metadata").get("name"), _LONGEST_NAMES.get(document.kind)
+    is_placeholder = name and _PLACEHOLDER.search(name)
+    if (
+        name
+        and longest
+        and not is_placeholder
+        and not re.fullmatch(rf"[a-z]([-a-z0-9]{{0,{longest - 2}}}[a-z0-9])?", name)
+    ):
+        message = "Its pods could not be named after it, so it would never start."
+        fix = f"Use up to {longest} lower-case letters, digits and dashes, with a letter first."
+        yield document.remark(ERROR, ("metadata", "name"), message, fix, is_mended=True)
+    if document.kind == "Secret" or "spec" not in document.body:
+        return
+    for where, value in _walk(document.body["spec"], ("spec",)):
+        if isinstance(value, dict) and isinstance(value.get("env"), list):
+            yield from _of_variables(document, where, value)
+        elif isinstance(value, dict) and ("command" in value or "args" in value):
+            yield from _of_variables(document, where, {**value, "env": []})
+        # A TrainJob's are patches, and a runtime's are completed by the job.
+        if (
+            where[-2:] == ("template", "spec")
+            and "Train" not in document.kind
+            and "containers" in value
+        ):
+            yield from _of_pod(document, where, value)
+    yield from operators.check(document)
+    yield from ray.check(document)
+    yield from trainer.check(document, beside)
+
+
+def _of_pod(document: Document, where: Where, pod: Object) -> Iterator[Remark]:
+    volumes = [volume["name"] for volume in pod.get("volumes", [])]
+    for index, container in enumerate(pod["containers"]):
+        at = (*where, "containers", index)
+        if not container.get("image"):
+            yield document.remark(ERROR, (*at, "image"), "It is missing.", "Name the image.")
+        for number, mount in enumerate(container.get("volumeMounts", [])):
+            if mount["name"] not in volumes and document.kind != "JobSet":
+                message, fix = f"The pod has no volume {mount['name']}.", "Add it to volumes."
+                yield document.remark(ERROR, (*at, "volumeMounts", number, "name"), message, fix)
+
+
+def _of_variables(document: Document, where: Where, container: Object) -> Iterator[Remark]:
+    variables = [each for each in container["env"] if isinstance(each, dict)]
+    defined = {variable.get("name") for variable in variables}
+    for index, variable in enumerate(variables):
+        if variable.get("value") and looks_secret(str(variable.get("name"))):
+            message = (
+                f"{variable['name']} looks like a secret, and all who see the job can read it."
+            )
+            yield document.remark(WARNING, (*where, "env", index), message, "Use secretKeyRef.")
+    parts = {key: container[key] for key in ("command", "args", "env") if key in container}
+    for at, text in _walk(parts, where):
+        for name in (
+            re.findall(r"(?<!\$)\$\(([A-Z][A-Z0-9_]+)\)", text) if isinstance(text, str) else ()
+        ):
+            if name not in defined and not _PROVIDED.fullmatch(name) and "envFrom" not in container:
+                message = f"Nothing here defines $({name}), so it stays as it is."
+                yield document.remark(WARNING, at, message, "Add it to env, or write the value.")

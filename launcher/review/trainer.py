@@ -1,0 +1,115 @@
+"""The faults of a TrainJob and of a runtime."""
+
+import re
+from collections.abc import Iterator
+
+from kfp_trainjob.contract import env
+from kfp_trainjob.contract.catalog import framework_of
+from kfp_trainjob.launcher import runtimes
+from kfp_trainjob.launcher.kinds import overrides
+from kfp_trainjob.launcher.kinds.trainjob import CONTAINER, LAUNCHER, runtime_jobs
+from kfp_trainjob.launcher.objects import Object, dig
+from kfp_trainjob.launcher.review import commands
+from kfp_trainjob.launcher.review.document import ERROR, WARNING, Document, Remark
+
+_JOBS = ("spec", "template", "spec", "replicatedJobs")
+
+
+def check(document: Document, beside: list[Document]) -> Iterator[Remark]:
+    if document.kind in runtimes.KINDS:
+        yield from _of_runtime(document)
+    if document.kind == "TrainJob":
+        name = dig(document.body, "spec", "runtimeRef").get("name", "")
+        own = [
+            d
+            for d in beside
+            if d.kind in runtimes.KINDS and dig(d.body, "metadata").get("name") == name
+        ]
+        yield from _of_job(document, name, own[0].body if own else {})
+
+
+def _of_runtime(document: Document) -> Iterator[Remark]:
+    jobs = runtime_jobs(document.body)
+    expected = LAUNCHER if runtimes.framework(document.body) == "mpi" else CONTAINER
+    labelled = [
+        n for n in jobs if dig(jobs[n], "metadata", "labels").get(runtimes.ANCESTOR) == "trainer"
+    ]
+    others = [name for name in jobs if not name.endswith("initializer")]
+    trainer = next(iter(labelled), expected if expected in jobs else next(iter(others), None))
+    if trainer is None:
+        yield document.remark(
+            ERROR, _JOBS, "It has no job that trains.", f"Add one named {expected}."
+        )
+    for index, (name, job) in enumerate(jobs.items()):
+        where = (*_JOBS, index)
+        if name == trainer and name != expected and runtimes.framework(document.body):
+            message = (
+                f"The trainer's job must be named {expected}, or its nodes never find each other."
+            )
+            yield document.remark(ERROR, (*where, "name"), message, f"Write name: {expected}.")
+        elif not re.fullmatch(r"[a-z]([-a-z0-9]*[a-z0-9])?", name):
+            message = "JobSet refuses that name, and the job then waits for ever."
+            yield document.remark(
+                ERROR, (*where, "name"), message, "Use lower-case letters and dashes."
+            )
+        if name != trainer:
+            continue
+        if not labelled:
+            message = "The trainer label is missing, so Trainer ignores a job's image and command."
+            fix = f"Add {runtimes.ANCESTOR}: trainer."
+            yield document.remark(ERROR, (*where, "template", "metadata", "labels"), message, fix)
+        containers = dig(job, "spec", "template", "spec").get("containers", [])
+        if CONTAINER not in [container["name"] for container in containers]:
+            at = (*where, "template", "spec", "template", "spec", "containers", 0, "name")
+            message = (
+                f"The trainer's container must be named {CONTAINER}, or Trainer leaves it alone."
+            )
+            yield document.remark(ERROR, at, message, f"Write name: {CONTAINER}.")
+
+
+def _of_job(document: Document, name: str, runtime: Object) -> Iterator[Remark]:
+    spec, top = document.body["spec"], ("spec", "trainer")
+    trainer, reference = dig(spec, "trainer"), dig(spec, "runtimeRef")
+    if not name:
+        yield document.remark(
+            ERROR, ("spec", "runtimeRef"), "It names no runtime.", "Add its name."
+        )
+    if runtime and runtime["kind"] != reference.get("kind", runtimes.CLUSTER_WIDE):
+        message = f"The runtime in this file is a {runtime['kind']}, where Trainer would not look."
+        yield document.remark(
+            ERROR, ("spec", "runtimeRef", "kind"), message, f"Write kind: {runtime['kind']}."
+        )
+    framework = (
+        runtimes.framework(runtime)
+        if runtime
+        else ""
+        if "flux" in name
+        else framework_of("TrainJob", name)
+    )
+    procs = trainer.get("numProcPerNode")
+    is_many = trainer.get("numNodes", 1) > 1 or (isinstance(procs, int) and procs > 1)
+    if framework == "torch" and is_many and commands.is_plain_python(trainer):
+        message = (
+            "Trainer sets no RANK or WORLD_SIZE, so under plain python each node trains alone."
+        )
+        yield document.remark(WARNING, (*top, "command"), message, "Start it with torchrun.")
+    if framework == "mpi" and commands.lacks_mpirun(trainer):
+        message = "Without mpirun, only the launcher runs the script, and the workers idle."
+        yield document.remark(WARNING, (*top, "command"), message, "Put mpirun before it.")
+    for index, variable in enumerate(trainer.get("env", [])):
+        if framework == "torch" and variable["name"] in env.TORCHRUN_WIRING:
+            message = f"Trainer sets {variable['name']} itself, and refuses a job that does."
+            yield document.remark(ERROR, (*top, "env", index), message, "Remove it.")
+
+    where = ("spec", next((field for field in overrides.FIELDS if field in spec), ""))
+    for job, changes in (pair for layer in overrides.read(spec)[0] for pair in layer.items()):
+        if runtime and job not in runtime_jobs(runtime):
+            yield document.remark(
+                ERROR, where, f"The runtime has no job {job}.", "Correct the name."
+            )
+        if any(
+            c["name"] == CONTAINER and c.get("env")
+            for c in dig(changes, "spec").get("containers", [])
+        ):
+            message = f"Trainer refuses env for the container {CONTAINER} here."
+            yield document.remark(ERROR, where, message, "Move it to spec.trainer.env.")

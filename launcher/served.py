@@ -1,0 +1,36 @@
+"""Which kinds of job a cluster serves. Every account may ask."""
+
+from kfp_trainjob.contract.errors import UsageError
+from kfp_trainjob.launcher import kinds
+from kfp_trainjob.launcher.api import Api, ignoring
+from kfp_trainjob.launcher.kinds.kind import Kind
+
+
+def among(api: Api, candidates: list[Kind]) -> list[Kind]:
+    plurals: dict[str, list[str]] = {}
+    for root in dict.fromkeys(kind.resource.root for kind in candidates):
+        with ignoring(404):
+            plurals[root] = [each["name"] for each in api.call("GET", root)["resources"]]
+    return [k for k in candidates if k.resource.plural in plurals.get(k.resource.root, [])]
+
+
+def one(api: Api, name: str) -> Kind:
+    if found := among(api, kinds.named(name)):
+        return found[0]
+    raise missing(api, name)
+
+
+def missing(api: Api, name: str) -> UsageError:
+    others = [kind.name for kind in among(api, kinds.ALL)]
+    fix = "Install it, or switch to a context that has it."
+    if (swap := {"TrainJob": "PyTorchJob", "PyTorchJob": "TrainJob"}.get(name)) in others:
+        fix = (
+            f'It serves {swap}, which runs the same pipeline: set kind = "{swap}" in the site '
+            f'file, or pass kind="{swap}" to train.'
+        )
+    product = (
+        "Training Operator v1 or the MPI Operator"
+        if name == "MPIJob"
+        else kinds.named(name)[0].product
+    )
+    return UsageError(f"This cluster does not have {product}, for a {name}.", fix=fix)

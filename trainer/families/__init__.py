@@ -1,0 +1,35 @@
+"""A model of any framework, as `evaluate` and `export` see it. One module for each family."""
+
+import importlib
+from collections.abc import Mapping
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from kfp_trainjob.storage.checkpoints import Committed
+
+if TYPE_CHECKING:
+    from kfp_trainjob.trainer.families.subject import Subject
+
+__all__: list[str] = []
+
+KERAS_FILES = (".keras", ".h5", "saved_model.pb")
+
+
+def of(source: Committed, options: Mapping[str, Any]) -> str:
+    record = source.manifest.details.get("model") or {}
+    if options.get("load") or (record.get("load") and not options.get("model")):
+        return "loaded"
+    if options.get("model") or record.get("factory") or record.get("recipe"):
+        return "torch"
+    has_keras = any(name.lower().endswith(KERAS_FILES) for name in source.manifest.files)
+    return "keras" if has_keras or record.get("family") == "keras" else "torch"
+
+
+def opened(
+    source: Committed, options: Mapping[str, Any], scratch: Path, step_code: bytes | None = None
+) -> "AbstractContextManager[Subject]":
+    """With the stored code importable for as long as it is in use."""
+    module = importlib.import_module(f"{__name__}.{of(source, options)}")
+    context: AbstractContextManager[Subject] = module.opened(source, options, scratch, step_code)
+    return context
