@@ -12,7 +12,7 @@ IMAGES := kfp-trainjob-launcher:$(TAG) kfp-trainjob-runtime:$(TAG)-cpu kfp-train
 engine = $(or $(ENGINE),$(error Install docker, podman or buildah, or set ENGINE))
 build = $(engine) build $(BUILD_ARGS)
 
-.PHONY: demo test soak bench bench-launcher bench-checkpoints lint format yaml fields pins clean
+.PHONY: demo test test-frameworks soak bench bench-launcher bench-checkpoints lint format yaml fields pins clean
 .PHONY: images image-launcher image-cpu image-cuda push
 
 demo: $(VENV)/.local  ## Train, evaluate and export Fashion-MNIST on this computer.
@@ -22,6 +22,12 @@ test: $(VENV)/.dev  ## Install the test servers and run the tests. ARGS goes to 
 	$(BIN)/python tests/testbed/install.py
 	$(BIN)/python -m compileall -q $(FOLDERS)
 	$(BIN)/pytest --numprocesses $(WORKERS) --dist loadfile $(ARGS)
+
+test-frameworks: $(VENV)/.dev  ## Real TensorFlow, Open MPI, Ray, JAX and XGBoost: about 4 GB.
+	$(BIN)/python tests/testbed/install.py --frameworks
+	@# They listen on every interface, so they get a network that has only loopback.
+	.cache/servers/bin/bwrap --unshare-user --unshare-net --dev-bind / / \
+		$(BIN)/pytest tests/frameworks $(ARGS)
 
 soak: $(VENV)/.dev  ## The tests that take minutes each: kills, outages and storage faults.
 	$(BIN)/python tests/testbed/install.py

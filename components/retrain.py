@@ -99,7 +99,8 @@ def retrain(
         fingerprint_step, _task.Made(asked, {}, site, None, {}, training.arguments)
     ).outputs
 
-    with dsl.If(checked["changed"] == True, name="Something has changed"):  # noqa: E712
+    # Without names: before KFP 2.14, the outputs of a named group are not found.
+    with dsl.If(checked["changed"] == True):  # noqa: E712
         trained = components.train(**train, warm_start=checked["warm_start"], site=site).outputs
         scored = components.evaluate(**steps["evaluate"], checkpoint=trained["checkpoint"]).outputs
         exported = components.export(**steps["export"], checkpoint=trained["checkpoint"]).outputs
@@ -110,7 +111,7 @@ def retrain(
         result |= {"alias": alias, "keep": keep, "model": exported["model_uri"]}
         result["fingerprint"] = checked["fingerprint"]
         done = _task.create(conclude_step, _task.Made(result, {}, site)).outputs
-    with dsl.Else(name="Nothing has changed"):
+    with dsl.Else():
         skipped = _task.create(conclude_step, _task.Made({"alias": alias}, {}, site)).outputs
     either = (dsl.OneOf(done[name], skipped[name]) for name in Retraining._fields[1:])
     return Retraining(checked["changed"], *either)

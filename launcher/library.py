@@ -10,7 +10,8 @@ _MAIN = """\
 import sys
 if sys.version_info < (3, 10):
     sys.exit("error: The image has Python %d.%d, and needs 3.10 or later." % sys.version_info[:2])
-import os
+import os, signal
+signal.signal(signal.SIGTERM, lambda *_: os._exit(143))  # PID 1 would ignore it.
 sys.path[0] = os.path.abspath(sys.path[0])
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [sys.path[0], os.getenv("PYTHONPATH")]))
 from kfp_trainjob.trainer.bootstrap import main

@@ -405,7 +405,7 @@ components:
               pipelinechannel--seed:
                 componentInputParameter: pipelinechannel--seed
           taskInfo:
-            name: Something has changed
+            name: condition-2
           triggerPolicy:
             condition: inputs.parameter_values['pipelinechannel--fingerprint-changed']
               == true
@@ -419,7 +419,7 @@ components:
               pipelinechannel--fingerprint-changed:
                 componentInputParameter: pipelinechannel--fingerprint-changed
           taskInfo:
-            name: Nothing has changed
+            name: condition-3
           triggerPolicy:
             condition: '!(inputs.parameter_values[''pipelinechannel--fingerprint-changed'']
               == true)'

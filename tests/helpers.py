@@ -13,6 +13,7 @@ import textwrap
 import threading
 from pathlib import Path
 
+import pytest
 import yaml
 from kfp import dsl
 
@@ -20,6 +21,7 @@ from kfp_trainjob.cli.package import to_yaml
 from kfp_trainjob.contract import bundle, records
 from kfp_trainjob.storage import checkpoints
 from kfp_trainjob.storage.store import open_store
+from testbed import install
 from testbed.servers import until
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -186,3 +188,10 @@ def flip_a_byte(path):
     content[len(content) // 2] ^= 1
     path.unlink()  # It may be a hard link.
     path.write_bytes(content)
+
+
+def upstream_examples():
+    """As pytest's parameters."""
+    found = sorted((install.upstream_root() / "examples").glob("*.yaml"))
+    absent = pytest.mark.skip(reason="upstream's examples are read from ../shared/kubeflow")
+    return [pytest.param(path, id=path.stem) for path in found] or [pytest.param("", marks=absent)]

@@ -3,6 +3,8 @@
 import contextlib
 import json
 import os
+import secrets
+import socket
 import subprocess
 import sys
 import tempfile
@@ -32,6 +34,7 @@ def surrounded(spec: JobSpec, code: Path | None) -> Iterator[None]:
         index = [f"--index-url={spec.pip_index}"] * bool(spec.pip_index)
         runtime["pip"] = [*index, *spec.packages]
     os.environ.update({_JOB_CONFIG: json.dumps(config), "RAY_OVERRIDE_JOB_RUNTIME_ENV": "1"})
+    os.environ.setdefault("RAY_COLOR_PREFIX", "0")
     with contextlib.nullcontext() if spec.in_pod else _local_ray(spec):
         yield
 
@@ -44,12 +47,16 @@ def _local_ray(spec: JobSpec) -> Iterator[None]:
     cpus = spec.nodes * (max(int(float(cpu)), 1) if cpu[-1].isdigit() else 1)
     os.environ.update(RAY_ADDRESS=f"127.0.0.1:{port}", RAY_USAGE_STATS_ENABLED="0")
     os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # Ray then keeps to loopback.
+    # Or any user of this computer could run code in it.
+    os.environ.update(RAY_AUTH_MODE="token", RAY_AUTH_TOKEN=secrets.token_hex())
     # Short, because it holds sockets.
     with tempfile.TemporaryDirectory(
         prefix="ray", dir="/tmp", ignore_cleanup_errors=True
     ) as folder:
         command = [sys.executable, "-m", "ray.scripts.scripts", "start", "--head", "--block"]
-        command += ["--node-ip-address=127.0.0.1", f"--port={port}", "--include-dashboard=false"]
+        command += ["--node-ip-address=127.0.0.1", f"--port={port}", "--log-color=false"]
+        # Ray Train asks the dashboard for its actors' state.
+        command += ["--dashboard-host=127.0.0.1", f"--dashboard-port={_free_port()}"]
         command += [f"--num-cpus={cpus + 1}", f"--num-gpus={len(gpus.split(',')) if gpus else 0}"]
         log = Path(folder, "start.log")
         with log.open("wb") as file:
@@ -65,3 +72,8 @@ def _local_ray(spec: JobSpec) -> Iterator[None]:
             ray.terminate()
             with contextlib.suppress(subprocess.TimeoutExpired):
                 ray.wait(10)
+
+
+def _free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return int(probe.getsockname()[1])

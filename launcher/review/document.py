@@ -16,6 +16,7 @@ from kfp_trainjob.launcher.objects import Object
 MAX_BYTES, MAX_DEPTH, MAX_VALUES = 2**20, 64, 100_000
 ERROR, WARNING, NOTE = "error", "warning", "note"
 _Loader: Any = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+_TOO_DEEP = f"it is nested more than {MAX_DEPTH} levels deep"
 _TAG = "tag:yaml.org,2002:"
 
 Where = tuple[str | int, ...]
@@ -89,6 +90,8 @@ def parse(text: str, name: str) -> list[Document]:
         _check_limits(text, name)
         documents = [_build(node) for node in yaml.compose_all(text, _Loader)]
     except yaml.YAMLError as error:
+        if "nesting depth" in str(error):  # A newer libyaml's own limit, which it may meet first.
+            raise _unreadable(name, _TOO_DEEP) from error
         mark = getattr(error, "problem_mark", None)
         where = f"{name}, line {mark.line + 1}," if mark else name
         raise UsageError(
@@ -128,7 +131,7 @@ def _check_limits(text: str, name: str) -> None:
             total += size
         blocks[-1][2] = max(blocks[-1][2], height)
         if len(blocks) - 1 + height > MAX_DEPTH:
-            raise _unreadable(name, f"it is nested more than {MAX_DEPTH} levels deep")
+            raise _unreadable(name, _TOO_DEEP)
         if total > MAX_VALUES:
             raise _unreadable(name, f"with its aliases it has over {MAX_VALUES:,} values")
 

@@ -36,7 +36,7 @@ def test_a_running_job_is_listed_shown_and_followed(namespace, step, jobs, start
     (row,) = jobs("list", "--json")
     name = row["name"]
     assert (row["state"], row["nodes"], row["run"]) == ("Running", 2, train.run_id)
-    assert jobs("list").splitlines()[1].split()[:3] == [name, "Running", "2"]
+    assert jobs("list").splitlines()[1].split()[:4] == [name, "TrainJob", "Running", "2"]
     nodes = [(p["node"], p["state"], p["devices"]) for p in jobs("status", name, "--json")["pods"]]
     assert nodes == [(node, "Running", {"nvidia.com/gpu": "2"}) for node in (0, 1)]
     assert jobs("status", name).count("nvidia.com/gpu") == 2

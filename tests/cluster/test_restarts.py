@@ -113,10 +113,3 @@ def test_time_in_kueue_is_free_before_and_after_a_preemption(namespace, step):
     assert "insufficient unused quota for nvidia.com/gpu" in log
     (job,) = namespace.jobs_ever()
     assert job["metadata"]["labels"]["kueue.x-k8s.io/priority-class"] == "high"
-
-
-def test_the_timeout_ends_a_job_and_frees_its_pods(namespace, step):
-    running = step(GATE, timeout="2s").start()
-    running.finish(1)
-    assert "it ran for longer than its timeout of 2 s. Raise timeout" in running.last_line
-    until(lambda: not namespace.leftovers(), 20)

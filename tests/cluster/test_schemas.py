@@ -6,11 +6,12 @@ import os
 import pytest
 import yaml
 
-from helpers import cli, pipeline_file, write
+from helpers import ROOT, cli, pipeline_file, write
 from kfp_trainjob.launcher.kinds import schema
 from testbed import install
 from testbed.cluster import Cluster
 from testbed.controlplane import TRAINER
+from testbed.images import LAUNCHER_IMAGE
 from testbed.namespace import Namespace
 from testbed.servers import until
 from testbed.step import GATE, Step
@@ -63,6 +64,16 @@ def test_the_manifest_is_accepted_and_its_volumes_reach_the_pods(release, namesp
     assert stored["metadata"]["labels"]["kueue.x-k8s.io/queue-name"] == "team-a"
     assert ("Kueue is not installed" in log) == (namespace.cluster.kueue is None)
     until(lambda: not namespace.leftovers(), 20)
+
+
+def test_a_manifest_for_v2_1_runs_with_its_script(namespace):
+    path = ROOT / "tests/inputs/manifests/trainjob-v2.1-with-script.yaml"
+    train = Step(namespace, manifest=path, site={"images": {"launcher": LAUNCHER_IMAGE}})
+    try:
+        assert "ranks seen: 2" in train.start().finish(0)
+    finally:
+        train.kill()
+    until(lambda: not namespace.leftovers(lease=False), 20)
 
 
 def add_initializers(spec, *_):

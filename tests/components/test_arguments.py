@@ -26,7 +26,7 @@ def refused(expected):
 @pytest.mark.parametrize(
     ("arguments", "expected"),
     [
-        ({}, "Give code=, command= or recipe=."),
+        ({}, "Give code=, command=, recipe= or manifest=."),
         ({**RECIPE, "command": ["x"]}, "both command and recipe"),
         ({**RECIPE, "params": {"epoch": 1}}, "Did you mean 'epochs'?"),
         ({**RECIPE, "params": {"epochs": "3"}}, "epochs is '3'. Give a whole number"),

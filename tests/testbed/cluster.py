@@ -5,8 +5,13 @@ from kubernetes import client, config
 
 from testbed.controlplane import Client, ControlPlane
 from testbed.kubelet import Kubelet
+from testbed.kuberay import KubeRay
 from testbed.kueue import Kueue
-from testbed.trainer import Recorder, TrainerController
+from testbed.operators import Operator
+from testbed.recorder import Recorder
+from testbed.trainer import TrainerController
+
+_MPI_CRDS = {"v1": "training-operator-v1.9.4", "v2beta1": "mpi-operator-v0.8.0"}
 
 
 class Cluster:
@@ -24,16 +29,46 @@ class Cluster:
         self.plane.start_controllers()
         self.kubelet = Kubelet(self.plane, images, folder / "pods").start()
         self.trainer = TrainerController(self.api, self.kueue).start()
-        self.recorder = Recorder(self.api).start()
+        self.seen, self.operators, self._mpi = {}, {}, None
+        self.recorder = Recorder(self.api, self.seen).start()
+
+    def serve_all_kinds(self, mpi="v2beta1"):
+        """A cluster has one of the two MPIJobs, so this may replace the other."""
+        if mpi == self._mpi:
+            return
+        if self._mpi:
+            self.operators.pop("MPIJob").stop()
+            self.plane.remove_crd("mpijobs.kubeflow.org")
+        else:
+            for kind in ("PyTorchJob", "TFJob"):
+                self.plane.install_crd(f"{_MPI_CRDS['v1']}/kubeflow.org_{kind.lower()}s.yaml")
+                self._operate(kind, "v1")
+            for plural in ("rayjobs", "rayclusters"):
+                self.plane.install_crd(f"kuberay-v1.7.0/ray.io_{plural}.yaml")
+            self.operators["RayJob"] = KubeRay(self.api, self.kueue).start()
+        self.plane.install_crd(f"{_MPI_CRDS[mpi]}/kubeflow.org_mpijobs.yaml")
+        self._operate("MPIJob", mpi)
+        self._mpi = mpi
+        # Or its garbage collector would take 30 s to learn of them.
+        self.plane.manager.stop()
+        self.plane.manager.start()
+        self.recorder.stop()
+        self.recorder = Recorder(self.api, self.seen).start()
+
+    def _operate(self, kind, version):
+        root = f"/apis/kubeflow.org/{version}"
+        self.operators[kind] = Operator(self.api, root, kind, self.kueue).start()
 
     def take_errors(self):
-        errors = self.kubelet.errors + self.trainer.errors
-        self.kubelet.errors, self.trainer.errors = [], []
+        errors = []
+        for part in (self.kubelet, self.trainer, *self.operators.values()):
+            errors, part.errors = errors + part.errors, []
         return errors
 
     def stop(self):
-        for part in (self.recorder, self.trainer, self.kubelet, self.plane):
+        for part in (self.recorder, *self.operators.values(), self.trainer, self.kubelet):
             part.stop()
+        self.plane.stop()
 
 
 class RealCluster:
@@ -48,10 +83,11 @@ class RealCluster:
         identity = settings.cert_file and (settings.cert_file, settings.key_file)
         self.folder = folder
         self.api = Client(settings.host, token, settings.ssl_ca_cert, identity)
-        self.recorder = Recorder(self.api).start()
+        self.seen = {}
+        self.recorder = Recorder(self.api, self.seen).start()
 
     def __getattr__(self, name):
-        if name in ("plane", "kubelet", "trainer", "kueue"):
+        if name in ("plane", "kubelet", "trainer", "kueue", "serve_all_kinds"):
             pytest.skip(f"needs the test bed's {name}")
         raise AttributeError(name)
 

@@ -15,10 +15,19 @@ from testbed import install
 from testbed.servers import Server, free_ports, installed, until
 
 TRAINER = "/apis/trainer.kubeflow.org/v1alpha1"
+_CRDS = "/apis/apiextensions.k8s.io/v1/customresourcedefinitions"
 
 
 def upstream(name):
-    return yaml.safe_load(installed(install.upstream_root() / name).read_text())
+    return yaml.load(installed(install.upstream_root() / name).read_text(), yaml.CSafeLoader)
+
+
+def _without_prose(value):
+    """Most of a CRD's size, which the API server would spend seconds on."""
+    if isinstance(value, dict):
+        kept = (k for k in value if k != "description" or not isinstance(value[k], str))
+        return {key: _without_prose(value[key]) for key in kept}
+    return list(map(_without_prose, value)) if isinstance(value, list) else value
 
 
 class Client:
@@ -138,7 +147,7 @@ class ControlPlane:
         common = {"kubeconfig": kubeconfig, "leader_elect": "false", "secure_port": 0}
 
         def start_controllers():
-            start(
+            self.manager = start(
                 "kube-controller-manager",
                 service_account_private_key_file=self.key,
                 root_ca_file=self.certificate,
@@ -166,10 +175,15 @@ class ControlPlane:
 
     def install_crd(self, name):
         crd = upstream(f"crds/{name}")
-        path = f"/apis/apiextensions.k8s.io/v1/customresourcedefinitions/{crd['metadata']['name']}"
-        self.admin.apply(path, crd)
+        if not self.admin.get(f"{_CRDS}/{crd['metadata']['name']}"):
+            self.admin.create(_CRDS, _without_prose(crd))
         version = next(v["name"] for v in crd["spec"]["versions"] if v["storage"])
         self.wait_for(f"/apis/{crd['spec']['group']}/{version}/{crd['spec']['names']['plural']}")
+
+    def remove_crd(self, name):
+        path = f"{_CRDS}/{name}"
+        self.admin.delete(path)
+        until(lambda: not self.admin.get(path))
 
     def install_trainer(self, tag):
         for plural in ("trainingruntimes", "clustertrainingruntimes", "trainjobs"):

@@ -17,6 +17,7 @@ TORCH = ["torch", "torchvision", "numpy"]
 LOCAL = [*BASE, *TORCH, "safetensors", "onnx", "onnxscript", "onnxruntime", "pillow", "tqdm"]
 LAUNCHER_IMAGE = "images.example/kfp-trainjob-launcher:test"
 RUNTIME_IMAGE = "images.example/kfp-trainjob-runtime:test"
+FRAMEWORKS_IMAGE = "images.example/frameworks:test"
 _FOLDERS = (
     "cli",
     "components",
@@ -74,6 +75,8 @@ class Images:
             LAUNCHER_IMAGE: environment(folder / "launcher", BASE, with_package=True),
             RUNTIME_IMAGE: environment(folder / "runtime", LOCAL, with_package=True),
         }
+        if install.FRAMEWORKS.exists():
+            self._by_prefix[FRAMEWORKS_IMAGE] = install.FRAMEWORKS
         self.wheels = folder / "wheels"
         self.wheels.mkdir()
 
@@ -82,7 +85,7 @@ class Images:
 
     def variables(self, image):
         return {
-            "PATH": f"{self.find(image)}/bin:/usr/bin:/bin",
+            "PATH": f"{self.find(image)}/bin:/usr/bin:/bin:{install.MPI}/bin",
             "HOME": "/",
             "PIP_CONFIG_FILE": "/dev/null",
             "PIP_NO_INDEX": "1",

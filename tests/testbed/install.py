@@ -8,13 +8,19 @@ import os
 import shutil
 import subprocess
 import sys
+import sysconfig
 import urllib.request
+import venv
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
 CACHE = ROOT / ".cache"
 SERVERS = CACHE / "servers"
 WHEELS = CACHE / "wheels"
+# For `make test-frameworks`: an environment on top of the one that runs the tests, and Open MPI.
+FRAMEWORKS, MPI = CACHE / "frameworks", CACHE / "mpi"
+FRAMEWORK_PACKAGES = ["tensorflow-cpu", "keras", "tf2onnx", "ray[train]", "mpi4py", "jax"]
+FRAMEWORK_PACKAGES += ["xgboost-cpu", "scikit-learn"]
 CONDA_PACKAGES = {
     "etcd": "etcd",
     "kube-apiserver": "kubernetes-server=1.34",
@@ -102,16 +108,31 @@ def install_servers():
     ]
     if sys.platform != "linux":
         wanted = [spec for spec in wanted if spec != "bubblewrap"]
-    if not wanted:
-        return
+    if wanted:
+        conda(SERVERS, wanted)
+
+
+def conda(prefix, wanted):
     tool = next(filter(None, map(shutil.which, ["micromamba", "mamba", "conda"])), None)
     if tool is None:
         raise OSError("they come from conda-forge: put micromamba or conda on PATH and run again")
-    verb = "install" if (SERVERS / "conda-meta").exists() else "create"
+    verb = "install" if (prefix / "conda-meta").exists() else "create"
     channel = ["--override-channels", "--channel", "conda-forge"]
     subprocess.run(
-        [tool, verb, "--yes", "--quiet", "--prefix", SERVERS, *channel, *wanted], check=True
+        [tool, verb, "--yes", "--quiet", "--prefix", prefix, *channel, *wanted], check=True
     )
+
+
+def install_frameworks():
+    if not (MPI / "bin" / "mpirun").exists():
+        conda(MPI, ["openmpi"])
+    venv.create(FRAMEWORKS, symlinks=True)
+    own = sysconfig.get_path("purelib", vars={"base": FRAMEWORKS, "platbase": FRAMEWORKS})
+    line = f"import site; site.addsitedir({sysconfig.get_path('purelib')!r})\n"
+    line += f"import os; os.environ['MPI4PY_LIBMPI'] = {str(MPI / 'lib' / 'libmpi.so.40')!r}\n"
+    Path(own, "base.pth").write_text(line)
+    pip = [FRAMEWORKS / "bin" / "python", "-m", "pip", "install", "--quiet"]
+    subprocess.run([*pip, *FRAMEWORK_PACKAGES], check=True)
 
 
 def install_wheels():
@@ -141,6 +162,8 @@ def install_data():
 
 def main():
     failed = False
+    if "--frameworks" in sys.argv:
+        install_frameworks()
     for what, step in [
         ("the test servers", install_servers),
         ("the wheels", install_wheels),

@@ -1,11 +1,10 @@
-"""Stands in for Kueue: holds a queued TrainJob until its queue has quota, and preempts it.
+"""Stands in for Kueue: holds a queued job until its queue has quota, and preempts it.
 
 It writes real Workload objects. The real one suspends a job in a webhook; here the stand-in for
-Trainer asks before it makes any pod.
+its operator asks before it makes any pod.
 """
 
-from testbed.controlplane import TRAINER
-from testbed.loop import now
+from testbed.loop import now, owned_by
 
 API = "/apis/kueue.x-k8s.io/v1beta2"
 NO_QUOTA = (
@@ -20,31 +19,34 @@ class Kueue:
         self._api = api
         self.closed = set()  # The namespaces whose queues have no quota.
 
-    def admit(self, trainjob):
-        """Returns the TrainJob as Kueue leaves it."""
-        meta = trainjob["metadata"]
+    def admit(self, job_path, job):
+        """Returns the job as Kueue leaves it."""
+        meta = job["metadata"]
         queue = meta.get("labels", {}).get("kueue.x-k8s.io/queue-name")
         if not queue:
-            return trainjob
+            return job
         workloads = f"{API}/namespaces/{meta['namespace']}/workloads"
-        path = f"{workloads}/trainjob-{meta['name']}-{meta['uid'][:5]}"
+        path = f"{workloads}/job-{meta['name']}-{meta['uid'][:5]}"
         workload = self._api.get(path) or self._api.create(
-            workloads, _workload(trainjob, path.rpartition("/")[2], queue)
+            workloads, _workload(job, path.rpartition("/")[2], queue)
         )
         held = {c["type"]: c for c in workload.get("status", {}).get("conditions", [])}
         was_admitted = held.get("Admitted", {}).get("status") == "True"
         admitted = workload["spec"]["active"] and meta["namespace"] not in self.closed
         if not held or admitted != was_admitted:
             self._api.patch(f"{path}/status", _status(workload, admitted, was_admitted))
-        if trainjob["spec"].get("suspend", False) == admitted:
-            path = f"{TRAINER}/namespaces/{meta['namespace']}/trainjobs/{meta['name']}"
-            return self._api.patch(path, {"spec": {"suspend": not admitted}})
-        return trainjob
+        has_policy = job["apiVersion"].startswith("kubeflow.org")
+        holder = job["spec"].get("runPolicy", {}) if has_policy else job["spec"]
+        if holder.get("suspend", False) == admitted:
+            change = {"suspend": not admitted}
+            return self._api.patch(
+                job_path, {"spec": {"runPolicy": change} if has_policy else change}
+            )
+        return job
 
 
-def _workload(trainjob, name, queue):
-    meta = trainjob["metadata"]
-    owner = {"apiVersion": trainjob["apiVersion"], "kind": "TrainJob", "controller": True}
+def _workload(job, name, queue):
+    meta = job["metadata"]
     template = {"spec": {"containers": [{"name": "node"}]}}
     return {
         "apiVersion": API.removeprefix("/apis/"),
@@ -52,7 +54,7 @@ def _workload(trainjob, name, queue):
         "metadata": {
             "name": name,
             "labels": {"kueue.x-k8s.io/job-uid": meta["uid"]},
-            "ownerReferences": [{**owner, "name": meta["name"], "uid": meta["uid"]}],
+            "ownerReferences": owned_by(job),
         },
         "spec": {"queueName": queue, "podSets": [{"name": "node", "template": template}]},
     }

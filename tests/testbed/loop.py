@@ -61,3 +61,23 @@ class Controller:
 
 def now():
     return datetime.datetime.now(datetime.timezone.utc).strftime("%Y-%m-%dT%H:%M:%SZ")
+
+
+def held(item):
+    conditions = item.get("status", {}).get("conditions", [])
+    return {condition["type"] for condition in conditions if condition["status"] == "True"}
+
+
+def set_condition(api, path, item, kind, status, reason, message):
+    """The other conditions stay."""
+    if (kind in held(item)) != (status == "True"):
+        others = [c for c in item.get("status", {}).get("conditions", []) if c["type"] != kind]
+        new = {"type": kind, "status": status, "reason": reason, "message": message}
+        conditions = [*others, {**new, "lastTransitionTime": now()}]
+        api.patch(f"{path}/status", {"status": {"conditions": conditions, "replicaStatuses": {}}})
+
+
+def owned_by(owner):
+    reference = {key: owner["metadata"][key] for key in ("name", "uid")}
+    reference |= {key: owner[key] for key in ("apiVersion", "kind")}
+    return [{**reference, "controller": True, "blockOwnerDeletion": True}]

@@ -121,25 +121,32 @@ class Namespace:
         self.api.create(f"{self.core}/pods/{name}/eviction", body)
 
     def jobs(self):
-        return self.api.items(f"{self.trainer}/trainjobs")
+        return [job for path in self._job_paths for job in self.api.items(path)]
+
+    @property
+    def _job_paths(self):
+        served = (path.rpartition("/") for path in self.cluster.recorder.watched)
+        return [f"{root}/namespaces/{self.name}/{plural}" for root, _, plural in served]
 
     def jobs_ever(self):
-        jobs = list(self.cluster.recorder.seen.values())
+        jobs = list(self.cluster.seen.values())
         return [job for job in jobs if job["metadata"]["namespace"] == self.name]
 
     def pods(self):
-        found = self.api.items(f"{self.core}/pods", labelSelector="jobset.sigs.k8s.io/jobset-name")
+        marks = {"jobset.sigs.k8s.io/jobset-name", "kfp-trainjob/job"}
+        found = self.api.items(f"{self.core}/pods")
+        found = [pod for pod in found if marks & pod["metadata"].get("labels", {}).keys()]
         return sorted(found, key=lambda pod: pod["metadata"]["name"])
 
     def leftovers(self, lease=True):
-        paths = (f"{self.trainer}/trainjobs", f"{self.batch}/jobs", f"{self.core}/configmaps")
+        paths = (*self._job_paths, f"{self.batch}/jobs", f"{self.core}/configmaps")
         found = [item for path in paths for item in self.api.items(path)] + self.pods()
         names = [name for item in found if (name := item["metadata"]["name"]).startswith("train-")]
         return [name for name in names if lease or not name.endswith("-lease")]
 
     def delete(self):
         # At once, or the pods would hold their GPUs into the next test.
-        for path in (f"{self.trainer}/trainjobs", f"{self.batch}/jobs", f"{self.core}/pods"):
+        for path in (*self._job_paths, f"{self.batch}/jobs", f"{self.core}/pods"):
             self.api.delete(path, gracePeriodSeconds=0)
         self.api.delete(self._cluster_binding)
         if self.cluster.is_real:  # In the test bed, that would only slow the next test down.

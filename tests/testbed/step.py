@@ -2,6 +2,7 @@
 
 import json
 import os
+import shlex
 import sys
 import uuid
 
@@ -9,9 +10,15 @@ from helpers import Running, compile_body
 from kfp_trainjob.components import Site, train
 
 
-def shell(script):
+def shell(script, kind="TrainJob"):
     """A patch that runs `script` in place of the bootstrap, which saves torch's start-up time."""
-    return {"spec": {"trainer": {"command": ["sh", "-c", script.replace("$", "$$")], "args": []}}}
+    fields = {"command": ["sh", "-c", script.replace("$", "$$")], "args": []}
+    pod = {"spec": {"containers": [{"name": "node", **fields}]}}
+    return {
+        "TrainJob": {"spec": {"trainer": fields}},
+        "MPIJob": {"spec": {"mpiReplicaSpecs": {"Launcher": {"template": pod}}}},
+        "RayJob": {"spec": {"entrypoint": shlex.join(["sh", "-c", script])}},
+    }.get(kind, {"pod": pod})
 
 
 # Ends when the test says so, or at once on SIGTERM.
@@ -24,7 +31,10 @@ GATE = (
 class Step:
     def __init__(self, namespace, script=None, *, site=None, **arguments):
         if script is not None:
-            patch = {**arguments.get("patch", {}), **shell(script)}
+            patch = {
+                **arguments.get("patch", {}),
+                **shell(script, arguments.get("kind", "TrainJob")),
+            }
             arguments = {"command": ["unused"], **arguments, "patch": patch}
         settings = Site(**{"storage": "pvc://models", "lease_seconds": 15, **(site or {})})
 

@@ -11,7 +11,7 @@ import re
 import time
 
 from testbed.controlplane import TRAINER
-from testbed.loop import Controller, now
+from testbed.loop import Controller, held, now, owned_by
 from testbed.servers import free_ports
 
 ANCESTOR = "trainer.kubeflow.org/trainjob-ancestor-step"
@@ -29,23 +29,6 @@ class Refused(Exception):
     pass
 
 
-class Recorder(Controller):
-    """Remembers every TrainJob that was ever created."""
-
-    watched = (f"{TRAINER}/trainjobs",)
-
-    def __init__(self, api):
-        super().__init__(api)
-        self.seen = {}
-
-    def observe(self, event):
-        if event["object"].get("kind") == "TrainJob":
-            self.seen.setdefault(event["object"]["metadata"]["uid"], event["object"])
-
-    def reconcile(self):
-        pass
-
-
 class TrainerController(Controller):
     watched = (f"{TRAINER}/trainjobs", "/apis/batch/v1/jobs")
 
@@ -59,15 +42,16 @@ class TrainerController(Controller):
         jobs = {}
         for job in self.api.items("/apis/batch/v1/jobs"):
             for owner in job["metadata"].get("ownerReferences", []):
-                role = job["metadata"]["labels"]["jobset.sigs.k8s.io/replicatedjob-name"]
+                role = job["metadata"]["labels"].get("jobset.sigs.k8s.io/replicatedjob-name")
                 jobs.setdefault(owner["uid"], {})[role] = job
         for trainjob in self.api.items(f"{TRAINER}/trainjobs"):
             meta = trainjob["metadata"]
-            has_ended = _held(trainjob) & {"Complete", "Failed"}
+            has_ended = held(trainjob) & {"Complete", "Failed"}
             if "deletionTimestamp" in meta or has_ended or meta["namespace"] in self.ignored:
                 continue
             if self._kueue:
-                trainjob = self._kueue.admit(trainjob)
+                path = f"{TRAINER}/namespaces/{meta['namespace']}/trainjobs/{meta['name']}"
+                trainjob = self._kueue.admit(path, trainjob)
             own = jobs.get(meta["uid"], {})
             try:
                 runtime = self._runtime(trainjob)
@@ -79,7 +63,7 @@ class TrainerController(Controller):
 
     def _create_jobs(self, trainjob, runtime, own):
         path = f"/apis/batch/v1/namespaces/{trainjob['metadata']['namespace']}/jobs"
-        complete = {role for role, job in own.items() if "Complete" in _held(job)}
+        complete = {role for role, job in own.items() if "Complete" in held(job)}
         for replicated in _replicated(runtime):
             needs = {job["name"] for job in replicated.get("dependsOn", [])}
             if replicated["name"] not in own and needs <= complete:
@@ -114,9 +98,9 @@ class TrainerController(Controller):
     def _follow(self, trainjob, own, expected):
         namespace, name = trainjob["metadata"]["namespace"], trainjob["metadata"]["name"]
         suspend = trainjob["spec"].get("suspend", False)
-        failed = [job["metadata"]["name"] for job in own.values() if "Failed" in _held(job)]
+        failed = [job["metadata"]["name"] for job in own.values() if "Failed" in held(job)]
         condition = None
-        if sum("Complete" in _held(job) for job in own.values()) == expected:
+        if sum("Complete" in held(job) for job in own.values()) == expected:
             condition = ("Complete", "True", "AllJobsCompleted", "jobset completed successfully")
         elif failed:
             message = (
@@ -124,7 +108,7 @@ class TrainerController(Controller):
             )
             condition = ("Failed", "True", "FailedJobs", message)
         for job in own.values():
-            if not _held(job) & {"Complete", "Failed"} and job["spec"]["suspend"] != suspend:
+            if not held(job) & {"Complete", "Failed"} and job["spec"]["suspend"] != suspend:
                 path = f"/apis/batch/v1/namespaces/{namespace}/jobs/{job['metadata']['name']}"
                 self.api.patch(path, {"spec": {"suspend": suspend}})
                 condition = ("Suspended", str(suspend), "Suspended" if suspend else "Resumed", "")
@@ -133,11 +117,6 @@ class TrainerController(Controller):
             status = {"status": {"conditions": [{**fields, "lastTransitionTime": now()}]}}
             self.finished_at[name] = time.time()
             self.api.patch(f"{TRAINER}/namespaces/{namespace}/trainjobs/{name}/status", status)
-
-
-def _held(item):
-    conditions = item.get("status", {}).get("conditions", [])
-    return {condition["type"] for condition in conditions if condition["status"] == "True"}
 
 
 def _replicated(runtime):
@@ -176,15 +155,13 @@ def build(trainjob, runtime, replicated):
         policy = runtime["spec"].get("mlPolicy", {})
         nodes = spec.get("trainer", {}).get("numNodes", policy.get("numNodes", 1))
         container = next(c for c in template["spec"]["containers"] if c["name"] == "node")
-        _apply_trainer(container, spec.get("trainer", {}), name, nodes, "torch" in policy)
+        _apply_trainer(container, spec.get("trainer", {}), name, nodes, policy)
     labels = {"jobset-name": name, "replicatedjob-name": replicated["name"], "job-index": "0"}
     labels = {f"jobset.sigs.k8s.io/{key}": value for key, value in labels.items()}
     template = _merge(template, {"metadata": {"labels": labels}, "spec": {"subdomain": name}})
     template["spec"].setdefault("restartPolicy", "OnFailure")
-    owner = {"kind": "TrainJob", "name": name, "uid": trainjob["metadata"]["uid"]}
-    owner |= {"apiVersion": trainjob["apiVersion"], "controller": True, "blockOwnerDeletion": True}
     return {
-        "metadata": {"name": job_name, "labels": labels, "ownerReferences": [owner]},
+        "metadata": {"name": job_name, "labels": labels, "ownerReferences": owned_by(trainjob)},
         "spec": {
             **replicated["template"]["spec"],
             "completionMode": "Indexed",
@@ -214,29 +191,41 @@ def _patches(spec):
             yield {job["name"]}, job["template"]["spec"]["template"]
 
 
-def _apply_trainer(container, trainer, name, nodes, is_torch):
+def _apply_trainer(container, trainer, name, nodes, policy):
     # Each replaces the runtime's on its own, so a new command keeps the runtime's args.
     container.update({key: trainer[key] for key in ("image", "command", "args") if key in trainer})
     if "resourcesPerNode" in trainer:
         container["resources"] = trainer["resourcesPerNode"]
     env = _merge(container.get("env", []), trainer.get("env", []), "env")
-    if is_torch:
+    first, port = f"{name}-node-0-0.{name}", str(free_ports(1)[0])
+    index = "metadata.annotations['batch.kubernetes.io/job-completion-index']"
+    rank = {"valueFrom": {"fieldRef": {"fieldPath": index}}}
+    if "jax" in policy:
+        values = {"JAX_NUM_PROCESSES": str(nodes), "JAX_COORDINATOR_ADDRESS": f"{first}:{port}"}
+        env += [{"name": "JAX_PROCESS_ID", **rank}, *_entries(values)]
+    if "xgboost" in policy:
+        values = {"DMLC_TRACKER_URI": first, "DMLC_TRACKER_PORT": port}
+        env += [{"name": "DMLC_TASK_ID", **rank}, *_entries(values | {"DMLC_NUM_WORKER": nodes})]
+    if "torch" in policy:
         requests = container.get("resources", {}).get("requests", {})
         cpu = str(requests.get("cpu", "1"))
         cores = math.ceil(float(cpu[:-1]) / 1000 if cpu.endswith("m") else float(cpu))
         auto = "auto" if any("gpu" in resource for resource in requests) else cores
-        index = "metadata.annotations['batch.kubernetes.io/job-completion-index']"
         wiring = [
             {"name": "PET_NNODES", "value": str(nodes)},
             {"name": "PET_NPROC_PER_NODE", "value": str(trainer.get("numProcPerNode", auto))},
-            {"name": "PET_NODE_RANK", "valueFrom": {"fieldRef": {"fieldPath": index}}},
-            {"name": "PET_MASTER_ADDR", "value": f"{name}-node-0-0.{name}"},
-            {"name": "PET_MASTER_PORT", "value": str(free_ports(1)[0])},
+            {"name": "PET_NODE_RANK", **rank},
+            {"name": "PET_MASTER_ADDR", "value": first},
+            {"name": "PET_MASTER_PORT", "value": port},
         ]
         if {entry["name"] for entry in wiring} & {entry["name"] for entry in env}:
             raise Refused("must not have reserved envs")
         env += wiring
     container["env"] = env
+
+
+def _entries(values):
+    return [{"name": name, "value": str(value)} for name, value in values.items()]
 
 
 def _merge(base, patch, key=None):

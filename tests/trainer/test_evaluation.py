@@ -103,7 +103,7 @@ def test_own_metrics_join_the_scores_and_nan_stays_out():
         ((LOGITS, LABELS), {"score": "acuracy"}, "Did you mean 'accuracy'"),
         ((LOGITS * math.nan, LABELS), {}, "not numbers"),
         ((LOGITS[:0], LABELS[:0]), {}, "is empty"),
-        (None, {}, "Return a Dataset"),
+        (3, {}, "Return a Dataset"),
     ],
 )
 def test_what_cannot_be_scored_says_why(data, options, expected):
