@@ -57,12 +57,12 @@ def main(options: argparse.Namespace) -> None:
     if options.json:
         print(json.dumps(result | {"weights": gap or None, "differences": changes}))
     else:
-        print(f"The weights differ: {gap}." if gap else "The weights are identical.")
+        print(f"The weights are {'not ' * bool(gap)}identical.")
         for change in changes:
             print(f"{change['kind']}: {change['name']} was {change['was']}, and is {change['is']}")
         print(f"The new checkpoint is {new.store.uri}")
     if gap:
-        raise Error("The training was not reproduced.", fix=_suspects(changes, recorded))
+        raise Error(f"The weights differ: {gap}.", fix=_suspects(changes, recorded))
 
 
 def _original(given: Committed) -> tuple[Committed | None, dict[str, str]]:

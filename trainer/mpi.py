@@ -87,7 +87,7 @@ def _wait_for_workers(mpirun: list[str]) -> None:
         if time.monotonic() - began > _SAY_AFTER_SECONDS and not has_said:
             has_said = True
             say(f"Waiting: mpirun cannot reach the workers yet. Seen: {said}")
-        time.sleep(1)
+        time.sleep(min(1 + (time.monotonic() - began) / 10, 15))
 
 
 def _relay(command: list[str]) -> Failure | None:

@@ -113,7 +113,9 @@ def test_a_retraining_of_ones_own_recurs_as_pods_through_the_server(
     namespace, kfp_api, call, tmp_path
 ):
     namespace.add_claim()
-    rows = [f"{x / 9 - 0.5},{y / 9 - 0.5},{int(x > 4)}\n" for y in range(10) for x in range(10)]
+    rows = [
+        f"{x / 9 + (x > 4) - 1},{y / 9 - 0.5},{int(x > 4)}\n" for y in range(10) for x in range(10)
+    ]
     (namespace.claim_folder() / "table.csv").write_text("".join(rows * 3))
     write(tmp_path, "site.toml", f'storage = "pvc://models/team"\n{IMAGES}')
     api, results = kfp_api(), []

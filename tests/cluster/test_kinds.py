@@ -158,6 +158,9 @@ def test_a_cluster_without_trainer_says_how_to_switch(namespace, proxy, step):
     ],
 )
 def test_the_api_server_takes_each_rendered_job(arguments, expected, namespace, call, tmp_path):
+    for name in ("deepspeed_distributed", "xgboost_distributed", "torchtune/llama3_2/llama3_2_1B"):
+        if name[:5] in arguments and "runtime" in arguments:
+            add_runtime(namespace, name)
     write(tmp_path, "site.toml", 'storage = "pvc://models"')
     arguments += ', command=["work"]' * ("command" not in arguments)
     arguments += ', image="python:3"' * ("kind" in arguments)

@@ -46,6 +46,8 @@ def test_upstreams_examples_are_accepted_with_our_additions(path, namespace, cal
         return
     if "jobset" in path.name:
         namespace.cluster.plane.install_crd("jobset-v0.12.0/jobset.x-k8s.io_jobsets.yaml")
+    if "flux" in path.name:
+        namespace.add_runtime("flux-distributed", lambda *_: None)
     write(tmp_path, "site.toml", 'storage = "pvc://models"')
     pipeline_file(tmp_path, f"@dsl.pipeline\ndef p():\n    train(manifest={str(path)!r})")
     job, *beside = yaml.safe_load_all(call("jobs", "render", "pipe.py", "--site", "site.toml").out)

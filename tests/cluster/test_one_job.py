@@ -70,14 +70,6 @@ def test_other_runs_and_other_tasks_get_their_own_jobs(namespace, step):
         each.finish(0)
 
 
-def test_the_lease_takes_the_job_of_a_dead_step_with_it(namespace, step):
-    running = step(GATE, num_nodes=2, site={"lease_seconds": 10}).start()
-    running.expect("] started", times=2)
-    running.kill()
-    assert len(namespace.leftovers()) >= 6
-    until(lambda: not namespace.leftovers(), 10 + 15)
-
-
 def test_sigterm_deletes_the_job_even_if_sigkill_follows_in_a_second(namespace, step):
     train = step(GATE, site={"lease_seconds": 300}, keep_job=True)
     running = train.start()

@@ -101,6 +101,14 @@ def test_a_refusal_is_red_on_request_and_bad_input_always(step, tmp_path, capsys
         assert (ended.value.code, said in capsys.readouterr().err) == (status, True)
 
 
+def test_a_threshold_does_not_silently_make_a_higher_loss_better(step, capsys):
+    rule = {"at_least": 0, "beat_current": True}
+    with pytest.raises(SystemExit):
+        step("a", {"loss": 0.5}, **rule)
+    assert "set higher_is_better" in capsys.readouterr().err
+    assert step("b", {"loss": 0.5}, **rule, higher_is_better=False)[0]
+
+
 def test_a_score_that_evaluate_left_out_never_passes(step, tmp_path):
     source = Committed.open(commit_export(tmp_path, "a")).with_weights().reference
     evaluation = {"source": {**source, "weights": "w"}, "left_out": ["auc"]}

@@ -43,7 +43,8 @@ def test_every_keras_format_and_the_export_is_promoted_and_trained_on(run, tmp_p
             promoted = promote(model=model["model"], scores=scores, at_least=0.9).outputs
             train(kind="TFJob", command=["sh", "-c", "ls $KFP_TRAINJOB_WARM_START_DIR/*.keras"],
                   warm_start=promoted["alias_uri"])
-            again = evaluate(checkpoint=model["model"], data="points:test_data", weights="savedmodel")
+            graph = {"checkpoint": model["model"], "weights": "savedmodel"}
+            again = evaluate(**graph, data="points:test_data")
             return again.outputs["score"]
         """,
     )

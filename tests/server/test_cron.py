@@ -110,6 +110,8 @@ def test_names_in_full_and_spaces_after_commas_are_read():
         ("0 0 * * 5#2", "KFP lacks"),
         ("0 0 */2 * 1", "both kinds of day"),
         ("0 0 * * 1/2", "reaches Sunday"),
+        ("*/90 * * * *", "Use --every 90m"),
+        ("CRON_TZ=UTC 0 2 * * *", "cannot name a time zone"),
         ("@reboot", "no cron shorthand"),
         ("@every 1h", "--every"),
     ],

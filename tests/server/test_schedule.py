@@ -50,6 +50,13 @@ def test_the_defaults_and_that_the_same_command_changes_nothing(api, schedule):
     assert (made["action"], again["action"], again["id"]) == ("created", "unchanged", made["id"])
 
 
+def test_a_parameter_that_is_left_out_is_not_dropped_in_silence(api, schedule, call):
+    schedule("pipe.py", "--cron", "0 2 * * *", "-p", "nodes=2")
+    said = call("schedule", "pipe.py", "--cron", "0 3 * * *", "--host", api.url).err
+    assert "Changed: the times from '0 2 * * *' to '0 3 * * *'" in said
+    assert "Changed: the parameter nodes from 2 to its default" in said
+
+
 def test_every_kind_of_change_replaces_it_with_never_two_active(api, schedule, edit):
     words = ["pipe.py", "--every", "6h"]
     seen = {schedule(*words)["id"]}

@@ -103,7 +103,8 @@ class Container:
         pod = self._pod["spec"]
         host = pod.get("hostname", self._pod["metadata"]["name"])
         peers = [f"{host.rpartition('-')[0]}-{i}" for i in range(8)] if "subdomain" in pod else []
-        names = ["localhost", host, *peers, *(f"{peer}.{pod['subdomain']}" for peer in peers)]
+        # Its own name first: torchrun tells nodes apart by that and by their process ids.
+        names = [host, "localhost", *peers, *(f"{peer}.{pod['subdomain']}" for peer in peers)]
         names += [name for alias in pod.get("hostAliases", []) for name in alias["hostnames"]]
         (self._folder / "hosts").write_text("".join(f"127.0.0.1 {name}\n" for name in names))
         # No DNS, so that a name lookup never leaves this machine.
@@ -116,7 +117,7 @@ class Container:
         command += ["--bind", self._folder / "tmp", "/tmp"]
         system = ["/usr", "/bin", "/lib", "/lib64", "/sys", "/etc/ld.so.cache", "/etc/alternatives"]
         image = [sys.base_prefix, sys.prefix, self._kubelet.images.folder, install.WHEELS]
-        image += [install.FRAMEWORKS, install.MPI]
+        image += [install.FRAMEWORKS, install.POD_MPI]
         for path in system + image:
             command += ["--ro-bind-try", path, path]
         command += ["--ro-bind", self._folder / "hosts", "/etc/hosts"]

@@ -38,6 +38,8 @@ class Client:
         self._session = requests.Session()
         self._session.cert = identity
         self._session.trust_env = False
+        # Each stand-in holds some for its watches.
+        self._session.mount("https://", requests.adapters.HTTPAdapter(pool_maxsize=50))
 
     def request(self, method, path, body=None, kind="application/json", stream=False, **query):
         bearer = {"Authorization": f"Bearer {self.token}"} if self.token else {}
@@ -178,7 +180,9 @@ class ControlPlane:
         if not self.admin.get(f"{_CRDS}/{crd['metadata']['name']}"):
             self.admin.create(_CRDS, _without_prose(crd))
         version = next(v["name"] for v in crd["spec"]["versions"] if v["storage"])
-        self.wait_for(f"/apis/{crd['spec']['group']}/{version}/{crd['spec']['names']['plural']}")
+        root, plural = f"/apis/{crd['spec']['group']}/{version}", crd["spec"]["names"]["plural"]
+        self.wait_for(f"{root}/{plural}")
+        until(lambda: f'"{plural}"' in self.admin.request("GET", root).text)
 
     def remove_crd(self, name):
         path = f"{_CRDS}/{name}"

@@ -39,6 +39,10 @@ def environment(folder, distributions, with_package=False):
         for top in tops:
             if not (site / top).exists():
                 (site / top).symlink_to(distribution.locate_file(top))
+    if "torch" in distributions:
+        script = f'#!/bin/sh\nexec {folder}/bin/python -m torch.distributed.run "$@"\n'
+        (folder / "bin" / "torchrun").write_text(script)
+        (folder / "bin" / "torchrun").chmod(0o755)
     if with_package:
         source = Path(kfp_trainjob.__file__).parent
         (site / "kfp_trainjob").mkdir()
@@ -85,7 +89,7 @@ class Images:
 
     def variables(self, image):
         return {
-            "PATH": f"{self.find(image)}/bin:/usr/bin:/bin:{install.MPI}/bin",
+            "PATH": f"{self.find(image)}/bin:/usr/bin:/bin:{install.POD_MPI}/bin",
             "HOME": "/",
             "PIP_CONFIG_FILE": "/dev/null",
             "PIP_NO_INDEX": "1",

@@ -18,7 +18,8 @@ CACHE = ROOT / ".cache"
 SERVERS = CACHE / "servers"
 WHEELS = CACHE / "wheels"
 # For `make test-frameworks`: an environment on top of the one that runs the tests, and Open MPI.
-FRAMEWORKS, MPI = CACHE / "frameworks", CACHE / "mpi"
+# Pods get version 4, as the operators' images have, and local jobs get 5.
+FRAMEWORKS, MPI, POD_MPI = CACHE / "frameworks", CACHE / "mpi", CACHE / "mpi4"
 FRAMEWORK_PACKAGES = ["tensorflow-cpu", "keras", "tf2onnx", "ray[train]", "mpi4py", "jax"]
 FRAMEWORK_PACKAGES += ["xgboost-cpu", "scikit-learn"]
 CONDA_PACKAGES = {
@@ -124,12 +125,14 @@ def conda(prefix, wanted):
 
 
 def install_frameworks():
-    if not (MPI / "bin" / "mpirun").exists():
-        conda(MPI, ["openmpi"])
+    for prefix, spec in ((MPI, "openmpi=5"), (POD_MPI, "openmpi=4.1")):
+        if not (prefix / "bin" / "mpirun").exists():
+            conda(prefix, [spec])
     venv.create(FRAMEWORKS, symlinks=True)
     own = sysconfig.get_path("purelib", vars={"base": FRAMEWORKS, "platbase": FRAMEWORKS})
     line = f"import site; site.addsitedir({sysconfig.get_path('purelib')!r})\n"
-    line += f"import os; os.environ['MPI4PY_LIBMPI'] = {str(MPI / 'lib' / 'libmpi.so.40')!r}\n"
+    beside_mpirun = "os.path.dirname(shutil.which('mpirun') or '') + '/../lib/libmpi.so.40'"
+    line += f"import os, shutil; os.environ['MPI4PY_LIBMPI'] = {beside_mpirun}\n"
     Path(own, "base.pth").write_text(line)
     pip = [FRAMEWORKS / "bin" / "python", "-m", "pip", "install", "--quiet"]
     subprocess.run([*pip, *FRAMEWORK_PACKAGES], check=True)

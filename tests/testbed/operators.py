@@ -139,6 +139,7 @@ class Operator(Controller):
         if host != f"{name}-launcher":
             container.setdefault("command", ["python3", "/etc/mpi/remote.py", "--serve", host])
             return {}
+        del pod["hostAliases"]  # Or mpirun would take the workers for its own machine.
         slots = job["spec"].get("slotsPerWorker", 1)
         files = {
             "hostfile": "".join(f"{each} slots={slots}\n" for each in ports if each != host),
@@ -151,6 +152,7 @@ class Operator(Controller):
         return {
             "OMPI_MCA_orte_default_hostfile": "/etc/mpi/hostfile",
             "OMPI_MCA_plm_rsh_agent": "python3 /etc/mpi/remote.py",
+            "OMPI_MCA_btl_tcp_if_include": "lo",
         }
 
 
