@@ -42,7 +42,7 @@ def test_settings_that_do_not_go_together(arguments, expected):
         (JOB, {"num_nodes": 3}, "num_nodes does not go with manifest"),
         (f"{JOB}---\n{JOB}", {}, "holds 2 jobs"),
         (f"{JOB}---\n{SECRET}", {}, "holds a Secret"),
-        (JOB.replace("name: pytorch", "name: main"), {}, "job.yaml, line 27"),
+        (JOB.replace("name: pytorch", "name: main"), {}, "job.yaml, line 28"),
     ],
     ids=["setting", "two jobs", "secret", "fault"],
 )
