@@ -96,7 +96,7 @@ def parse(text: str, name: str) -> list[Document]:
         where = f"{name}, line {mark.line + 1}," if mark else name
         raise UsageError(
             f"{where} is not YAML: {getattr(error, 'problem', None) or error}.",
-            fix="Check the indentation there: it takes spaces, and no tabs.",
+            fix=_likely_fix(text),
         ) from error
     if as_json is not None:
         documents[0].body = _without_nulls(as_json)
@@ -104,6 +104,18 @@ def parse(text: str, name: str) -> list[Document]:
     if not found:
         raise _unreadable(name, "it is empty")
     return found
+
+
+def _likely_fix(text: str) -> str:
+    """A manifest is often copied from a web page, or from a chart."""
+    for pattern, fix in (
+        ("\xa0", "Line {} has a no-break space. Replace those with spaces."),
+        ("(?m)^```", "Remove the ``` on line {}."),
+        (r"\{\{-? *(if|range|end|include|toYaml|with)\b", "Render the template on line {} first."),
+    ):
+        if found := re.search(pattern, text):
+            return fix.format(text.count("\n", 0, found.start()) + 1)
+    return "Check the indentation there: it takes spaces, and no tabs."
 
 
 def _check_limits(text: str, name: str) -> None:

@@ -3,6 +3,7 @@
 import difflib
 import functools
 import json
+import unicodedata
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -30,6 +31,7 @@ _PLAIN: dict[str, tuple[tuple[type, ...], str]] = {
     "b": ((bool,), "true or false"),
     "q": ((int, str), "a whole number or text"),
 }
+_CORE = ("ConfigMap", "PersistentVolume", "PersistentVolumeClaim", "Secret")
 _ROLES = ("master", "worker", "chief", "ps", "evaluator", "launcher")
 _SEARCH_DEPTH = 4
 
@@ -101,13 +103,14 @@ def _check_kind(document: Document, known: list[list[str]]) -> Iterator[Remark]:
             "Every object begins with apiVersion and kind.",
             spoils=True,
         )
-    elif near := difflib.get_close_matches(kind.lower(), {n.lower() for _, n in known}, 1, 0.85):
-        spelt = next(name for _, name in known if name.lower() == near[0])
-        yield document.remark(
-            ERROR, ("kind",), f"There is no kind {kind}.", f"Write {spelt}.", spoils=True
-        )
-    elif kind not in ("ConfigMap", "PersistentVolumeClaim", "Secret"):
-        yield document.remark(NOTE, ("kind",), f"A {kind} is not checked.", "", spoils=True)
+    elif kind not in _CORE:
+        names = {name.lower(): name for name in [*_CORE, *(name for _, name in known)]}
+        plain = unicodedata.normalize("NFKC", kind).lower()
+        if near := difflib.get_close_matches(plain, names, 1, 0.85):
+            message, fix = f"There is no kind {kind}.", f"Write {names[near[0]]}."
+            yield document.remark(ERROR, ("kind",), message, fix, spoils=True)
+        else:
+            yield document.remark(NOTE, ("kind",), f"A {kind} is not checked.", "", spoils=True)
 
 
 def _check_spec(document: Document, releases: dict[str, int]) -> Iterator[Remark]:
