@@ -12,7 +12,7 @@ IMAGES := kfp-trainjob-launcher:$(TAG) kfp-trainjob-runtime:$(TAG)-cpu kfp-train
 engine = $(or $(ENGINE),$(error Install docker, podman or buildah, or set ENGINE))
 build = $(engine) build $(BUILD_ARGS)
 
-.PHONY: demo test test-frameworks soak bench bench-launcher bench-checkpoints lint format yaml fields pins clean
+.PHONY: demo test test-frameworks test-models soak bench bench-launcher bench-checkpoints bench-scaling lint format yaml fields pins clean
 .PHONY: images image-launcher image-cpu image-cuda push
 
 demo: $(VENV)/.local  ## Train, evaluate and export Fashion-MNIST on this computer.
@@ -21,7 +21,7 @@ demo: $(VENV)/.local  ## Train, evaluate and export Fashion-MNIST on this comput
 test: $(VENV)/.dev  ## Install the test servers and run the tests. ARGS goes to pytest.
 	$(BIN)/python tests/testbed/install.py
 	$(BIN)/python -m compileall -q $(FOLDERS)
-	$(BIN)/pytest --numprocesses $(WORKERS) --dist loadfile $(ARGS)
+	$(BIN)/pytest --numprocesses $(WORKERS) --dist loadfile --no-loadscope-reorder -m "not slow" $(ARGS)
 
 test-frameworks: $(VENV)/.dev  ## Real TensorFlow, Open MPI, Ray, JAX and XGBoost: about 4 GB.
 	$(BIN)/python tests/testbed/install.py --frameworks
@@ -29,13 +29,18 @@ test-frameworks: $(VENV)/.dev  ## Real TensorFlow, Open MPI, Ray, JAX and XGBoos
 	.cache/servers/bin/bwrap --unshare-user --unshare-net --dev-bind / / \
 		$(BIN)/pytest tests/frameworks $(ARGS)
 
+test-models: $(VENV)/.dev  ## Pretrained models, Transformers, Lightning and MLflow: about 3 GB.
+	$(BIN)/python tests/testbed/install.py --models
+	.cache/models/bin/python -m pytest tests/models $(ARGS)
+
 soak: $(VENV)/.dev  ## The tests that take minutes each: kills, outages and storage faults.
 	$(BIN)/python tests/testbed/install.py
+	$(BIN)/pytest -m slow $(ARGS)
 	$(BIN)/pytest tests/soak $(ARGS)
 
-bench: bench-launcher bench-checkpoints
+bench: bench-launcher bench-checkpoints bench-scaling
 
-bench-launcher bench-checkpoints: bench-%: $(VENV)/.dev
+bench-launcher bench-checkpoints bench-scaling: bench-%: $(VENV)/.dev
 	$(BIN)/python tests/testbed/install.py
 	PYTHONPATH=tests $(BIN)/python benchmarks/$*.py $(ARGS)
 

@@ -38,7 +38,9 @@ def main(options: argparse.Namespace) -> None:
             print(f"{options.file}:{remark.line}: {remark}")
     errors, warnings = (sum(r.level == level for r in remarks) for level in (ERROR, WARNING))
     if errors:
-        raise UsageError(f"{options.file} has {count(errors, 'error')}.")
+        hides = any(remark.spoils and remark.level == ERROR for remark in remarks)
+        fix = "Correct them and check again, as a misplaced field hides other faults." * hides
+        raise UsageError(f"{options.file} has {count(errors, 'error')}.", fix=fix)
     say(f"{options.file} has no errors{f', and {count(warnings, WARNING)}' if warnings else ''}.")
 
 

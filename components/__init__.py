@@ -5,6 +5,7 @@ from kfp_trainjob.components.export import export
 from kfp_trainjob.components.promote import promote
 from kfp_trainjob.components.retrain import retrain
 from kfp_trainjob.components.site import Site
+from kfp_trainjob.components.sweep import sweep
 from kfp_trainjob.components.train import train
 
-__all__ = ["Site", "evaluate", "export", "promote", "retrain", "train"]
+__all__ = ["Site", "evaluate", "export", "promote", "retrain", "sweep", "train"]

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
-from kfp_trainjob.components import _cluster, _resources, _values
+from kfp_trainjob.components import _cluster, _resources, _search, _values
 from kfp_trainjob.components._values import LATER
 from kfp_trainjob.contract import env, macros, params, uris
 from kfp_trainjob.contract.catalog import (
@@ -22,6 +22,7 @@ Check = Callable[[Any, str], Any]
 
 MAX_NODES = 10_000
 _positive = partial(_values.whole, least=1)
+_natural = partial(_values.whole, least=0)
 _packages = partial(_values.each, check=_values.requirement)
 
 
@@ -73,6 +74,11 @@ def _scores(value: Any, name: str) -> dict[str, float]:
     return checked
 
 
+@_values.when_known
+def _space(value: Any, name: str) -> Any:
+    return _search.check(_values.table(value, name))
+
+
 _FROM_CHECKPOINT: dict[str, Check] = {
     "checkpoint": _values.text,
     "model": _values.target,
@@ -91,6 +97,8 @@ _ARGUMENTS: dict[str, dict[str, Check]] = {
         "function": _values.target,
         "recipe": _recipe,
         "manifest": _values.text,
+        "trial": _values.text,
+        "own_launcher": _cluster.switch,
         "framework": partial(_values.one_of, known=RUNTIME_FRAMEWORKS),
         "min_nodes": partial(_values.whole, least=0, most=MAX_NODES),
         "parameter_servers": partial(_values.whole, least=0, most=MAX_NODES),
@@ -120,6 +128,8 @@ _ARGUMENTS: dict[str, dict[str, Check]] = {
     "export": {
         **_FROM_CHECKPOINT,
         "formats": _formats,
+        "data": _values.target,
+        "data_args": _values.table,
         "input_shape": _shape,
         "input_dtype": partial(_values.one_of, known=INPUT_DTYPES),
     },
@@ -138,6 +148,8 @@ _ARGUMENTS: dict[str, dict[str, Check]] = {
         "settings": _values.table,
         **dict.fromkeys(["force", "warm_start"], _cluster.switch),
     },
+    "trials": {"space": _space, "trials": _natural, "seed": _natural},
+    "choose": {"higher_is_better": _cluster.switch},
     "conclude": {
         "alias": _alias,
         "keep": _positive,
@@ -157,6 +169,9 @@ def check(step: str, given: Mapping[str, Any]) -> Arguments:
         if value is not None and value != ""
     }
     if step == "train":
+        if (trial := arguments.get("trial")) and arguments.get("params") is not LATER:
+            own = {} if trial is LATER else params.decode(trial, "trial")["params"]
+            arguments["params"] = {**arguments.get("params", {}), **own}
         _check_work(arguments)
         for name in ("args", "command", "params", "env"):
             params.map_leaves(arguments.get(name), partial(_check_tokens, name=name))
@@ -209,10 +224,24 @@ def _check_work(arguments: Arguments) -> None:
             raise UsageError("A built-in recipe takes no args.", fix="Pass params= instead.")
         if arguments.get("params", LATER) is not LATER:
             arguments["params"] = _recipe_params(arguments["recipe"], recipe, arguments["params"])
+            if arguments["recipe"] == "images":
+                _plain_fashion(arguments)
+
+
+def _plain_fashion(arguments: Arguments) -> None:
+    """With no data and no model named, it is the reference training, which holds nothing out."""
+    given = arguments["params"]
+    if not any(given.get(name) is LATER or given.get(name) for name in ("data", "arch")):
+        own = given.keys() & RECIPES["fashion-mnist"].parameters.keys()
+        kept = {name: given[name] for name in own if given[name] is LATER or given[name]}
+        arguments.update(recipe="fashion-mnist", params=kept)
 
 
 def _recipe_params(name: str, recipe: BuiltinRecipe, given: Arguments) -> Arguments:
     checked = dict(given)
+    for key in (key for key, each in recipe.parameters.items() if each.is_required):
+        if not given.get(key):
+            raise UsageError(f"The recipe {name} was given no {key}.", fix="Set that parameter.")
     for key, value in given.items():
         if key not in recipe.parameters:
             raise UsageError(
@@ -221,8 +250,12 @@ def _recipe_params(name: str, recipe: BuiltinRecipe, given: Arguments) -> Argume
         spec = recipe.parameters[key]
         if value is None or value is LATER:
             continue
-        if isinstance(spec.default, str):
-            _values.text(value, key)
+        if spec.among:
+            checked[key] = _values.one_of(value, key, spec.among)
+        elif isinstance(spec.default, str):
+            _values.public_text(value, key)
+        elif isinstance(spec.default, bool):
+            _cluster.switch(value, key)
         elif isinstance(spec.default, int):
             checked[key] = _values.whole(value, key, int(spec.minimum or 0), 2**53)
         elif type(value) not in (int, float) or value < spec.minimum:

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from typing import Any
 
 from kfp_trainjob.components import _values
 from kfp_trainjob.components.site import Site, _from_settings
@@ -48,6 +49,11 @@ class Context:
     def reaches_storage(self) -> bool:
         """Whether the step that waits for a job can. It mounts no claim."""
         return self.backend == LOCAL or self.storage.scheme == "s3"
+
+    @property
+    def tracking(self) -> dict[str, Any]:
+        settings = {"mlflow": dict(self.site.mlflow), "tensorboard": self.site.tensorboard}
+        return {name: value for name, value in settings.items() if value}
 
     def s3_variables(self, *, for_pods: bool) -> dict[str, str]:
         """This computer may reach the server by another address, such as a forwarded port."""

@@ -20,7 +20,7 @@ _ONLY_FOR = {
 }
 _WITH_A_MANIFEST = {"manifest", "params", "env", "secret_env", "model", "model_args", "queue"}
 _WITH_A_MANIFEST |= {"priority", "labels", "annotations", "keep_job", "max_restarts", "timeout"}
-_WITH_A_MANIFEST |= {"startup_timeout", "stall_timeout"}
+_WITH_A_MANIFEST |= {"startup_timeout", "stall_timeout", "trial"}
 _NOT_ON_A_RAY_CLUSTER = ("queue", "gang", "mounts", "secret_env", "resources_per_node")
 
 
@@ -65,7 +65,9 @@ def check(arguments: Mapping[str, Any], site: Site) -> None:
             )
     nodes = arguments.get("num_nodes", 1)
     if nodes is not LATER and given.get("min_nodes", 0) > nodes:
-        raise _values.wrong("min_nodes", given["min_nodes"], "Give num_nodes at most.")
+        raise _values.wrong(
+            "min_nodes", given["min_nodes"], f"It can be no more than num_nodes, {nodes}."
+        )
     if framework not in ("torch", "mpi"):
         if given.get("procs_per_node", 1) > 1:
             raise UsageError(

@@ -1,5 +1,6 @@
 """A job that comes from the user's own manifest."""
 
+import os
 import re
 import shlex
 from collections.abc import Iterator
@@ -10,7 +11,7 @@ from kfp_trainjob.contract import bundle, env
 from kfp_trainjob.contract.catalog import framework_of
 from kfp_trainjob.contract.errors import UsageError
 from kfp_trainjob.contract.log import count, say
-from kfp_trainjob.launcher import kinds, review, runtimes
+from kfp_trainjob.launcher import kinds, review, runtimes, upgrade
 from kfp_trainjob.launcher.kinds import overrides
 from kfp_trainjob.launcher.kinds.kind import main
 from kfp_trainjob.launcher.objects import BESIDE, Object, dig
@@ -55,6 +56,8 @@ def as_request(request: Request) -> Request:
     job, *beside = documents = read(bundle.read(request.code)[name].decode(), name, aloud=True)
     kind = kinds.of(job)
     assert kind is not None
+    if request.spec.in_pod and (written := dig(job, "metadata").get("namespace")):
+        say(f"note: {name} names the namespace {written}. The job goes to the step's own.")
     reference = dig(job, "spec", "runtimeRef").get("name", "")
     runtime = next((each for each in beside if each["kind"] in runtimes.KINDS), {})
     framework = runtimes.framework(runtime) or framework_of(kind.name, reference)
@@ -90,24 +93,19 @@ def _rehearsal(request: Request, kind: Any, runtime: Object) -> Request:
         (each.get("command"), each.get("args")) != (chief.get("command"), chief.get("args"))
         for each in containers
     )
-    if not words or differ or kind.name == "JobSet" or request.spec.framework == "flux":
-        why = (
-            "each role has a command of its own"
-            if differ
-            else "it cannot be wired here"
-            if words
-            else "its command is the image's"
-        )
-        raise UsageError(
-            f"{request.spec.manifest} cannot run on this computer: {why}.",
-            fix="Pass --cluster, or compile the pipeline and run it on KFP.",
-        )
+    if kind.name == "JobSet" or request.spec.framework == "flux":
+        raise _needs_a_cluster(request, "it cannot be wired here")
+    if differ or not words:
+        why = "each role has a command of its own" if differ else "its command is the image's"
+        raise _needs_a_cluster(request, why)
 
     files, moved = bundle.read(request.code), {}
     for path, data in _config_maps(request, templates[: None if kind.name == "TrainJob" else 1]):
         moved[path] = f"{_MOUNTED}{path}"
         files |= {f"{moved[path]}/{key}": text.encode() for key, text in data.items()}
     variables = {each["name"]: each["value"] for each in chief.get("env", []) if "value" in each}
+    if kind.name == "RayJob":
+        variables |= {k: str(v) for k, v in dig(upgrade.runtime_env(spec), "env_vars").items()}
 
     def here(text: str) -> str:
         for path, folder in moved.items():
@@ -117,6 +115,11 @@ def _rehearsal(request: Request, kind: Any, runtime: Object) -> Request:
             r"\$\$|\$\((\w+)\)", lambda m: variables.get(m[1], m[0]) if m[1] else "$", text
         )
 
+    for path in re.findall(r"(?<![\w./}])/[\w./-]+\.(?:py|sh)\b", here(" ".join(words))):
+        if not os.path.exists(path):
+            raise _needs_a_cluster(request, f"{path} is in its image")
+    if unset := [each["name"] for each in chief.get("env", []) if "valueFrom" in each]:
+        say(f"note: Only a cluster sets {', '.join(unset)}. If the job needs that, export it here.")
     shown = shlex.join(map(here, words))[:300]
     say(f"Rehearsing {request.spec.manifest} with this computer's programs: {shown}")
     procs = str(spec.get("nprocPerNode") or chief.get("numProcPerNode") or "")
@@ -131,6 +134,13 @@ def _rehearsal(request: Request, kind: Any, runtime: Object) -> Request:
         num_nodes=roles.get("worker", {}).get("replicas", 1) if servers else request.num_nodes,
         procs_per_node=int(procs) if procs.isdecimal() else None,
         parameter_servers=servers,
+    )
+
+
+def _needs_a_cluster(request: Request, why: str) -> UsageError:
+    return UsageError(
+        f"{request.spec.manifest} cannot run on this computer: {why}.",
+        fix="Pass --cluster, or compile the pipeline and run it on KFP.",
     )
 
 

@@ -8,11 +8,13 @@ from kfp_trainjob.components._checks import Arguments
 from kfp_trainjob.components._context import KUBERNETES, LOCAL, Context
 from kfp_trainjob.components._values import LATER
 from kfp_trainjob.contract import uris
-from kfp_trainjob.contract.catalog import EXPORT_FORMATS, RECIPES
+from kfp_trainjob.contract.catalog import EXPORT_FORMATS, RECIPES, image_set, modules_of
 from kfp_trainjob.contract.errors import UsageError
 from kfp_trainjob.storage.checkpoints import Committed
 from kfp_trainjob.storage.store import check_writable
-from kfp_trainjob.trainer import packages, usercode
+from kfp_trainjob.trainer import packages
+from kfp_trainjob.trainer.data import sources
+from kfp_trainjob.trainer.recipes import fashion_mnist_data
 
 MODEL_MODULES = ("torch", "numpy", "safetensors")
 
@@ -21,9 +23,10 @@ def modules_for(step: str, arguments: Arguments, family: str = "torch") -> list[
     """What must be importable where the step's model is. `family` is that of the model."""
     if step == "train":
         return list(MODEL_MODULES) if arguments.get("recipe") else ["torch"] * (family == "torch")
-    formats = arguments.get("formats", ["onnx"] * (family == "torch")) if step == "export" else []
+    is_torch = family in ("torch", "transformers")
+    formats = arguments.get("formats", ["onnx"] * is_torch) if step == "export" else []
     known = [] if formats is LATER else [name for name in formats if name is not LATER]
-    if family == "torch":
+    if is_torch:
         return [*MODEL_MODULES, *(module for name in known for module in EXPORT_FORMATS[name])]
     if family == "keras":
         return ["numpy", "tensorflow", *["tf2onnx", "onnxruntime"] * ("onnx" in known)]
@@ -70,11 +73,24 @@ def _check_warm_start(source: uris.Location, context: Context) -> None:
 
 
 def _check_data(arguments: Arguments) -> None:
-    recipe = RECIPES.get(arguments.get("recipe", ""))
+    """Paths are made absolute, since the job and later steps may run in other folders."""
+    recipe = arguments.get("recipe", "")
     params: Any = arguments.get("params", {})
-    if recipe is None or params is LATER or params.get("data_dir") is LATER:
+    if recipe not in RECIPES or params is LATER:
         return
-    if params.get("data_dir"):
-        # Made absolute, since the job and later steps may run in other folders.
-        params["data_dir"] = str(uris.parse(params["data_dir"]))
-    usercode.resolve(recipe.check_data)(params.get("data_dir") or "")
+    if any(params.get(name) is LATER for name in ("data_dir", "data", "model")):
+        return
+    packages.require(modules_of(recipe, params), f"The recipe {recipe}")
+    data = params.get("data") or ""
+    named = image_set(data) if recipe != "text" else ""
+    is_path = {
+        "data_dir": params.get("data_dir"),
+        "data": not named and not data.startswith("hf://"),
+        "model": os.path.isdir(params.get("model") or ""),
+    }
+    for name in (name for name in is_path if is_path[name]):
+        params[name] = str(uris.parse(params[name]))
+    if named == "fashion-mnist":
+        fashion_mnist_data.check(params.get("data_dir") or "")
+    elif is_path["data"]:
+        sources.check(params["data"])

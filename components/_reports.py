@@ -107,6 +107,12 @@ def export(exported: Committed) -> Page:
         latencies[name], gap = each["latency_ms"], each["parity"]["max_abs_difference"]
         rows.append([name, size(total), f"{latencies[name]:.3g} ms", f"{gap:.1e}"])
     page.table(["format", "size", "latency", "largest difference"], rows)
+    for name, each in details["formats"].items():
+        if "score" in (cost := each.get("quality", {})):
+            scores = f"{_figure(cost['exported'])}, and the model's {_figure(cost['original'])}"
+            page.text(
+                f"On {cost['examples']:,} examples, the {cost['score']} of {name} is {scores}."
+            )
     page.heading("Latency")
     page.text("The median for one example, on this step's CPU.", "note")
     page.drawing(_charts.bars(latencies, "ms"), "Each format's latency")
@@ -149,6 +155,32 @@ def promotion(alias: str, uri: str, rule: Rule, verdict: Verdict, moves: list[Re
         page.heading(f"The last {count(len(moves), 'move')} of {alias}")
         rows = [[m["number"], m["created"], m["model"]["path"], m["reason"]] for m in moves]
         page.table(["move", "time", "model", "reason"], rows, "")
+    return page
+
+
+def sweep(trials: list[dict[str, Any]], best: dict[str, Any] | None, higher: bool) -> Page:
+    from kfp_trainjob.components import _charts
+
+    page = Page("Sweep")
+    scored = sorted((t for t in trials if "score" in t), key=lambda t: t["score"], reverse=higher)
+    page.tiles({"Trials": len(trials), "Failed": len(trials) - len(scored)})
+    if best:
+        page.text(
+            f"Trial {best['number']} is the best on the validation data: {best['uri']}", "good"
+        )
+        page.heading(f"Validation scores: {'higher' if higher else 'lower'} is better")
+        bars = {f"trial {each['number']}": each["score"] for each in scored[:_MAX_MATRIX]}
+        page.drawing(_charts.bars(bars, "score"), "Each trial's score")
+    names = list(trials[0]["params"])
+    rows = [
+        [
+            each["number"],
+            *(json.dumps(each["params"][name], ensure_ascii=False) for name in names),
+            _figure(each["score"]) if "score" in each else (each["error"], "bad"),
+        ]
+        for each in [*scored, *(each for each in trials if "score" not in each)]
+    ]
+    page.table(["trial", *names, "score"], rows, "")
     return page
 
 

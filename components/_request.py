@@ -14,13 +14,14 @@ from kfp_trainjob.launcher.limits import Limits
 from kfp_trainjob.launcher.request import TORCHTUNE, Placement, Request, Server
 
 # What `reproduce` needs, to start it in the same way.
-_LAUNCH = ("runtime", "framework", "parameter_servers")
+_LAUNCH = ("runtime", "framework", "parameter_servers", "own_launcher")
 _FOR_THE_NODES = (
     "command",
     "script",
     "function",
     "recipe",
     "manifest",
+    "own_launcher",
     "args",
     "model",
     "model_args",
@@ -60,6 +61,7 @@ def build(arguments: Arguments, context: Context, *, key: str, run_id: str, code
         image=image if on_cluster else arguments.get("image", ""),
         framework=framework,
         launch=launch,
+        tracking=context.tracking,
         run_id=run_id,
         in_pod=on_cluster,
         warm_start=start and str(uris.parse(start, context.storage)),

@@ -62,6 +62,11 @@ def made_by(output: Any) -> Made | None:
     return _MADE.get(task) if isinstance(task, dsl.PipelineTask) else None
 
 
+def pass_on(task: "PipelineTask", made: Made) -> None:
+    """For a task whose output is another one's checkpoint."""
+    _MADE[task] = made
+
+
 def image_role(step: str) -> str:
     """Which of the site's images a step runs on, unless it is given one."""
     return "runtime" if step in ("evaluate", "export") else "launcher"

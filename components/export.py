@@ -46,6 +46,8 @@ def export(
     formats: Sequence[str] | None = None,
     input_shape: Sequence[int] | None = None,
     input_dtype: str | None = None,
+    data: str | Callable[..., Any] | None = None,
+    data_args: Mapping[str, Any] | None = None,
     model: str | Callable[..., Any] | None = None,
     model_args: Mapping[str, Any] | None = None,
     load: str | Callable[..., Any] | None = None,
@@ -64,10 +66,14 @@ def export(
 
     Args:
         checkpoint: The `checkpoint` output of `train`, or a checkpoint's URI.
-        formats: For torch, any of `onnx` (the default), `pt2` and `safetensors`. For Keras,
-            `savedmodel` (the default), `keras` and `onnx`. With `load`, `native`.
+        formats: For torch, any of `onnx` (the default), `onnx-int8`, `pt2` and `safetensors`.
+            For Keras, `savedmodel` (the default), `keras` and `onnx`. For the text recipe,
+            `transformers` and a classifier's `onnx`, both by default.
+            With `load`, `native`.
         input_shape: One example's shape, without the batch. A recipe's is known.
         input_dtype: The input's type; `float32` by default.
+        data: For `onnx-int8`, as in `evaluate`. By default the recipe's.
+        data_args: Keyword arguments of `data`.
 
     Returns:
         A task with the outputs `model`, `model_uri` and `report`.

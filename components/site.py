@@ -28,6 +28,7 @@ _MIN_LEASE_SECONDS = 10
 _TABLES = {
     "images": ("launcher", "runtime", "tensorflow", "mpi", "ray"),
     "s3": ("endpoint", "region", "secret"),
+    "mlflow": ("uri", "experiment"),
     "api": ("url", "token_file", "ca_file", "secret", "insecure_skip_tls_verify"),
 }
 _KEYS = {"secret": _values.object_name, "insecure_skip_tls_verify": _cluster.switch}
@@ -46,6 +47,8 @@ class Site:
     images: Mapping[str, str] = field(default_factory=dict)
     s3: Mapping[str, str] = field(default_factory=dict)
     api: Mapping[str, Any] = field(default_factory=dict)
+    mlflow: Mapping[str, str] = field(default_factory=dict)
+    tensorboard: bool = False
     # Defaults for the arguments of `train` with the same names.
     kind: str = ""
     gang: str = ""
@@ -86,6 +89,9 @@ class Site:
             uris.parse_storage(self.storage)
         if not self.s3.get("endpoint", "http://").startswith(("http://", "https://")):
             raise UsageError("s3.endpoint has no scheme.", fix="Start it with http:// or https://.")
+        if self.mlflow and not self.mlflow.get("uri", "").startswith(("http://", "https://")):
+            raise UsageError("[mlflow] has no uri.", fix='Set uri = "https://host" there.')
+        _cluster.switch(self.tensorboard, "tensorboard")
         _check_api(self.api)
         if 0 < _values.whole(self.lease_seconds, "lease_seconds", 0) < _MIN_LEASE_SECONDS:
             raise UsageError(

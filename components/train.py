@@ -64,6 +64,7 @@ def train(
     parameter_servers: int | None = None,
     ray_cluster: str | None = None,
     procs_per_node: int | None = None,
+    own_launcher: bool | None = None,
     resources_per_node: Mapping[str, Any] | None = None,
     timeout: int | str | datetime.timedelta | None = None,
     startup_timeout: int | str | datetime.timedelta | None = None,
@@ -116,6 +117,7 @@ def train(
         parameter_servers: For a TFJob, which then also has a chief.
         ray_cluster: An existing RayCluster for a RayJob. It is never deleted.
         procs_per_node: By default one for each GPU, or one.
+        own_launcher: The program starts torchrun itself, and so runs once on each node.
         resources_per_node: `gpu`, `cpu`, `memory`, or any Kubernetes resource name.
         timeout: The longest that it may run, such as `"2h"`. Time in a queue does not count.
         startup_timeout: The longest that its pods may take to start. 30 minutes by default.
@@ -171,6 +173,8 @@ def _collect(code: Any, entry: Any, arguments: dict[str, Any]) -> _code.Files:
         arguments["function"] = code
     else:
         path = _code.locate(code)
+        if path.suffix.lower() in (".yaml", ".yml") and not arguments.get("command"):
+            raise UsageError(f"code is {path.name}, which is no program.", fix="Use manifest=.")
         files = _code.from_path(path)
         if entry is not None or all(
             arguments.get(n) is None for n in ("command", "recipe", "manifest")

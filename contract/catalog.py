@@ -10,12 +10,13 @@ from typing import Any
 class Parameter:
     default: Any
     minimum: float | None = None
+    among: tuple[str, ...] = ()
+    is_required: bool = False
 
 
 @dataclass(frozen=True)
 class BuiltinRecipe:
     factory: str
-    check_data: str  # A function of `data_dir` that needs no torch.
     parameters: Mapping[str, Parameter]
 
     def with_defaults(self, params: Mapping[str, Any]) -> dict[str, Any]:
@@ -26,7 +27,6 @@ class BuiltinRecipe:
 RECIPES = {
     "fashion-mnist": BuiltinRecipe(
         factory="kfp_trainjob.trainer.recipes.fashion_mnist:recipe",
-        check_data="kfp_trainjob.trainer.recipes.fashion_mnist_data:check",
         parameters={
             "epochs": Parameter(3, minimum=1),
             "batch_size": Parameter(100, minimum=1),
@@ -35,7 +35,60 @@ RECIPES = {
             "data_dir": Parameter(""),
         },
     ),
+    "images": BuiltinRecipe(
+        factory="kfp_trainjob.trainer.recipes.images:recipe",
+        parameters={
+            "data": Parameter(""),
+            "arch": Parameter(""),
+            "pretrained": Parameter(True),
+            "image_size": Parameter(0, minimum=0),
+            "epochs": Parameter(3, minimum=1),
+            "batch_size": Parameter(0, minimum=0),
+            "learning_rate": Parameter(0.0, minimum=0),
+            "seed": Parameter(0, minimum=0),
+            "data_dir": Parameter(""),
+        },
+    ),
+    "text": BuiltinRecipe(
+        factory="kfp_trainjob.trainer.recipes.text:recipe",
+        parameters={
+            "model": Parameter("", is_required=True),
+            "data": Parameter("", is_required=True),
+            "task": Parameter("classification", among=("classification", "sft")),
+            "method": Parameter("full", among=("full", "lora", "osft")),
+            "text_column": Parameter(""),
+            "label_column": Parameter(""),
+            "max_length": Parameter(512, minimum=8),
+            "epochs": Parameter(3, minimum=1),
+            "batch_size": Parameter(16, minimum=1),
+            "learning_rate": Parameter(0.0, minimum=0),
+            "seed": Parameter(0, minimum=0),
+        },
+    ),
 }
+# The pip names that differ from their modules', and the extra that has a module.
+DISTRIBUTIONS = {"PIL": "pillow", "mlflow": "mlflow-skinny"}
+EXTRAS = dict.fromkeys(["transformers", "peft", "pyarrow", "datasets"], "transformers")
+EXTRAS |= {"timm": "timm", "mlflow": "tracking", "tensorboard": "tracking"}
+
+
+def image_set(data: str) -> str:
+    """The name of a set that is known by one. Empty for the user's own images."""
+    known = {"": "fashion-mnist", "fashionmnist": "fashion-mnist", "cifar10": "cifar-10"}
+    return (known | {"mnist": "mnist"}).get(re.sub(r"[-_ ]", "", data.lower()), "")
+
+
+def modules_of(recipe: str, params: Mapping[str, Any]) -> list[str]:
+    """What a built-in recipe needs beside torch, NumPy and safetensors."""
+    data, arch, model = (str(params.get(name, "")) for name in ("data", "arch", "model"))
+    s3 = ["boto3"] * any(uri.startswith("s3://") for uri in (data, model))
+    if recipe == "images":
+        return ["PIL", "torchvision", *["timm"] * bool(re.search(r"[./]", arch)), *s3]
+    if recipe == "text":
+        tuning = ["peft"] * (params.get("method", "full") != "full")
+        return ["transformers", "pyarrow", *tuning, *["datasets"] * data.startswith("hf://"), *s3]
+    return []
+
 
 # Official images, which get the site's `requirement`. Never a name that is free to take.
 STOCK_IMAGES = {
@@ -46,6 +99,8 @@ STOCK_IMAGES = {
 # Each format, with the packages that writing and reloading it needs beside its framework.
 EXPORT_FORMATS = {
     "onnx": ("onnx", "onnxscript", "onnxruntime"),
+    "onnx-int8": ("onnx", "onnxscript", "onnxruntime"),
+    "transformers": (),
     "pt2": (),
     "safetensors": (),
     "keras": (),

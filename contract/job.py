@@ -24,7 +24,7 @@ MAX_REPORT_BYTES = 4000
 # What a healthy rank says when another one goes away.
 _LOST_PEER = re.compile(
     r"(?i)connection (was likely )?(closed|reset) by (remote )?peer|DistNetworkError"
-    r"|ncclRemoteError|remote process exited|gloo.*(broken pipe|read error)"
+    r"|ncclRemoteError|remote process exited|gloo.*(broken pipe|read error|connection refused)"
     r"|errors_impl\.UnavailableError|coordination service.*(error|unhealthy)"
 )
 
@@ -40,6 +40,7 @@ class JobSpec:
     recipe: str = ""
     manifest: str = ""  # Its name in the code.
     framework: str = "torch"
+    own_launcher: bool = False
     nodes: int = 1
     procs: int = 1  # On each node.
     args: list[str] = field(default_factory=list)
@@ -54,6 +55,7 @@ class JobSpec:
     warm_start: str = ""
     checkpoint_every: int | str = "5m"
     keep_checkpoints: int = 3
+    tracking: dict[str, Any] = field(default_factory=dict)
     # Only to be recorded.
     launch: dict[str, Any] = field(default_factory=dict)
     resources: dict[str, str] = field(default_factory=dict)

@@ -11,6 +11,7 @@ _PROGRESS = re.compile(
     r"\bepoch (\d{1,9})/(\d{1,9})  step (\d{1,15})/(\d{1,15})  loss (-?(?:\d+\.?\d*|nan|inf))  "
     r"(\d[\d,]{0,20}) examples/s  (\d{1,9}) s left"
 )
+_FIGURES = re.compile(r"(Metrics|Validation) at step (\d{1,15}): (.*)")
 
 
 def say(text: str) -> None:
@@ -74,3 +75,17 @@ def read_progress(line: str) -> Progress | None:
     epoch, epochs, step, steps = map(int, match.groups()[:4])
     loss, rate, left = (float(text.replace(",", "")) for text in match.groups()[4:])
     return Progress(epoch, epochs, step, steps, loss, rate, left)
+
+
+def read_figures(line: str) -> tuple[int, dict[str, float]] | None:
+    """Of a progress line, or of one such as `Metrics at step 5: gap 0.1, rate 2e-4`."""
+    if progress := read_progress(line):
+        return progress.step, {"loss": progress.loss, "examples_per_second": progress.rate}
+    if not (match := _FIGURES.match(line)):
+        return None
+    prefix, figures = "validation/" * (match[1] == "Validation"), {}
+    for pair in match[3].removesuffix(" (best)").split(","):
+        with contextlib.suppress(ValueError):
+            name, value = pair.strip().rsplit(None, 1)
+            figures[prefix + name] = float(value)
+    return int(match[2]), figures

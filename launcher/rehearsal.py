@@ -36,6 +36,9 @@ def parts(request: Request) -> list[Part]:
             size = {"DMLC_NUM_WORKER": str(count), "DMLC_TASK_ID": node}
             return size | {"DMLC_TRACKER_URI": _HOST, "DMLC_TRACKER_PORT": port}
         size = {"PET_NNODES": str(count), "PET_NPROC_PER_NODE": str(request.procs)}
+        if request.spec.manifest and request.kind == "PyTorchJob":
+            size |= {"MASTER_ADDR": _HOST, "MASTER_PORT": port, "RANK": node}
+            size["WORLD_SIZE"] = str(count * request.procs)
         if not request.min_nodes:
             return size | {"PET_NODE_RANK": node, "PET_MASTER_ADDR": _HOST, "PET_MASTER_PORT": port}
         size |= {"PET_NNODES": f"{request.min_nodes}:{count}", env.NODE: node}

@@ -21,33 +21,45 @@ def classifier(
     num_nodes: int = 2,
     gpus: int = 0,
     memory: str = "4Gi",
-    batch_size: int = 100,
-    learning_rate: float = 0.1,
+    batch_size: int = 0,
+    learning_rate: float = 0.0,
     seed: int = 0,
     data_dir: str = "",
     formats: list = ["onnx"],  # type: ignore[type-arg]  # noqa: B006
+    data: str = "",
+    arch: str = "",
+    pretrained: bool = True,
+    image_size: int = 0,
 ) -> Outputs:
-    """Trains a CNN on Fashion-MNIST, scores it on the test set and exports it.
+    """Trains on Fashion-MNIST or your own images, scores the model and exports it.
 
     Args:
         epochs: Passes over the training images.
         num_nodes: Training nodes.
         gpus: GPUs for each node. 0 asks for none.
         memory: Memory for each node, such as 16Gi.
-        batch_size: Images in one step on each process.
-        learning_rate: The peak learning rate.
+        batch_size: Images in one step on each process. 0 chooses for the model.
+        learning_rate: The peak learning rate. 0 chooses for the model.
         seed: Fixes the initial weights and the order of the images.
-        data_dir: A folder or pvc:// path with the four data files. Empty fetches them.
-        formats: Any of onnx, pt2 and safetensors.
+        data_dir: A folder or pvc:// path with a named set's files. Empty fetches them.
+        formats: Any of onnx, onnx-int8, pt2 and safetensors.
+        data: Class folders or their archive, as a path, pvc:// or s3://. Or mnist or cifar-10.
+        arch: A torchvision or timm model. Empty is resnet18, or a small CNN for the MNIST sets.
+        pretrained: Starts arch from its published weights.
+        image_size: The side of the images that arch gets. 0 is its own.
     """
     trained = train(
-        recipe="fashion-mnist",
+        recipe="images",
         params={
             "epochs": epochs,
             "batch_size": batch_size,
             "learning_rate": learning_rate,
             "seed": seed,
             "data_dir": data_dir,
+            "data": data,
+            "arch": arch,
+            "pretrained": pretrained,
+            "image_size": image_size,
         },
         num_nodes=num_nodes,
         resources_per_node={"gpu": gpus, "memory": memory},

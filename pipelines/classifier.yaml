@@ -1,15 +1,19 @@
 # PIPELINE DEFINITION
 # Name: classifier
-# Description: Trains a CNN on Fashion-MNIST, scores it on the test set and exports it.
+# Description: Trains on Fashion-MNIST or your own images, scores the model and exports it.
 # Inputs:
-#    batch_size: int [Default: 100.0]
+#    arch: str [Default: '']
+#    batch_size: int [Default: 0.0]
+#    data: str [Default: '']
 #    data_dir: str [Default: '']
 #    epochs: int [Default: 3.0]
 #    formats: list [Default: ['onnx']]
 #    gpus: int [Default: 0.0]
-#    learning_rate: float [Default: 0.1]
+#    image_size: int [Default: 0.0]
+#    learning_rate: float [Default: 0.0]
 #    memory: str [Default: '4Gi']
 #    num_nodes: int [Default: 2.0]
+#    pretrained: bool [Default: True]
 #    seed: int [Default: 0.0]
 # Outputs:
 #    accuracy: float
@@ -132,18 +136,30 @@ components:
         num_nodes:
           isOptional: true
           parameterType: NUMBER_INTEGER
+        params_arch:
+          isOptional: true
+          parameterType: STRING
         params_batch_size:
           isOptional: true
           parameterType: NUMBER_INTEGER
+        params_data:
+          isOptional: true
+          parameterType: STRING
         params_data_dir:
           isOptional: true
           parameterType: STRING
         params_epochs:
           isOptional: true
           parameterType: NUMBER_INTEGER
+        params_image_size:
+          isOptional: true
+          parameterType: NUMBER_INTEGER
         params_learning_rate:
           isOptional: true
           parameterType: NUMBER_DOUBLE
+        params_pretrained:
+          isOptional: true
+          parameterType: BOOLEAN
         params_seed:
           isOptional: true
           parameterType: NUMBER_INTEGER
@@ -325,19 +341,20 @@ deploymentSpec:
         - "\nimport kfp\nfrom kfp import dsl\nfrom kfp.dsl import *\nfrom typing import\
           \ *\n\ndef train_step(\n    *,\n    params_epochs: int = None,\n    params_batch_size:\
           \ int = None,\n    params_learning_rate: float = None,\n    params_seed:\
-          \ int = None,\n    params_data_dir: str = None,\n    num_nodes: int = None,\n\
-          \    resources_per_node_gpu: int = None,\n    resources_per_node_memory:\
-          \ str = None,\n    arguments: str,\n    checkpoint: dsl.Output[dsl.Model],\n\
-          \    report: dsl.Output[dsl.HTML],\n    code: str = \"\",\n    site: str\
-          \ = \"\",\n    run_id: str = \"\",\n) -> NamedTuple(\"Outputs\", [(\"checkpoint_uri\"\
-          , str)]):  # type: ignore[valid-type]\n    \"\"\"Runs a distributed training\
-          \ job and waits for its checkpoint.\n\n    Args:\n        arguments: The\
-          \ arguments of train(), as JSON or base64 JSON.\n        code: The code\
-          \ to run, as a base64 tar.gz.\n        site: The site's settings, as JSON\
-          \ or base64 JSON.\n        run_id: The run's id, which keeps a cache from\
-          \ skipping the step.\n    \"\"\"\n    inputs = dict(locals())\n    from\
-          \ kfp_trainjob.components._steps import run_step\n\n    return run_step(\"\
-          train\", inputs, contract=1)\n\n"
+          \ int = None,\n    params_data_dir: str = None,\n    params_data: str =\
+          \ None,\n    params_arch: str = None,\n    params_pretrained: bool = None,\n\
+          \    params_image_size: int = None,\n    num_nodes: int = None,\n    resources_per_node_gpu:\
+          \ int = None,\n    resources_per_node_memory: str = None,\n    arguments:\
+          \ str,\n    checkpoint: dsl.Output[dsl.Model],\n    report: dsl.Output[dsl.HTML],\n\
+          \    code: str = \"\",\n    site: str = \"\",\n    run_id: str = \"\",\n\
+          ) -> NamedTuple(\"Outputs\", [(\"checkpoint_uri\", str)]):  # type: ignore[valid-type]\n\
+          \    \"\"\"Runs a distributed training job and waits for its checkpoint.\n\
+          \n    Args:\n        arguments: The arguments of train(), as JSON or base64\
+          \ JSON.\n        code: The code to run, as a base64 tar.gz.\n        site:\
+          \ The site's settings, as JSON or base64 JSON.\n        run_id: The run's\
+          \ id, which keeps a cache from skipping the step.\n    \"\"\"\n    inputs\
+          \ = dict(locals())\n    from kfp_trainjob.components._steps import run_step\n\
+          \n    return run_step(\"train\", inputs, contract=1)\n\n"
         image: python:3.11-slim
         resources:
           cpuRequest: 0.1
@@ -345,7 +362,7 @@ deploymentSpec:
           resourceCpuRequest: 100m
           resourceMemoryRequest: 256Mi
 pipelineInfo:
-  description: Trains a CNN on Fashion-MNIST, scores it on the test set and exports
+  description: Trains on Fashion-MNIST or your own images, scores the model and exports
     it.
   displayName: Image classifier
   name: classifier
@@ -418,17 +435,25 @@ root:
           parameters:
             arguments:
               runtimeValue:
-                constant: eyJyZWNpcGUiOiJmYXNoaW9uLW1uaXN0IiwicGFyYW1zIjp7ImVwb2NocyI6bnVsbCwiYmF0Y2hfc2l6ZSI6bnVsbCwibGVhcm5pbmdfcmF0ZSI6bnVsbCwic2VlZCI6bnVsbCwiZGF0YV9kaXIiOm51bGx9LCJudW1fbm9kZXMiOm51bGwsInJlc291cmNlc19wZXJfbm9kZSI6eyJncHUiOm51bGwsIm1lbW9yeSI6bnVsbH0sIiRpbnB1dHMiOlt7InBhdGgiOlsicGFyYW1zIiwiZXBvY2hzIl0sInZhbHVlIjp7ImlucHV0IjoicGFyYW1zX2Vwb2NocyIsInR5cGUiOiJpbnQifX0seyJwYXRoIjpbInBhcmFtcyIsImJhdGNoX3NpemUiXSwidmFsdWUiOnsiaW5wdXQiOiJwYXJhbXNfYmF0Y2hfc2l6ZSIsInR5cGUiOiJpbnQifX0seyJwYXRoIjpbInBhcmFtcyIsImxlYXJuaW5nX3JhdGUiXSwidmFsdWUiOnsiaW5wdXQiOiJwYXJhbXNfbGVhcm5pbmdfcmF0ZSIsInR5cGUiOiJmbG9hdCJ9fSx7InBhdGgiOlsicGFyYW1zIiwic2VlZCJdLCJ2YWx1ZSI6eyJpbnB1dCI6InBhcmFtc19zZWVkIiwidHlwZSI6ImludCJ9fSx7InBhdGgiOlsicGFyYW1zIiwiZGF0YV9kaXIiXSwidmFsdWUiOnsiaW5wdXQiOiJwYXJhbXNfZGF0YV9kaXIiLCJ0eXBlIjoic3RyIn19LHsicGF0aCI6WyJudW1fbm9kZXMiXSwidmFsdWUiOnsiaW5wdXQiOiJudW1fbm9kZXMiLCJ0eXBlIjoiaW50In19LHsicGF0aCI6WyJyZXNvdXJjZXNfcGVyX25vZGUiLCJncHUiXSwidmFsdWUiOnsiaW5wdXQiOiJyZXNvdXJjZXNfcGVyX25vZGVfZ3B1IiwidHlwZSI6ImludCJ9fSx7InBhdGgiOlsicmVzb3VyY2VzX3Blcl9ub2RlIiwibWVtb3J5Il0sInZhbHVlIjp7ImlucHV0IjoicmVzb3VyY2VzX3Blcl9ub2RlX21lbW9yeSIsInR5cGUiOiJzdHIifX1dfQ==
+                constant: eyJyZWNpcGUiOiJpbWFnZXMiLCJwYXJhbXMiOnsiZXBvY2hzIjpudWxsLCJiYXRjaF9zaXplIjpudWxsLCJsZWFybmluZ19yYXRlIjpudWxsLCJzZWVkIjpudWxsLCJkYXRhX2RpciI6bnVsbCwiZGF0YSI6bnVsbCwiYXJjaCI6bnVsbCwicHJldHJhaW5lZCI6bnVsbCwiaW1hZ2Vfc2l6ZSI6bnVsbH0sIm51bV9ub2RlcyI6bnVsbCwicmVzb3VyY2VzX3Blcl9ub2RlIjp7ImdwdSI6bnVsbCwibWVtb3J5IjpudWxsfSwiJGlucHV0cyI6W3sicGF0aCI6WyJwYXJhbXMiLCJlcG9jaHMiXSwidmFsdWUiOnsiaW5wdXQiOiJwYXJhbXNfZXBvY2hzIiwidHlwZSI6ImludCJ9fSx7InBhdGgiOlsicGFyYW1zIiwiYmF0Y2hfc2l6ZSJdLCJ2YWx1ZSI6eyJpbnB1dCI6InBhcmFtc19iYXRjaF9zaXplIiwidHlwZSI6ImludCJ9fSx7InBhdGgiOlsicGFyYW1zIiwibGVhcm5pbmdfcmF0ZSJdLCJ2YWx1ZSI6eyJpbnB1dCI6InBhcmFtc19sZWFybmluZ19yYXRlIiwidHlwZSI6ImZsb2F0In19LHsicGF0aCI6WyJwYXJhbXMiLCJzZWVkIl0sInZhbHVlIjp7ImlucHV0IjoicGFyYW1zX3NlZWQiLCJ0eXBlIjoiaW50In19LHsicGF0aCI6WyJwYXJhbXMiLCJkYXRhX2RpciJdLCJ2YWx1ZSI6eyJpbnB1dCI6InBhcmFtc19kYXRhX2RpciIsInR5cGUiOiJzdHIifX0seyJwYXRoIjpbInBhcmFtcyIsImRhdGEiXSwidmFsdWUiOnsiaW5wdXQiOiJwYXJhbXNfZGF0YSIsInR5cGUiOiJzdHIifX0seyJwYXRoIjpbInBhcmFtcyIsImFyY2giXSwidmFsdWUiOnsiaW5wdXQiOiJwYXJhbXNfYXJjaCIsInR5cGUiOiJzdHIifX0seyJwYXRoIjpbInBhcmFtcyIsInByZXRyYWluZWQiXSwidmFsdWUiOnsiaW5wdXQiOiJwYXJhbXNfcHJldHJhaW5lZCIsInR5cGUiOiJib29sIn19LHsicGF0aCI6WyJwYXJhbXMiLCJpbWFnZV9zaXplIl0sInZhbHVlIjp7ImlucHV0IjoicGFyYW1zX2ltYWdlX3NpemUiLCJ0eXBlIjoiaW50In19LHsicGF0aCI6WyJudW1fbm9kZXMiXSwidmFsdWUiOnsiaW5wdXQiOiJudW1fbm9kZXMiLCJ0eXBlIjoiaW50In19LHsicGF0aCI6WyJyZXNvdXJjZXNfcGVyX25vZGUiLCJncHUiXSwidmFsdWUiOnsiaW5wdXQiOiJyZXNvdXJjZXNfcGVyX25vZGVfZ3B1IiwidHlwZSI6ImludCJ9fSx7InBhdGgiOlsicmVzb3VyY2VzX3Blcl9ub2RlIiwibWVtb3J5Il0sInZhbHVlIjp7ImlucHV0IjoicmVzb3VyY2VzX3Blcl9ub2RlX21lbW9yeSIsInR5cGUiOiJzdHIifX1dfQ==
             num_nodes:
               componentInputParameter: num_nodes
+            params_arch:
+              componentInputParameter: arch
             params_batch_size:
               componentInputParameter: batch_size
+            params_data:
+              componentInputParameter: data
             params_data_dir:
               componentInputParameter: data_dir
             params_epochs:
               componentInputParameter: epochs
+            params_image_size:
+              componentInputParameter: image_size
             params_learning_rate:
               componentInputParameter: learning_rate
+            params_pretrained:
+              componentInputParameter: pretrained
             params_seed:
               componentInputParameter: seed
             resources_per_node_gpu:
@@ -442,14 +467,26 @@ root:
           name: train
   inputDefinitions:
     parameters:
+      arch:
+        defaultValue: ''
+        description: A torchvision or timm model. Empty is resnet18, or a small CNN
+          for the MNIST sets.
+        isOptional: true
+        parameterType: STRING
       batch_size:
-        defaultValue: 100.0
-        description: Images in one step on each process.
+        defaultValue: 0.0
+        description: Images in one step on each process. 0 chooses for the model.
         isOptional: true
         parameterType: NUMBER_INTEGER
+      data:
+        defaultValue: ''
+        description: Class folders or their archive, as a path, pvc:// or s3://. Or
+          mnist or cifar-10.
+        isOptional: true
+        parameterType: STRING
       data_dir:
         defaultValue: ''
-        description: A folder or pvc:// path with the four data files. Empty fetches
+        description: A folder or pvc:// path with a named set's files. Empty fetches
           them.
         isOptional: true
         parameterType: STRING
@@ -461,7 +498,7 @@ root:
       formats:
         defaultValue:
         - onnx
-        description: Any of onnx, pt2 and safetensors.
+        description: Any of onnx, onnx-int8, pt2 and safetensors.
         isOptional: true
         parameterType: LIST
       gpus:
@@ -469,9 +506,14 @@ root:
         description: GPUs for each node. 0 asks for none.
         isOptional: true
         parameterType: NUMBER_INTEGER
+      image_size:
+        defaultValue: 0.0
+        description: The side of the images that arch gets. 0 is its own.
+        isOptional: true
+        parameterType: NUMBER_INTEGER
       learning_rate:
-        defaultValue: 0.1
-        description: The peak learning rate.
+        defaultValue: 0.0
+        description: The peak learning rate. 0 chooses for the model.
         isOptional: true
         parameterType: NUMBER_DOUBLE
       memory:
@@ -484,6 +526,11 @@ root:
         description: Training nodes.
         isOptional: true
         parameterType: NUMBER_INTEGER
+      pretrained:
+        defaultValue: true
+        description: Starts arch from its published weights.
+        isOptional: true
+        parameterType: BOOLEAN
       seed:
         defaultValue: 0.0
         description: Fixes the initial weights and the order of the images.

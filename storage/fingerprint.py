@@ -35,10 +35,10 @@ def _files(location: uris.Location) -> dict[str, File]:
         from kfp_trainjob.storage.s3 import S3Store
 
         tagged = S3Store(location).tagged()
-        files = {name: File(*tag) for name, tag in tagged.items() if _counts(*name.split("/"))}
+        files = {name: File(*tag) for name, tag in tagged.items() if counts(*name.split("/"))}
     else:
         root = mounted_path(location)
-        paths = [root] if root.is_file() else list(_walk(root))
+        paths = [root] if root.is_file() else list(walk(root))
         measured = parallel.each(checkpoints.measure, paths, threads=8)
         files = {str(p.relative_to(root)): file for p, file in zip(paths, measured, strict=True)}
     if not files:
@@ -50,11 +50,11 @@ def _files(location: uris.Location) -> dict[str, File]:
     return files
 
 
-def _counts(*names: str) -> bool:
+def counts(*names: str) -> bool:
     return not any(name.startswith(".") or name.lower() in _LITTER for name in names)
 
 
-def _walk(root: Path) -> Iterator[Path]:
+def walk(root: Path) -> Iterator[Path]:
     def fail(error: OSError) -> None:
         if root.exists():
             raise UsageError(f"Cannot list {error.filename}: {error.strerror}.", fix="Allow that.")
@@ -63,5 +63,5 @@ def _walk(root: Path) -> Iterator[Path]:
         return folder.is_symlink() and folder.resolve() in map(Path.resolve, folder.parents)
 
     for parent, folders, names in os.walk(root, onerror=fail, followlinks=True):
-        folders[:] = [n for n in folders if _counts(n) and not leads_back(Path(parent, n))]
-        yield from filter(Path.is_file, (Path(parent, name) for name in names if _counts(name)))
+        folders[:] = [n for n in folders if counts(n) and not leads_back(Path(parent, n))]
+        yield from filter(Path.is_file, (Path(parent, name) for name in names if counts(name)))

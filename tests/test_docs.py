@@ -8,7 +8,7 @@ import textwrap
 import pytest
 
 from helpers import ROOT
-from kfp_trainjob.components import Site, evaluate, export, promote, retrain, train
+from kfp_trainjob.components import Site, evaluate, export, promote, retrain, sweep, train
 from kfp_trainjob.launcher import rights
 from kfp_trainjob.trainer import Checkpointer, Recipe
 
@@ -19,7 +19,7 @@ def test_the_readmes_pipeline_is_the_tested_example():
     assert (ROOT / "examples/own_script/pipeline.py").read_text() in PAGES[0].read_text()
 
 
-@pytest.mark.parametrize("item", [train, evaluate, export, promote, retrain, Recipe])
+@pytest.mark.parametrize("item", [train, evaluate, export, promote, retrain, sweep, Recipe])
 def test_every_argument_is_documented(item):
     page = (ROOT / "docs/components.md").read_text()
     section = re.split(r"\n## ", page[page.index(f"\n## {item.__name__}") + 1 :])[0]

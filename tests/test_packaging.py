@@ -32,7 +32,7 @@ def test_the_wheel_holds_every_subpackage_and_data_file_and_nothing_else(wheel, 
     assert "kfp_trainjob/pipelines/classifier.yaml" in expected
 
 
-@pytest.mark.parametrize("way", ["wheel", "git"])
+@pytest.mark.parametrize("way", ["wheel", pytest.param("git", marks=pytest.mark.slow)])
 def test_an_install_outside_the_checkout_runs_the_classifier(
     way, wheel, source_copy, small_data, tmp_path
 ):
@@ -63,7 +63,15 @@ def test_importing_loads_neither_kfp_nor_torch(module):
 def test_the_public_names():
     public = {
         "kfp_trainjob": ["Error", "__version__"],
-        "kfp_trainjob.components": ["Site", "evaluate", "export", "promote", "retrain", "train"],
+        "kfp_trainjob.components": [
+            "Site",
+            "evaluate",
+            "export",
+            "promote",
+            "retrain",
+            "sweep",
+            "train",
+        ],
         "kfp_trainjob.trainer": ["Checkpointer", "Recipe", "ResumableLoader", "load_model"],
     }
     for name, members in public.items():

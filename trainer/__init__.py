@@ -11,11 +11,14 @@ if TYPE_CHECKING:
     from kfp_trainjob.trainer.models import load_model
     from kfp_trainjob.trainer.recipe import Recipe
 
+# Without the two callbacks, which `import *` would need their libraries for.
 __all__ = ["Checkpointer", "Recipe", "ResumableLoader", "load_model"]
 
 # Loaded on first use: the bootstrap lives in this package and runs before anything is installed.
 _MODULES = {
     "Checkpointer": "checkpointer",
+    "LightningCallback": "callbacks.for_lightning",
+    "TransformersCallback": "callbacks.for_transformers",
     "Recipe": "recipe",
     "ResumableLoader": "loader",
     "load_model": "models",

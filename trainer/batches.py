@@ -67,12 +67,16 @@ def pair(batch: Any) -> Batch:
 def fingerprint(dataset: Dataset[Any]) -> str | None:
     """Of data held as tensors. Other datasets may be too large or too random to read for it."""
     if type(dataset) is not TensorDataset:
-        return None
+        return getattr(dataset, "_fingerprint", None) if _is_ours(dataset) else None
     digest = hashlib.sha256()
     for tensor in dataset.tensors:
         digest.update(f"{tensor.dtype}{list(tensor.shape)}".encode())
         digest.update(tensor.detach().cpu().contiguous().view(torch.uint8).numpy().data)
     return f"sha256:{digest.hexdigest()}"
+
+
+def _is_ours(dataset: object) -> bool:
+    return type(dataset).__module__.startswith("kfp_trainjob.")
 
 
 def describe(tensor: Tensor) -> dict[str, Any]:

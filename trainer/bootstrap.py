@@ -15,11 +15,12 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from kfp_trainjob.contract import bundle, env, job, params
+from kfp_trainjob.contract import bundle, catalog, env, job, params
 from kfp_trainjob.contract.errors import Error, Stopped, UsageError
 from kfp_trainjob.contract.job import Failure, JobSpec
 from kfp_trainjob.contract.log import say
 from kfp_trainjob.storage.checkpoints import Committed
+from kfp_trainjob.storage.store import open_store
 from kfp_trainjob.trainer import (
     commit,
     mpi,
@@ -31,6 +32,7 @@ from kfp_trainjob.trainer import (
     scratch,
     surroundings,
     torchrun,
+    tracking,
     warm_start,
 )
 from kfp_trainjob.trainer.gather import Gathering, PeerFailed
@@ -122,6 +124,10 @@ class _Node:
                 self.crew.announce([], self.work)
                 self.crew.await_others()
             return None
+        if spec.manifest:  # As its pods would, all write to one place, which the step commits.
+            shared = open_store(spec.output_uri).local_folder("") or spec.output_uri
+            os.environ[env.OUTPUT_URI] = str(shared)
+            return self._work(gathering, shared, None)[0]
         if not here.stores:
             (self.work / "output").mkdir()
             return self._work(gathering, self.work / "output", None)[0]
@@ -150,7 +156,7 @@ class _Node:
                 output.close(finished=not output.is_copied or gathering.is_committed())
 
     def _work(
-        self, gathering: Gathering, folder: Path, output: OutputFolder | None
+        self, gathering: Gathering, folder: Path | str, output: OutputFolder | None
     ) -> tuple[Failure | None, dict[str, str] | None]:
         """Runs the user's program. Also returns its warm start."""
         spec, code, work, cwd = self.spec, self.code, self.work, Path.cwd()
@@ -172,13 +178,16 @@ class _Node:
         os.environ[env.SHARED_URI] = gathering.shared()
         with contextlib.ExitStack() as stack:
             stack.enter_context(progress.published(work, self.here.node if output else 1))
+            ending = stack.enter_context(tracking.followed(spec, work, self.here))
             command = _enter(spec, folder)
             if self.crew:
+                command = mpi.aborting(command)
                 self.crew.announce(command, cwd)
             if self.mode == "ray":
                 stack.enter_context(ray_driver.surrounded(spec, cwd if code else None))
-            under = self.here if self.mode == "torchrun" else None
+            under = self.here if self.mode == "torchrun" and not spec.own_launcher else None
             failure = torchrun.run(command, cwd=cwd, work=work, output=output, under=under)
+            ending.status = "FAILED" if failure else "FINISHED"
         if self.crew and failure is None:
             self.crew.await_others()
         return failure, parent
@@ -203,6 +212,7 @@ def _prepare(spec: JobSpec, mode: str) -> None:
     packages.prepend("PATH", os.path.dirname(sys.executable))
     modules = ["torch"] if mode == "torchrun" or spec.recipe else []
     modules += ["numpy", "safetensors"] if modules and (spec.recipe or spec.warm_start) else []
+    modules += catalog.modules_of(spec.recipe, spec.params)
     modules += ["ray"] if mode == "ray" else []
     if any(uri.startswith("s3://") for uri in (spec.folder, spec.warm_start)):
         modules.append("boto3")
@@ -211,7 +221,7 @@ def _prepare(spec: JobSpec, mode: str) -> None:
     )
 
 
-def _enter(spec: JobSpec, output_dir: Path) -> list[str]:
+def _enter(spec: JobSpec, output_dir: Path | str) -> list[str]:
     """Sets the variables that the user's program reads, and returns its command."""
 
     def expand(leaf: Any) -> Any:

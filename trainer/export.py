@@ -17,8 +17,8 @@ from kfp_trainjob.contract.log import say
 from kfp_trainjob.contract.records import Manifest
 from kfp_trainjob.storage import checkpoints
 from kfp_trainjob.storage.store import Store
-from kfp_trainjob.trainer import provenance
-from kfp_trainjob.trainer.families.subject import INPUT, Array, Predict, Subject, output_names
+from kfp_trainjob.trainer import provenance, quantize
+from kfp_trainjob.trainer.families.subject import Array, Predict, Subject, output_names
 
 # Neither is the traced size, so a batch size that got baked in shows.
 CHECKED_BATCHES = (1, 7)
@@ -27,12 +27,13 @@ _TIMED_CALLS, _TIMED_SECONDS = 30, 0.5
 
 
 def export(found: Subject, options: Mapping[str, Any], target: Store, scratch: Path) -> Manifest:
-    known = found.formats()
-    names = options.get("formats") or list(known)[:1]
+    known, spec = dict(found.formats()), _input_spec(found, options)
+    if "onnx" in known and len(found.inputs(spec)) == 1:
+        known["onnx-int8"] = quantize.as_int8(found, known["onnx"], options, spec["dtype"])
+    names = options.get("formats") or list(known)[: found.default_formats]
     for name in (name for name in names if name not in known):
         raise UsageError(f"This kind of model has no format {name}.", fix=choices(name, known))
-    spec = _input_spec(found, options)
-    example, *probes = (_random_batch(spec, size) for size in (_TRACED_BATCH, *CHECKED_BATCHES))
+    example, *probes = (found.probe(spec, size) for size in (_TRACED_BATCH, *CHECKED_BATCHES))
     original = found.outputs
     with _blamed(
         UsageError,
@@ -65,12 +66,14 @@ def export(found: Subject, options: Mapping[str, Any], target: Store, scratch: P
             _compare(name, kind.tolerance, *case)
             for case in zip(CHECKED_BATCHES, expected, actual, strict=True)
         )
-        say(f"Exported {name}: reloaded, it differs from the model by at most {worst:.1e}")
+        if kind.assess is None:
+            say(f"Exported {name}: reloaded, it differs from the model by at most {worst:.1e}")
         entries |= published
         formats[name] = {
             "files": sorted(published),
             "parity": {"batch_sizes": list(CHECKED_BATCHES), "max_abs_difference": worst},
             "latency_ms": _latency(reloaded, probes[0]),
+            **({"quality": kind.assess(reloaded)} if kind.assess else {}),
         }
 
     if found.code:
@@ -80,7 +83,7 @@ def export(found: Subject, options: Mapping[str, Any], target: Store, scratch: P
     details = {
         "created": records.now(),
         "formats": formats,
-        "inputs": [{"name": INPUT, **spec}],
+        "inputs": found.inputs(spec),
         "outputs": [
             {"name": name, "dtype": str(output.dtype), "shape": ["batch", *output.shape[1:]]}
             for name, output in zip(output_names(len(outputs)), outputs, strict=True)
@@ -123,13 +126,6 @@ def _input_spec(found: Subject, options: Mapping[str, Any]) -> dict[str, Any]:
             fix="Pass one example's shape, such as input_shape=[3, 224, 224].",
         )
     return spec
-
-
-def _random_batch(spec: Mapping[str, Any], size: int) -> Array:
-    dtype = numpy.dtype(spec["dtype"])
-    values = numpy.random.default_rng(size).random((size, *spec["shape"][1:]))
-    # Whole numbers are often indexes, and 0 and 1 are the only ones sure to be in range.
-    return (values if dtype.kind == "f" else values.round()).astype(dtype)
 
 
 def _compare(

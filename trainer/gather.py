@@ -6,6 +6,7 @@ storage. Each clears its note before the rendezvous, so no note from an earlier 
 
 import contextlib
 import json
+import math
 import os
 import time
 from collections.abc import Iterator
@@ -25,6 +26,7 @@ from kfp_trainjob.trainer.outputs import OutputFolder
 _WORK = "work"
 _SHARED = f"{_WORK}/shared"
 _STARTED_AS = f"{_WORK}/identity.json"
+_SCORE = "score.json"
 _USERS_MANIFEST = "manifest.user.json"
 
 
@@ -92,6 +94,7 @@ class Gathering:
         known = {"parent": parent, **(json.loads(facts.read_text()) if facts else {})}
         details = provenance.with_facts(self.details, known)
         details |= {"created": records.now(), "step": known.get("step")}
+        details |= _validation_score(known, files.get(_SCORE))
         if not self._spec.recipe:
             details["model"] = self.details["model"]
         conclude(self._job, final, Manifest("checkpoint", entries, details))
@@ -135,6 +138,16 @@ def conclude(job: Store, final: Store, manifest: Manifest) -> None:
     with contextlib.suppress(StorageError):
         checkpoints.remove_strays(job.under("final"), manifest.files)
         job.clear(_WORK)
+
+
+def _validation_score(facts: dict[str, Any], own: Path | None) -> dict[str, Any]:
+    """For a sweep: the number in the job's own file, or else that of the weights that it kept."""
+    with contextlib.suppress(OSError, ValueError, TypeError, OverflowError):
+        if own and own.stat().st_size < 100:
+            score = float(own.read_text())
+            return {"score": score} if math.isfinite(score) else {}
+    has_one = facts.get("score") is not None
+    return {name: facts[name] for name in ("score", "higher_is_better") if has_one}
 
 
 def _note(node: int) -> str:

@@ -84,7 +84,9 @@ def rebuilt(
 
 
 def construct(record: Mapping[str, Any]) -> tuple[nn.Module, Recipe | None]:
-    plan = recipe.build(record["recipe"], record["params"]) if "recipe" in record else None
+    plan = None
+    if "recipe" in record:
+        plan = recipe.build(record["recipe"], record["params"], record.get("classes"))
     model = (
         plan.model() if plan else usercode.call(record["factory"], record["params"], "model_args")
     )

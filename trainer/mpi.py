@@ -4,8 +4,11 @@ A rank arrives over ssh or `kubectl exec`, with none of its pod's variables and 
 """
 
 import collections
+import importlib.util
+import itertools
 import json
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -119,6 +122,15 @@ def _relay(command: list[str]) -> Failure | None:
     return first or Failure(
         0, process.returncode, time.time(), evidence="\n".join(tail), part="mpirun"
     )
+
+
+def aborting(command: list[str]) -> list[str]:
+    """Or a rank of mpi4py that fails would wait in MPI_Finalize for the others, for ever."""
+    is_python = re.fullmatch(r"python[\d.]*", os.path.basename(command[0]))
+    if is_python and "mpi4py" not in command and importlib.util.find_spec("mpi4py"):
+        options = list(itertools.takewhile(lambda word: word in ("-u", "-B", "-O"), command[1:]))
+        return [command[0], *options, "-m", "mpi4py", *command[1 + len(options) :]]
+    return command
 
 
 def report(failure: Failure) -> None:

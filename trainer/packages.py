@@ -15,6 +15,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
+from kfp_trainjob.contract.catalog import DISTRIBUTIONS, EXTRAS
 from kfp_trainjob.contract.errors import UsageError
 from kfp_trainjob.contract.log import say
 from kfp_trainjob.trainer.scratch import cached
@@ -28,12 +29,13 @@ def missing(modules: Iterable[str]) -> list[str]:
 
 def require(modules: Iterable[str], purpose: str) -> None:
     if absent := missing(modules):
+        extras = ",".join(dict.fromkeys(EXTRAS.get(name, "local") for name in absent))
         raise UsageError(
             f"{purpose} needs {', '.join(absent)}, which this Python lacks.",
             fix="Install that, or name it in packages=."
             if set(absent) <= _FRAMEWORKS
-            else "Install the extra 'local' of kfp-trainjob: pip install '.[local]' in its "
-            "checkout, or add [local] to the wheel or URL that you installed.",
+            else f"Install the extra '{extras}' of kfp-trainjob: pip install '.[{extras}]' in its "
+            f"checkout, or add [{extras}] to the wheel or URL that you installed.",
         )
 
 
@@ -47,10 +49,10 @@ def provide(
     if not in_pod:
         require([name for name in modules if not packages or name not in _FRAMEWORKS], purpose)
     # A framework must match the image's CUDA, so it is installed only when the user asks for it.
-    wanted = [
-        *packages,
-        *(name for name in missing(modules) if name not in {"torch", *_FRAMEWORKS}),
+    lacking = [
+        name for name in missing(modules) if name not in {"torch", "torchvision", *_FRAMEWORKS}
     ]
+    wanted = [*packages, *(DISTRIBUTIONS.get(name, name) for name in lacking)]
     if wanted:
         folder = str(install(wanted, index))
         sys.path.insert(0, folder)

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from kfp_trainjob import __version__
-from kfp_trainjob.contract import bundle
+from kfp_trainjob.contract import bundle, catalog
 from kfp_trainjob.contract.job import JobSpec
 
 _FRAMEWORKS = {
@@ -33,6 +33,7 @@ def describe(spec: JobSpec, code: Path | None) -> dict[str, Any]:
     if spec.manifest:  # On a laptop, the command is taken from it.
         work = {"manifest": spec.manifest}
     named = [re.split(r"[^\w.-]", requirement)[0] for requirement in spec.packages]
+    named += catalog.modules_of(spec.recipe, spec.params)
     return {
         "model": model,
         "provenance": {
@@ -67,7 +68,8 @@ def facts_of(details: Mapping[str, Any]) -> dict[str, Any]:
     model = {
         name: details["model"][name] for name in ("input", "classes") if name in details["model"]
     }
-    return {**known, "step": details["step"], "model": model}
+    scored = {name: details.get(name) for name in ("step", "score", "higher_is_better")}
+    return {**known, **scored, "model": model}
 
 
 def outside_a_job() -> dict[str, Any]:

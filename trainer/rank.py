@@ -20,7 +20,7 @@ from pathlib import Path
 
 from kfp_trainjob.contract import env, lines
 from kfp_trainjob.contract.job import STOPPED_EXIT_CODE, Failure
-from kfp_trainjob.contract.log import read_progress
+from kfp_trainjob.contract.log import read_figures, read_progress
 from kfp_trainjob.trainer.torchrun import CODE_PATH, FIRST_RANK, is_native_frame
 
 _TORCH_PREFIX = re.compile(r"^\[rank\d+\]: ?")
@@ -53,7 +53,7 @@ def main(order_file: str) -> int:
     shares_a_log = int(os.environ.get("LOCAL_WORLD_SIZE", "1")) > 1 or env.MPI_SESSION in os.environ
     prefix = f"[rank {rank}] " if shares_a_log else ""
     try:
-        exit_code, errors = _run(order["command"], order["cwd"], prefix)
+        exit_code, errors = _run(order["command"], order["cwd"], prefix, stopped_at)
     except OSError as error:
         message = (
             f"Cannot start {order['command'][0]!r}: {error.strerror}. "
@@ -101,7 +101,9 @@ def _record(failure: Failure) -> None:
     (folder / f"{failure.rank}.new").replace(folder / f"{failure.rank}.json")
 
 
-def _run(command: list[str], cwd: str, prefix: str) -> tuple[int, list[Stamped]]:
+def _run(
+    command: list[str], cwd: str, prefix: str, stopped_at: list[float]
+) -> tuple[int, list[Stamped]]:
     errors: collections.deque[Stamped] = collections.deque(maxlen=300)
     variables = dict(os.environ)
     if code := variables.pop(CODE_PATH, ""):
@@ -123,6 +125,8 @@ def _run(command: list[str], cwd: str, prefix: str) -> tuple[int, list[Stamped]]
 
     pipe = subprocess.PIPE
     process = subprocess.Popen(command, cwd=cwd, env=variables, stdout=pipe, stderr=pipe)
+    if stopped_at:  # Before it was there to get the signal.
+        process.terminate()
     assert process.stdout is not None
     assert process.stderr is not None
     readers = [
@@ -139,11 +143,14 @@ def _run(command: list[str], cwd: str, prefix: str) -> tuple[int, list[Stamped]]
 
 
 def _note_progress(line: str) -> None:
-    """For the bootstrap, which passes it on to the cluster."""
+    """For the bootstrap, which passes it on to the cluster and to the trackers."""
     if (path := os.environ.get(env.PROGRESS_FILE)) and read_progress(line):
         with contextlib.suppress(OSError):
             Path(f"{path}.new").write_text(line)
             os.replace(f"{path}.new", path)
+    if (path := os.environ.get(env.FIGURES_FILE)) and read_figures(line):
+        with contextlib.suppress(OSError), open(path, "a", errors="replace") as file:
+            file.write(f"{line}\n")
 
 
 def last_traceback(errors: Sequence[Stamped]) -> list[Stamped]:

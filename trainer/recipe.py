@@ -132,10 +132,14 @@ def _check_choices(recipe: Recipe) -> None:
             raise UsageError(f"Recipe has {name}, and no validation_data.", fix="Give that too.")
 
 
-def build(target: str, params: Mapping[str, Any]) -> Recipe:
-    """The recipe that a built-in name or `module:function` stands for."""
+def build(target: str, params: Mapping[str, Any], classes: Sequence[str] | None = None) -> Recipe:
+    """The recipe that a built-in name or `module:function` stands for.
+
+    `classes` are a trained model's, which a built-in recipe would otherwise find in its data.
+    """
     if builtin := RECIPES.get(target):
         target, params = builtin.factory, builtin.with_defaults(params)
+        params = {**params, "classes": classes} if "data" in builtin.parameters else params
     found = usercode.resolve(target)
     if isinstance(found, Recipe) and params:
         raise UsageError(

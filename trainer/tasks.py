@@ -60,7 +60,8 @@ def _perform(task: str, options: dict[str, Any], code: str, scratch: Path) -> di
     with families.opened(source, options, scratch / "source", step_code) as found:
         if task == "export":
             target = open_store(options["target"])
-            return {"digest": export.export(found, options, target, scratch).digest}
+            with usercode.importable(step_code if options.get("data") else None):
+                return {"digest": export.export(found, options, target, scratch).digest}
         with usercode.importable(step_code):
             if rival is not None:
                 return evaluation.compare(found, rival, options)

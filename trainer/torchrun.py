@@ -4,6 +4,7 @@ import collections
 import contextlib
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -59,6 +60,8 @@ def run(
         given = os.environ.get("PET_RDZV_CONF", "").replace("timeout=", "join_timeout=", 1)
         own_conf = f"is_host={int(under.node == 0)},last_call_timeout=15"
         os.environ["PET_RDZV_CONF"] = ",".join(filter(None, [own_conf, given]))
+        # In the rendezvous's own store, a new round would find the last one's addresses.
+        os.environ["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"
     if under and not starts_ranks(command):
         argv = [sys.executable, "-c", _START, "--no-python", *argv]
 
@@ -94,6 +97,8 @@ def run(
             stopping.set()
             if output:
                 output.announce_stop()
+            if under and is_elastic:
+                _leave_for_good(process, notes, grace, holds_store=under.node == 0)
             _wind_down(process, notes, grace, bool(output and output.is_copied))
             # A peer's echo can stop this pod before the rank that failed first is reported.
             if (failure := _first(notes)) and not failure.is_follower:
@@ -125,11 +130,11 @@ def _wait(
 
 
 def _wind_down(process: "subprocess.Popen[bytes]", notes: Path, grace: float, copies: bool) -> None:
+    if process.returncode is not None:
+        return
     if listeners := _pids(notes, "listening"):
         # Those alone: torchrun would signal the data loader's workers too, and their death raises.
-        for pid in listeners:
-            with contextlib.suppress(ProcessLookupError):
-                os.kill(pid, signal.SIGTERM)
+        _terminate(listeners)
     elif _pids(notes, "started"):
         grace = float(
             os.environ.get(env.SCRIPT_GRACE_SECONDS) or grace * (_SCRIPT_SHARE if copies else 1)
@@ -142,6 +147,27 @@ def _wind_down(process: "subprocess.Popen[bytes]", notes: Path, grace: float, co
         if grace:
             say(f"warning: It is killed, after a grace_period of {duration(grace)}.")
         _kill(process, notes)
+
+
+def _leave_for_good(
+    process: "subprocess.Popen[bytes]", notes: Path, grace: float, *, holds_store: bool
+) -> None:
+    """An elastic torchrun would answer its ranks' stop by joining the next round."""
+    if not (listeners := _pids(notes, "listening")):
+        return
+    ranks, deadline = list(notes.glob("*.started")), time.monotonic() + grace
+    if not holds_store:
+        process.send_signal(signal.SIGSTOP)
+    _terminate(listeners)
+    while any(rank.exists() for rank in ranks) and time.monotonic() < deadline:
+        time.sleep(0.05)
+    _kill(process, notes)
+
+
+def _terminate(pids: list[int]) -> None:
+    for pid in pids:
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(pid, signal.SIGTERM)
 
 
 def _ends_within(process: "subprocess.Popen[bytes]", seconds: float) -> bool:
@@ -176,6 +202,9 @@ def is_native_frame(line: str) -> bool:
 
 def starts_ranks(command: list[str]) -> bool:
     """Whether it is a launcher itself, and so runs once and not as every rank."""
+    if len(command) > 2 and os.path.basename(command[0]) in ("sh", "bash") and "c" in command[1]:
+        lines = re.split(r"[\n;&|]+", command[2])
+        return any(starts_ranks(re.sub(r"^\s*(exec |\w+=\S* )*", "", x).split()) for x in lines)
     modules = (["-m", _MODULE], ["-m", "torch.distributed.launch"])
     launchers = ("torchrun", "tune", "mpirun", "mpiexec", "horovodrun")
     return bool(command) and (os.path.basename(command[0]) in launchers or command[1:3] in modules)

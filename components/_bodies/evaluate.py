@@ -26,5 +26,7 @@ def run(step: Step) -> tuple[dict[str, float], float]:
         fields = {name: result[name] for name in ("main", "left_out", "source", "scores")}
         fields |= {"basis": records.digest_of([*basis, code]), "options": options, "code": code}
         _pointers.write_evaluation(artifact, fields)
+    tested = {f"test/{name}": value for name, value in result["scores"].items()}
+    model.track(step.context, result["source"]["uri"], metrics=tested)
     _reports.write(step.inputs, lambda: _reports.evaluation(result))
     return result["scores"], result["scores"][result["main"]]

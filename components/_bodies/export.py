@@ -20,5 +20,7 @@ def run(step: Step) -> tuple[str]:
         options = {**step.arguments, "checkpoint": source, "target": uri}
         model.work("export", options, code, step.context)
     _pointers.write(output, "export", uri)
-    _reports.write(step.inputs, lambda: _reports.export(Committed.open(uri)))
+    exported = Committed.open(uri)
+    model.track(step.context, exported.manifest.details["source"]["uri"], tags={"model_uri": uri})
+    _reports.write(step.inputs, lambda: _reports.export(exported))
     return (uri,)

@@ -6,9 +6,10 @@ from typing import Any
 from kfp_trainjob.components import _pointers, _preflight
 from kfp_trainjob.components._bodies import Step
 from kfp_trainjob.components._context import Context
+from kfp_trainjob.contract.catalog import modules_of
 from kfp_trainjob.contract.errors import UsageError
 from kfp_trainjob.storage.checkpoints import Committed
-from kfp_trainjob.trainer import families, packages, scratch, tasks
+from kfp_trainjob.trainer import families, packages, scratch, tasks, tracking
 
 
 def source(step: Step, name: str) -> Committed:
@@ -24,11 +25,18 @@ def work(task: str, options: Mapping[str, Any], code: str, context: Context) -> 
     stored = Committed.open(options["checkpoint"])
     trained_with = stored.manifest.details["provenance"]["packages"]
     scratch.adopt_user()
+    record = stored.manifest.details["model"]
+    modules = _preflight.modules_for(task, dict(options), families.of(stored, options))
     packages.provide(
-        _preflight.modules_for(task, dict(options), families.of(stored, options)),
+        [*modules, *modules_of(record.get("recipe", ""), record.get("params", {}))],
         options.get("packages", trained_with),
         purpose=f"The {task} step",
         in_pod=context.in_pod,
         index=context.site.pip_index,
     )
     return tasks.run(task, options, code)
+
+
+def track(context: Context, checkpoint_uri: str, **facts: Any) -> None:
+    index = context.site.pip_index
+    tracking.note(context.tracking, checkpoint_uri, in_pod=context.in_pod, index=index, **facts)

@@ -11,8 +11,10 @@ from pathlib import Path
 from kfp_trainjob.components import _pointers, _reports, _request
 from kfp_trainjob.components._bodies import Step
 from kfp_trainjob.components._context import LOCAL, Context
+from kfp_trainjob.contract import params
 from kfp_trainjob.contract.catalog import STOCK_IMAGES
-from kfp_trainjob.contract.errors import Error
+from kfp_trainjob.contract.errors import Error, Stopped
+from kfp_trainjob.contract.log import say
 from kfp_trainjob.launcher import kinds
 from kfp_trainjob.launcher import run as lifecycle
 from kfp_trainjob.launcher.history import History
@@ -28,6 +30,21 @@ from kfp_trainjob.trainer import commit
 
 
 def run(step: Step) -> tuple[str]:
+    if "trial" not in step.arguments:
+        return (_train(step),)
+    # A failed step would sink the sweep, so a trial's outcome travels in place of its URI.
+    trial = params.decode(step.arguments["trial"], "trial")
+    try:
+        trial["uri"] = _train(step)
+    except Stopped:
+        raise
+    except Error as error:
+        say(f"{error.report()}\nTrial {trial['number']} has failed, and the sweep goes on.")
+        trial["error"] = " ".join([error.message, *error.evidence.splitlines()[-1:]])[:400]
+    return (params.encode(trial),)
+
+
+def _train(step: Step) -> str:
     output, run_id, began = step.inputs["checkpoint"], step.inputs["run_id"], time.monotonic()
     request = _request.build(
         step.arguments,
@@ -42,7 +59,7 @@ def run(step: Step) -> tuple[str]:
     # A resumed run finds its job finished, and the report from that time has the curves.
     if history.points or not (report and os.path.exists(report.path)):
         _reports.write(step.inputs, lambda: _reports.training(request, history, began))
-    return (request.spec.checkpoint_uri,)
+    return request.spec.checkpoint_uri
 
 
 def perform(request: Request, context: Context) -> History:
@@ -72,7 +89,7 @@ def perform(request: Request, context: Context) -> History:
 
 def _commit(request: Request, context: Context) -> None:
     """What the bootstrap does in other jobs."""
-    if request.has_bootstrap:
+    if request.has_bootstrap and not request.spec.manifest:
         return
     if context.reaches_storage:
         with tempfile.TemporaryDirectory() as folder:

@@ -139,7 +139,9 @@ class _Walk:
     def value(self, value: Any, shape: Any, where: Where, above: list[Any]) -> Iterator[Remark]:
         """`above` has the place and the record of each block around it."""
         record = _record(shape)
-        if "choices" in record:
+        if isinstance(value, str) and value.startswith("{{") and shape != "s":
+            yield self._error(where, "It is still a template.", "Render it, as with helm template.")
+        elif "choices" in record:
             if value not in record["choices"]:
                 yield self._error(
                     where, f"It is {value!r}.", choices(value, map(str, record["choices"]))

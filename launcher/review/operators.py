@@ -16,6 +16,7 @@ _ROLES = {
     "TFJob": ["Chief", "Master", "Worker", "PS", "Evaluator"],
     "MPIJob": ["Launcher", "Worker"],
 }
+_RESTARTS = ("Never", "OnFailure", "Always", "ExitCode")
 _ONLY_ONE = ("master", "chief", "launcher")
 
 
@@ -54,6 +55,9 @@ def _of_role(document: Document, kind: Replicas, name: str, role: Object) -> Ite
         yield document.remark(
             ERROR, where, "There is no such role.", choices(name, _ROLES[kind.name])
         )
+    if (restart := role.get("restartPolicy", "Never")) not in _RESTARTS:
+        fix = choices(restart, _RESTARTS)
+        yield document.remark(ERROR, (*where, "restartPolicy"), f"It is {restart!r}.", fix)
     if not dig(role, "template", "spec").get("containers"):
         fix = "Indent its containers under template and spec."
         yield document.remark(ERROR, (*where, "template"), f"The {name} has no container.", fix)
@@ -85,7 +89,8 @@ def _of_endings(document: Document, kind: Replicas, policy: Object) -> Iterator[
     if serves and policy.get("cleanPodPolicy", "None") == "None":
         who = "workers" if kind.name == "MPIJob" else "parameter servers"
         message = f"After the job has ended, its {who} run on and keep their resources."
-        where = ("spec", "runPolicy", "cleanPodPolicy")
+        is_old = "cleanPodPolicy" in document.body["spec"]
+        where = ("spec", *["runPolicy"] * (not is_old), "cleanPodPolicy")
         yield document.remark(WARNING, where, message, "Set it to Running.", is_mended=True)
 
 
@@ -94,6 +99,8 @@ def _of_torch(document: Document, kind: PyTorchJob) -> Iterator[Remark]:
     procs, has_master = spec.get("nprocPerNode", ""), "master" in kind.roles(document.body)
     for name, role in spec[kind.field].items():
         at, container = _container(kind, name, role)
+        if odd := commands.disagreement(container, kind.nodes(document.body)):
+            yield document.remark(WARNING, (*at, "command"), *odd)
         if not commands.is_plain_python(container):
             continue
         if procs.isdecimal() and int(procs) > 1:

@@ -1,5 +1,6 @@
 """The faults of a RayJob and a RayCluster."""
 
+import math
 import re
 from collections.abc import Iterator
 
@@ -38,8 +39,11 @@ def _of_job(document: Document, spec: Object) -> Iterator[Remark]:
         yield remark(ERROR, "clusterSelector", message, "Remove those.")
     if is_own and not spec.get("shutdownAfterJobFinishes") and "deletionStrategy" not in spec:
         field, fix = "shutdownAfterJobFinishes", "Set it to true."
-        if spec.get("suspend") or kueue.queue_of(document.body):
-            yield remark(ERROR, field, "A job that is suspended or queued needs it.", fix)
+        needs_it = spec.get("suspend") or spec.get("ttlSecondsAfterFinished")
+        if needs_it or kueue.queue_of(document.body):
+            yield remark(
+                ERROR, field, "A job that is suspended, queued or has a TTL needs it.", fix
+            )
         else:
             yield remark(WARNING, field, "The cluster is never shut down.", fix, is_mended=True)
     try:
@@ -56,6 +60,9 @@ def _of_pods(document: Document, where: Where, cluster: Object, job: Object) -> 
         templates[(*where, "headGroupSpec", "template")] = head["template"]
     for index, group in enumerate(cluster.get("workerGroupSpecs", [])):
         templates[(*where, "workerGroupSpecs", index, "template")] = group["template"]
+        if group.get("minReplicas", 0) > group.get("maxReplicas", math.inf):
+            at: Where = (*where, "workerGroupSpecs", index, "minReplicas")
+            yield document.remark(ERROR, at, "It is above maxReplicas.", "Lower it.")
     if "submitterPodTemplate" in job:
         templates["spec", "submitterPodTemplate"] = job["submitterPodTemplate"]
 

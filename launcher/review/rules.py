@@ -7,7 +7,7 @@ from typing import Any
 from kfp_trainjob.contract import env
 from kfp_trainjob.contract.log import looks_secret
 from kfp_trainjob.launcher.objects import Object, dig
-from kfp_trainjob.launcher.review import operators, ray, trainer
+from kfp_trainjob.launcher.review import containers, operators, ray, trainer
 from kfp_trainjob.launcher.review.document import ERROR, WARNING, Document, Remark, Where
 
 _PLACEHOLDER = re.compile(
@@ -74,22 +74,10 @@ def of_meaning(document: Document, beside: list[Document]) -> Iterator[Remark]:
             and "Train" not in document.kind
             and "containers" in value
         ):
-            yield from _of_pod(document, where, value)
+            yield from containers.of_pod(document, where, value)
     yield from operators.check(document)
     yield from ray.check(document)
     yield from trainer.check(document, beside)
-
-
-def _of_pod(document: Document, where: Where, pod: Object) -> Iterator[Remark]:
-    volumes = [volume["name"] for volume in pod.get("volumes", [])]
-    for index, container in enumerate(pod["containers"]):
-        at = (*where, "containers", index)
-        if not container.get("image"):
-            yield document.remark(ERROR, (*at, "image"), "It is missing.", "Name the image.")
-        for number, mount in enumerate(container.get("volumeMounts", [])):
-            if mount["name"] not in volumes and document.kind != "JobSet":
-                message, fix = f"The pod has no volume {mount['name']}.", "Add it to volumes."
-                yield document.remark(ERROR, (*at, "volumeMounts", number, "name"), message, fix)
 
 
 def _of_variables(document: Document, where: Where, container: Object) -> Iterator[Remark]:

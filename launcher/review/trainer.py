@@ -5,11 +5,12 @@ from collections.abc import Iterator
 
 from kfp_trainjob.contract import env
 from kfp_trainjob.contract.catalog import framework_of
+from kfp_trainjob.contract.errors import choices
 from kfp_trainjob.launcher import runtimes
 from kfp_trainjob.launcher.kinds import overrides
 from kfp_trainjob.launcher.kinds.trainjob import CONTAINER, LAUNCHER, runtime_jobs
 from kfp_trainjob.launcher.objects import Object, dig
-from kfp_trainjob.launcher.review import commands
+from kfp_trainjob.launcher.review import commands, containers
 from kfp_trainjob.launcher.review.document import ERROR, WARNING, Document, Remark
 
 _JOBS = ("spec", "template", "spec", "replicatedJobs")
@@ -58,8 +59,8 @@ def _of_runtime(document: Document) -> Iterator[Remark]:
             message = "The trainer label is missing, so Trainer ignores a job's image and command."
             fix = f"Add {runtimes.ANCESTOR}: trainer."
             yield document.remark(ERROR, (*where, "template", "metadata", "labels"), message, fix)
-        containers = dig(job, "spec", "template", "spec").get("containers", [])
-        if CONTAINER not in [container["name"] for container in containers]:
+        own = dig(job, "spec", "template", "spec").get("containers", [])
+        if CONTAINER not in [container["name"] for container in own]:
             at = (*where, "template", "spec", "template", "spec", "containers", 0, "name")
             message = (
                 f"The trainer's container must be named {CONTAINER}, or Trainer leaves it alone."
@@ -86,6 +87,12 @@ def _of_job(document: Document, name: str, runtime: Object) -> Iterator[Remark]:
         if "flux" in name
         else framework_of("TrainJob", name)
     )
+    if reference.get("kind", runtimes.CLUSTER_WIDE) not in runtimes.KINDS:
+        fix = choices(reference["kind"], runtimes.KINDS)
+        yield document.remark(ERROR, ("spec", "runtimeRef", "kind"), "There is no such kind.", fix)
+    yield from containers.of_container(document, top, trainer, "resourcesPerNode")
+    if "numNodes" in trainer and (odd := commands.disagreement(trainer, trainer["numNodes"])):
+        yield document.remark(WARNING, (*top, "command"), *odd)
     procs = trainer.get("numProcPerNode")
     is_many = trainer.get("numNodes", 1) > 1 or (isinstance(procs, int) and procs > 1)
     if framework == "torch" and is_many and commands.is_plain_python(trainer):

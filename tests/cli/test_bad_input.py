@@ -30,7 +30,7 @@ def refusal(*arguments, cwd, **options):
         (["classifier", "-p", "epochs=1.5"], "Give a whole number"),
         (["classifier", "-p", "num_nodes=0"], "num_nodes is 0. Give a whole number, 1 or more."),
         (["classifier", "-p", "memory=16GB"], 'write "16Gi"'),
-        (["classifier", "-p", "formats=onnx,tflite"], "onnx, pt2, safetensors"),
+        (["classifier", "-p", "formats=onnx,tflite"], "onnx-int8, pt2, safetensors"),
         (["classifier", "-p", "data_dir=nowhere"], "There is no train-images-idx3-ubyte"),
         (["classifier", "--storage", "/dev/null/x"], "is not writable"),
         (["classifier", "--storage", "gs://bucket"], "Use a folder, pvc://claim/path or s3://"),

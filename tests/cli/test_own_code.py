@@ -6,6 +6,8 @@ import time
 import zipfile
 from pathlib import Path
 
+import pytest
+
 from helpers import COMMAND, ROOT, cli, pipeline_file, run_json, write
 from kfp_trainjob.storage.checkpoints import Committed
 
@@ -21,6 +23,7 @@ def test_the_script_example_trains_evaluates_and_exports_on_s3(minio, tmp_path):
     assert not [key for key in stored if key.startswith("work/")]
 
 
+@pytest.mark.slow
 def test_the_recipe_example_learns_and_the_same_seed_gives_the_same_scores(tmp_path):
     first, second = (run_json(ROOT / "examples" / "own_recipe.py", cwd=tmp_path) for _ in range(2))
     assert first["Output"]["loss"] < 0.01

@@ -45,6 +45,7 @@ def weights_of(log):
     return Path(re.search(r"Committed .* as (\S+)", log)[1], "model.safetensors").read_bytes()
 
 
+@pytest.mark.slow
 def test_sigterm_to_one_of_three_nodes_changes_no_bit(pipeline, start, tmp_path):
     plain = cli("run", pipeline, "-p", "nodes=3", cwd=tmp_path).stderr
 

@@ -101,6 +101,7 @@ def test_each_report_opens_in_a_sandboxed_frame(nights):
             )
 
 
+@pytest.mark.slow
 def test_a_warm_started_alias_is_reproduced_and_other_data_is_named(nights, tmp_path):
     copy = shutil.copytree(nights.storage, tmp_path / "kfp-trainjob-runs")
     done = cli("reproduce", "alias://production", "--json", cwd=tmp_path)

@@ -16,7 +16,9 @@ def running_pod(namespace, index=0):
     )
 
 
-@pytest.mark.parametrize("runtime", ["torch-distributed", "kfp-trainjob"])
+@pytest.mark.parametrize(
+    "runtime", ["torch-distributed", pytest.param("kfp-trainjob", marks=pytest.mark.slow)]
+)
 def test_an_evicted_node_restarts_the_job_though_its_peer_crashes(runtime, namespace, step):
     namespace.apply(namespace.manifests("runtime"))
     running = step(code=ddp, num_nodes=2, runtime=runtime).start()

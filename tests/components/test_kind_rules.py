@@ -25,7 +25,7 @@ def refusal(**arguments):
     [
         ({"kind": "TensorJob"}, "TFJob"),
         ({"kind": "RayJob", "min_nodes": 1}, "min_nodes is for a PyTorchJob"),
-        ({"num_nodes": 2, "min_nodes": 3}, "Give num_nodes at most"),
+        ({"num_nodes": 2, "min_nodes": 3}, "no more than num_nodes, 2"),
         ({"kind": "TFJob", "procs_per_node": 2}, "one process on each node"),
         ({"kind": "MPIJob", "command": "mpirun -np 2 work"}, "which the job supplies"),
         ({"ray_cluster": "team", "queue": "a"}, "queue cannot change a RayCluster"),

@@ -59,7 +59,8 @@ def test_every_keras_format_and_the_export_is_promoted_and_trained_on(run, tmp_p
     [
         (
             "MPIJob",
-            "from mpi4py import MPI\nassert MPI.COMM_WORLD.rank == 0, 'bad'",
+            "from mpi4py import MPI\nassert MPI.COMM_WORLD.rank == 0, 'bad'\n"
+            "MPI.COMM_WORLD.allreduce(1)",
             "rank 1 on node 1",
         ),
         ("RayJob", "assert False, 'bad'", "the driver"),
@@ -73,3 +74,29 @@ def test_a_failure_ends_the_run_with_its_traceback(kind, script, who, command, t
     assert cause == "AssertionError: bad"
     assert f"{who} exited with code 1" in verdict
     assert not list(tmp_path.rglob("manifest.json"))
+
+
+@pytest.mark.parametrize("labels", ["[1, 2, 3]", "['b', 'c', 'a']"])
+@pytest.mark.parametrize("method", ["", ".predict"])
+def test_a_classifiers_own_labels_are_its_classes(labels, method, run, tmp_path):
+    script = f"""
+        import numpy
+        from sklearn.tree import DecisionTreeClassifier
+
+        def load(folder):
+            return DecisionTreeClassifier().fit(numpy.eye(3), {labels}){method}
+
+        def data():
+            return numpy.eye(3)[:2], numpy.array({labels}[:2])
+    """
+    write(tmp_path, "work.py", script)
+    pipeline_file(
+        tmp_path,
+        """
+        @dsl.pipeline
+        def p() -> float:
+            trained = train(kind="TFJob", code="work.py").outputs["checkpoint"]
+            return evaluate(checkpoint=trained, load="work:load", data="work:data").outputs["score"]
+        """,
+    )
+    assert run("pipe.py")[0] == 1

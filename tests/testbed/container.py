@@ -13,6 +13,7 @@ import signal
 import subprocess
 import sys
 import threading
+import time
 from pathlib import Path
 from urllib.parse import urlsplit
 
@@ -48,6 +49,7 @@ class Container:
         env = self._environment(spec)
         command = [expand(word, env) for word in spec.get("command", []) + spec.get("args", [])]
         self.started, self.ended, self.reason = now(), None, None
+        self._began = time.monotonic()
         self.message_file = folder / "termination-log"
         self.message_file.write_text("")
         self.log = Log()
@@ -69,6 +71,15 @@ class Container:
         if self._process.poll() is None:
             with contextlib.suppress(ProcessLookupError):
                 os.kill(self._pid, number)
+
+    @property
+    def is_starting(self):
+        """PID 1 ignores a signal that it has no handler for yet, and here a start is slow."""
+        with contextlib.suppress(OSError):
+            caught = re.search(r"SigCgt:\s*(\w+)", Path(f"/proc/{self._pid}/status").read_text())
+            is_deaf = not int(caught[1], 16) >> (signal.SIGTERM - 1) & 1
+            return is_deaf and time.monotonic() - self._began < 3
+        return False
 
     def kill(self, reason=None):
         self.reason = reason

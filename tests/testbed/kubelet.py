@@ -87,7 +87,7 @@ class Kubelet(Controller):
         path = f"/api/v1/namespaces/{meta['namespace']}/pods/{meta['name']}"
         deleting = "deletionTimestamp" in meta
         run = pod.runs[-1] if pod.runs else None
-        if deleting and run and not run.ended:
+        if deleting and run and not run.ended and not run.is_starting:
             if pod.kill_at is None:
                 pod.kill_at = time.monotonic() + meta["deletionGracePeriodSeconds"]
                 run.send(signal.SIGTERM)

@@ -67,6 +67,7 @@ def torchrun(start):
     return torchrun
 
 
+@pytest.mark.slow
 def test_two_fsdp_ranks_save_and_one_and_three_processes_go_on(torchrun, start, tmp_path):
     write(tmp_path, "net.py", NET)
     script = write(tmp_path, "sharded.py", SHARDED)

@@ -20,6 +20,8 @@ def of(source: Committed, options: Mapping[str, Any]) -> str:
     record = source.manifest.details.get("model") or {}
     if options.get("load") or (record.get("load") and not options.get("model")):
         return "loaded"
+    if record.get("recipe") == "text" and not options.get("model"):
+        return "transformers"
     if options.get("model") or record.get("factory") or record.get("recipe"):
         return "torch"
     has_keras = any(name.lower().endswith(KERAS_FILES) for name in source.manifest.files)

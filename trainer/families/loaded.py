@@ -1,17 +1,25 @@
 """A model of any framework, which a function of the user's loads from the checkpoint's folder."""
 
 import contextlib
+import functools
+import os
 import shutil
+import traceback
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy
+
 from kfp_trainjob.contract import records
-from kfp_trainjob.contract.errors import UsageError
+from kfp_trainjob.contract.errors import UsageError, choices
 from kfp_trainjob.storage.checkpoints import Committed
 from kfp_trainjob.trainer import usercode
 from kfp_trainjob.trainer.families.subject import Array, Format, Predict, Subject
+
+_METHODS = ("predict_proba", "inplace_predict", "predict")
+_RETURN = "Return a function from a batch of inputs to their outputs, or a model with predict."
 
 
 @contextlib.contextmanager
@@ -26,38 +34,66 @@ def opened(
     (folder / records.MANIFEST).unlink()
     own_code = step_code if options.get("model_in_step_code") else None
     with usercode.of_checkpoint(source, scratch, record["load"], own_code) as code:
-        yield Loaded(record, source, "its files", code, folder, _load(record, folder))
+        function, labels = _load(record, folder)
+        record |= {"classes": list(map(str, labels))} if labels else {}
+        yield Loaded(record, source, "its files", code, folder, function, labels)
 
 
 @dataclass
 class Loaded(Subject):
     folder: Path
     function: Callable[[Any], Any]
+    labels: list[Any]  # Of a classifier that has its own, in the order of its columns.
 
     def predict(self, inputs: Any) -> Array:
-        return self.as_array(self.function(inputs))
+        return self._call(self.function, inputs)
+
+    def batches(self, data: Any, size: int) -> Iterator[tuple[Any, Any]]:
+        return ((inputs, self._indexes(each)) for inputs, each in super().batches(data, size))
+
+    def _call(self, function: Callable[[Any], Any], inputs: Any) -> Array:
+        with _blamed(f"What {self.record['load']} returned cannot take a batch.", _RETURN):
+            outputs = self.as_array(function(inputs))
+        return self._indexes(outputs) if getattr(function, "__name__", "") == "predict" else outputs
+
+    def _indexes(self, labels: Array) -> Array:
+        if not self.labels or labels.size != len(labels):
+            return labels
+        known = {label: index for index, label in enumerate(self.labels)}
+        for odd in set(labels.ravel().tolist()) - known.keys():
+            raise UsageError(f"The model has no class {odd!r}.", fix=choices(odd, map(str, known)))
+        return numpy.array([known[label] for label in labels.ravel().tolist()])
 
     def formats(self) -> Mapping[str, Format]:
         def write(_: Array, folder: Path) -> None:
             shutil.copytree(self.folder, folder, dirs_exist_ok=True)
 
         def read(folder: Path) -> Predict:
-            function = _load(self.record, folder)
-            return lambda batch: [self.as_array(function(batch))]
+            return functools.partial(outputs, _load(self.record, folder)[0])
+
+        def outputs(function: Callable[[Any], Any], batch: Array) -> list[Array]:
+            return [self._call(function, batch)]
 
         return {"native": Format(write, read, tolerance=1e-6)}
 
 
-def _load(record: Mapping[str, Any], folder: Path) -> Callable[[Any], Any]:
-    loaded = usercode.resolve(record["load"])(folder, **record["params"])
-    for candidate in (
-        loaded,
-        *(getattr(loaded, name, None) for name in ("predict_proba", "predict")),
-    ):
-        if callable(candidate):
-            function: Callable[[Any], Any] = candidate
-            return function
-    raise UsageError(
-        f"{record['load']} returned a {type(loaded).__name__}.",
-        fix="Return a function from a batch of inputs to their outputs, or a model with predict.",
-    )
+def _load(record: Mapping[str, Any], folder: Path) -> tuple[Callable[[Any], Any], list[Any]]:
+    load, files = usercode.resolve(record["load"]), ", ".join(sorted(os.listdir(folder))[:20])
+    fix = f"It gets the checkpoint's folder, which holds {files or 'nothing'}, and model_args."
+    with _blamed(f"{record['load']} has failed.", fix):
+        loaded = load(folder, **record["params"])
+    methods = (getattr(loaded, name, None) for name in _METHODS)
+    if function := next(filter(callable, [loaded, *methods]), None):
+        labels = getattr(getattr(function, "__self__", None), "classes_", [])
+        return function, numpy.asarray(labels).tolist()
+    raise UsageError(f"{record['load']} returned a {type(loaded).__name__}.", fix=_RETURN)
+
+
+@contextlib.contextmanager
+def _blamed(message: str, fix: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        frames = traceback.format_exception(error)
+        own = [frame for frame in frames if __file__ not in frame]
+        raise UsageError(message, fix=fix, evidence="".join(own)[-3000:].rstrip()) from error

@@ -22,6 +22,8 @@ class Format:
     write: Callable[[Array, Path], None]  # Of an example batch, and a folder.
     read: Callable[[Path], Predict]  # From a folder, without the original.
     tolerance: float  # As a share of the largest output.
+    # For one that is not meant to be exact: what it costs on real data. Raises if that is too much.
+    assess: Callable[[Predict], dict[str, Any]] | None = None
 
 
 @dataclass
@@ -32,6 +34,7 @@ class Subject(abc.ABC):
     code: bytes | None  # The bundle that defines it.
 
     gives_logits = False  # If not, its outputs may be probabilities or labels.
+    default_formats = 1  # How many of the first.
 
     @abc.abstractmethod
     def predict(self, inputs: Any) -> Any:
@@ -39,15 +42,30 @@ class Subject(abc.ABC):
 
     @abc.abstractmethod
     def formats(self) -> Mapping[str, Format]:
-        """The default one first."""
+        """The default ones first."""
 
     def outputs(self, batch: Array) -> list[Array]:
         return [self.as_array(self.predict(batch))]
+
+    def probe(self, spec: Mapping[str, Any], size: int) -> Array:
+        """A random batch, to compare an export on."""
+        dtype = numpy.dtype(spec["dtype"])
+        values = numpy.random.default_rng(size).random((size, *spec["shape"][1:]))
+        # Whole numbers are often indexes, and 0 and 1 are the only ones sure to be in range.
+        return (values if dtype.kind == "f" else values.round()).astype(dtype)
+
+    def inputs(self, spec: Mapping[str, Any]) -> list[dict[str, Any]]:
+        """What its exports take."""
+        return [{"name": INPUT, **spec}]
 
     def prepare(self) -> None:  # noqa: B027
         """Before the data is made."""
 
     def own_data(self) -> Any:
+        return None
+
+    def own_sample(self, size: int) -> Any:
+        """Of the data that it was trained on."""
         return None
 
     def own_metrics(self) -> Callable[[Any, Any], Any] | None:
@@ -81,10 +99,8 @@ def output_names(outputs: int) -> list[str]:
     return ["output"] if outputs == 1 else [f"output_{i}" for i in range(outputs)]
 
 
-def read_onnx(folder: Path) -> Predict:
+def read_onnx(folder: Path, name: str = "model.onnx") -> Predict:
     import onnxruntime
 
-    session = onnxruntime.InferenceSession(
-        folder / "model.onnx", providers=["CPUExecutionProvider"]
-    )
+    session = onnxruntime.InferenceSession(folder / name, providers=["CPUExecutionProvider"])
     return lambda batch: list(session.run(None, {session.get_inputs()[0].name: batch}))

@@ -56,6 +56,12 @@ class Module(Subject):
     def own_data(self) -> Any:
         return self.recipe.test_data() if self.recipe and self.recipe.test_data else None
 
+    def own_sample(self, size: int) -> Any:
+        if self.recipe is None:
+            return None
+        data = self.recipe.train_data()
+        return torch.utils.data.Subset(data, torch.randperm(batches.size(data))[:size].tolist())
+
     def own_metrics(self) -> Callable[[Any, Any], Any] | None:
         return self.recipe.metrics if self.recipe else None
 
@@ -81,20 +87,9 @@ class Module(Subject):
         }
 
     def _write_onnx(self, example: Array, folder: Path) -> None:
-        # The exporter reports on its own internals, such as operators of packages that are absent.
-        logging.getLogger("torch.onnx").setLevel(logging.ERROR)
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore", FutureWarning)
-            torch.onnx.export(
-                self.model,
-                (torch.tensor(example),),
-                folder / "model.onnx",
-                input_names=[INPUT],
-                output_names=subject.output_names(len(self.outputs(example))),
-                dynamic_shapes=({0: torch.export.Dim("batch")},),
-                dynamo=True,
-                verbose=False,
-            )
+        inputs, sizes = {INPUT: torch.tensor(example)}, {0: torch.export.Dim("batch")}
+        names = subject.output_names(len(self.outputs(example)))
+        write_onnx(self.model, inputs, sizes, names, folder)
 
     def _write_pt2(self, example: Array, folder: Path) -> None:
         dynamic = ({0: torch.export.Dim("batch")},)
@@ -106,6 +101,27 @@ class Module(Subject):
         shards = map(load_file, folder.glob("*.safetensors"))
         model.load_state_dict({key: value for shard in shards for key, value in shard.items()})
         return _predictor(model.eval())
+
+
+def write_onnx(
+    model: nn.Module, inputs: Mapping[str, Tensor], sizes: Any, outputs: list[str], folder: Path
+) -> None:
+    """`sizes` are the dimensions that vary, in each input."""
+    # The exporter reports on its own internals, such as operators of packages that are absent.
+    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", FutureWarning)
+        warnings.filterwarnings("ignore", "# The axis name")
+        torch.onnx.export(
+            model,
+            tuple(inputs.values()),
+            folder / "model.onnx",
+            input_names=list(inputs),
+            output_names=outputs,
+            dynamic_shapes=(sizes,) * len(inputs),
+            dynamo=True,
+            verbose=False,
+        )
 
 
 def _predictor(model: Callable[[Tensor], Any]) -> Predict:

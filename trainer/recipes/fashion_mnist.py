@@ -31,13 +31,17 @@ class Net(nn.Module):
         return logits
 
 
+def warm_up_and_decay(done: float) -> float:
+    return min(done / _WARM_UP, (1 - done) / (1 - _WARM_UP))
+
+
 def recipe(epochs: int, batch_size: int, learning_rate: float, seed: int, data_dir: str) -> Recipe:
     return Recipe(
         model=Net,
         train_data=lambda: _dataset("train", data_dir),
         test_data=lambda: _dataset("test", data_dir),
         optimizer=lambda parameters: torch.optim.SGD(parameters, lr=learning_rate, momentum=0.9),
-        schedule=lambda done: min(done / _WARM_UP, (1 - done) / (1 - _WARM_UP)),
+        schedule=warm_up_and_decay,
         classes=fashion_mnist_data.CLASSES,
         epochs=epochs,
         batch_size=batch_size,

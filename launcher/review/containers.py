@@ -1,0 +1,57 @@
+"""The faults in a pod's resources, image and command, which show only once the pod is made."""
+
+import re
+from collections.abc import Iterator
+
+from kfp_trainjob.launcher.objects import Object, dig
+from kfp_trainjob.launcher.review.document import ERROR, WARNING, Document, Remark, Where
+
+_UNITS = {"": 1, "n": 1e-9, "u": 1e-6, "m": 1e-3, "k": 1e3}
+_UNITS |= {unit: 1000 ** (power + 2) for power, unit in enumerate("MGTPE")}
+_UNITS |= {f"{unit}i": 1024 ** (power + 1) for power, unit in enumerate("KMGTPE")}
+
+
+def of_pod(document: Document, where: Where, pod: Object) -> Iterator[Remark]:
+    if any("/" in name for part in dig(pod, "resources").values() for name in part):
+        message = "A pod's own resources hold no GPUs."
+        yield document.remark(ERROR, (*where, "resources"), message, "Indent it under a container.")
+    volumes = [volume["name"] for volume in pod.get("volumes", [])]
+    for index, container in enumerate(pod["containers"]):
+        at = (*where, "containers", index)
+        if not container.get("image"):
+            yield document.remark(ERROR, (*at, "image"), "It is missing.", "Name the image.")
+        yield from of_container(document, at, container, "resources")
+        for number, mount in enumerate(container.get("volumeMounts", [])):
+            if mount["name"] not in volumes and document.kind != "JobSet":
+                message, fix = f"The pod has no volume {mount['name']}.", "Add it to volumes."
+                yield document.remark(ERROR, (*at, "volumeMounts", number, "name"), message, fix)
+
+
+def of_container(document: Document, at: Where, container: Object, key: str) -> Iterator[Remark]:
+    """`key` is its field for resources."""
+    if found := re.search(r"/([A-Z][A-Z_-]+)/", container.get("image", "")):
+        message = f"The placeholder {found[1]} is still there."
+        yield document.remark(ERROR, (*at, "image"), message, "Put the real value in its place.")
+    if " " in next(iter(container.get("command", [])), "").strip():
+        message = "No shell reads it, so all of its first item is taken for the program's name."
+        yield document.remark(ERROR, (*at, "command"), message, "Make each word an item.")
+    limits = dig(container, key, "limits")
+    for part in ("requests", "limits"):
+        for name, given in dig(container, key, part).items():
+            where, amount, limit = (*at, key, part, name), _amount(given), _amount(limits.get(name))
+            if amount is None or ("/" in name and amount % 1):
+                fix = "Give a whole number." if "/" in name else "Write it as in 500m, 2 or 16Gi."
+                yield document.remark(ERROR, where, f"{given} is no amount of it.", fix)
+            elif name == "memory" and str(given).endswith("m"):
+                message = f"{given} is in thousandths of a byte."
+                yield document.remark(WARNING, where, message, f"Write {given[:-1]}Mi.")
+            elif amount > limit if limit is not None else "/" in name and name not in limits:
+                message = "The request is above its limit, or is for a device and has none."
+                yield document.remark(ERROR, where, message, "Give the same under limits.")
+
+
+def _amount(given: object) -> float | None:
+    found = re.fullmatch(r"\+?(\d+\.?\d*|\.\d+)(?:([eE][-+]?\d{1,2})|([a-zA-Z]*))", str(given))
+    if not found or (found[3] or "") not in _UNITS:
+        return None
+    return float(found[1] + (found[2] or "")) * _UNITS[found[3] or ""]

@@ -1,0 +1,3 @@
+"""Progress, the save on SIGTERM and resume, for other libraries' training loops."""
+
+__all__: list[str] = []

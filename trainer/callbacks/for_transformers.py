@@ -1,0 +1,60 @@
+"""The callback for Transformers' `Trainer`."""
+
+import functools
+import math
+import os
+from pathlib import Path
+from typing import Any
+
+from transformers import TrainerCallback
+
+from kfp_trainjob.trainer.callbacks.keeper import Keeper, is_due
+
+
+class TransformersCallback(TrainerCallback):  # type: ignore[misc]
+    """Reports progress, saves when the job is stopped, and makes `trainer.train()` resume.
+
+    Args:
+        trainer: The one that it is added to. A callback alone could not make that resume.
+        uri: Where the saves go. By default the job's own place, and outside a job nowhere.
+    """
+
+    def __init__(self, trainer: Any, uri: str | os.PathLike[str] | None = None) -> None:
+        self._trainer, train = trainer, trainer.train
+
+        @functools.wraps(train)
+        def resuming(resume_from_checkpoint: Any = None, *others: Any, **named: Any) -> Any:
+            self._keeper = Keeper(uri, self._save)
+            if folder := self._keeper.restore():
+                resume_from_checkpoint = str(next(folder.iterdir()))
+            result = train(resume_from_checkpoint, *others, **named)
+            self._keeper.close()
+            return result
+
+        trainer.train = resuming
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        control.should_log |= is_due(state.global_step, state.max_steps)
+        self._keeper.step(state.global_step)
+
+    def on_log(self, args: Any, state: Any, control: Any, logs: Any = None, **_: Any) -> None:
+        if not hasattr(self, "_keeper"):  # It is only evaluating.
+            return
+        if "loss" in logs:
+            batch = args.train_batch_size * args.gradient_accumulation_steps * args.world_size
+            epochs = math.ceil(state.epoch or 1), int(state.num_train_epochs)
+            steps = state.global_step, state.max_steps
+            self._keeper.report(*epochs, *steps, float(logs["loss"]), batch)
+        others = {name: value for name, value in logs.items() if name not in ("loss", "epoch")}
+        self._keeper.report_metrics(state.global_step, others)
+
+    def _save(self, folder: Path) -> None:
+        """Apart from the user's own checkpoints, which it must neither replace nor rotate away."""
+        args = self._trainer.args
+        ours = {"output_dir": str(folder), "push_to_hub": False, "save_only_model": False}
+        theirs = {name: getattr(args, name) for name in ours}
+        vars(args).update(ours)
+        try:
+            self._trainer._save_checkpoint(self._trainer.model_wrapped, None)
+        finally:
+            vars(args).update(theirs)

@@ -1,0 +1,106 @@
+"""Keeps another library's own checkpoint files through a Checkpointer."""
+
+import math
+import os
+import tempfile
+import time
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from kfp_trainjob.contract.log import Progress, say
+from kfp_trainjob.trainer import distributed, surroundings
+from kfp_trainjob.trainer.checkpointer import Checkpointer
+from kfp_trainjob.trainer.resume import signals
+
+
+class Keeper:
+    def __init__(self, uri: str | os.PathLike[str] | None, save: Callable[[Path], None]) -> None:
+        """`save` has the library write to a folder, and is called on all ranks together."""
+        self._save, self._is_training = save, False
+        self._scratch = tempfile.TemporaryDirectory()
+        self._restored: Mapping[str, Tensor] = {}
+        self._since: tuple[float, int] | None = None
+        # Outside a job and without a URI, the user's script runs as it did before.
+        has_a_place = uri is not None or surroundings.job() is not None
+        self._checkpointer = Checkpointer(uri, state={"files": self}) if has_a_place else None
+
+    def state_dict(self) -> dict[str, Tensor]:
+        if not self._is_training:  # The Checkpointer's first look.
+            return {}
+        with tempfile.TemporaryDirectory() as folder:
+            self._save(Path(folder))
+            files = sorted(path for path in Path(folder).rglob("*") if path.is_file())
+            return {
+                path.relative_to(folder).as_posix(): torch.from_numpy(numpy.fromfile(path, "uint8"))
+                for path in files
+            }
+
+    def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
+        self._restored = state
+
+    def restore(self) -> Path | None:
+        """A folder with the files of the last save. Those that rank 0 wrote are for all."""
+        if self._checkpointer is None:
+            return None
+        step = self._checkpointer.restore()
+        self._checkpointer._begin(step or 0, to_ctrl_c=False)
+        self._is_training = True
+        signals.release(self._checkpointer)  # Until the first step, there is nothing to save.
+        if step is None:
+            return None
+        for name, content in {**_of_rank_0(self._restored), **self._restored}.items():
+            (path := Path(self._scratch.name, name)).parent.mkdir(parents=True, exist_ok=True)
+            content.numpy().tofile(path)
+        self._restored = {}
+        return Path(self._scratch.name)
+
+    def step(self, step: int) -> None:
+        if self._checkpointer:
+            self._checkpointer.step(step)
+
+    def report(
+        self, epoch: int, epochs: int, step: int, steps: int, loss: float, batch: int
+    ) -> None:
+        """`batch` is the examples of one step on all ranks."""
+        then, before = self._since or (math.inf, step)
+        self._since = time.monotonic(), step
+        rate = max((step - before) / (self._since[0] - then), 0)
+        left = max(steps - step, 0) / rate if rate else 0
+        if distributed.rank_and_size()[0] == 0:
+            say(str(Progress(epoch, epochs, step, max(steps, step), loss, abs(rate) * batch, left)))
+
+    def report_metrics(self, step: int, metrics: Mapping[str, Any]) -> None:
+        numbers = [f"{k} {float(v):.6g}" for k, v in metrics.items() if isinstance(v, int | float)]
+        if numbers and distributed.rank_and_size()[0] == 0:
+            say(f"Metrics at step {step}: {', '.join(numbers)}")
+
+    def close(self) -> None:
+        """With no last save: the script stores its own result."""
+        if self._checkpointer:
+            self._checkpointer.wait()
+            self._checkpointer._release()
+        self._scratch.cleanup()
+
+
+def is_due(step: int, steps: int) -> bool:
+    return step % max(1, min(steps // 50, 50)) == 0 or step == steps
+
+
+def _of_rank_0(files: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
+    rank, size = distributed.rank_and_size()
+    if size == 1:
+        return files
+    group: Any = dist.new_group(backend="gloo")
+    sizes: list[Any] = [{name: len(content) for name, content in files.items()}]
+    dist.broadcast_object_list(sizes, 0, group)
+    if rank:
+        files = {name: torch.empty(length, dtype=torch.uint8) for name, length in sizes[0].items()}
+    for content in files.values():
+        dist.broadcast(content, 0, group)
+    return files

@@ -1,0 +1,109 @@
+"""Hugging Face models as the recipe loop takes them: one tensor of ids, padded with -1."""
+
+import copy
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from kfp_trainjob.contract.errors import UsageError
+from kfp_trainjob.trainer.data import sources
+
+PAD = -1
+# Of each matrix's singular directions, the share that OSFT may change.
+_OSFT_SHARE = 0.25
+
+
+def from_pretrained(kind: str, name: str, **options: Any) -> Any:
+    """`kind` is an Auto class. `name` is on the hub, or a folder anywhere that data can be."""
+    import transformers
+
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    place = sources.fetch(name) if "://" in name or os.path.isabs(name) else name
+    try:
+        return getattr(transformers, kind).from_pretrained(place, **options)
+    except (OSError, ValueError) as error:
+        raise UsageError(
+            f"Cannot load the model {name} as {kind}.",
+            fix="Give its name on the hub, or its folder. A gated one needs $HF_TOKEN, "
+            "which secret_env sets on a cluster.",
+            evidence=str(error)[:700],
+        ) from error
+
+
+def tokenizer_of(name: str) -> Any:
+    tokenizer = from_pretrained("AutoTokenizer", name)
+    tokenizer.padding_side = "right"
+    if tokenizer.pad_token is None:
+        tokenizer.pad_token = tokenizer.eos_token
+    return tokenizer
+
+
+class Tuned(nn.Module):
+    def __init__(self, name: str, method: str, classes: Sequence[str]) -> None:
+        super().__init__()
+        self.name, self.tokenizer = name, tokenizer_of(name)
+        options: dict[str, Any] = {"dtype": torch.float32}
+        if classes:
+            options |= {"id2label": dict(enumerate(classes)), "ignore_mismatched_sizes": True}
+            options |= {"label2id": {label: index for index, label in enumerate(classes)}}
+        kind = "AutoModelForSequenceClassification" if classes else "AutoModelForCausalLM"
+        net = from_pretrained(kind, name, **options)
+        net.config.pad_token_id = self.tokenizer.pad_token_id
+        self.net = net if method == "full" else _adapted(net, method, has_head=bool(classes))
+
+    def forward(self, ids: Tensor) -> Tensor:
+        return self.logits(self.net, ids)
+
+    def logits(self, net: Any, ids: Tensor) -> Tensor:
+        logits: Tensor = net(**self.arguments(ids), use_cache=False).logits
+        return logits
+
+    def arguments(self, ids: Tensor) -> dict[str, Tensor]:
+        """Cut to the batch's longest text."""
+        ids = ids[:, : int((ids != PAD).sum(1).max())]
+        padded = ids.masked_fill(ids == PAD, self.tokenizer.pad_token_id)
+        return {"input_ids": padded, "attention_mask": (ids != PAD).long()}
+
+    def merged(self) -> Any:
+        has_adapters = hasattr(self.net, "merge_and_unload")
+        return copy.deepcopy(self.net).merge_and_unload() if has_adapters else self.net
+
+
+class Answering(Tuned):
+    """Takes each text's ids above its answer's, and gives that answer's loss, hits and length."""
+
+    def forward(self, ids: Tensor) -> Tensor:
+        return self.tally(self.net, ids)
+
+    def tally(self, net: Any, ids: Tensor) -> Tensor:
+        logits = self.logits(net, ids[:, 0])[:, :-1]
+        wanted = ids[:, 1, 1 : logits.shape[1] + 1]
+        rows = (wanted != PAD).nonzero()[:, 0]
+        logits, wanted = logits[wanted != PAD].float(), wanted[wanted != PAD]
+        losses = nn.functional.cross_entropy(logits, wanted, reduction="none")
+        each = torch.stack([losses, (logits.argmax(1) == wanted).float(), torch.ones_like(losses)])
+        return each.new_zeros(len(ids), 3).index_add(0, rows, each.T)
+
+
+def _adapted(net: Any, method: str, *, has_head: bool) -> Any:
+    import peft
+
+    if method == "lora":
+        task = "SEQ_CLS" if has_head else "CAUSAL_LM"
+        config = peft.LoraConfig(task_type=task, r=16, lora_alpha=32, target_modules="all-linear")
+        return peft.get_peft_model(net, config)
+    body = dict(net.base_model.named_modules(prefix=net.base_model_prefix))
+    targets = [name for name, module in body.items() if isinstance(module, nn.Linear)]
+    if not targets:
+        raise UsageError("osft needs a model with Linear layers.", fix="Use lora or full for it.")
+    own = {id(parameter) for parameter in net.base_model.parameters()}
+    head = [parameter for parameter in net.parameters() if id(parameter) not in own]
+    config = peft.OSFConfig(target_modules=targets, effective_rank=1 - _OSFT_SHARE)
+    adapted = peft.get_peft_model(net, config)
+    for parameter in head if has_head else ():
+        parameter.requires_grad_()
+    return adapted
