@@ -82,14 +82,17 @@ def _check_data(arguments: Arguments) -> None:
         return
     packages.require(modules_of(recipe, params), f"The recipe {recipe}")
     data = params.get("data") or ""
+    model = params.get("model") or ""
     named = image_set(data) if recipe != "text" else ""
     is_path = {
         "data_dir": params.get("data_dir"),
         "data": not named and not data.startswith("hf://"),
-        "model": os.path.isdir(params.get("model") or ""),
+        "model": os.path.isdir(model) or model.startswith((".", "/", "~")),
     }
     for name in (name for name in is_path if is_path[name]):
         params[name] = str(uris.parse(params[name]))
+    if is_path["model"]:
+        sources.check(params["model"])
     if named == "fashion-mnist":
         fashion_mnist_data.check(params.get("data_dir") or "")
     elif is_path["data"]:

@@ -144,7 +144,8 @@ def _validation_score(facts: dict[str, Any], own: Path | None) -> dict[str, Any]
     """For a sweep: the number in the job's own file, or else that of the weights that it kept."""
     with contextlib.suppress(OSError, ValueError, TypeError, OverflowError):
         if own and own.stat().st_size < 100:
-            score = float(own.read_text())
+            given = json.loads(own.read_text())
+            (score,) = map(float, given.values() if isinstance(given, dict) else [given])
             return {"score": score} if math.isfinite(score) else {}
     has_one = facts.get("score") is not None
     return {name: facts[name] for name in ("score", "higher_is_better") if has_one}

@@ -74,7 +74,8 @@ def rebuilt(
     origin = source.with_weights()
     # A class that was passed to this step as an object travels in the step's own code.
     own_code = step_code if options.get("model_in_step_code") else None
-    with usercode.of_checkpoint(source, scratch, record.get("factory", ""), own_code) as code:
+    factory = record.get("factory", "")
+    with usercode.of_checkpoint(source, scratch, factory, own_code, options) as code:
         model, plan = construct(record)
         choice = options.get("weights") or ""
         if origin is not source:  # The export knows which of the checkpoint's states it is.

@@ -5,7 +5,7 @@ import importlib
 import importlib.util
 import inspect
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -52,34 +52,43 @@ def call(target: str, params: Mapping[str, Any], argument: str = "params") -> An
 
 @contextlib.contextmanager
 def of_checkpoint(
-    source: Committed, scratch: Path, target: str, own_code: bytes | None
+    source: Committed,
+    scratch: Path,
+    target: str,
+    own_code: bytes | None,
+    options: Mapping[str, Any],
 ) -> Iterator[bytes | None]:
     """Its code, and ahead of that the step's own. Yields the bundle that defines `target`."""
     code = None
     if records.CODE in source.manifest.files:
         code = source.fetch([records.CODE], scratch)[records.CODE].read_bytes()
     script = source.manifest.details["provenance"]["work"].get("script", "")
-    with importable(code, script, target), importable(own_code):
+    targets = [target, *(options.get(name) or "" for name in ("data", "metrics"))]
+    with importable(code, script, targets), importable(own_code):
         yield own_code or code
 
 
 @contextlib.contextmanager
-def importable(code: bytes | None, script: str = "", target: str = "") -> Iterator[None]:
+def importable(code: bytes | None, script: str = "", targets: Sequence[str] = ()) -> Iterator[None]:
     """Puts a bundle's modules ahead of any others with their names, and then back.
 
     `script` is the file that the job ran. If it has no `__main__` guard, importing it would
-    train again, so it is cut down to what `target` needs.
+    train again, so it is cut down to what `targets` need.
     """
     if code is None:
         yield
         return
     files = bundle.read(code)
-    module, _, name = target.partition(":")
     home = Path(script).parent
-    if script in (str(home / f"{module}.py"), module.replace(".", "/") + ".py") and script in files:
+    names = [
+        name.partition(".")[0]
+        for module, _, name in (target.partition(":") for target in targets)
+        if script in (str(home / f"{module}.py"), module.replace(".", "/") + ".py")
+    ]
+    if names and script in files:
         source = importlib.util.decode_source(files[script])
         if not slicing.has_main_guard(source):
-            files[script] = slicing.cut(source, [name.partition(".")[0]]).source.encode()
+            files[script] = slicing.cut(source, names).source.encode()
             code = bundle.pack(files)
     root = cached(f"code/{bundle.digest(code)[-20:]}", lambda folder: bundle.unpack(code, folder))
     folders = list(dict.fromkeys([root / home, root]))

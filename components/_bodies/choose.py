@@ -11,8 +11,8 @@ from kfp_trainjob.contract.log import say
 from kfp_trainjob.storage.checkpoints import Committed
 
 _NO_SCORE = (
-    "It has no validation score. Give a recipe validation_data, or write the number to "
-    "score.json in the output folder."
+    "It has no validation score. Give a recipe validation_data, or write one number to "
+    "score.json in $KFP_TRAINJOB_OUTPUT_DIR."
 )
 
 
@@ -28,7 +28,7 @@ def run(step: Step) -> tuple[str, dict[str, Any], float]:
     scored = [trial for trial in trials if "score" in trial]
     best = (max if higher else min)(scored, key=lambda trial: trial["score"], default=None)
     for trial in trials:
-        outcome = f"{trial['score']:.6g}" if "score" in trial else trial["error"]
+        outcome = f"{trial['score']:.6g} in {trial['uri']}" if "score" in trial else trial["error"]
         shown = json.dumps(trial["params"], ensure_ascii=False)
         say(f"Trial {trial['number']} {shown}: {outcome}{' (best)' * (trial is best)}")
     _reports.write(step.inputs, lambda: _reports.sweep(trials, best, higher))

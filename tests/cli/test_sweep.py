@@ -14,7 +14,7 @@ SWEEP = """
         assert (width, rate) != (2, 1.0), "out of memory"
         assert (type(width), type(rate)) == (int, float)
         with open(os.environ["KFP_TRAINJOB_OUTPUT_DIR"] + "/score.json", "w") as file:
-            print(width + rate, file=file)
+            file.write(str(width + rate) if rate == 1 else '{"loss": %s}' % (width + rate))
 
     @dsl.pipeline
     def p() -> dict:

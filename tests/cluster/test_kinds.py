@@ -75,7 +75,8 @@ def test_a_tfjob_ends_with_its_chief_whose_folder_is_the_checkpoint(namespace, s
     assert "a chief, 2 workers and 1 parameter server" in train.start().finish(0)
 
     assert json.loads(committed(namespace)["seen"])["task"]["type"] == "chief"
-    until(lambda: [pod["status"]["phase"] for pod in namespace.pods()] == ["Succeeded"], 20)
+    # A worker that starts after the commit ends by itself.
+    until(lambda: {pod["status"]["phase"] for pod in namespace.pods()} == {"Succeeded"}, 20)
     roles = namespace.jobs()[0]["spec"]["tfReplicaSpecs"]
     assert [role for role in roles if "nvidia.com/gpu" in json.dumps(roles[role])] == ["Worker"]
 

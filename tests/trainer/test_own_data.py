@@ -28,7 +28,7 @@ def records(path, text="", label="", task="classification"):
         ("title-and-blank-rows.csv", ""),
         ("blank-lines.jsonl", ""),
         ("windows-1252.csv", ""),
-        ("label-spellings.tsv", "POSITIVE, Positive: taken as other spellings of positive."),
+        ("label-spellings.tsv", "'positive' is also spelt 'POSITIVE', 'Positive'."),
     ],
 )
 def test_an_untidy_table_gives_the_clean_ones_records(name, warning):
@@ -38,11 +38,18 @@ def test_an_untidy_table_gives_the_clean_ones_records(name, warning):
     assert warning in said if warning else not said
 
 
+def test_labels_that_a_spreadsheet_or_a_typist_has_changed_are_one_class(tmp_path):
+    found, _ = records(write(tmp_path, "a.csv", "text,label\na,1\nb,1.0\nc,1\nd,no.\ne,no\nf,NaN"))
+    assert [label for _, label in found] == ["1", "1", "1", "no", "no"]
+
+
 def test_a_row_without_a_label_is_named_and_unclear_columns_are_asked_for():
     found, said = records(TABLES / "missing-label.csv")
     assert (len(found), "missing-label.csv, row 7" in said) == (5, True)
     with pytest.raises(Error, match=r"title, body, mood, verdict.*text_column and label_column"):
         records(TABLES / "unclear-columns.csv")
+    with pytest.raises(Error, match="has no column 'rating'"):
+        records(TABLES / "clean.csv", label="rating")
     assert records(TABLES / "unclear-columns.csv", "Body", "mood") == records(TABLES / "clean.csv")
 
 
@@ -73,6 +80,11 @@ def test_each_class_gives_a_tenth_and_new_examples_move_no_old_one(seed):
         assert shares == pytest.approx([0.8, 0.1, 0.1], abs=0.04)
     assert (splits.divide(given[:5000], labels[:5000], keys[:5000], seed) == parts[:5000]).all()
     assert (splits.divide(given, labels, keys, seed + 1) != parts).mean() > 0.2
+
+
+def test_a_small_class_gives_a_fifth_at_most():
+    keys, zeros = numpy.array([splits.key_of(f"{n}") for n in range(12)]), numpy.zeros(12, int)
+    assert {(splits.divide(zeros, zeros, keys, seed) == 2).sum() for seed in range(200)} == {1, 2}
 
 
 @pytest.fixture

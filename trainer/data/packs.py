@@ -90,6 +90,7 @@ class Pack:
 def plain(label: str) -> str:
     """What the spellings of one label have in common."""
     text = " ".join(unicodedata.normalize("NFKC", label).split()).casefold()
+    text = re.sub(r"(?<=\w)\.$", "", text)
     return re.sub(r"^(-?\d+)[.,]0+$", r"\1", text)
 
 
@@ -117,6 +118,8 @@ def _write(folder: Path, read: Reader) -> None:
         seen = spellings[label]
         classes.append(max(seen, key=lambda name: (seen[name], name == label, name)))
         if others := sorted(seen.keys() - {classes[-1]}):
-            warnings.append(f"{some(others)}: taken as other spellings of {classes[-1]}.")
+            warnings.append(
+                f"The class {classes[-1]!r} is also spelt {some(list(map(repr, others)))}."
+            )
     about = {"classes": classes, "warnings": warnings, "digest": f"sha256:{digest.hexdigest()}"}
     (folder / "about.json").write_text(json.dumps(about))

@@ -37,10 +37,11 @@ def divide(
     for part, own in ((TEST, draws), (VALIDATION, 1 - draws)):
         for members in () if (parts == part).any() else classes:
             rows = members[parts[members] == TRAIN]
-            if len(numpy.unique(own[rows])) > 1:
-                # A small class gives one at least, and keeps one.
-                is_held = (own[rows] < SHARE) | (own[rows] == own[rows].min())
-                parts[rows[is_held & (own[rows] < own[rows].max())]] = part
+            ordered = numpy.unique(own[rows])
+            if len(ordered) > 1:
+                # Whatever its luck, a small class gives one at least, and a fifth at most.
+                held = max(min(int((ordered < SHARE).sum()), len(ordered) // 5), 1)
+                parts[rows[own[rows] < ordered[held]]] = part
     return parts
 
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 from kfp_trainjob.contract import records
-from kfp_trainjob.contract.errors import UsageError
+from kfp_trainjob.contract.errors import UsageError, choices
 from kfp_trainjob.contract.log import count
 from kfp_trainjob.storage.fingerprint import walk
 from kfp_trainjob.trainer.data import sources, splits, tables
@@ -25,6 +25,7 @@ _KNOWN = {
 }
 _CHATS = ("messages", "conversations")
 _ROLES = {"human": "user", "gpt": "assistant"}
+_NO_LABEL = ("nan", "#n/a", "null")  # As programs write an empty cell.
 _MAX_CLASSES = 10_000
 
 Source = tuple[int, Callable[[], tables.Rows]]
@@ -47,6 +48,10 @@ class _Columns:
     def choose(self, names: Collection[str], where: str) -> list[str]:
         if found := self.find(names):
             return found
+        for known in self._wanted:
+            if len(known) == 1 and known[0] not in names:
+                fix = choices(known[0], list(names)[:30])
+                raise UsageError(f"{where}, has no column {known[0]!r}.", fix=fix)
         what = "text and the label" if self._task == "classification" else "prompt and the answer"
         raise UsageError(
             f"{where}: it is not clear which columns hold the {what}. "
@@ -66,7 +71,8 @@ def pack(uri: str, task: str, text_column: str, label_column: str, seed: int) ->
             for where, row in rows():
                 chosen = columns.find(row) or chosen or columns.choose(row, where)
                 cells = [row.get(name) for name in chosen]
-                if any(each is None or each != each or not str(each).strip() for each in cells):
+                is_unlabelled = task != "sft" and str(cells[1]).strip().lower() in _NO_LABEL
+                if is_unlabelled or any(c is None or c != c or not str(c).strip() for c in cells):
                     skipped.append(where)
                 elif task == "sft":
                     content = json.dumps(_exchange(cells, row, where))

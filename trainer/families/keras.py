@@ -35,7 +35,7 @@ def opened(
     inside = [n for n in origin.manifest.files if name in (n, ".") or n.startswith(f"{name}/")]
     origin.copy_to(scratch / "files", inside)
     path = scratch / "files" / name
-    with usercode.of_checkpoint(source, scratch, "", step_code) as code:
+    with usercode.of_checkpoint(source, scratch, "", step_code, options) as code:
         model, spec = _load(path)
         record = {**(source.manifest.details.get("model") or {}), "family": "keras"}
         if spec is not None and None not in tuple(spec.shape[1:]):

@@ -33,7 +33,7 @@ def opened(
     source.copy_to(folder, [name for name in source.manifest.files if name != records.CODE])
     (folder / records.MANIFEST).unlink()
     own_code = step_code if options.get("model_in_step_code") else None
-    with usercode.of_checkpoint(source, scratch, record["load"], own_code) as code:
+    with usercode.of_checkpoint(source, scratch, record["load"], own_code, options) as code:
         function, labels = _load(record, folder)
         record |= {"classes": list(map(str, labels))} if labels else {}
         yield Loaded(record, source, "its files", code, folder, function, labels)
