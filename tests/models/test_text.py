@@ -44,6 +44,13 @@ def test_distilbert_on_two_nodes_beats_the_majority_class(reviews, run, tmp_path
     assert [each["label"] for each in found] == ["fresh", "rotten"]
 
 
+def test_the_example_for_a_table(run, tmp_path):
+    verdicts = {"good": "I loved it, it is great", "bad": "I hated it, it is awful"}
+    rows = [f"{text} {n};{label}" for label, text in verdicts.items() for n in range(30)]
+    (tmp_path / "a.csv").write_text("\n".join(["Review;Sentiment", *rows]))
+    assert run(ROOT / "examples/own_reviews.py", data="a.csv")[0]["Output"] > 0.9
+
+
 @pytest.mark.parametrize("method", ["full", "lora", "osft"])
 def test_the_held_out_loss_falls_and_the_export_says_the_same(method, run, tmp_path):
     def chat(number):

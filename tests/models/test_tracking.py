@@ -6,7 +6,7 @@ import pytest
 import requests
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from helpers import pipeline_file, write
+from helpers import ROOT, pipeline_file, write
 from kfp_trainjob.launcher.guard import Guarded
 from testbed.servers import free_ports, until
 
@@ -95,3 +95,9 @@ def test_a_server_that_is_down_fails_nothing_and_tensorboard_goes_on(tracked, tm
     assert "The figures do not reach mlflow, and the job goes on" in log
     events = EventAccumulator(str(next(tmp_path.glob("*/checkpoints/*/tensorboard")))).Reload()
     assert events.Tensors("loss")[-1].step == 2
+
+
+def test_the_example_for_own_metrics(run, tmp_path):
+    run(ROOT / "examples/own_metrics.py")
+    events = EventAccumulator(str(next(tmp_path.glob("*/checkpoints/*/tensorboard")))).Reload()
+    assert [each.step for each in events.Tensors("gap")] == [1, 2, 3]
