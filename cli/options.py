@@ -6,7 +6,10 @@ from typing import Any
 from kfp_trainjob import __version__
 from kfp_trainjob.contract import env
 
-_PIPELINE = "classifier or retrain (built in), file.py, file.py:function or a compiled YAML file"
+_PIPELINE = (
+    "classifier, finetune, retrain or sweep (built in), file.py, file.py:function "
+    "or a compiled YAML file"
+)
 _DEBUG = "show our own tracebacks"
 # The options of `run` that mean nothing without --host.
 FOR_HOST = ("token_file", "ca_file", "pipeline_name", "experiment", "service_account")
