@@ -18,7 +18,7 @@ from kfp.dsl.graph_component import GraphComponent
 
 from kfp_trainjob import pipelines
 from kfp_trainjob.components import Site
-from kfp_trainjob.contract import env
+from kfp_trainjob.contract import bom, env
 from kfp_trainjob.contract.errors import Error, UsageError, choices
 
 # What a KFP server accepts.
@@ -96,10 +96,7 @@ def _from_yaml(path: Path) -> Any:
     if path.stat().st_size > MAX_YAML_BYTES:
         raise UsageError(f"{path} is over the limit of {MAX_YAML_BYTES >> 20} MiB.", fix=fix)
     try:
-        content = path.read_bytes()
-        text = content.decode(
-            "utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
-        )
+        text = bom.decode(path.read_bytes())
         if "\nkind: PipelineVersion" in text:
             fix = "Apply it with kubectl, or compile it again without --manifests."
             raise ValueError("it holds Kubernetes manifests")

@@ -1,6 +1,5 @@
 """What differs between installations, and must be fixed when a pipeline is compiled."""
 
-import codecs
 import os
 import sys
 from collections.abc import Mapping, Sequence
@@ -9,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from kfp_trainjob.components import _cluster, _values
+from kfp_trainjob.contract import bom, uris
 from kfp_trainjob.contract import env as variables
-from kfp_trainjob.contract import uris
 from kfp_trainjob.contract.errors import UsageError, choices
 from kfp_trainjob.contract.job import JobSpec
 from kfp_trainjob.launcher.limits import Limits
@@ -131,7 +130,7 @@ def _check_api(api: Mapping[str, Any]) -> None:
 
 def _decode(content: bytes) -> str:
     """As editors save it: PowerShell's `>` writes UTF-16, and older Notepads Windows-1252."""
-    if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+    if bom.is_wide(content):
         text = content.decode("utf-16")
     else:
         try:

@@ -21,6 +21,11 @@ def say(text: str) -> None:
         sys.stderr.flush()
 
 
+def report_interval(steps: int) -> int:
+    """Steps between two progress lines."""
+    return max(1, min(steps // 50, 50))
+
+
 def looks_secret(name: str) -> bool:
     return bool(
         re.search(r"(?i)(^|_)(token|secret|passw(or)?d|(api|access|secret|private)_?key)$", name)

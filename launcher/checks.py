@@ -175,8 +175,8 @@ class Cluster:
             yield from fit.of_settings(request, self.facts)
 
     def _check_claims(self, request: Request) -> Iterator[Finding]:
+        beside = [d for d in request.documents if d["kind"] == "PersistentVolumeClaim"]
         for name in dict.fromkeys(mount.name for mount in request.mounts if mount.kind == "pvc"):
-            beside = [d for d in request.documents if d["kind"] == "PersistentVolumeClaim"]
             to_come = next((d for d in beside if d["metadata"]["name"] == name), None)
             yield self._judge_claim(name, self._api.get(CLAIMS, name) or to_come, request)
 

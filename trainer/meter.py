@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from torch import Tensor
 
-from kfp_trainjob.contract.log import Progress, say
+from kfp_trainjob.contract.log import Progress, report_interval, say
 from kfp_trainjob.trainer.loader import ResumableLoader
 
 
@@ -17,7 +17,7 @@ class Meter:
         """`mean` averages over the ranks."""
         self._loader, self._mean = loader, mean
         # By steps and not by time, because all ranks must take part in the same reports.
-        self._every = max(1, min(len(loader) // 50, 50))
+        self._every = report_interval(len(loader))
         self._sum: Tensor | float = 0.0
         self._count, self._left = 0, loader._left
         self._first = self._last = time.monotonic(), self._examples

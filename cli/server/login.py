@@ -15,7 +15,7 @@ from kfp.client import (
 )
 from kfp.client.client import KF_PIPELINES_ENDPOINT_ENV
 
-from kfp_trainjob.contract import env, uris
+from kfp_trainjob.contract import bom, env, uris
 from kfp_trainjob.contract.errors import UsageError
 from kfp_trainjob.contract.log import say
 
@@ -89,8 +89,7 @@ class _TokenFile(ServiceAccountTokenVolumeCredentials):  # type: ignore[misc]
             raise UsageError(
                 f"Cannot read the token file {self._path}: {error.strerror}.", fix=HOW
             ) from error
-        encoding = "utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
-        return _token(content.decode(encoding, errors="replace"), str(self._path))
+        return _token(bom.decode(content, "replace"), str(self._path))
 
 
 def _token(text: str, where: str) -> str:

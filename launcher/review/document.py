@@ -1,6 +1,5 @@
 """Reads a file of manifests as Kubernetes would, and remembers the line of each field."""
 
-import codecs
 import contextlib
 import json
 import re
@@ -10,6 +9,7 @@ from typing import Any
 
 import yaml
 
+from kfp_trainjob.contract import bom
 from kfp_trainjob.contract.errors import UsageError
 from kfp_trainjob.launcher.objects import Object
 
@@ -64,10 +64,7 @@ def load(path: Path) -> str:
             content = file.read(MAX_BYTES + 1)
         if len(content) > MAX_BYTES:
             raise _unreadable(path.name, f"it is over the limit of {MAX_BYTES >> 20} MiB")
-        if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-            text = content.decode("utf-16")
-        else:
-            text = content.decode("utf-8-sig")
+        text = bom.decode(content)
     except OSError as error:
         raise UsageError(
             f"Cannot read {path}: {error.strerror}.", fix="Correct its path."

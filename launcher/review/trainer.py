@@ -80,13 +80,10 @@ def _of_job(document: Document, name: str, runtime: Object) -> Iterator[Remark]:
         yield document.remark(
             ERROR, ("spec", "runtimeRef", "kind"), message, f"Write kind: {runtime['kind']}."
         )
-    framework = (
-        runtimes.framework(runtime)
-        if runtime
-        else ""
-        if "flux" in name
-        else framework_of("TrainJob", name)
-    )
+    if runtime:
+        framework = runtimes.framework(runtime)
+    else:
+        framework = "" if "flux" in name else framework_of("TrainJob", name)
     if reference.get("kind", runtimes.CLUSTER_WIDE) not in runtimes.KINDS:
         fix = choices(reference["kind"], runtimes.KINDS)
         yield document.remark(ERROR, ("spec", "runtimeRef", "kind"), "There is no such kind.", fix)

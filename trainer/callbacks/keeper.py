@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from kfp_trainjob.contract.log import Progress, say
+from kfp_trainjob.contract.log import Progress, report_interval, say
 from kfp_trainjob.trainer import distributed, surroundings
 from kfp_trainjob.trainer.checkpointer import Checkpointer
 from kfp_trainjob.trainer.resume import signals
@@ -89,7 +89,7 @@ class Keeper:
 
 
 def is_due(step: int, steps: int) -> bool:
-    return step % max(1, min(steps // 50, 50)) == 0 or step == steps
+    return step % report_interval(steps) == 0 or step == steps
 
 
 def _of_rank_0(files: Mapping[str, Tensor]) -> Mapping[str, Tensor]:

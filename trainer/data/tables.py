@@ -1,6 +1,5 @@
 """The rows of a CSV, TSV, JSON Lines, JSON or Parquet file, as people save them."""
 
-import codecs
 import collections
 import csv
 import io
@@ -10,6 +9,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TextIO
 
+from kfp_trainjob.contract import bom
 from kfp_trainjob.contract.errors import UsageError
 
 SUFFIXES = (".csv", ".tsv", ".jsonl", ".ndjson", ".json", ".parquet")
@@ -42,7 +42,7 @@ def read(path: Path, is_header: IsHeader) -> Rows:
 
 def _open(path: Path) -> TextIO:
     with path.open("rb") as file:
-        is_wide = file.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+        is_wide = bom.is_wide(file.read(2))
     for encoding in ["utf-16"] if is_wide else ["utf-8-sig", "cp1252"]:
         try:
             with path.open(encoding=encoding) as text:

@@ -28,8 +28,9 @@ class Classifier(nn.Module):
                 f"Cannot get {arch}{' with its weights' * pretrained}: {str(error)[:300]}",
                 fix="Without the internet, fill $TORCH_HOME or $HF_HOME, or set pretrained=false.",
             ) from error
+        trained_with = settings(arch)
         for name in ("mean", "std"):
-            self.register_buffer(name, torch.tensor(settings(arch)[name]).view(-1, 1, 1))
+            self.register_buffer(name, torch.tensor(trained_with[name]).view(-1, 1, 1))
 
     def forward(self, images: Tensor) -> Tensor:
         logits: Tensor = self.net((images - self.mean) / self.std)
