@@ -91,9 +91,12 @@ class Running:
         return self.log.split("\n}\n", 1)[-1][-6000:]
 
     def expect(self, text, seconds=90, times=1):
+        """Waits for a string, or for a pattern such as those in `messages`."""
+        pattern = text if isinstance(text, re.Pattern) else re.compile(re.escape(text))
+
         def seen():
             alive = self._reader.is_alive()
-            found = self.log.count(text) >= times
+            found = len(pattern.findall(self.log)) >= times
             assert found or alive, f"it ended without {text!r}"
             return found
 
