@@ -50,6 +50,11 @@ bench-training: $(VENV)/.dev
 	$(BIN)/python tests/testbed/install.py --models
 	PYTHONPATH=tests .cache/models/bin/python benchmarks/training.py $(ARGS)
 
+.PHONY: gpu
+gpu:  ## The tests marked gpu, then benchmarks, with the Python at hand. Takes ROWS, SIZE and TABLE.
+	@PYTHONPATH="benchmarks$${PYTHONPATH:+:$$PYTHONPATH}" $(PYTHON) -m gpu $(ROWS) \
+		$(if $(SIZE),--size "$(SIZE)") $(if $(TABLE),--table "$(TABLE)")
+
 images: image-launcher image-cpu image-cuda
 
 image-launcher:
