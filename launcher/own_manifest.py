@@ -1,11 +1,13 @@
-"""A user's own manifest, with only our name, labels and storage added."""
+"""A user's own manifest, with only our name, labels, storage and exit hook added."""
 
 import copy
 import json
+import os
+import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from kfp_trainjob.contract import env, params
+from kfp_trainjob.contract import env, exit_hook, params
 from kfp_trainjob.contract.catalog import framework_of
 from kfp_trainjob.launcher import upgrade
 from kfp_trainjob.launcher.kinds import metadata, overrides, ray, trainjob
@@ -37,9 +39,11 @@ def adapt(kind: Kind, request: Request, facts: Facts, name: str) -> list[Object]
 
     if isinstance(kind, trainjob.TrainJob):
         _add_to_trainjob(job, request, facts, name)
+        _add_exit_hook(job["spec"]["trainer"], request)
     for template in kind.templates(job):
         _label(template, request, name)
         _add_storage(template, main(template, kind.container), request)
+        _add_exit_hook(main(template, kind.container), request)
     if isinstance(kind, ray.RayJob):
         _add_to_rayjob(kind, job, request, facts, name)
     return [job, *beside]
@@ -87,6 +91,29 @@ def _add_storage(template: Object, container: Object, request: Request) -> None:
         if (volume := _volume_of(claim, volumes)) not in volumes:
             volumes.append(volume)
         container.setdefault("volumeMounts", []).append({"name": volume["name"], **mount})
+
+
+def _add_exit_hook(container: Object, request: Request) -> None:
+    """Starts the command through a program that it shows the image to have.
+
+    A PYTHONPATH in the pod's spec would replace that of the image, which cannot be seen from here.
+    """
+    command = container.get("command")
+    if request.spec.framework != "torch" or not command:
+        return
+    program = os.path.basename(command[0])
+    if re.fullmatch(r"python[\d.]*", program):
+        start = [command[0], *exit_hook.python_arguments()]
+    elif command[0] == "torchrun":
+        start = ["python3", *exit_hook.python_arguments()]
+    elif program in ("sh", "bash"):
+        arguments = exit_hook.python_arguments()
+        script = 'command -v python3 >/dev/null && exec python3 "$@"; '
+        script += f'shift {len(arguments)}; exec "$@"'
+        start = [command[0], "-c", pods.literal(script), program, *arguments]
+    else:
+        return
+    container["command"] = [*start, *command]
 
 
 def _volume_of(claim: str, volumes: Sequence[Object]) -> Object:

@@ -13,7 +13,7 @@ import time
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from kfp_trainjob.contract import env, lines
+from kfp_trainjob.contract import env, exit_hook, lines
 from kfp_trainjob.contract.errors import Stopped
 from kfp_trainjob.contract.failure import Failure, first_failure
 from kfp_trainjob.contract.log import duration, say
@@ -75,10 +75,12 @@ def run(
 
     grace = int(os.environ.get(env.GRACE_SECONDS, "30"))
     own = {env.FAILURES_DIR: str(notes), "TORCH_ELASTIC_SHUTDOWN_TIMEOUT": str(grace)}
+    variables = {**os.environ, **own}
+    exit_hook.install(work / "exit-hook", variables)
     with subprocess.Popen(
         argv,
         cwd=work,
-        env={**os.environ, **own},
+        env=variables,
         stdin=subprocess.DEVNULL,
         stderr=subprocess.PIPE,
         start_new_session=True,

@@ -66,17 +66,32 @@ def test_the_manifest_is_accepted_and_its_volumes_reach_the_pods(release, namesp
     until(lambda: not namespace.leftovers(), 20)
 
 
-def test_a_manifest_for_v2_1_runs_with_its_script(namespace, tmp_path):
-    text = (ROOT / "tests/inputs/manifests/trainjob-v2.1-with-script.yaml").read_text()
-    # The script leaves its group open, and gloo then aborts now and then as Python exits.
-    ending = "    import os, sys, time; sys.stdout.flush(); time.sleep(0.5); os._exit(0)\n---"
-    path = write(tmp_path, "job.yaml", text.replace("---", ending, 1))
+def test_a_manifest_for_v2_1_runs_with_its_script(namespace):
+    path = ROOT / "tests/inputs/manifests/trainjob-v2.1-with-script.yaml"
     train = Step(namespace, manifest=path, site={"images": {"launcher": LAUNCHER_IMAGE}})
     try:
         assert "ranks seen: 2" in train.start().finish(0)
     finally:
         train.kill()
     until(lambda: not namespace.leftovers(lease=False), 20)
+
+
+@pytest.mark.parametrize("release", ["v2.3.0"], indirect=True)
+@pytest.mark.parametrize(
+    "command", [["torchrun", "/code/fit.py"], ["sh", "-ec", "cd /code; torchrun fit.py"]], ids=str
+)
+def test_gloo_cannot_abort_a_manifests_finished_script(command, namespace, tmp_path):
+    text = (ROOT / "tests/inputs/manifests/trainjob-v2.1-with-script.yaml").read_text()
+    code, job = yaml.safe_load_all(text)
+    code["data"]["fit.py"] = (ROOT / "tests/testbed/unlucky_exit.py").read_text()
+    job["spec"]["trainer"] |= {"command": command, "numNodes": 1}
+    path = write(tmp_path, "job.yaml", yaml.safe_dump_all([code, job]))
+    train = Step(namespace, manifest=path, site={"images": {"launcher": LAUNCHER_IMAGE}})
+    try:
+        train.start().finish(0)
+    finally:
+        train.kill()
+    assert [path.read_text() for path in namespace.claim_folder().rglob("final/ranks")] == ["1"]
 
 
 def add_initializers(spec, *_):
