@@ -2,5 +2,5 @@
 
 from kfp_trainjob.contract.errors import Error
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = ["Error", "__version__"]

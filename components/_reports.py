@@ -19,11 +19,10 @@ _MAX_ROWS = 100
 _MAX_MATRIX = 40
 
 
-def write(inputs: Mapping[str, Any], build: Callable[[], Page]) -> None:
+def write(artifact: Any, build: Callable[[], Page]) -> None:
     """The step's work is done by now, and is not to be lost over its report."""
     try:
-        if artifact := inputs.get("report"):
-            Path(artifact.path).write_bytes(bytes(build()))
+        Path(artifact.path).write_bytes(bytes(build()))
     except (ArithmeticError, ImportError, LookupError, OSError, TypeError, ValueError) as error:
         say(f"warning: There is no report. {type(error).__name__}: {error}")
 

@@ -18,8 +18,8 @@ from kfp_trainjob.contract import env, params
 from kfp_trainjob.contract.errors import Error, Stopped, UsageError
 from kfp_trainjob.contract.log import say
 
-# Raised when a compiled step needs something that an older package would get wrong.
-CONTRACT = 1
+# Raise this, here and in each step's body, whenever what a compiled step passes changes.
+CONTRACT = 2
 
 
 def run_step(name: str, inputs: Mapping[str, Any], *, contract: int) -> tuple[Any, ...]:
@@ -27,11 +27,7 @@ def run_step(name: str, inputs: Mapping[str, Any], *, contract: int) -> tuple[An
     os.environ.pop("_KFP_RUNTIME", None)
     stop_on_signals()
     try:
-        if contract > CONTRACT or name not in _checks.STEPS:
-            raise UsageError(
-                f"This pipeline needs a newer kfp-trainjob than its step's {__version__}.",
-                fix="Update the site's images or requirement, or compile with that version.",
-            )
+        _check_contract(contract)
         body = params.decode(inputs["arguments"], "arguments")
         arguments = _checks.check(name, _template.fill(body, inputs))
         context = Context.read(inputs["site"], os.environ)
@@ -48,6 +44,16 @@ def run_step(name: str, inputs: Mapping[str, Any], *, contract: int) -> tuple[An
         else:
             say(error.report())
         sys.exit(error.exit_status)
+
+
+def _check_contract(contract: int) -> None:
+    if contract != CONTRACT:
+        raise UsageError(
+            f"This pipeline was compiled by {'a newer' if contract > CONTRACT else 'an older'} "
+            f"kfp-trainjob than the {__version__} that runs this step.",
+            fix=f"Run `kfp-trainjob compile` again with {__version__}, or set the site's images or "
+            "requirement to the version that compiled it.",
+        )
 
 
 def stop_on_signals() -> None:

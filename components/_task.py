@@ -13,7 +13,7 @@ from kfp import dsl
 
 from kfp_trainjob.components import _checks, _code, _kind, _nesting, _platform, _secrets, _template
 from kfp_trainjob.components._values import LATER
-from kfp_trainjob.components.site import Site, to_settings
+from kfp_trainjob.components.site import Site
 from kfp_trainjob.contract import bundle, params
 from kfp_trainjob.contract.catalog import STOCK_IMAGES
 from kfp_trainjob.contract.errors import UsageError
@@ -108,8 +108,8 @@ def create(
     if made.files:
         _secrets.refuse(made.files)
         inputs["code"] = base64.b64encode(bundle.pack(made.files)).decode()
-    if settings := to_settings(site):
-        inputs["site"] = params.encode(params.plain(settings, "site"))
+    if site != Site():  # Without a site, the step reads the one that its environment names.
+        inputs["site"] = params.encode(params.plain(vars(site), "site"))
     if pipeline_context.Pipeline.get_default_pipeline() is None:
         raise UsageError(
             f"{plain.name}() was called outside a pipeline.",

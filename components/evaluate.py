@@ -39,7 +39,7 @@ def evaluate_step(
     inputs = dict(locals())
     from kfp_trainjob.components._steps import run_step
 
-    return run_step("evaluate", inputs, contract=1)
+    return run_step("evaluate", inputs, contract=2)
 
 
 def evaluate(

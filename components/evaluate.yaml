@@ -119,7 +119,7 @@ deploymentSpec:
           \ tar.gz.\n        site: The site's settings, as JSON or base64 JSON.\n\
           \        run_id: The run's id, which keeps a cache from skipping the step.\n\
           \    \"\"\"\n    inputs = dict(locals())\n    from kfp_trainjob.components._steps\
-          \ import run_step\n\n    return run_step(\"evaluate\", inputs, contract=1)\n\
+          \ import run_step\n\n    return run_step(\"evaluate\", inputs, contract=2)\n\
           \n"
         image: pytorch/pytorch:2.13.0-cuda13.0-cudnn9-runtime
 pipelineInfo:

@@ -37,7 +37,7 @@ def export_step(
     inputs = dict(locals())
     from kfp_trainjob.components._steps import run_step
 
-    return run_step("export", inputs, contract=1)
+    return run_step("export", inputs, contract=2)
 
 
 def export(

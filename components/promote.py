@@ -37,7 +37,7 @@ def promote_step(
     inputs = dict(locals())
     from kfp_trainjob.components._steps import run_step
 
-    return run_step("promote", inputs, contract=1)
+    return run_step("promote", inputs, contract=2)
 
 
 def promote(

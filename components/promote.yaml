@@ -106,7 +106,7 @@ deploymentSpec:
           \ model in the same way.\n        site: The site's settings, as JSON or\
           \ base64 JSON.\n        run_id: The run's id, which keeps a cache from skipping\
           \ the step.\n    \"\"\"\n    inputs = dict(locals())\n    from kfp_trainjob.components._steps\
-          \ import run_step\n\n    return run_step(\"promote\", inputs, contract=1)\n\
+          \ import run_step\n\n    return run_step(\"promote\", inputs, contract=2)\n\
           \n"
         image: python:3.11-slim
 pipelineInfo:

@@ -37,7 +37,7 @@ def fingerprint_step(
     inputs = dict(locals())
     from kfp_trainjob.components._steps import run_step
 
-    return run_step("fingerprint", inputs, contract=1)
+    return run_step("fingerprint", inputs, contract=2)
 
 
 def conclude_step(
@@ -50,7 +50,7 @@ def conclude_step(
     inputs = dict(locals())
     from kfp_trainjob.components._steps import run_step
 
-    return run_step("conclude", inputs, contract=1)
+    return run_step("conclude", inputs, contract=2)
 
 
 def retrain(

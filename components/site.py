@@ -176,16 +176,6 @@ def _lowered(settings: Mapping[str, Any]) -> dict[str, Any]:
     return lowered
 
 
-def to_settings(site: Site) -> dict[str, Any]:
-    """What differs from the defaults, so that an older image meets no key that it need not."""
-    defaults = Site()
-    return {
-        name: value
-        for name, value in vars(site).items()
-        if value != getattr(defaults, name) and (value or value == 0)
-    }
-
-
 def choose_site(site: "Site | str | os.PathLike[str] | None") -> Site:
     if isinstance(site, Site):
         return site

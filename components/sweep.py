@@ -32,7 +32,7 @@ def trials_step(
     inputs = dict(locals())
     from kfp_trainjob.components._steps import run_step
 
-    return run_step("trials", inputs, contract=1)
+    return run_step("trials", inputs, contract=2)
 
 
 def choose_step(
@@ -47,7 +47,7 @@ def choose_step(
     inputs = dict(locals())
     from kfp_trainjob.components._steps import run_step
 
-    return run_step("choose", inputs, contract=1)
+    return run_step("choose", inputs, contract=2)
 
 
 def sweep(

@@ -39,7 +39,7 @@ def train_step(
     inputs = dict(locals())
     from kfp_trainjob.components._steps import run_step
 
-    return run_step("train", inputs, contract=1)
+    return run_step("train", inputs, contract=2)
 
 
 def train(

@@ -93,7 +93,7 @@ deploymentSpec:
           \ or base64 JSON.\n        run_id: The run's id, which keeps a cache from\
           \ skipping the step.\n    \"\"\"\n    inputs = dict(locals())\n    from\
           \ kfp_trainjob.components._steps import run_step\n\n    return run_step(\"\
-          train\", inputs, contract=1)\n\n"
+          train\", inputs, contract=2)\n\n"
         image: python:3.11-slim
 pipelineInfo:
   name: train

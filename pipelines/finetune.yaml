@@ -247,7 +247,7 @@ deploymentSpec:
           \ tar.gz.\n        site: The site's settings, as JSON or base64 JSON.\n\
           \        run_id: The run's id, which keeps a cache from skipping the step.\n\
           \    \"\"\"\n    inputs = dict(locals())\n    from kfp_trainjob.components._steps\
-          \ import run_step\n\n    return run_step(\"evaluate\", inputs, contract=1)\n\
+          \ import run_step\n\n    return run_step(\"evaluate\", inputs, contract=2)\n\
           \n"
         image: pytorch/pytorch:2.13.0-cuda13.0-cudnn9-runtime
         resources:
@@ -302,7 +302,7 @@ deploymentSpec:
           \  site: The site's settings, as JSON or base64 JSON.\n        run_id: The\
           \ run's id, which keeps a cache from skipping the step.\n    \"\"\"\n  \
           \  inputs = dict(locals())\n    from kfp_trainjob.components._steps import\
-          \ run_step\n\n    return run_step(\"export\", inputs, contract=1)\n\n"
+          \ run_step\n\n    return run_step(\"export\", inputs, contract=2)\n\n"
         image: pytorch/pytorch:2.13.0-cuda13.0-cudnn9-runtime
         resources:
           cpuRequest: 0.5
@@ -360,7 +360,7 @@ deploymentSpec:
           \ The site's settings, as JSON or base64 JSON.\n        run_id: The run's\
           \ id, which keeps a cache from skipping the step.\n    \"\"\"\n    inputs\
           \ = dict(locals())\n    from kfp_trainjob.components._steps import run_step\n\
-          \n    return run_step(\"train\", inputs, contract=1)\n\n"
+          \n    return run_step(\"train\", inputs, contract=2)\n\n"
         image: python:3.11-slim
         resources:
           cpuRequest: 0.1

@@ -792,7 +792,7 @@ deploymentSpec:
           promoted\", bool), (\"reason\", str), (\"model_uri\", str)]):  # type: ignore[valid-type]\n\
           \    \"\"\"Records the run, prunes older ones, and says what the alias names.\"\
           \"\"\n    inputs = dict(locals())\n    from kfp_trainjob.components._steps\
-          \ import run_step\n\n    return run_step(\"conclude\", inputs, contract=1)\n\
+          \ import run_step\n\n    return run_step(\"conclude\", inputs, contract=2)\n\
           \n"
         image: python:3.11-slim
         resources:
@@ -841,7 +841,7 @@ deploymentSpec:
           \  # type: ignore[valid-type]\n    \"\"\"Records the run, prunes older ones,\
           \ and says what the alias names.\"\"\"\n    inputs = dict(locals())\n  \
           \  from kfp_trainjob.components._steps import run_step\n\n    return run_step(\"\
-          conclude\", inputs, contract=1)\n\n"
+          conclude\", inputs, contract=2)\n\n"
         image: python:3.11-slim
         resources:
           cpuRequest: 0.1
@@ -896,7 +896,7 @@ deploymentSpec:
           \ tar.gz.\n        site: The site's settings, as JSON or base64 JSON.\n\
           \        run_id: The run's id, which keeps a cache from skipping the step.\n\
           \    \"\"\"\n    inputs = dict(locals())\n    from kfp_trainjob.components._steps\
-          \ import run_step\n\n    return run_step(\"evaluate\", inputs, contract=1)\n\
+          \ import run_step\n\n    return run_step(\"evaluate\", inputs, contract=2)\n\
           \n"
         image: pytorch/pytorch:2.13.0-cuda13.0-cudnn9-runtime
         resources:
@@ -951,7 +951,7 @@ deploymentSpec:
           \  site: The site's settings, as JSON or base64 JSON.\n        run_id: The\
           \ run's id, which keeps a cache from skipping the step.\n    \"\"\"\n  \
           \  inputs = dict(locals())\n    from kfp_trainjob.components._steps import\
-          \ run_step\n\n    return run_step(\"export\", inputs, contract=1)\n\n"
+          \ run_step\n\n    return run_step(\"export\", inputs, contract=2)\n\n"
         image: pytorch/pytorch:2.13.0-cuda13.0-cudnn9-runtime
         resources:
           cpuRequest: 0.5
@@ -1006,7 +1006,7 @@ deploymentSpec:
           , str)]):  # type: ignore[valid-type]\n    \"\"\"Compares code, parameters\
           \ and data with those of the last finished run.\"\"\"\n    inputs = dict(locals())\n\
           \    from kfp_trainjob.components._steps import run_step\n\n    return run_step(\"\
-          fingerprint\", inputs, contract=1)\n\n"
+          fingerprint\", inputs, contract=2)\n\n"
         image: python:3.11-slim
         resources:
           cpuRequest: 0.5
@@ -1062,7 +1062,7 @@ deploymentSpec:
           \ site's settings, as JSON or base64 JSON.\n        run_id: The run's id,\
           \ which keeps a cache from skipping the step.\n    \"\"\"\n    inputs =\
           \ dict(locals())\n    from kfp_trainjob.components._steps import run_step\n\
-          \n    return run_step(\"promote\", inputs, contract=1)\n\n"
+          \n    return run_step(\"promote\", inputs, contract=2)\n\n"
         image: pytorch/pytorch:2.13.0-cuda13.0-cudnn9-runtime
         resources:
           cpuRequest: 0.5
@@ -1118,7 +1118,7 @@ deploymentSpec:
           \ The site's settings, as JSON or base64 JSON.\n        run_id: The run's\
           \ id, which keeps a cache from skipping the step.\n    \"\"\"\n    inputs\
           \ = dict(locals())\n    from kfp_trainjob.components._steps import run_step\n\
-          \n    return run_step(\"train\", inputs, contract=1)\n\n"
+          \n    return run_step(\"train\", inputs, contract=2)\n\n"
         image: python:3.11-slim
         resources:
           cpuRequest: 0.1

@@ -10,7 +10,7 @@
 #    memory: str [Default: '4Gi']
 #    num_nodes: int [Default: 1.0]
 #    seed: int [Default: 0.0]
-#    space: dict [Default: {'learning_rate': [0.03, 0.1], 'batch_size': [50.0, 100.0]}]
+#    space: dict [Default: {'batch_size': [50.0, 100.0], 'learning_rate': [0.03, 0.1]}]
 #    trials: int [Default: 0.0]
 # Outputs:
 #    accuracy: float
@@ -350,7 +350,7 @@ deploymentSpec:
           checkpoint_uri\", str), (\"params\", dict), (\"score\", float)]):  # type:\
           \ ignore[valid-type]\n    \"\"\"Chooses the trial with the best validation\
           \ score.\"\"\"\n    inputs = dict(locals())\n    from kfp_trainjob.components._steps\
-          \ import run_step\n\n    return run_step(\"choose\", inputs, contract=1)\n\
+          \ import run_step\n\n    return run_step(\"choose\", inputs, contract=2)\n\
           \n"
         image: python:3.11-slim
         resources:
@@ -407,7 +407,7 @@ deploymentSpec:
           \ as JSON or base64 JSON.\n        run_id: The run's id, which keeps a cache\
           \ from skipping the step.\n    \"\"\"\n    inputs = dict(locals())\n   \
           \ from kfp_trainjob.components._steps import run_step\n\n    return run_step(\"\
-          evaluate\", inputs, contract=1)\n\n"
+          evaluate\", inputs, contract=2)\n\n"
         image: pytorch/pytorch:2.13.0-cuda13.0-cudnn9-runtime
         resources:
           cpuRequest: 0.5
@@ -461,7 +461,7 @@ deploymentSpec:
           \ tar.gz.\n        site: The site's settings, as JSON or base64 JSON.\n\
           \        run_id: The run's id, which keeps a cache from skipping the step.\n\
           \    \"\"\"\n    inputs = dict(locals())\n    from kfp_trainjob.components._steps\
-          \ import run_step\n\n    return run_step(\"export\", inputs, contract=1)\n\
+          \ import run_step\n\n    return run_step(\"export\", inputs, contract=2)\n\
           \n"
         image: pytorch/pytorch:2.13.0-cuda13.0-cudnn9-runtime
         resources:
@@ -518,7 +518,7 @@ deploymentSpec:
           \ or base64 JSON.\n        run_id: The run's id, which keeps a cache from\
           \ skipping the step.\n    \"\"\"\n    inputs = dict(locals())\n    from\
           \ kfp_trainjob.components._steps import run_step\n\n    return run_step(\"\
-          train\", inputs, contract=1)\n\n"
+          train\", inputs, contract=2)\n\n"
         image: python:3.11-slim
         resources:
           cpuRequest: 0.1
@@ -566,7 +566,7 @@ deploymentSpec:
           , list)]):  # type: ignore[valid-type]\n    \"\"\"Lists the trials of a\
           \ grid or a random search.\"\"\"\n    inputs = dict(locals())\n    from\
           \ kfp_trainjob.components._steps import run_step\n\n    return run_step(\"\
-          trials\", inputs, contract=1)\n\n"
+          trials\", inputs, contract=2)\n\n"
         image: python:3.11-slim
         resources:
           cpuRequest: 0.1

@@ -1,19 +1,25 @@
-"""What programs and stored files may count on. A line of `golden/public.txt` is never removed."""
+"""The names that the user docs show. A program that follows those docs keeps working."""
 
 import importlib
 import inspect
 import re
 
 import write_options
-from helpers import ROOT
-from kfp_trainjob import components, trainer
+from helpers import ROOT, compile_body
+from kfp_trainjob import components
 from kfp_trainjob.cli.options import parser
-from kfp_trainjob.components import _pointers, _steps, _task, site
-from kfp_trainjob.contract import catalog, records
-from kfp_trainjob.storage import ledger
-from kfp_trainjob.trainer.resume import reading
+from kfp_trainjob.components import site
+from kfp_trainjob.contract import catalog, env
 
 PINNED = ROOT / "tests/golden/public.txt"
+_FOR_CONTRIBUTORS = ("architecture.md", "testing.md")
+USER_DOCS = "".join(
+    page.read_text()
+    for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+    if page.name not in _FOR_CONTRIBUTORS
+)
+# `import *` leaves these out, since each needs its library.
+CALLBACKS = ("LightningCallback", "TransformersCallback")
 
 
 def signature(name, item):
@@ -22,40 +28,51 @@ def signature(name, item):
     for index, each in enumerate(each for each in given if each.name != "self"):
         where = "keyword" if each.kind is each.KEYWORD_ONLY else f"position {index}"
         default = getattr(each.default, "__name__", repr(each.default))
-        default = "required" if each.default is each.empty else default
+        if each.default is each.empty:
+            default = "required"
+        elif default.startswith("_"):
+            default = "a function of ours"
         yield f"{name} {each.name}: {where}, {default}"
 
 
 def names():
-    for path in ("kfp_trainjob", "kfp_trainjob.components", "kfp_trainjob.trainer"):
+    for path in ("kfp_trainjob.components", "kfp_trainjob.trainer"):
         module = importlib.import_module(path)
         for name in module.__all__:
             item = getattr(module, name)
-            yield from signature(f"{path}.{name}", item) if callable(item) else [f"{path}.{name}"]
-            members = (
-                vars(item).keys() - getattr(item, "__annotations__", {}).keys()
-                if inspect.isclass(item)
-                else ()
-            )
-            for member in sorted(each for each in members if each[0] != "_" and name != "Error"):
+            yield from signature(f"{path}.{name}", item)
+            fields = getattr(item, "__annotations__", {}).keys()
+            members = vars(item).keys() - fields if inspect.isclass(item) else ()
+            for member in sorted(each for each in members if each[0] != "_"):
                 found, title = getattr(item, member), f"{path}.{name}.{member}"
                 yield from signature(title, found) if callable(found) else [title]
-    yield from (f"kfp_trainjob.trainer.{name}" for name in trainer._MODULES if "Callback" in name)
+    yield from (f"{path}.{name}" for name in CALLBACKS if name in module._MODULES)
 
 
-def steps():
-    yield from signature("run_step", _steps.run_step)
-    for name in ("train", "evaluate", "export", "promote"):
-        module = importlib.import_module(f"{components.__name__}.{name}")
-        spec = _task.plain_component(getattr(module, f"{name}_step")).component_spec
-        for side in ("inputs", "outputs"):
-            yield from (f"step {name} {side}: {k} {v.type}" for k, v in getattr(spec, side).items())
-    for name, result in (("retrain", "Retraining"), ("sweep", "Best")):
-        fields = getattr(importlib.import_module(f"{components.__name__}.{name}"), result)._fields
-        yield f"step {name} outputs: {' '.join(fields)}"
+def outputs():
+    found = {}
+
+    def body():
+        training = {"recipe": "fashion-mnist"}
+        checkpoint = found.setdefault("train", components.train(**training).outputs)["checkpoint"]
+        scored = found["evaluate"] = components.evaluate(checkpoint=checkpoint).outputs
+        exported = found["export"] = components.export(checkpoint=checkpoint).outputs
+        gate = {"at_least": 0.5}
+        promoted = components.promote(model=exported["model"], scores=scored["scores"], **gate)
+        found["promote"] = promoted.outputs
+        found["retrain"] = components.retrain(data=[], train=training, promote=gate)._asdict()
+        found["sweep"] = components.sweep(train=training, space={"seed": [0, 1]})._asdict()
+
+    compile_body(body)
+    for step, channels in found.items():
+        for name, channel in channels.items():
+            yield f"step {step} output {name}: {channel.channel_type}"
+
+
+def built_in():
     for name, pipeline in write_options.built_in().items():
         yield from signature(f"pipeline {name}", pipeline.pipeline_func)
-        yield from (f"pipeline {name} outputs: {key}" for key in pipeline.component_spec.outputs)
+        yield from (f"pipeline {name} output {key}" for key in pipeline.component_spec.outputs)
     for name, recipe in catalog.RECIPES.items():
         yield from (f"recipe {name} {k}: {v.default!r}" for k, v in recipe.parameters.items())
     yield from (f"kind {name}" for name in catalog.KINDS)
@@ -67,31 +84,27 @@ def settings():
         for action in (action for action in command._actions if action.dest != "help"):
             yield from (f"{command.prog} {w}" for w in action.option_strings or [action.metavar])
     yield from (f"site {table}.{key}" for table, keys in site._TABLES.items() for key in keys)
-    source = (ROOT / "contract/env.py").read_text()
-    for block in re.findall(r"(?m)^# Public.*\n((?:\w.*\n)+)", source):
-        yield from (f"variable {name}" for name in re.findall(r'"(.*)"', block))
-
-
-def formats():
-    yield f"format manifest: {records.FORMAT_VERSION}"
-    yield f"format series: {reading.VERSION}"
-    yield f"format alias and retraining: {ledger.FORMAT_VERSION}"
-    yield f"format pointer and evaluation: {_pointers.FORMAT_VERSION}"
-    yield f"format site: {site._FORMAT_VERSION}"
-    yield f"format compiled step: {_steps.CONTRACT}"
+    known = {value for name, value in vars(env).items() if name.isupper() and type(value) is str}
+    shown = re.findall(r"KFP_TRAINJOB_\w+|\{\{kfp_trainjob\.\w+\}\}", USER_DOCS)
+    yield from (f"variable {name}" for name in sorted(known.intersection(shown)))
 
 
 def surface():
-    return [*names(), *steps(), *settings(), *formats()]
+    return [*names(), *outputs(), *built_in(), *settings()]
 
 
 def test_the_public_surface_is_the_pinned_one():
     pinned, found = set(PINNED.read_text().splitlines()), set(surface())
-    assert sorted(pinned - found) == [], "these were public, so they must stay"
-    assert sorted(found - pinned) == [], f"if these are to be public for good, add them to {PINNED}"
+    assert sorted(pinned - found) == [], (
+        "programs may use these: keep them, or give the upgrade step in CHANGELOG.md and unpin them"
+    )
+    assert sorted(found - pinned) == [], f"document these, and add them to {PINNED}"
 
 
-def test_nothing_else_is_offered():
-    private = ("cli", "contract", "launcher", "pipelines", "storage", "trainer/*")
-    for path in (path for name in private for path in ROOT.glob(f"{name}/**/__init__.py")):
-        assert "__all__: list[str] = []" in path.read_text(), path
+def test_nothing_is_pinned_that_the_user_docs_do_not_show():
+    shown = set(re.findall(r"[\w-]+", USER_DOCS))
+    last_words = {
+        re.findall(r"[\w-]+", line.partition(": ")[0])[-1]
+        for line in PINNED.read_text().splitlines()
+    }
+    assert sorted(last_words - shown) == []

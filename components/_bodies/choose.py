@@ -31,7 +31,7 @@ def run(step: Step) -> tuple[str, dict[str, Any], float]:
         outcome = f"{trial['score']:.6g} in {trial['uri']}" if "score" in trial else trial["error"]
         shown = json.dumps(trial["params"], ensure_ascii=False)
         say(f"Trial {trial['number']} {shown}: {outcome}{' (best)' * (trial is best)}")
-    _reports.write(step.inputs, lambda: _reports.sweep(trials, best, higher))
+    _reports.write(step.inputs["report"], lambda: _reports.sweep(trials, best, higher))
     if best is None:
         raise Error("No trial has a score.", fix="Each one's reason is above.")
     return best["uri"], best["params"], float(best["score"])

@@ -14,19 +14,18 @@ def run(step: Step) -> tuple[dict[str, float], float]:
     if confusion := result["confusion"]:
         matrix = step.inputs["confusion_matrix"]
         matrix.log_confusion_matrix(confusion["classes"], confusion["matrix"])
-    if artifact := step.inputs.get("evaluation"):
-        details = source.manifest.details
-        # All that decides a score, but the weights. A recipe's loss and metrics are in its code.
-        recipe = details["model"].get("recipe") and [
-            details["model"]["recipe"],
-            details["model"]["params"] if details["provenance"].get("code_digest") else None,
-        ]
-        scorer = (recipe or "metrics" in options) and details["provenance"].get("code_digest")
-        basis = [result["data"], recipe, scorer, options.get("metrics"), options.get("classes")]
-        fields = {name: result[name] for name in ("main", "left_out", "source", "scores")}
-        fields |= {"basis": records.digest_of([*basis, code]), "options": options, "code": code}
-        _pointers.write_evaluation(artifact, fields)
+    details = source.manifest.details
+    # All that decides a score, but the weights. A recipe's loss and metrics are in its code.
+    recipe = details["model"].get("recipe") and [
+        details["model"]["recipe"],
+        details["model"]["params"] if details["provenance"].get("code_digest") else None,
+    ]
+    scorer = (recipe or "metrics" in options) and details["provenance"].get("code_digest")
+    basis = [result["data"], recipe, scorer, options.get("metrics"), options.get("classes")]
+    fields = {name: result[name] for name in ("main", "left_out", "source", "scores")}
+    fields |= {"basis": records.digest_of([*basis, code]), "options": options, "code": code}
+    _pointers.write_evaluation(step.inputs["evaluation"], fields)
     tested = {f"test/{name}": value for name, value in result["scores"].items()}
     model.track(step.context, result["source"]["uri"], metrics=tested)
-    _reports.write(step.inputs, lambda: _reports.evaluation(result))
+    _reports.write(step.inputs["report"], lambda: _reports.evaluation(result))
     return result["scores"], result["scores"][result["main"]]

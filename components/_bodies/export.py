@@ -24,5 +24,5 @@ def run(step: Step) -> tuple[str]:
     _pointers.write(output, "export", uri)
     exported = Committed.open(uri)
     model.track(step.context, exported.manifest.details["source"]["uri"], tags={"model_uri": uri})
-    _reports.write(step.inputs, lambda: _reports.export(exported))
+    _reports.write(step.inputs["report"], lambda: _reports.export(exported))
     return (uri,)

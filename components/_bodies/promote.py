@@ -30,7 +30,7 @@ def run(step: Step) -> tuple[bool, str, str]:
     outcome = f"{'Promoted' if move else 'Not promoted'} to {alias.name}: {verdict.reason}"
     recent = list(filter(None, map(alias.read, alias.numbers()[::-1][:_SHOWN_MOVES])))
     _reports.write(
-        step.inputs,
+        step.inputs["report"],
         lambda: _reports.promotion(alias.name, exported.store.uri, judge.rule, verdict, recent),
     )
     if not move and step.arguments.get("fail_if_refused"):

@@ -38,8 +38,8 @@ def _train(step: Step) -> str:
     )
     history = _job.perform(request, step.context)
     _pointers.write(output, "checkpoint", request.spec.checkpoint_uri)
-    report = step.inputs.get("report")
+    report = step.inputs["report"]
     # A resumed run finds its job finished, and the report from that time has the curves.
-    if history.points or not (report and os.path.exists(report.path)):
-        _reports.write(step.inputs, lambda: _reports.training(request, history, began))
+    if history.points or not os.path.exists(report.path):
+        _reports.write(report, lambda: _reports.training(request, history, began))
     return request.spec.checkpoint_uri

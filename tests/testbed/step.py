@@ -59,12 +59,18 @@ class Step:
         self._folder.mkdir()
 
     def start(self):
-        artifact = {"name": "checkpoint", "type": {"schemaTitle": "system.Model"}}
-        artifact["uri"] = str(self._folder / "checkpoint")
+        artifacts = {
+            name: {
+                "artifacts": [
+                    {"name": name, "type": {"schemaTitle": title}, "uri": str(self._folder / name)}
+                ]
+            }
+            for name, title in (("checkpoint", "system.Model"), ("report", "system.HTML"))
+        }
         executor_input = {
             "inputs": {"parameterValues": {**self._values, "run_id": self.run_id}},
             "outputs": {
-                "artifacts": {"checkpoint": {"artifacts": [artifact]}},
+                "artifacts": artifacts,
                 "outputFile": str(self._folder / "outputs.json"),
             },
         }
