@@ -13,7 +13,7 @@ IMAGES := kfp-trainjob-launcher:$(TAG) kfp-trainjob-runtime:$(TAG)-cpu kfp-train
 engine = $(or $(ENGINE),$(error Install docker, podman or buildah, or set ENGINE))
 build = $(engine) build $(BUILD_ARGS)
 
-.PHONY: demo test test-frameworks test-models soak lint format yaml docs fields pins clean
+.PHONY: demo test test-fast test-frameworks test-models soak lint format yaml docs fields pins clean
 .PHONY: bench bench-training $(BENCHMARKS)
 .PHONY: images image-launcher image-cpu image-cuda push
 
@@ -25,13 +25,17 @@ test: $(VENV)/.dev  ## Install the test servers and run the tests. ARGS goes to 
 	$(BIN)/python -m compileall -q $(FOLDERS)
 	$(BIN)/pytest --numprocesses $(WORKERS) --dist loadfile --no-loadscope-reorder -m "not slow" $(ARGS)
 
+test-fast: $(VENV)/.dev  ## The tests that need no server and start no job: about a minute.
+	$(BIN)/pytest --numprocesses $(WORKERS) --dist loadfile --quiet \
+		-m "not (server or process or slow or gpu)" $(ARGS)
+
 test-frameworks: $(VENV)/.dev  ## Real TensorFlow, Open MPI, Ray, JAX and XGBoost: about 4 GB.
 	$(BIN)/python tests/testbed/install.py --frameworks
 	@# They listen on every interface, so they get a network that has only loopback.
 	.cache/servers/bin/bwrap --unshare-user --unshare-net --dev-bind / / \
 		$(BIN)/pytest tests/frameworks $(ARGS)
 
-test-models: $(VENV)/.dev  ## Pretrained models, Transformers, Lightning and MLflow: about 3 GB.
+test-models: $(VENV)/.dev  ## Pretrained models, MLflow and Training Hub: about 3 GB.
 	$(BIN)/python tests/testbed/install.py --models
 	.cache/models/bin/python -m pytest tests/models $(ARGS)
 

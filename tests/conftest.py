@@ -11,7 +11,8 @@ import pytest
 import helpers
 from kfp_trainjob.cli.main import main
 from kfp_trainjob.contract import env
-from testbed import install, servers
+from kfp_trainjob.launcher.guard import Guarded
+from testbed import install, preloaded, servers
 from testbed.cluster import Cluster, RealCluster
 from testbed.images import Images
 from testbed.kfp_api import KfpApi
@@ -23,6 +24,32 @@ REAL_CLUSTER = os.environ.get("KFP_TRAINJOB_TEST_KUBECONFIG")
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
+
+_SERVERS = {"minio", "seaweedfs", "images", "cluster", "kfp_api"}
+
+
+@pytest.hookimpl(tryfirst=True)  # Before -m selects by the marks.
+def pytest_collection_modifyitems(items):
+    for item in items:
+        values = item.callspec.params.values() if hasattr(item, "callspec") else ()
+        if _SERVERS & {*item.fixturenames, *(value for value in values if type(value) is str)}:
+            item.add_marker("server")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol(item):
+    """Keeps `make test-fast` fast: a test in it fails if it starts a job or a server."""
+
+    def refuse(*_, **__):
+        pytest.fail("Mark this test `process` or `server`, or use the fixture `call`.")
+
+    is_marked = any(map(item.get_closest_marker, ("process", "server", "slow", "gpu")))
+    with pytest.MonkeyPatch.context() as patch:
+        if not is_marked and item.path.parent.name not in item.config.getini("norecursedirs"):
+            patch.setattr(preloaded, "run", refuse)
+            for kind in (Guarded, helpers.Running):
+                patch.setattr(kind, "__init__", refuse)
+        return (yield)
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -40,6 +67,7 @@ def _nothing_of_the_user(tmp_path_factory):
             "AWS_CONFIG_FILE": os.devnull,
             "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
             "AWS_ENDPOINT_URL": "http://127.0.0.1:1",
+            "HF_HUB_OFFLINE": "1",
             "KUBECONFIG": home / "no-kubeconfig",
             "KFP_TRAINJOB_CACHE": home / "cache",
             "PIP_CONFIG_FILE": os.devnull,

@@ -21,7 +21,7 @@ from kfp_trainjob.cli.package import to_yaml
 from kfp_trainjob.contract import bundle, records
 from kfp_trainjob.storage import checkpoints
 from kfp_trainjob.storage.store import open_store
-from testbed import install
+from testbed import install, preloaded
 from testbed.servers import until
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -42,15 +42,15 @@ def pipeline_file(folder, text, name="pipe.py"):
     return write(folder, name, IMPORTS + textwrap.dedent(text))
 
 
-def cli(*arguments, cwd, env=None, status=0, command=COMMAND):
-    done = subprocess.run(
-        [command, *map(str, arguments)],
-        cwd=cwd,
-        env={**os.environ, **(env or {})},
-        capture_output=True,
-        text=True,
-        check=False,
-    )
+def cli(*arguments, cwd, env=None, status=0, command=None, fresh=False):
+    """Runs the command through `testbed.preloaded`, or with `fresh` as a user's shell would."""
+    words, env = list(map(str, arguments)), {**os.environ, **(env or {})}
+    if command or fresh or sys.platform != "linux":
+        done = subprocess.run(
+            [command or COMMAND, *words], cwd=cwd, env=env, capture_output=True, text=True
+        )
+    else:
+        done = preloaded.run(words, os.path.abspath(cwd), {k: str(v) for k, v in env.items()})
     assert done.returncode == status, done.stderr[-8000:]
     return done
 
