@@ -1,4 +1,4 @@
-"""Every block of the docs is run: here, or by `make test-models` or `make test-frameworks`."""
+"""The docs' blocks are run: here, or by `make test-models` or `make test-frameworks`."""
 
 import json
 import os
@@ -24,7 +24,7 @@ from kfp_trainjob.trainer.data.images import _square
 from kfp_trainjob.trainer.recipes.images import _crop
 from testbed import pictures, servers
 from testbed.images import LAUNCHER_IMAGE, RUNTIME_IMAGE
-from testbed.snippets import PAGES, blocks, shell, snippet
+from testbed.snippets import PAGES, blocks, shell, snippet, taken_by_tests
 
 IMAGES = f'[images]\nlauncher = "{LAUNCHER_IMAGE}"\nruntime = "{RUNTIME_IMAGE}"\n'
 # These need the internet and a real cluster, as the page says.
@@ -38,12 +38,33 @@ def installs(text):
     return all(re.match(r"(\w+=\S+ )?(make|pip) ", line) for line in text.splitlines())
 
 
-def test_no_block_is_left_out():
-    tests = "".join(path.read_text() for path in ROOT.glob("tests/**/test_*.py"))
-    run = {snippet(*call) for call in re.findall(r'snippet\("([^"]+)", "([^"]+)"\)', tests)}
-    found = [(page, *block) for page in PAGES for block in blocks(page)]
-    left = [each for each in found if each[1] not in ("text", "toml") and each[2] not in run]
-    assert [(page, text) for page, _, text in left if not installs(text)] == []
+def test_the_blocks_that_no_test_runs_are_those_that_the_docs_admit():
+    run = {text for p in ROOT.glob("tests/**/test_*.py") for text in taken_by_tests(p.read_text())}
+    found = [block for page in PAGES for block in blocks(page)]
+    code = [text for language, text in found if language not in ("text", "toml")]
+    assert [text for text in code if text not in run and not installs(text)] == NOT_RUN
+
+
+@pytest.mark.parametrize("text", NOT_RUN, ids=["installation", "port-forward"])
+def test_a_block_that_is_not_run_is_at_least_valid_shell(text):
+    done = subprocess.run(["bash", "-n"], input=text, text=True, capture_output=True)
+    assert (done.returncode, done.stderr) == (0, "")
+
+
+@pytest.mark.parametrize(
+    ("source", "is_run"),
+    [
+        ("LISTED = [CALL]", False),
+        ("def unused():\n    CALL", False),
+        ("@pytest.mark.skip\ndef test_a():\n    CALL", False),
+        ("def test_a():\n    pass  # CALL", False),
+        ("def test_a():\n    CALL", True),
+        ("def example():\n    CALL\ndef test_a(example):\n    pass", True),
+    ],
+)
+def test_only_what_a_test_takes_counts_as_run(source, is_run):
+    call = 'snippet("README.md", "def own_script")'
+    assert bool(taken_by_tests(source.replace("CALL", call))) == is_run
 
 
 @pytest.mark.parametrize("page", PAGES)

@@ -1,10 +1,6 @@
-"""The blocks of the docs that need pretrained models or other libraries."""
+"""The blocks of the docs that need pretrained models."""
 
 import json
-
-import lightning
-import torch
-import transformers
 
 from testbed import reviews
 from testbed.snippets import shell, snippet
@@ -28,11 +24,3 @@ def test_finetuning_from_the_command_line(tmp_path):
     (tmp_path / "chats.jsonl").write_text("\n".join(map(json.dumps, chats)))
     log = shell(snippet("docs/data.md", "run finetune"), tmp_path, smaller="-p epochs=1")
     assert log.count("Exported transformers") == 2
-
-
-def test_adding_the_callbacks(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    trainer = transformers.Trainer(torch.nn.Linear(1, 1), transformers.TrainingArguments("out"))
-    names = {"trainer": trainer, "lightning": lightning}
-    exec(snippet("docs/experiments.md", "add_callback"), names)
-    assert isinstance(trainer.callback_handler.callbacks[-1], names["TransformersCallback"])

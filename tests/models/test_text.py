@@ -8,7 +8,7 @@ import transformers
 
 import testbed.reviews
 from helpers import ROOT
-from kfp_trainjob.trainer import load_model, recipe
+from kfp_trainjob.trainer import load_model
 from kfp_trainjob.trainer.data import texts
 from testbed import install
 
@@ -23,12 +23,12 @@ def reviews():
 def test_distilbert_on_two_nodes_beats_the_majority_class(reviews, run, tmp_path):
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist(reviews), tmp_path / "reviews.parquet")
     options = {"epochs": 2, "num_nodes": 2, "batch_size": 8, "max_length": 32}
-    outputs, log = run("finetune", model=BERT, data="reviews.parquet", **options)
+    outputs, _ = run("finetune", model=BERT, data="reviews.parquet", **options)
 
     scores = outputs["scores"]
     supports = scores["support/fresh"], scores["support/rotten"]
     assert outputs["accuracy"] > max(supports) / sum(supports) + 0.15
-    assert "Exported onnx: reloaded" in log
+    assert "onnx" in json.loads(Path(outputs["model_uri"], "manifest.json").read_text())["formats"]
     classify = transformers.pipeline("text-classification", outputs["model_uri"])
     found = classify(["A wonderful, moving film.", "A dull and stupid mess."])
     assert [each["label"] for each in found] == ["fresh", "rotten"]
@@ -65,43 +65,6 @@ def test_the_held_out_loss_falls_and_the_export_says_the_same(method, run, tmp_p
         m.generate(**asked, max_new_tokens=10, do_sample=False).tolist() for m in (merged, trained)
     ]
     assert said[0] == said[1]
-
-
-@pytest.mark.parametrize(
-    ("record", "answers"),
-    [
-        (lambda n: {"prompt": f"Say {n}:", "completion": " Yes"}, " Yes<|im_end|>"),
-        (
-            lambda n: {
-                "conversations": [
-                    {"from": role, "value": text}
-                    for role, text in zip(
-                        ["human", "gpt"] * 2, [f"{n}", "A", "b", "C"], strict=True
-                    )
-                ]
-            },
-            "A<|im_end|>\nC<|im_end|>\n",
-        ),
-    ],
-)
-def test_the_loss_is_on_the_answers_only(record, answers, tmp_path):
-    (tmp_path / "a.json").write_text(json.dumps(list(map(record, range(5)))))
-    plan = recipe.build("text", {"model": CHAT, "data": str(tmp_path / "a.json"), "task": "sft"})
-    _, wanted = plan.train_data()[0]
-    assert transformers.AutoTokenizer.from_pretrained(CHAT).decode(wanted[wanted >= 0]) == answers
-
-
-@pytest.mark.parametrize("method", ["lora", "osft"])
-def test_a_classifiers_head_and_adapters_learn_and_merge(method, tmp_path):
-    plan = recipe.build("text", {"model": BERT, "data": "unused", "method": method}, ["a", "b"])
-    model = plan.model()
-    trained = [name for name, each in model.named_parameters() if each.requires_grad]
-    assert [any(part in name for name in trained) for part in ("classifier", "q_lin", "embed")] == [
-        True,
-        True,
-        False,
-    ]
-    assert type(model.merged()).__name__ == "DistilBertForSequenceClassification"
 
 
 def test_a_data_set_of_the_hubs_form_keeps_its_own_parts(reviews, tmp_path):

@@ -1,5 +1,6 @@
 """The fenced blocks of the docs, for tests to run as they are written."""
 
+import ast
 import os
 import re
 import shlex
@@ -9,7 +10,8 @@ import sys
 from testbed import install
 
 ROOT = install.ROOT
-PAGES = ["README.md", "CONTRIBUTING.md", *sorted(f"docs/{p.name}" for p in ROOT.glob("docs/*.md"))]
+PAGES = ["README.md", "CHANGELOG.md", "CONTRIBUTING.md"]
+PAGES += sorted(f"docs/{path.name}" for path in ROOT.glob("docs/*.md"))
 
 
 def blocks(page):
@@ -21,6 +23,31 @@ def snippet(page, part):
     """The one block that holds `part`. `tests/docs` looks for these calls, so give literals."""
     (text,) = [text for _, text in blocks(page) if part in text]
     return text
+
+
+def taken_by_tests(source):
+    """The blocks that the tests in a module's source take, themselves or through a fixture.
+
+    A call at the top of the module runs nothing, and neither does a test that is always skipped.
+    """
+    functions = {f.name: f for f in ast.parse(source).body if isinstance(f, ast.FunctionDef)}
+    reached = [
+        function
+        for name, function in functions.items()
+        if name.startswith("test_")
+        and not any(
+            re.match(r"pytest\.mark\.skip\b", ast.unparse(d)) for d in function.decorator_list
+        )
+    ]
+    for function in reached:
+        fixtures = (functions.get(argument.arg) for argument in function.args.args)
+        reached += [fixture for fixture in fixtures if fixture and fixture not in reached]
+    return {
+        snippet(*map(ast.literal_eval, node.args))
+        for function in reached
+        for node in ast.walk(function)
+        if isinstance(node, ast.Call) and ast.unparse(node.func) == "snippet"
+    }
 
 
 def shell(text, cwd, *, smaller="", python=sys.executable, instead=None):

@@ -1,3 +1,5 @@
+"""Real Transformers and Lightning loops, with tiny random models."""
+
 import json
 import os
 import re
@@ -8,19 +10,16 @@ from pathlib import Path
 import pytest
 
 from helpers import ROOT
+from kfp_trainjob.launcher.guard import descendants
+from messages import RESUMED, STOPPED_AND_SAVED
+from testbed.snippets import snippet
 
 
-def descendants(pid):
-    for path in Path(f"/proc/{pid}/task").glob("*/children"):
-        for child in map(int, path.read_text().split()):
-            yield child
-            yield from descendants(child)
-
-
+@pytest.mark.process
 @pytest.mark.parametrize(
     ("library", "nodes", "last", "result"),
     [
-        ("transformers", 1, 750, "model.safetensors"),
+        pytest.param("transformers", 1, 750, "model.safetensors", marks=pytest.mark.slow),
         ("transformers", 2, 375, "model.safetensors"),
         ("lightning", 2, 2000, "line.ckpt"),
     ],
@@ -38,9 +37,22 @@ def test_a_preempted_script_resumes_and_finishes(library, nodes, last, result, s
             break
     log = running.finish(0, 300)
 
-    (stopped,) = set(re.findall(r"stopped at step (\d+)", log))
-    after = log.partition(f"Resuming from step {stopped}")[2]
+    (stopped,) = set(STOPPED_AND_SAVED.findall(log))
+    _, resumed, after = RESUMED.split(log, 1)
+    assert resumed == stopped
     steps = [int(step) for step in re.findall(r"  step (\d+)/", after)]
     assert 0 < int(stopped) < steps[0] < steps[-1] == last
     (manifest,) = tmp_path.glob("*/checkpoints/*/final/manifest.json")
     assert result in json.loads(manifest.read_text())["files"]
+
+
+def test_adding_the_callbacks(tmp_path, monkeypatch):
+    import lightning
+    import torch
+    import transformers
+
+    monkeypatch.chdir(tmp_path)
+    trainer = transformers.Trainer(torch.nn.Linear(1, 1), transformers.TrainingArguments("out"))
+    names = {"trainer": trainer, "lightning": lightning}
+    exec(snippet("docs/experiments.md", "add_callback"), names)
+    assert isinstance(trainer.callback_handler.callbacks[-1], names["TransformersCallback"])
