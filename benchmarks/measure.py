@@ -1,6 +1,8 @@
 """Takes turns between the sides of a comparison, and reports medians, spread and their ratio."""
 
+import math
 import os
+import shlex
 import statistics
 import subprocess
 import sys
@@ -18,18 +20,33 @@ def timed(action: Callable[[], object]) -> float:
     return time.perf_counter() - began
 
 
-def in_turns(sides: Mapping[str, Callable[[], object]], turns: int) -> dict[str, list]:
-    """$TURNS overrides their number."""
+def in_turns(
+    sides: Mapping[str, Callable[[], object]], turns: int, *, deadline: float = math.inf
+) -> dict[str, list]:
+    """Run each side once in each turn. $TURNS overrides the number of turns.
+
+    A further turn is left out if, taking as long as the last, it would end after `deadline`,
+    which is a reading of `time.monotonic`.
+    """
     results: dict[str, list] = {name: [] for name in sides}
     for _ in range(int(os.environ.get("TURNS", turns))):
+        began = time.monotonic()
         for name, side in sides.items():
             results[name].append(side())
+        if time.monotonic() + (time.monotonic() - began) > deadline:
+            break
     return results
 
 
 def spread(values: Sequence[float]) -> str:
     low, middle, high = (pick(values) for pick in (min, statistics.median, max))
-    return f"{middle:.4g}" + f" ({low:.4g} to {high:.4g})" * (len(values) > 1)
+    if len(values) == 1:
+        return _figure(middle)
+    return f"{_figure(middle)} ({_figure(low)} to {_figure(high)})"
+
+
+def _figure(value: float) -> str:
+    return f"{value:,.0f}" if value >= 1000 else f"{value:.4g}"
 
 
 def report(
@@ -55,19 +72,32 @@ def report(
 class Log:
     """Runs a command to its end, and notes when each of its lines came."""
 
-    def __init__(self, *command: object, cwd: Path, **variables: object) -> None:
+    def __init__(
+        self, *command: object, cwd: Path, echo: bool = False, **variables: object
+    ) -> None:
+        """`echo` prints the lines as they come, so that a command that hangs shows where."""
         words = list(map(str, command))
         own = {**os.environ, "PYTHONUNBUFFERED": "1", **{k: str(v) for k, v in variables.items()}}
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+        self.lines: list[tuple[float, str]] = []
+        if echo:
+            print(f"$ {shlex.join(words)}", flush=True)
         began = time.perf_counter()
         with subprocess.Popen(words, cwd=cwd, env=own, text=True, **pipes) as process:
-            self.lines = [(time.perf_counter() - began, line) for line in process.stdout]
+            for line in process.stdout:
+                self.lines.append((time.perf_counter() - began, line))
+                if echo:
+                    print(line, end="", flush=True)
         self.seconds = time.perf_counter() - began
         if process.returncode:
-            sys.exit("".join(line for _, line in self.lines[-40:]))
+            tail = "".join(line for _, line in self.lines[-1 if echo else -40 :]).rstrip()
+            sys.exit(f"{tail} (exit status {process.returncode})")
 
     def at(self, text: str) -> float:
-        return next(moment for moment, line in self.lines if text in line)
+        for moment, line in self.lines:
+            if text in line:
+                return moment
+        raise LookupError(f"The command printed no line with {text!r}.")
 
     def between(self, first: str, last: str) -> float:
         return self.at(last) - self.at(first)

@@ -13,8 +13,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-import numpy
-from PIL import Image
+import synthetic
 
 import measure
 from helpers import pipeline_file, write
@@ -83,13 +82,7 @@ def compiled(folder: Path) -> None:
 
 def images(folder: Path) -> None:
     """Ours also validates and saves after each epoch, on 8 images."""
-    rng = numpy.random.default_rng(0)
-    for part, count in (("train", PHOTOS), ("val", 8), ("test", 8)):
-        for number in range(count):
-            (home := folder / "photos" / part / str(number % 4)).mkdir(parents=True, exist_ok=True)
-            shapes = Image.fromarray(rng.integers(0, 220, (24, 32, 3), "uint8")).resize((500, 375))
-            grain = rng.integers(0, 30, (375, 500, 1), "uint8")
-            Image.fromarray(numpy.asarray(shapes) + grain).save(home / f"{number}.jpg", quality=90)
+    synthetic.write_photos(folder / "photos", train=PHOTOS, held_out=8)
     params = {"data": str(folder / "photos"), "pretrained": False, "epochs": 2}
     body = f'@dsl.pipeline\ndef p():\n    train(recipe="images", params={params}, num_nodes=2)'
     pipeline, steps = pipeline_file(folder, body), PHOTOS // 64

@@ -1,26 +1,41 @@
-"""Our own step for Fashion-MNIST, with every batch made beforehand and no communication."""
+"""A recipe's own step, with every batch on the device beforehand and no communication.
 
-import torch
+Run it under torchrun.
+"""
+
+import itertools
+import json
+
 import torch.distributed as dist
+import wiring
 
 from kfp_trainjob.trainer import ResumableLoader, devices, recipe
 from kfp_trainjob.trainer.distributed import World
 from kfp_trainjob.trainer.schedules import Schedule
 from kfp_trainjob.trainer.stepping import Stepper
 
-dist.init_process_group("gloo")
-alone = World(0, 1, torch.device("cpu"))
-devices.tune(alone.device)
-plan = recipe.build("fashion-mnist", {})
-batches = list(ResumableLoader(plan.train_data(), plan.batch_size, epochs=plan.epochs))
-stepper = Stepper(plan, alone)
-schedule = Schedule(plan, stepper.optimizer, len(batches))
+parser = wiring.parser(__doc__)
+parser.add_argument("--recipe", default="fashion-mnist")
+parser.add_argument("--params", type=json.loads, default={})
+parser.add_argument("--batches", type=int, help="Hold only this many, and repeat them.")
+options = parser.parse_args()
+
+device = wiring.join(options.device)
+devices.tune(device)
+plan = recipe.build(options.recipe, options.params)
+loader = ResumableLoader(plan.train_data(), plan.batch_size, epochs=plan.epochs)
+steps, steps_an_epoch = len(loader), len(loader) // plan.epochs
+held = [[each.to(device) for each in batch] for batch in itertools.islice(loader, options.batches)]
+stepper = Stepper(plan, World(0, 1, device))
+schedule = Schedule(plan, stepper.optimizer, steps)
 
 dist.barrier()
-print("Training on")
-for step, batch in enumerate(batches, 1):
+wiring.mark("Training on", device)
+for step, batch in enumerate(itertools.islice(itertools.cycle(held), steps), 1):
     stepper.step(*batch)
-    schedule.advance(step, len(batches))
+    schedule.advance(step, steps)
+    if step % steps_an_epoch == 0:
+        wiring.mark(f"Epoch {step // steps_an_epoch} is done", device)
 dist.barrier()
-print("Done")
+wiring.mark("Done", device)
 dist.destroy_process_group()

@@ -1,0 +1,1 @@
+"""`make gpu`: the tests marked `gpu`, then benchmark rows beside their baselines."""
