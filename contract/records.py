@@ -107,7 +107,7 @@ def unsealed(
         raise damaged("it is not JSON") from error
     version = body.get("format_version") if isinstance(body, dict) else None
     if type(version) is not int or version < 1:
-        raise damaged("it has no format version")
+        raise damaged("it has no format_version")
     if version > newest:
         raise UsageError(
             f"{uri} has format version {version}; this release reads up to {newest}.",

@@ -42,7 +42,7 @@ def line_with(*facts):
 
 
 def lines_with(text, *facts):
-    return [line for line in text.splitlines() if names(line, *facts)]
+    return [match[0] for match in line_with(*facts).finditer(text)]
 
 
 def assert_line(text, *facts):
@@ -66,7 +66,8 @@ def refused(kind, *facts):
     with pytest.raises(kind) as caught:
         yield caught
     assert caught.value.exit_status == kind.exit_status, repr(caught.value)
-    assert_names(caught.value, *facts)
+    if facts:
+        assert_names(caught.value, *facts)
 
 
 # The parts that many messages share.
@@ -75,6 +76,11 @@ WARNING = re.compile(r"\bwarning: ")
 NOTE = re.compile(r"\bnote: ")
 EVIDENCE = re.compile(r"\bSeen: ")
 UNEXPECTED = re.compile(r"--debug")
+EMPTY = re.compile(r"is empty|holds no examples")
+MISSING = re.compile(r"\bmissing\b")
+SURPLUS = re.compile(r"\bunexpected\b")
+BAD_DIGEST = re.compile(r"\b(?:checksum|digest)\b")
+FREE_SPACE = re.compile(r"Free some space")
 UPGRADE = re.compile(r"\b[Uu]pgrade\b")
 
 
@@ -94,14 +100,18 @@ RESCORING = re.compile(r"Scoring the current model")
 WEIGHTS_IDENTICAL = re.compile(r"weights are identical")
 RUNS_STORED_CODE = re.compile(r"only what you trust")
 NO_KNOWN_DIFFERENCE = re.compile(r"Nothing that is recorded differs")
+NAME_TAKEN = re.compile(r"has that name")
+DATA_CHANGED = re.compile(r"the data changed")
 NOTHING_CHANGED = re.compile(r"Nothing has changed")
 
 # The events of a job.
 JOB_STARTED = re.compile(r"\bStarting job\b")
-JOB_CREATED = re.compile(r"\bCreated \w+Job\b")
+JOB_CREATED = re.compile(r"\bCreated (?:TrainJob|PyTorchJob|TFJob|MPIJob|RayJob)\b")
 JOB_ADOPTED = re.compile(r"\bAdopted\b")
 JOB_RUNNING = re.compile(r"The job is running")
 ALREADY_DONE = re.compile(r"has already (?:finished|succeeded)")
+NOT_SUSPENDED = re.compile(r"was not suspended")
+OBJECT_EXISTS = re.compile(r"exists, and is used")
 WAITING = re.compile(r"\bWaiting: ")
 RESTARTING = re.compile(r"\bRestarting \((\d+) of (\d+)\)")
 LINES_LEFT_OUT = re.compile(r"\(([\d,]+) lines? left out")
@@ -127,7 +137,6 @@ SIGNALLED = re.compile(r"\bsignal\b")
 REBOOTED = re.compile(r"was restarted")
 MACHINE_SILENT = re.compile(r"stopped reporting")
 MACHINE_LOST = re.compile(r"tainted or lost")
-OVER_OWN_LIMIT = re.compile(r"passing a limit")
 RAY_JOB_STOPPED = re.compile(r"stopped its Ray job")
 LOST_PEER = re.compile(r"lost a connection")
 OWN_ERROR = re.compile(r"Correct the error above")
@@ -137,6 +146,7 @@ RESUMED = re.compile(r"\bResuming from step (\d+)")
 STOPPED_AND_SAVED = re.compile(r"stopped at step (\d+)")
 STOPPED_EARLY = re.compile(r"Stopping early")
 COMMITTED = re.compile(r"\bCommitted .* as (\S+)")
+NOT_WARM_STARTED = re.compile(r"is left as it is")
 SAVE_UNFINISHED = re.compile(r"did not finish")
 
 

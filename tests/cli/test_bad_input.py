@@ -10,76 +10,75 @@ from hypothesis import strategies as st
 
 from helpers import cli, pipeline_file, write
 from kfp_trainjob.cli import parameters
+from messages import JOB_STARTED, assert_error, names, suggests
 
 
 def refusal(*arguments, cwd, **options):
     done = cli(*arguments, cwd=cwd, status=2, **options)
     assert done.stdout == ""
-    assert "Starting job" not in done.stderr
+    assert not names(done.stderr, JOB_STARTED)
     assert "Traceback" not in done.stderr
     return done.stderr.splitlines()[-1]
 
 
 @pytest.mark.parametrize(
-    ("arguments", "expected"),
+    ("arguments", "facts"),
     [
-        (["clasifier"], "Did you mean 'classifier'?"),
-        (["nowhere.py"], "There is no file nowhere.py"),
-        (["classifier", "-p", "epoch=1"], "no parameter 'epoch'. Did you mean 'epochs'?"),
-        (["classifier", "-p", "epochs"], "-p NAME=VALUE"),
-        (["classifier", "-p", "epochs=1.5"], "Give a whole number"),
-        (["classifier", "-p", "num_nodes=0"], "num_nodes is 0. Give a whole number, 1 or more."),
-        (["classifier", "-p", "memory=16GB"], 'write "16Gi"'),
-        (["classifier", "-p", "formats=onnx,tflite"], "onnx-int8, pt2, safetensors"),
-        (["classifier", "-p", "data_dir=nowhere"], "There is no train-images-idx3-ubyte"),
-        (["classifier", "--storage", "/dev/null/x"], "is not writable"),
-        (["classifier", "--storage", "gs://bucket"], "Use a folder, pvc://claim/path or s3://"),
-        (["classifier", "--storage", "s3://bucket/x"], "Set AWS_ACCESS_KEY_ID"),
-        (["classifier", "--site", "nowhere.toml"], "Cannot read the site file"),
-        (["classifier", "--cluster"], "No storage is set"),
-        (["classifier", "--cluster", "--storage", "here"], "pods cannot reach the folder"),
+        (["clasifier"], ["clasifier", suggests("classifier")]),
+        (["nowhere.py"], ["nowhere.py"]),
+        (["classifier", "-p", "epoch=1"], ["epoch", suggests("epochs")]),
+        (["classifier", "-p", "epochs"], ["epochs", "-p NAME=VALUE"]),
+        (["classifier", "-p", "epochs=1.5"], ["epochs", 1.5]),
+        (["classifier", "-p", "num_nodes=0"], ["num_nodes", 0, 1]),
+        (["classifier", "-p", "memory=16GB"], ["memory", "16GB", "16Gi"]),
+        (["classifier", "-p", "formats=onnx,tflite"], ["tflite", "onnx-int8", "safetensors"]),
+        (["classifier", "-p", "data_dir=nowhere"], ["train-images-idx3-ubyte", "nowhere"]),
+        (["classifier", "--storage", "/dev/null/x"], ["/dev/null/x", "--storage"]),
+        (["classifier", "--storage", "gs://bucket"], ["gs://", "pvc://", "s3://"]),
+        (["classifier", "--storage", "s3://bucket/x"], ["s3://bucket/x", "AWS_ACCESS_KEY_ID"]),
+        (["classifier", "--site", "nowhere.toml"], ["nowhere.toml", "No such file or directory"]),
+        (["classifier", "--cluster"], ["storage", "--site"]),
+        (["classifier", "--cluster", "--storage", "here"], ["/here", "pvc://", "s3://"]),
     ],
 )
-def test_the_command_line(arguments, expected, tmp_path):
-    assert expected in refusal("run", *arguments, cwd=tmp_path)
+def test_the_command_line(arguments, facts, tmp_path):
+    assert_error(refusal("run", *arguments, cwd=tmp_path), *facts)
 
 
 @pytest.mark.parametrize(
-    ("call", "expected"),
+    ("call", "facts"),
     [
-        ("train(recipe='fashion')", "Did you mean 'fashion-mnist'?"),
-        ("train(code='trian.py')", "Did you mean 'train.py'?"),
-        ("train(code='big', entry='main.py')", "Its largest files: weights.bin (70 KiB)"),
+        ("train(recipe='fashion')", [suggests("fashion-mnist")]),
+        ("train(code='trian.py')", ["trian.py", suggests("train.py")]),
+        ("train(code='big', entry='main.py')", ["weights.bin", "70 KiB"]),
     ],
 )
-def test_the_pipeline_file(call, expected, tmp_path):
+def test_the_pipeline_file(call, facts, tmp_path):
     write(tmp_path, "train.py", "")
     write(tmp_path, "big/main.py", "")
     (tmp_path / "big" / "weights.bin").write_bytes(random.Random(0).randbytes(70 * 1024))
     pipeline_file(tmp_path, f"@dsl.pipeline\ndef p():\n    {call}")
-    message = refusal("run", "pipe.py", cwd=tmp_path)
-    assert message.startswith("error: pipe.py, line 5: ")
-    assert expected in message
+    assert_error(refusal("run", "pipe.py", cwd=tmp_path), "pipe.py", "line 5", *facts)
 
 
 def test_a_truncated_test_file_stops_the_run_before_training(small_data, tmp_path):
     path = shutil.copytree(small_data, tmp_path / "data") / "t10k-images-idx3-ubyte.gz"
     os.truncate(path, path.stat().st_size // 2)
     message = refusal("run", "classifier", "-p", "data_dir=data", cwd=tmp_path)
-    assert f"{path} cannot be used: it is truncated. Copy the four" in message
+    assert_error(message, path, "data_dir")
 
 
 def test_a_missing_bucket_is_named(minio, tmp_path):
     message = refusal(
         "run", "classifier", "--storage", "s3://absent/x", cwd=tmp_path, env=minio.env
     )
-    assert "Create the bucket" in message
+    assert_error(message, "s3://absent/x", "NoSuchBucket")
 
 
 def test_no_kubernetes_context(tmp_path):
     pipeline_file(tmp_path, "@dsl.pipeline\ndef p():\n    train(command=['true'])")
     message = refusal("run", "pipe.py", "--cluster", "--storage", "pvc://models", cwd=tmp_path)
-    assert "Set KUBECONFIG" in message
+    assert_error(message, "KUBECONFIG")
 
 
 def test_a_mistake_in_the_pipeline_file_shows_the_users_line(tmp_path):

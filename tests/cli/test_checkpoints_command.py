@@ -11,6 +11,7 @@ from kfp_trainjob.cli.main import main
 from kfp_trainjob.contract.records import File, Manifest
 from kfp_trainjob.storage.store import open_store
 from kfp_trainjob.trainer import Checkpointer
+from messages import UPGRADE, assert_error
 
 SERIES = "checkpoints/train-a/steps"
 
@@ -43,13 +44,13 @@ def test_list_show_verify_and_pull(uri, saved, command, tmp_path):
     assert "value.rank-00000.part-0.safetensors" in command("show", rows[0]["uri"])
     command("pull", rows[0]["uri"], tmp_path / "pulled")
     assert command("verify", tmp_path / "pulled") == f"ok          {tmp_path}/pulled\n"
-    assert "is not an empty folder" in command("pull", saved.uri, tmp_path / "pulled", status=2)
+    assert_error(command("pull", saved.uri, tmp_path / "pulled", status=2), tmp_path / "pulled")
 
     saved.write("step-000000005-g1/rank-00000.json", b"{}")
     assert [r["state"] for r in command("verify", uri, "--json", status=1)] == ["ok"] * 4 + [
         "damaged"
     ]
-    assert "rank-00000.json has 2 bytes" in command("pull", saved.uri, tmp_path / "bad", status=1)
+    assert_error(command("pull", saved.uri, tmp_path / "bad", status=1), "rank-00000.json", 2)
     assert not (tmp_path / "bad").exists()
 
 
@@ -66,8 +67,8 @@ def test_prune_spares_the_last_good_one_the_best_one_under_way_and_others_files(
     assert command("prune", uri, "--keep", 1, "--json") == doomed
     gone = ("step-000000001", "step-000000003")
     assert saved.walk() == [name for name in before if "notes" in name or not name.startswith(gone)]
-    assert "nothing to prune" in command("prune", uri, "--keep", 1)
-    assert "the last always stays" in command("prune", uri, "--keep", 0, status=2)
+    assert command("prune", uri, "--keep", 1, "--json") == []
+    assert_error(command("prune", uri, "--keep", 0, status=2), "--keep", 0, 1)
 
 
 def test_every_golden_sample_verifies(command):
@@ -80,18 +81,18 @@ def signed(files=None, **details):
 
 
 @pytest.mark.parametrize(
-    ("content", "status", "expected"),
+    ("content", "status", "facts"),
     [
-        (b"[]", 1, "it has no format version"),
-        (b'{"format_version": 9}', 2, "Upgrade kfp-trainjob"),
-        (signed({"../x": File(1, "00")}), 1, "outside its folder"),
-        (signed({"x": File("1", "00")}), 1, "lacks the size or digest of 'x'"),
-        (signed(step="7"), 1, "its step is a str"),
-        (signed(provenance=None), 1, "it has no provenance"),
+        (b"[]", 1, ["format_version"]),
+        (b'{"format_version": 9}', 2, [9, UPGRADE]),
+        (signed({"../x": File(1, "00")}), 1, ["../x"]),
+        (signed({"x": File("1", "00")}), 1, ["x", "size"]),
+        (signed(step="7"), 1, ["step", "str"]),
+        (signed(provenance=None), 1, ["provenance"]),
     ],
     ids=range(6),
 )
-def test_a_bad_manifest_is_refused(content, status, expected, command, tmp_path):
+def test_a_bad_manifest_is_refused(content, status, facts, command, tmp_path):
     (tmp_path / "manifest.json").write_bytes(content)
-    assert expected in command("pull", tmp_path, tmp_path / "copy", status=status)
+    assert_error(command("pull", tmp_path, tmp_path / "copy", status=status), tmp_path, *facts)
     assert os.listdir(tmp_path) == ["manifest.json"]

@@ -16,6 +16,7 @@ import torch
 from helpers import COMMAND, cli, run_json
 from kfp_trainjob.trainer import load_model
 from kfp_trainjob.trainer.recipes import fashion_mnist_data
+from messages import JOB_STARTED, assert_line
 
 
 @pytest.fixture(scope="module")
@@ -34,9 +35,9 @@ def test_two_nodes_reach_the_promised_accuracy(demo):
     outputs, log = demo
     assert sorted(outputs) == ["accuracy", "checkpoint_uri", "model_uri"]
     assert outputs["accuracy"] >= 0.89
-    assert "2 nodes with 1 process each" in log
-    assert "Training on 60,000 examples for 3 epochs with 2 processes" in log
-    assert "Evaluated 10,000 examples" in log
+    assert_line(log, JOB_STARTED, "2 nodes", "1 process")
+    assert_line(log, "60,000", "3 epochs", "2 processes")
+    assert_line(log, "10,000", "accuracy")
 
 
 def test_onnxruntime_agrees_given_only_the_exported_folder(demo, test_set, tmp_path):
@@ -85,10 +86,10 @@ def test_a_terminal_gets_a_bar_and_a_gpu_request_falls_back(small_data, tmp_path
     text = shown.decode()
 
     assert process.returncode == 0, text
-    assert "asks for 2 GPUs and this computer has none, so it trains on the CPU" in text
+    assert_line(text, "2 GPUs", "CPU")
     assert "epoch 1/1: 100%" in text
     assert "examples/s" not in text
-    assert f"model_uri       {tmp_path}/kfp-trainjob-runs/exports/" in text
+    assert_line(text, "model_uri", f"{tmp_path}/kfp-trainjob-runs/exports/")
 
 
 @pytest.mark.gpu

@@ -10,6 +10,7 @@ import yaml
 from helpers import ROOT, cli, pipeline_file, write
 from kfp_trainjob.cli import loading
 from kfp_trainjob.contract.errors import UsageError
+from messages import WARNING, assert_line, refused
 
 SITE = """
     storage = "pvc://models/team-a"
@@ -56,8 +57,8 @@ def test_compiling_is_deterministic_and_the_stock_compiler_agrees(tmp_path):
 
 def test_yaml_that_cannot_work_on_a_server_comes_with_warnings(tmp_path):
     log = cli("compile", "classifier", "-o", "new/out.yaml", cwd=tmp_path).stderr
-    assert "Set storage" in log
-    assert "Set [images] or requirement" in log
+    assert_line(log, WARNING, "storage", "--site")
+    assert_line(log, WARNING, "[images]", "requirement")
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
@@ -70,7 +71,7 @@ def test_compiled_yaml_loads_as_windows_saves_it(encoding, tmp_path):
 
 @pytest.mark.parametrize("text", ["", "- a", "kind: TrainJob", "{"])
 def test_other_yaml_is_refused(text, tmp_path):
-    with pytest.raises(UsageError, match="is not a compiled pipeline"):
+    with refused(UsageError, "job.yaml", "kfp-trainjob compile"):
         loading.load(str(write(tmp_path, "job.yaml", text)), None)
 
 
@@ -100,7 +101,10 @@ def test_what_a_person_could_not_fill_in_or_should_not_see_is_warned_of(tmp_path
         """,
     )
     log = call("compile", "pipe.py", "-o", "out.yaml", "--site", "site.toml").err
-    assert [line.split()[1] for line in log.splitlines()] == ["HF_TOKEN", "Nobody", "api_key"]
+    assert len(log.splitlines()) == 3
+    for name in ("HF_TOKEN", "api_key"):
+        assert_line(log, WARNING, name, "secret_env")
+    assert_line(log, WARNING, "data", "URI")
     assert "s3cret" not in log
 
 

@@ -1,6 +1,9 @@
 """Conditions and loops get the values that a KFP server would give them."""
 
+import re
+
 from helpers import cli, pipeline_file, run_json
+from messages import assert_error
 
 PARTS = """
     from typing import NamedTuple
@@ -51,7 +54,7 @@ def test_a_condition_that_cannot_be_decided_fails_the_run(tmp_path):
             show(text="over")
     """
     path = pipeline_file(tmp_path, PARTS + body)
-    assert "cannot be decided" in cli("run", path, cwd=tmp_path, status=2).stderr
+    assert_error(cli("run", path, cwd=tmp_path, status=2).stderr, re.compile("limit.* > 1"), None)
     assert run_json(path, "-p", "limit=0", cwd=tmp_path) == {}
 
 
@@ -64,5 +67,5 @@ def test_a_failed_item_is_named_at_once_and_at_the_end(tmp_path):
     """
     log = cli("run", pipeline_file(tmp_path, body), cwd=tmp_path, status=1).stderr
     verdict = log.splitlines()[-1]
-    assert verdict.startswith("error: In for-loop-2-iteration-0/train: Job train-")
+    assert_error(verdict, "for-loop-2-iteration-0/train", "code 4")
     assert log.count(verdict) == 2

@@ -8,6 +8,7 @@ import pytest
 import yaml
 
 from helpers import cli, pipeline_file, write
+from messages import WARNING, assert_error, assert_line, lines_with
 
 IMPORTS = "import os\nfrom typing import Optional\nfrom kfp_trainjob.components import sweep\n"
 SWEEP = "sweep(train={'code': 'large.py', 'queue': given}, space={'a': [1]})"
@@ -18,14 +19,14 @@ RECIPE = "evaluate(checkpoint=train(recipe='fashion-mnist', {}).outputs['checkpo
 @pytest.mark.parametrize(
     ("parameter", "body", "warnings"),
     [
-        ("Optional[str] = None", SWEEP, ["gets given as None", "Argo's limit"]),
-        ("str = ''", RECIPE.format("image=given"), ["evaluate step has no image while given"]),
+        ("Optional[str] = None", SWEEP, [["given", "None"], ["Argo", "KiB", "image="]]),
+        ("str = ''", RECIPE.format("image=given"), [["evaluate", "image", "given"]]),
         (
             "str = 'a'",
             RECIPE.format("mounts={'/a': 'secret://a.b', '/b': 'secret://models'}"),
-            ["cannot mount a.b", "both named models"],
+            [["a.b", 63], ["models"]],
         ),
-        ("str = 'a'", f"train(code='large.py', args=[{HERE}])", ["large.py is on this computer"]),
+        ("str = 'a'", f"train(code='large.py', args=[{HERE}])", [["large.py", "mounts"]]),
         (
             "str = 'a'",
             f"train(code='large.py', args=[{HERE}], mounts={{os.getcwd(): 'pvc://a'}})",
@@ -39,14 +40,17 @@ def test_a_gap_is_warned_of(parameter, body, warnings, call, tmp_path):
     write(tmp_path, "site.toml", 'storage = "pvc://models"\nrequirement = "./a.whl"')
     pipeline_file(tmp_path, f"{IMPORTS}@dsl.pipeline\ndef p(given: {parameter}):\n    {body}")
     said = call("compile", "pipe.py", "--site", "site.toml", "-o", "out.yaml").err
-    assert [each for each in warnings if each in said] == warnings
-    assert said.count("warning:") == len(warnings)
+    for facts in warnings:
+        assert_line(said, WARNING, *facts)
+    assert len(lines_with(said, WARNING)) == len(warnings)
 
 
 def test_a_number_cannot_size_a_step(call, tmp_path):
     body = "evaluate(checkpoint='s3://a/b', resources={'gpu': gpus})"
     pipeline_file(tmp_path, f"@dsl.pipeline\ndef p(gpus: int = 1):\n    {body}")
-    assert 'gpus: str = "1"' in call("compile", "pipe.py", "-o", "out.yaml", status=2).err
+    assert_error(
+        call("compile", "pipe.py", "-o", "out.yaml", status=2).err, "resources", 'gpus: str = "1"'
+    )
 
 
 NESTED = """

@@ -10,6 +10,7 @@ import pytest
 
 from helpers import COMMAND, ROOT, cli, pipeline_file, run_json, write
 from kfp_trainjob.storage.checkpoints import Committed
+from messages import INSTALLING, assert_error, lines_with
 
 
 def test_the_script_example_trains_evaluates_and_exports_on_s3(minio, tmp_path):
@@ -109,7 +110,7 @@ def test_when_rank_1_raises_the_run_ends_with_its_traceback(start, tmp_path):
     ending = log[log.rindex("\nTraceback") :].splitlines()
     assert any('train.py", line 5, in step' in line for line in ending)
     assert ending[-2] == "ValueError: bad batch on rank one"
-    assert "rank 1 on node 1 exited with code 1." in ending[-1]
+    assert_error(log, "rank 1", "node 1", "code 1")
     assert "ChildFailedError" not in log
     assert not list(tmp_path.rglob("manifest.json"))
 
@@ -124,7 +125,7 @@ def test_a_late_crash_on_one_node_leaves_no_checkpoint(tmp_path):
         'echo done > "$KFP_TRAINJOB_OUTPUT_DIR/w"; [ $RANK = 0 ] || { sleep 1; kill -SEGV $$; }'
     )
     done = cli("run", shell_job(tmp_path, script, "num_nodes=2"), cwd=tmp_path, status=1)
-    assert "rank 1 on node 1 was ended by SIGSEGV (exit code 139)." in done.stderr.splitlines()[-1]
+    assert_error(done.stderr, "rank 1", "node 1", "SIGSEGV", 139)
     assert not list(tmp_path.rglob("manifest.json"))
 
 
@@ -166,7 +167,7 @@ def test_weights_under_a_relative_path_are_kept_unless_there_are_others(also, ke
 def test_two_different_files_at_one_path_are_an_error_and_both_are_kept(tmp_path):
     script = 'echo $RANK > "$KFP_TRAINJOB_OUTPUT_DIR/model.pt"'
     done = cli("run", shell_job(tmp_path, script, "num_nodes=2"), cwd=tmp_path, status=1)
-    assert "Nodes 0 and 1 wrote different files as 'model.pt'" in done.stderr.splitlines()[-1]
+    assert_error(done.stderr, "model.pt", "num_nodes=1")
     assert not list(tmp_path.rglob("manifest.json"))
     assert {path.read_text() for path in tmp_path.rglob("work/*/model.pt")} == {"0\n", "1\n"}
 
@@ -195,7 +196,7 @@ def test_a_folder_runs_with_its_packages_and_its_own_torchrun(tmp_path):
 
     assert "[node 1] hello world 1" in log
     assert log.count("hello world") == 2
-    assert log.count("Installing greeting") == 1
+    assert len(lines_with(log, INSTALLING, "greeting")) == 1
     (installed,) = Path(os.environ["KFP_TRAINJOB_CACHE"]).glob("packages/*/greeting.py")
     assert not (installed.parent / "torch").exists()
 

@@ -6,6 +6,7 @@ import pytest
 
 from helpers import pipeline_file
 from kfp_trainjob.cli.main import main
+from messages import assert_error
 
 GRACE = {"pod": {"spec": {"terminationGracePeriodSeconds": 60}}}
 
@@ -25,21 +26,16 @@ def render(tmp_path, capsys):
 @pytest.mark.parametrize(
     ("lacks", "has", "arguments", "named"),
     [
-        ("v2.0", "v2.1", {"pull_secrets": ["a"]}, "set imagePullSecrets (pull_secrets)"),
-        ("v2.0", "v2.1", {"affinity": {"podAffinity": {}}}, "set affinity on"),
-        ("v2.0", "v2.1", {"mounts": {"/a": "pvc://models"}}, "mount one claim twice"),
-        ("v2.0", "v2.1", {"patch": {"pod": {"metadata": {"labels": {"a": "b"}}}}}, "set labels"),
-        ("v2.2", "v2.3", {"patch": GRACE}, "set terminationGracePeriodSeconds"),
-        (
-            "v2.2",
-            "v2.3",
-            {"grace_period": "9m"},
-            "set terminationGracePeriodSeconds (grace_period)",
-        ),
+        ("v2.0", "v2.1", {"pull_secrets": ["a"]}, ["imagePullSecrets", "pull_secrets"]),
+        ("v2.0", "v2.1", {"affinity": {"podAffinity": {}}}, ["affinity"]),
+        ("v2.0", "v2.1", {"mounts": {"/a": "pvc://models"}}, ["mounts", "storage"]),
+        ("v2.0", "v2.1", {"patch": {"pod": {"metadata": {"labels": {"a": "b"}}}}}, ["labels"]),
+        ("v2.2", "v2.3", {"patch": GRACE}, ["terminationGracePeriodSeconds"]),
+        ("v2.2", "v2.3", {"grace_period": "9m"}, ["terminationGracePeriodSeconds", "grace_period"]),
     ],
 )
 def test_a_setting_that_an_older_schema_lacks(lacks, has, arguments, named, render):
-    assert f"Trainer {lacks} cannot {named}" in render(lacks, arguments, status=2)
+    assert_error(render(lacks, arguments, status=2), lacks, *named)
     assert render(has, arguments) != render(has, {})
 
 
@@ -56,10 +52,11 @@ def test_the_istio_sidecar_can_be_asked_for(render):
 
 
 def test_priority_without_a_queue_and_an_unknown_release_are_refused(render):
-    assert "Set queue too" in render("v2.3", {"priority": "high"}, status=2)
-    assert "Choose from: v2.0, v2.1, v2.2, v2.3" in render("v1.9", {}, status=2)
+    assert_error(render("v2.3", {"priority": "high"}, status=2), "priority", "queue")
+    assert_error(render("v1.9", {}, status=2), "v1.9", "v2.0", "v2.1", "v2.2", "v2.3")
 
 
 def test_a_patch_that_trainer_would_refuse_is_refused_here(render):
     node = {"name": "node", "env": [{"name": "A", "value": "1"}]}
-    assert "Use env or" in render("v2.3", {"patch": {"pod": {"spec": {"containers": [node]}}}}, 2)
+    log = render("v2.3", {"patch": {"pod": {"spec": {"containers": [node]}}}}, 2)
+    assert_error(log, "patch", "secret_env", "spec.trainer.env")

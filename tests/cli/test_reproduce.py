@@ -4,6 +4,15 @@ import shutil
 import pytest
 
 from helpers import cli, commit_export, pipeline_file, run_json, write
+from messages import (
+    NO_KNOWN_DIFFERENCE,
+    NOTE,
+    RUNS_STORED_CODE,
+    WEIGHTS_IDENTICAL,
+    assert_error,
+    assert_line,
+    assert_names,
+)
 
 
 def test_a_script_is_compared_by_its_tensors_and_a_lone_export_by_its_digests(tmp_path):
@@ -34,17 +43,18 @@ def test_a_script_is_compared_by_its_tensors_and_a_lone_export_by_its_digests(tm
     (tmp_path / "train.py").unlink()
 
     done = cli("reproduce", uri, cwd=tmp_path, env={"SEED": "7"})
-    assert done.stdout.startswith("The weights are identical.")
-    assert "This runs the code that is stored in" in done.stderr
+    assert_names(done.stdout, WEIGHTS_IDENTICAL)
+    assert_line(done.stderr, RUNS_STORED_CODE, uri)
 
     shutil.rmtree(tmp_path / "kfp-trainjob-runs" / "checkpoints")
     done = cli("reproduce", uri, "--json", cwd=tmp_path, status=1)
-    assert json.loads(done.stdout)["weights"] == "last.pt has other bytes"
-    assert "trained with SEED set" in done.stderr
-    assert "Nothing that is recorded differs" in done.stderr
+    assert_names(json.loads(done.stdout)["weights"], "last.pt")
+    assert_line(done.stderr, NOTE, "SEED")
+    assert_error(done.stderr, "last.pt", NO_KNOWN_DIFFERENCE)
 
 
-@pytest.mark.parametrize(("name", "said"), [("none", "no checkpoint"), ("x", "records no way")])
-def test_what_cannot_be_made_again_is_refused(name, said, tmp_path, call):
+@pytest.mark.parametrize(("name", "fact"), [("none", "manifest.json"), ("x", "train")])
+def test_what_cannot_be_made_again_is_refused(name, fact, tmp_path, call):
     commit_export(tmp_path, "x")
-    assert said in call("reproduce", f"exports/export-{name}", status=2).err
+    uri = f"exports/export-{name}"
+    assert_error(call("reproduce", uri, status=2).err, uri, fact, "checkpoint_uri")

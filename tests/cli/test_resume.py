@@ -16,6 +16,20 @@ from helpers import COMMAND, ROOT, cli, pipeline_file, run_json, steps_made, wri
 from kfp_trainjob.launcher.guard import descendants
 from kfp_trainjob.storage.checkpoints import Committed
 from kfp_trainjob.trainer import load_model
+from messages import (
+    ALREADY_DONE,
+    COMMITTED,
+    CONTINUE_COMMAND,
+    JOB_STARTED,
+    RESUMED,
+    RUN_ID,
+    SIGNALLED,
+    assert_error,
+    assert_names,
+    names,
+    resharded,
+    restarting,
+)
 from testbed.servers import until
 
 PIPELINE = """
@@ -43,7 +57,7 @@ def node_process(running, node):
 
 
 def weights_of(log):
-    return Path(re.search(r"Committed .* as (\S+)", log)[1], "model.safetensors").read_bytes()
+    return Path(COMMITTED.search(log)[1], "model.safetensors").read_bytes()
 
 
 @pytest.mark.slow
@@ -53,11 +67,11 @@ def test_sigterm_to_one_of_three_nodes_changes_no_bit(pipeline, start, tmp_path)
     running = start(COMMAND, "run", pipeline, "-p", "nodes=3", env={"DAWDLE": f"{tmp_path}/go"})
     running.expect("made step 4.")
     os.kill(node_process(running, 1), signal.SIGTERM)
-    running.expect("Restarting (1 of 2): a signal stopped one of its nodes")
+    running.expect(restarting(1, 2, SIGNALLED))
     (tmp_path / "go").touch()
     log = running.finish(0)
 
-    assert 4 <= int(re.search(r"Resuming from step (\d+)", log)[1]) < 21  # Within the first epoch.
+    assert 4 <= int(RESUMED.search(log)[1]) < 21  # Within the first epoch.
     assert steps_made(log) == steps_made(plain) == list(range(1, 64))
     assert weights_of(log) == weights_of(plain)
     assert "Traceback" not in log
@@ -71,18 +85,19 @@ def test_ctrl_c_prints_the_command_that_goes_on_even_with_other_nodes(pipeline, 
     running.kill(signal.SIGINT)
     first = running.finish(130)
     assert not list(tmp_path.rglob("final/manifest.json"))
-    words = shlex.split(running.last_line.partition("To continue it: kfp-trainjob ")[2])
+    words = shlex.split(CONTINUE_COMMAND.search(running.last_line)[1])
 
     changed = [word.replace('"fsdp"', '"epochs": 9, "fsdp"') for word in words]
-    assert "params.epochs was not set, and is 9" in cli(*changed, cwd=tmp_path, status=2).stderr
-    assert "There is no run 'x'" in cli(*words[:-1], "x", cwd=tmp_path, status=2).stderr
+    assert_error(cli(*changed, cwd=tmp_path, status=2).stderr, "params.epochs", 9)
+    assert_error(cli(*words[:-1], "x", cwd=tmp_path, status=2).stderr, "x", words[-1])
     second = cli(*[word.replace("nodes=2", "nodes=1") for word in words], cwd=tmp_path).stderr
 
     stopped = steps_made(first)[-1]
-    assert f"Resuming from step {stopped}, saved by 2 processes" in second
+    assert int(RESUMED.search(second)[1]) == stopped
+    assert_names(second, resharded(2))
     rest = -(-(250 - stopped * 8) // 4) + 2 * 63
     assert steps_made(first + second) == list(range(1, stopped + rest + 1))
-    assert "has already finished" in cli(*words, cwd=tmp_path).stderr
+    assert_names(cli(*words, cwd=tmp_path).stderr, ALREADY_DONE)
 
 
 OWN_LOOP = """
@@ -138,8 +153,8 @@ def test_the_example_with_its_own_loop(tmp_path):
 
 def test_a_warm_start_that_is_not_there_is_refused_before_the_job(pipeline, tmp_path):
     log = cli("run", pipeline, "-p", "nodes=1", "-p", "start=typo", cwd=tmp_path, status=2).stderr
-    assert "There is no checkpoint or export at" in log
-    assert "Starting job" not in log
+    assert_error(log, "typo", "manifest.json")
+    assert not names(log, JOB_STARTED)
 
 
 COUNTER = """
@@ -164,7 +179,7 @@ def test_an_unchanged_script_finds_its_folder_on_s3_again(minio, start, tmp_path
             os.kill(pid, signal.SIGKILL)
     killed.kill()
 
-    run_id = re.search(r"Run (\S+)", killed.log)[1]
+    run_id = RUN_ID.search(killed.log)[1]
     running = start(COMMAND, "run", "pipe.py", "--storage", uri, "--resume", run_id, env=minio.env)
     running.expect("waiting")
     os.kill(node_process(running, 0), signal.SIGTERM)

@@ -14,6 +14,16 @@ import torch
 
 from helpers import cli, write_subset
 from kfp_trainjob.trainer import load_model
+from messages import (
+    DATA_CHANGED,
+    JOB_STARTED,
+    REPORT_PATH,
+    RESCORING,
+    RUNS_STORED_CODE,
+    assert_error,
+    assert_names,
+    names,
+)
 from testbed import browser
 
 # `make soak` runs the same nights on all the images.
@@ -31,7 +41,7 @@ def nights(real_data, tmp_path_factory):
         done = cli(
             "run", "retrain", *(f"-p{k}={v}" for k, v in given.items()), "--json", cwd=folder
         )
-        reports = [Path(path) for path in re.findall("Report: (.*)", done.stderr)]
+        reports = [Path(path) for path in REPORT_PATH.findall(done.stderr)]
         made = sorted(path.name for path in storage.glob("*/[te][rx]*-*"))
         return SimpleNamespace(
             **json.loads(done.stdout), log=done.stderr, reports=reports, made=made
@@ -64,15 +74,16 @@ def test_train_skip_warm_start_and_refuse(nights):
     assert first.model_uri == second.model_uri != third.model_uri == fourth.model_uri
 
     assert manifest(first.model_uri)["provenance"]["parent"] is None
-    assert "Starting job" not in second.log
+    assert [names(night.log, JOB_STARTED) for night in nights.all] == [True, False, True, True]
     assert second.made == first.made
-    assert "Training: the data changed" in third.log
+    assert_names(third.log, DATA_CHANGED)
     parent = manifest(third.model_uri)["provenance"]["parent"]
     assert parent["digest"] == manifest(first.model_uri)["source"]["digest"]
     # The test images have changed too, so the score from the first night does not count.
-    assert "Scoring the current model on the same data" in third.log
-    assert "beats the current model's" in third.reason
-    assert "must be at least 0.5" in fourth.reason
+    assert_names(third.log, RESCORING)
+    scores = set(re.findall(r"\d\.\d+", third.reason)) - {"0.5"}
+    assert len(scores) == 2, "The reason gives the new model's score and the current model's."
+    assert_names(fourth.reason, "accuracy", 0.5)
 
 
 def test_with_keep_1_all_that_production_has_named_is_still_there(nights):
@@ -88,8 +99,8 @@ def test_each_report_opens_in_a_sandboxed_frame(nights):
     expected = {
         "train": ("Throughput", 2),
         "evaluate": ("Ankle boot", 24),
-        "export": ("largest difference", 1),
-        "promote": ("Champion against challenger", 1),
+        "export": ("onnx", 1),
+        "promote": ("champion", 1),
     }
     assert reports.keys() == expected.keys()
     with browser.shown() as show:
@@ -108,7 +119,7 @@ def test_a_warm_started_alias_is_reproduced_and_other_data_is_named(nights, tmp_
     result = json.loads(done.stdout)
     assert (result["identical"], result["differences"]) == (True, [])
     assert result["checkpoint_uri"].startswith(str(copy))
-    assert "Reproduce only what you trust" in done.stderr
+    assert_names(done.stderr, RUNS_STORED_CODE)
 
     done = cli("reproduce", nights.all[0].model_uri, "--json", cwd=tmp_path, status=1)
     result = json.loads(done.stdout)
@@ -116,4 +127,4 @@ def test_a_warm_started_alias_is_reproduced_and_other_data_is_named(nights, tmp_
         False,
         ["data"],
     )
-    assert "8 of 8 tensors differ" in done.stderr
+    assert_error(done.stderr, "8 tensors", "data")

@@ -3,8 +3,9 @@ import json
 import pytest
 
 from helpers import cli, pipeline_file
-from kfp_trainjob import Error
 from kfp_trainjob.components import _search
+from kfp_trainjob.contract.errors import UsageError
+from messages import refused
 
 SWEEP = """
     from kfp_trainjob.components import sweep
@@ -44,14 +45,14 @@ def test_a_random_search_is_seeded_within_its_ranges_and_never_repeats(seed):
 
 
 @pytest.mark.parametrize(
-    ("space", "said"),
+    ("space", "facts"),
     [
-        ({"a": 3}, "Give a list of values"),
-        ({"a": {"min": 0, "max": 1, "log": True}}, "Give a list of values"),
-        ({"a": {"min": 0, "max": 1}}, "has a range"),
-        ({"a": list(range(11)), "b": list(range(10))}, "has 110 trials"),
+        ({"rate": 3}, ["space", "rate", 3]),
+        ({"rate": {"min": 0, "max": 1, "log": True}}, ["space", "rate", 0]),
+        ({"rate": {"min": 0, "max": 1}}, ["trials", _search.MAX_TRIALS]),
+        ({"a": list(range(11)), "b": list(range(10))}, [110, "trials", _search.MAX_TRIALS]),
     ],
 )
-def test_a_space_that_cannot_be_searched(space, said):
-    with pytest.raises(Error, match=said):
+def test_a_space_that_cannot_be_searched(space, facts):
+    with refused(UsageError, *facts):
         _search.draw(_search.check(space), 0, 0)
