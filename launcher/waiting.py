@@ -23,7 +23,7 @@ _UNSCHEDULABLE = [
     (r"Insufficient ([\w./-]*\w)", "too little free {}", "Lower resources_per_node, or wait."),
     (r"Too many pods", "too many pods", "Wait for room."),
     (r"volume node affinity", "a volume in another zone", "Use a volume that they reach."),
-    (r"node affinity/selector", "no match for the node selector or affinity", "Check those."),
+    (r"node affinity/selector", "no match for node_selector or affinity", "Check those."),
     (r"pod (anti-)?affinity", "no match for the pod affinity", "Check affinity."),
     (r"untolerated taint", "a taint that the job does not tolerate", "Add it to tolerations."),
     (r"were unschedulable", "a cordon", "Wait until it is lifted."),

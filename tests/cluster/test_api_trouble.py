@@ -3,6 +3,7 @@
 import collections
 import time
 
+from messages import API_TROUBLE, WARNING, assert_line, restarting, waiting
 from testbed.proxy import EXPIRE, GARBLE
 from testbed.servers import until
 from testbed.step import GATE
@@ -62,11 +63,11 @@ def test_an_outage_longer_than_the_lease_restarts_the_job(namespace, proxy, step
     running.expect("[node 0] started")
     proxy.spoil = lambda call: HANG_UP
     proxy.cut_streams()
-    running.expect("Waiting: the Kubernetes API is in trouble", 10)
+    running.expect(waiting(API_TROUBLE), 10)
     until(lambda: not namespace.jobs(), 30)
     proxy.spoil = lambda call: None
 
-    running.expect("Restarting (1 of 2): Kubernetes deleted the job when its lease ran out")
+    running.expect(restarting(1, 2, "lease_seconds"))
     running.expect("[node 0] started", times=2)
     assert namespace.jobs()[0]["metadata"]["ownerReferences"]
     namespace.open_gate()
@@ -77,5 +78,5 @@ def test_an_account_that_may_not_watch_is_served_by_polling(namespace, step):
     for resource in ("trainjobs", "pods"):
         namespace.revoke(resource, "watch")
     log = step("echo done").start().finish(0)
-    assert "So the step polls." in log
+    assert_line(log, WARNING, "watch", "trainjobs", "pods")
     assert "[node 0] done" in log

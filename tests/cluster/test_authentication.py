@@ -6,6 +6,7 @@ import pytest
 
 from helpers import write
 from kfp_trainjob.cli.main import main
+from messages import assert_error, assert_names
 
 
 @pytest.fixture
@@ -23,23 +24,22 @@ def jobs_list(namespace, tmp_path, capsys):
 def test_a_token_file_and_a_ca(encoding, namespace, jobs_list, tmp_path):
     (tmp_path / "token").write_bytes(f"{namespace.token()}\r\n".encode(encoding))
     api = f'token_file = "{tmp_path}/token"\nca_file = "{namespace.api.certificate}"'
-    assert "There are no jobs" in jobs_list(api, 0)
+    assert_names(jobs_list(api, 0), namespace.name)
 
 
 def test_an_unknown_certificate_is_refused_unless_the_site_says_so(namespace, jobs_list):
     os.environ["KFP_TRAINJOB_API_TOKEN"] = namespace.token()
-    assert "Its certificate is not trusted" in jobs_list("", 1)
-    assert "There are no jobs" in jobs_list("insecure_skip_tls_verify = true", 0)
+    assert_error(jobs_list("", 1), "api.ca_file")
+    assert_names(jobs_list("insecure_skip_tls_verify = true", 0), namespace.name)
 
 
 @pytest.mark.parametrize(
-    ("token", "status", "verdict"),
-    [("not-in-any-log", 1, "answered 401"), ("not-in-any-log\nx", 2, "does not hold a token")],
+    ("token", "status", "facts"), [("not-in-any-log", 1, [401]), ("not-in-any-log\nx", 2, [])]
 )
-def test_a_bad_token_is_never_quoted(token, status, verdict, jobs_list):
+def test_a_bad_token_is_never_quoted(token, status, facts, jobs_list):
     os.environ["KFP_TRAINJOB_API_TOKEN"] = token
     log = jobs_list("insecure_skip_tls_verify = true", status)
-    assert verdict in log
+    assert_error(log, "KFP_TRAINJOB_API_TOKEN", *facts)
     assert "not-in-any-log" not in log
 
 

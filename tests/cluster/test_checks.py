@@ -2,18 +2,20 @@
 
 import json
 import os
+import re
 
 import pytest
 
 from helpers import cli, write
 from kfp_trainjob.cli.main import main
+from messages import NOTE, assert_error, assert_line, assert_names, lines_with, suggests
 from testbed.namespace import ACCOUNT
 from testbed.servers import until
 
 
 @pytest.fixture
 def doctor(namespace, capsys):
-    """Its findings by check, each as "level: message fix"."""
+    """Its findings by check, each as a line "level: message fix"."""
     os.environ["KUBECONFIG"] = str(namespace.kubeconfig)
 
     def doctor(*arguments, status=0):
@@ -21,14 +23,14 @@ def doctor(namespace, capsys):
         assert main(["doctor", "--json", *map(str, arguments)]) == status
         found = {}
         for each in json.loads(capsys.readouterr().out):
-            line = f"{each['level']}: {each['message']} {each['fix']}"
+            line = f"{each['level']}: {each['message']} {each['fix']}\n"
             found[each["check"]] = found.get(each["check"], "") + line
         return found
 
     return doctor
 
 
-def refused(train, namespace):
+def refusal(train, namespace):
     running = train.start()
     running.finish(2)
     assert namespace.jobs_ever() == []
@@ -42,22 +44,25 @@ def test_a_healthy_cluster(namespace, tmp_path):
     lines = cli("doctor", "--storage", "pvc://models", cwd=tmp_path, env=env).stdout.splitlines()
     checks = ["cluster", "trainer", "rights", "runtime", "claims"]
     assert [line.split()[:2] for line in lines] == [["ok", check] for check in checks]
-    assert "Kubeflow Trainer has the schema of v2." in lines[1]
+    assert_names(lines[1], re.compile(r"v2\.\d"))
 
 
 def test_an_unknown_runtime_gets_the_list_of_both_kinds(namespace, step):
     namespace.apply(namespace.manifests("runtime"))
-    verdict = refused(step("true", runtime="torch-distribute"), namespace).last_line
-    assert "Did you mean 'torch-distributed'? Choose from: " in verdict
-    assert "kfp-trainjob" in verdict
+    log = refusal(step("true", runtime="torch-distribute"), namespace).log
+    # The fix names the command too, so the second kfp-trainjob is the runtime.
+    assert_error(log, suggests("torch-distributed"), re.compile("kfp-trainjob(?! manifests)"))
 
 
 @pytest.mark.parametrize(
     ("change", "fault"),
     [
-        (lambda _, job, __: job.update(name="Node"), "job name 'Node' is not a lower-case"),
-        (lambda _, job, __: job["template"].pop("metadata"), "no job has the label"),
-        (lambda spec, *_: spec["mlPolicy"].pop("torch"), "it has no mlPolicy.torch"),
+        (lambda _, job, __: job.update(name="Node"), "Node"),
+        (
+            lambda _, job, __: job["template"].pop("metadata"),
+            "trainer.kubeflow.org/trainjob-ancestor-step",
+        ),
+        (lambda spec, *_: spec["mlPolicy"].pop("torch"), "mlPolicy.torch"),
     ],
     ids=["Node", "label", "policy"],
 )
@@ -65,48 +70,50 @@ def test_a_runtime_that_would_hang(change, fault, namespace, doctor):
     assert namespace.cluster.trainer  # A real webhook may refuse these.
     namespace.add_runtime("odd", change)
     finding = doctor("--runtime", "odd", status=1)["runtime"]
-    assert finding.startswith("error: The TrainingRuntime odd cannot run this job")
-    assert fault in finding
+    assert_line(finding, "error:", "TrainingRuntime", "odd", fault)
 
 
 def test_initializers_need_a_runtime_that_has_them(namespace, step):
     train = step("true", initializers={"dataset": "hf://owner/data"})
-    assert "it has no job dataset-initializer" in refused(train, namespace).last_line
+    assert_error(refusal(train, namespace).log, "dataset-initializer", "initializers")
 
 
 def test_a_gang_runtime_is_named_and_one_without_its_scheduler_warned_of(namespace, doctor):
     namespace.apply(namespace.manifests("runtime", "--gang", "volcano"))
-    assert "as a volcano gang" in doctor("--runtime", "kfp-trainjob-volcano")["runtime"]
+    assert_line(doctor("--runtime", "kfp-trainjob-volcano")["runtime"], "ok:", "volcano")
     namespace.add_runtime("half", lambda spec, *_: spec.update(podGroupPolicy={"coscheduling": {}}))
-    assert "pod group and no schedulerName" in doctor("--runtime", "half")["runtime"]
+    assert_line(doctor("--runtime", "half")["runtime"], "warning:", "coscheduling", "schedulerName")
 
 
 def test_a_readwriteonce_claim_serves_one_machine(namespace, doctor, tmp_path):
     namespace.add_claim(mode="ReadWriteOnce")
     on_claim = ("--storage", "pvc://models")
-    assert "2 nodes on several machines cannot share it" in doctor(*on_claim, status=1)["claims"]
+    assert_line(doctor(*on_claim, status=1)["claims"], "error:", "models", "ReadWriteOnce", 2)
     assert doctor(*on_claim, "--num-nodes", 1)["claims"].startswith("ok")
     site = write(tmp_path, "site.toml", 'node_selector = { "kubernetes.io/hostname" = "a" }')
     assert doctor(*on_claim, "--site", site)["claims"].startswith("ok")
 
 
 def test_storage_that_the_pods_cannot_reach(namespace, doctor, tmp_path):
-    assert "cannot reach the folder" in doctor("--storage", tmp_path, status=1)["storage"]
-    assert "The PVC typo does not exist" in doctor("--storage", "pvc://typo", status=1)["claims"]
+    assert_line(doctor("--storage", tmp_path, status=1)["storage"], "error:", tmp_path, "pvc://")
+    found = doctor("--storage", "pvc://typo", status=1)
+    assert_line(found["claims"], "error:", "typo", "kfp-trainjob manifests pvc")
 
 
 def test_s3_behind_localhost_and_a_secret_without_keys(namespace, s3_site, doctor, tmp_path):
     settings = f'[s3]\nendpoint = "{s3_site["s3"]["endpoint"]}"\nsecret = "other"'
     options = ("--site", write(tmp_path, "site.toml", settings), "--storage", s3_site["storage"])
     found = doctor(*options)
-    assert "which in a pod is the pod itself" in found["s3"]
+    assert_line(found["s3"], s3_site["s3"]["endpoint"], "s3.endpoint")
     assert "skipped: " in found["s3"]  # The shipped Role may read no Secret.
-    assert found["storage"].startswith("ok: This computer can write")
-    assert "Create the bucket" in doctor(*options[:3], "s3://typo", status=1)["storage"]
+    assert_line(found["storage"], "ok:", s3_site["storage"])
+    assert_line(doctor(*options[:3], "s3://typo", status=1)["storage"], "s3://typo", "NoSuchBucket")
 
     namespace.add_secret("other", {"password": "x"})
     namespace.api.write_kubeconfig(namespace.kubeconfig, namespace=namespace.name)
-    assert "The Secret other lacks the S3 keys" in doctor(*options, status=1)["s3"]
+    assert_line(
+        doctor(*options, status=1)["s3"], "error:", "Secret other", "accesskey", "secretkey"
+    )
 
 
 def test_the_keys_of_the_secret_are_tried(namespace, s3_site, doctor, tmp_path):
@@ -118,18 +125,17 @@ def test_the_keys_of_the_secret_are_tried(namespace, s3_site, doctor, tmp_path):
         site = write(tmp_path, "site.toml", settings)
         return doctor("--site", site, "--storage", s3_site["storage"], status=status)["s3"]
 
-    assert "refuses the keys in the Secret bad" in found("bad", 1)
-    assert "ok: The keys in the Secret s3 can write" in found("s3", 0)
+    assert_line(found("bad", 1), "error:", "Secret bad", "SignatureDoesNotMatch")
+    # One finding is for the keys being there, and one for trying them.
+    assert len(lines_with(found("s3", 0), "ok:", "Secret s3")) == 2
 
 
 def test_a_missing_right_is_named_and_the_printed_role_grants_it(namespace, step):
     namespace.revoke("trainjobs", "create")
     train = step("true")
-    running = refused(train, namespace)
-    assert (
-        f"The account system:serviceaccount:{namespace.name}:{ACCOUNT} may not create "
-        f"trainjobs.trainer.kubeflow.org in the namespace {namespace.name}."
-    ) in running.last_line
+    running = refusal(train, namespace)
+    account = f"system:serviceaccount:{namespace.name}:{ACCOUNT}"
+    assert_error(running.log, account, "create", "trainjobs.trainer.kubeflow.org")
 
     namespace.apply("".join(running.lines[running.lines.index("---\n") : -1]))
     train.start().finish(0)
@@ -139,8 +145,8 @@ def test_checks_that_the_account_may_not_make_never_block_the_job(namespace, ste
     for resource in ("trainingruntimes", "clustertrainingruntimes", "persistentvolumeclaims"):
         namespace.revoke(resource)
     log = step("echo done").start().finish(0)
-    assert "note: The runtime check was skipped." in log
-    assert "note: The claims check was skipped." in log
+    assert_line(log, NOTE, re.compile("trainingruntimes"))
+    assert_line(log, NOTE, "persistentvolumeclaims")
 
 
 def test_a_field_that_the_server_does_not_know_is_refused_by_name(namespace, step):
@@ -152,17 +158,15 @@ def test_a_field_that_the_server_does_not_know_is_refused_by_name(namespace, ste
 
 def test_a_patch_for_a_container_that_the_runtime_lacks(namespace, step):
     train = step("true", patch={"pod": {"spec": {"containers": [{"name": "trainer"}]}}})
-    assert "the runtime lacks. Choose from: node." in refused(train, namespace).last_line
+    assert_error(refusal(train, namespace).log, "patch", "trainer", "node")
 
 
 def test_an_administrator_is_told_of_the_namespace(namespace, doctor):
     namespace.api.write_kubeconfig(namespace.kubeconfig, namespace=namespace.name)
     assert namespace.cluster.plane
     found = doctor("-n", "typo", "--storage", "pvc://models", status=1)
-    assert (list(found), "The namespace typo does not exist" in found["cluster"]) == (
-        ["cluster"],
-        True,
-    )
+    assert list(found) == ["cluster"]
+    assert_line(found["cluster"], "error:", "namespace", "typo")
     restricted = {"metadata": {"labels": {"pod-security.kubernetes.io/enforce": "restricted"}}}
     namespace.api.patch(namespace.core, restricted)
-    assert "does not meet Pod Security" in doctor()["runtime"]
+    assert_line(doctor()["runtime"], "restricted", "kfp-trainjob manifests runtime")

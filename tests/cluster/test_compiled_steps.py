@@ -6,6 +6,7 @@ import re
 import pytest
 
 from helpers import ROOT, cli, pipeline_file, write, write_subset
+from messages import EXPORTED, NOTHING_CHANGED, assert_error, assert_line, assert_names
 from testbed.images import LAUNCHER_IMAGE, RUNTIME_IMAGE
 from testbed.kfp_backend import Run, StepFailed
 from testbed.servers import SECRET_KEY, until
@@ -42,7 +43,7 @@ def test_the_classifier_runs_step_by_step_as_pods(storage, namespace, real_data,
     assert outputs["checkpoint_uri"].startswith(root)
     assert outputs["model_uri"].startswith(root)
     assert "[node 0] epoch 2/2" in run.logs["train"]
-    assert "Exported pt2" in run.logs["export"]
+    assert_line(run.logs["export"], EXPORTED, "pt2")
     (job,) = namespace.jobs_ever()
     assert job["spec"]["trainer"]["image"] == RUNTIME_IMAGE
     assert job["spec"]["trainer"]["resourcesPerNode"]["limits"]["nvidia.com/gpu"] == "1"
@@ -66,15 +67,17 @@ def test_the_classifier_runs_step_by_step_as_pods(storage, namespace, real_data,
 
 def test_a_failed_step_ends_its_own_log_with_the_reason(namespace, tmp_path):
     path = compiled(tmp_path, "classifier", f'storage = "pvc://models"\n{IMAGES}')
-    with pytest.raises(StepFailed, match=r'error: .*is \'16GB\'.*write "16Gi"\.\n$'):
+    with pytest.raises(StepFailed) as failed:
         Run(namespace, path, memory="16GB").execute()
+    assert_error(str(failed.value), "16GB", "16Gi")
     assert namespace.jobs_ever() == []
 
 
 def test_a_stock_image_says_what_it_lacks(namespace, tmp_path):
     path = compiled(tmp_path, "classifier", 'storage = "pvc://models"\n')
-    with pytest.raises(StepFailed, match="image lacks kfp-trainjob"):
+    with pytest.raises(StepFailed) as failed:
         Run(namespace, path).execute()
+    assert_line(str(failed.value), "kfp-trainjob", "[images]", "requirement")
 
 
 def test_stock_images_install_the_sites_requirement(namespace, wheel, tmp_path):
@@ -136,8 +139,8 @@ def test_a_retraining_of_ones_own_recurs_as_pods_through_the_server(
     for _ in range(2):
         call(*words, "-p", "table=/kfp-trainjob/pvc/models/table.csv")
 
-    assert "which is at least 0.9" in results[0]
-    assert results[1] == "Nothing has changed since the last finished run."
+    assert_names(results[0], "accuracy", 0.9)
+    assert_names(results[1], NOTHING_CHANGED)
     assert len(namespace.jobs_ever()) == 1
     mounted = namespace.claim_folder() / "team"
     assert call("checkpoints", "verify", mounted / "aliases/points").out.startswith("ok")

@@ -8,6 +8,16 @@ import yaml
 
 from helpers import COMMAND, write
 from kfp_trainjob.cli.main import main
+from messages import (
+    DELETED,
+    NOT_SUSPENDED,
+    SUSPENDED,
+    assert_error,
+    assert_line,
+    assert_names,
+    suggests,
+    waiting,
+)
 from testbed.servers import until
 from testbed.step import GATE
 
@@ -41,8 +51,8 @@ def test_a_running_job_is_listed_shown_and_followed(namespace, step, jobs, start
     assert nodes == [(node, "Running", {"nvidia.com/gpu": "2"}) for node in (0, 1)]
     assert jobs("status", name).count("nvidia.com/gpu") == 2
     assert jobs("logs", name, "--node", 1) == "[node 1] started 1\n"
-    assert "Give 0 to 1" in jobs("logs", name, "--node", 2, status=2)
-    assert f"Did you mean {name!r}?" in jobs("status", name[:-2], status=2)
+    assert_error(jobs("logs", name, "--node", 2, status=2), "node 2", 0, 1)
+    assert_error(jobs("status", name[:-2], status=2), suggests(name))
 
     following = start(COMMAND, "jobs", "logs", "-f", name)
     following.expect("] started", times=2)
@@ -53,13 +63,13 @@ def test_a_running_job_is_listed_shown_and_followed(namespace, step, jobs, start
 
 def test_status_says_why_a_job_waits_and_delete_fails_its_step(namespace, step, jobs):
     running = step("true", resources_per_node={"gpu": 64}).start()
-    running.expect("Waiting: no machine")
+    running.expect(waiting("nvidia.com/gpu"))
     (row,) = jobs("list", "--json")
     assert row["state"] == "Starting"
-    assert "too little free nvidia.com/gpu" in jobs("status", row["name"])
+    assert_line(jobs("status", row["name"]), "nvidia.com/gpu", "resources_per_node")
 
-    assert jobs("delete", row["name"]) == f"Deleted {row['name']}\n"
-    assert "it was deleted while this step waited" in running.finish(1)
+    assert_names(jobs("delete", row["name"]), DELETED, row["name"])
+    assert_error(running.finish(1), row["name"], DELETED)
     until(lambda: jobs("list", "--json") == [], 20)
 
 
@@ -68,12 +78,12 @@ def test_a_queued_job_is_suspended_through_its_workload(namespace, step, jobs):
     running = step(GATE, queue="team-a").start()
     running.expect("[node 0] started")
     name = jobs("list", "--json")[0]["name"]
-    assert jobs("resume", name) == f"{name} was not suspended.\n"
-    assert "may not patch workloads.kueue.x-k8s.io" in jobs("suspend", name, status=1)
+    assert_names(jobs("resume", name), name, NOT_SUSPENDED)
+    assert_error(jobs("suspend", name, status=1), "patch", "workloads.kueue.x-k8s.io")
 
     namespace.api.write_kubeconfig(namespace.kubeconfig, namespace=namespace.name)
     jobs("suspend", name)
-    running.expect("Waiting: the job is suspended: its Kueue Workload is deactivated", 10)
+    running.expect(waiting(SUSPENDED, "Workload", f"kfp-trainjob jobs resume {name}"), 10)
     assert jobs("status", name, "--json")["state"] == "Suspended"
     until(lambda: not namespace.pods(), 20)
     namespace.open_gate()

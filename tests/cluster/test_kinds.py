@@ -7,6 +7,7 @@ import pytest
 import yaml
 
 from helpers import cli, pipeline_file, steps_made, write, write_subset
+from messages import JOB_CREATED, RAY_JOB_STOPPED, RESUMED, assert_error, assert_line
 from testbed.controlplane import TRAINER, upstream
 from testbed.images import RUNTIME_IMAGE
 from testbed.kuberay import ROOT as RAY
@@ -59,7 +60,7 @@ def test_an_elastic_job_goes_on_without_a_node_and_uses_no_restart(namespace, st
     running.expect("made step 3.")
     namespace.api.delete(f"{namespace.core}/configmaps/only-at-first")  # So it cannot come back.
     namespace.evict(namespace.pods()[1])
-    running.expect("Resuming from step")
+    running.expect(RESUMED)
     namespace.open_gate()
     steps = steps_made(running.finish(0))
 
@@ -72,7 +73,7 @@ def test_a_tfjob_ends_with_its_chief_whose_folder_is_the_checkpoint(namespace, s
     script = f'{WRITES}; case "$(uname -n)" in *-chief-0) ;; *) sleep 600;; esac'
     arguments = {"image": "python:3", "resources_per_node": {"gpu": 1}, "keep_job": True}
     train = step(command=["sh", "-c", script], num_nodes=2, parameter_servers=1, **arguments)
-    assert "a chief, 2 workers and 1 parameter server" in train.start().finish(0)
+    assert_line(train.start().finish(0), JOB_CREATED, "chief", "2 workers", "1 parameter server")
 
     assert json.loads(committed(namespace)["seen"])["task"]["type"] == "chief"
     # A worker that starts after the commit ends by itself.
@@ -95,7 +96,7 @@ def test_a_stopped_rayjob_is_no_success(namespace, step):
     running.expect("[driver] started")
     namespace.cluster.operators["RayJob"].stopped.add(namespace.jobs()[0]["metadata"]["name"])
     running.finish(1)
-    assert "someone stopped its Ray job" in running.last_line
+    assert_error(running.log, RAY_JOB_STOPPED)
     until(lambda: not namespace.api.items(f"{RAY}/namespaces/{namespace.name}/rayclusters"), 20)
 
 
@@ -113,8 +114,8 @@ def test_an_existing_ray_cluster_is_checked_used_and_left(namespace, step):
         cluster = {"apiVersion": "ray.io/v1", "kind": "RayCluster", "metadata": {"name": name}}
         spec = {"headGroupSpec": {"template": {"spec": pod}}}
         namespace.api.create(clusters, {**cluster, "spec": spec})
-    assert "There is no RayCluster 'other'" in error_of("other")
-    assert "does not mount the claim models" in error_of("bare")
+    assert_error(error_of("other"), "RayCluster", "other", namespace.name)
+    assert_error(error_of("bare"), "RayCluster", "bare", "/kfp-trainjob/pvc/models")
 
     assert "[driver] job.json" in step(
         "ls *.json", kind="RayJob", ray_cluster="team"
@@ -141,9 +142,7 @@ def test_a_cluster_without_trainer_says_how_to_switch(namespace, proxy, step):
     proxy.spoil = lambda call: 404 if TRAINER in call.path else None
     running = step("true").start()
     running.finish(2)
-    assert (
-        'It serves PyTorchJob, which runs the same pipeline: set kind = "PyTorchJob"' in running.log
-    )
+    assert_error(running.log, "TrainJob", 'kind = "PyTorchJob"')
 
 
 @pytest.mark.parametrize(

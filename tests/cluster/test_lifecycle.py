@@ -4,6 +4,7 @@ import os
 
 import pytest
 
+from messages import JOB_ADOPTED, PREEMPTED, SUSPENDED, assert_error, line_with, waiting
 from testbed.servers import until
 from testbed.step import GATE
 
@@ -35,10 +36,10 @@ def test_a_killed_step_adopts_its_job_which_a_suspension_and_a_queue_only_delay(
     first.expect("] started")
     first.kill()
     second = train.start()
-    second.expect(f"Adopted {kind}")
+    second.expect(line_with(JOB_ADOPTED, kind))
 
     namespace.cluster.kueue.closed.add(namespace.name)
-    second.expect("Waiting: Kueue preempted the job")
+    second.expect(waiting("Kueue", PREEMPTED))
     until(lambda: not namespace.pods(), 20)
     os.environ["KUBECONFIG"] = str(namespace.kubeconfig)
     assert all(word in call("jobs", "list").out for word in (kind, "Queued"))
@@ -56,7 +57,7 @@ def test_a_suspended_job_waits_and_the_job_of_a_dead_step_goes(job, namespace, c
     os.environ["KUBECONFIG"] = str(namespace.kubeconfig)
     name = namespace.jobs()[0]["metadata"]["name"]
     call("jobs", "suspend", name)
-    running.expect("Waiting: the job is suspended.")
+    running.expect(waiting(SUSPENDED))
     until(lambda: not namespace.pods(), 20)
     before = running.log.count("] started")
     call("jobs", "resume", name)
@@ -70,7 +71,7 @@ def test_a_suspended_job_waits_and_the_job_of_a_dead_step_goes(job, namespace, c
 def test_a_failure_is_named_and_frees_every_pod(job, namespace):
     running = job("echo the cause; exit 3").start()
     assert "] the cause" in running.finish(1)
-    assert "exited with code 3" in running.last_line
+    assert_error(running.log, "code 3")
     assert len(namespace.jobs_ever()) == 1
     until(lambda: not namespace.leftovers(), 20)
 
@@ -78,5 +79,5 @@ def test_a_failure_is_named_and_frees_every_pod(job, namespace):
 def test_the_timeout_ends_it(job, namespace):
     running = job(timeout="1s").start()
     running.finish(1)
-    assert "it ran for longer than its timeout of 1 s. Raise timeout" in running.last_line
+    assert_error(running.log, "timeout", "1 s")
     until(lambda: not namespace.leftovers(), 20)

@@ -7,6 +7,7 @@ import pytest
 import yaml
 
 from helpers import ROOT, pipeline_file, upstream_examples, write
+from messages import OBJECT_EXISTS, assert_error, assert_line, assert_names
 from testbed.images import LAUNCHER_IMAGE
 from testbed.servers import until
 
@@ -42,7 +43,7 @@ def _served(cluster, request):
 @pytest.mark.parametrize("path", upstream_examples())
 def test_upstreams_examples_are_accepted_with_our_additions(path, namespace, call, tmp_path):
     if "raycluster" in path.name:
-        assert "has no errors" in call("jobs", "check", path).err
+        assert_names(call("jobs", "check", path).err, path)
         return
     if "jobset" in path.name:
         namespace.cluster.plane.install_crd("jobset-v0.12.0/jobset.x-k8s.io_jobsets.yaml")
@@ -82,7 +83,7 @@ def test_what_a_manifests_pods_write_is_committed_and_its_claim_stays(namespace,
     (job,) = namespace.jobs_ever()
     assert job["spec"]["runPolicy"]["cleanPodPolicy"] == "Running"
     assert job["metadata"]["labels"]["team"] == "a"
-    assert "The PersistentVolumeClaim data exists, and is used as it is." in log
+    assert_line(log, "PersistentVolumeClaim", "data", OBJECT_EXISTS)
     until(lambda: not namespace.leftovers(lease=False), 20)
     assert namespace.api.get(f"{namespace.core}/persistentvolumeclaims/data")
 
@@ -91,6 +92,6 @@ def test_a_manifest_that_would_restart_for_ever_fails_at_its_first_crash(namespa
     namespace.add_claim("data")
     running = step(manifest=write(tmp_path, "job.yaml", TF_JOB.replace("SCRIPT", "exit 3"))).start()
     running.finish(1)
-    assert "worker 0 exited with code 3" in running.last_line
+    assert_error(running.log, "worker 0", "code 3")
     until(lambda: not namespace.leftovers(), 20)
     assert not list(namespace.claim_folder().rglob("manifest.json"))

@@ -5,6 +5,16 @@ import time
 
 import pytest
 
+from messages import (
+    ALREADY_DONE,
+    DELETED,
+    JOB_ADOPTED,
+    SUSPENDED,
+    WARNING,
+    assert_error,
+    assert_line,
+    assert_names,
+)
 from testbed.servers import until
 from testbed.step import GATE
 
@@ -24,7 +34,7 @@ def test_a_killed_step_adopts_its_job_and_picks_up_the_logs(namespace, step):
     namespace.open_gate()
     log = second.finish(0)
 
-    assert "Adopted TrainJob" in log
+    assert_line(log, JOB_ADOPTED, "TrainJob")
     assert log.count("] finished") == 2
     assert len(namespace.jobs_ever()) == 1
     assert train.outputs["checkpoint_uri"].startswith("pvc://models/checkpoints/train-")
@@ -51,7 +61,7 @@ def test_a_finished_step_on_s3_is_not_trained_again(namespace, step, s3_site):
     train.start().finish(0)
     until(lambda: not namespace.leftovers(), 20)
 
-    assert "has already succeeded" in train.start().finish(0)
+    assert_names(train.start().finish(0), ALREADY_DONE)
     assert len(namespace.jobs_ever()) == 1
 
 
@@ -86,7 +96,7 @@ def test_a_job_that_someone_deleted_fails_the_step(namespace, step):
     namespace.api.delete(f"{namespace.trainer}/trainjobs/{names(namespace.jobs())[0]}")
     running.finish(1, 20)
 
-    assert "it was deleted while this step waited for it" in running.last_line
+    assert_error(running.log, DELETED)
     assert len(namespace.jobs_ever()) == 1
     until(lambda: not namespace.leftovers(), 20)
 
@@ -107,7 +117,7 @@ def test_a_kept_job_outlives_its_lease_and_takes_its_code_when_it_goes(namespace
 def test_a_kept_failure_holds_no_pods_and_is_never_adopted(namespace, step):
     script = '[ -e /kfp-trainjob/pvc/models/go ] || exit 3; echo "this time it works"'
     train = step(script, keep_job=True)
-    assert "suspended to free its resources" in train.start().finish(1)
+    assert_line(train.start().finish(1), SUSPENDED, "kfp-trainjob jobs delete")
     until(lambda: not namespace.pods(), 20)
     namespace.open_gate()
 
@@ -117,5 +127,5 @@ def test_a_kept_failure_holds_no_pods_and_is_never_adopted(namespace, step):
 
 def test_without_the_right_to_a_lease_the_job_runs_and_the_log_warns(namespace, step):
     namespace.revoke("jobs")
-    assert "warning: The job could outlive this run" in step("true").start().finish(0)
+    assert_line(step("true").start().finish(0), WARNING, "lease", "jobs.batch")
     until(lambda: not namespace.leftovers(), 20)

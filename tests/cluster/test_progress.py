@@ -6,6 +6,7 @@ import json
 import requests
 
 from helpers import cli
+from messages import LINES_LEFT_OUT, assert_line
 from testbed.servers import free_ports, until
 from testbed.web import serve_tls
 
@@ -60,7 +61,7 @@ def test_progress_reaches_all_three(namespace, step, tmp_path):
     assert (status["progressPercentage"], status["estimatedRemainingSeconds"]) == (25, 90)
     assert {"name": "loss", "value": "0.5"} in status["metrics"]
     env = {"KUBECONFIG": str(namespace.kubeconfig)}
-    assert "25%, 1 min 30 s left" in cli("jobs", "list", cwd=tmp_path, env=env).stdout
+    assert_line(cli("jobs", "list", cwd=tmp_path, env=env).stdout, "25%", "1 min 30 s")
     served = requests.get(f"http://127.0.0.1:{port}/metrics", timeout=5).json()
     assert (served["currentStep"], served["totalSteps"], served["totalEpochs"]) == (25, 100, 2)
 
@@ -74,6 +75,6 @@ def test_a_flood_is_cut_and_its_end_and_the_other_node_are_kept(step):
     flood = 'if [ $PET_NODE_RANK = 0 ]; then seq 2000000; else sleep 1; fi; echo "the end"'
     log = step(flood, num_nodes=2).start().finish(0)
     assert len(log) < 6 * 2**20
-    assert "lines left out: it prints too much.)" in log
+    assert_line(log, "[node 0]", LINES_LEFT_OUT)
     assert "[node 0] 2000000\n[node 0] the end" in log
     assert "[node 1] the end" in log

@@ -1,70 +1,74 @@
 """Why a job waits, and why it failed. The scheduler, the quota and Pod Security are real."""
 
+import re
+
 import pytest
 
+from messages import (
+    EVIDENCE,
+    JOB_CREATED,
+    JOB_RUNNING,
+    NO_PODS,
+    NOTE,
+    WAITING,
+    assert_error,
+    assert_line,
+    assert_names,
+    lines_with,
+    waiting,
+)
 from testbed.kubelet import NODE
 from testbed.servers import until
 from testbed.step import GATE
 from testbed.work import fill_shared_memory, raise_and_exit_late
 
 
-def gives_up(train, cause, evidence, fix):
+def gives_up(train, evidence, *facts):
     """Said once within 10 s, and again as the verdict when the start-up limit has passed."""
     running = train.start()
-    running.expect("Created TrainJob")
-    running.expect(f"Waiting: {cause}", 10)
+    running.expect(JOB_CREATED)
+    running.expect(waiting(*facts), 10)
     *earlier, seen, verdict = running.finish(1).splitlines()
-    assert sum(f"Waiting: {cause}" in line for line in earlier) == 1
-    assert seen.startswith("Seen: ")
+    assert len(lines_with("\n".join(earlier), waiting(*facts))) == 1
+    assert_names(seen, EVIDENCE)
     assert evidence in seen
-    assert f"it did not start within 4 s: {cause}" in verdict
-    assert fix in verdict
+    assert_error(verdict, "4 s", "startup_timeout", *facts)
 
 
 @pytest.mark.parametrize(
-    ("arguments", "cause", "evidence", "fix"),
+    ("arguments", "evidence", "facts"),
     [
         (
             {"resources_per_node": {"gpu": 64}},
-            "no machine can take the job's pods: too little free nvidia.com/gpu",
             "Insufficient nvidia.com/gpu",
-            "Lower resources_per_node",
+            ["nvidia.com/gpu", "resources_per_node"],
         ),
         (
             {"node_selector": {"gpu": "h900"}},
-            "no machine can take the job's pods: no match for the node selector",
             "didn't match Pod's node affinity/selector",
-            "Check",
+            ["node_selector", "affinity"],
         ),
         (
             {"image": "images.example/typo:1"},
-            "the image images.example/typo:1 cannot be pulled",
             "Failed to pull image",
-            "pull_secrets",
+            ["images.example/typo:1", "pull_secrets"],
         ),
-        (
-            {"secret_env": {"TOKEN": "hub/token"}},
-            "the Secret hub does not exist",
-            'secret "hub" not found',
-            "Create it",
-        ),
+        ({"secret_env": {"TOKEN": "hub/token"}}, 'secret "hub" not found', ["Secret", "hub"]),
         (
             {"mounts": {"/config": "configmap://settings"}},
-            "the ConfigMap settings does not exist",
             "MountVolume.SetUp failed",
-            "Create it",
+            ["ConfigMap", "settings"],
         ),
         (
             {"service_account": "nobody"},
-            "the ServiceAccount nobody does not exist",
             "error looking up service account",
-            "correct service_account",
+            ["ServiceAccount", "nobody", "service_account"],
         ),
     ],
     ids=["gpus", "selector", "image", "secret", "configmap", "account"],
 )
-def test_a_setting_that_the_cluster_cannot_meet(arguments, cause, evidence, fix, step):
-    gives_up(step("true", startup_timeout=4, **arguments), cause, evidence, fix)
+def test_a_setting_that_the_cluster_cannot_meet(arguments, evidence, facts, step):
+    gives_up(step("true", startup_timeout=4, **arguments), evidence, *facts)
 
 
 def test_a_taint_and_then_the_next_reason_and_then_none(namespace, step):
@@ -73,14 +77,14 @@ def test_a_taint_and_then_the_next_reason_and_then_none(namespace, step):
     namespace.api.patch(node, {"spec": {"taints": [{"key": "gpu", "effect": "NoSchedule"}]}})
     try:
         running = step(GATE, secret_env={"TOKEN": "hub/token"}).start()
-        running.expect("a taint that the job does not tolerate. Add it to tolerations.")
+        running.expect(waiting("taint", "tolerations"))
     finally:
         namespace.api.patch(node, {"spec": {"taints": None}})
-    running.expect("Waiting: the Secret hub does not exist", 15)
+    running.expect(waiting("Secret", "hub"), 15)
     namespace.add_secret("hub", {"other": "x"})
-    running.expect("Waiting: the Secret hub has no key token", 10)
+    running.expect(waiting("Secret", "hub", "token"), 10)
     namespace.api.patch(f"{namespace.core}/secrets/hub", {"stringData": {"token": "x"}})
-    running.expect("The job is running.", 10)
+    running.expect(JOB_RUNNING, 10)
     namespace.open_gate()
     running.finish(0)
 
@@ -88,15 +92,15 @@ def test_a_taint_and_then_the_next_reason_and_then_none(namespace, step):
 def test_a_missing_claim_that_the_account_could_not_check(namespace, step):
     namespace.revoke("persistentvolumeclaims")
     train = step("true", startup_timeout=4, mounts={"/data": "pvc://typo"})
-    gives_up(train, "the PVC typo does not exist", '"typo" not found', "Create it")
-    assert "note: The claims check was skipped." in train.started[0].log
+    gives_up(train, '"typo" not found', "PVC", "typo")
+    assert_line(train.started[0].log, NOTE, "persistentvolumeclaims")
 
 
 def test_an_unbound_claim(namespace, step):
     options = ("pvc", "--storage-class", "absent")
     namespace.apply(namespace.manifests(*options).replace("name: models", "name: data"))
     train = step("true", startup_timeout=4, mounts={"/data": "pvc://data"})
-    gives_up(train, "a PVC is not bound to a volume", '"absent" not found', "storage class")
+    gives_up(train, '"absent" not found', "PVC", "data", re.compile("[Ss]torage ?[Cc]lass"))
 
 
 def test_a_resource_quota(namespace, step):
@@ -104,14 +108,14 @@ def test_a_resource_quota(namespace, step):
     namespace.api.create(quotas, {"metadata": {"name": "small"}, "spec": {"hard": {"pods": "1"}}})
     until(lambda: namespace.api.get(f"{quotas}/small")["status"])
     train = step(GATE, startup_timeout=4, num_nodes=2)
-    gives_up(train, "the ResourceQuota small does not allow", "limited: pods=1", "Lower num_nodes")
+    gives_up(train, "limited: pods=1", "ResourceQuota", "small", "num_nodes")
 
 
 def test_pod_security_refuses_the_stock_runtime_and_admits_the_shipped_ones(namespace, step):
     restricted = {"metadata": {"labels": {"pod-security.kubernetes.io/enforce": "restricted"}}}
     namespace.api.patch(namespace.core, restricted)
     train = step("true", startup_timeout=4)
-    gives_up(train, "Pod Security refuses", '"restricted:latest"', "kfp-trainjob manifests")
+    gives_up(train, '"restricted:latest"', "Pod Security", "kfp-trainjob manifests")
 
     namespace.apply(namespace.manifests("runtime"))
     assert "[node 0] 1000" in step("id -u", runtime="kfp-trainjob").start().finish(0)
@@ -121,16 +125,14 @@ def test_a_jobset_that_is_never_created(namespace, step):
     namespace.add_runtime("odd", lambda _, __, pod: pod.update(restartPolicy="Always"))
     assert namespace.cluster.trainer
     train = step("true", startup_timeout=4, runtime="odd")
-    gives_up(
-        train, "Trainer cannot create the job's JobSet", "restartPolicy", "Correct the runtime"
-    )
+    gives_up(train, "restartPolicy", "JobSet", "runtime", "patch")
 
 
 def test_a_job_without_pods_or_events_waits_and_claims_nothing(namespace, step):
     namespace.cluster.trainer.ignored.add(namespace.name)
     running = step("true").start()
-    running.expect("Created TrainJob")
-    running.expect("Waiting: the job's pods have not been created. If this lasts, check", 10)
+    running.expect(JOB_CREATED)
+    running.expect(waiting(NO_PODS, "Trainer", "JobSet"), 10)
     namespace.cluster.trainer.ignored.clear()
     running.finish(0)
 
@@ -143,15 +145,14 @@ def test_out_of_memory_is_the_cause_and_not_the_peer_that_follows(namespace, ste
     pods[0].runs[0].kill()
     pods[1].runs[0].kill("OOMKilled")
     running.finish(1)
-    assert "node 1 exited with code 137. It ran out of memory" in running.last_line
-    assert "Raise memory in resources_per_node" in running.last_line
+    assert_error(running.log, "node 1", 137, "OOMKilled", "resources_per_node")
 
 
 def test_a_full_dev_shm(step):
     small = {"name": "kfp-trainjob-shm", "emptyDir": {"sizeLimit": "1Mi"}}
     running = step(code=fill_shared_memory, patch={"pod": {"spec": {"volumes": [small]}}}).start()
     running.finish(1)
-    assert "Shared memory (/dev/shm) is full." in running.last_line
+    assert_error(running.log, "/dev/shm", "resources_per_node")
 
 
 def test_a_rendezvous_that_times_out_names_the_node_that_never_came(namespace, step):
@@ -160,16 +161,15 @@ def test_a_rendezvous_that_times_out_names_the_node_that_never_came(namespace, s
     train = step(command=["true"], num_nodes=2, resources_per_node={"gpu": 3}, env=short)
     running = train.start()
     running.finish(1)
-    assert "The rendezvous timed out" in running.last_line
-    assert "Meanwhile, no machine can take the job's pods" in running.last_line
+    assert_error(running.log, "init_process_group", "nvidia.com/gpu")
 
 
 def test_a_job_that_makes_no_progress_is_told_of_and_then_stopped(step):
     running = step(GATE, stall_timeout=4).start()
     *earlier, seen, verdict = running.finish(1).splitlines()
-    assert "Waiting: the job shows no progress: no node has printed a line for 2 s" in earlier[-1]
-    assert seen == "Seen: The last line was: [node 0] started 0"
-    assert "no node has printed a line for 4 s" in verdict
+    assert_names(earlier[-1], WAITING, "2 s", "stall_timeout")
+    assert_names(seen, EVIDENCE, "[node 0] started 0")
+    assert_error(verdict, "4 s", "stall_timeout")
 
 
 def test_a_late_traceback_wins_over_the_echo_that_made_the_job_give_up(namespace, step):

@@ -1,6 +1,7 @@
 """What the cluster does to a job costs it no step."""
 
 from helpers import cli, steps_made
+from messages import RESTARTING, RESUMED, STOPPED_AND_SAVED, lines_with, waiting
 from testbed.images import RUNTIME_IMAGE
 from testbed.recipes import everything
 from testbed.servers import until
@@ -24,12 +25,12 @@ def test_a_suspension_and_an_eviction_repeat_no_step_and_change_no_bit(namespace
     assert namespace.pods()[0]["spec"]["terminationGracePeriodSeconds"] == 30
     name, env = namespace.jobs()[0]["metadata"]["name"], {"KUBECONFIG": str(namespace.kubeconfig)}
     cli("jobs", "suspend", name, cwd=tmp_path, env=env)
-    running.expect("The training stopped at step")
+    running.expect(STOPPED_AND_SAVED)
     cli("jobs", "resume", name, cwd=tmp_path, env=env)
-    running.expect("Resuming from step")
+    running.expect(RESUMED)
     running.expect(f"made step {steps_made(running.log)[-1] + 2}.")
     namespace.evict(namespace.pods()[0])
-    running.expect("Resuming from step", times=2)
+    running.expect(RESUMED, times=2)
     namespace.open_gate()
     log = running.finish(0)
     interrupted = weights(namespace, train)
@@ -38,13 +39,13 @@ def test_a_suspension_and_an_eviction_repeat_no_step_and_change_no_bit(namespace
     plain = train.start().finish(0)
     assert steps_made(log) == steps_made(plain) == list(range(1, 97))
     assert interrupted == weights(namespace, train)
-    assert log.count("Restarting") == 1
+    assert len(lines_with(log, RESTARTING)) == 1
 
 
 def test_a_node_that_waits_in_the_rendezvous_does_not_use_its_grace_period(namespace, step):
     assert namespace.cluster.kubelet
     running = step(command=["true"], num_nodes=2, resources_per_node={"gpu": 3}).start()
-    running.expect("Waiting: no machine")
+    running.expect(waiting("nvidia.com/gpu"))
     namespace.api.delete(f"{namespace.trainer}/trainjobs/{namespace.jobs()[0]['metadata']['name']}")
     running.finish(1)
     until(lambda: not namespace.leftovers(), 20)

@@ -9,6 +9,7 @@ import pytest
 
 from helpers import COMMAND, cli, pipeline_file, write, write_subset
 from kfp_trainjob.storage.checkpoints import Committed
+from messages import INSTALLING, OWN_ERROR, assert_error, assert_line
 from testbed.servers import SECRET_KEY, until
 
 
@@ -47,7 +48,7 @@ def test_the_classifier_trains_as_a_trainjob_on_the_stock_image(
     assert {"manifest.json", "model.onnx"} <= set(minio.keys(outputs["model_uri"]))
     assert minio.keys(outputs["checkpoint_uri"]) == ["manifest.json", "model.safetensors"]
     assert Committed.open(outputs["checkpoint_uri"]).manifest.details["step"] == 30
-    assert "[node 1] Installing safetensors, boto3" in done.stderr
+    assert_line(done.stderr, "[node 1]", INSTALLING, "safetensors", "boto3")
     assert "[node 0] epoch 2/2  step 30/30" in done.stderr
     (job,) = namespace.jobs_ever()
     assert "image" not in job["spec"]["trainer"]
@@ -128,7 +129,7 @@ def test_a_rank_that_raises_fails_the_run_without_crash_loops(namespace, on_clai
     assert time.monotonic() - raised < 30
     *_, cause, verdict = log.splitlines()
     assert cause == "ValueError: bad batch on rank one"
-    assert "rank 1 on node 1 exited with code 1. Correct the error above" in verdict
+    assert_error(verdict, "rank 1", "node 1", "code 1", OWN_ERROR)
     assert len(namespace.jobs_ever()) == 1
     until(lambda: not namespace.leftovers(), 45)
     assert not list(namespace.folder.rglob("manifest.json"))
@@ -165,5 +166,5 @@ def test_a_namespaced_runtime_wins_and_keeps_none_of_its_args(namespace, on_clai
 
 def test_a_claim_is_refused_when_a_step_here_would_have_to_read_it(namespace, on_claim, tmp_path):
     done = cli(*RUN, "classifier", cwd=tmp_path, status=2)
-    assert "that claim is not mounted where it runs" in done.stderr
+    assert_error(done.stderr, "pvc://models/team", "s3://", "--cluster")
     assert namespace.jobs_ever() == []
