@@ -35,7 +35,7 @@ def evaluate(found: Subject, options: Mapping[str, Any]) -> dict[str, Any]:
         raise UsageError(f"There is no score {main!r}.", fix=choices(main, general))
     if _has_nan(outputs) or not math.isfinite(figures[main]):
         raise Error(
-            f"The model's outputs or its {main} are not numbers, so it has no score.",
+            f"The model has no score: its outputs hold NaN, or its {main} is not finite.",
             fix="Check whether its training diverged.",
         )
     left_out = [name for name, value in figures.items() if not math.isfinite(value)]

@@ -21,10 +21,21 @@ from torch import nn
 
 from helpers import ROOT, flip_a_byte
 from kfp_trainjob import Error
+from kfp_trainjob.contract.errors import IntegrityError, Superseded, UsageError
 from kfp_trainjob.storage import checkpoints, series
 from kfp_trainjob.storage.store import open_store
 from kfp_trainjob.trainer import Checkpointer, load_model
 from kfp_trainjob.trainer.resume import tree
+from messages import (
+    ERROR,
+    NOT_WARM_STARTED,
+    SAVE_UNFINISHED,
+    UPGRADE,
+    WARNING,
+    assert_line,
+    lines_with,
+    refused,
+)
 
 
 @pytest.fixture
@@ -157,12 +168,12 @@ def test_damaged_ones_are_skipped_by_name_and_none_left_is_an_error(make, tmp_pa
 
     assert (make(tmp_path, {"value": value}).restore(), value[0]) == (1, 1)
     log = capsys.readouterr().err
-    assert "step-000000003-g1: it is damaged: value.rank-00000.part-0.safetensors does not" in log
-    assert "step-000000002-g1: its save did not finish." in log
+    assert_line(log, "step-000000003-g1", "value.rank-00000.part-0.safetensors", "SHA-256")
+    assert_line(log, "step-000000002-g1", SAVE_UNFINISHED)
 
     next(tmp_path.glob("step-*1-g1/rank-*")).write_text("{}")
     value.fill_(7)
-    with pytest.raises(Error, match="has 2 checkpoints, and none verifies"):
+    with refused(IntegrityError, tmp_path, "2 checkpoints"):
         make(tmp_path, {"value": value}).restore()
     assert value[0] == 7
 
@@ -172,7 +183,7 @@ def test_a_copy_that_lacks_its_manifests_is_not_taken_for_a_fresh_start(make, tm
     save_steps(make(tmp_path, {"value": value}), value, [1, 2])
     for path in tmp_path.glob("*/manifest.json"):
         path.unlink()
-    with pytest.raises(Error, match="none verifies"):
+    with refused(IntegrityError, tmp_path):
         make(tmp_path, {"value": value}).restore()
 
 
@@ -182,7 +193,7 @@ def test_weights_that_diverged_displace_no_good_ones(make, tmp_path):
     checkpointer.save(1)
     model.weight.data.fill_(float("nan"))
     checkpointer.save(2)
-    with pytest.raises(Error, match="the weights are NaN at step 2"):
+    with refused(Error, "NaN", "step 2"):
         checkpointer.wait()
     assert steps_in(tmp_path) == [1]
 
@@ -203,7 +214,7 @@ def test_an_average_can_be_loaded_alone_and_is_warm_started_by_its_key(make, tmp
     assert make(tmp_path / "new", {**new, "teacher": nn.Linear(1, 1)}).restore() is None
     assert alone.bias == new["ema"].module.bias == old["ema"].module.bias
     assert new["model"].bias == old["model"].bias
-    assert "teacher is left as it is" in capsys.readouterr().err
+    assert_line(capsys.readouterr().err, "teacher", NOT_WARM_STARTED)
 
 
 def test_a_newer_format_stops_the_resume_and_is_never_pruned(make, tmp_path):
@@ -211,7 +222,7 @@ def test_a_newer_format_stops_the_resume_and_is_never_pruned(make, tmp_path):
     checkpointer = make(tmp_path, {"value": value}, keep=2)
     save_steps(checkpointer, value, [1, 2])
     (tmp_path / "step-000000002-g1" / "manifest.json").write_text('{"format_version": 2}')
-    with pytest.raises(Error, match="Upgrade kfp-trainjob"):
+    with refused(UsageError, "version 2", UPGRADE):
         make(tmp_path, {"value": value}).restore()
     save_steps(make(tmp_path, {"value": value}, keep=1), value, [3, 4])
     assert steps_in(tmp_path) == [4, 2]
@@ -222,11 +233,11 @@ def test_another_training_is_neither_resumed_nor_pruned_by_accident(make, tmp_pa
     with make(tmp_path, {"model": model}, config=argparse.Namespace(lr=0.1)) as checkpointer:
         checkpointer.save(50)
 
-    with pytest.raises(Error, match=r"lr was 0\.1, and is 0\.2"):
+    with refused(UsageError, "lr", 0.1, 0.2, "KFP_TRAINJOB_RESUME_CHANGED"):
         make(tmp_path, {"model": model}, config={"lr": 0.2}).restore()
-    with pytest.raises(Error, match=r"in model is \[2, 2\], not \[2, 3\]"):
+    with refused(UsageError, "weight", "[2, 2]", "[2, 3]"):
         make(tmp_path, {"model": nn.Linear(3, 2)}).restore()
-    with pytest.raises(Error, match="holds a training at step 50"):
+    with refused(UsageError, "step 50", "step 1", "restore()"):
         make(tmp_path, {"model": model}).save(1)
     os.environ["KFP_TRAINJOB_RESUME_CHANGED"] = "1"
     assert make(tmp_path, {"model": model}, config={"lr": 0.2}).restore() == 50
@@ -243,7 +254,7 @@ def test_a_stale_attempt_can_neither_commit_nor_prune(uri, make):
     save_steps(fresh, value, [3])
 
     for step in (3, 9):
-        with pytest.raises(Error, match="Another attempt has taken over"):
+        with refused(Superseded, uri):
             save_steps(stale, value, [step])
     assert steps_in(uri) == [3, 2]
     assert (make(uri, {"value": value}).restore(), value[0]) == (3, 3)
@@ -299,31 +310,34 @@ def test_exiting_waits_for_the_save_and_fails_if_it_does(limit, status, tmp_path
     command = [sys.executable, "-B", "-c", script]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=False)
     assert done.returncode == status, done.stderr
-    assert ("error: The last checkpoint was not saved" in done.stderr) == bool(status)
+    assert bool(lines_with(done.stderr, ERROR, "File too large")) == bool(status)
     assert steps_in(tmp_path / "series") == [1][status:]
 
 
 def test_a_save_that_is_slower_than_the_grace_period_is_warned_of(make, tmp_path, capsys):
     os.environ["KFP_TRAINJOB_GRACE_SECONDS"] = "0"
     save_steps(make(tmp_path, {"x": {}}), torch.zeros(1), [1, 2])
-    assert capsys.readouterr().err.count("took longer than the grace period") == 1
+    assert len(lines_with(capsys.readouterr().err, WARNING, "0 s")) == 1
 
 
 @pytest.mark.parametrize(
-    ("options", "expected"),
+    ("options", "facts"),
     [
-        ({"state": {}}, "has no state"),
-        ({"state": {"a/b": {}}}, "Begin with a letter"),
-        ({"state": {"epoch": 3}}, "cannot be restored in place"),
-        ({"state": {"model": nn.Linear(1, 1).state_dict()}}, "Give the model itself"),
-        ({"state": {"x": {"f": print}}}, "x/f is a builtin_function_or_method"),
-        ({"every": "often"}, "Give a number of steps, or a time"),
-        ({"keep": 0}, "1 or more"),
-        ({"uri": None}, "has no location"),
+        ({"state": {}}, ["state="]),
+        ({"state": {"a/b": {}}}, ["state", "a/b"]),
+        ({"state": {"epoch": 3}}, ["epoch", "int", "load_state_dict"]),
+        (
+            {"state": {"model": nn.Linear(1, 1).state_dict()}},
+            ["state['model']", "state_dict()"],
+        ),
+        ({"state": {"x": {"f": print}}}, ["x/f", "builtin_function_or_method"]),
+        ({"every": "often"}, ["every", "often", "10m"]),
+        ({"keep": 0}, ["keep", 0, 1]),
+        ({"uri": None}, ["Checkpointer", "s3://"]),
     ],
 )
-def test_bad_input(options, expected, make, tmp_path):
-    with pytest.raises(Error, match=expected):
+def test_bad_input(options, facts, make, tmp_path):
+    with refused(UsageError, *facts):
         make(**{"uri": tmp_path, "state": {"x": {}}, **options}).step(1)
 
 

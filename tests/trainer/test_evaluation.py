@@ -8,8 +8,10 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from kfp_trainjob import Error
+from kfp_trainjob.contract.errors import UsageError
 from kfp_trainjob.trainer import Recipe, evaluation, scores
 from kfp_trainjob.trainer.families.torch import Module
+from messages import EMPTY, refused, suggests
 
 LABELS = torch.tensor([0, 0, 0, 1, 1, 2])
 LOGITS = nn.functional.one_hot(torch.tensor([0, 0, 1, 1, 0, 1]), 4).float()
@@ -96,16 +98,16 @@ def test_own_metrics_join_the_scores_and_nan_stays_out():
 
 
 @pytest.mark.parametrize(
-    ("data", "options", "expected"),
+    ("data", "options", "kind", "facts"),
     [
-        ((LOGITS, LABELS + 2), {}, "labels run from 2 to 4"),
-        ((LOGITS, LABELS), {"classes": ["a"]}, "one name for each"),
-        ((LOGITS, LABELS), {"score": "acuracy"}, "Did you mean 'accuracy'"),
-        ((LOGITS * math.nan, LABELS), {}, "not numbers"),
-        ((LOGITS[:0], LABELS[:0]), {}, "is empty"),
-        (3, {}, "Return a Dataset"),
+        ((LOGITS, LABELS + 2), {}, UsageError, [2, 4, 0, 3]),
+        ((LOGITS, LABELS), {"classes": ["a"]}, UsageError, ["classes", 4, 1]),
+        ((LOGITS, LABELS), {"score": "acuracy"}, UsageError, [suggests("accuracy")]),
+        ((LOGITS * math.nan, LABELS), {}, Error, ["accuracy", "NaN"]),
+        ((LOGITS[:0], LABELS[:0]), {}, UsageError, ["data", EMPTY]),
+        (3, {}, UsageError, ["int", "Dataset", "DataLoader"]),
     ],
 )
-def test_what_cannot_be_scored_says_why(data, options, expected):
-    with pytest.raises(Error, match=expected):
+def test_what_cannot_be_scored_says_why(data, options, kind, facts):
+    with refused(kind, *facts):
         evaluate(data, **options)

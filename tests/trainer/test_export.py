@@ -11,9 +11,11 @@ from torch import nn
 from helpers import ROOT, commit_folder
 from kfp_trainjob import Error
 from kfp_trainjob.components import _pointers
+from kfp_trainjob.contract.errors import UsageError
 from kfp_trainjob.storage.checkpoints import Committed
 from kfp_trainjob.trainer import load_model, tasks
 from kfp_trainjob.trainer.families.torch import Module
+from messages import refused
 
 CODE = """
     import torch
@@ -92,19 +94,20 @@ def test_whole_number_inputs_and_several_outputs(export):
 
 
 @pytest.mark.parametrize(
-    ("model", "options", "expected"),
+    ("model", "options", "kind", "facts"),
     [
-        ("Noisy", {"formats": ["safetensors"]}, "differs from the model at batch size 1"),
-        ("Noisy", {}, "differs from the model"),
-        ("FixedBatch", {}, "cannot be exported as onnx|does not run once it is reloaded|differs"),
-        ("Wide", {"input_shape": [3]}, "Set input_shape="),
-        ("Wide", {"formats": ["keras"]}, "has no format keras"),
+        ("Noisy", {"formats": ["safetensors"]}, Error, ["safetensors", "batch size 1"]),
+        ("Noisy", {}, Error, ["onnx", "batch size"]),
+        # Which check finds the fixed size depends on the version of torch.
+        ("FixedBatch", {}, Error, ["onnx"]),
+        ("Wide", {"input_shape": [3]}, UsageError, ["[3]", "input_shape="]),
+        ("Wide", {"formats": ["keras"]}, UsageError, ["keras", "onnx", "pt2"]),
     ],
 )
 def test_an_export_that_is_not_the_model_is_never_committed(
-    model, options, expected, export, tmp_path
+    model, options, kind, facts, export, tmp_path
 ):
-    with pytest.raises(Error, match=expected):
+    with refused(kind, *facts):
         export(model, **options)
     assert not (tmp_path / "export" / "manifest.json").exists()
 
@@ -117,7 +120,7 @@ def test_it_is_the_published_copy_that_gets_checked(export, monkeypatch, tmp_pat
         (folder / "model.onnx.data").rename(tmp_path / "model.onnx.data")
 
     monkeypatch.setattr(Module, "_write_onnx", write_and_misplace)
-    with pytest.raises(Error, match="does not run once it is reloaded"):
+    with refused(Error, "onnx", "model.onnx.data"):
         export()
 
 

@@ -13,8 +13,10 @@ from hypothesis import strategies as st
 
 from helpers import idx_file
 from kfp_trainjob import Error
+from kfp_trainjob.contract.errors import UsageError
 from kfp_trainjob.trainer.recipes import fashion_mnist_data as data
 from kfp_trainjob.trainer.recipes import idx
+from messages import BAD_DIGEST, assert_line, refused
 
 
 @pytest.fixture
@@ -73,8 +75,10 @@ def test_debians_package_comes_last(mirror, real_data, monkeypatch):
 
 def test_without_any_source_it_fails_and_invents_nothing(mirror, tmp_path):
     mirror("other")
-    with pytest.raises(Error, match=r"(?s)pass that as data_dir.*published checksum.*apt-get"):
+    with refused(UsageError, "data_dir") as caught:
         data.load("train")
+    assert_line(caught.value.evidence, "/other", BAD_DIGEST)
+    assert_line(caught.value.evidence, "apt-get is not here")
     assert not list((tmp_path / "cache").rglob("*.gz"))
 
 
@@ -96,12 +100,12 @@ def test_a_folder_as_people_have_it_reads_the_same(rename, unzip, small_data, tm
 
 
 @pytest.mark.parametrize(
-    ("labels", "expected"), [(bytes(499), "one label for each"), (bytes([10] * 500), "up to 10")]
+    ("labels", "facts"), [(bytes(499), ["(499,)", "(500, 28, 28)"]), (bytes([10] * 500), [10, 9])]
 )
-def test_labels_that_do_not_fit_are_refused(labels, expected, small_data, tmp_path):
+def test_labels_that_do_not_fit_are_refused(labels, facts, small_data, tmp_path):
     folder = shutil.copytree(small_data, tmp_path / "data")
     (folder / "t10k-labels-idx1-ubyte.gz").write_bytes(idx_file([len(labels)], labels))
-    with pytest.raises(Error, match=expected):
+    with refused(UsageError, folder, *facts):
         data.check(str(folder))
 
 

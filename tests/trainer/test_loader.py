@@ -4,16 +4,16 @@ import collections
 import itertools
 
 import numpy
-import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from torch.utils.data import DistributedSampler, TensorDataset
 
-from kfp_trainjob import Error
+from kfp_trainjob.contract.errors import UsageError
 from kfp_trainjob.trainer import ResumableLoader
 from kfp_trainjob.trainer.packed import Packed
 from kfp_trainjob.trainer.resume.shards import Box
+from messages import refused
 
 
 class Ragged(Packed):
@@ -72,7 +72,7 @@ def test_short_batches_can_be_dropped_and_a_second_pass_is_refused():
     loader = ResumableLoader(range(5), 2, epochs=2, drop_last=True)
     seen = [(len(batch), loader.epoch, loader.ends_epoch) for batch in loader]
     assert seen == [(2, epoch, last) for epoch in (0, 1) for last in (False, True)]
-    with pytest.raises(Error, match="loop over it once"):
+    with refused(UsageError, "ResumableLoader", "epochs="):
         next(iter(loader))
 
 

@@ -8,9 +8,10 @@ import pytest
 import torch
 
 from helpers import cli, pipeline_file, run_json, write
-from kfp_trainjob import Error
+from kfp_trainjob.contract.errors import UsageError
 from kfp_trainjob.trainer import Recipe, load_model
 from kfp_trainjob.trainer.schedules import Schedule
+from messages import STOPPED_EARLY, assert_error, assert_line, refused, suggests
 
 RECIPE = """
     import json, os, torch
@@ -67,12 +68,12 @@ def test_ranks_share_each_reshuffled_epoch_and_average_their_gradients(pipeline,
 
 def test_a_training_that_diverges_fails_and_commits_nothing(pipeline, tmp_path):
     log = cli("run", pipeline, "-p", "lr=1e30", "-p", "nodes=1", cwd=tmp_path, status=1).stderr
-    assert "Training diverged: the loss is inf at step 2. Lower the learning rate" in log
+    assert_error(log, "loss", "inf", "step 2")
     assert not list(tmp_path.rglob("manifest.json"))
 
 
 def test_a_recipe_wants_functions_and_not_what_they_build():
-    with pytest.raises(Error, match="model=lambda"):
+    with refused(UsageError, "Linear", "model=lambda"):
         Recipe(model=torch.nn.Linear(1, 1), train_data=list)
 
 
@@ -106,14 +107,14 @@ OPTIONS = """
     ("options", "weight", "logged"),
     [
         # Batches of 5, 5 and 2 make one step with the mean gradient of all 12.
-        ({"batch_size": 5, "accumulate": 3, "precision": "bfloat16"}, 4, "in torch.bfloat16"),
+        ({"batch_size": 5, "accumulate": 3, "precision": "bfloat16"}, 4, ["in torch.bfloat16"]),
         # The first scales overflow, and their steps are skipped.
-        ({"epochs": 6, "clip_norm": 2, "precision": "float16"}, 0.5, "in torch.float16"),
+        ({"epochs": 6, "clip_norm": 2, "precision": "float16"}, 0.5, ["in torch.float16"]),
         # Each step adds 1, and the validation wants 2.
         (
             {"epochs": 9, "clip_norm": 4, "validated": True, "patience": 2},
             2,
-            "Stopping early: loss has not improved for 2 validations.",
+            [STOPPED_EARLY, "loss", 2],
         ),
     ],
     ids=["accumulation", "scaler", "best"],
@@ -127,24 +128,24 @@ def test_the_loops_options(options, weight, logged, tmp_path):
         return task.outputs["checkpoint_uri"]
     """
     done = cli("run", pipeline_file(tmp_path, body), "--json", cwd=tmp_path)
-    assert logged in done.stderr
+    assert_line(done.stderr, *logged)
     model = load_model(json.loads(done.stdout)["Output"])
     assert model.weight.item() == pytest.approx(weight, rel=0.01)
 
 
 @pytest.mark.parametrize(
-    ("options", "expected"),
+    ("options", "facts"),
     [
-        ({"precision": "bf16"}, "Choose from: bfloat16, float16, float32"),
-        ({"patience": 2}, "no validation_data"),
-        ({"monitor": "acuracy"}, "Did you mean 'accuracy'"),
-        ({"accumulate": 0}, "1 or more"),
-        ({"clip_norm": -1}, "above 0"),
-        ({"schedule": abs, "scheduler": abs}, "Keep one of them"),
+        ({"precision": "bf16"}, ["precision", "bf16", "bfloat16", "float16", "float32"]),
+        ({"patience": 2}, ["patience", "validation_data"]),
+        ({"monitor": "acuracy"}, ["monitor", suggests("accuracy")]),
+        ({"accumulate": 0}, ["accumulate", 0, 1]),
+        ({"clip_norm": -1}, ["clip_norm", -1, 0]),
+        ({"schedule": abs, "scheduler": abs}, ["schedule", "scheduler"]),
     ],
 )
-def test_a_bad_option_is_named(options, expected):
-    with pytest.raises(Error, match=expected):
+def test_a_bad_option_is_named(options, facts):
+    with refused(UsageError, *facts):
         Recipe(model=list, train_data=list, **options)
 
 
@@ -156,7 +157,7 @@ def test_a_plateau_follows_the_monitored_score_in_its_direction(mode, rate):
     given = {"validation_data": list, "monitor": "accuracy", "scheduler": scheduler}
     recipe = Recipe(model=list, train_data=list, **given)
     optimizer = torch.optim.SGD([torch.zeros(1)], lr=1)
-    with contextlib.nullcontext() if rate else pytest.raises(Error, match="with mode='max'"):
+    with contextlib.nullcontext() if rate else refused(UsageError, "accuracy", "mode='max'"):
         schedule = Schedule(recipe, optimizer, 9)
     for score in (0.1, 0.2, 0.15) if rate else ():
         schedule.observe(score)

@@ -8,12 +8,13 @@ from pathlib import Path
 import pytest
 
 from helpers import ROOT, write
-from kfp_trainjob import Error
+from kfp_trainjob.contract.errors import Superseded, UsageError
 from kfp_trainjob.contract.job import JobSpec
 from kfp_trainjob.storage.checkpoints import Committed
 from kfp_trainjob.storage.mirror import Mirror
 from kfp_trainjob.storage.store import open_store
 from kfp_trainjob.trainer.gather import Gathering
+from messages import refused
 from testbed.servers import until
 
 
@@ -40,12 +41,12 @@ def attempt(tmp_path):
 def test_a_stale_attempt_cannot_commit_before_the_new_one_or_after_it(uri, attempt):
     (stale, old), (fresh, new) = attempt(uri), attempt(uri)
     write(old.path, "model", "stale")
-    with pytest.raises(Error, match="Another attempt has taken over"):
+    with refused(Superseded, uri):
         stale.finish(None)
     write(new.path, "model", "fresh!")
     fresh.finish(None)
     write(old.path, "model", "stale")
-    with pytest.raises(Error, match="Another attempt has finished"):
+    with refused(Superseded):
         stale.finish(None)
     assert Committed.open(f"{uri}/final").store.read("model", 9) == b"fresh!"
 
@@ -88,6 +89,6 @@ def test_the_golden_work_folder_is_continued(minio, attempt):
     golden, store = open_store(ROOT / "tests/golden/work-v1"), open_store(minio.new_uri())
     for name in golden.walk():
         store.write(f"work/{name}", golden.read(name, 2**20))
-    with pytest.raises(Error, match=r'command was \["true"\], and is \["false"\]'):
+    with refused(UsageError, "command", '["true"]', '["false"]'):
         attempt(store.uri, "false")
     assert contents(attempt(store.uri)[1].path) == {"logs/epoch.txt": "3"}

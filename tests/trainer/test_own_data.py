@@ -8,8 +8,9 @@ import pytest
 from PIL import Image
 
 from helpers import ROOT, write
-from kfp_trainjob import Error
+from kfp_trainjob.contract.errors import UsageError
 from kfp_trainjob.trainer.data import images, splits, texts
+from messages import EMPTY, WARNING, assert_line, assert_names, names, refused
 from testbed import pictures
 
 TABLES = ROOT / "tests/inputs/tables"
@@ -24,18 +25,18 @@ def records(path, text="", label="", task="classification"):
 @pytest.mark.parametrize(
     ("name", "warning"),
     [
-        ("excel-semicolons.csv", ""),
-        ("title-and-blank-rows.csv", ""),
-        ("blank-lines.jsonl", ""),
-        ("windows-1252.csv", ""),
-        ("label-spellings.tsv", "'positive' is also spelt 'POSITIVE', 'Positive'."),
+        ("excel-semicolons.csv", []),
+        ("title-and-blank-rows.csv", []),
+        ("blank-lines.jsonl", []),
+        ("windows-1252.csv", []),
+        ("label-spellings.tsv", ["positive", "POSITIVE", "Positive"]),
     ],
 )
 def test_an_untidy_table_gives_the_clean_ones_records(name, warning):
     clean, (found, said) = records(TABLES / "clean.csv")[0], records(TABLES / name)
     assert (len(clean), clean[4], clean[3][0][:4]) == (6, ("NA", "negative"), "Très")
     assert found == clean
-    assert warning in said if warning else not said
+    assert names(said, *warning) if warning else not said
 
 
 def test_labels_that_a_spreadsheet_or_a_typist_has_changed_are_one_class(tmp_path):
@@ -45,26 +46,42 @@ def test_labels_that_a_spreadsheet_or_a_typist_has_changed_are_one_class(tmp_pat
 
 def test_a_row_without_a_label_is_named_and_unclear_columns_are_asked_for():
     found, said = records(TABLES / "missing-label.csv")
-    assert (len(found), "missing-label.csv, row 7" in said) == (5, True)
-    with pytest.raises(Error, match=r"title, body, mood, verdict.*text_column and label_column"):
+    assert len(found) == 5
+    assert_names(said, "missing-label.csv", "row 7")
+    with refused(UsageError, "title", "body", "mood", "verdict", "text_column", "label_column"):
         records(TABLES / "unclear-columns.csv")
-    with pytest.raises(Error, match="has no column 'rating'"):
+    with refused(UsageError, "clean.csv", "rating"):
         records(TABLES / "clean.csv", label="rating")
     assert records(TABLES / "unclear-columns.csv", "Body", "mood") == records(TABLES / "clean.csv")
 
 
 @pytest.mark.parametrize(
-    ("name", "text", "task", "said"),
+    ("name", "text", "task", "facts"),
     [
-        ("a.csv", "text,label\na,x\nb, c,y\n", "classification", "row 3, has 3 cells"),
-        ("a.csv", 'text,label\na,x\n"b,y\nc,x\n', "classification", "row 3, cannot be read"),
-        ("a.csv", "text,label\n", "classification", "holds no examples"),
-        ("a.jsonl", '{"text": "a", "label": 1}\n{"text', "classification", "line 2, is not JSON"),
-        ("a.jsonl", '{"messages": [{"role": "user", "content": "a"}]}', "sft", "no chat with an"),
+        ("a.csv", "text,label\na,x\nb, c,y\n", "classification", ["a.csv", "row 3", 2, "','"]),
+        (
+            "a.csv",
+            'text,label\na,x\n"b,y\nc,x\n',
+            "classification",
+            ["a.csv", "row 3", "unexpected end of data"],
+        ),
+        ("a.csv", "text,label\n", "classification", [EMPTY]),
+        (
+            "a.jsonl",
+            '{"text": "a", "label": 1}\n{"text',
+            "classification",
+            ["a.jsonl", "line 2", "JSON"],
+        ),
+        (
+            "a.jsonl",
+            '{"messages": [{"role": "user", "content": "a"}]}',
+            "sft",
+            ["a.jsonl", "line 1", "assistant"],
+        ),
     ],
 )
-def test_a_broken_table_is_refused_with_its_row(name, text, task, said, tmp_path):
-    with pytest.raises(Error, match=said):
+def test_a_broken_table_is_refused_with_its_row(name, text, task, facts, tmp_path):
+    with refused(UsageError, *facts):
         records(write(tmp_path, name, text), task=task)
 
 
@@ -97,7 +114,7 @@ def test_a_messy_folder_and_its_archive_are_the_same_data(form, folder, tmp_path
     pack = images.pack(str(folder), 28, 0)
     pack.announce("image")
     assert (pack.classes, len(pack.labels)) == (["bag", "pantalón", "sneaker"], 30)
-    assert "1 image left out, cannot be read: bag/broken.jpg" in capsys.readouterr().err
+    assert_line(capsys.readouterr().err, WARNING, "1 image", "bag/broken.jpg")
     archive = shutil.make_archive(str(tmp_path / "a"), form, folder.parent)
     assert images.pack(archive, 28, 0).digest == pack.digest
 
@@ -118,11 +135,11 @@ def test_given_parts_are_kept_though_one_lacks_a_class(folder, tmp_path, capsys)
     pack = images.pack(str(tmp_path / "split"), 28, 0)
     pack.announce("image")
     assert pack.rows(splits.TEST, pack.classes)[1].tolist() == [2] * 10
-    assert "There is no image for testing of bag, pantalón" in capsys.readouterr().err
+    assert_line(capsys.readouterr().err, WARNING, splits.PURPOSES[splits.TEST], "bag", "pantalón")
 
 
 def test_too_many_unreadable_images_stop_the_run(folder):
     for path in list((folder / "bag").glob("*.JPG")):
         path.write_bytes(path.read_bytes()[:700])
-    with pytest.raises(Error, match="Over 5% of the 31 images cannot be read"):
+    with refused(UsageError, "5%", 31, "bag/broken.jpg"):
         images.pack(str(folder), 28, 0)

@@ -11,6 +11,7 @@ import torch
 from helpers import pipeline_file, run_json, write
 from kfp_trainjob.storage import series
 from kfp_trainjob.storage.store import open_store
+from messages import assert_names, lines_with, resharded
 from testbed.servers import free_ports
 
 NET = """
@@ -76,7 +77,7 @@ def test_two_fsdp_ranks_save_and_one_and_three_processes_go_on(torchrun, start, 
     (folder,) = (tmp_path / "series").glob("step-*")
     assert len(list(folder.glob("model.rank-*"))) == len(list(folder.glob("optimizer.*"))) == 2
 
-    assert "saved by 2 processes" in start(sys.executable, script).finish(0)
+    assert_names(start(sys.executable, script).finish(0), resharded(2))
     assert torchrun(3, script).finish(0).count("right at step") == 3
 
     body = f"""
@@ -156,9 +157,9 @@ def test_ranks_that_hold_different_models_or_folders_are_refused(torchrun, tmp_p
             try:
                 Checkpointer(folder, state={"model": torch.nn.Linear(2, 2)}).save(1)
             except Exception as error:
-                print(error)
+                print(f"{folder[:3]} {type(error).__name__}: {error}\\n", end="")
         dist.destroy_process_group()
     """
     log = torchrun(2, write(tmp_path, "odd.py", script)).finish(0)
-    assert log.count("Ranks 0 and 1 hold different things as 'model'") == 2
-    assert log.count("Rank 1 does not see the same") == 2
+    assert len(lines_with(log, "sha UsageError:", "'model'", "DDP")) == 2
+    assert len(lines_with(log, "own UsageError:", "own-1", "S3")) == 2

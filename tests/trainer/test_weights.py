@@ -10,8 +10,9 @@ from safetensors.torch import save_file, save_model
 from torch import nn
 
 from helpers import commit_folder, flip_a_byte
-from kfp_trainjob import Error
+from kfp_trainjob.contract.errors import IntegrityError, UsageError
 from kfp_trainjob.trainer import load_model, weights
+from messages import MISSING, SURPLUS, assert_line, refused
 
 CODE = """
     from torch import nn
@@ -79,9 +80,9 @@ def test_it_asks_which_when_several_could_be_the_model(net, out):
     other = nn.Sequential(nn.Linear(2, 3), nn.BatchNorm1d(3))
     torch.save(other.state_dict(), out / "best.pt")
     torch.save({"model": other.state_dict(), "ema": net.state_dict()}, out / "last.pt")
-    with pytest.raises(Error, match=r"best\.pt, last\.pt:model, last\.pt:ema\. Say which"):
+    with refused(UsageError, "best.pt", "last.pt:model", "last.pt:ema", "weights="):
         load(out)
-    with pytest.raises(Error, match="Say which"):
+    with refused(UsageError, "last.pt:model", "last.pt:ema", "weights="):
         load(out, weights="last.pt")
     assert_same(load(out, weights="last.pt:ema"), net)
     assert_same(load(out, weights="best.pt"), other)
@@ -91,14 +92,10 @@ def test_loading_is_strict(net, out):
     state = {**net.state_dict(), "extra": torch.ones(1)}
     del state["0.bias"]
     torch.save(state, out / "model.pt")
-    with pytest.raises(Error, match="does not fit") as caught:
+    with refused(UsageError, "model.pt", "Net", "model_args=") as caught:
         load(out, model_args={"width": 4})
-    for problem in (
-        "missing: 0.bias",
-        "unexpected: extra",
-        "0.weight is [3, 2], the model's [4, 2]",
-    ):
-        assert problem in str(caught.value)
+    for facts in ([MISSING, "0.bias"], [SURPLUS, "extra"], ["0.weight", "[3, 2]", "[4, 2]"]):
+        assert_line(caught.value.evidence, *facts)
 
 
 def test_a_pickle_is_never_run(out, tmp_path):
@@ -107,8 +104,9 @@ def test_a_pickle_is_never_run(out, tmp_path):
             return open, (str(tmp_path / "ran"), "w")
 
     torch.save({"model": Trap()}, out / "model.pt")
-    with pytest.raises(Error, match="only tensors and plain values are loaded"):
+    with refused(UsageError) as caught:
         load(out)
+    assert_line(caught.value.evidence, "model.pt", "open")
     assert not (tmp_path / "ran").exists()
 
 
@@ -117,7 +115,7 @@ def test_one_flipped_byte_is_refused(name, net, out, tmp_path):
     torch.save(net.state_dict(), out / "model.pt")
     uri = commit_folder(out, tmp_path / "stored", CODE)
     flip_a_byte(tmp_path / "stored" / name)
-    with pytest.raises(Error, match="does not match its SHA-256"):
+    with refused(IntegrityError, name, "SHA-256"):
         load_model(uri, model="train:Net")
 
 

@@ -39,7 +39,7 @@ def check(state: Mapping[str, Any]) -> None:
             )
         if hasattr(item, "_metadata") and isinstance(item, Mapping):
             raise UsageError(
-                f"state[{key!r}] is a model's state dict.", fix="Give the model itself."
+                f"state[{key!r}] is a model's state_dict().", fix="Give the model itself."
             )
 
 
