@@ -14,99 +14,106 @@ from kfp_trainjob.components import _resources, _steps, evaluate, export, train
 from kfp_trainjob.components._template import Template, fill
 from kfp_trainjob.components.train import _split
 from kfp_trainjob.contract import params, quantities
+from kfp_trainjob.contract.errors import UsageError
+from messages import assert_error, refused, suggests
 
 SCRIPT = ROOT / "examples" / "own_script" / "train.py"
 RECIPE = {"recipe": "fashion-mnist"}
-
-
-def refused(expected):
-    return pytest.raises(kfp_trainjob.Error, match=re.escape(expected))
+OUTPUT_DIR = "{{kfp_trainjob.output_dir}}"
 
 
 @pytest.mark.parametrize(
-    ("arguments", "expected"),
+    ("arguments", "facts"),
     [
-        ({}, "Give code=, command=, recipe= or manifest=."),
-        ({**RECIPE, "command": ["x"]}, "both command and recipe"),
-        ({**RECIPE, "params": {"epoch": 1}}, "Did you mean 'epochs'?"),
-        ({**RECIPE, "params": {"epochs": "3"}}, "epochs is '3'. Give a whole number"),
-        ({**RECIPE, "params": {"learning_rate": -1}}, "Give a number, 0 or more"),
-        ({"command": ["x", "{kfp_trainjob.output_dir}/a"]}, "four braces a side"),
-        ({"command": ["x"], "params": {"a": ["{{kfp_trainjob.out}}"]}}, "stands for nothing"),
-        ({**RECIPE, "timeout": "2 weeks"}, 'text such as "90m"'),
-        ({**RECIPE, "timeout": -1}, "0 is no limit"),
-        ({**RECIPE, "max_restarts": -1}, "0 or more"),
-        ({**RECIPE, "keep_job": "yes"}, "true or false"),
-        ({**RECIPE, "mounts": {"data": "pvc://a"}}, "absolute path"),
-        ({**RECIPE, "mounts": {"/dev/shm/": "pvc://a"}}, "in use"),
-        ({**RECIPE, "mounts": {"/data": "s3://a"}}, "pvc://claim/folder"),
-        ({**RECIPE, "mounts": {"/data": "pvc://a/../b"}}, "pvc://claim/folder"),
-        ({**RECIPE, "secret_env": {"TOKEN": "hf_AbC123"}}, "['TOKEN'] does not name a Secret."),
-        ({**RECIPE, "affinity": {"nodeaffinity": {}}}, "Did you mean 'nodeAffinity'?"),
-        ({**RECIPE, "initializers": {"data": "hf://a/b"}}, "Did you mean 'dataset'?"),
-        ({**RECIPE, "initializers": {"model": "a/b"}}, "Give a URI"),
-        ({**RECIPE, "patch": {"metadata": {"name": "mine"}}}, "the step has to choose"),
-        ({**RECIPE, "patch": {"pod": {"volumes": []}}}, "Choose from: metadata, spec."),
-        ({**RECIPE, "num_nodes": 0}, "1 or more"),
-        ({**RECIPE, "num_nodes": True}, "1 or more"),
-        ({**RECIPE, "resources_per_node": {"memory": "16GB"}}, 'write "16Gi"'),
-        ({**RECIPE, "resources_per_node": {"memory": "512m"}}, 'write "512Mi"'),
-        ({**RECIPE, "resources_per_node": {"memory": 16}}, '"16Gi"'),
-        ({**RECIPE, "resources_per_node": {"gpus": 1}}, "Did you mean 'gpu'?"),
-        ({**RECIPE, "resources_per_node": {"gpu": 0.5}}, "Give a whole number"),
-        ({**RECIPE, "env": {"PET_NNODES": "2"}}, "sets PET_NNODES"),
-        ({**RECIPE, "runtime": "Torch"}, "Give a Kubernetes name"),
-        ({**RECIPE, "packages": ["--index-url=x"]}, "no options"),
-        ({**RECIPE, "packages": ["git+https://token@example.com/a"]}, "URL with credentials"),
-        ({"command": "a && b"}, 'command=["sh", "-c"'),
-        ({"command": ["x"], "params": {"a": {1, 2}}}, "params['a'] is a set"),
-        ({"command": ["x"], "params": {"a": {1: 2}}}, "Use text for keys"),
-        ({"command": ["x"], "params": {"a": float("inf")}}, "JSON cannot carry"),
-        ({"command": ["x"], "params": {"a": "x" * 50_000}}, "the limit is 48 KiB"),
-        ({"code": SCRIPT.parent}, "needs the name of its entry"),
-        ({"code": SCRIPT.parent, "entry": "Train.py"}, "Did you mean 'train.py'?"),
-        ({"code": SCRIPT.parent, "entry": "train:mian"}, "Did you mean 'main'?"),
-        ({"code": SCRIPT, "model": "train:Model"}, "which train.py lacks"),
-        ({"code": SCRIPT, "model": "Net"}, '"module:name"'),
-        ({"code": lambda: None}, "Define it with def"),
+        ({}, ["code=", "command=", "recipe=", "manifest="]),
+        ({**RECIPE, "command": ["x"]}, ["command", "recipe"]),
+        ({**RECIPE, "params": {"epoch": 1}}, ["epoch", suggests("epochs")]),
+        ({**RECIPE, "params": {"epochs": "3"}}, ["epochs", "'3'"]),
+        ({**RECIPE, "params": {"learning_rate": -1}}, ["learning_rate", -1, 0]),
+        ({"command": ["x", "{kfp_trainjob.output_dir}/a"]}, ["command", OUTPUT_DIR, "f-string"]),
+        (
+            {"command": ["x"], "params": {"a": ["{{kfp_trainjob.out}}"]}},
+            ["params", "kfp_trainjob.out", OUTPUT_DIR],
+        ),
+        ({**RECIPE, "timeout": "2 weeks"}, ["timeout", "2 weeks", "90m"]),
+        ({**RECIPE, "timeout": -1}, ["timeout", -1, 0]),
+        ({**RECIPE, "max_restarts": -1}, ["max_restarts", -1, 0]),
+        ({**RECIPE, "keep_job": "yes"}, ["keep_job", "yes", re.compile("[Tt]rue")]),
+        ({**RECIPE, "mounts": {"data": "pvc://a"}}, ["mounts", "'data'", "/data"]),
+        ({**RECIPE, "mounts": {"/dev/shm/": "pvc://a"}}, ["mounts", "/dev/shm"]),
+        ({**RECIPE, "mounts": {"/data": "s3://a"}}, ["mounts", "s3://a", "pvc://"]),
+        ({**RECIPE, "mounts": {"/data": "pvc://a/../b"}}, ["mounts", "pvc://a/../b"]),
+        ({**RECIPE, "secret_env": {"TOKEN": "hf_AbC123"}}, ["secret_env", "TOKEN", "Secret"]),
+        ({**RECIPE, "affinity": {"nodeaffinity": {}}}, [suggests("nodeAffinity")]),
+        ({**RECIPE, "initializers": {"data": "hf://a/b"}}, [suggests("dataset")]),
+        ({**RECIPE, "initializers": {"model": "a/b"}}, ["initializers", "a/b", "hf://"]),
+        ({**RECIPE, "patch": {"metadata": {"name": "mine"}}}, ["patch", "metadata.name"]),
+        ({**RECIPE, "patch": {"pod": {"volumes": []}}}, ["volumes", "metadata", "spec"]),
+        ({**RECIPE, "num_nodes": 0}, ["num_nodes", 0, 1]),
+        ({**RECIPE, "num_nodes": True}, ["num_nodes", True, 1]),
+        ({**RECIPE, "resources_per_node": {"memory": "16GB"}}, ["memory", "16GB", "16Gi"]),
+        ({**RECIPE, "resources_per_node": {"memory": "512m"}}, ["memory", "512m", "512Mi"]),
+        ({**RECIPE, "resources_per_node": {"memory": 16}}, ["memory", 16, "16Gi"]),
+        ({**RECIPE, "resources_per_node": {"gpus": 1}}, ["gpus", suggests("gpu")]),
+        ({**RECIPE, "resources_per_node": {"gpu": 0.5}}, ["resources_per_node", "gpu", 0.5]),
+        ({**RECIPE, "env": {"PET_NNODES": "2"}}, ["env", "PET_NNODES", "num_nodes"]),
+        ({**RECIPE, "runtime": "Torch"}, ["runtime", "Torch"]),
+        ({**RECIPE, "packages": ["--index-url=x"]}, ["packages", "--index-url=x"]),
+        ({**RECIPE, "packages": ["git+https://token@example.com/a"]}, ["packages", "Secret"]),
+        ({"command": "a && b"}, ["&&", 'command=["sh", "-c"']),
+        ({"command": ["x"], "params": {"a": {1, 2}}}, ["params['a']", "set"]),
+        ({"command": ["x"], "params": {"a": {1: 2}}}, ["params['a']", 1]),
+        ({"command": ["x"], "params": {"a": float("inf")}}, ["params['a']", "inf", "JSON"]),
+        ({"command": ["x"], "params": {"a": "x" * 50_000}}, ["48 KiB"]),
+        ({"code": SCRIPT.parent}, ["entry=", "train.py"]),
+        ({"code": SCRIPT.parent, "entry": "Train.py"}, ["Train.py", suggests("train.py")]),
+        ({"code": SCRIPT.parent, "entry": "train:mian"}, ["mian", suggests("main")]),
+        ({"code": SCRIPT, "model": "train:Model"}, ["Model", "train.py", "Net"]),
+        ({"code": SCRIPT, "model": "Net"}, ["model", "Net", "module:name"]),
+        ({"code": lambda: None}, ["lambda", "def"]),
     ],
 )
-def test_train_refuses(arguments, expected):
+def test_train_refuses(arguments, facts):
     def body():
         train(**arguments)
 
-    with refused(expected):
+    with refused(UsageError, *facts):
         compile_body(body)
 
 
 @pytest.mark.parametrize(
-    ("step", "arguments", "expected"),
+    ("step", "arguments", "facts"),
     [
-        (evaluate, {"data": "train:test_data"}, 'model="train:Net"'),
-        (evaluate, {"model": "train:Net"}, "evaluate needs data="),
-        (export, {"model": "train:Net"}, "export needs input_shape="),
-        (export, {"model": "train:Net", "input_shape": [-1, 2]}, "1 or more"),
-        (export, {"model": "train:Net", "input_shape": [2], "formats": ["onxx"]}, "mean 'onnx'?"),
+        (evaluate, {"data": "train:test_data"}, ["evaluate", "model="]),
+        (evaluate, {"model": "train:Net"}, ["evaluate", "data="]),
+        (export, {"model": "train:Net"}, ["export", "input_shape="]),
+        (export, {"model": "train:Net", "input_shape": [-1, 2]}, ["input_shape", -1, 1]),
+        (
+            export,
+            {"model": "train:Net", "input_shape": [2], "formats": ["onxx"]},
+            [suggests("onnx")],
+        ),
     ],
 )
-def test_later_steps_refuse_what_would_fail_after_the_training(step, arguments, expected):
+def test_later_steps_refuse_what_would_fail_after_the_training(step, arguments, facts):
     def body():
         step(checkpoint=train(code=SCRIPT).outputs["checkpoint"], **arguments)
 
-    with refused(expected):
+    with refused(UsageError, *facts):
         compile_body(body)
 
 
 def test_a_step_outside_a_pipeline_says_where_it_belongs():
-    with refused("@dsl.pipeline"):
+    with refused(UsageError, "train()", "@dsl.pipeline"):
         train(**RECIPE)
 
 
-def test_yaml_from_a_newer_release_says_so(capsys, monkeypatch):
+@pytest.mark.parametrize("gap", [-1, 1])
+def test_yaml_from_another_release_says_to_compile_again(gap, capsys, monkeypatch):
     monkeypatch.setattr("signal.signal", lambda *_: None)
     with pytest.raises(SystemExit, match="2"):
-        _steps.run_step("train", {}, contract=_steps.CONTRACT + 1)
-    assert "needs a newer kfp-trainjob" in capsys.readouterr().err
+        _steps.run_step("train", {}, contract=_steps.CONTRACT + gap)
+    assert_error(capsys.readouterr().err, "kfp-trainjob compile", kfp_trainjob.__version__)
 
 
 def test_a_parameter_in_a_command_line_stays_one_word():

@@ -9,9 +9,11 @@ import sys
 import pytest
 
 from helpers import IMPORTS, compile_body, write
-from kfp_trainjob import Error, components
+from kfp_trainjob import components
 from kfp_trainjob.components import _code, _definitions
 from kfp_trainjob.contract import bundle
+from kfp_trainjob.contract.errors import UsageError
+from messages import WARNING, assert_line, refused
 
 
 def test_a_folder_leaves_secrets_caches_and_environments_behind(tmp_path):
@@ -53,7 +55,7 @@ def test_an_entry_as_windows_writes_it():
 def test_a_huge_folder_is_refused_without_being_read(tmp_path):
     write(tmp_path, "data.bin", "")
     os.truncate(tmp_path / "data.bin", 50 * 2**30)
-    with pytest.raises(Error, match=r"too large.*data\.bin"):
+    with refused(UsageError, "data.bin", f"{bundle.MAX_ENCODED_BYTES // 1024} KiB"):
         _code.from_path(tmp_path)
 
 
@@ -107,7 +109,7 @@ def test_a_nested_function_travels_unless_it_captures_a_variable(tmp_path):
         return captured
 
     assert result_elsewhere(alone, tmp_path) == "b"
-    with pytest.raises(Error, match="uses captured from the function around it"):
+    with refused(UsageError, "closure", "captured", "params="):
         result_elsewhere(closure, tmp_path)
 
 
@@ -132,7 +134,7 @@ def test_files_of_keys_stay_behind_and_are_named(tmp_path, capsys):
     for name, text in (left | kept).items():
         write(tmp_path, name, text)
     assert _code.from_path(tmp_path).keys() == kept.keys()
-    assert ", ".join(sorted(left)) in capsys.readouterr().err
+    assert_line(capsys.readouterr().err, WARNING, *left)
 
 
 @pytest.mark.parametrize("step", ["train", "evaluate"])
@@ -144,6 +146,6 @@ def test_code_that_holds_a_secret_of_this_shell_is_refused(step, tmp_path, monke
     def body():
         getattr(components, step)(**options)
 
-    with pytest.raises(Error, match=r"main.py holds the value of \$AWS_SECRET_ACCESS") as raised:
+    with refused(UsageError, "main.py", "AWS_SECRET_ACCESS_KEY", "secret_env") as raised:
         compile_body(body)
     assert secret not in str(raised.value)

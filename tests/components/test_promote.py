@@ -10,9 +10,10 @@ from kfp import dsl
 
 from helpers import commit_export, compile_body
 from kfp_trainjob.components import Site, evaluate, export, promote, train
-from kfp_trainjob.components._steps import run_step
+from kfp_trainjob.components._steps import CONTRACT, run_step
 from kfp_trainjob.contract.errors import UsageError
 from kfp_trainjob.storage.checkpoints import Committed
+from messages import assert_error, assert_names, refused, suggests
 
 
 @pytest.fixture
@@ -30,42 +31,29 @@ def step(tmp_path):
                 json.dumps({"kind": "evaluation", "format_version": 1, **evaluation})
             )
             inputs["evaluation"] = types.SimpleNamespace(path=tmp_path / "e")
-        return run_step("promote", inputs, contract=1)[:2]
+        return run_step("promote", inputs, contract=CONTRACT)[:2]
 
     return step
 
 
 @pytest.mark.parametrize(
-    ("scores", "rule", "promoted", "reason"),
+    ("scores", "rule", "promoted", "facts"),
     [
-        (
-            {"accuracy": 0.85, "loss": 9},
-            {"at_least": 0.85},
-            True,
-            "accuracy is 0.85, which is at least 0.85.",
-        ),
-        (
-            {"accuracy": 0.84},
-            {"at_least": 0.85},
-            False,
-            "accuracy is 0.84, and must be at least 0.85.",
-        ),
-        (
-            {"rmse": 2, "n": 1},
-            {"metric": "rmse", "at_most": 3},
-            True,
-            "rmse is 2, which is at most 3.",
-        ),
-        (4, {"at_most": 3}, False, "score is 4, and must be at most 3."),
-        (0, {"at_least": 0}, True, "score is 0, which is at least 0."),
-        ({"loss": math.nan}, {"at_most": 3}, False, "loss is nan, which never passes."),
-        ({"accuracy": "NaN"}, {"at_least": 0}, False, "accuracy is nan, which never passes."),
-        ({"accuracy": None}, {"beat_current": True}, False, "accuracy is nan, which never passes."),
-        ({"accuracy": math.inf}, {"at_least": 0}, False, "accuracy is inf, which never passes."),
+        ({"accuracy": 0.85, "loss": 9}, {"at_least": 0.85}, True, ["accuracy", 0.85]),
+        ({"accuracy": 0.84}, {"at_least": 0.85}, False, ["accuracy", 0.84, 0.85]),
+        ({"rmse": 2, "n": 1}, {"metric": "rmse", "at_most": 3}, True, ["rmse", 2, 3]),
+        (4, {"at_most": 3}, False, ["score", 4, 3]),
+        (0, {"at_least": 0}, True, ["score", 0]),
+        ({"loss": math.nan}, {"at_most": 3}, False, ["loss", "nan"]),
+        ({"accuracy": "NaN"}, {"at_least": 0}, False, ["accuracy", "nan"]),
+        ({"accuracy": None}, {"beat_current": True}, False, ["accuracy", "nan"]),
+        ({"accuracy": math.inf}, {"at_least": 0}, False, ["accuracy", "inf"]),
     ],
 )
-def test_thresholds(scores, rule, promoted, reason, step, tmp_path):
-    assert step("a", scores, **rule) == (promoted, reason)
+def test_thresholds(scores, rule, promoted, facts, step, tmp_path):
+    outcome, reason = step("a", scores, **rule)
+    assert outcome is promoted
+    assert_names(reason, *facts)
     assert (tmp_path / "aliases" / "p").exists() == promoted
 
 
@@ -79,7 +67,7 @@ def test_it_must_beat_the_current_model_on_the_same_data(metric, better, worse, 
     assert not step("worse", {metric: worse}, **rule)[0]
     promoted, reason = step("other", {metric: better}, **rule | {"scored_on": "april"})
     assert not promoted
-    assert "on the same data" in reason
+    assert_names(reason, metric, "beat_current=False")
     for _ in ("first start", "started again"):
         assert step("better", {metric: better}, **rule)[0]
     assert Committed.open("alias://p").store.uri.endswith("export-better")
@@ -89,23 +77,24 @@ def test_it_must_beat_the_current_model_on_the_same_data(metric, better, worse, 
 def test_a_refusal_is_red_on_request_and_bad_input_always(step, tmp_path, capsys):
     checkpoint = Committed.open(commit_export(tmp_path, "a")).with_weights()
     elsewhere = {"source": {"uri": "/other", "digest": "sha256:0", "weights": "best.pt"}}
-    for arguments, status, said in [
-        ({"fail_if_refused": True}, 1, "Not promoted to p: accuracy is 0.5"),
-        ({"metric": "acuracy"}, 2, "Did you mean 'accuracy'"),
-        ({"model": checkpoint.store.uri}, 2, "is a checkpoint"),
-        ({"evaluation": elsewhere}, 2, "The scores are those of best.pt in /other"),
-        ({"alias": "../x"}, 2, "not the name of an alias"),
+    for arguments, status, facts in [
+        ({"fail_if_refused": True}, 1, ["p", "accuracy", 0.5, 0.9]),
+        ({"metric": "acuracy"}, 2, [suggests("accuracy")]),
+        ({"model": checkpoint.store.uri}, 2, [checkpoint.store.uri, 'outputs["model"]']),
+        ({"evaluation": elsewhere}, 2, ["best.pt", "/other", checkpoint.store.uri]),
+        ({"alias": "../x"}, 2, ["../x", "alias"]),
     ]:
         with pytest.raises(SystemExit) as ended:
             step("a", {"accuracy": 0.5}, at_least=0.9, **arguments)
-        assert (ended.value.code, said in capsys.readouterr().err) == (status, True)
+        assert ended.value.code == status
+        assert_error(capsys.readouterr().err, *facts)
 
 
 def test_a_threshold_does_not_silently_make_a_higher_loss_better(step, capsys):
     rule = {"at_least": 0, "beat_current": True}
     with pytest.raises(SystemExit):
         step("a", {"loss": 0.5}, **rule)
-    assert "set higher_is_better" in capsys.readouterr().err
+    assert_error(capsys.readouterr().err, "loss", "at_least", "higher_is_better")
     assert step("b", {"loss": 0.5}, **rule, higher_is_better=False)[0]
 
 
@@ -132,17 +121,17 @@ def test_only_a_step_that_may_score_a_model_gets_the_pod_of_evaluate(beat_curren
 
 
 @pytest.mark.parametrize(
-    ("arguments", "said"),
+    ("arguments", "facts"),
     [
-        ({}, "would promote any model"),
-        ({"at_least": 2, "at_most": 1}, "Swap them"),
-        ({"at_least": "0.9"}, "Give a number"),
-        ({"beat_current": True}, "what data the scores are from"),
+        ({}, ["at_least=", "at_most=", "beat_current="]),
+        ({"at_least": 2.5, "at_most": 1.5}, [2.5, 1.5]),
+        ({"at_least": "0.9"}, ["at_least", "'0.9'"]),
+        ({"beat_current": True}, ["beat_current", "scored_on="]),
     ],
 )
-def test_a_rule_that_cannot_be_meant_is_refused_when_it_is_written(arguments, said):
+def test_a_rule_that_cannot_be_meant_is_refused_when_it_is_written(arguments, facts):
     def body():
         promote(model="s3://bucket/export", scores={"accuracy": 1}, **arguments)
 
-    with pytest.raises(UsageError, match=said):
+    with refused(UsageError, *facts):
         dsl.pipeline(body)

@@ -14,6 +14,7 @@ from kfp_trainjob.launcher.output import Output
 from kfp_trainjob.launcher.request import Request
 from kfp_trainjob.trainer import scores
 from kfp_trainjob.trainer.seen import Seen
+from messages import assert_names, resumed_line, saved_line
 from testbed import browser
 
 MARKUP = '</td></style><script>alert("x")</script><img src=x onerror=alert(1)> & $é$'
@@ -33,9 +34,9 @@ def training(history, **params):
 def test_the_log_gives_the_curve_its_saves_and_its_restarts(show):
     output = Output(write=lambda _: None)
     lines = [str(Progress(1, 1, step, 90, 1 / step, 100, 1)) for step in range(10, 100, 10)]
-    output.lines("node 0", [*lines[:3], "Saved step 30 in 0.1 s: /x", *lines[3:5]])
+    output.lines("node 0", [*lines[:3], saved_line(30), *lines[3:5]])
     output.forget()
-    output.lines("node 0", ["Resuming from step 30: /x", *lines[3:]])
+    output.lines("node 0", [resumed_line(30), *lines[3:]])
     history = output.history
     assert (history.saves.steps, history.restarts.steps, len(history.points)) == ([30], [50], 11)
 
@@ -49,7 +50,7 @@ def test_a_million_steps_stay_small_and_keep_their_shape(show):
     for step in range(1, 10**6 + 1):
         history.read("", Progress(1, 1, step, 10**6, 2 - step / 10**6 + rng.random(), 500, 1))
         if step % 100 == 0:
-            history.read(f"Saved step {step} in", None)
+            history.read(saved_line(step), None)
         if step % 2500 == 0:
             history.restart()
     assert (history.saves.count, history.restarts.count) == (10_000, 400)
@@ -86,8 +87,7 @@ def test_class_names_stay_text_and_the_worst_mistakes_are_pictures(width, show):
     assert len(report) < 1_000_000
     assert frame.locator("figure img").count() == 24
     first = frame.locator("figcaption").first.inner_text()
-    assert f"is {MARKUP}{labels[123]}" in first
-    assert first.endswith("example 123")
+    assert_names(first, f"{MARKUP}{labels[123]}", 123)
     assert frame.locator(".matrix td").count() == {3: 9, 100: 1600, 1000: 0}[width]
 
 

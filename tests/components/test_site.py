@@ -1,5 +1,3 @@
-import re
-
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -8,8 +6,10 @@ from helpers import ROOT, write
 from kfp_trainjob import Error
 from kfp_trainjob.components import Site
 from kfp_trainjob.components._context import Context
-from kfp_trainjob.components.site import from_settings, to_settings
+from kfp_trainjob.components.site import from_settings
 from kfp_trainjob.contract import params
+from kfp_trainjob.contract.errors import UsageError
+from messages import UPGRADE, refused, suggests
 
 GOLDEN = ROOT / "tests" / "golden" / "site-v1.toml"
 
@@ -19,7 +19,10 @@ def test_the_golden_site_file_opens_and_survives_compiling():
     assert (site.storage, site.lease_seconds) == ("s3://models/team-a", 120)
     assert (site.s3["secret"], site.env) == ("mlpipeline-minio-artifact", {"NCCL_DEBUG": "WARN"})
     assert (site.timeout, site.mounts["/data"]["read_only"]) == (12 * 3600, True)
-    assert from_settings(params.decode(params.encode(to_settings(site)), "site")) == site
+    assert (
+        from_settings(params.decode(params.encode(params.plain(vars(site), "site")), "site"))
+        == site
+    )
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
@@ -31,29 +34,29 @@ def test_a_file_as_people_save_it_reads_the_same(encoding, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("text", "expected"),
+    ("text", "facts"),
     [
-        ('storge = "x"', "Did you mean 'storage'?"),
-        ('endpoint = "http://x"', "Put it under [s3]."),
-        ('[s3]\nstorage = "x"', "Move it above every [table]."),
-        ('[images]\nluncher = "x"', "Did you mean 'launcher'?"),
-        ('[s3]\nendpoint = "minio:9000"', "Start it with http://"),
-        ('lease_seconds = "5m"', "Give a whole number"),
-        ("lease_seconds = 3", "too short"),
-        ('timeout = "soon"', 'such as "90m"'),
-        ('mounts = { data = "pvc://a" }', "Give an absolute path"),
-        ('mounts = { "/dev/shm" = "pvc://a" }', "which is in use"),
-        ('mounts = { "/a" = "pvc://a/../b" }', "Give pvc://claim/folder"),
-        ('patch.metadata.name = "x"', "which the step has to choose"),
-        ('[api]\nurl = "http://x"', "never sent without TLS"),
-        ("storage: x", "line 1"),
-        ("version = 2", "Upgrade kfp-trainjob."),
-        ("#" * 70_000, "over the limit of 64 KiB"),
+        ('storge = "x"', ["storge", suggests("storage")]),
+        ('endpoint = "http://x"', ["endpoint", "[s3]"]),
+        ('[s3]\nstorage = "x"', ["storage", "[s3]"]),
+        ('[images]\nluncher = "x"', ["luncher", suggests("launcher")]),
+        ('[s3]\nendpoint = "minio:9000"', ["s3.endpoint", "http://"]),
+        ('lease_seconds = "5m"', ["lease_seconds", "5m"]),
+        ("lease_seconds = 3", ["lease_seconds", 3, 10]),
+        ('timeout = "soon"', ["timeout", "soon", "90m"]),
+        ('mounts = { data = "pvc://a" }', ["mounts", "'data'", "/data"]),
+        ('mounts = { "/dev/shm" = "pvc://a" }', ["mounts", "/dev/shm"]),
+        ('mounts = { "/a" = "pvc://a/../b" }', ["mounts", "pvc://a/../b"]),
+        ('patch.metadata.name = "x"', ["patch", "metadata.name"]),
+        ('[api]\nurl = "http://x"', ["[api]", "url", "https://"]),
+        ("storage: x", ["line 1"]),
+        ("version = 2", ["version", 2, UPGRADE]),
+        ("#" * 70_000, ["64 KiB"]),
     ],
-    ids=lambda text: text[:20],
+    ids=lambda value: str(value)[:20],
 )
-def test_a_mistake_is_named(text, expected, tmp_path):
-    with pytest.raises(Error, match=re.escape(expected)):
+def test_a_mistake_is_named(text, facts, tmp_path):
+    with refused(UsageError, "site.toml", *facts):
         Site.load(write(tmp_path, "site.toml", text))
 
 
@@ -68,7 +71,7 @@ def test_a_mistake_is_named(text, expected, tmp_path):
     ],
 )
 def test_a_secret_value_is_refused_and_not_repeated(text, tmp_path):
-    with pytest.raises(Error) as caught:
+    with refused(UsageError, "site.toml") as caught:
         Site.load(write(tmp_path, "site.toml", text))
     assert "hunter2" not in str(caught.value)
 
@@ -86,7 +89,7 @@ def test_any_settings_make_a_site_or_an_error_of_ours(settings):
         site = from_settings(settings)
     except Error:
         return
-    assert from_settings(to_settings(site)).storage == site.storage
+    assert from_settings(vars(site)).storage == site.storage
 
 
 @pytest.mark.parametrize(
