@@ -12,8 +12,10 @@ from hypothesis import strategies as st
 
 from kfp_trainjob import Error
 from kfp_trainjob.contract import bundle, lines, progress, uris
+from kfp_trainjob.contract.errors import IntegrityError, UsageError
 from kfp_trainjob.contract.failure import Failure, first_failure
 from kfp_trainjob.contract.records import File, Manifest
+from messages import UPGRADE, refused
 
 MANIFEST = Manifest("checkpoint", {"a/b": File(1, "00")}, {"step": 3, "provenance": {"lr": 0.1}})
 
@@ -33,12 +35,12 @@ def test_a_manifest_that_an_editor_saved_again_still_verifies():
 
 @pytest.mark.parametrize("name", ["../x", "/etc/passwd", "a/../../x", ""])
 def test_a_manifest_cannot_name_a_file_outside_its_folder(name):
-    with pytest.raises(Error, match="outside its folder"):
-        Manifest.loads(Manifest("checkpoint", {name: File(1, "00")}, {}).dumps(), "uri")
+    with refused(IntegrityError, "s3://a/b", repr(name)):
+        Manifest.loads(Manifest("checkpoint", {name: File(1, "00")}, {}).dumps(), "s3://a/b")
 
 
 def test_a_newer_format_asks_for_an_upgrade():
-    with pytest.raises(Error, match=r"format version 2.*Upgrade"):
+    with refused(UsageError, "version 2", UPGRADE):
         Manifest.loads(b'{"format_version": 2}', "uri")
 
 
@@ -59,7 +61,7 @@ def test_a_bundle_cannot_write_outside_its_folder(name, kind, tmp_path):
     entry.type, entry.linkname = kind, "/etc/passwd"
     with tarfile.open(fileobj=packed, mode="w:gz") as archive:
         archive.addfile(entry)
-    with pytest.raises(Error, match="not a plain file inside it"):
+    with refused(UsageError, repr(name)):
         bundle.unpack(packed.getvalue(), tmp_path / "code")
 
 
