@@ -3,9 +3,11 @@
 import pytest
 
 from helpers import cli, pipeline_file
+from kfp_trainjob.contract.errors import JobFailed
 from kfp_trainjob.contract.failure import Failure
 from kfp_trainjob.launcher.diagnose import explain
 from kfp_trainjob.launcher.state import Phase, State
+from messages import LOST_PEER, OWN_ERROR, assert_error, assert_names, names
 
 CUDA = "torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2.00 GiB."
 NCCL = (
@@ -17,21 +19,23 @@ NCCL = (
 @pytest.mark.parametrize(
     ("evidence", "exit_code", "meaning"),
     [
-        (CUDA, 1, "The GPU ran out of memory"),
-        (NCCL, -6, "A collective operation timed out"),
-        (f"{CUDA}\nretrying\n{NCCL}", -6, "A collective operation timed out"),
+        (CUDA, 1, "GPU"),
+        (NCCL, -6, "NCCL_DEBUG=INFO"),
+        (f"{CUDA}\nretrying\n{NCCL}", -6, "NCCL_DEBUG=INFO"),
         ("terminate called without an active exception", -6, "destroy_process_group()"),
-        ("", -9, "Nothing says who killed it"),
-        ("FileNotFoundError: [Errno 2] No such file or directory: 'a/b.csv'", 1, "relative path"),
-        ("FileNotFoundError: [Errno 2] No such file or directory: '/b.csv'", 1, "Correct the"),
-        ("ValueError: out of range", 1, "Correct the error above"),
-        ("RuntimeError: Connection closed by peer", 1, "no other rank reported a cause"),
+        ("", -9, "resources_per_node"),
+        ("FileNotFoundError: [Errno 2] No such file or directory: 'a/b.csv'", 1, "code="),
+        ("FileNotFoundError: [Errno 2] No such file or directory: '/b.csv'", 1, OWN_ERROR),
+        ("ValueError: out of range", 1, OWN_ERROR),
+        ("RuntimeError: Connection closed by peer", 1, LOST_PEER),
     ],
 )
 def test_the_verdict_claims_what_the_evidence_shows(evidence, exit_code, meaning):
     failure = Failure(0, exit_code, 0, rank=0, evidence=evidence)
     error = explain("job", State(Phase.FAILED, failures=[failure]))
-    assert meaning in error.fix
+    assert isinstance(error, JobFailed)
+    assert_names(error.fix, meaning)
+    assert not names(error.fix, "OOMKilled")  # Only Kubernetes can report that.
     assert error.evidence == evidence
 
 
@@ -50,7 +54,7 @@ def test_a_real_collective_timeout(tmp_path):
         train(code=work, num_nodes=2)
     """
     log = cli("run", pipeline_file(tmp_path, body), cwd=tmp_path, status=1).stderr
-    assert "rank 0 on node 0 exited with code 1. A collective operation timed out" in log
+    assert_error(log, "rank 0", "node 0", "code 1", "NCCL_DEBUG=INFO")
 
 
 def test_the_timeout_holds_on_a_laptop_too(tmp_path):
@@ -60,4 +64,4 @@ def test_the_timeout_holds_on_a_laptop_too(tmp_path):
         train(command=["sleep", "600"], timeout=1)
     """
     log = cli("run", pipeline_file(tmp_path, body), cwd=tmp_path, status=1).stderr
-    assert "it ran for longer than its timeout of 1 s" in log
+    assert_error(log, "timeout", "1 s")

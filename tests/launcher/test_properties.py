@@ -19,6 +19,7 @@ from kfp_trainjob.launcher.output import Output
 from kfp_trainjob.launcher.pods import Pod
 from kfp_trainjob.launcher.rights import Denial
 from kfp_trainjob.launcher.state import Phase, Spent, State
+from messages import EVICTED, LINES_LEFT_OUT, REBOOTED, assert_names
 
 PHASES = st.sampled_from([Phase.QUEUED, Phase.STARTING, Phase.RUNNING])
 
@@ -34,7 +35,7 @@ def test_each_limit_counts_only_its_own_phase(history):
         passed = clock.advance(State(phase), now)
         assert bool(passed) == (running > 100 or starting > 50)
         if passed:
-            assert ("timeout of" in passed.cause) == (running > 100)
+            assert_names(passed, "timeout" if running > 100 else "startup_timeout")
             return
 
 
@@ -68,21 +69,22 @@ ECHOES = [pod(node, "Connection reset by peer") for node in (1, 2, 3)]
 
 @given(st.permutations([pod(0, deleting=True, evicted=True), *ECHOES]))
 def test_an_eviction_is_a_disruption_whenever_its_echoes_arrive(changes):
-    assert watch(changes).disruption.cause == "the pod of node 0 was evicted"
+    assert_names(watch(changes).disruption.cause, "node 0", EVICTED)
 
 
 def test_a_reboot_is_a_disruption():
     lost = pod(0)
     ending = {"terminated": {"exitCode": 255, "reason": "Unknown"}}
     lost.body["status"]["containerStatuses"][0]["state"] = ending
-    assert watch([lost]).disruption.cause == "the machine of node 0 was restarted"
+    assert_names(watch([lost]).disruption.cause, "node 0", REBOOTED)
 
 
 def test_a_pod_that_is_taken_before_it_starts_counts_only_if_its_job_fails_for_it():
     unstarted = pod(0, deleting=True, evicted=True)
     unstarted.body["status"]["containerStatuses"] = []
     health = watch([unstarted])
-    assert (health.disruption, health.taken.cause) == (None, "the pod of node 0 was evicted")
+    assert health.disruption is None
+    assert_names(health.taken.cause, "node 0", EVICTED)
     assert watch([unstarted, pod(1, "ValueError")]).taken is None
 
 
@@ -118,7 +120,7 @@ def test_every_line_is_shown_in_order_or_counted_and_the_last_is_shown(batches):
     for node, total in enumerate(sent):
         expected = 0
         for line in re.findall(rf"(?m)^\[{node}\] (.*)", "\n".join(written)):
-            if lost := re.match(r"\(([\d,]+) lines? left out", line):
+            if lost := LINES_LEFT_OUT.match(line):
                 expected += int(lost[1].replace(",", ""))
             else:
                 assert int(line.split()[0]) == expected

@@ -3,6 +3,7 @@
 import copy
 import json
 import random
+import re
 import runpy
 
 import pytest
@@ -12,6 +13,7 @@ from helpers import ROOT, upstream_examples
 from kfp_trainjob import Error
 from kfp_trainjob.launcher import review
 from kfp_trainjob.launcher.review import document
+from messages import EMPTY, assert_error, assert_names, names, suggests
 
 INPUTS = ROOT / "tests/inputs/manifests"
 
@@ -28,32 +30,46 @@ def check(call, tmp_path):
     return check
 
 
-# As their README has it.
+# As their README has it: the worst level, then the end of each finding's field and its facts.
 EXPECTED = {
-    "pytorchjob-container-name": ("error", ["The Worker's container must be named pytorch"]),
-    "pytorchjob-endless-restarts": ("warning", ["backoffLimit, a crash restarts for ever"]),
-    "tfjob-no-replica-map": ("error", ["spec.Worker: It belongs under spec.tfReplicaSpecs"]),
-    "tfjob-old-field": ("warning", ["belongs under runPolicy", "as train(manifest=) does"]),
-    "mpijob-no-mpirun": ("warning", ["Without mpirun, only the launcher runs the script"]),
-    "rayjob-workers-misplaced": ("error", ["under spec.rayClusterSpec", "have no workers"]),
-    "trainjob-plain-python": ("warning", ["no RANK or WORLD_SIZE", "torchrun"]),
-    "trainjob-placeholder": ("error", ["The placeholder"] * 2),
+    "pytorchjob-container-name": (
+        "error",
+        [("Worker.template.spec.containers[0].name", "pytorch")],
+    ),
+    "pytorchjob-endless-restarts": ("warning", [("restartPolicy", "runPolicy.backoffLimit")]),
+    "tfjob-no-replica-map": ("error", [("spec.Worker", "spec.tfReplicaSpecs")]),
+    "tfjob-old-field": ("warning", [("spec.cleanPodPolicy", "runPolicy", "train(manifest=)")]),
+    "mpijob-no-mpirun": ("warning", [("command", "mpirun")]),
+    "rayjob-workers-misplaced": ("error", [("workerGroupSpecs", "spec.rayClusterSpec", "workers")]),
+    "trainjob-plain-python": ("warning", [("command", "RANK", "WORLD_SIZE", "torchrun")]),
+    "trainjob-placeholder": ("error", [("namespace", "<project>"), ("image", "REPLACE_ME")]),
     "runtime-never-starts": (
         "error",
-        ["job must be named node", "container must be named node", "trainer label is missing"],
+        [
+            ("replicatedJobs[0].name", "node"),
+            ("containers[0].name", "node"),
+            ("labels", "trainer.kubeflow.org/trainjob-ancestor-step"),
+        ],
     ),
-    "trainjob-v2.1-with-script": ("note", []),
+    "trainjob-v2.1-with-script": ("note", [("podTemplateOverrides", "v2.1")]),
 }
+
+
+def assert_found(found, field, *facts):
+    """A finding is at this field, and its own text has the facts."""
+    there = [f"{each['message']} {each['fix']}" for each in found if each["field"].endswith(field)]
+    assert there, found
+    assert not facts or any(names(text, *facts) for text in there), there
 
 
 @pytest.mark.parametrize("path", sorted(INPUTS.glob("*.yaml")), ids=lambda path: path.stem)
 def test_each_vendors_fault_is_found_however_the_file_is_saved(path, check):
-    level, words = EXPECTED[path.stem]
+    level, expected = EXPECTED[path.stem]
     status, text = 2 * (level == "error"), path.read_text()
     found = check(path, status)
-    said = " ".join("{field}: {message} {fix}".format(**each) for each in found)
     assert min((each["level"] for each in found), key=["error", "warning", "note"].index) == level
-    assert [word for word in words if said.count(word) < words.count(word)] == []
+    for finding in expected:
+        assert_found(found, *finding)
     assert all(0 < each["line"] <= text.count("\n") and each["fix"] for each in found)
 
     assert check(text.replace("\n", "\r\n").encode("utf-8-sig"), status) == found
@@ -65,8 +81,9 @@ def test_each_vendors_fault_is_found_however_the_file_is_saved(path, check):
 def test_placeholders_are_given_with_their_lines(check):
     path = INPUTS / "trainjob-placeholder.yaml"
     lines = path.read_text().splitlines()
-    for each in check(path, 2):
-        assert each["message"].split()[2] in lines[each["line"] - 1]
+    for each, placeholder in zip(check(path, 2), ["<project>", "REPLACE_ME"], strict=True):
+        assert placeholder in lines[each["line"] - 1]
+        assert_names(each["message"], placeholder)
 
 
 @pytest.mark.parametrize("path", upstream_examples())
@@ -95,44 +112,50 @@ TORCH = (ROOT / "examples/kinds/job.yaml").read_text()
 @pytest.mark.parametrize(
     ("text", "old", "new", "level", "expected"),
     [
-        (RAY, "2.43.0-gpu", "2.9.0", "error", "It has Ray 2.9.0, and rayVersion has 2.43.0"),
-        (RAY, "Finishes: true", "Finishes: false", "warning", "The cluster is never shut down"),
-        (RAY, "  rayClusterSpec:", "rayClusterSpec:", "error", "It belongs under spec"),
-        (RAY, "python a.py", "python <your script>", "error", "The placeholder <your script>"),
-        (RAY, "ray.io/v1", "ray.io/v1alpha1", "error", "No current operator serves"),
-        (RAY, "{name: a}", "{name: My_Job}", "error", "so it would never start"),
-        (TORCH, 'nprocPerNode: "1"', "nprocPerNode: 1", "error", "must be text"),
-        (TORCH, "-m, torch.distributed.run, ", "", "warning", "but no LOCAL_RANK"),
-        (TORCH, "replicas: 1", "replica: 1", "error", "no such field"),
-        (TORCH, "  name: count-ranks", "  labels: {}", "error", "It has no name"),
-        (TORCH, "volumes: [{name: script", "volumes: [{name: x", "error", "has no volume script"),
-        (TORCH, "kind: ConfigMap", "kind: configmap", "error", "There is no kind configmap"),
-        (TORCH, "Never", "never", "error", "It is 'never'"),
-        (TORCH, "run, ", "run, --standalone, ", "warning", "each of the 2 pods trains alone"),
-        (TORCH, "run, ", "run, --nnodes=3, ", "warning", "so it hangs"),
-        (TORCH, "python3, -m,", "python3 -m,", "error", "No shell reads it"),
-        (TORCH, "image: pytorch/", "image: gcr.io/PROJECT_ID/", "error", "placeholder PROJECT_ID"),
-        (TORCH, "replicas: 1", "replicas: {{ .n }}", "error", "still a template"),
-        (RAY, "h, ", "h, resources: {limits: {memory: 16GB}}, ", "error", "16GB is no amount"),
-        (RAY, "h, ", "h, resources: {limits: {memory: 512m}}, ", "warning", "thousandths"),
-        (RAY, "h, ", "h, resources: {requests: {a.com/gpu: 1}}, ", "error", "and has none"),
+        (RAY, "2.43.0-gpu", "2.9.0", "error", ["image", "2.9.0", "rayVersion", "2.43.0"]),
+        (RAY, "Finishes: true", "Finishes: false", "warning", ["shutdownAfterJobFinishes", "true"]),
+        (RAY, "  rayClusterSpec:", "rayClusterSpec:", "error", ["rayClusterSpec", "spec"]),
+        (RAY, "python a.py", "python <your script>", "error", ["entrypoint", "<your script>"]),
+        (RAY, "ray.io/v1", "ray.io/v1alpha1", "error", ["apiVersion", "RayJob", "ray.io/v1"]),
+        (RAY, "{name: a}", "{name: My_Job}", "error", ["metadata.name", 47]),
+        (TORCH, 'nprocPerNode: "1"', "nprocPerNode: 1", "error", ["nprocPerNode", 1]),
+        (TORCH, "-m, torch.distributed.run, ", "", "warning", ["command", "LOCAL_RANK"]),
+        (TORCH, "replicas: 1", "replica: 1", "error", ["replica", suggests("replicas")]),
+        (TORCH, "  name: count-ranks", "  labels: {}", "error", ["metadata.name"]),
+        (
+            TORCH,
+            "volumes: [{name: script",
+            "volumes: [{name: x",
+            "error",
+            ["volumeMounts[0].name", "script", "volumes"],
+        ),
+        (TORCH, "kind: ConfigMap", "kind: configmap", "error", ["kind", "configmap", "ConfigMap"]),
+        (TORCH, "Never", "never", "error", ["restartPolicy", suggests("Never")]),
+        (TORCH, "run, ", "run, --standalone, ", "warning", ["command", "--standalone", 2]),
+        (TORCH, "run, ", "run, --nnodes=3, ", "warning", ["command", "--nnodes", 3, 2]),
+        (TORCH, "python3, -m,", "python3 -m,", "error", ["command"]),
+        (TORCH, "image: pytorch/", "image: gcr.io/PROJECT_ID/", "error", ["image", "PROJECT_ID"]),
+        (TORCH, "replicas: 1", "replicas: {{ .n }}", "error", ["replicas", "helm template"]),
+        (RAY, "h, ", "h, resources: {limits: {memory: 16GB}}, ", "error", ["memory", "16GB"]),
+        (RAY, "h, ", "h, resources: {limits: {memory: 512m}}, ", "warning", ["memory", "512Mi"]),
+        (RAY, "h, ", "h, resources: {requests: {a.com/gpu: 1}}, ", "error", ["gpu", "limits"]),
         (
             RAY,
             "{containers",
             "{resources: {limits: {a.com/gpu: 1}}, containers",
             "error",
-            "no GPUs",
+            ["spec.resources", "container"],
         ),
-        (TORCH, "Worker: *role", "Master: *role", "error", "It is there twice"),
+        (TORCH, "Worker: *role", "Master: *role", "error", ["pytorchReplicaSpecs.Master"]),
     ],
-    ids=lambda value: value[:20].strip(),
+    ids=lambda value: str(value)[:20].strip(),
 )
 def test_one_change_to_a_sound_manifest_is_one_kind_of_finding(
     text, old, new, level, expected, check
 ):
     assert check(text) == []
     found = check(text.replace(old, new), 2 * (level == "error"))
-    assert [each for each in found if expected in each["message"] and each["level"] == level]
+    assert_found([each for each in found if each["level"] == level], *expected)
 
 
 BOMB = "a0: &a0 [x, x, x, x, x, x, x, x, x]\n" + "".join(
@@ -141,24 +164,24 @@ BOMB = "a0: &a0 [x, x, x, x, x, x, x, x, x]\n" + "".join(
 
 
 @pytest.mark.parametrize(
-    ("text", "expected"),
+    ("text", "facts"),
     [
-        ("#" * (2**20 + 1), "over the limit of 1 MiB"),
-        ("[" * 100_000, "nested more than 64 levels"),
-        ("[" * 100_000 + "]" * 100_000, "nested more than 64 levels"),
-        (BOMB, "with its aliases it has over 100,000 values"),
-        ("a: &a [*a]", "inside itself"),
-        ("# nothing\n---\n", "it is empty"),
-        ("just text", "is no Kubernetes object"),
-        ("a:\n\tb: 1", "line 2, is not YAML"),
-        ("```yaml\na: 1\n```", "Remove the ``` on line 1"),
-        ("a:\xa0b\nc: d", "Line 1 has a no-break space"),
-        (b"a: \xe9\n", "line 1, is not UTF-8"),
+        ("#" * (2**20 + 1), ["1 MiB"]),
+        ("[" * 100_000, [64]),
+        ("[" * 100_000 + "]" * 100_000, [64]),
+        (BOMB, ["100,000"]),
+        ("a: &a [*a]", ["alias", "line 1"]),
+        ("# nothing\n---\n", [EMPTY]),
+        ("just text", ["line 1", "Kubernetes"]),
+        ("a:\n\tb: 1", ["line 2", "YAML"]),
+        ("```yaml\na: 1\n```", ["```", "line 1"]),
+        ("a:\xa0b\nc: d", [re.compile(r"[Ll]ine 1\b"), "no-break space"]),
+        (b"a: \xe9\n", ["line 1", "UTF-8"]),
     ],
     ids=lambda value: str(value)[:12],
 )
-def test_what_cannot_be_read_is_refused(text, expected, check):
-    assert expected in check(text, 2)
+def test_what_cannot_be_read_is_refused(text, facts, check):
+    assert_error(check(text, 2), "job.yaml", *facts)
 
 
 def places(value):

@@ -4,13 +4,14 @@ import json
 
 import pytest
 
-from kfp_trainjob import Error
+from kfp_trainjob.contract.errors import UsageError
 from kfp_trainjob.contract.job import JobSpec
 from kfp_trainjob.launcher import fit, jobs, kueue, runtimes
 from kfp_trainjob.launcher.kinds import overrides, schema
 from kfp_trainjob.launcher.kinds.kind import Facts
 from kfp_trainjob.launcher.kinds.trainjob import TrainJob
 from kfp_trainjob.launcher.request import Placement, Request
+from messages import assert_names, refused
 
 GPUS = {"nvidia.com/gpu": "8"}
 
@@ -47,10 +48,10 @@ def test_a_job_that_kueue_may_rewrite_holds_nothing_that_it_would_drop():
 
 def test_what_kueue_cannot_admit_is_said_beforehand():
     queued = request(placement={"queue": "a"}, grace_period=300)
-    with pytest.raises(Error, match=r"v2\.0 cannot take Kueue's changes"):
+    with refused(UsageError, "v2.0", "Kueue", "queue"):
         list(fit.of_settings(queued, Facts(schema.RELEASES["v2.0"], has_kueue=True)))
     (warning,) = fit.of_settings(queued, Facts(has_kueue=True))
-    assert "in the runtime instead" in warning.fix
+    assert_names(warning, "Kueue", "grace_period", overrides.GRACE)
     same = {"runtime": runtime(terminationGracePeriodSeconds=300), "has_kueue": True}
     assert not list(fit.of_settings(queued, Facts(**same)))
     assert overrides.GRACE not in built(queued, **same)[1]
@@ -95,8 +96,8 @@ def test_gpus_that_would_sit_idle_are_named():
         return list(fit.of_runtime(asked, Facts(runtime=found), is_restricted=False))
 
     own = runtime({"resources": {"limits": GPUS}})
-    assert "8 GPUs, and the job starts one process" in findings(request(), own)[0].message
-    with pytest.raises(Error, match="none to its workers"):
+    assert_names(findings(request(), own)[0], "8 GPUs", "procs_per_node")
+    with refused(UsageError, "GPUs", "launcher", "workers"):
         findings(request("mpi", resources=GPUS), runtime(policy={"mpi": {}}))
     assert findings(
         request("mpi", resources=GPUS), runtime(None, {"mpi": {"runLauncherAsNode": True}})
