@@ -7,6 +7,7 @@ from croniter import croniter
 
 from kfp_trainjob.cli.server import cron
 from kfp_trainjob.contract.errors import UsageError
+from messages import refused
 from testbed import robfig
 
 DAYS = [datetime.date(2027, 3, 1) + datetime.timedelta(days) for days in range(400)]
@@ -43,7 +44,7 @@ def random_field(rng, index):
 
 
 def test_a_converted_line_fires_under_kfps_rules_when_cron_does_or_is_refused():
-    rng, refused = random.Random(5), 0
+    rng, refusals = random.Random(5), 0
     for _ in range(1500):
         texts, values = zip(*(random_field(rng, index) for index in range(5)), strict=True)
         minutes, hours, days, months, weekdays = values
@@ -58,7 +59,7 @@ def test_a_converted_line_fires_under_kfps_rules_when_cron_does_or_is_refused():
             trigger = cron.convert(" ".join(texts))
         except UsageError:
             assert not expected or ("*" in texts[2] + texts[4] and "*" not in texts[2::2]), texts
-            refused += 1
+            refusals += 1
             continue
         read = robfig.Schedule(trigger.cron)
         assert list(filter(read.fires_on, DAYS)) == expected, (texts, trigger)
@@ -67,7 +68,7 @@ def test_a_converted_line_fires_under_kfps_rules_when_cron_does_or_is_refused():
         assert shown == datetime.datetime.combine(
             expected[0], datetime.time(min(hours), min(minutes))
         )
-    assert 0 < refused < 300
+    assert 0 < refusals < 300
 
 
 @pytest.mark.parametrize(
@@ -97,27 +98,27 @@ def test_names_in_full_and_spaces_after_commas_are_read():
 
 
 @pytest.mark.parametrize(
-    ("line", "said"),
+    ("line", "facts"),
     [
-        ("0 0 30 2 *", "never fires"),
-        ("0 0 31 apr,jun *", "never fires"),
-        ("0 0 2 * * *", "Leave out the seconds"),
-        ("", "5 fields"),
-        ("0 24 * * *", "bad hour. It takes 0-23"),
-        ("0 22-2 * * *", "from low to high"),
-        ("*/0 * * * *", "bad minute"),
-        ("0 0 L * *", "KFP lacks"),
-        ("0 0 * * 5#2", "KFP lacks"),
-        ("0 0 */2 * 1", "both kinds of day"),
-        ("0 0 * * 1/2", "reaches Sunday"),
-        ("*/90 * * * *", "Use --every 90m"),
-        ("CRON_TZ=UTC 0 2 * * *", "cannot name a time zone"),
-        ("@reboot", "no cron shorthand"),
-        ("@every 1h", "--every"),
+        ("0 0 30 2 *", ["day 30"]),
+        ("0 0 31 apr,jun *", ["day 31"]),
+        ("0 0 2 * * *", [5, "seconds"]),
+        ("", [5, "0 2 * * *"]),
+        ("0 24 * * *", ["hour", "0-23"]),
+        ("0 22-2 * * *", ["hour", "0-23"]),
+        ("*/0 * * * *", ["minute", "0-59"]),
+        ("0 0 L * *", ["#", "KFP"]),
+        ("0 0 * * 5#2", ["L", "KFP"]),
+        ("0 0 */2 * 1", ["1-31/2"]),
+        ("0 0 * * 1/2", ["Sunday", "1-5/2"]),
+        ("*/90 * * * *", ["--every 90m"]),
+        ("CRON_TZ=UTC 0 2 * * *", ["KFP", "UTC"]),
+        ("@reboot", ["@reboot", "@daily"]),
+        ("@every 1h", ["--every"]),
     ],
 )
-def test_a_line_that_would_not_mean_the_same_is_refused(line, said):
-    with pytest.raises(UsageError, match=said):
+def test_a_line_that_would_not_mean_the_same_is_refused(line, facts):
+    with refused(UsageError, *facts):
         cron.convert(line)
 
 
@@ -131,5 +132,5 @@ def test_the_next_times_follow_kfp_across_a_change_of_the_clocks():
 
 @pytest.mark.parametrize("text", ["6", "0h", "30s", "soon", "-1h", "9999d"])
 def test_an_interval_needs_a_unit_and_a_sane_size(text):
-    with pytest.raises(UsageError, match="such as 6h"):
+    with refused(UsageError, "--every", text, "6h"):
         cron.every(text)

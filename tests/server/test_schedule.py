@@ -7,6 +7,7 @@ import pytest
 
 from helpers import COMMAND
 from kfp_trainjob.cli.server import schedules
+from messages import assert_error, assert_line
 from testbed import web
 
 
@@ -53,8 +54,8 @@ def test_the_defaults_and_that_the_same_command_changes_nothing(api, schedule):
 def test_a_parameter_that_is_left_out_is_not_dropped_in_silence(api, schedule, call):
     schedule("pipe.py", "--cron", "0 2 * * *", "-p", "nodes=2")
     said = call("schedule", "pipe.py", "--cron", "0 3 * * *", "--host", api.url).err
-    assert "Changed: the times from '0 2 * * *' to '0 3 * * *'" in said
-    assert "Changed: the parameter nodes from 2 to its default" in said
+    assert_line(said, "0 2 * * *", "0 3 * * *")
+    assert_line(said, "nodes", 2, "default")
 
 
 def test_every_kind_of_change_replaces_it_with_never_two_active(api, schedule, edit):
@@ -111,7 +112,7 @@ def test_a_run_under_way_survives_a_change_and_a_delete(api, schedule):
     run = api.runs["r"] = {"display_name": "r", "recurring_run_id": old, "state": "RUNNING"}
     schedule("pipe.py", "--cron", "0 3 * * *")
     assert crons(api.active()) == ["0 0 3 * * *"]
-    assert "under way" in schedule("delete", "nightly", status=1)
+    assert_error(schedule("delete", "nightly", status=1), "nightly", "paused")
     assert (run["state"], api.active()) == ("RUNNING", [])
 
     run["state"] = "SUCCEEDED"
@@ -134,20 +135,20 @@ def test_list_pause_resume_and_delete_across_pages(api, schedule):
     schedule("resume", "e")
     schedule("delete", "a")
     assert crons(api.active()) == ["0 0 0 * * *"] * 3 + ["0 0 * * * *"]
-    assert "Choose from: b, c, d, e." in schedule("pause", "a", status=2)
+    assert_error(schedule("pause", "a", status=2), "'a'", *"bcde")
 
 
 @pytest.mark.parametrize(
-    ("words", "said"),
+    ("words", "facts"),
     [
-        (["pipe.py"], "no times"),
-        (["pipe.py", "--cron", "0 0 30 2 *"], "never fires"),
-        (["pipe.py", "--every", "1h", "--max-concurrency", "11"], "1 to 10"),
-        (["pipe.py", "--every", "1h", "--timezone", "Mars"], "no time zone"),
-        (["stop", "nightly"], "no action 'stop'"),
-        (["pause"], "needs a name"),
+        (["pipe.py"], ["--cron", "--every"]),
+        (["pipe.py", "--cron", "0 0 30 2 *"], ["0 0 30 2 *", "day 30"]),
+        (["pipe.py", "--every", "1h", "--max-concurrency", "11"], ["--max-concurrency", 11, 10]),
+        (["pipe.py", "--every", "1h", "--timezone", "Mars"], ["Mars", "CRON_SCHEDULE_TIMEZONE"]),
+        (["stop", "nightly"], ["stop", "pause", "resume", "delete"]),
+        (["pause"], ["pause", "schedule list"]),
     ],
 )
-def test_bad_usage_sends_nothing(words, said, api, schedule):
-    assert said in schedule(*words, status=2)
+def test_bad_usage_sends_nothing(words, facts, api, schedule):
+    assert_error(schedule(*words, status=2), *facts)
     assert api.calls == []

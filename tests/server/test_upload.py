@@ -7,6 +7,7 @@ import time
 import pytest
 
 from helpers import cli, write
+from messages import NAME_TAKEN, RUN_TERMINATED, WAITING, assert_error, assert_names, suggests
 from testbed import kfp_api as faults
 from testbed import web
 from testbed.controlplane import self_signed
@@ -53,8 +54,8 @@ def test_an_upload_that_loses_a_race_takes_the_winners(api, call):
 
 def test_multi_user_needs_a_namespace_and_never_shares_by_accident(kfp_api, edit, call, tmp_path):
     api = kfp_api(multi_user=True)
-    assert "no namespace is given" in upload(call, api, status=2).err
-    assert "may edit the namespace" in upload(call, api, "-n", "team-b", status=1).err
+    assert_error(upload(call, api, status=2).err, "namespace", "-n")
+    assert_error(upload(call, api, "-n", "team-b", status=1).err, 403, "-n")
     assert api.pipelines == {}
     assert "/?ns=team-a#/" in json.loads(upload(call, api, "-n", "team-a").out)["url"]
     call("run", "pipe.py", "--host", api.url, "-n", "team-a")
@@ -66,7 +67,7 @@ def test_multi_user_needs_a_namespace_and_never_shares_by_accident(kfp_api, edit
 @pytest.mark.parametrize("way", ["variable", "file", "cookie", "account"])
 def test_each_way_to_log_in(way, kfp_api, edit, call, tmp_path):
     api = kfp_api(token="s3cret", cookie="authservice_session=s3cret")
-    assert "Log in again" in upload(call, api, status=1).err
+    assert_error(upload(call, api, status=1).err, 401, "--token-file", "KFP_TRAINJOB_HOST_COOKIE")
     (tmp_path / "token").write_text("Bearer s3cret\r\n", encoding="utf-16")
     os.environ.update(
         {
@@ -83,29 +84,29 @@ def test_each_way_to_log_in(way, kfp_api, edit, call, tmp_path):
 def test_a_private_ca(kfp_api, edit, call, tmp_path):
     certificate, key = self_signed(tmp_path)
     api = kfp_api(context=web.tls(certificate, key))
-    assert "--ca-file" in upload(call, api, status=2).err
-    assert "holds no certificate" in upload(call, api, "--ca-file", "pipe.py", status=2).err
+    assert_error(upload(call, api, status=2).err, api.url, "--ca-file")
+    assert_error(upload(call, api, "--ca-file", "pipe.py", status=2).err, "pipe.py", "PEM")
     upload(call, api, "--ca-file", certificate)
     assert len(api.versions) == 1
 
 
 @pytest.mark.parametrize(
-    ("operation", "fault", "status", "said"),
+    ("operation", "fault", "status", "facts"),
     [
-        ("GetHealthz", faults.LOGIN_PAGE, 2, "a web page, as a login does"),
-        ("GetHealthz", faults.REDIRECT, 2, "a redirect to /dex/auth, as a login does"),
-        ("ListPipelines", faults.LOGIN_PAGE, 2, "a web page"),
-        ("GetHealthz", 404, 1, "ends with /pipeline"),
-        ("CreatePipeline", 409, 1, "Something that you cannot list has that name"),
-        ("UploadPipelineVersion", 400, 1, "may edit the namespace"),
-        ("UploadPipelineVersion", web.HANG_UP, 1, "cannot be reached"),
-        ("ListPipelines", 503, 1, "Try again when it is back"),
+        ("GetHealthz", faults.LOGIN_PAGE, 2, ["--token-file", "/pipeline"]),
+        ("GetHealthz", faults.REDIRECT, 2, ["/dex/auth", "--token-file"]),
+        ("ListPipelines", faults.LOGIN_PAGE, 2, ["--token-file", "/pipeline"]),
+        ("GetHealthz", 404, 1, [404, "/pipeline"]),
+        ("CreatePipeline", 409, 1, [409, NAME_TAKEN]),
+        ("UploadPipelineVersion", 400, 1, [400, "-n"]),
+        ("UploadPipelineVersion", web.HANG_UP, 1, ["port-forward"]),
+        ("ListPipelines", 503, 1, [503]),
     ],
 )
-def test_trouble_is_named(operation, fault, status, said, api, call):
+def test_trouble_is_named(operation, fault, status, facts, api, call):
     api.faults[operation] = [fault]
     log = upload(call, api, status=status).err
-    assert said in log.splitlines()[-1]
+    assert_error(log, api.url, *facts)
     assert "private" not in log
     assert api.versions == {}
 
@@ -117,21 +118,18 @@ def test_a_server_that_is_down_is_said_at_once(edit, call):
 
 
 @pytest.mark.parametrize(
-    ("options", "said"),
+    ("options", "facts"),
     [
-        ([], "No KFP server is named"),
-        (["--host", "127.0.0.1:1"], "not the address"),
-        (["--host", "http://me:s3cret@127.0.0.1:1"], "holds credentials"),
-        (["--host", "http://127.0.0.1:1", "--token-file", "none"], "Cannot read the token file"),
-        (
-            ["--host", "http://127.0.0.1:1", "--pipeline-name", "A b"],
-            "cannot be the pipeline's name",
-        ),
+        ([], ["--host", "KF_PIPELINES_ENDPOINT"]),
+        (["--host", "127.0.0.1:1"], ["127.0.0.1:1", "http://localhost:8080"]),
+        (["--host", "http://me:s3cret@127.0.0.1:1"], ["credentials", "--token-file"]),
+        (["--host", "http://127.0.0.1:1", "--token-file", "none"], ["none", "No such file"]),
+        (["--host", "http://127.0.0.1:1", "--pipeline-name", "A b"], ["A b", "--pipeline-name"]),
     ],
 )
-def test_bad_options(options, said, edit, call):
+def test_bad_options(options, facts, edit, call):
     log = call("upload", "pipe.py", *options, status=2).err
-    assert said in log
+    assert_error(log, *facts)
     assert "s3cret" not in log
 
 
@@ -148,13 +146,15 @@ def test_a_run_is_followed_through_an_outage_to_its_failure(api, call):
     (run,) = api.runs.values()
     assert run["runtime_config"]["parameters"] == {"nodes": 2}
     assert printed.out == f"{api.url}/#/runs/details/{run['run_id']}\n"
-    assert "Waiting: " in printed.err
-    assert "error: The run failed in train. " in printed.err
+    assert_names(printed.err, WAITING)
+    assert_error(printed.err, "train", run["run_id"])
+    assert printed.err.splitlines()[-1].count("train") == 1
+    assert "p-x7k2p" not in printed.err
 
 
 def test_a_terminated_run_is_not_called_a_failure(api, call):
     api.on_run = lambda run: run.update(state="FAILED", state_history=[{"state": "CANCELING"}])
-    assert "The run was terminated." in call("run", "pipe.py", "--host", api.url, status=1).err
+    assert_error(call("run", "pipe.py", "--host", api.url, status=1).err, RUN_TERMINATED)
 
 
 def test_a_run_that_succeeds(api, call):
@@ -167,21 +167,23 @@ def test_a_run_that_succeeds(api, call):
     "command", [["run"], ["run", "--host"], ["schedule", "--every=6h", "--host"]]
 )
 @pytest.mark.parametrize(
-    ("parameter", "said"),
+    ("parameter", "facts"),
     [
-        ("nodes=0", "num_nodes is 0"),
-        ("node=2", "Did you mean 'nodes'"),
-        ("out=s3://bucket/[[ScheduledTime.2006-01-02]]", "holds [[ScheduledTime.2006-01-02]]"),
-        ("note=runs/{{$.pipeline_job_uuid}}", "holds {{$.pipeline_job_uuid}}"),
+        ("nodes=0", ["num_nodes", 0]),
+        ("node=2", [suggests("nodes")]),
+        ("out=s3://bucket/[[ScheduledTime.2006-01-02]]", ["[[ScheduledTime.2006-01-02]]"]),
+        ("note=runs/{{$.pipeline_job_uuid}}", ["{{$.pipeline_job_uuid}}"]),
     ],
 )
-def test_parameters_are_checked_before_anything_is_sent(command, parameter, said, api, call):
+def test_parameters_are_checked_before_anything_is_sent(command, parameter, facts, api, call):
     words = [command[0], "pipe.py", *command[1:], *[api.url] * (len(command) > 1)]
-    assert said in call(*words, "-p", parameter, status=2).err
+    assert_error(call(*words, "-p", parameter, status=2).err, *facts)
     assert api.calls == []
 
 
 def test_a_macro_in_the_storage_is_refused(edit, call, tmp_path):
     write(tmp_path, "site.toml", 'storage = "s3://bucket/{{workflow.uid}}"')
-    assert "does not expand" in call("run", "pipe.py", "--storage", "[[Index]]", status=2).err
-    assert "does not expand" in call("upload", "pipe.py", "--site", "site.toml", status=2).err
+    fix = "dsl.PIPELINE_JOB_ID_PLACEHOLDER"
+    assert_error(call("run", "pipe.py", "--storage", "[[Index]]", status=2).err, "[[Index]]", fix)
+    log = call("upload", "pipe.py", "--site", "site.toml", status=2).err
+    assert_error(log, "{{workflow.uid}}", fix)
