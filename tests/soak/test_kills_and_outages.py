@@ -6,6 +6,7 @@ import time
 
 import pytest
 
+from messages import API_TROUBLE, JOB_RUNNING, MACHINE_LOST, MACHINE_SILENT, restarting, waiting
 from testbed.kubelet import Kubelet
 from testbed.servers import until
 from testbed.step import GATE
@@ -59,12 +60,12 @@ def test_an_api_server_that_is_down_for_30_s(namespace, step):
     running.expect("] started", times=2)
     plane.api_server.stop()
     try:
-        running.expect("Waiting: the Kubernetes API is in trouble", 10)
+        running.expect(waiting(API_TROUBLE), 10)
         time.sleep(30)
     finally:
         plane.api_server.start()
         plane.wait_for("/readyz")
-    running.expect("The job is running.")
+    running.expect(JOB_RUNNING)
     namespace.open_gate()
     log = running.finish(0)
 
@@ -88,8 +89,8 @@ def test_a_lost_machine_restarts_the_job_on_another(namespace, step):
         running.expect("[node 0] started")
         assert namespace.pods()[0]["spec"]["nodeName"] == "node-b"
         doomed.stop()
-        running.expect("Waiting: the machine of node 0 has stopped reporting", 120)
-        running.expect("Restarting (1 of 2): the pod of node 0 was evicted from a tainted or lost")
+        running.expect(waiting("node 0", MACHINE_SILENT), 120)
+        running.expect(restarting(1, 2, "node 0", MACHINE_LOST))
         namespace.open_gate()
         assert "[node 0] finished" in running.finish(0)
     finally:
