@@ -8,6 +8,7 @@ import zipfile
 import pytest
 
 from helpers import cli, run_json
+from messages import assert_error
 from testbed import images
 
 NOT_SHIPPED = {"tests", "benchmarks", "docs", "examples", "scripts", "build"}
@@ -48,8 +49,7 @@ def test_the_base_install_compiles_without_torch_and_names_the_extra(wheel, tmp_
     command = installed(tmp_path / "venv", images.BASE, wheel)
     cli("compile", "classifier", "-o", "out.yaml", cwd=tmp_path, command=command)
     log = cli("run", "classifier", cwd=tmp_path, command=command, status=2).stderr
-    assert "needs torch" in log
-    assert "the extra 'local'" in log
+    assert_error(log, "torch", "[local]")
 
 
 def test_a_step_loads_no_client_that_it_does_not_use():

@@ -12,6 +12,7 @@ from kfp_trainjob.storage import marks, moves, parallel, pruning, retrainings
 from kfp_trainjob.storage.aliases import Alias
 from kfp_trainjob.storage.checkpoints import Committed
 from kfp_trainjob.storage.store import open_store
+from messages import assert_error, assert_line, refused, suggests
 
 
 def move(storage, uri, score=1.0, name="production"):
@@ -45,8 +46,9 @@ def test_each_rollback_goes_further_back_and_the_history_stays(tmp_path, call):
     for export in exports:
         move(storage, export)
     for expected in (exports[1], exports[0]):
-        assert call("checkpoints", "rollback", "production").out == f"production names {expected}\n"
-    assert "no earlier model" in call("checkpoints", "rollback", "production", status=2).err
+        assert_line(call("checkpoints", "rollback", "production").out, "production", expected)
+    log = call("checkpoints", "rollback", "production", status=2).err
+    assert_error(log, "kfp-trainjob checkpoints history production")
     call("checkpoints", "rollback", f"{storage}/aliases/production", "--to", "3")
 
     history = json.loads(call("checkpoints", "history", "alias://Production", "--json").out)
@@ -56,10 +58,8 @@ def test_each_rollback_goes_further_back_and_the_history_stays(tmp_path, call):
     assert call("checkpoints", "verify", "alias://production").out.split() == ["ok", exports[2]]
     call("checkpoints", "pull", "alias://production", "copy")
     assert (tmp_path / "copy" / "model.onnx").read_text() == "c"
-    assert (
-        "Did you mean 'production'"
-        in call("checkpoints", "show", "alias://prodution", status=2).err
-    )
+    log = call("checkpoints", "show", "alias://prodution", status=2).err
+    assert_error(log, suggests("production"))
 
 
 def test_an_alias_moves_with_its_storage(tmp_path):
@@ -74,11 +74,11 @@ def test_damage_is_never_promoted_or_followed(tmp_path):
     good, bad = (commit_export(storage, name) for name in ("good", "bad"))
     move(storage, good)
     flip_a_byte(tmp_path / "exports/export-bad/model.onnx")
-    with pytest.raises(IntegrityError, match="does not match its SHA-256"):
+    with refused(IntegrityError, bad, "model.onnx", "SHA-256"):
         move(storage, bad)
     assert named(storage) == good
     flip_a_byte(tmp_path / "aliases/production/move-000001.json")
-    with pytest.raises(IntegrityError, match="is damaged"):
+    with refused(IntegrityError, "move-000001.json"):
         named(storage)
     with pytest.raises(IntegrityError):
         list(pruning.prune(open_store(storage), lambda _: True))
@@ -136,10 +136,8 @@ def test_the_command_prunes_results_by_age_only_when_asked(tmp_path, call):
     move(storage, commit_export(storage, "named"))
     commit_export(storage, "new", created="2999-01-01T00:00:00+00:00")
     assert call("checkpoints", "prune", "--json").out == "[]\n"
-    assert (
-        "not a whole storage"
-        in call("checkpoints", "prune", old, "--older-than", "30d", status=2).err
-    )
+    log = call("checkpoints", "prune", old, "--older-than", "30d", status=2).err
+    assert_error(log, old, "--older-than")
     removed = json.loads(call("checkpoints", "prune", "--older-than", "30d", "--json").out)
     assert removed == [old, f"{storage}/checkpoints/train-old/final"]
 

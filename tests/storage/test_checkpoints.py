@@ -11,6 +11,7 @@ from kfp_trainjob.contract.errors import IntegrityError, StorageError, UsageErro
 from kfp_trainjob.storage import checkpoints
 from kfp_trainjob.storage.checkpoints import Committed
 from kfp_trainjob.storage.store import check_writable, open_store
+from messages import BAD_DIGEST, FREE_SPACE, MISSING, refused
 
 BIG = random.Random(0).randbytes(17 * 2**20)  # Large enough for a multipart upload.
 
@@ -40,27 +41,31 @@ def test_what_was_committed_comes_back(uri, files, tmp_path):
 
 def test_files_without_a_manifest_are_no_checkpoint(uri, files):
     checkpoints.publish(open_store(uri), {"weights": files / "weights"})
-    with pytest.raises(UsageError, match="There is no checkpoint"):
+    with refused(UsageError, uri, "manifest.json"):
         Committed.open(uri)
 
 
 @pytest.mark.parametrize(
-    ("name", "damage", "expected"),
+    ("name", "damage", "facts"),
     [
-        ("weights", lambda data: b"\0" + data[1:], "does not match its SHA-256"),
-        ("weights", lambda data: data[:-1], "has 17,825,791 bytes, not 17,825,792"),
-        ("weights", None, "weights is missing"),
-        ("manifest.json", lambda data: data.replace(b"train.py", b"other.py"), "its own digest"),
-        ("manifest.json", lambda data: data[:50], "not JSON"),
+        ("weights", lambda data: b"\0" + data[1:], ["weights", "SHA-256"]),
+        ("weights", lambda data: data[:-1], ["weights", "17,825,791", "17,825,792"]),
+        ("weights", None, ["weights", MISSING]),
+        (
+            "manifest.json",
+            lambda data: data.replace(b"train.py", b"other.py"),
+            ["manifest", BAD_DIGEST],
+        ),
+        ("manifest.json", lambda data: data[:50], ["manifest", "JSON"]),
     ],
 )
-def test_damage_is_found_on_load(uri, files, name, damage, expected, tmp_path):
+def test_damage_is_found_on_load(uri, files, name, damage, facts, tmp_path):
     store = open_store(commit_folder(files, uri))
     if damage:
         store.write(name, damage(store.read(name, 2**30)))
     else:
         store.delete(name)
-    with pytest.raises(IntegrityError, match=expected):
+    with refused(IntegrityError, uri, *facts):
         read_all(uri, tmp_path)
 
 
@@ -71,7 +76,7 @@ def test_clearing_a_folder_spares_its_neighbours_and_reads_have_a_limit(uri):
     store.clear("work")
     store.clear("never")
     assert (store.read("work/a/b", 2), store.read("work-2/a", 2)) == (None, b"12")
-    with pytest.raises(StorageError, match="over the limit of 1 bytes"):
+    with refused(StorageError, "work-2/a", "1 bytes"):
         store.read("work-2/a", 1)
 
 
@@ -83,7 +88,7 @@ def test_a_failed_write_leaves_the_old_file_and_no_litter(tmp_path, monkeypatch)
         raise OSError(28, "No space left on device")
 
     monkeypatch.setattr(os, "fsync", full)
-    with pytest.raises(StorageError, match=r"No space left on device\. Free some space"):
+    with refused(StorageError, "manifest.json", "No space left on device", FREE_SPACE):
         store.write("manifest.json", b"new")
     assert {path.name: path.read_bytes() for path in tmp_path.iterdir()} == {
         "manifest.json": b"old"
@@ -92,12 +97,12 @@ def test_a_failed_write_leaves_the_old_file_and_no_litter(tmp_path, monkeypatch)
 
 def test_wrong_credentials_are_explained_and_not_shown(minio):
     os.environ.update(minio.env, AWS_SECRET_ACCESS_KEY="hunter2")
-    with pytest.raises(UsageError, match="Set AWS_ACCESS_KEY_ID") as caught:
+    with refused(UsageError, "AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY") as caught:
         check_writable(minio.new_uri())
     assert "hunter2" not in str(caught.value)
 
 
 def test_a_secret_without_keys_is_named():
     os.environ[env.S3_SECRET] = "team-s3"
-    with pytest.raises(StorageError, match="The Secret 'team-s3' is missing"):
+    with refused(StorageError, "team-s3", "accesskey", "secretkey"):
         open_store("s3://models/x")

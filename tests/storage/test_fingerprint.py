@@ -1,11 +1,10 @@
 import os
 
-import pytest
-
 from kfp_trainjob.contract import uris
 from kfp_trainjob.contract.errors import UsageError
 from kfp_trainjob.storage import fingerprint
 from kfp_trainjob.storage.store import open_store
+from messages import refused
 
 
 def test_names_and_contents_count_and_times_and_litter_do_not(uri):
@@ -16,7 +15,7 @@ def test_names_and_contents_count_and_times_and_litter_do_not(uri):
         seen.append(fingerprint.take([uris.parse(f"{uri}/data")]).digest)
         return len(seen) == 1 or seen[-1] != seen[-2]
 
-    with pytest.raises(UsageError, match="There is no data at"):
+    with refused(UsageError, f"{uri}/data"):
         fingerprint.take([uris.parse(f"{uri}/data")])
     assert changes("data/a/1.csv", b"one")
     assert not changes("data/a/1.csv", b"one")

@@ -12,6 +12,7 @@ from kfp_trainjob.contract import env
 from kfp_trainjob.contract.errors import StorageError
 from kfp_trainjob.storage import parallel, s3_client, s3_transfer
 from kfp_trainjob.storage.store import open_store
+from messages import refused
 from testbed import controlplane
 from testbed.s3proxy import S3Proxy
 from testbed.servers import ACCESS_KEY, SECRET_KEY
@@ -90,7 +91,7 @@ def test_open_data_hubs_secret_with_its_own_ca(minio, tmp_path):
             "AWS_DEFAULT_REGION": "",
         }
         os.environ.update({env.S3_SECRET_KEYS[name]: value for name, value in secret.items()})
-        with pytest.raises(StorageError, match=r"Give its CA as ca\.crt"):
+        with refused(StorageError, "ca.crt", "AWS_CA_BUNDLE"):
             open_store(minio.new_uri()).write("file", b"x")
         os.environ[env.S3_SECRET_KEYS["ca.crt"]] = certificate.read_text()
         store = open_store(minio.new_uri())
