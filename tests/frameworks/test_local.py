@@ -5,6 +5,7 @@ import shutil
 import pytest
 
 from helpers import ROOT, pipeline_file, write
+from messages import EXPORTED, assert_error, assert_line, lines_with
 from testbed.snippets import shell, snippet
 
 EXAMPLES = ROOT / "examples/kinds"
@@ -27,13 +28,14 @@ def test_the_example_learns_and_its_export_is_compared(pipeline, trained, export
     accuracy, log = run(f"{EXAMPLES}/pipelines.py:{name}", *options)
     assert accuracy > 0.93
     assert trained in log
-    assert f"Exported {exported}: reloaded" in log
+    assert_line(log, EXPORTED, exported)
 
 
 def test_the_command_in_the_docs(command, tmp_path):
     (tmp_path / "examples").symlink_to(ROOT / "examples")
     text = snippet("docs/kinds.md", "keras_workers")
-    assert "Exported savedmodel" in shell(text, tmp_path, python=command.keywords["command"])
+    log = shell(text, tmp_path, python=command.keywords["command"])
+    assert_line(log, EXPORTED, "savedmodel")
 
 
 def test_every_keras_format_and_the_export_is_promoted_and_trained_on(run, tmp_path):
@@ -57,7 +59,7 @@ def test_every_keras_format_and_the_export_is_promoted_and_trained_on(run, tmp_p
     )
     accuracy, log = run("pipe.py")
     assert accuracy > 0.93
-    assert log.count("reloaded, it differs") == 3
+    assert len(lines_with(log, EXPORTED)) == 3
     assert "warm-start/model.keras" in log
 
 
@@ -68,9 +70,9 @@ def test_every_keras_format_and_the_export_is_promoted_and_trained_on(run, tmp_p
             "MPIJob",
             "from mpi4py import MPI\nassert MPI.COMM_WORLD.rank == 0, 'bad'\n"
             "MPI.COMM_WORLD.allreduce(1)",
-            "rank 1 on node 1",
+            ["rank 1", "node 1"],
         ),
-        ("RayJob", "assert False, 'bad'", "the driver"),
+        ("RayJob", "assert False, 'bad'", ["driver"]),
     ],
 )
 def test_a_failure_ends_the_run_with_its_traceback(kind, script, who, command, tmp_path):
@@ -79,7 +81,7 @@ def test_a_failure_ends_the_run_with_its_traceback(kind, script, who, command, t
     log = command("run", pipeline_file(tmp_path, body), status=1).stderr
     *_, cause, verdict = log.splitlines()
     assert cause == "AssertionError: bad"
-    assert f"{who} exited with code 1" in verdict
+    assert_error(verdict, *who, "code 1")
     assert not list(tmp_path.rglob("manifest.json"))
 
 
