@@ -5,7 +5,7 @@ import time
 
 import pytest
 
-from messages import (
+from messages import NO_LEASE, (
     ALREADY_DONE,
     DELETED,
     JOB_ADOPTED,
@@ -127,5 +127,5 @@ def test_a_kept_failure_holds_no_pods_and_is_never_adopted(namespace, step):
 
 def test_without_the_right_to_a_lease_the_job_runs_and_the_log_warns(namespace, step):
     namespace.revoke("jobs")
-    assert_line(step("true").start().finish(0), WARNING, "lease", "jobs.batch")
+    assert_line(step("true").start().finish(0), WARNING, NO_LEASE, "jobs.batch")
     until(lambda: not namespace.leftovers(), 20)

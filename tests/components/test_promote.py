@@ -26,6 +26,7 @@ def step(tmp_path):
             "arguments": json.dumps({"model": model, "scores": scores, "alias": "p", **arguments})
         }
         inputs |= {"site": "", "run_id": "r", "model": None, "evaluation": None}
+        inputs["report"] = types.SimpleNamespace(path=tmp_path / "report.html")
         if evaluation:
             (tmp_path / "e").write_text(
                 json.dumps({"kind": "evaluation", "format_version": 1, **evaluation})
