@@ -12,7 +12,7 @@ import helpers
 from kfp_trainjob.cli.main import main
 from kfp_trainjob.contract import env
 from kfp_trainjob.launcher.guard import Guarded
-from testbed import install, preloaded, servers
+from testbed import browser, install, preloaded, servers
 from testbed.cluster import Cluster, RealCluster
 from testbed.images import Images
 from testbed.kfp_api import KfpApi
@@ -25,7 +25,7 @@ REAL_CLUSTER = os.environ.get("KFP_TRAINJOB_TEST_KUBECONFIG")
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
 
-_SERVERS = {"minio", "seaweedfs", "images", "cluster", "kfp_api"}
+_SERVERS = {"minio", "seaweedfs", "images", "cluster", "kfp_api", "show"}
 
 
 @pytest.hookimpl(tryfirst=True)  # Before -m selects by the marks.
@@ -195,6 +195,13 @@ def s3_site(namespace, request):
     namespace.add_secret()
     os.environ.update(minio.env)
     return {"storage": minio.new_uri(), "s3": {"endpoint": minio.endpoint, "secret": "s3"}}
+
+
+@pytest.fixture(scope="module")
+def show():
+    """Shows a report in a browser, and returns its frame."""
+    with browser.shown() as show:
+        yield show
 
 
 @pytest.fixture

@@ -43,9 +43,9 @@ def pipeline_file(folder, text, name="pipe.py"):
 
 
 def cli(*arguments, cwd, env=None, status=0, command=None, fresh=False):
-    """Runs the command through `testbed.preloaded`, or with `fresh` as a user's shell would."""
+    """Runs the command. A pipeline goes through `testbed.preloaded`, unless `fresh`."""
     words, env = list(map(str, arguments)), {**os.environ, **(env or {})}
-    if command or fresh or sys.platform != "linux":
+    if command or fresh or words[0] not in ("run", "reproduce") or sys.platform != "linux":
         done = subprocess.run(
             [command or COMMAND, *words], cwd=cwd, env=env, capture_output=True, text=True
         )

@@ -33,6 +33,7 @@ def test_the_wheel_holds_every_subpackage_and_data_file_and_nothing_else(wheel, 
     assert "kfp_trainjob/pipelines/classifier.yaml" in expected
 
 
+@pytest.mark.process
 @pytest.mark.parametrize("way", ["wheel", pytest.param("git", marks=pytest.mark.slow)])
 def test_an_install_outside_the_checkout_runs_the_classifier(
     way, wheel, source_copy, small_data, tmp_path
@@ -45,6 +46,7 @@ def test_an_install_outside_the_checkout_runs_the_classifier(
     assert run_json("classifier", *options, cwd=tmp_path, command=command)["accuracy"] > 0.5
 
 
+@pytest.mark.process
 def test_the_base_install_compiles_without_torch_and_names_the_extra(wheel, tmp_path):
     command = installed(tmp_path / "venv", images.BASE, wheel)
     cli("compile", "classifier", "-o", "out.yaml", cwd=tmp_path, command=command)

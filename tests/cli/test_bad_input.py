@@ -13,12 +13,22 @@ from kfp_trainjob.cli import parameters
 from messages import JOB_STARTED, assert_error, names, suggests
 
 
-def refusal(*arguments, cwd, **options):
-    done = cli(*arguments, cwd=cwd, status=2, **options)
+@pytest.fixture
+def refusal(call):
+    def refusal(*arguments):
+        printed = call(*arguments, status=2)
+        assert printed.out == ""
+        assert not names(printed.err, JOB_STARTED)
+        assert "Traceback" not in printed.err
+        return printed.err.splitlines()[-1]
+
+    return refusal
+
+
+def test_the_installed_command_exits_with_2(tmp_path):
+    done = cli("run", "nowhere.py", cwd=tmp_path, status=2, fresh=True)
     assert done.stdout == ""
-    assert not names(done.stderr, JOB_STARTED)
-    assert "Traceback" not in done.stderr
-    return done.stderr.splitlines()[-1]
+    assert_error(done.stderr, "nowhere.py")
 
 
 @pytest.mark.parametrize(
@@ -41,49 +51,48 @@ def refusal(*arguments, cwd, **options):
         (["classifier", "--cluster", "--storage", "here"], ["/here", "pvc://", "s3://"]),
     ],
 )
-def test_the_command_line(arguments, facts, tmp_path):
-    assert_error(refusal("run", *arguments, cwd=tmp_path), *facts)
+def test_the_command_line(arguments, facts, refusal):
+    assert_error(refusal("run", *arguments), *facts)
 
 
 @pytest.mark.parametrize(
-    ("call", "facts"),
+    ("step", "facts"),
     [
         ("train(recipe='fashion')", [suggests("fashion-mnist")]),
         ("train(code='trian.py')", ["trian.py", suggests("train.py")]),
         ("train(code='big', entry='main.py')", ["weights.bin", "70 KiB"]),
     ],
 )
-def test_the_pipeline_file(call, facts, tmp_path):
+def test_the_pipeline_file(step, facts, refusal, tmp_path):
     write(tmp_path, "train.py", "")
     write(tmp_path, "big/main.py", "")
     (tmp_path / "big" / "weights.bin").write_bytes(random.Random(0).randbytes(70 * 1024))
-    pipeline_file(tmp_path, f"@dsl.pipeline\ndef p():\n    {call}")
-    assert_error(refusal("run", "pipe.py", cwd=tmp_path), "pipe.py", "line 5", *facts)
+    pipeline_file(tmp_path, f"@dsl.pipeline\ndef p():\n    {step}")
+    assert_error(refusal("run", "pipe.py"), "pipe.py", "line 5", *facts)
 
 
-def test_a_truncated_test_file_stops_the_run_before_training(small_data, tmp_path):
+def test_a_truncated_test_file_stops_the_run_before_training(small_data, refusal, tmp_path):
     path = shutil.copytree(small_data, tmp_path / "data") / "t10k-images-idx3-ubyte.gz"
     os.truncate(path, path.stat().st_size // 2)
-    message = refusal("run", "classifier", "-p", "data_dir=data", cwd=tmp_path)
+    message = refusal("run", "classifier", "-p", "data_dir=data")
     assert_error(message, path, "data_dir")
 
 
-def test_a_missing_bucket_is_named(minio, tmp_path):
-    message = refusal(
-        "run", "classifier", "--storage", "s3://absent/x", cwd=tmp_path, env=minio.env
-    )
+def test_a_missing_bucket_is_named(minio, refusal):
+    os.environ.update(minio.env)
+    message = refusal("run", "classifier", "--storage", "s3://absent/x")
     assert_error(message, "s3://absent/x", "NoSuchBucket")
 
 
-def test_no_kubernetes_context(tmp_path):
+def test_no_kubernetes_context(refusal, tmp_path):
     pipeline_file(tmp_path, "@dsl.pipeline\ndef p():\n    train(command=['true'])")
-    message = refusal("run", "pipe.py", "--cluster", "--storage", "pvc://models", cwd=tmp_path)
+    message = refusal("run", "pipe.py", "--cluster", "--storage", "pvc://models")
     assert_error(message, "KUBECONFIG")
 
 
-def test_a_mistake_in_the_pipeline_file_shows_the_users_line(tmp_path):
+def test_a_mistake_in_the_pipeline_file_shows_the_users_line(call, tmp_path):
     pipeline_file(tmp_path, "@dsl.pipeline\ndef p():\n    train(nodes=2)")
-    log = cli("compile", "pipe.py", "-o", "p.yaml", cwd=tmp_path, status=2).stderr
+    log = call("compile", "pipe.py", "-o", "p.yaml", status=2).err
     assert "train(nodes=2)" in log
     assert "unexpected keyword argument 'nodes'" in log
     assert not (tmp_path / "p.yaml").exists()

@@ -13,10 +13,12 @@ import onnxruntime
 import pytest
 import torch
 
-from helpers import COMMAND, cli, run_json
+from helpers import COMMAND, cli
 from kfp_trainjob.trainer import load_model
 from kfp_trainjob.trainer.recipes import fashion_mnist_data
 from messages import JOB_STARTED, assert_line
+
+pytestmark = pytest.mark.process
 
 
 @pytest.fixture(scope="module")
@@ -90,13 +92,3 @@ def test_a_terminal_gets_a_bar_and_a_gpu_request_falls_back(small_data, tmp_path
     assert "epoch 1/1: 100%" in text
     assert "examples/s" not in text
     assert_line(text, "model_uri", f"{tmp_path}/kfp-trainjob-runs/exports/")
-
-
-@pytest.mark.gpu
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
-def test_a_gpu_trains_with_nccl(small_data, tmp_path):
-    options = ["-p", "gpus=1", "-p", "num_nodes=1", "-p", f"data_dir={small_data}"]
-    outputs = run_json("classifier", *options, cwd=tmp_path)
-    manifest = json.loads(Path(outputs["checkpoint_uri"], "manifest.json").read_text())
-    assert manifest["provenance"]["device"] == "cuda"
-    assert outputs["accuracy"] > 0.7

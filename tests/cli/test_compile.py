@@ -75,6 +75,7 @@ def test_other_yaml_is_refused(text, tmp_path):
         loading.load(str(write(tmp_path, "job.yaml", text)), None)
 
 
+@pytest.mark.process
 def test_a_components_yaml_works_alone_under_plain_kfp_local(tmp_path):
     arguments = json.dumps({"command": ["sh", "-c", "echo hi > $KFP_TRAINJOB_OUTPUT_DIR/greeting"]})
     script = f"""

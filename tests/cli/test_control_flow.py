@@ -2,8 +2,12 @@
 
 import re
 
+import pytest
+
 from helpers import cli, pipeline_file, run_json
 from messages import assert_error
+
+pytestmark = pytest.mark.process
 
 PARTS = """
     from typing import NamedTuple

@@ -12,7 +12,10 @@ from helpers import COMMAND, pipeline_file, write
 from kfp_trainjob.launcher.guard import descendants
 from testbed.servers import until
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+pytestmark = [
+    pytest.mark.process,
+    pytest.mark.skipif(sys.platform != "linux", reason="reads /proc"),
+]
 
 STUBBORN = """
     import os, signal, subprocess, time

@@ -3,8 +3,11 @@
 import json
 
 import numpy
+import pytest
 
 from helpers import ROOT, cli, pipeline_file, run_json, write
+
+pytestmark = pytest.mark.process
 
 
 def test_a_manifest_is_rehearsed_with_its_config_map(tmp_path):

@@ -12,6 +12,8 @@ from helpers import COMMAND, ROOT, cli, pipeline_file, run_json, write
 from kfp_trainjob.storage.checkpoints import Committed
 from messages import INSTALLING, assert_error, lines_with
 
+pytestmark = pytest.mark.process
+
 
 def test_the_script_example_trains_evaluates_and_exports_on_s3(minio, tmp_path):
     uri = minio.new_uri()
@@ -24,7 +26,6 @@ def test_the_script_example_trains_evaluates_and_exports_on_s3(minio, tmp_path):
     assert not [key for key in stored if key.startswith("work/")]
 
 
-@pytest.mark.slow
 def test_the_recipe_example_learns_and_the_same_seed_gives_the_same_scores(tmp_path):
     first, second = (run_json(ROOT / "examples" / "own_recipe.py", cwd=tmp_path) for _ in range(2))
     assert first["Output"]["loss"] < 0.01
@@ -262,3 +263,24 @@ def test_functions_and_classes_of_the_pipeline_file_serve_every_step(tmp_path):
     )
     scores = run_json("pipe.py", cwd=tmp_path)["Output"]
     assert (scores["accuracy"], scores["total"], scores["precision/dog"]) == (0.75, 4, 0.5)
+
+
+def test_a_function_with_its_own_launcher_runs_once_on_each_node(tmp_path):
+    write(
+        tmp_path,
+        "src/worker.py",
+        """
+        import os, torch.distributed as dist
+
+        dist.init_process_group("gloo")
+        with open(f"{os.environ['KFP_TRAINJOB_OUTPUT_DIR']}/{dist.get_rank()}", "x") as file:
+            file.write(str(dist.get_world_size()))
+        """,
+    )
+    start = "subprocess.check_call([sys.executable, '-m', 'torch.distributed.run', 'worker.py'])"
+    write(tmp_path, "src/tune.py", f"import subprocess, sys\ndef main():\n    {start}")
+    given = "code='src', entry='tune:main', own_launcher=True, num_nodes=2, procs_per_node=2"
+    pipeline_file(tmp_path, f"@dsl.pipeline\ndef p():\n    train({given})")
+    cli("run", "pipe.py", cwd=tmp_path)
+    seen = {path.name: path.read_text() for path in tmp_path.rglob("final/[0-9]")}
+    assert seen == dict.fromkeys("0123", "4")

@@ -15,6 +15,7 @@ from messages import (
 )
 
 
+@pytest.mark.process
 def test_a_script_is_compared_by_its_tensors_and_a_lone_export_by_its_digests(tmp_path):
     write(
         tmp_path,

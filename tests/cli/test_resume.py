@@ -32,6 +32,8 @@ from messages import (
 )
 from testbed.servers import until
 
+pytestmark = pytest.mark.process
+
 PIPELINE = """
     @dsl.pipeline
     def p(nodes: int, params: dict = {}, start: str = "") -> str:

@@ -24,7 +24,8 @@ from messages import (
     assert_names,
     names,
 )
-from testbed import browser
+
+pytestmark = pytest.mark.process
 
 # `make soak` runs the same nights on all the images.
 SIZES = json.loads(os.environ.get("NIGHTS", '{"train": [1500, 4000], "test": [400, 500]}'))
@@ -94,7 +95,7 @@ def test_with_keep_1_all_that_production_has_named_is_still_there(nights):
     assert torch.equal(load_model(current).head.weight, load_model(checkpoint).head.weight)
 
 
-def test_each_report_opens_in_a_sandboxed_frame(nights):
+def test_each_report_opens_in_a_sandboxed_frame(nights, show):
     reports = {path.parent.name: path.read_bytes() for path in nights.all[2].reports}
     expected = {
         "train": ("Throughput", 2),
@@ -103,16 +104,14 @@ def test_each_report_opens_in_a_sandboxed_frame(nights):
         "promote": ("champion", 1),
     }
     assert reports.keys() == expected.keys()
-    with browser.shown() as show:
-        for step, (words, pictures) in expected.items():
-            frame = show(reports[step])
-            assert (words in frame.inner_text("body"), frame.locator("img").count()) == (
-                True,
-                pictures,
-            )
+    for step, (words, pictures) in expected.items():
+        frame = show(reports[step])
+        assert (words in frame.inner_text("body"), frame.locator("img").count()) == (
+            True,
+            pictures,
+        )
 
 
-@pytest.mark.slow
 def test_a_warm_started_alias_is_reproduced_and_other_data_is_named(nights, tmp_path):
     copy = shutil.copytree(nights.storage, tmp_path / "kfp-trainjob-runs")
     done = cli("reproduce", "alias://production", "--json", cwd=tmp_path)

@@ -24,6 +24,7 @@ SWEEP = """
 """
 
 
+@pytest.mark.process
 def test_the_best_of_the_trials_that_did_not_crash_wins_from_compiled_yaml(call, tmp_path):
     call("compile", pipeline_file(tmp_path, SWEEP), "-o", "sweep.yaml")
     done = cli("run", "sweep.yaml", "--json", cwd=tmp_path)

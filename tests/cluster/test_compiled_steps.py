@@ -20,7 +20,7 @@ def compiled(folder, pipeline, site):
     return folder / "out.yaml"
 
 
-@pytest.mark.parametrize("storage", ["pvc", pytest.param("s3", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("storage", ["pvc", "s3"])
 def test_the_classifier_runs_step_by_step_as_pods(storage, namespace, real_data, request, tmp_path):
     if storage == "pvc":
         namespace.add_claim()

@@ -15,15 +15,8 @@ from kfp_trainjob.launcher.request import Request
 from kfp_trainjob.trainer import scores
 from kfp_trainjob.trainer.seen import Seen
 from messages import assert_names, resumed_line, saved_line
-from testbed import browser
 
 MARKUP = '</td></style><script>alert("x")</script><img src=x onerror=alert(1)> & $é$'
-
-
-@pytest.fixture(scope="module")
-def show():
-    with browser.shown() as show:
-        yield show
 
 
 def training(history, **params):

@@ -47,9 +47,11 @@ def test_a_recipe(module, monkeypatch):
     entry = catalog.BuiltinRecipe("added:recipe", {"epochs": catalog.Parameter(3, minimum=1)})
     monkeypatch.setitem(catalog.RECIPES, "line", entry)
     checked = _checks.check("train", {"recipe": "line", "params": {"epochs": 2}})
+    torch.manual_seed(0)
     plan = recipe.build("line", checked["params"])
     stepper = Stepper(plan, World(0, 1, torch.device("cpu")))
-    losses = [stepper.step(*plan.train_data().tensors) for _ in range(20)]
+    points = plan.train_data().tensors
+    losses = [stepper.step(*points).item() for _ in range(20)]
     assert (plan.epochs, losses[-1] < losses[0]) == (2, True)
 
 

@@ -88,6 +88,7 @@ def example(tmp_path):
     return folder
 
 
+@pytest.mark.process
 def test_the_readme_on_this_computer(example, tmp_path):
     assert (example / "pipeline.py").read_text() == (
         ROOT / "examples/own_script/pipeline.py"

@@ -39,6 +39,7 @@ def test_the_verdict_claims_what_the_evidence_shows(evidence, exit_code, meaning
     assert error.evidence == evidence
 
 
+@pytest.mark.process
 def test_a_real_collective_timeout(tmp_path):
     body = """
     def work():
@@ -57,6 +58,7 @@ def test_a_real_collective_timeout(tmp_path):
     assert_error(log, "rank 0", "node 0", "code 1", "NCCL_DEBUG=INFO")
 
 
+@pytest.mark.process
 def test_the_timeout_holds_on_a_laptop_too(tmp_path):
     body = """
     @dsl.pipeline

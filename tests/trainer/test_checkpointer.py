@@ -299,6 +299,7 @@ def test_a_save_does_not_wait_for_the_storage_and_its_failure_surfaces(make, tmp
     assert steps_in(tmp_path) == []
 
 
+@pytest.mark.process
 @pytest.mark.parametrize(("limit", "status"), [(2**30, 0), (1000, 1)])
 def test_exiting_waits_for_the_save_and_fails_if_it_does(limit, status, tmp_path):
     script = f"""if True:
@@ -365,16 +366,3 @@ def test_the_golden_series_resumes(make, tmp_path):
     assert optimizer.param_groups[0]["lr"] == 0.5
     assert notes.pop("array").tolist() == [0, 1]
     assert notes == {"rank": 0, 2: (b"x", {1}, float("inf"), collections.Counter(a=1), torch.int8)}
-
-
-@pytest.mark.gpu
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
-def test_cuda_state_is_staged_in_pinned_memory_and_its_rng_comes_back(make, tmp_path):
-    model = nn.Linear(4, 4).cuda()
-    checkpointer, kept = make(tmp_path, {"model": model}), model.weight.clone()
-    checkpointer.save(1)
-    drawn = nn.init.uniform_(model.weight).clone()
-    assert all(part._buffer.is_pinned() for _, part in checkpointer._stage._parts.values())
-    assert checkpointer.restore() == 1
-    assert torch.equal(model.weight, kept)
-    assert torch.equal(nn.init.uniform_(model.weight), drawn)

@@ -5,6 +5,7 @@ import pytest
 from testbed import faults
 
 
+@pytest.mark.process
 @pytest.mark.parametrize("fault", faults.ON_FOLDER)
 def test_on_a_folder(fault, tmp_path):
     assert faults.run(fault, 1000, tmp_path) in (2, 3)

@@ -52,6 +52,7 @@ def pipeline(tmp_path):
     return pipeline_file(tmp_path, PIPELINE)
 
 
+@pytest.mark.process
 def test_ranks_share_each_reshuffled_epoch_and_average_their_gradients(pipeline, tmp_path):
     folder = Path(run_json(pipeline, "-p", "lr=0.5", "-p", "nodes=2", cwd=tmp_path)["Output"])
 
@@ -66,6 +67,7 @@ def test_ranks_share_each_reshuffled_epoch_and_average_their_gradients(pipeline,
     assert json.loads((folder / "manifest.json").read_text())["step"] == 2
 
 
+@pytest.mark.process
 def test_a_training_that_diverges_fails_and_commits_nothing(pipeline, tmp_path):
     log = cli("run", pipeline, "-p", "lr=1e30", "-p", "nodes=1", cwd=tmp_path, status=1).stderr
     assert_error(log, "loss", "inf", "step 2")
@@ -103,6 +105,7 @@ OPTIONS = """
 """
 
 
+@pytest.mark.process
 @pytest.mark.parametrize(
     ("options", "weight", "logged"),
     [

@@ -14,6 +14,8 @@ from kfp_trainjob.storage.store import open_store
 from messages import assert_names, lines_with, resharded
 from testbed.servers import free_ports
 
+pytestmark = pytest.mark.process
+
 NET = """
     import torch
 
@@ -68,7 +70,6 @@ def torchrun(start):
     return torchrun
 
 
-@pytest.mark.slow
 @pytest.mark.skipif(torch.__version__ < "2.7", reason="it cannot shard on the CPU")
 def test_two_fsdp_ranks_save_and_one_and_three_processes_go_on(torchrun, start, tmp_path):
     write(tmp_path, "net.py", NET)
