@@ -5,10 +5,11 @@ import time
 
 import pytest
 
-from messages import NO_LEASE, (
+from messages import (
     ALREADY_DONE,
     DELETED,
     JOB_ADOPTED,
+    NO_LEASE,
     SUSPENDED,
     WARNING,
     assert_error,
