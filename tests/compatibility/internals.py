@@ -1,0 +1,68 @@
+"""All that these tests know of kfp-trainjob's internals. When those move, change only this file."""
+
+import json
+import os
+import sys
+import tempfile
+from pathlib import Path
+from unittest import mock
+
+from kfp import dsl
+from kfp.dsl.executor_main import executor_main
+
+from kfp_trainjob.cli.runner import Runner
+from kfp_trainjob.components._steps import CONTRACT, run_step
+from kfp_trainjob.contract import env
+from kfp_trainjob.contract.errors import UsageError, revive
+from kfp_trainjob.trainer import tasks, warm_start
+
+__all__ = ["UsageError", "fetch_warm_start", "keep_steps_in_process", "promote_artifacts"]
+
+
+def keep_steps_in_process(monkeypatch):
+    """Spare each step's start of Python, kfp and torch. A training job keeps its own processes."""
+    monkeypatch.setattr(Runner, "_execute", _execute_step)
+    monkeypatch.setattr(tasks, "run", _run_task)
+    # Freezing would keep every earlier test's garbage for good.
+    monkeypatch.setattr("gc.freeze", lambda: None)
+
+
+def _execute_step(_runner, _name, _command, variables, folder, _grace):
+    arguments = json.loads((folder / "step.json").read_text())["arguments"]
+    argv = ["step", "--component_module_path", str(folder / "ephemeral_component.py"), *arguments]
+    error = folder / "error.json"
+    with (
+        mock.patch.dict(os.environ, {**variables, env.ERROR_FILE: str(error)}),
+        mock.patch.object(sys, "argv", argv),
+    ):
+        try:
+            executor_main()
+        except SystemExit:
+            return revive(json.loads(error.read_text()))
+    return None
+
+
+def _run_task(task, options, code):
+    with tempfile.TemporaryDirectory() as scratch:
+        return json.loads(json.dumps(tasks._perform(task, options, code, Path(scratch))))
+
+
+def fetch_warm_start(uri, folder):
+    """Fill the folder that a job finds in $KFP_TRAINJOB_WARM_START_DIR."""
+    warm_start.fetch(uri, folder)
+
+
+def promote_artifacts(folder, model, evaluation, **arguments):
+    """Run `promote` on two artifact files, and return its outputs `promoted` and `reason`.
+
+    A pipeline takes an evaluation only from an `evaluate` step of its own.
+    """
+    inputs = {"arguments": json.dumps(arguments), "site": "", "run_id": "golden"}
+    for name, path in {
+        "model": model,
+        "evaluation": evaluation,
+        "report": folder / "report",
+    }.items():
+        inputs[name] = dsl.Artifact(uri=str(path))
+    with mock.patch.dict(os.environ, {env.BACKEND: "local"}):
+        return run_step("promote", inputs, contract=CONTRACT)[:2]
