@@ -1,0 +1,89 @@
+"""What a recipe's step does to keep a GPU busy."""
+
+import contextlib
+
+import pytest
+import torch
+from torch import nn
+
+from kfp_trainjob.trainer import Recipe, devices
+from kfp_trainjob.trainer.distributed import World
+from kfp_trainjob.trainer.stepping import Stepper
+
+pytestmark = pytest.mark.gpu
+
+
+def net():
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Conv2d(2, 3, 3), nn.ReLU(), nn.Flatten(), nn.Linear(12, 2))
+
+
+def trained(device, **options):
+    recipe = Recipe(model=net, train_data=list, channels_last=True, **options)
+    stepper, generator = Stepper(recipe, World(0, 1, device)), torch.Generator().manual_seed(1)
+    for _ in range(5):
+        stepper.step(torch.rand(8, 2, 4, 4, generator=generator), torch.arange(8) % 2)
+    return stepper
+
+
+def weights(model):
+    return torch.cat([each.detach().cpu().flatten() for each in model.parameters()])
+
+
+@contextlib.contextmanager
+def failing_if_the_host_waits(device):
+    with contextlib.ExitStack() as stack:
+        if device.type == "cuda":
+            torch.cuda.set_sync_debug_mode("error")
+            stack.callback(torch.cuda.set_sync_debug_mode, "default")
+        yield
+
+
+@pytest.fixture
+def tuned(device):
+    """The device with the loop's settings. Those of the CPU would last for the whole process."""
+    if device.type == "cuda":
+        devices.tune(device)
+        assert torch.backends.cuda.matmul.allow_tf32
+    yield device
+    torch.set_float32_matmul_precision("highest")
+    torch.backends.cudnn.benchmark = False
+
+
+@pytest.mark.parametrize("precision", ["float32", "bfloat16", "float16"])
+def test_a_step_never_makes_the_host_wait(precision, device):
+    loss = nn.CrossEntropyLoss(weight=torch.ones(2))
+    stepper = trained(device, precision=precision, clip_norm=1, batch_size=4, loss=loss)
+    with failing_if_the_host_waits(device):
+        result = stepper.step(torch.rand(8, 2, 4, 4), torch.arange(8) % 2)
+    assert result.device == device
+    assert result.isfinite()
+    assert not loss.weight.is_cuda
+
+
+def test_the_device_learns_what_plain_torch_does_on_the_cpu(compiled, tuned):
+    """With SGD, as Adam would blow the rounding of a small gradient up to a whole step."""
+
+    def sgd(parameters):
+        return torch.optim.SGD(parameters, lr=0.5)
+
+    model, generator = net(), torch.Generator().manual_seed(1)
+    optimizer = sgd(model.parameters())
+    for _ in range(5):
+        optimizer.zero_grad()
+        outputs = model(torch.rand(8, 2, 4, 4, generator=generator))
+        nn.functional.cross_entropy(outputs, torch.arange(8) % 2).backward()
+        optimizer.step()
+
+    learnt = weights(trained(tuned, optimizer=sgd, compile=compiled).model)
+    assert (learnt - weights(model)).norm() < 0.1 * (weights(model) - weights(net())).norm()
+
+
+def test_batches_that_travel_beside_a_busy_device_arrive_unmixed(device, keep_busy):
+    feeder, sums = devices.Feeder(device), []
+    for number in range(20):
+        (batch,) = feeder.send(torch.full([2**20], number))
+        keep_busy(10**7)
+        sums.append(batch.sum())
+    assert batch.device == device
+    assert torch.stack(sums).tolist() == [number * 2**20 for number in range(20)]
