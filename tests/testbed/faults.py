@@ -19,6 +19,7 @@ from kfp_trainjob.storage import s3_transfer, series
 from kfp_trainjob.storage.store import open_store
 from kfp_trainjob.trainer import Checkpointer
 from kfp_trainjob.trainer.resume import staging
+from messages import FREE_SPACE
 from testbed.s3proxy import CUT_REPLY, S3Proxy
 from testbed.web import HANG_UP, LOSE_REPLY
 
@@ -148,7 +149,7 @@ def run(fault, seed, folder, server=None):
             _damage(uri, fault, chance)
             allowed = {2}
         elif fault == "full":
-            assert "Free some space" in (folder / "error").read_text()
+            assert FREE_SPACE.search((folder / "error").read_text())
             allowed = {2}
         model = weights_at(99)
         with Checkpointer(uri, {"model": model}, keep=1) as checkpointer:

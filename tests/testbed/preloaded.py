@@ -26,13 +26,13 @@ import types
 from pathlib import Path
 
 LIBRARIES = """
-    boto3 kfp.dsl.executor_main kfp.kubernetes kfp.local kubernetes leather numpy onnxruntime
+    boto3 kfp.dsl.executor kfp.kubernetes kfp.local kubernetes leather numpy onnxruntime
     onnxscript.function_libs.torch_lib.ops PIL.Image safetensors.torch torch._dynamo
     torch.distributed.fsdp torch.distributed.run torch.onnx._internal.exporter._core torchvision
     lightning peft pyarrow.parquet transformers.trainer
 """.split()  # noqa: SIM905
 _INSTALLED = (sys.prefix, sys.base_prefix)
-_inherited = []  # Never freed in a fork: their files would close descriptors that are in use again.
+_inherited = []  # Never freed in a fork, or their finalisers would clean up after the parent.
 
 
 def run(arguments, cwd, env):
@@ -152,7 +152,10 @@ def _forget_the_parent(env):
     _inherited.append((dict(sys.modules), sys.stdin, sys.stdout, sys.stderr, logging.root.handlers))
     gc.freeze()
     gc.enable()
-    os.closerange(3, os.sysconf("SC_OPEN_MAX"))
+    # Not closed: libuv and others would later close those numbers again, when they are in use.
+    nothing = os.open(os.devnull, os.O_RDWR)
+    for descriptor in set(map(int, os.listdir("/proc/self/fd"))) - {0, 1, 2, nothing}:
+        os.dup2(nothing, descriptor, inheritable=False)
     os.environ.clear()
     os.environ.update(env)
     for number in (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM):
