@@ -35,6 +35,7 @@ def explain(workload: Object, job_name: str) -> Reason:
             "the job is suspended: its Kueue Workload is deactivated",
             evicted.get("message", ""),
             f"To go on, run `kfp-trainjob jobs resume {job_name}`.",
+            is_suspension=True,
         )
     if holds(workload, "Evicted"):
         what = "preempted" if evicted.get("reason") == "Preempted" else "evicted"

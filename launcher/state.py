@@ -23,6 +23,7 @@ class Reason:
     evidence: str = ""  # In the cluster's own words.
     fix: str = ""
     routine: bool = False  # Every healthy job passes through it.
+    is_suspension: bool = False  # The job waits until someone resumes it.
 
     def __str__(self) -> str:
         return " ".join(filter(None, [f"{self.cause}.", self.fix, self.seen]))

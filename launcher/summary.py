@@ -51,7 +51,7 @@ def in_full(view: View, now: float) -> Object:
         reason = f"{error.message} {fix} {Reason('', last).seen}"
     elif control.kept_as(view.job) == "failed" and not view.kind.ending(view.job):
         reason = "its step gave it up and kept it. That step's log says why."
-    elif state.reason and "Workload is deactivated" in state.reason.cause:
+    elif state.reason and state.reason.is_suspension:
         row["state"] = "Suspended"
     pods = [
         {

@@ -21,6 +21,9 @@ from kfp_trainjob.contract.errors import Error, UsageError
 _TIMEOUT = urllib3.Timeout(connect=5, read=60)
 _POD_NAMESPACE = "/var/run/secrets/kubernetes.io/serviceaccount/namespace"
 
+# The actions whose refusals have a fix of their own.
+ANSWER, TAKE_PIPELINE = "answer", "take the pipeline"
+
 
 class Refused(Error):
     """The server answered, and did not do it."""
@@ -48,7 +51,7 @@ class Server:
             self.client = _Client(host=self.host, **login.settings(self.host, options))
         rest = self.client._run_api.api_client.rest_client
         self._pool, rest.pool_manager = rest.pool_manager, self
-        health = self.call("answer", self.client.healthzs.healthz_service_get_healthz)
+        health = self.call(ANSWER, self.client.healthzs.healthz_service_get_healthz)
         self.namespace = self._choose(namespace) if health.multi_user else None
 
     def link(self, route: str) -> str:
@@ -138,9 +141,9 @@ class Server:
             return Unreachable(message, fix="Try again when it is back.")
         rights = f"Check that your account may edit the namespace that -n names. {login.HOW}"
         fixes = {401: f"Log in again. {login.HOW}", 403: rights}
-        if action == "answer":
+        if action == ANSWER:
             fixes[404] = "Give the address of KFP v2's UI. In Kubeflow it ends with /pipeline."
-        if action.startswith("take"):  # An upload that is not allowed gets a bare 400.
+        if action == TAKE_PIPELINE:  # An upload that is not allowed gets a bare 400.
             fixes[400] = f"If that names no fault in the pipeline: {rights}"
         return Refused(error.status, message, fixes.get(error.status, ""))
 

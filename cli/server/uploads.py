@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from kfp_trainjob.cli.package import Package
-from kfp_trainjob.cli.server.connection import Server, equal, find_or_make
+from kfp_trainjob.cli.server.connection import TAKE_PIPELINE, Server, equal, find_or_make
 from kfp_trainjob.contract.log import say
 
 
@@ -51,7 +51,7 @@ def upload(server: Server, package: Package) -> Uploaded:
             path = Path(folder, "pipeline.yaml")
             path.write_text(package.text, encoding="utf-8")
             sending = server.client.upload_pipeline_version
-            server.call("take the pipeline", sending, str(path), package.version, pipeline_id)
+            server.call(TAKE_PIPELINE, sending, str(path), package.version, pipeline_id)
 
     version_id, created = find_or_make(find_version, send)
     say(f"Uploaded {package.version}" if created else f"The server has {package.version} already.")
