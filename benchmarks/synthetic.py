@@ -22,7 +22,8 @@ _TEMPLATE_TOKENS = 4  # Around a question and its answer.
 def write_idx_files(folder: Path, *, train: int, test: int) -> Path:
     """Write Fashion-MNIST's four files, where both torchvision and our recipes find them.
 
-    Each class is a pattern of bright blocks under noise, so a model can learn them.
+    Each class is a pattern of bright blocks under noise, so a model can learn them. One label in
+    twenty is drawn again, so that the loss and the gradients do not fall to zero.
     """
     rng = numpy.random.default_rng(0)
     patterns = numpy.kron(rng.random((10, 7, 7)) < 0.4, numpy.ones((4, 4), "uint8")) * 120
@@ -30,6 +31,7 @@ def write_idx_files(folder: Path, *, train: int, test: int) -> Path:
     for prefix, count in (("train", train), ("t10k", test)):
         labels = rng.integers(0, 10, count, "uint8")
         images = patterns[labels] + rng.integers(0, 60, (count, 28, 28), "uint8")
+        labels[::20] = rng.integers(0, 10, len(labels[::20]))
         for name, values in (("images-idx3", images), ("labels-idx1", labels)):
             header = struct.pack(f">HBB{values.ndim}I", 0, 8, values.ndim, *values.shape)
             (raw / f"{prefix}-{name}-ubyte").write_bytes(header + values.tobytes())

@@ -24,7 +24,6 @@ def run(
     scratch: Path,
     table: Path,
     heading: str,
-    limit: float = LIMIT_SECONDS,
     at_once: int = 1,
 ) -> bool:
     """Run every row, and return whether all of them passed.
@@ -43,8 +42,8 @@ def run(
                     name = waiting.popleft()
                     running.append(_Row(name, commands[name], scratch / name, log))
                 time.sleep(0.05)
-                for row in [row for row in running if row.has_ended or row.seconds > limit]:
-                    outcomes[row.name] = row.finish(limit)
+                for row in [r for r in running if r.has_ended or r.seconds > LIMIT_SECONDS]:
+                    outcomes[row.name] = row.finish()
                     running.remove(row)
                     table.write_text(results.table(heading, outcomes))
         finally:
@@ -80,11 +79,11 @@ class _Row:
         self._process.terminate()
         return self._process.wait()
 
-    def finish(self, limit: float) -> Outcome:
+    def finish(self) -> Outcome:
         is_late, seconds = not self.has_ended, self.seconds
         status, findings = self.stop(), self._folder / FINDINGS
         if is_late:
-            outcome = Outcome(seconds, f"It was stopped at the limit of {limit:g} s.")
+            outcome = Outcome(seconds, f"It was stopped at the limit of {LIMIT_SECONDS} s.")
         elif status:
             last_line = self._tail[-1][:200] if self._tail else "It printed nothing."
             outcome = Outcome(seconds, f"Status {status}: {last_line}")

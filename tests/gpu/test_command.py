@@ -6,6 +6,7 @@ import sys
 import textwrap
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from gpu import machine, results, runner
@@ -33,9 +34,9 @@ def run_rows(tmp_path, monkeypatch):
     start = "import os, pathlib, subprocess, sys, time\nfolder = pathlib.Path(sys.argv[1])\n"
     start += f"table = pathlib.Path({str(table)!r})\n"
 
-    def run_rows(limit=60, **rows):
+    def run_rows(**rows):
         commands = {n: [sys.executable, "-c", start + textwrap.dedent(rows[n])] for n in rows}
-        options = {"scratch": tmp_path / "scratch", "heading": "# A card", "limit": limit}
+        options = {"scratch": tmp_path / "scratch", "heading": "# A card"}
         return runner.run(commands, table=table, **options), table.read_text()
 
     return run_rows
@@ -47,6 +48,7 @@ def make_gpu(tmp_path, *variables, python=sys.executable, **env):
     return subprocess.run(command, cwd=machine.ROOT, env=own | env, capture_output=True, text=True)
 
 
+@pytest.mark.process
 def test_the_table_has_the_card_the_medians_and_their_ratio(run_rows, tmp_path):
     passed, table = run_rows(sorting=PASSING)
     assert passed
@@ -55,6 +57,7 @@ def test_the_table_has_the_card_the_medians_and_their_ratio(run_rows, tmp_path):
     assert not list((tmp_path / "scratch").iterdir())
 
 
+@pytest.mark.process
 @pytest.mark.parametrize(("code", "fact"), [("sys.exit('No disk')", "No disk"), ("", "findings")])
 def test_a_failing_row_fails_the_run_and_does_not_stop_the_next(code, fact, run_rows):
     passed, table = run_rows(broken=code, sorting=PASSING)
@@ -63,6 +66,7 @@ def test_a_failing_row_fails_the_run_and_does_not_stop_the_next(code, fact, run_
     assert_line(table, "sorting", 1.5)
 
 
+@pytest.mark.process
 def test_the_table_and_the_log_hold_a_row_before_the_next_one_ends(run_rows, tmp_path):
     copy = "print(table.read_text(), table.with_name('table.md.log').read_text())"
     run_rows(sorting=f"{PASSING}    print('Hello')", later=copy)
@@ -71,22 +75,29 @@ def test_the_table_and_the_log_hold_a_row_before_the_next_one_ends(run_rows, tmp
     assert_line(seen, "sorting", "Hello")
 
 
-def test_a_row_that_hangs_is_ended_with_its_children_and_no_other_process(run_rows, tmp_path):
+@pytest.mark.process
+def test_a_row_that_hangs_is_ended_with_its_children_and_no_other_process(
+    run_rows, tmp_path, monkeypatch
+):
     hanging = """
         import signal
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
         child = subprocess.Popen(["sleep", "600"], start_new_session=True)
         table.with_name("pids").write_text(f"{os.getpid()} {child.pid}")
+        table.with_name("late").touch()
         child.wait()
     """
+    late = tmp_path / "out" / "late"  # The runner's clock jumps once the row hangs.
+    clock = SimpleNamespace(monotonic=lambda: 481 * late.exists(), sleep=time.sleep)
+    monkeypatch.setattr(runner, "time", clock)
     with subprocess.Popen(["sleep", "600"]) as bystander:
         try:
-            passed, table = run_rows(limit=3, hanging=hanging, sorting=PASSING)
+            passed, table = run_rows(hanging=hanging, sorting=PASSING)
             assert bystander.poll() is None
         finally:
             bystander.kill()
     assert not passed
-    assert_line(table, "hanging", "failed", "3 s")
+    assert_line(table, "hanging", "failed", "480 s")
     assert_line(table, "sorting", 1.5)
     for pid in (tmp_path / "out" / "pids").read_text().split():
         command = Path(f"/proc/{pid}/cmdline")

@@ -79,7 +79,7 @@ def test_the_classifier_trains_evaluates_and_exports(classifier, predicted, devi
     (outputs, log), (images, _, logits) = classifier, predicted
     assert_line(log, "1,000", device.type, backend)
     assert provenance(outputs)["device"] == device.type
-    assert outputs["accuracy"] > 0.9
+    assert outputs["accuracy"] > 0.8
 
     session = onnxruntime.InferenceSession(Path(outputs["model_uri"], "model.onnx"))
     assert_same_logits(session.run(None, {"input": images.numpy()})[0], logits)
@@ -93,7 +93,7 @@ def test_a_machine_without_a_gpu_evaluates_and_exports_it(classifier, predicted,
 
     loss = float(torch.nn.functional.cross_entropy(logits, labels))
     assert outputs["scores"]["accuracy"] == pytest.approx(trained["accuracy"], abs=0.01)
-    assert outputs["scores"]["loss"] == pytest.approx(loss, rel=0.1, abs=1e-4)
+    assert outputs["scores"]["loss"] == pytest.approx(loss, rel=0.02)
     program = torch.export.load(Path(outputs["model_uri"], "model.pt2"))
     assert {tensor.device.type for tensor in program.state_dict.values()} == {"cpu"}
     assert_same_logits(program.module()(images).detach(), logits)
