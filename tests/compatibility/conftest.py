@@ -44,7 +44,7 @@ def command(call, monkeypatch):
 def step(command, tmp_path):
     """Runs a pipeline that has one step, and returns the output of that name."""
 
-    def step(kind, output, **arguments):
+    def step(kind, output, /, **arguments):
         path = tmp_path / f"{kind}_{uuid.uuid4().hex}.py"
         path.write_text(outputs.one_step_pipeline(kind, output, arguments))
         return command("run", path)["Output"]

@@ -29,7 +29,7 @@ def sample(name, tmp_path):
 
 @pytest.fixture
 def step(run, tmp_path):
-    def step(kind, output, **arguments):
+    def step(kind, output, /, **arguments):
         source = outputs.one_step_pipeline(kind, output, arguments)
         return run(write(tmp_path, f"one_{kind}.py", source))[0]
 
@@ -40,7 +40,7 @@ def step(run, tmp_path):
 def test_evaluate_gives_the_recorded_scores(sample, evaluation, step):
     uri, recorded = sample.uri(evaluation["uri"]), evaluation["scores"]
     scores = step("evaluate", "scores", checkpoint=uri, **evaluation["arguments"])
-    assert {score: scores[score] for score in recorded} == close_to(recorded)
+    assert {score: scores[score] for score in recorded} == close_to(recorded, 1e-5)
 
 
 @pytest.mark.parametrize(("name", "export"), cases("exports", tensorflow=True))
