@@ -1,7 +1,8 @@
 """The example, on the real Training Hub.
 
-Its workers need CUDA, so a worker for the CPU stands in for them. All before that is real: the
-checks of its arguments, its tokenising, and the torchrun that it starts from the job's variables.
+Its workers need CUDA, so a worker for the CPU stands in for them, and its checks for a GPU and for
+flash-attn get made-up answers. The rest is real: the checks of its arguments, its tokenising, and
+the torchrun that it starts from the job's variables.
 """
 
 import json
@@ -17,12 +18,22 @@ WORKER = """
     import json, os, sys
     import torch.distributed as dist
 
-    given = dict(word[2:].replace("-", "_").split("=", 1) for word in sys.argv[1:] if "=" in word)
+    pairs = (word[2:].split("=", 1) for word in sys.argv[1:] if "=" in word)
+    given = {name.replace("-", "_"): value for name, value in pairs}
     dist.init_process_group("gloo")
     with open(given["data_path"]) as file:
         ids = [json.loads(line)["input_ids"] for line in file]
     with open(os.path.join(given["output_dir"], "seen.json"), "x") as file:
         json.dump({"ranks": dist.get_world_size(), "ids": ids, "given": given}, file)
+"""
+HAS_A_GPU = """
+    import sys
+
+    if "function" in sys.orig_argv:
+        import torch
+
+        torch.cuda.get_device_capability = lambda *_: (9, 0)
+        torch.cuda.get_device_properties = lambda *_: type("Card", (), {"gcnArchName": ""})
 """
 TORCHRUN = """
     #!{python}
@@ -50,6 +61,8 @@ def test_it_prepares_the_chats_and_starts_the_ranks_once(method, tmp_path):
     words = ["run", ROOT / "examples/hub_tuning.py", "--json"]
     words += [f"-pmodel={model}", f"-pdata={data}", f"-pmethod={method}"]
     env = {"PATH": f"{tmp_path / 'bin'}{os.pathsep}{os.environ['PATH']}"}
+    env["PYTHONPATH"] = str(write(tmp_path, "site/sitecustomize.py", HAS_A_GPU).parent)
+    write(tmp_path, "site/flash_attn.py", "")
     env["HF_DATASETS_CACHE"] = str(tmp_path / "datasets")
     done = cli(
         *[*own_shm, python, "-m", "kfp_trainjob.cli", *words],
