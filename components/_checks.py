@@ -7,12 +7,13 @@ from typing import Any
 
 from kfp_trainjob.components import _cluster, _resources, _search, _values
 from kfp_trainjob.components._values import LATER
-from kfp_trainjob.contract import env, macros, params, uris
+from kfp_trainjob.contract import direction, env, macros, params, uris
 from kfp_trainjob.contract.catalog import (
     EXPORT_FORMATS,
     INPUT_DTYPES,
     RECIPES,
     RUNTIME_FRAMEWORKS,
+    TASKS,
     BuiltinRecipe,
 )
 from kfp_trainjob.contract.errors import UsageError, choices
@@ -75,6 +76,13 @@ def _scores(value: Any, name: str) -> dict[str, float]:
 
 
 @_values.when_known
+def _output(value: Any, name: str) -> int | str:
+    if type(value) not in (int, str):
+        raise _values.wrong(name, value, "Give an index or a key.")
+    return value if isinstance(value, int) else str(value)
+
+
+@_values.when_known
 def _space(value: Any, name: str) -> Any:
     return _search.check(_values.table(value, name))
 
@@ -123,6 +131,9 @@ _ARGUMENTS: dict[str, dict[str, Check]] = {
         "data_args": _values.table,
         "metrics": _values.target,
         "score": _values.text,
+        "task": partial(_values.one_of, known=TASKS),
+        "output": _output,
+        "probabilities": _values.switch,
         "batch_size": _positive,
     },
     "export": {
@@ -184,13 +195,31 @@ def _check_rule(arguments: Arguments) -> None:
     for name in {"scores", "alias"} - arguments.keys():
         raise UsageError(f"promote was given no {name}.", fix=f"Pass {name}=.")
     low, high = (arguments.get(name) for name in ("at_least", "at_most"))
-    if low is None and high is None and not arguments.get("beat_current"):
+    if low is None and high is None and not arguments.get("beat_current", True):
         raise UsageError(
             "promote has nothing to hold the score to, and would promote any model.",
             fix="Give at_least=, at_most= or beat_current=True.",
         )
     if isinstance(low, float) and isinstance(high, float) and low > high:
         raise UsageError(f"No score is at least {low} and at most {high}.", fix="Swap them.")
+    scores = arguments["scores"]
+    metric = arguments.get("metric") or (
+        isinstance(scores, dict) and len(scores) == 1 and min(scores)
+    )
+    settings = [arguments.get(name) for name in ("higher_is_better", "beat_current")]
+    if isinstance(metric, str) and not any(
+        each is LATER for each in (metric, low, high, *settings)
+    ):
+        higher_is_better(metric, arguments)
+
+
+def higher_is_better(metric: str, arguments: Mapping[str, Any]) -> bool:
+    """Return the direction of a promotion's metric. A range alone, with no rival, needs none."""
+    low, high = (name in arguments for name in ("at_least", "at_most"))
+    given = arguments.get("higher_is_better")
+    if low and high and not arguments.get("beat_current", True):
+        return bool(given)
+    return direction.settle(metric, given, has_at_least=low, has_at_most=high)
 
 
 def _check_tokens(value: Any, name: str) -> None:

@@ -57,6 +57,10 @@ def training(request: Request, history: History, began: float) -> Page:
 def evaluation(result: Mapping[str, Any]) -> Page:
     page, scores, confusion = Page("Evaluation"), result["scores"], result["confusion"]
     page.text(result["source"]["uri"], "note")
+    page.text(result["reading"], "note")
+    if result["moved"]:
+        left_out = count(result["moved"], "test example")
+        page.text(f"Left out {left_out}, which moved there from the training data.", "note")
     general = {name: _figure(value) for name, value in scores.items() if "/" not in name}
     page.tiles({**dict(list(general.items())[:_MAX_ROWS]), "examples": f"{result['examples']:,}"})
     if result["mistakes"]:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from kfp_trainjob.contract.catalog import is_higher_better
+from kfp_trainjob.components._checks import higher_is_better
 from kfp_trainjob.contract.errors import UsageError, choices
 
 Scores = Mapping[str, float]
@@ -33,15 +33,8 @@ class Rule:
             general = [name for name in scores if "/" not in name]
             raise UsageError(f"There is no score {metric!r}.", fix=choices(metric, general))
         named = [name for name in ("at_least", "at_most") if name in arguments]
-        implied = named == ["at_least"] if len(named) == 1 else is_higher_better(metric)
-        is_odd = implied and not is_higher_better(metric)
-        if is_odd and arguments.get("beat_current") and "higher_is_better" not in arguments:
-            raise UsageError(
-                f"By its name a lower {metric} is better, and by at_least a higher one.",
-                fix="Use at_most, or set higher_is_better.",
-            )
         bounds = {name.replace("_", " "): arguments[name] for name in named}
-        return cls(metric, arguments.get("higher_is_better", implied), bounds)
+        return cls(metric, higher_is_better(metric, arguments), bounds)
 
     def alone(self, scores: Scores) -> Verdict:
         score = scores[self.metric]
@@ -56,7 +49,7 @@ class Rule:
 
     def against(self, challenger: Scores, champion: Scores) -> Verdict:
         """A tie leaves the alias where it is."""
-        own, other = challenger[self.metric], champion.get(self.metric, math.nan)
+        own, other = challenger[self.metric], champion[self.metric]
         is_better = own > other if self.higher_is_better else own < other
         beats = math.isfinite(own) and (is_better or math.isnan(other))
         reason = (

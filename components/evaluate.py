@@ -49,6 +49,9 @@ def evaluate(
     data_args: Mapping[str, Any] | None = None,
     metrics: str | Callable[..., Any] | None = None,
     score: str | None = None,
+    task: str | None = None,
+    output: int | str | None = None,
+    probabilities: bool | None = None,
     batch_size: int | None = None,
     model: str | Callable[..., Any] | None = None,
     model_args: Mapping[str, Any] | None = None,
@@ -71,12 +74,16 @@ def evaluate(
         data_args: Keyword arguments of `data`.
         metrics: `metrics(outputs, targets)` over all the data: a number or a dict of numbers.
         score: Which score is the main one. By default accuracy, else the first of `metrics`.
+        task: `multiclass`, `binary`, `multilabel`, `regression` or `custom`. By default it is read
+            from the outputs and the targets.
+        output: The index or key of the output to score, of a model that has several.
+        probabilities: Whether the outputs are probabilities and not logits, where that is unclear.
         batch_size: Examples in one forward pass; 256 by default.
         model: The model's class, if `train` was not told.
         model_args: Keyword arguments to build it with.
         load: For any other framework: `load(folder)` returns a function from a batch to outputs.
         weights: `"file"` or `"file:key"`, where several saved states could be the model.
-        classes: The name of each class. By default the recipe's, else their numbers.
+        classes: The name of each class. By default the recipe's, the data's or the job's.
         code: A script or folder with functions that the checkpoint's own code lacks.
         packages: pip requirements. By default those that the checkpoint was trained with.
         image: The step's image. By default that of `train`, else the site's runtime image.

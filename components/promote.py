@@ -8,6 +8,7 @@ from kfp import dsl
 
 from kfp_trainjob.components import _downstream, _task
 from kfp_trainjob.components.site import Site, choose_site, image_for
+from kfp_trainjob.contract.catalog import EXPORT_FORMATS, LOSSY_FORMATS
 from kfp_trainjob.contract.errors import UsageError
 
 if TYPE_CHECKING:
@@ -48,7 +49,7 @@ def promote(
     metric: str | None = None,
     at_least: float | None = None,
     at_most: float | None = None,
-    beat_current: bool = False,
+    beat_current: bool = True,
     higher_is_better: bool | None = None,
     scored_on: str | None = None,
     fail_if_refused: bool = False,
@@ -65,8 +66,8 @@ def promote(
         metric: The score that decides. By default the main one of `evaluate`.
         at_least: The lowest score that passes.
         at_most: The highest score that passes.
-        beat_current: It must also beat the model that has the alias, on the same data.
-        higher_is_better: By default as the threshold says, or else the score's name.
+        beat_current: It must also beat the model that has the alias, on the same examples.
+        higher_is_better: By default as the words of the metric's name say, or a lone threshold.
         scored_on: For scores that are not from `evaluate`: a name for the data that they were
             measured on. Only scores with the same name are compared.
         fail_if_refused: A refusal fails the step.
@@ -84,17 +85,21 @@ def promote(
     if evaluated and "evaluation" in scores.task.outputs:
         artifacts["evaluation"] = scores.task.outputs["evaluation"]
         arguments["scores"] = scores.task.outputs["scores"]
-    elif beat_current is not False and scored_on is None:
-        raise UsageError(
-            "beat_current needs to know what data the scores are from.",
-            fix='Pass evaluate(...).outputs["scores"] directly, or name the data with scored_on=.',
-        )
+        if metric is None:  # So that its direction is checked before the training.
+            arguments["metric"] = evaluated.arguments.get("score")
     upstream = _task.made_by(model) or evaluated
     made = _task.Made(
         arguments, {}, upstream.site if upstream and site is None else choose_site(site)
     )
-    if evaluated and beat_current is not False:
-        # It may have to score the current model, so it gets the pod of `evaluate`.
+    if evaluated and (beat_current is not False or _may_be_lossy(_task.made_by(model))):
+        # It may have to score a model, so it gets the pod of `evaluate`.
         image = image_for(made.site, "runtime") if evaluated.image is None else evaluated.image
         made = replace(evaluated, arguments=arguments, files={}, site=made.site, image=image)
     return _task.create(promote_step, made, artifacts)
+
+
+def _may_be_lossy(exported: _task.Made | None) -> bool:
+    formats = (exported.arguments.get("formats") or []) if exported else None
+    exact = EXPORT_FORMATS.keys() - LOSSY_FORMATS
+    is_known = isinstance(formats, list | tuple) and all(type(name) is str for name in formats)
+    return not (is_known and exact.issuperset(formats or ()))

@@ -66,6 +66,8 @@ RECIPES = {
         },
     ),
 }
+# The parameters of a built-in recipe that say which raw examples there are.
+DATA_PARAMETERS = ("data", "data_dir", "encoding", "text_column", "label_column")
 # The pip names that differ from their modules', and the extra that has a module.
 DISTRIBUTIONS = {"PIL": "pillow", "mlflow": "mlflow-skinny"}
 EXTRAS = dict.fromkeys(["transformers", "peft", "pyarrow", "datasets"], "transformers")
@@ -108,12 +110,8 @@ EXPORT_FORMATS = {
     "native": (),
 }
 INPUT_DTYPES = ("float32", "float64", "float16", "int64", "int32", "uint8")
-
-
-def is_higher_better(score: str) -> bool:
-    """By its name."""
-    return not re.search(r"(?i)loss|err|perplexity|(^|_)r?m[as]e$", score)
-
+LOSSY_FORMATS = frozenset({"onnx-int8"})
+TASKS = ("multiclass", "binary", "multilabel", "regression", "custom")
 
 # Each kind of job, with the framework that it starts. A TrainJob's is that of its runtime.
 KINDS = {

@@ -19,6 +19,8 @@ OWN_FOLDER = ".kfp-trainjob"
 # The export formats that a training can start from.
 LOADABLE = ("safetensors", "keras", "native")
 CODE = f"{OWN_FOLDER}/code.tar.gz"
+# Hashes of the examples that a recipe's model was trained on. The name has the format's version.
+TRAINED_ON = f"{OWN_FOLDER}/trained-on-1.npy"
 # What the recipe loop tells the node that commits. It is folded into the manifest.
 FACTS = f"{OWN_FOLDER}/facts.json"
 
@@ -124,7 +126,7 @@ def now() -> str:
 
 def results(manifest: Manifest) -> dict[str, str]:
     """The digests of a checkpoint's weights or, if it has none that we know, of all its files."""
-    own = [name for name in manifest.files if name != CODE]
+    own = [name for name in manifest.files if not name.startswith(f"{OWN_FOLDER}/")]
     names = list(filter(may_hold_weights, own)) or own
     return {name: manifest.files[name].sha256 for name in names}
 

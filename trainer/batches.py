@@ -8,9 +8,19 @@ from typing import Any
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
-from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset
+from torch.utils import _pytree as pytree
+from torch.utils.data import (
+    DataLoader,
+    Dataset,
+    IterableDataset,
+    RandomSampler,
+    SequentialSampler,
+    TensorDataset,
+    default_collate,
+)
 
 from kfp_trainjob.contract.errors import UsageError
+from kfp_trainjob.trainer.families.subject import is_pair
 from kfp_trainjob.trainer.packed import Packed
 
 Batch = tuple[Tensor, Tensor]
@@ -46,8 +56,10 @@ def in_workers(count: int) -> dict[str, Any]:
 
 def whole(data: Any, batch_size: int) -> Iterator[Batch]:
     """One pass over a dataset, a pair of tensors, or any iterable of batches."""
-    if isinstance(data, tuple) and len(data) == 2 and all(hasattr(t, "shape") for t in data):
-        data = TensorDataset(*map(torch.as_tensor, data))
+    if is_pair(data):
+        data = _as_dataset(*data)
+    elif isinstance(data, list | tuple) and data and _is_one_example(data[0]):
+        return in_order(data, list(range(len(data))), batch_size)  # type: ignore[arg-type]
     if isinstance(data, IterableDataset):
         return map(pair, DataLoader(data, batch_size))
     if isinstance(data, Dataset) or (
@@ -62,9 +74,44 @@ def whole(data: Any, batch_size: int) -> Iterator[Batch]:
     )
 
 
+def _as_dataset(inputs: Any, targets: Any) -> TensorDataset:
+    if len(inputs) != len(targets):
+        raise UsageError(
+            f"The data has {len(inputs):,} inputs and {len(targets):,} targets.",
+            fix="Give one target for each input.",
+        )
+    try:
+        return TensorDataset(_as_tensor(inputs), _as_tensor(targets))
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise UsageError(
+            f"The data's inputs and targets cannot become tensors: {error}",
+            fix="Give numbers of one shape, with each label as its class's index.",
+        ) from error
+
+
+def _as_tensor(values: Any) -> Tensor:
+    if isinstance(values, list | tuple) and values and hasattr(values[0], "shape"):
+        return torch.stack([torch.as_tensor(each) for each in values])
+    return torch.as_tensor(values.to_numpy() if hasattr(values, "to_numpy") else values)
+
+
+def _is_one_example(item: Any) -> bool:
+    """A batch has a row of targets, and an example may have a lone number."""
+    is_two = isinstance(item, list | tuple) and len(item) == 2
+    return is_two and (isinstance(item[1], int | float) or getattr(item[1], "shape", None) == ())
+
+
+def unloaded(data: Any) -> Any:
+    """Return the dataset of a plain DataLoader, whose examples then have a known order."""
+    if type(data) is not DataLoader or data.collate_fn is not default_collate:
+        return data
+    is_whole = type(data.sampler) in (SequentialSampler, RandomSampler) and data.batch_size
+    return data.dataset if is_whole and len(data.sampler) == len(data.dataset) else data  # type: ignore[arg-type]
+
+
 def pair(batch: Any) -> Batch:
-    is_pair = isinstance(batch, list | tuple) and len(batch) == 2
-    if not is_pair or not all(isinstance(part, Tensor) for part in batch):
+    is_two = isinstance(batch, list | tuple) and len(batch) == 2
+    if not is_two or not all(isinstance(part, Tensor) for part in batch):
         raise UsageError(
             "The data does not give (input, target) pairs of tensors or numbers.",
             fix="Return one input tensor and one target for each example.",
@@ -97,9 +144,30 @@ def describe(tensor: Tensor) -> dict[str, Any]:
     }
 
 
-def join(parts: Sequence[Tensor]) -> Tensor:
-    # A model that squeezes its output gives no batch dimension for a batch of one.
-    return torch.cat([part if part.dim() else part[None] for part in parts])
+def join(parts: Sequence[Any]) -> Any:
+    """Join batches that are each a tensor, or the same nesting of tensors."""
+    is_nested = not isinstance(parts[0], Tensor)
+
+    def leaf(*own: Any) -> Any:
+        if not isinstance(own[0], Tensor):
+            return own[0]
+        if is_nested and not any(each.dim() for each in own):  # Such as an auxiliary loss.
+            return torch.stack(own).float().mean()
+        # A model that squeezes its output gives no batch dimension for a batch of one.
+        return torch.cat([each if each.dim() else each[None] for each in own])
+
+    return pytree.tree_map(leaf, *parts)
+
+
+def take(batch: Any, kept: Tensor) -> Any:
+    """Keep the rows that a mask says, in each tensor that has a row for each example."""
+    return pytree.tree_map_only(
+        Tensor, lambda each: each[kept] if each.shape[:1] == kept.shape else each, batch
+    )
+
+
+def on_cpu(batch: Any) -> Any:
+    return pytree.tree_map_only(Tensor, Tensor.cpu, batch)
 
 
 def as_array(tensor: Tensor) -> NDArray[Any]:

@@ -1,112 +1,139 @@
 """Scores a model on held-out data."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import numpy
 
 from kfp_trainjob.contract.errors import Error, UsageError, choices
 from kfp_trainjob.contract.log import count, say
-from kfp_trainjob.trainer import scores, usercode
+from kfp_trainjob.trainer import predictions, usercode
 from kfp_trainjob.trainer.families.subject import Array, Subject
-from kfp_trainjob.trainer.seen import Seen
+from kfp_trainjob.trainer.predictions import Predictions
+from kfp_trainjob.trainer.scoring import outputs, scores, task
+from kfp_trainjob.trainer.scoring.task import Evidence, Reading
 
-_BATCH_SIZE = 256
+
+@dataclass(frozen=True)
+class Result:
+    reading: Reading
+    scored: scores.Scored
+    own: list[str]  # The names of the user's metrics.
+    has_own_loss: bool
 
 
 def evaluate(found: Subject, options: Mapping[str, Any]) -> dict[str, Any]:
-    seen = Seen(logits=found.gives_logits)
-    (native,), targets = _predict([found], options, seen)
-    scored, own = _score(found, options, native, targets)
-    figures, outputs = scored.scores, found.as_array(native)
-
-    main = options.get("score") or next(
-        (name for name in ("accuracy", *own, "loss") if name in figures), None
-    )
+    everything = predictions.of_own_data(found, options)
+    made = without(everything, moved(everything, options))
+    if has_nan(made):
+        raise Error(
+            "The model has no score: its outputs hold NaN.",
+            fix="Check whether its training diverged, and whether the data holds NaN.",
+        )
+    result = score(made, options)
+    figures, reading = result.scored.scores, result.reading
+    main = options.get("score") or scores.main_score(reading, result.own, figures)
     if main is None:
         raise UsageError(
-            f"Outputs of shape {list(outputs.shape)} and targets of shape {list(targets.shape)} "
-            "are neither a classification nor a regression.",
+            "The task is custom, and there is nothing to score the model by.",
             fix="Pass metrics=, a function of (outputs, targets).",
         )
     if main not in figures:
         general = [name for name in figures if "/" not in name]
-        raise UsageError(f"There is no score {main!r}.", fix=choices(main, general))
-    if _has_nan(outputs) or not math.isfinite(figures[main]):
+        raise UsageError(f"There is no score {main!r}. {reading}", fix=choices(main, general))
+    if not math.isfinite(figures[main]):
         raise Error(
-            f"The model has no score: its outputs hold NaN, or its {main} is not finite.",
+            f"The model has no score: its {main} is {figures[main]}.",
             fix="Check whether its training diverged.",
         )
+    several = len(outputs.named(made.outputs)) > 1
+    task_line = f"{reading} Output {made.key!r} is scored." if several else str(reading)
+    say(task_line)
     left_out = [name for name, value in figures.items() if not math.isfinite(value)]
     for name in left_out:
         say(f"{name} is {figures.pop(name)}, which KFP cannot carry, so it is left out.")
-    say(f"Evaluated {count(len(targets), 'example')}: {scores.headline(figures)}")
+    say(f"Evaluated {count(len(made.rows), 'example')}: {scores.headline(figures)}")
     return {
         "scores": figures,
         "main": main,
+        "task": reading.task,
+        "form": reading.form.value,
+        "output": made.key,
+        "reading": task_line,
         "left_out": left_out,
-        "examples": len(targets),
-        "data": seen.fingerprint,
+        "examples": len(made.rows),
+        "moved": len(everything.rows) - len(made.rows),
+        "data": made.fingerprint,
+        "classes": made.classes,
         "source": {**found.origin.reference, "weights": found.weights},
-        "confusion": scored.confusion,
-        "mistakes": seen.mistakes(scored.classes),
+        "confusion": result.scored.confusion,
+        "mistakes": made.mistakes.worst(reading, result.scored.classes, made.rows),
     }
 
 
-def compare(found: Subject, rival: Subject, options: Mapping[str, Any]) -> dict[str, Any]:
-    """Scores two models in one pass, so that both get the very same examples."""
-    if type(found) is not type(rival):
-        raise UsageError("It is a model of another framework.")
-    both, targets = _predict([found, rival], options, None)
-    if both[0].shape != both[1].shape:
-        shapes = [list(outputs.shape[1:]) for outputs in both]
-        raise UsageError(f"Its outputs have the shape {shapes[1]}, and the new one's {shapes[0]}.")
-    own, other = (_score(found, options, outputs, targets)[0].scores for outputs in both)
-    if _has_nan(found.as_array(both[1])):
-        other = dict.fromkeys(other, math.nan)
-    return {"challenger": own, "champion": other}
+def moved(made: Predictions, options: Mapping[str, Any], trained_on: Array | None = None) -> Array:
+    """Say which examples were once trained on, and are no longer in the model's training data.
+
+    An example that is still in both is the split's own duplicate, and has not moved.
+    `trained_on` is the record of another model, to be used in place of this one's.
+    """
+    if trained_on is None:
+        trained_on = made.model.trained_on(with_own_data="data" not in options)
+    seen: Array = numpy.isin(made.examples, trained_on)
+    return seen & ~numpy.isin(made.examples, made.model.training_data) if seen.any() else seen
 
 
-def _predict(
-    models: Sequence[Subject], options: Mapping[str, Any], seen: Seen | None
-) -> tuple[list[Any], Any]:
-    """On the data of the first."""
-    first = models[0]
-    for model in reversed(models):
-        model.prepare()
-    if (data := first.held_out(options)) is None:
+def without(made: Predictions, has_moved: Array) -> Predictions:
+    if has_moved.all():
         raise UsageError(
-            "There is no data to evaluate on.",
-            fix='Pass data="module:function", or give the recipe test_data.',
+            f"All {count(len(has_moved), 'test example')} were once training data, so none of "
+            "them can score the model.",
+            fix="Split the data by each example's content and not by its position, so that new "
+            "rows move none. Then train without a warm start, and promote with beat_current=False.",
         )
-    rows = []
-    for inputs, targets in first.batches(data, options.get("batch_size") or _BATCH_SIZE):
-        rows.append([*(model.predict(inputs) for model in models), targets])
-        if seen:
-            seen.add(*map(first.as_array, (inputs, rows[-1][0], targets)))
-    if not rows:
-        raise UsageError("The data to evaluate on is empty.", fix="Check where it is read from.")
-    *outputs, targets = map(first.join, zip(*rows, strict=True))
-    return outputs, targets
+    if has_moved.any():
+        say(
+            f"Left out {count(int(has_moved.sum()), 'test example')} of {len(has_moved):,}, which "
+            "moved there from the training data."
+        )
+    return made.only(~has_moved)
 
 
-def _score(
-    found: Subject, options: Mapping[str, Any], outputs: Any, targets: Any
-) -> tuple[scores.Scored, list[str]]:
-    """Also returns the names of the user's own scores."""
-    classes = options.get("classes") or found.record.get("classes") or []
-    arrays = found.as_array(outputs), found.as_array(targets)
-    scored = scores.standard(*arrays, classes, logits=found.gives_logits)
-    if (loss := found.own_loss(outputs, targets)) is not None:
-        scored.scores["loss"] = loss
+def score(made: Predictions, options: Mapping[str, Any], judge: Subject | None = None) -> Result:
+    """`judge` is the model whose recipe's loss and metrics count, if that is another one."""
+    model, judge = made.model, judge or made.model
+    arrays = model.as_array(made.output), judge.as_array(made.targets)
     metrics = (
-        usercode.resolve(options["metrics"]) if options.get("metrics") else found.own_metrics()
+        usercode.resolve(options["metrics"]) if options.get("metrics") else judge.own_metrics()
     )
-    own = scores.of_user(metrics, outputs, targets) if metrics else {}
-    scored.scores.update(own)
-    return scored, list(own)
+    given = options.get("task") or judge.own_task()
+
+    def read(kind: task.Loss | None) -> Reading:
+        evidence = Evidence(
+            task=given,
+            probabilities=options.get("probabilities"),
+            classes=len(made.classes),
+            loss=kind,
+            squashes=lambda: model.squashes(made.first_batch, made.key),
+            has_own_scores=bool(metrics) or judge.has_own_loss,
+        )
+        return task.read(*arrays, evidence)
+
+    try:
+        loss, kind = judge.own_loss(made.outputs, made.output, made.targets)
+    except IndexError:  # A label beyond the outputs, which the reading explains better.
+        read(task.Loss.CLASSES)
+        raise
+    # Another model's loss says nothing about what these outputs are.
+    reading = read(kind if judge is model else None)
+    scored = scores.standard(reading, *arrays, made.classes)
+    own = scores.of_user(metrics, made.output, made.targets) if metrics else {}
+    scored.scores |= ({} if loss is None else {"loss": loss}) | own
+    return Result(reading, scored, list(own), loss is not None)
 
 
-def _has_nan(outputs: Array) -> bool:
-    return outputs.dtype.kind == "f" and bool(numpy.isnan(outputs).any())
+def has_nan(made: Predictions) -> bool:
+    values = made.model.as_array(made.output)
+    return values.dtype.kind == "f" and bool(numpy.isnan(values).any())

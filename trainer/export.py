@@ -19,6 +19,7 @@ from kfp_trainjob.storage import checkpoints
 from kfp_trainjob.storage.store import Store
 from kfp_trainjob.trainer import provenance, quantize
 from kfp_trainjob.trainer.families.subject import Array, Predict, Subject, output_names
+from kfp_trainjob.trainer.scoring import class_names
 
 # Neither is the traced size, so a batch size that got baked in shows.
 CHECKED_BATCHES = (1, 7)
@@ -46,7 +47,7 @@ def export(found: Subject, options: Mapping[str, Any], target: Store, scratch: P
         raise Error(
             "The model's outputs are not numbers.", fix="Check whether its training diverged."
         )
-    classes = options.get("classes") or found.record.get("classes") or []
+    classes = class_names.of_model(found.record, found.origin, scratch, options.get("classes"))
 
     formats = {}
     entries: dict[str, records.File] = {}
@@ -80,6 +81,8 @@ def export(found: Subject, options: Mapping[str, Any], target: Store, scratch: P
         (scratch / "code").write_bytes(found.code)
         entries |= checkpoints.publish(target, {records.CODE: scratch / "code"})
     outputs, stored = expected[-1], found.origin.manifest
+    if records.TRAINED_ON in stored.files:
+        entries |= checkpoints.publish(target, found.origin.fetch([records.TRAINED_ON], scratch))
     details = {
         "created": records.now(),
         "formats": formats,

@@ -134,7 +134,7 @@ class Gathering:
 
 def conclude(job: Store, final: Store, manifest: Manifest) -> None:
     checkpoints.commit(final, manifest)
-    if own := [name for name in manifest.files if name != records.CODE]:
+    if own := [name for name in manifest.files if not name.startswith(records.OWN_FOLDER)]:
         say(f"Committed {count(len(own), 'file')} as {final.uri}")
     else:
         say(

@@ -1,39 +1,45 @@
 """The one loop that trains every recipe."""
 
 import math
-import random
 from typing import Any
 
-import numpy
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
 from kfp_trainjob.contract.errors import Error
 from kfp_trainjob.contract.log import count, say
-from kfp_trainjob.trainer import batches, distributed, surroundings
+from kfp_trainjob.trainer import batches, distributed, surroundings, trained_on
 from kfp_trainjob.trainer.checkpointer import Checkpointer
 from kfp_trainjob.trainer.loader import ResumableLoader
 from kfp_trainjob.trainer.meter import Meter
-from kfp_trainjob.trainer.recipe import Recipe, wants_higher
+from kfp_trainjob.trainer.recipe import Recipe, seed_everything, wants_higher
 from kfp_trainjob.trainer.resume import objects, shards
 from kfp_trainjob.trainer.schedules import Schedule
+from kfp_trainjob.trainer.scoring import class_names
 from kfp_trainjob.trainer.stepping import Stepper
 from kfp_trainjob.trainer.validation import Validation
 
 
 def train(recipe: Recipe, device: torch.device) -> None:
+    job = surroundings.job()
+    assert job is not None
+    # First, since a warm start whose training data cannot be known is refused.
+    inherited = trained_on.inherit(job.details["provenance"]["parent"])
     # The same seed everywhere, so that data made or split at random is the same on each rank.
-    _seed(recipe.seed)
+    seed_everything(recipe.seed)
     # Before joining: a slow download must not run into the group's time limit.
     data = recipe.train_data()
     examples = batches.size(data)
-    _seed(recipe.seed)
+    seed_everything(recipe.seed)
     held_out = recipe.validation_data() if recipe.validation_data else None
-    facts = _facts(recipe, data)
+    named = {"the training data": data, "the validation data": held_out}
+    lists = {where: class_names.of_data(each) for where, each in named.items()}
+    classes = class_names.agreed({"Recipe's classes": recipe.classes, **lists})
+    facts: dict[str, Any] = {"seed": recipe.seed, "data_fingerprint": batches.fingerprint(data)}
     world = distributed.join(device)
 
-    _seed(recipe.seed)
+    seed_everything(recipe.seed)
     stepper = Stepper(recipe, world)
     options: dict[str, Any] = {"epochs": recipe.epochs, "seed": recipe.seed}
     options["drop_last"] = recipe.drop_last
@@ -41,16 +47,14 @@ def train(recipe: Recipe, device: torch.device) -> None:
         data, recipe.batch_size * recipe.accumulate, workers=recipe.workers, **options
     )
     schedule = Schedule(recipe, stepper.optimizer, len(loader))
-    validation = None if held_out is None else Validation(recipe, held_out, world)
+    validation = None if held_out is None else Validation(recipe, held_out, world, classes)
     state = {**stepper.state, "schedule": schedule, "data": loader}
     state |= {"validation": validation.record} if validation else {}
-    job = surroundings.job()
-    assert job is not None
     config = {**job.identity, "data": facts["data_fingerprint"]}
     checkpointer = Checkpointer(state=state, config=config, higher_is_better=wants_higher(recipe))
     facts["device"] = world.device.type
     checkpointer._annotate(facts)
-    _seed(recipe.seed + 1 + world.rank)  # Dropout must differ between ranks.
+    seed_everything(recipe.seed + 1 + world.rank)  # Dropout must differ between ranks.
 
     if world.rank == 0:
         say(
@@ -68,7 +72,7 @@ def train(recipe: Recipe, device: torch.device) -> None:
     for batch in () if validation and validation.has_stalled else loader:
         inputs, targets = batches.pair(batch)
         if "model" not in facts:
-            facts["model"] = {"input": batches.describe(inputs), "classes": facts["classes"]}
+            facts["model"] = {"input": batches.describe(inputs), "classes": classes}
             checkpointer._annotate(facts)
         loss, step = stepper.step(inputs, targets), step + 1
         schedule.advance(len(loader) - loader._left, len(loader))
@@ -86,19 +90,9 @@ def train(recipe: Recipe, device: torch.device) -> None:
 
     _check_finite(stepper.model)
     checkpointer._finish()
+    trained_on.record(data, recipe, inherited, world)
     distributed.leave()
     checkpointer._leave_weights(best=bool(validation) and recipe.keep_best)
-
-
-def _facts(recipe: Recipe, data: Any) -> dict[str, Any]:
-    classes = list(map(str, recipe.classes))
-    return {"seed": recipe.seed, "data_fingerprint": batches.fingerprint(data), "classes": classes}
-
-
-def _seed(seed: int) -> None:
-    random.seed(seed)
-    numpy.random.seed(seed % 2**32)
-    torch.manual_seed(seed % 2**64)
 
 
 def _mean_of_ranks(total: Tensor) -> Tensor:

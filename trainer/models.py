@@ -84,10 +84,22 @@ def rebuilt(
         yield Rebuilt(model.eval(), record, plan, code, origin, name)
 
 
+@contextlib.contextmanager
+def stored_recipe(source: Committed) -> Iterator[Recipe]:
+    """Yield the recipe of a checkpoint or an export, without building its model."""
+    with (
+        tempfile.TemporaryDirectory() as scratch,
+        usercode.of_checkpoint(source, Path(scratch), "", None, {}),
+    ):
+        yield recipe_of(source.manifest.details["model"])
+
+
+def recipe_of(record: Mapping[str, Any]) -> Recipe:
+    return recipe.build(record["recipe"], record["params"], record.get("classes"))
+
+
 def construct(record: Mapping[str, Any]) -> tuple[nn.Module, Recipe | None]:
-    plan = None
-    if "recipe" in record:
-        plan = recipe.build(record["recipe"], record["params"], record.get("classes"))
+    plan = recipe_of(record) if "recipe" in record else None
     model = (
         plan.model() if plan else usercode.call(record["factory"], record["params"], "model_args")
     )
@@ -97,10 +109,3 @@ def construct(record: Mapping[str, Any]) -> tuple[nn.Module, Recipe | None]:
             fix="Name a torch.nn.Module class, or a function that returns a module.",
         )
     return model, plan
-
-
-def main_output(outputs: Any) -> Any:
-    """The predictions, from a model that returns more than those."""
-    if isinstance(outputs, Mapping):
-        return outputs["logits"] if "logits" in outputs else next(iter(outputs.values()))
-    return outputs[0] if isinstance(outputs, list | tuple) else outputs

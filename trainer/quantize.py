@@ -1,5 +1,6 @@
 """ONNX with 8-bit weights and activations, calibrated and then scored on real data."""
 
+import contextlib
 import functools
 import itertools
 import logging
@@ -13,8 +14,8 @@ import numpy
 
 from kfp_trainjob.contract.errors import Error, UsageError
 from kfp_trainjob.contract.log import say
-from kfp_trainjob.trainer import scores
 from kfp_trainjob.trainer.families.subject import Array, Format, Predict, Subject, read_onnx
+from kfp_trainjob.trainer.scoring import outputs, scores, task
 
 FILE = "model.int8.onnx"
 CALIBRATION_EXAMPLES, _BATCH_SIZE = 500, 20
@@ -25,6 +26,7 @@ MAX_ACCURACY_LOST, MAX_RELATIVE_ERROR = 0.05, 0.1
 def as_int8(found: Subject, onnx: Format, options: Mapping[str, Any], dtype: str) -> Format:
     def held_out() -> Any:
         """Anew for each pass, as it may be an iterator."""
+        found.prepare_data()
         if (data := found.held_out(options)) is None:
             raise UsageError(
                 "onnx-int8 needs data, to be calibrated and scored on.",
@@ -45,9 +47,12 @@ def as_int8(found: Subject, onnx: Format, options: Mapping[str, Any], dtype: str
             _quantize(Path(scratch, "model.onnx"), folder / FILE, first)
 
     def assess(reloaded: Predict) -> dict[str, Any]:
-        rows = [(found.outputs(x)[0], reloaded(x)[0], y) for x, y in batches(held_out())]
-        before, after, targets = map(numpy.concatenate, zip(*rows, strict=True))
-        return _judge(before, after, targets, logits=found.gives_logits)
+        rows = [(found.outputs(x), reloaded(x), [y]) for x, y in batches(held_out())]
+        before, after, (targets,) = (
+            [numpy.concatenate(each) for each in zip(*side, strict=True)]
+            for side in zip(*rows, strict=True)
+        )
+        return _judge(before, after, targets, found.own_task())
 
     return Format(write, functools.partial(read_onnx, name=FILE), math.inf, assess)
 
@@ -69,11 +74,18 @@ def _quantize(source: Path, target: Path, inputs: Iterator[Array]) -> None:
     quantization.quantize_static(model, target, Reader(), per_channel=True, **options)
 
 
-def _judge(before: Array, after: Array, targets: Array, *, logits: bool) -> dict[str, Any]:
-    was, now = (
-        scores.standard(each, targets, [], logits=logits).scores for each in (before, after)
+def _judge(
+    before: list[Array], after: list[Array], targets: Array, known_task: str
+) -> dict[str, Any]:
+    was: dict[str, float] = {}
+    with contextlib.suppress(UsageError):  # Where the task is not clear, the outputs are compared.
+        key = int(outputs.choose(dict(enumerate(before)), targets, 0, None))
+        reading = task.read(before[key], targets, task.Evidence(known_task))
+        was, now = (scores.standard(reading, x[key], targets, []).scores for x in (before, after))
+    error = max(
+        float(numpy.linalg.norm(new.astype(float) - old) / (numpy.linalg.norm(old) + 1e-30))
+        for old, new in zip(before, after, strict=True)
     )
-    error = float(numpy.linalg.norm(after - before) / (numpy.linalg.norm(before) + 1e-30))
     result: dict[str, Any] = {"examples": len(targets), "relative_error": error}
     said = f"its outputs are off by {error:.1%}"
     if name := next((name for name in ("accuracy", "loss") if name in was), None):

@@ -1,20 +1,23 @@
 """A recipe: the parts of a training that are the user's, for the loop that is ours."""
 
+import random
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy
 import torch
 from torch import Tensor, nn
 from torch.utils.data import Dataset
 
-from kfp_trainjob.contract.catalog import RECIPES, is_higher_better
+from kfp_trainjob.contract import direction
+from kfp_trainjob.contract.catalog import RECIPES, TASKS
 from kfp_trainjob.contract.errors import UsageError, check_whole, choices
 from kfp_trainjob.trainer import usercode
 
 Metrics = Callable[[Tensor, Tensor], Mapping[str, Any] | float | Tensor]
 PRECISIONS = ("float32", "bfloat16", "float16")
-_SCORES = ("loss", "accuracy", "macro_f1", "mae")
+_SCORES = ("loss", "accuracy", "f1", "macro_f1", "micro_f1", "roc_auc", "average_precision", "mae")
 _OPTIONAL = ("test_data", "validation_data", "scheduler")
 _FOR_VALIDATION = ("validate_every", "patience")
 _LEAST = dict.fromkeys(["epochs", "batch_size", "accumulate", *_FOR_VALIDATION], 1)
@@ -55,10 +58,11 @@ class Recipe:
         validation_data: Gives a map-style dataset that is scored during training.
         validate_every: Steps between validations. By default each epoch's end.
         monitor: The validation score that says which weights are best.
-        higher_is_better: Of that score. By default, unless its name says loss or error.
+        higher_is_better: Of that score. By default as the words of its name say.
         patience: Stops after this many validations with no new best.
         keep_best: The result has the best weights, and not the last.
         compile: Trains through `torch.compile`, which takes time at each start.
+        task: As in `evaluate`. By default it is read from the loss, the outputs and the targets.
     """
 
     model: Callable[[], nn.Module]
@@ -87,6 +91,7 @@ class Recipe:
     patience: int | None = None
     keep_best: bool = True
     compile: bool = False
+    task: str | None = None
 
     def __post_init__(self) -> None:
         for name in ("model", "train_data", "optimizer", *_OPTIONAL):
@@ -107,15 +112,24 @@ class Recipe:
 
 
 def wants_higher(recipe: Recipe) -> bool:
-    if recipe.higher_is_better is not None:
-        return recipe.higher_is_better
-    return is_higher_better(recipe.monitor)
+    """Without validation data nothing is monitored, so any name will do."""
+    is_monitored = recipe.validation_data is not None
+    return is_monitored and direction.settle(recipe.monitor, recipe.higher_is_better)
+
+
+def seed_everything(seed: int) -> None:
+    """Every step does this before it makes data, so that a random split is the same in each."""
+    random.seed(seed)
+    numpy.random.seed(seed % 2**32)
+    torch.manual_seed(seed % 2**64)
 
 
 def _check_choices(recipe: Recipe) -> None:
     if recipe.precision not in PRECISIONS:
         fix = choices(recipe.precision, PRECISIONS)
         raise UsageError(f"Recipe's precision is {recipe.precision!r}.", fix=fix)
+    if recipe.task is not None and recipe.task not in TASKS:
+        raise UsageError(f"Recipe's task is {recipe.task!r}.", fix=choices(recipe.task, TASKS))
     norm = recipe.clip_norm
     if norm is not None and not (type(norm) in (int, float) and norm > 0):
         raise UsageError(f"Recipe's clip_norm is {norm!r}.", fix="Give a number above 0.")
@@ -132,6 +146,7 @@ def _check_choices(recipe: Recipe) -> None:
     for name in _FOR_VALIDATION:
         if getattr(recipe, name) is not None and recipe.validation_data is None:
             raise UsageError(f"Recipe has {name}, and no validation_data.", fix="Give that too.")
+    wants_higher(recipe)
 
 
 def build(target: str, params: Mapping[str, Any], classes: Sequence[str] | None = None) -> Recipe:

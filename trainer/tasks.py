@@ -43,7 +43,7 @@ def run(task: str, options: Mapping[str, Any], code: str) -> dict[str, Any]:
 def _perform(task: str, options: dict[str, Any], code: str, scratch: Path) -> dict[str, Any]:
     source = Committed.open(options["checkpoint"])
     with importing():
-        from kfp_trainjob.trainer import evaluation, export
+        from kfp_trainjob.trainer import evaluation, export, rescoring
 
         if families.of(source, options) == "torch":
             importlib.import_module("kfp_trainjob.trainer.families.torch")
@@ -53,18 +53,15 @@ def _perform(task: str, options: dict[str, Any], code: str, scratch: Path) -> di
             if "onnx" in formats:
                 importlib.import_module("onnxscript")
 
-    step_code, rival = base64.b64decode(code) if code else None, None
-    if task == "compare":  # First, so that the modules that stay importable are those of the data.
-        with families.opened(Committed.open(options["rival"]), {}, scratch / "rival") as rival:
-            pass
+    step_code = base64.b64decode(code) if code else None
     with families.opened(source, options, scratch / "source", step_code) as found:
         if task == "export":
             target = open_store(options["target"])
             with usercode.importable(step_code if options.get("data") else None):
                 return {"digest": export.export(found, options, target, scratch).digest}
         with usercode.importable(step_code):
-            if rival is not None:
-                return evaluation.compare(found, rival, options)
+            if task == "compare":
+                return rescoring.compare(found, options, scratch)
             return evaluation.evaluate(found, options)
 
 

@@ -51,6 +51,13 @@ def call(target: str, params: Mapping[str, Any], argument: str = "params") -> An
     return function(**params)
 
 
+def make_data(target: str, params: Mapping[str, Any], *, is_seeded: bool) -> Any:
+    """Call a step's data function. `is_seeded` says that a recipe has just set its seed."""
+    if not is_seeded and "torch" in sys.modules:
+        sys.modules["torch"].manual_seed(0)
+    return call(target, params, "data_args")
+
+
 @contextlib.contextmanager
 def of_checkpoint(
     source: Committed,

@@ -10,15 +10,16 @@ from torch import Tensor, nn
 
 from kfp_trainjob.contract.errors import UsageError, choices
 from kfp_trainjob.contract.log import count, say
-from kfp_trainjob.trainer import batches, scores
+from kfp_trainjob.trainer import batches, torch_evidence
 from kfp_trainjob.trainer.distributed import World
-from kfp_trainjob.trainer.models import main_output
 from kfp_trainjob.trainer.recipe import Recipe, wants_higher
+from kfp_trainjob.trainer.scoring import outputs, scores, task
 
 
 class Validation:
-    def __init__(self, recipe: Recipe, data: Any, world: World) -> None:
-        self._recipe, self._data, self._world = recipe, data, world
+    def __init__(self, recipe: Recipe, data: Any, world: World, classes: Sequence[str]) -> None:
+        self._recipe, self._data, self._world, self._classes = recipe, data, world, classes
+        self._reading: task.Reading | None = None
         self._size = batches.size(data, "validation")
         self.record: dict[str, Any] = {"best": None, "since": 0}  # Saved with the training.
 
@@ -29,10 +30,16 @@ class Validation:
     def run(self, model: nn.Module, step: int) -> tuple[float, bool]:
         """The monitored score, the same on every rank, and whether it is the best so far."""
         recipe, record = self._recipe, self.record
-        figures = self._figures(model)
+        modes = [(module, module.training) for module in model.modules()]
+        reading, figures = self._score(model.eval())
+        for module, mode in modes:
+            module.training = mode
+        if reading != self._reading and self._world.rank == 0:
+            say(str(reading))
+        self._reading = reading
         if recipe.monitor not in figures:
             raise UsageError(
-                f"There is no score {recipe.monitor!r} to monitor.",
+                f"There is no score {recipe.monitor!r} to monitor. {reading}",
                 fix=choices(recipe.monitor, [name for name in figures if "/" not in name]),
             )
         score = figures[recipe.monitor]
@@ -47,7 +54,33 @@ class Validation:
         return score, is_best
 
     @torch.no_grad()
-    def _figures(self, model: nn.Module) -> dict[str, float]:
+    def _score(self, model: nn.Module) -> tuple[task.Reading, dict[str, float]]:
+        recipe = self._recipe
+        whole, targets = self._predict(model)
+        parts, answers = outputs.named(whole), batches.as_array(targets)
+        try:
+            key = outputs.choose(parts, answers, len(self._classes), None)
+        except UsageError as error:
+            if recipe.metrics or recipe.task not in (None, "custom"):
+                raise
+            why = f"{error.message} {error.fix}"
+            return task.Reading("custom", why=why), {"loss": float(recipe.loss(whole, targets))}
+
+        def squashes() -> bool | None:
+            first, _ = next(batches.in_order(self._data, list(range(min(self._size, 8))), 8))
+            return torch_evidence.squashes(
+                lambda: outputs.named(model(first.to(self._world.device)))[key].cpu()
+            )
+
+        loss, kind = torch_evidence.measured(lambda: recipe.loss(whole, targets), parts[key])
+        evidence = task.Evidence(recipe.task or "", None, len(self._classes), kind, squashes, True)
+        values = batches.as_array(parts[key])
+        reading = task.read(values, answers, evidence)
+        figures = scores.standard(reading, values, answers, self._classes).scores | {"loss": loss}
+        own = scores.of_user(recipe.metrics, parts[key], targets) if recipe.metrics else {}
+        return reading, figures | own
+
+    def _predict(self, model: nn.Module) -> tuple[Any, Tensor]:
         world, recipe = self._world, self._recipe
         for buffer in model.buffers() if world.size > 1 else ():
             dense = buffer.contiguous()  # NCCL takes no other.
@@ -57,27 +90,17 @@ class Validation:
         # Equal shares, since a sharded model needs every rank in every forward pass.
         each = math.ceil(self._size / world.size)
         rows = [row % self._size for row in range(world.rank * each, (world.rank + 1) * each)]
-        modes = [(module, module.training) for module in model.modules()]
-        model.eval()
         pairs = [
-            (main_output(model(inputs.to(world.device))).cpu(), targets.cpu())
+            (batches.on_cpu(model(inputs.to(world.device))), targets.cpu())
             for inputs, targets in batches.in_order(
                 self._data, rows, recipe.batch_size, recipe.workers
             )
         ]
-        for module, mode in modes:
-            module.training = mode
         shares: list[Any] = [None] * world.size
         dist.all_gather_object(shares, _joined(pairs))
-        outputs, targets = (whole[: self._size] for whole in _joined(shares))
-        figures = scores.standard(
-            batches.as_array(outputs), batches.as_array(targets), recipe.classes
-        ).scores
-        figures["loss"] = float(recipe.loss(outputs, targets))
-        return figures | (
-            scores.of_user(recipe.metrics, outputs, targets) if recipe.metrics else {}
-        )
+        whole, targets = batches.take(_joined(shares), torch.arange(each * world.size) < self._size)
+        return whole, targets
 
 
-def _joined(pairs: Sequence[batches.Batch]) -> list[Tensor]:
+def _joined(pairs: Sequence[Sequence[Any]]) -> list[Any]:
     return [batches.join(part) for part in zip(*pairs, strict=True)]

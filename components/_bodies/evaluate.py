@@ -4,6 +4,9 @@ from kfp_trainjob.components import _pointers, _reports
 from kfp_trainjob.components._bodies import Step, model
 from kfp_trainjob.contract import records
 
+# Raise this when a built-in score changes its meaning, so that no stored score is reused.
+_SCORING = 2
+
 
 def run(step: Step) -> tuple[dict[str, float], float]:
     source, code = model.source(step, "checkpoint"), step.inputs["code"]
@@ -21,9 +24,11 @@ def run(step: Step) -> tuple[dict[str, float], float]:
         details["model"]["params"] if details["provenance"].get("code_digest") else None,
     ]
     scorer = (recipe or "metrics" in options) and details["provenance"].get("code_digest")
-    basis = [result["data"], recipe, scorer, options.get("metrics"), options.get("classes")]
-    fields = {name: result[name] for name in ("main", "left_out", "source", "scores")}
-    fields |= {"basis": records.digest_of([*basis, code]), "options": options, "code": code}
+    read_as = [result[name] for name in ("task", "form", "output", "classes")]
+    basis = [_SCORING, result["data"], read_as, recipe, scorer, options.get("metrics"), code]
+    fields = {name: result[name] for name in ("main", "left_out", "source", "scores", "classes")}
+    fields |= {"basis": records.digest_of([*basis, options.get("env")])}
+    fields |= {"task": result["task"], "options": options, "code": code}
     _pointers.write_evaluation(step.inputs["evaluation"], fields)
     tested = {f"test/{name}": value for name, value in result["scores"].items()}
     model.track(step.context, result["source"]["uri"], metrics=tested)

@@ -6,7 +6,7 @@ from typing import Any
 from kfp_trainjob.components import _pointers, _preflight
 from kfp_trainjob.components._bodies import Step
 from kfp_trainjob.components._context import Context
-from kfp_trainjob.contract.catalog import modules_of
+from kfp_trainjob.contract.catalog import LOSSY_FORMATS, modules_of
 from kfp_trainjob.contract.errors import UsageError
 from kfp_trainjob.storage.checkpoints import Committed
 from kfp_trainjob.trainer import families, packages, scratch, tasks, tracking
@@ -23,13 +23,19 @@ def source(step: Step, name: str) -> Committed:
 
 def work(task: str, options: Mapping[str, Any], code: str, context: Context) -> dict[str, Any]:
     stored = Committed.open(options["checkpoint"])
-    trained_with = stored.manifest.details["provenance"]["packages"]
+    others = [options["rival"]["uri"]] if "rival" in options else []
+    others += [options["export"]] if "export" in options else []
     scratch.adopt_user()
-    record = stored.manifest.details["model"]
     modules = _preflight.modules_for(task, dict(options), families.of(stored, options))
+    wanted = options.get("packages", stored.manifest.details["provenance"]["packages"])
+    for details in (each.manifest.details for each in [stored, *map(Committed.open, others)]):
+        modules += modules_of(
+            details["model"].get("recipe", ""), details["model"].get("params", {})
+        )
+        modules += ["onnxruntime"] if LOSSY_FORMATS & details.get("formats", {}).keys() else []
     packages.provide(
-        [*modules, *modules_of(record.get("recipe", ""), record.get("params", {}))],
-        options.get("packages", trained_with),
+        list(dict.fromkeys(modules)),
+        wanted,
         purpose=f"The {task} step",
         in_pod=context.in_pod,
         index=context.site.pip_index,

@@ -12,7 +12,7 @@ from packaging.utils import canonicalize_name
 import kfp_trainjob
 from testbed import install
 
-BASE = ["kfp", "kfp-kubernetes", "kubernetes", "boto3", "cronsim", "leather", "tomli"]
+BASE = ["kfp", "kfp-kubernetes", "kubernetes", "boto3", "chardet", "cronsim", "leather", "tomli"]
 TORCH = ["torch", "torchvision", "numpy"]
 LOCAL = [*BASE, *TORCH, "safetensors", "onnx", "onnxscript", "onnxruntime", "pillow", "tqdm"]
 LAUNCHER_IMAGE = "images.example/kfp-trainjob-launcher:test"

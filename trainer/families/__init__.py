@@ -1,8 +1,8 @@
 """A model of any framework, as `evaluate` and `export` see it. One module for each family."""
 
+import contextlib
 import importlib
-from collections.abc import Mapping
-from contextlib import AbstractContextManager
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -28,10 +28,12 @@ def of(source: Committed, options: Mapping[str, Any]) -> str:
     return "keras" if has_keras or record.get("family") == "keras" else "torch"
 
 
+@contextlib.contextmanager
 def opened(
     source: Committed, options: Mapping[str, Any], scratch: Path, step_code: bytes | None = None
-) -> "AbstractContextManager[Subject]":
+) -> Iterator["Subject"]:
     """With the stored code importable for as long as it is in use."""
     module = importlib.import_module(f"{__name__}.{of(source, options)}")
-    context: AbstractContextManager[Subject] = module.opened(source, options, scratch, step_code)
-    return context
+    with module.opened(source, options, scratch, step_code) as found:
+        found.export = source if source.manifest.kind == "export" else None
+        yield found

@@ -5,7 +5,7 @@ import io
 import os
 import posixpath
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -17,6 +17,7 @@ from kfp_trainjob.storage.checkpoints import Committed
 from kfp_trainjob.trainer import families, usercode
 from kfp_trainjob.trainer.families import subject
 from kfp_trainjob.trainer.families.subject import Array, Format, Predict, Subject
+from kfp_trainjob.trainer.scoring.outputs import Key
 
 _GRAPH = "saved_model.pb"
 
@@ -41,20 +42,24 @@ def opened(
         if spec is not None and None not in tuple(spec.shape[1:]):
             dtype = getattr(spec.dtype, "name", spec.dtype)
             record.setdefault("input", {"dtype": dtype, "shape": ["batch", *spec.shape[1:]]})
-        yield Model(record, origin, name, code, path, model, _predictor(model, spec))
+        yield Model(record, origin, name, code, path, model, _by_key(model, spec))
 
 
 @dataclass
 class Model(Subject):
     path: Path
     model: Any
-    function: Predict
+    function: Callable[[Any], dict[Key, Array]]
 
-    def predict(self, inputs: Any) -> Array:
-        return self.function(inputs)[0]
+    def predict(self, inputs: Any) -> dict[Key, Array]:
+        return self.function(inputs)
 
-    def outputs(self, batch: Array) -> list[Array]:
-        return self.function(batch)
+    def squashes(self, inputs: Any, key: Key) -> bool | None:
+        last = getattr(self.model, "layers", [None])[-1]
+        activation = getattr(getattr(last, "activation", None), "__name__", "")
+        is_alone = len(getattr(self.model, "outputs", None) or [None]) == 1
+        known = {"sigmoid": True, "softmax": True, "linear": False}
+        return known.get(activation) if is_alone else None
 
     def formats(self) -> Mapping[str, Format]:
         saved = {"savedmodel": Format(self._write_graph, _reader("savedmodel"), tolerance=1e-5)}
@@ -140,19 +145,25 @@ def _load(path: Path) -> tuple[Any, Any]:
     return model, specs[0]
 
 
-def _predictor(model: Any, spec: Any) -> Predict:
+def _by_key(model: Any, spec: Any) -> Callable[[Any], dict[Key, Array]]:
     import tensorflow
 
-    def predict(batch: Any) -> list[Array]:
+    def predict(batch: Any) -> dict[Key, Array]:
         tensor = tensorflow.cast(batch, spec.dtype) if spec is not None else batch
         if hasattr(model, "signatures"):
             outputs = model.signatures["serving_default"](tensor)
         else:
             outputs = model(tensor, training=False)
-        return [numpy.asarray(each) for each in tensorflow.nest.flatten(outputs)]
+        arrays = [numpy.asarray(each) for each in tensorflow.nest.flatten(outputs)]
+        is_named = isinstance(outputs, dict) and len(outputs) == len(arrays)
+        return dict(zip(sorted(outputs) if is_named else range(len(arrays)), arrays, strict=True))
 
     return predict
 
 
 def _reader(name: str) -> Any:
-    return lambda folder: _predictor(*_load(folder / name))
+    def read(folder: Path) -> Predict:
+        predict = _by_key(*_load(folder / name))
+        return lambda batch: list(predict(batch).values())
+
+    return read

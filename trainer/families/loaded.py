@@ -17,6 +17,7 @@ from kfp_trainjob.contract.errors import UsageError, choices
 from kfp_trainjob.storage.checkpoints import Committed
 from kfp_trainjob.trainer import usercode
 from kfp_trainjob.trainer.families.subject import Array, Format, Predict, Subject
+from kfp_trainjob.trainer.scoring.outputs import Key, named
 
 _METHODS = ("predict_proba", "inplace_predict", "predict")
 _RETURN = "Return a function from a batch of inputs to their outputs, or a model with predict."
@@ -45,15 +46,21 @@ class Loaded(Subject):
     function: Callable[[Any], Any]
     labels: list[Any]  # Of a classifier that has its own, in the order of its columns.
 
-    def predict(self, inputs: Any) -> Array:
+    def predict(self, inputs: Any) -> Any:
         return self._call(self.function, inputs)
+
+    def squashes(self, inputs: Any, key: Key) -> bool | None:
+        return getattr(self.function, "__name__", "") == "predict_proba" or None
 
     def batches(self, data: Any, size: int) -> Iterator[tuple[Any, Any]]:
         return ((inputs, self._indexes(each)) for inputs, each in super().batches(data, size))
 
-    def _call(self, function: Callable[[Any], Any], inputs: Any) -> Array:
+    def _call(self, function: Callable[[Any], Any], inputs: Any) -> Any:
         with _blamed(f"What {self.record['load']} returned cannot take a batch.", _RETURN):
-            outputs = self.as_array(function(inputs))
+            result = function(inputs)
+            if _are_several(result, numpy.shape(inputs)[0]):
+                return {key: self.as_array(each) for key, each in named(result).items()}
+            outputs = self.as_array(result)
         return self._indexes(outputs) if getattr(function, "__name__", "") == "predict" else outputs
 
     def _indexes(self, labels: Array) -> Array:
@@ -72,9 +79,18 @@ class Loaded(Subject):
             return functools.partial(outputs, _load(self.record, folder)[0])
 
         def outputs(function: Callable[[Any], Any], batch: Array) -> list[Array]:
-            return [self._call(function, batch)]
+            return list(named(self._call(function, batch)).values())
 
         return {"native": Format(write, read, tolerance=1e-6)}
+
+
+def _are_several(result: Any, examples: int) -> bool:
+    """A list is the model's outputs if each item has a row for each example, and else its rows."""
+    if not isinstance(result, list):
+        return isinstance(result, Mapping | tuple)
+    shapes = [getattr(item, "shape", ()) for item in result]
+    has_all_rows = bool(shapes) and all(shape[:1] == (examples,) for shape in shapes)
+    return has_all_rows and (len(result) != examples or any(len(shape) > 1 for shape in shapes))
 
 
 def _load(record: Mapping[str, Any], folder: Path) -> tuple[Callable[[Any], Any], list[Any]]:

@@ -1,6 +1,7 @@
 """A torch module that takes one tensor."""
 
 import contextlib
+import functools
 import logging
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -11,14 +12,19 @@ from typing import Any
 import torch
 from safetensors.torch import load_file
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map_only
 
+from kfp_trainjob.contract import records
+from kfp_trainjob.contract.errors import Error
 from kfp_trainjob.storage.checkpoints import Committed
-from kfp_trainjob.trainer import batches, models, weights
+from kfp_trainjob.trainer import batches, models, torch_evidence, trained_on, weights
 from kfp_trainjob.trainer.distributed import pick_device
 from kfp_trainjob.trainer.families import subject
 from kfp_trainjob.trainer.families.subject import INPUT, Array, Format, Predict, Subject
-from kfp_trainjob.trainer.recipe import Recipe
+from kfp_trainjob.trainer.recipe import Recipe, seed_everything
+from kfp_trainjob.trainer.scoring import hashes
+from kfp_trainjob.trainer.scoring.outputs import Key, named
+from kfp_trainjob.trainer.scoring.task import Loss
 
 
 @contextlib.contextmanager
@@ -36,43 +42,88 @@ class Module(Subject):
     model: nn.Module
     recipe: Recipe | None
 
-    gives_logits = True
-
     def prepare(self) -> None:
-        torch.manual_seed(self.recipe.seed if self.recipe else 0)
         self.model.to(pick_device())
+        self.prepare_data()
 
-    def predict(self, inputs: Tensor) -> Tensor:
+    def prepare_data(self) -> None:
+        if self.recipe:
+            seed_everything(self.recipe.seed)
+
+    def predict(self, inputs: Tensor) -> Any:
         precision = next((p.dtype for p in self.model.parameters() if p.is_floating_point()), None)
         # NumPy's default is float64, which a float32 model refuses.
         dtype = precision if inputs.dtype == torch.float64 else None
         # A copy, as a model may change its input in place.
-        outputs: Tensor = models.main_output(self.model(inputs.to(pick_device(), dtype, copy=True)))
-        return outputs.cpu()
+        return batches.on_cpu(self.model(inputs.to(pick_device(), dtype, copy=True)))
+
+    def squashes(self, inputs: Tensor, key: Key) -> bool | None:
+        return torch_evidence.squashes(lambda: named(self.predict(inputs))[key])
 
     def outputs(self, batch: Array) -> list[Array]:
         return _predictor(self.model)(batch)
 
-    def own_data(self) -> Any:
-        return self.recipe.test_data() if self.recipe and self.recipe.test_data else None
+    def own_data(self, params: Mapping[str, Any]) -> Any:
+        recipe = self.recipe
+        if recipe and params:
+            recipe = models.recipe_of(
+                {**self.record, "params": {**self.record["params"], **params}}
+            )
+            seed_everything(recipe.seed)
+        return recipe.test_data() if recipe and recipe.test_data else None
+
+    def with_sources(self, data: Any) -> tuple[Any, Array | None]:
+        dataset = batches.unloaded(data)
+        sources = trained_on.of_sources(dataset)
+        return data if sources is None else dataset, sources
+
+    def trained_on(self, *, with_own_data: bool) -> Array:
+        is_known = with_own_data or records.TRAINED_ON in self.origin.manifest.files
+        return trained_on.of_model(self.origin) if is_known else hashes.NONE
+
+    @functools.cached_property
+    def training_data(self) -> Array:
+        # Data that this step cannot read shows no example to be in it still.
+        with contextlib.suppress(OSError, Error):
+            if self.recipe:
+                seed_everything(self.recipe.seed)
+                return trained_on.of_dataset(self.recipe.train_data(), self.recipe)
+        return hashes.NONE
 
     def own_sample(self, size: int) -> Any:
         if self.recipe is None:
             return None
+        seed_everything(self.recipe.seed)
         data = self.recipe.train_data()
         return torch.utils.data.Subset(data, torch.randperm(batches.size(data))[:size].tolist())
 
     def own_metrics(self) -> Callable[[Any, Any], Any] | None:
         return self.recipe.metrics if self.recipe else None
 
-    def own_loss(self, outputs: Tensor, targets: Tensor) -> float | None:
-        return float(self.recipe.loss(outputs, targets)) if self.recipe else None
+    def own_task(self) -> str:
+        return (self.recipe and self.recipe.task) or ""
+
+    @property
+    def has_own_loss(self) -> bool:
+        return self.recipe is not None
+
+    def own_loss(self, outputs: Any, scored: Any, targets: Any) -> tuple[float | None, Loss | None]:
+        if (recipe := self.recipe) is None:
+            return None, None
+        return torch_evidence.measured(lambda: recipe.loss(outputs, targets), scored)
 
     def batches(self, data: Any, size: int) -> Iterator[tuple[Tensor, Tensor]]:
         return ((inputs.cpu(), targets.cpu()) for inputs, targets in batches.whole(data, size))
 
-    def join(self, parts: Sequence[Tensor]) -> Tensor:
+    def join(self, parts: Sequence[Any]) -> Any:
         return batches.join(parts)
+
+    def take(self, batch: Any, kept: Array) -> Any:
+        return batches.take(batch, torch.from_numpy(kept))
+
+    def like(self, outputs: Any, arrays: list[Array]) -> Any:
+        rest = iter(arrays)
+        return tree_map_only(Tensor, lambda _: torch.from_numpy(next(rest)), outputs)
 
     def as_array(self, value: Tensor) -> Array:
         return batches.as_array(value)

@@ -52,7 +52,8 @@ def recipe(
         trained = [parameter for parameter in parameters if parameter.requires_grad]
         return torch.optim.AdamW(trained, lr=learning_rate or _RATES[method])
 
-    own: dict[str, Any] = {"loss": mean_loss, "metrics": answer_scores} if is_sft else {}
+    sft = {"loss": mean_loss, "metrics": answer_scores, "task": "custom"}
+    own: dict[str, Any] = sft if is_sft else {}
     has_bf16 = torch.cuda.is_available() and torch.cuda.is_bf16_supported(False)
     return Recipe(
         model=lambda: (text_models.Answering if is_sft else text_models.Tuned)(

@@ -1,0 +1,121 @@
+"""Records which examples a recipe's model was trained on, so that none of them later scores it."""
+
+import io
+import os
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy
+import torch.distributed as dist
+from torch.utils.data import ConcatDataset, Subset, TensorDataset
+
+from kfp_trainjob.contract import env, records
+from kfp_trainjob.contract.catalog import RECIPES
+from kfp_trainjob.contract.errors import UsageError
+from kfp_trainjob.storage.checkpoints import Committed
+from kfp_trainjob.storage.store import open_store
+from kfp_trainjob.trainer import batches, models
+from kfp_trainjob.trainer.distributed import World
+from kfp_trainjob.trainer.recipe import Recipe, seed_everything
+from kfp_trainjob.trainer.scoring import hashes
+from kfp_trainjob.trainer.scoring.metrics import Array
+
+_INHERITED = ".kfp-trainjob-trained-on"
+_MAX_BYTES = 2**34
+_BATCH_SIZE = 256
+
+
+def of_sources(data: Any, rows: list[int] | None = None) -> Array | None:
+    """Return hashes of the files or records behind a dataset, which no transform changes."""
+    rows = list(range(len(data))) if rows is None and hasattr(data, "__len__") else rows
+    if hasattr(data, "example_keys"):
+        return numpy.asarray(data.example_keys[rows], "<i8")
+    if isinstance(data, Subset) and rows is not None:
+        return of_sources(data.dataset, [int(data.indices[row]) for row in rows])
+    if isinstance(data, ConcatDataset):
+        parts = [part for part in map(of_sources, data.datasets) if part is not None]
+        return numpy.concatenate(parts)[rows] if len(parts) == len(data.datasets) else None
+    if rows is not None and any(base.__name__ == "DatasetFolder" for base in type(data).__mro__):
+        return hashes.of_contents(Path(data.samples[row][0]).read_bytes() for row in rows)
+    return None
+
+
+def of_dataset(data: Any, recipe: Recipe, rank: int = 0, ranks: int = 1) -> Array:
+    """Return hashes of one rank's share. Inputs that are random at each read have none."""
+    rows = list(range(rank, len(data), ranks))
+    if not rows:
+        return hashes.NONE
+    if (known := of_sources(data, rows)) is not None:
+        return known
+
+    def read(rows: list[int], workers: int) -> Array:
+        size = _BATCH_SIZE if type(data) is TensorDataset else recipe.batch_size
+        parts = batches.in_order(data, rows, size, workers)
+        return numpy.concatenate([hashes.of_rows(batches.as_array(x)) for x, _ in parts])
+
+    # A flip leaves half of the reads unchanged, so a second read of all would find only those.
+    if type(data) is not TensorDataset and (read(rows[:16], 0) != read(rows[:16], 0)).any():
+        return hashes.NONE
+    return read(rows, recipe.workers)
+
+
+def of_model(stored: Committed) -> Array:
+    """Return what a checkpoint or an export was trained on, its warm starts included."""
+    if records.TRAINED_ON in stored.manifest.files:
+        with tempfile.TemporaryDirectory() as scratch:
+            path = stored.fetch([records.TRAINED_ON], Path(scratch))[records.TRAINED_ON]
+            return numpy.asarray(numpy.load(path, allow_pickle=False))
+    details = stored.manifest.details
+    if not (name := details["model"].get("recipe")):
+        return hashes.NONE
+    try:
+        return _derived(stored)
+    except Exception as error:  # A user's own data code can raise anything.
+        if name not in RECIPES:
+            return hashes.NONE
+        raise UsageError(
+            f"{stored.store.uri} has no record of the examples that it was trained on, so a score "
+            f"could come from those. They cannot be derived: {error}",
+            fix="Restore its data, or do without this model: train with no warm start, and promote "
+            "with beat_current=False. To score it on other data, give evaluate data=.",
+        ) from error
+
+
+def _derived(stored: Committed) -> Array:
+    """For a save of a series, and a checkpoint of 0.1.0: read the data again, if it is the same."""
+    provenance = stored.manifest.details["provenance"]
+    if not provenance.get("data_fingerprint"):
+        raise UsageError("It has no fingerprint of its data.")
+    with models.stored_recipe(stored) as recipe:
+        seed_everything(recipe.seed)
+        data = recipe.train_data()
+        if batches.fingerprint(data) != provenance["data_fingerprint"]:
+            raise UsageError("Its training data has changed since.")
+        own = of_dataset(data, recipe)
+    parent = provenance.get("parent")
+    return numpy.union1d(own, of_model(stored.relative(parent)) if parent else hashes.NONE)
+
+
+def inherit(parent: Mapping[str, str] | None) -> Array:
+    """Return the warm start's hashes on rank 0. The job keeps them, as that may be pruned."""
+    if parent is None or os.environ["RANK"] != "0":
+        return hashes.NONE
+    shared = open_store(os.environ[env.SHARED_URI])
+    if (content := shared.read(_INHERITED, _MAX_BYTES)) is not None:
+        return numpy.asarray(numpy.load(io.BytesIO(content), allow_pickle=False))
+    inherited = of_model(Committed.open(parent["uri"]))
+    numpy.save(packed := io.BytesIO(), inherited)
+    shared.write(_INHERITED, packed.getvalue())
+    return inherited
+
+
+def record(data: Any, recipe: Recipe, inherited: Array, world: World) -> None:
+    """Every rank calls this once the training is over. Rank 0 writes the file."""
+    shares: list[Any] = [None] * world.size
+    dist.all_gather_object(shares, of_dataset(data, recipe, world.rank, world.size))
+    if world.rank == 0:
+        path = Path(os.environ[env.OUTPUT_DIR], records.TRAINED_ON)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        numpy.save(path, numpy.unique(numpy.concatenate([inherited, *shares])))
