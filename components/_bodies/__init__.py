@@ -1,4 +1,4 @@
-"""What each step does when it runs. A module is named for its step, and has `run`."""
+"""What each step does when it runs. A step's module has its name, and a function `run`."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass

@@ -59,10 +59,11 @@ def test_thresholds(scores, rule, promoted, facts, step, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("metric", "better", "worse"), [("accuracy", 0.9, 0.1), ("val_loss", 0.1, 0.9)]
+    ("metric", "better", "worse"),
+    [("accuracy", 0.9, 0.1), ("wer", 0.1, 0.9), ("recall/strawberry", 0.9, 0.2)],
 )
 def test_it_must_beat_the_current_model_on_the_same_data(metric, better, worse, step, tmp_path):
-    rule = {"beat_current": True, "scored_on": "march"}
+    rule = {"scored_on": "march"}
     assert step("first", {metric: 0.5}, **rule)[0]
     assert not step("tie", {metric: 0.5}, **rule)[0]
     assert not step("worse", {metric: worse}, **rule)[0]
@@ -73,6 +74,14 @@ def test_it_must_beat_the_current_model_on_the_same_data(metric, better, worse, 
         assert step("better", {metric: better}, **rule)[0]
     assert Committed.open("alias://p").store.uri.endswith("export-better")
     assert len(list(tmp_path.glob("aliases/p/*"))) == 2
+
+
+def test_plain_numbers_take_an_empty_alias_and_no_other_without_a_word(step):
+    assert step("first", {"accuracy": 0.5}, at_least=0.1)[0]
+    promoted, reason = step("second", {"accuracy": 0.9}, at_least=0.1)
+    assert not promoted
+    assert_names(reason, "scored_on=", "beat_current=False")
+    assert step("second", {"accuracy": 0.9}, at_least=0.1, beat_current=False)[0]
 
 
 def test_a_refusal_is_red_on_request_and_bad_input_always(step, tmp_path, capsys):
@@ -124,10 +133,11 @@ def test_only_a_step_that_may_score_a_model_gets_the_pod_of_evaluate(beat_curren
 @pytest.mark.parametrize(
     ("arguments", "facts"),
     [
-        ({}, ["at_least=", "at_most=", "beat_current="]),
+        ({"beat_current": False}, ["at_least=", "at_most=", "beat_current="]),
         ({"at_least": 2.5, "at_most": 1.5}, [2.5, 1.5]),
         ({"at_least": "0.9"}, ["at_least", "'0.9'"]),
-        ({"beat_current": True}, ["beat_current", "scored_on="]),
+        ({"at_most": 1}, ["accuracy", "at_most", "higher_is_better"]),
+        ({"metric": "power"}, ["power", "higher_is_better"]),
     ],
 )
 def test_a_rule_that_cannot_be_meant_is_refused_when_it_is_written(arguments, facts):

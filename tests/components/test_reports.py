@@ -12,8 +12,9 @@ from kfp_trainjob.contract.progress import Progress
 from kfp_trainjob.launcher.history import History
 from kfp_trainjob.launcher.output import Output
 from kfp_trainjob.launcher.request import Request
-from kfp_trainjob.trainer import scores
-from kfp_trainjob.trainer.seen import Seen
+from kfp_trainjob.trainer.scoring import scores
+from kfp_trainjob.trainer.scoring.mistakes import Mistakes
+from kfp_trainjob.trainer.scoring.task import Form, Reading
 from messages import assert_names, resumed_line, saved_line
 
 MARKUP = '</td></style><script>alert("x")</script><img src=x onerror=alert(1)> & $é$'
@@ -68,13 +69,16 @@ def test_any_losses_can_be_drawn(losses, show):
 def test_class_names_stay_text_and_the_worst_mistakes_are_pictures(width, show):
     rng = numpy.random.default_rng(0)
     images, logits = rng.normal(size=(300, 3, 120, 90)), rng.normal(size=(300, width))
-    labels, seen = rng.integers(width, size=300), Seen()
+    labels, seen = rng.integers(width, size=300), Mistakes()
     logits[123, labels[123]] = -50
     for rows in numpy.array_split(range(300), 5):
-        seen.add(images[rows], logits[rows], labels[rows])
-    scored = scores.standard(logits, labels, [f"{MARKUP}{i}" for i in range(width)])
+        seen.add(int(rows[0]), images[rows], logits[rows], labels[rows])
+    reading = Reading("multiclass", Form.LOGITS, width)
+    scored = scores.standard(reading, logits, labels, [f"{MARKUP}{i}" for i in range(width)])
     result = {**vars(scored), "examples": 300, "source": {"uri": MARKUP}}
-    report = bytes(_reports.evaluation(result | {"mistakes": seen.mistakes(scored.classes)}))
+    result |= {"reading": str(reading), "moved": 0}
+    result["mistakes"] = seen.worst(reading, scored.classes, range(300))
+    report = bytes(_reports.evaluation(result))
 
     frame = show(report)
     assert len(report) < 1_000_000
@@ -88,15 +92,3 @@ def test_a_score_with_any_name_and_value_can_be_compared(show):
     verdict = Verdict(False, MARKUP, {MARKUP: -2.0, "b": math.nan}, {MARKUP: 0.0})
     page = _reports.promotion("p", "/x", Rule(MARKUP, True, {"at least": 1e-9}), verdict, [])
     assert f"{MARKUP}\t-2\t0.0000\t-2.0000" in show(bytes(page)).inner_text("table")
-
-
-def test_the_fingerprint_is_of_the_data_and_not_of_its_batches():
-    inputs, targets = numpy.random.default_rng(0).random((10, 2)), numpy.arange(10)
-
-    def taken(targets, size):
-        seen = Seen()
-        for rows in numpy.array_split(range(10), size):
-            seen.add(inputs[rows], inputs[rows], targets[rows])
-        return seen.fingerprint
-
-    assert taken(targets, 3) == taken(targets, 10) != taken(targets[::-1], 10)

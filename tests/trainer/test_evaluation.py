@@ -1,3 +1,6 @@
+"""What `evaluate` makes of a model's outputs and of the data."""
+
+import collections
 import math
 from unittest.mock import Mock
 
@@ -5,67 +8,59 @@ import numpy
 import pytest
 import torch
 from torch import nn
-from torch.utils.data import DataLoader, TensorDataset
+from torch.nn import functional
+from torch.utils.data import DataLoader, Subset, TensorDataset
 
 from kfp_trainjob import Error
 from kfp_trainjob.contract.errors import UsageError
-from kfp_trainjob.trainer import Recipe, evaluation, scores
+from kfp_trainjob.trainer import Recipe, evaluation
+from kfp_trainjob.trainer.families.loaded import Loaded
 from kfp_trainjob.trainer.families.torch import Module
-from messages import EMPTY, refused, suggests
+from kfp_trainjob.trainer.scoring import hashes
+from messages import EMPTY, assert_names, refused, suggests
 
 LABELS = torch.tensor([0, 0, 0, 1, 1, 2])
-LOGITS = nn.functional.one_hot(torch.tensor([0, 0, 1, 1, 0, 1]), 4).float()
+LOGITS = functional.one_hot(torch.tensor([0, 0, 1, 1, 0, 1]), 4).float() * 2 - 1
+LOSS = math.log(math.e**2 + 3) - 1
+ANSWERS = torch.arange(40) % 2
+ORIGIN = Mock(reference={}, manifest=Mock(files={}, details={"model": {}}))
 
 
-def test_the_figures_of_a_worked_example():
-    scored = scores.standard(LOGITS.numpy(), LABELS.numpy(), ["a", "b", "c", "absent"])
-    assert scored.confusion["matrix"] == [[2, 1, 0, 0], [1, 1, 0, 0], [0, 1, 0, 0], [0, 0, 0, 0]]
-    expected = {
-        "accuracy": 1 / 2,
-        "loss": math.log(math.e + 3) - 1 / 2,
-        "macro_f1": (2 / 3 + 2 / 5 + 0) / 3,
-        "precision/b": 1 / 3,
-        "recall/b": 1 / 2,
-        "precision/c": 0,
-        "support/a": 3,
-    }
-    assert {name: scored.scores[name] for name in expected} == pytest.approx(expected)
+class Function(nn.Module):
+    def __init__(self, forward):
+        super().__init__()
+        self.forward = forward
 
 
-def test_one_logit_is_a_binary_classifier_and_real_targets_are_a_regression():
-    outputs = numpy.array([[2.0], [-1.0]])
-    assert scores.standard(outputs, numpy.array([1, 1]), []).scores["accuracy"] == 0.5
-    assert scores.standard(outputs, numpy.array([1.0, 2.0]), []).scores == {"loss": 5, "mae": 2}
+def evaluate(data, model=None, recipe=None, **options):
+    """Without `recipe`, which has a Recipe's fields, it is a script's model."""
+    model = model or nn.Identity()
+    plan = None if recipe is None else Recipe(model=nn.Identity, train_data=list, **recipe)
+    found = Module({}, ORIGIN, "", None, model, plan)
+    found.held_out = lambda _: data
+    with torch.no_grad():
+        return evaluation.evaluate(found, {"batch_size": 4, **options})
 
 
-def test_whole_float_labels_are_classes_and_float64_inputs_fit_the_model():
-    assert scores.standard(LOGITS.numpy(), LABELS.double().numpy(), []).scores["accuracy"] == 0.5
-    assert module(nn.Linear(4, 2)).predict(LOGITS.double()).dtype == torch.float32
+def of_function(function, data, **options):
+    found = Loaded({"load": "m:load"}, ORIGIN, "", None, None, function, [])
+    found.held_out = lambda _: data
+    return evaluation.evaluate(found, {"batch_size": 4, **options})
 
 
-def test_other_frameworks_may_give_probabilities_or_labels():
-    chances = LOGITS.softmax(1).numpy()
-    scored = scores.standard(chances, LABELS.numpy(), [], logits=False).scores
-    assert scored["loss"] == pytest.approx(math.log(math.e + 3) - 1 / 2)
-    labels = scores.standard(chances.argmax(1), LABELS.numpy(), [], logits=False).scores
-    assert (labels["accuracy"], "loss" in labels) == (0.5, False)
+def linear(weight, bias=0.0):
+    layer = nn.Linear(1, 1)
+    layer.load_state_dict({"weight": torch.tensor([[weight]]), "bias": torch.tensor([bias])})
+    return layer
 
 
-def test_a_thousand_classes_keep_the_scores_small():
-    scored = scores.standard(numpy.eye(1000), numpy.arange(1000), [])
-    assert (sorted(scored.scores), scored.confusion) == (["accuracy", "loss", "macro_f1"], None)
-
-
-def module(model, recipe=None):
-    return Module({}, Mock(reference={}), "", None, model, recipe)
-
-
-def evaluate(data, metrics=None, **options):
-    recipe = Recipe(model=nn.Identity, train_data=list, test_data=lambda: data, metrics=metrics)
-    return evaluation.evaluate(
-        module(nn.Identity(), recipe),
-        {"batch_size": 4, **options},
-    )
+def test_the_scores_of_a_worked_example():
+    result = evaluate((LOGITS, LABELS), classes=["a", "b", "c", "absent"])
+    assert result["confusion"]["matrix"] == [[2, 1, 0, 0], [1, 1, 0, 0], [0, 1, 0, 0], [0, 0, 0, 0]]
+    expected = {"accuracy": 1 / 2, "loss": LOSS, "macro_f1": (2 / 3 + 2 / 5 + 0) / 3}
+    expected |= {"precision/b": 1 / 3, "recall/b": 1 / 2, "precision/c": 0, "support/a": 3}
+    assert {name: result["scores"][name] for name in expected} == pytest.approx(expected)
+    assert [each["index"] for each in result["mistakes"]] == [2, 4, 5]
 
 
 class Rows:
@@ -80,34 +75,211 @@ class Rows:
     "data",
     [
         (LOGITS, LABELS),
-        (LOGITS.numpy(), LABELS.numpy()),
+        [LOGITS.double().numpy(), LABELS.double().numpy()],
+        (LOGITS.tolist(), LABELS.tolist()),
+        (list(LOGITS), LABELS.tolist()),
+        (LOGITS, functional.one_hot(LABELS, 4)),
+        list(zip(LOGITS, LABELS, strict=True)),
+        [(LOGITS[:2], LABELS[:2]), (LOGITS[2:], LABELS[2:])],
         Rows(),
-        DataLoader(TensorDataset(LOGITS, LABELS), batch_size=5),
+        DataLoader(TensorDataset(LOGITS, LABELS), batch_size=5, shuffle=True),
     ],
 )
 def test_data_in_any_usual_form_scores_the_same(data):
-    result = evaluate(data)
-    assert result["scores"][result["main"]] == 0.5
-    assert result["scores"]["loss"] == pytest.approx(math.log(math.e + 3) - 1 / 2)
+    model = nn.Linear(4, 4, bias=False)
+    nn.init.eye_(model.weight)
+    result = evaluate(data, model, task="multiclass")
+    assert (result["examples"], result["scores"][result["main"]]) == (6, 0.5)
+    assert result["scores"]["loss"] == pytest.approx(LOSS)
+
+
+def test_a_pair_of_lists_is_data_and_labels_for_any_framework():
+    texts, labels = ["a", "bb"], [0, 1]
+    result = of_function(lambda rows: [len(row) - 1 for row in rows], (texts, labels))
+    assert (result["examples"], result["scores"]["accuracy"]) == (2, 1)
+
+
+def test_the_fingerprint_is_of_the_data_and_not_of_its_batches():
+    def taken(labels, size):
+        return evaluate((LOGITS, labels), batch_size=size, task="multiclass")["data"]
+
+    assert taken(LABELS, 1) == taken(LABELS, 4) != taken(LABELS.flip(0), 4)
+
+
+@pytest.mark.parametrize(
+    "labels", [ANSWERS, ANSWERS.float()[:, None], ANSWERS > 0, 2 * ANSWERS - 1]
+)
+@pytest.mark.parametrize("head", [nn.Identity(), nn.Sigmoid(), nn.Flatten(0)], ids=str)
+def test_a_perfect_binary_classifier_is_perfect_in_every_form(head, labels, capsys):
+    result = evaluate((2.0 * ANSWERS[:, None] - 1, labels), nn.Sequential(linear(3.0), head))
+    expected = dict.fromkeys(["accuracy", "f1", "roc_auc", "average_precision"], 1)
+    expected["loss"] = math.log(1 + math.exp(-3))
+    assert {name: result["scores"][name] for name in expected} == pytest.approx(expected, rel=1e-4)
+    assert (result["task"], result["main"]) == ("binary", "accuracy")
+    assert_names(capsys.readouterr().err, "binary")
+
+
+def test_the_last_layer_tells_small_logits_from_unsure_probabilities():
+    data = 2.0 * ANSWERS[:, None] - 1, torch.ones(40).index_fill(0, torch.arange(0, 40, 4), 0)
+    # Both give 0.45 and 0.55. As logits, both of those say yes.
+    assert evaluate(data, linear(0.05, 0.5))["scores"]["accuracy"] == 0.75
+    assert evaluate(data, nn.Sequential(linear(0.2), nn.Sigmoid()))["scores"]["recall/0"] == 1
+
+
+@pytest.mark.parametrize(
+    "model",
+    [Function(lambda x: 0.45 + 0.1 * x), linear(1.0, 0.02)],
+    ids=["no known last layer", "fitted by squared error"],
+)
+def test_outputs_that_may_be_logits_or_probabilities_are_refused_until_that_is_said(model):
+    data = ANSWERS[:, None].float(), ANSWERS
+    with refused(UsageError, "probabilities="):
+        evaluate(data, model)
+    told = [
+        evaluate(data, model, probabilities=each)["scores"]["accuracy"] for each in (True, False)
+    ]
+    assert told == [1, 0.5]
+
+
+def test_other_frameworks_may_give_probabilities_or_labels():
+    data = LOGITS.numpy(), LABELS.numpy()
+    chances = of_function(lambda rows: torch.tensor(rows).softmax(1).numpy(), data)["scores"]
+    assert chances["loss"] == pytest.approx(LOSS)
+    labels = of_function(lambda rows: rows.argmax(1), data)["scores"]
+    assert (labels["accuracy"], "loss" in labels) == (0.5, False)
+
+
+def test_whole_prices_are_a_regression_also_where_the_predictions_are_whole():
+    prices = numpy.arange(40) * 250 + 990
+    result = of_function(lambda rows: rows[:, 0] + 2, (prices[:, None], prices))
+    assert (result["task"], result["scores"]) == ("regression", {"loss": 4, "mae": 2})
+
+
+def test_a_recipes_loss_settles_what_the_numbers_do_not():
+    data = ANSWERS[:, None].float(), ANSWERS[:, None].float()
+    assert evaluate(data, recipe={"loss": functional.mse_loss})["task"] == "regression"
+    assert evaluate(data, recipe={"loss": nn.BCELoss()})["scores"]["accuracy"] == 1
+    one_hot = LOGITS, functional.one_hot(LABELS, 4).float()
+    assert evaluate(one_hot, recipe={"loss": nn.BCEWithLogitsLoss()})["task"] == "multilabel"
+    assert (
+        evaluate(one_hot, recipe={"loss": nn.BCEWithLogitsLoss(), "task": "multiclass"})["main"]
+        == "accuracy"
+    )
+
+
+EMBEDDINGS = torch.randn(40, 16, generator=torch.Generator().manual_seed(0))
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        (EMBEDDINGS, ANSWERS),
+        (EMBEDDINGS[:, :3], 1000 + ANSWERS),
+        (EMBEDDINGS, EMBEDDINGS.softmax(1)),
+    ],
+    ids=["embeddings", "quantiles of prices", "soft labels"],
+)
+def test_outputs_that_are_no_class_scores_get_no_class_metrics(data, monkeypatch):
+    with refused(UsageError, "metrics="):
+        evaluate(data)
+    monkeypatch.setattr(
+        evaluation.usercode, "resolve", lambda _: lambda o, t: {"n": len(t), "z": 0}
+    )
+    result = evaluate(data, metrics="m:f")
+    assert (result["task"], result["main"], result["scores"]) == ("custom", "n", {"n": 40, "z": 0})
+
+
+Named = collections.namedtuple("Named", "aux logits")
+
+
+@pytest.mark.parametrize(
+    ("forward", "options"),
+    [
+        (lambda x: (x.repeat(1, 3), x[:, :3]), {}),
+        (lambda x: {"hidden": -x[:, :3], "logits": x[:, :3], "nothing": None}, {}),
+        (lambda x: Named(-x[:, :3], x[:, :3]), {}),
+        (lambda x: (-x[:, :3], x[:, :3]), {"output": 1}),
+        (lambda x: {"logits": -x[:, :3], "second": x[:, :3]}, {"output": "second"}),
+    ],
+)
+def test_of_several_outputs_the_right_one_is_scored(forward, options):
+    assert evaluate((LOGITS, LABELS), Function(forward), **options)["scores"]["accuracy"] == 0.5
+
+
+def test_a_recipes_loss_gets_all_outputs_as_it_does_in_training():
+    def loss(outputs, targets):
+        _, logits, penalty = outputs
+        return functional.cross_entropy(logits, targets) + penalty
+
+    model = Function(lambda x: (x.repeat(1, 3), x, torch.tensor(2.0)))
+    result = evaluate((LOGITS, LABELS), model, {"loss": loss}, classes=list("abcd"))
+    assert result["scores"]["loss"] == pytest.approx(LOSS + 2)
+
+
+def test_another_frameworks_outputs_are_told_apart_too():
+    data = LOGITS.numpy(), LABELS.numpy()
+    result = of_function(lambda rows: [numpy.tile(rows, 2), rows[:, :3]], data, batch_size=2)
+    assert result["scores"]["accuracy"] == 0.5
+
+
+def with_classes(names):
+    data = TensorDataset(LOGITS, LABELS)
+    data.classes = names
+    return DataLoader(Subset(data, range(6)), batch_size=3)
+
+
+def test_class_names_come_from_the_data():
+    result = evaluate(with_classes(["w", "x", "y", "z"]))
+    assert (result["classes"], result["scores"]["recall/x"]) == (["w", "x", "y", "z"], 0.5)
 
 
 def test_own_metrics_join_the_scores_and_nan_stays_out():
-    result = evaluate(Rows(), lambda o, t: {"n": len(t), "odd": math.nan}, score="n")
+    recipe = {"metrics": lambda o, t: {"n": len(t), "odd": math.nan}}
+    result = evaluate(Rows(), recipe=recipe, score="n")
     assert result["scores"][result["main"]] == 6
-    assert "odd" not in result["scores"]
+    assert (result["left_out"], "odd" in result["scores"]) == (["odd"], False)
+
+
+TWICE = Function(lambda x: (x[:, :3], -x[:, :3]))
 
 
 @pytest.mark.parametrize(
     ("data", "options", "kind", "facts"),
     [
         ((LOGITS, LABELS + 2), {}, UsageError, [2, 4, 0, 3]),
+        ((LOGITS, LABELS + 2), {"recipe": {}}, UsageError, [2, 4, 0, 3]),
         ((LOGITS, LABELS), {"classes": ["a"]}, UsageError, ["classes", 4, 1]),
-        ((LOGITS, LABELS), {"score": "acuracy"}, UsageError, [suggests("accuracy")]),
-        ((LOGITS * math.nan, LABELS), {}, Error, ["accuracy", "NaN"]),
+        (
+            with_classes(list("wxyz")),
+            {"classes": list("xwyz")},
+            UsageError,
+            ["'w', 'x'", "'x', 'w'"],
+        ),
+        ((LOGITS, LABELS), {"score": "acuracy", "recipe": {}}, UsageError, [suggests("accuracy")]),
+        ((LOGITS, LABELS), {"task": "multilabel"}, UsageError, ["multilabel", "[6, 4]"]),
+        ((LOGITS, LABELS), {"task": "custom"}, UsageError, ["metrics="]),
+        (
+            (LOGITS * 9, LABELS),
+            {"probabilities": True, "recipe": {}},
+            UsageError,
+            ["probabilities", 9],
+        ),
+        ((LOGITS, LABELS), {"model": TWICE}, UsageError, ["output=", "[6, 3]"]),
+        ((LOGITS, LABELS), {"model": TWICE, "output": 2}, UsageError, ["output", 2]),
+        ((EMBEDDINGS[:, :1], ANSWERS + 1), {}, UsageError, [1, 2, "task="]),
+        ((LOGITS * math.nan, LABELS), {}, Error, ["NaN"]),
         ((LOGITS[:0], LABELS[:0]), {}, UsageError, ["data", EMPTY]),
+        ((LOGITS, LABELS[:5]), {}, UsageError, [6, 5]),
         (3, {}, UsageError, ["int", "Dataset", "DataLoader"]),
     ],
 )
 def test_what_cannot_be_scored_says_why(data, options, kind, facts):
     with refused(kind, *facts):
         evaluate(data, **options)
+
+
+def test_the_hashes_that_checkpoints_store_never_change():
+    # The first 8 bytes, little-endian, of `printf abc | sha256sum` and of that of 1.0 as a float32.
+    expected = [bytes.fromhex(text) for text in ("ba7816bf8f01cfea", "e00e5eb9444182f3")]
+    found = [hashes.of_contents([b"abc"]), hashes.of_rows(numpy.ones((1, 1)))]
+    assert [each.tobytes() for each in found] == expected
