@@ -15,6 +15,8 @@ from kfp_trainjob.trainer.predictions import Predictions
 from kfp_trainjob.trainer.scoring import outputs, scores, task
 from kfp_trainjob.trainer.scoring.task import Evidence, Reading
 
+_MOST_MOVED = 0.9
+
 
 @dataclass(frozen=True)
 class Result:
@@ -86,10 +88,11 @@ def moved(made: Predictions, options: Mapping[str, Any], trained_on: Array | Non
 
 
 def without(made: Predictions, has_moved: Array) -> Predictions:
-    if has_moved.all():
+    # What is left would be too few to tell two models apart, and no fair sample.
+    if has_moved.mean() > _MOST_MOVED:
         raise UsageError(
-            f"All {count(len(has_moved), 'test example')} were once training data, so none of "
-            "them can score the model.",
+            f"Of {count(len(has_moved), 'test example')}, {has_moved.sum():,} were once training "
+            "data, so too few are left to score the model.",
             fix="Split the data by each example's content and not by its position, so that new "
             "rows move none. Then train without a warm start, and promote with beat_current=False.",
         )

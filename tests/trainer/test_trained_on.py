@@ -63,7 +63,7 @@ def test_rows_that_a_new_row_shifts_into_the_test_data_score_no_model(tmp_path):
 
     first = min(tmp_path.glob("*/exports/*"), key=lambda path: path.stat().st_mtime)
     warm = night(rows[:300], f"-pstart={first}", status=2)
-    assert_error(warm.stderr, 60, "beat_current=False")
+    assert_error(warm.stderr, 59, 60, "beat_current=False")
 
 
 PHOTOS = """
