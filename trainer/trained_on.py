@@ -1,5 +1,6 @@
 """Records which examples a recipe's model was trained on, so that none of them later scores it."""
 
+import contextlib
 import io
 import os
 import tempfile
@@ -12,7 +13,7 @@ import torch.distributed as dist
 from torch.utils.data import ConcatDataset, Subset, TensorDataset
 
 from kfp_trainjob.contract import env, records
-from kfp_trainjob.contract.catalog import RECIPES
+from kfp_trainjob.contract.catalog import image_set
 from kfp_trainjob.contract.errors import UsageError
 from kfp_trainjob.storage.checkpoints import Committed
 from kfp_trainjob.storage.store import open_store
@@ -67,35 +68,43 @@ def of_model(stored: Committed) -> Array:
         with tempfile.TemporaryDirectory() as scratch:
             path = stored.fetch([records.TRAINED_ON], Path(scratch))[records.TRAINED_ON]
             return numpy.asarray(numpy.load(path, allow_pickle=False))
-    details = stored.manifest.details
-    if not (name := details["model"].get("recipe")):
-        return hashes.NONE
+    details, known = stored.manifest.details, hashes.NONE
     try:
-        return _derived(stored)
+        if details["model"].get("recipe"):
+            known = _derived(stored)
     except Exception as error:  # A user's own data code can raise anything.
-        if name not in RECIPES:
-            return hashes.NONE
-        raise UsageError(
-            f"{stored.store.uri} has no record of the examples that it was trained on, so a score "
-            f"could come from those. They cannot be derived: {error}",
-            fix="Restore its data, or do without this model: train with no warm start, and promote "
-            "with beat_current=False. To score it on other data, give evaluate data=.",
-        ) from error
+        if _has_our_split(details["model"]):
+            raise UsageError(
+                f"{stored.store.uri} has no record of the examples that it was trained on, so a "
+                f"score could come from those. They cannot be derived: {error}",
+                fix="Restore its data, or do without this model: train with no warm start, and "
+                "promote with beat_current=False. To score it on other data, give evaluate data=.",
+            ) from error
+    parent = None
+    if reference := details["provenance"].get("parent"):
+        with contextlib.suppress(UsageError):  # It is gone, and as unknown as any pretrained model.
+            parent = stored.relative(reference)
+    return numpy.union1d(known, of_model(parent)) if parent else known
+
+
+def _has_our_split(record: Mapping[str, Any]) -> bool:
+    """A named image set has its own test file, and a user's recipe their own split."""
+    is_images = record.get("recipe") == "images" and not image_set(
+        record["params"].get("data") or ""
+    )
+    return is_images or record.get("recipe") == "text"
 
 
 def _derived(stored: Committed) -> Array:
     """For a save of a series, and a checkpoint of 0.1.0: read the data again, if it is the same."""
-    provenance = stored.manifest.details["provenance"]
-    if not provenance.get("data_fingerprint"):
+    if not (recorded := stored.manifest.details["provenance"].get("data_fingerprint")):
         raise UsageError("It has no fingerprint of its data.")
     with models.stored_recipe(stored) as recipe:
         seed_everything(recipe.seed)
         data = recipe.train_data()
-        if batches.fingerprint(data) != provenance["data_fingerprint"]:
+        if batches.fingerprint(data) != recorded:
             raise UsageError("Its training data has changed since.")
-        own = of_dataset(data, recipe)
-    parent = provenance.get("parent")
-    return numpy.union1d(own, of_model(stored.relative(parent)) if parent else hashes.NONE)
+        return of_dataset(data, recipe)
 
 
 def inherit(parent: Mapping[str, str] | None) -> Array:

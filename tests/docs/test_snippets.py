@@ -185,7 +185,7 @@ def test_the_calls_of_the_steps_compile(monkeypatch):
         snippet("docs/kinds.md", "with_ray.py"),
         snippet("docs/kinds.md", "with_jax.py"),
         snippet("docs/kinds.md", "train(manifest="),
-        snippet("docs/components.md", "beat_current=True"),
+        snippet("docs/components.md", "at_least=0.85"),
     ]
 
     def body():
