@@ -12,10 +12,8 @@ from kfp_trainjob.contract.log import count, say
 from kfp_trainjob.trainer import predictions, usercode
 from kfp_trainjob.trainer.families.subject import Array, Subject
 from kfp_trainjob.trainer.predictions import Predictions
-from kfp_trainjob.trainer.scoring import outputs, scores, task
+from kfp_trainjob.trainer.scoring import leakage, outputs, scores, task
 from kfp_trainjob.trainer.scoring.task import Evidence, Reading
-
-_MOST_MOVED = 0.9
 
 
 @dataclass(frozen=True)
@@ -28,7 +26,7 @@ class Result:
 
 def evaluate(found: Subject, options: Mapping[str, Any]) -> dict[str, Any]:
     everything = predictions.of_own_data(found, options)
-    made = without(everything, moved(everything, options))
+    made = everything.only(leakage.kept(moved(everything, options), "test"))
     if has_nan(made):
         raise Error(
             "The model has no score: its outputs hold NaN.",
@@ -85,23 +83,6 @@ def moved(made: Predictions, options: Mapping[str, Any], trained_on: Array | Non
         trained_on = made.model.trained_on(with_own_data="data" not in options)
     seen: Array = numpy.isin(made.examples, trained_on)
     return seen & ~numpy.isin(made.examples, made.model.training_data) if seen.any() else seen
-
-
-def without(made: Predictions, has_moved: Array) -> Predictions:
-    # What is left would be too few to tell two models apart, and no fair sample.
-    if has_moved.mean() > _MOST_MOVED:
-        raise UsageError(
-            f"Of {count(len(has_moved), 'test example')}, {has_moved.sum():,} were once training "
-            "data, so too few are left to score the model.",
-            fix="Split the data by each example's content and not by its position, so that new "
-            "rows move none. Then train without a warm start, and promote with beat_current=False.",
-        )
-    if has_moved.any():
-        say(
-            f"Left out {count(int(has_moved.sum()), 'test example')} of {len(has_moved):,}, which "
-            "moved there from the training data."
-        )
-    return made.only(~has_moved)
 
 
 def score(made: Predictions, options: Mapping[str, Any], judge: Subject | None = None) -> Result:

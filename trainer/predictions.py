@@ -46,7 +46,7 @@ class Predictions:
     @property
     def pairs(self) -> Array:
         """A hash of each input with its target."""
-        return numpy.asarray(self.inputs ^ hashes.of_rows(self.model.as_array(self.targets)))
+        return hashes.combined([self.inputs, hashes.of_rows(self.model.as_array(self.targets))])
 
     @property
     def fingerprint(self) -> str:
@@ -92,20 +92,20 @@ def predict(
     mistakes: dict[Key, Mistakes] = collections.defaultdict(Mistakes)
     given, wanted, seen, first_batch, start = [], [], [], None, 0
     for inputs, targets in reader.batches(data, options.get("batch_size") or _BATCH_SIZE):
-        plain, result = reader.as_array(inputs), model.predict(inputs)
+        plain, result = reader.as_arrays(inputs), model.predict(inputs)
         if served:
-            result = model.like(result, served(plain))
+            result = model.like(result, served(plain[0]))
         parts = outputs.named(result)
         if (key := outputs.by_name(parts, options.get("output"))) is not None:
             parts = {key: parts[key]}
             result = result if model.has_own_loss else parts  # The others may be far larger.
         for key, part in parts.items():
             if hasattr(part, "shape"):
-                mistakes[key].add(start, plain, model.as_array(part), reader.as_array(targets))
+                mistakes[key].add(start, plain[0], model.as_array(part), reader.as_array(targets))
         first_batch = inputs if first_batch is None else first_batch
         given.append(result)
         wanted.append(targets)
-        seen.append(hashes.of_rows(plain))
+        seen.append(hashes.combined(list(map(hashes.of_rows, plain))))
         start += len(seen[-1])
     if not start:
         raise UsageError("The data to evaluate on is empty.", fix="Check where it is read from.")

@@ -146,7 +146,6 @@ def _check_choices(recipe: Recipe) -> None:
     for name in _FOR_VALIDATION:
         if getattr(recipe, name) is not None and recipe.validation_data is None:
             raise UsageError(f"Recipe has {name}, and no validation_data.", fix="Give that too.")
-    wants_higher(recipe)
 
 
 def build(target: str, params: Mapping[str, Any], classes: Sequence[str] | None = None) -> Recipe:

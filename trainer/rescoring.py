@@ -18,6 +18,7 @@ from kfp_trainjob.storage.checkpoints import Committed
 from kfp_trainjob.trainer import evaluation, families, predictions, usercode
 from kfp_trainjob.trainer.families.subject import Array, Subject
 from kfp_trainjob.trainer.predictions import Predictions
+from kfp_trainjob.trainer.scoring import leakage
 
 _MAX_LOCATIONS = 3
 
@@ -36,7 +37,8 @@ def compare(found: Subject, options: Mapping[str, Any], scratch: Path) -> dict[s
     if not numpy.array_equal(current.examples, new.examples):
         still_in_training = numpy.isin(new.examples, found.trained_on(with_own_data=False))
         has_moved |= numpy.isin(current.examples, trained_on) & ~still_in_training
-    new, current = evaluation.without(new, has_moved), current.only(~has_moved)
+    kept = leakage.kept(has_moved, "test")
+    new, current = new.only(kept), current.only(kept)
     challenger = evaluation.score(new, options)
     champion = _champion(current, new, challenger, {**options, **_form_of(own_options)})
     return {"challenger": challenger.scored.scores, "champion": champion, "examples": len(new.rows)}

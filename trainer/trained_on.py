@@ -20,7 +20,7 @@ from kfp_trainjob.storage.store import open_store
 from kfp_trainjob.trainer import batches, models
 from kfp_trainjob.trainer.distributed import World
 from kfp_trainjob.trainer.recipe import Recipe, seed_everything
-from kfp_trainjob.trainer.scoring import hashes
+from kfp_trainjob.trainer.scoring import hashes, leakage
 from kfp_trainjob.trainer.scoring.metrics import Array
 
 _INHERITED = ".kfp-trainjob-trained-on"
@@ -62,7 +62,7 @@ def of_dataset(data: Any, recipe: Recipe, rank: int = 0, ranks: int = 1) -> Arra
     return read(rows, recipe.workers)
 
 
-def of_model(stored: Committed) -> Array:
+def of_model(stored: Committed, *, may_derive: bool = True) -> Array:
     """Return what a checkpoint or an export was trained on, its warm starts included."""
     if records.TRAINED_ON in stored.manifest.files:
         with tempfile.TemporaryDirectory() as scratch:
@@ -70,7 +70,7 @@ def of_model(stored: Committed) -> Array:
             return numpy.asarray(numpy.load(path, allow_pickle=False))
     details, known = stored.manifest.details, hashes.NONE
     try:
-        if details["model"].get("recipe"):
+        if may_derive and details["model"].get("recipe"):
             known = _derived(stored)
     except Exception as error:  # A user's own data code can raise anything.
         if _has_our_split(details["model"]):
@@ -84,7 +84,7 @@ def of_model(stored: Committed) -> Array:
     if reference := details["provenance"].get("parent"):
         with contextlib.suppress(UsageError):  # It is gone, and as unknown as any pretrained model.
             parent = stored.relative(reference)
-    return numpy.union1d(known, of_model(parent)) if parent else known
+    return numpy.union1d(known, of_model(parent, may_derive=may_derive)) if parent else known
 
 
 def _has_our_split(record: Mapping[str, Any]) -> bool:
@@ -118,6 +118,23 @@ def inherit(parent: Mapping[str, str] | None) -> Array:
     numpy.save(packed := io.BytesIO(), inherited)
     shared.write(_INHERITED, packed.getvalue())
     return inherited
+
+
+def unseen(held_out: Any, data: Any, recipe: Recipe, inherited: Array) -> Any:
+    """Return the validation data less what has moved there from a warm start's training data.
+
+    Every rank calls this, and rank 0 has `inherited`.
+    """
+    kept: list[Any] = [None]
+    if len(inherited) and len(own := of_dataset(held_out, recipe)):
+        has_moved = numpy.isin(own, inherited)
+        if has_moved.any():
+            has_moved &= ~numpy.isin(own, of_dataset(data, recipe))
+        kept[0] = numpy.flatnonzero(leakage.kept(has_moved, "validation")).tolist()
+    dist.broadcast_object_list(kept)
+    return (
+        held_out if kept[0] is None or len(kept[0]) == len(held_out) else Subset(held_out, kept[0])
+    )
 
 
 def record(data: Any, recipe: Recipe, inherited: Array, world: World) -> None:

@@ -23,7 +23,7 @@ LABELS = torch.tensor([0, 0, 0, 1, 1, 2])
 LOGITS = functional.one_hot(torch.tensor([0, 0, 1, 1, 0, 1]), 4).float() * 2 - 1
 LOSS = math.log(math.e**2 + 3) - 1
 ANSWERS = torch.arange(40) % 2
-ORIGIN = Mock(reference={}, manifest=Mock(files={}, details={"model": {}}))
+ORIGIN = Mock(reference={}, manifest=Mock(files={}, details={"model": {}, "provenance": {}}))
 
 
 class Function(nn.Module):
@@ -99,11 +99,22 @@ def test_a_pair_of_lists_is_data_and_labels_for_any_framework():
     assert (result["examples"], result["scores"]["accuracy"]) == (2, 1)
 
 
+def test_a_loaded_function_may_take_several_inputs_or_rows_of_any_length():
+    batches = [({"a": LOGITS.numpy()[:, :1], "b": LOGITS.numpy()[:, 1:3]}, LABELS.numpy())]
+    assert (
+        of_function(lambda x: numpy.hstack([x["a"], x["b"]]), batches)["scores"]["accuracy"] == 0.5
+    )
+    ragged = [[7], [7, 7], [7]], [0, 1, 1]
+    assert of_function(lambda x: [len(row) - 1 for row in x], ragged)["scores"]["accuracy"] == 2 / 3
+
+
 def test_the_fingerprint_is_of_the_data_and_not_of_its_batches():
     def taken(labels, size):
         return evaluate((LOGITS, labels), batch_size=size, task="multiclass")["data"]
 
     assert taken(LABELS, 1) == taken(LABELS, 4) != taken(LABELS.flip(0), 4)
+    own_targets = [evaluate((x, x))["data"] for x in (EMBEDDINGS, EMBEDDINGS + 1)]
+    assert len(set(own_targets)) == 2
 
 
 @pytest.mark.parametrize(
@@ -231,6 +242,13 @@ def with_classes(names):
 def test_class_names_come_from_the_data():
     result = evaluate(with_classes(["w", "x", "y", "z"]))
     assert (result["classes"], result["scores"]["recall/x"]) == (["w", "x", "y", "z"], 0.5)
+
+
+def test_data_that_is_cut_down_to_some_classes_does_not_name_them():
+    data = TensorDataset(LOGITS[:, :2], LABELS)
+    data.classes, data.targets = ["x", "y", "z"], LABELS
+    result = evaluate(Subset(data, range(5)))
+    assert (result["classes"], result["scores"]["accuracy"]) == ([], 0.6)
 
 
 def test_own_metrics_join_the_scores_and_nan_stays_out():

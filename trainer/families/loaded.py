@@ -58,7 +58,7 @@ class Loaded(Subject):
     def _call(self, function: Callable[[Any], Any], inputs: Any) -> Any:
         with _blamed(f"What {self.record['load']} returned cannot take a batch.", _RETURN):
             result = function(inputs)
-            if _are_several(result, numpy.shape(inputs)[0]):
+            if _are_several(result, len(self.as_arrays(inputs)[0])):
                 return {key: self.as_array(each) for key, each in named(result).items()}
             outputs = self.as_array(result)
         return self._indexes(outputs) if getattr(function, "__name__", "") == "predict" else outputs

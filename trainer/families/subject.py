@@ -119,9 +119,11 @@ class Subject(abc.ABC):
     def batches(self, data: Any, size: int) -> Iterator[tuple[Any, Any]]:
         if is_pair(data):
             inputs, targets = data[0], numpy.asarray(data[1])
-            if not hasattr(inputs, "shape") and not any(isinstance(x, str | dict) for x in inputs):
-                inputs = numpy.asarray(inputs)
-            if (length := numpy.shape(inputs)[0]) != len(targets):
+            is_numbers = isinstance(inputs, list | tuple) and _is_block_of_numbers(inputs)
+            inputs = numpy.asarray(inputs) if is_numbers else inputs
+            inputs = list(inputs) if isinstance(inputs, tuple) else inputs
+            length = inputs.shape[0] if hasattr(inputs, "shape") else len(inputs)
+            if length != len(targets):
                 raise UsageError(
                     f"The data has {length:,} inputs and {len(targets):,} targets.",
                     fix="Give one target for each input.",
@@ -150,6 +152,14 @@ class Subject(abc.ABC):
         """Put the arrays that an exported file gave into the form of the model's own outputs."""
         return dict(zip(outputs, arrays, strict=True)) if isinstance(outputs, dict) else arrays[0]
 
+    def as_arrays(self, inputs: Any) -> list[Array]:
+        """Return a batch's inputs, of which a function that loads a model may take several."""
+        if isinstance(inputs, Mapping | tuple):
+            return [self.as_array(each) for each in named(inputs).values()]
+        if isinstance(inputs, list):  # Its examples may differ in length.
+            return [numpy.array([repr(numpy.asarray(each).tolist()) for each in inputs], object)]
+        return [self.as_array(inputs)]
+
     def as_array(self, value: Any) -> Array:
         return numpy.asarray(value.toarray() if hasattr(value, "toarray") else value)
 
@@ -161,6 +171,11 @@ def is_pair(data: Any) -> bool:
     if not all(hasattr(side, "shape") or isinstance(side, list | tuple) for side in data):
         return False
     return not all(isinstance(side, list | tuple) and _is_input_and_target(side) for side in data)
+
+
+def _is_block_of_numbers(rows: Sequence[Any]) -> bool:
+    arrays = list(map(numpy.asarray, rows))
+    return len({each.shape for each in arrays}) == 1 and arrays[0].dtype.kind in "fiub"
 
 
 def _is_input_and_target(item: Sequence[Any]) -> bool:

@@ -14,7 +14,6 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from kfp_trainjob.contract import records
 from kfp_trainjob.contract.errors import Error
 from kfp_trainjob.storage.checkpoints import Committed
 from kfp_trainjob.trainer import batches, models, torch_evidence, trained_on, weights
@@ -78,8 +77,7 @@ class Module(Subject):
         return data if sources is None else dataset, sources
 
     def trained_on(self, *, with_own_data: bool) -> Array:
-        is_known = with_own_data or records.TRAINED_ON in self.origin.manifest.files
-        return trained_on.of_model(self.origin) if is_known else hashes.NONE
+        return trained_on.of_model(self.origin, may_derive=with_own_data)
 
     @functools.cached_property
     def training_data(self) -> Array:

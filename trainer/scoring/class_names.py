@@ -34,12 +34,21 @@ def agreed(sources: Mapping[str, Sequence[Any] | None]) -> list[str]:
 
 def of_data(data: Any) -> list[str]:
     """Return `dataset.classes`, also from behind a Subset or a DataLoader."""
+    subsets = []
     while not hasattr(data, "classes") and hasattr(data, "dataset"):
+        subsets += [data.indices] if hasattr(data, "indices") else []
         data = data.dataset
     # A target_transform may have given the labels other meanings.
     names = None if getattr(data, "target_transform", None) else getattr(data, "classes", None)
     is_list = isinstance(names, list | tuple) or getattr(names, "ndim", None) == 1
-    return list(map(str, names)) if names is not None and is_list else []
+    if names is None or not is_list:
+        return []
+    labels = getattr(data, "targets", None)
+    for indices in reversed(subsets) if labels is not None else ():
+        labels = [labels[index] for index in indices]  # type: ignore[index]
+    # Data that was cut down to some of its classes, or relabelled, keeps the names of all of them.
+    is_cut_down = labels is not None and len(names) - 1 not in labels
+    return [] if is_cut_down else list(map(str, names))
 
 
 def of_model(

@@ -1,7 +1,8 @@
 """Names each example by its content, in 64 bits. Checkpoints store these, so they never change."""
 
+import functools
 import hashlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import numpy
 
@@ -21,3 +22,8 @@ def of_rows(batch: Array) -> Array:
         return of_contents(repr(row).encode() for row in batch.tolist())
     rows = numpy.ascontiguousarray(batch, "<f4" if batch.dtype.kind == "f" else "<i8")
     return of_contents(row.tobytes() for row in rows.reshape(len(rows), -1))
+
+
+def combined(parts: Sequence[Array]) -> Array:
+    """Return a hash of each example from those of its parts. A lone part keeps its own."""
+    return functools.reduce(lambda first, second: first * 1_000_003 + second, parts)
