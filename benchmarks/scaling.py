@@ -31,13 +31,13 @@ def make(kind, count, folder):
 
 
 def measure(kind, folder):
-    from kfp_trainjob.trainer.data import images, texts
+    from kfp_trainjob.trainer.data import columns, images, texts
 
     began = time.process_time()
     if kind == "texts":
-        pack = texts.pack(folder, "classification", "", "", 0)
+        pack = texts.pack(folder, columns.Wanted("classification"))
     else:
-        pack = images.pack(folder, 256, 0)
+        pack = images.pack(folder, 256)
     read = sum(len(pack.content(row)) for row in range(len(pack.labels)))
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1000
     print(time.process_time() - began, peak, read / 1e6)

@@ -43,6 +43,10 @@ def training(request: Request, history: History, began: float) -> Page:
         page.drawing(_charts.curve(history, "rate", "examples/s"), "Examples a second")
     else:
         page.text("There are no curves, as this step saw no progress lines from the job.", "note")
+    if history.data:
+        page.heading("Data")
+        for line in history.data:
+            page.text(line)
     work = spec.recipe or spec.function or spec.script or " ".join(spec.command)
     given = {"Runs": work, "Arguments": spec.args, "Warm start": spec.warm_start}
     given |= {"Image": spec.image, "Run": spec.run_id}

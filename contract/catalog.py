@@ -12,6 +12,8 @@ class Parameter:
     minimum: float | None = None
     among: tuple[str, ...] = ()
     is_required: bool = False
+    # It is recorded only when it is set, so that a job from before it existed is the same job.
+    is_optional: bool = False
 
 
 @dataclass(frozen=True)
@@ -21,7 +23,9 @@ class BuiltinRecipe:
 
     def with_defaults(self, params: Mapping[str, Any]) -> dict[str, Any]:
         given = {name: value for name, value in params.items() if value is not None}
-        return {name: spec.default for name, spec in self.parameters.items()} | given
+        full = {name: spec.default for name, spec in self.parameters.items()} | given
+        unset = [n for n, s in self.parameters.items() if s.is_optional and full[n] == s.default]
+        return {name: value for name, value in full.items() if name not in unset}
 
 
 RECIPES = {
@@ -47,6 +51,7 @@ RECIPES = {
             "learning_rate": Parameter(0.0, minimum=0),
             "seed": Parameter(0, minimum=0),
             "data_dir": Parameter(""),
+            "encoding": Parameter("", is_optional=True),
         },
     ),
     "text": BuiltinRecipe(
@@ -58,6 +63,7 @@ RECIPES = {
             "method": Parameter("full", among=("full", "lora", "osft")),
             "text_column": Parameter(""),
             "label_column": Parameter(""),
+            "encoding": Parameter("", is_optional=True),
             "max_length": Parameter(512, minimum=8),
             "epochs": Parameter(3, minimum=1),
             "batch_size": Parameter(16, minimum=1),
@@ -85,10 +91,13 @@ def modules_of(recipe: str, params: Mapping[str, Any]) -> list[str]:
     data, arch, model = (str(params.get(name, "")) for name in ("data", "arch", "model"))
     s3 = ["boto3"] * any(uri.startswith("s3://") for uri in (data, model))
     if recipe == "images":
-        return ["PIL", "torchvision", *["timm"] * bool(re.search(r"[./]", arch)), *s3]
+        timm = ["timm"] * bool(re.search(r"[./]", arch))
+        reads_files = not image_set(data) or str(params.get("data_dir")).lower().endswith(".zip")
+        return ["PIL", "torchvision", *timm, *["chardet"] * reads_files, *s3]
     if recipe == "text":
         tuning = ["peft"] * (params.get("method", "full") != "full")
-        return ["transformers", "pyarrow", *tuning, *["datasets"] * data.startswith("hf://"), *s3]
+        hub = ["datasets"] * data.startswith("hf://")
+        return ["transformers", "pyarrow", "chardet", *tuning, *hub, *s3]
     return []
 
 

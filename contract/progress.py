@@ -9,6 +9,14 @@ _PROGRESS = re.compile(
     r"(\d[\d,]{0,20}) examples/s  (\d{1,9}) s left"
 )
 _FIGURES = re.compile(r"(Metrics|Validation) at step (\d{1,15}): (.*)")
+# Begins each line of what a built-in recipe says about its data.
+DATA_SUMMARY = "Data summary: "
+_SUMMARY = re.compile(rf"(?:\[rank \d+\] )?{DATA_SUMMARY}(.*)")
+
+
+def read_data_summary(line: str) -> str | None:
+    match = _SUMMARY.match(line)
+    return match[1] if match else None
 
 
 def report_interval(steps: int) -> int:

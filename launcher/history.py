@@ -4,9 +4,10 @@ import math
 import re
 from dataclasses import dataclass
 
-from kfp_trainjob.contract.progress import Progress
+from kfp_trainjob.contract.progress import Progress, read_data_summary
 
 _MAX_POINTS, _MAX_MARKS = 600, 100
+_MAX_DATA_LINES, _MAX_DATA_CHARS = 100, 2000
 _EVENT = re.compile(r"\b(Saved|Resuming from) step (\d{1,15})\b")
 
 
@@ -47,6 +48,7 @@ class History:
         self.points: list[Point] = []
         self.saves, self.restarts = Marks(), Marks()
         self.last: Progress | None = None
+        self.data: list[str] = []  # The summary of the data, which each attempt prints again.
         self._stride, self._is_new_attempt = 1, False
 
     def restart(self) -> None:
@@ -55,7 +57,10 @@ class History:
             self._is_new_attempt = True
 
     def read(self, line: str, progress: Progress | None) -> None:
-        if progress:
+        if (summary := read_data_summary(line[:_MAX_DATA_CHARS])) is not None:
+            if summary not in self.data and len(self.data) < _MAX_DATA_LINES:
+                self.data.append(summary)
+        elif progress:
             self._add(progress)
         elif event := _EVENT.search(line):
             if event[1] == "Saved":

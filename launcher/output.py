@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable
 
 from kfp_trainjob.contract.log import count, say
-from kfp_trainjob.contract.progress import Progress, read_progress
+from kfp_trainjob.contract.progress import DATA_SUMMARY, Progress, read_progress
 from kfp_trainjob.launcher.history import History
 
 # Shared equally between the nodes, so that one cannot silence the others.
@@ -72,14 +72,16 @@ class Output:
                 self._write("\n".join(f"[{name}] {line}" for line in lines[:shown]))
             source.held += len(lines) - shown
             source.tail.extend(line[:_TAIL_CHARS] for line in lines[shown:][-_TAIL_LINES:])
-            for index in (i for i, line in enumerate(lines) if " step " in line):
-                progress = read_progress(lines[index])
-                self.history.read(lines[index], progress)
+            for index, line in enumerate(lines):
+                if " step " not in line and DATA_SUMMARY not in line:
+                    continue
+                progress = read_progress(line)
+                self.history.read(line, progress)
                 if progress:
                     if self.progress is None or progress.step != self.progress.step:
                         self._stepped = now
                     self.progress = progress
-                    source.progress = lines[index][:_TAIL_CHARS] if index >= shown else ""
+                    source.progress = line[:_TAIL_CHARS] if index >= shown else ""
 
     def flush(self, *, everything: bool = False) -> None:
         """Shows the end of what was held back, since that is where an error would be."""

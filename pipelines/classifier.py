@@ -30,6 +30,7 @@ def classifier(
     arch: str = "",
     pretrained: bool = True,
     image_size: int = 0,
+    encoding: str = "",
 ) -> Outputs:
     """Trains on Fashion-MNIST or your own images, scores the model and exports it.
 
@@ -47,6 +48,7 @@ def classifier(
         arch: A torchvision or timm model. Empty is resnet18, or a small CNN for the MNIST sets.
         pretrained: Starts arch from its published weights.
         image_size: The side of the images that arch gets. 0 is its own.
+        encoding: Of class folders' names that are not UTF-8, such as gb18030. Empty detects it.
     """
     trained = train(
         recipe="images",
@@ -60,6 +62,7 @@ def classifier(
             "arch": arch,
             "pretrained": pretrained,
             "image_size": image_size,
+            "encoding": encoding,
         },
         num_nodes=num_nodes,
         resources_per_node={"gpu": gpus, "memory": memory},

@@ -32,6 +32,7 @@ def finetune(
     text_column: str = "",
     label_column: str = "",
     seed: int = 0,
+    encoding: str = "",
 ) -> Outputs:
     """Fine-tunes a Hugging Face model on your texts, scores it on held-out ones and exports it.
 
@@ -47,9 +48,10 @@ def finetune(
         batch_size: Texts in one step on each process.
         learning_rate: The peak learning rate. 0 chooses for the method.
         max_length: Tokens of a text. The rest is cut off.
-        text_column: The column of the texts or prompts, if its name is not a usual one.
+        text_column: The column of the texts or prompts, if it has no usual name. A pair is a,b.
         label_column: The column of the labels or completions, likewise.
-        seed: Fixes the split, the new weights and the order of the texts.
+        seed: Fixes the new weights and the order of the texts.
+        encoding: Of the tables, such as cp1252. Empty detects it.
     """
     trained = train(
         recipe="text",
@@ -65,6 +67,7 @@ def finetune(
             "text_column": text_column,
             "label_column": label_column,
             "seed": seed,
+            "encoding": encoding,
         },
         num_nodes=num_nodes,
         resources_per_node={"gpu": gpus, "memory": memory},

@@ -28,6 +28,7 @@ def sweep(
     memory: str = "4Gi",
     seed: int = 0,
     data_dir: str = "",
+    encoding: str = "",
 ) -> Outputs:
     """Trains two trials at a time, chooses on validation data, and scores and exports the winner.
 
@@ -40,10 +41,12 @@ def sweep(
         num_nodes: Nodes for each trial.
         gpus: GPUs for each node. 0 asks for none.
         memory: Memory for each node, such as 16Gi.
-        seed: Fixes the search, the split and the initial weights.
+        seed: Fixes the search and the initial weights.
         data_dir: A folder or pvc:// path with a named set's files. Empty fetches them.
+        encoding: Of class folders' names that are not UTF-8, such as gb18030. Empty detects it.
     """
     params = {"data": data, "arch": arch, "epochs": epochs, "seed": seed, "data_dir": data_dir}
+    params["encoding"] = encoding
     size = {"num_nodes": num_nodes, "resources_per_node": {"gpu": gpus, "memory": memory}}
     best = components.sweep(
         train={"recipe": "images", "params": params, **size}, space=space, trials=trials, seed=seed

@@ -1,19 +1,23 @@
 """The one loop that trains every recipe."""
 
 import math
+import os
+from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from kfp_trainjob.contract import env
 from kfp_trainjob.contract.errors import Error
 from kfp_trainjob.contract.log import count, say
 from kfp_trainjob.trainer import batches, distributed, surroundings, trained_on
 from kfp_trainjob.trainer.checkpointer import Checkpointer
 from kfp_trainjob.trainer.loader import ResumableLoader
 from kfp_trainjob.trainer.meter import Meter
-from kfp_trainjob.trainer.recipe import Recipe, seed_everything, wants_higher
+from kfp_trainjob.trainer.preparation import TOKENIZER_FOLDER
+from kfp_trainjob.trainer.recipe import PreparedRecipe, Recipe, seed_everything, wants_higher
 from kfp_trainjob.trainer.resume import objects, shards
 from kfp_trainjob.trainer.schedules import Schedule
 from kfp_trainjob.trainer.scoring import class_names
@@ -37,6 +41,7 @@ def train(recipe: Recipe, device: torch.device) -> None:
     lists = {where: class_names.of_data(each) for where, each in named.items()}
     classes = class_names.agreed({"Recipe's classes": recipe.classes, **lists})
     facts: dict[str, Any] = {"seed": recipe.seed, "data_fingerprint": batches.fingerprint(data)}
+    prepared = recipe.preparation() if isinstance(recipe, PreparedRecipe) else None
     world = distributed.join(device)
 
     seed_everything(recipe.seed)
@@ -51,6 +56,8 @@ def train(recipe: Recipe, device: torch.device) -> None:
     state = {**stepper.state, "schedule": schedule, "data": loader}
     state |= {"validation": validation.record} if validation else {}
     config = {**job.identity, "data": facts["data_fingerprint"]}
+    if prepared and prepared.tokenizer and prepared.version > 1:
+        config["tokenizer"] = prepared.tokenizer
     checkpointer = Checkpointer(state=state, config=config, higher_is_better=wants_higher(recipe))
     facts["device"] = world.device.type
     checkpointer._annotate(facts)
@@ -73,6 +80,7 @@ def train(recipe: Recipe, device: torch.device) -> None:
         inputs, targets = batches.pair(batch)
         if "model" not in facts:
             facts["model"] = {"input": batches.describe(inputs), "classes": classes}
+            facts["model"] |= {"preparation": prepared.as_dict()} if prepared else {}
             checkpointer._annotate(facts)
         loss, step = stepper.step(inputs, targets), step + 1
         schedule.advance(len(loader) - loader._left, len(loader))
@@ -92,6 +100,8 @@ def train(recipe: Recipe, device: torch.device) -> None:
     checkpointer._finish()
     trained_on.record(data, recipe, inherited, world)
     distributed.leave()
+    if isinstance(recipe, PreparedRecipe) and recipe.save_tokenizer and world.rank == 0:
+        recipe.save_tokenizer(Path(os.environ[env.OUTPUT_DIR], TOKENIZER_FOLDER))
     checkpointer._leave_weights(best=bool(validation) and recipe.keep_best)
 
 

@@ -12,7 +12,8 @@ from torch import nn
 
 from kfp_trainjob.contract.errors import UsageError
 from kfp_trainjob.storage.checkpoints import Committed
-from kfp_trainjob.trainer import recipe, usercode, weights
+from kfp_trainjob.trainer import preparation, recipe, usercode, weights
+from kfp_trainjob.trainer.preparation import Preparation
 from kfp_trainjob.trainer.recipe import Recipe
 
 
@@ -72,6 +73,7 @@ def rebuilt(
             fix='Name its torch class, such as model="train:Net", or give a function as load=.',
         )
     origin = source.with_weights()
+    preparation.fetch_tokenizer(origin)
     # A class that was passed to this step as an object travels in the step's own code.
     own_code = step_code if options.get("model_in_step_code") else None
     factory = record.get("factory", "")
@@ -87,6 +89,9 @@ def rebuilt(
 @contextlib.contextmanager
 def stored_recipe(source: Committed) -> Iterator[Recipe]:
     """Yield the recipe of a checkpoint or an export, without building its model."""
+    with contextlib.suppress(UsageError):  # An export can outlive its checkpoint.
+        has_one = Preparation.of(source.manifest.details["model"]).tokenizer
+        preparation.fetch_tokenizer(source.with_weights() if has_one else source)
     with (
         tempfile.TemporaryDirectory() as scratch,
         usercode.of_checkpoint(source, Path(scratch), "", None, {}),
@@ -95,7 +100,7 @@ def stored_recipe(source: Committed) -> Iterator[Recipe]:
 
 
 def recipe_of(record: Mapping[str, Any]) -> Recipe:
-    return recipe.build(record["recipe"], record["params"], record.get("classes"))
+    return recipe.build(record["recipe"], record["params"], record)
 
 
 def construct(record: Mapping[str, Any]) -> tuple[nn.Module, Recipe | None]:

@@ -3,6 +3,7 @@
 import random
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy
@@ -13,7 +14,8 @@ from torch.utils.data import Dataset
 from kfp_trainjob.contract import direction
 from kfp_trainjob.contract.catalog import RECIPES, TASKS
 from kfp_trainjob.contract.errors import UsageError, check_whole, choices
-from kfp_trainjob.trainer import usercode
+from kfp_trainjob.trainer import preparation, usercode
+from kfp_trainjob.trainer.preparation import Preparation
 
 Metrics = Callable[[Tensor, Tensor], Mapping[str, Any] | float | Tensor]
 PRECISIONS = ("float32", "bfloat16", "float16")
@@ -111,6 +113,14 @@ class Recipe:
         _check_choices(self)
 
 
+@dataclass(frozen=True, kw_only=True)
+class PreparedRecipe(Recipe):
+    """A built-in recipe that reads the user's data, and says how for the checkpoint."""
+
+    preparation: Callable[[], Preparation]
+    save_tokenizer: Callable[[Path], None] | None = None
+
+
 def wants_higher(recipe: Recipe) -> bool:
     """Without validation data nothing is monitored, so any name will do."""
     is_monitored = recipe.validation_data is not None
@@ -148,14 +158,18 @@ def _check_choices(recipe: Recipe) -> None:
             raise UsageError(f"Recipe has {name}, and no validation_data.", fix="Give that too.")
 
 
-def build(target: str, params: Mapping[str, Any], classes: Sequence[str] | None = None) -> Recipe:
+def build(
+    target: str, params: Mapping[str, Any], stored: Mapping[str, Any] | None = None
+) -> Recipe:
     """The recipe that a built-in name or `module:function` stands for.
 
-    `classes` are a trained model's, which a built-in recipe would otherwise find in its data.
+    `stored` is a trained model's record, whose classes and preparation a built-in recipe keeps.
     """
     if builtin := RECIPES.get(target):
         target, params = builtin.factory, builtin.with_defaults(params)
-        params = {**params, "classes": classes} if "data" in builtin.parameters else params
+        if "data" in builtin.parameters:
+            prepared = preparation.of_job() if stored is None else Preparation.of(stored)
+            params = {**params, "classes": (stored or {}).get("classes"), "prepared": prepared}
     found = usercode.resolve(target)
     if isinstance(found, Recipe) and params:
         raise UsageError(

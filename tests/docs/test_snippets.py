@@ -20,7 +20,7 @@ from kfp_trainjob.storage import moves
 from kfp_trainjob.storage.aliases import Alias
 from kfp_trainjob.storage.checkpoints import Committed
 from kfp_trainjob.storage.store import open_store
-from kfp_trainjob.trainer.data.images import _square
+from kfp_trainjob.trainer.data.pixels import square
 from kfp_trainjob.trainer.recipes.images import _crop
 from testbed import pictures, servers
 from testbed.images import LAUNCHER_IMAGE, RUNTIME_IMAGE
@@ -165,7 +165,7 @@ def test_your_own_images(real_data, tmp_path, monkeypatch):
     shutil.copy(photo, tmp_path / "photo.jpg")
     monkeypatch.chdir(tmp_path)
     exec(snippet("docs/data.md", "InferenceSession"), names := {})
-    as_trained = _crop(_square(photo, 37), 0, side=32, at_random=False)[0]
+    as_trained = _crop(square(photo.read_bytes(), 37).content, 0, side=32, ranges={})[0]
     assert torch.equal(torch.from_numpy(names["batch"][0]), as_trained)
 
 

@@ -6,6 +6,7 @@ import torch
 from helpers import ROOT
 from kfp_trainjob.storage.store import open_store
 from kfp_trainjob.trainer import recipe
+from messages import assert_line
 from testbed import pictures
 
 
@@ -18,7 +19,7 @@ def test_a_pretrained_resnet_learns_a_messy_folder_in_s3(real_data, minio, run, 
 
     assert outputs["Output"] > 0.9
     assert log.count("Fetching 451 files") == 1
-    assert "1 image left out, cannot be read: bag/broken.jpg" in log
+    assert_line(log, "1 image", "bag/broken.jpg")
     assert "Exported onnx-int8: reloaded, its accuracy is" in log
     (exported,) = tmp_path.glob("*/exports/*")
     assert (exported / "model.int8.onnx").stat().st_size < 0.3 * 44e6

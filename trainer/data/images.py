@@ -1,112 +1,129 @@
-"""Class folders of images, decoded once into a pack of upright RGB squares."""
+"""Class folders of images, decoded once into a pack of upright squares."""
 
-import io
+import collections
+import contextlib
+import dataclasses
 import os
-import unicodedata
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
+from typing import TypeVar
 
-import numpy
-from PIL import Image, ImageOps
+from PIL import Image
 
 from kfp_trainjob.contract.errors import UsageError
 from kfp_trainjob.contract.log import count, say
 from kfp_trainjob.storage import parallel
-from kfp_trainjob.storage.fingerprint import counts, walk
-from kfp_trainjob.trainer.data import sources, splits
-from kfp_trainjob.trainer.data.packs import Pack, Record, some
+from kfp_trainjob.trainer.data import class_folders, pixels, sources, splits, text_files
+from kfp_trainjob.trainer.data.class_folders import Folder, Place
+from kfp_trainjob.trainer.data.packs import Layout, Pack, Writer, key_of
+from kfp_trainjob.trainer.data.summary import Summary, some
 
 MAX_UNREADABLE = 0.05
-_LOSSLESS_UP_TO = 96
 _AT_A_TIME = 256
+# A file with one of these is meant as an image, so it counts as damaged if it cannot be read.
 _SUFFIXES = {".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".ppm"}
-_SUFFIXES |= {".pgm", ".avif", ".heic"}
-_LAYOUT = "Give a folder for each class, either directly or under train, val and test."
+_SUFFIXES |= {".pgm", ".pbm", ".avif", ".heic", ".heif", ".jp2", ".jxl", ".tga", ".dcm", ".svg"}
+# Any other file is an image if it begins like one of these.
+_FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM", "JPEG2000")
 
-Listed = list[tuple[int, str, str, Path]]  # Each file's part, class, name and path.
-
-
-def pack(uri: str, side: int, seed: int) -> Pack:
-    files, strays = _listed(sources.fetch(uri), uri)
-
-    def read(warnings: list[str]) -> Iterator[Record]:
-        say(f"Reading {count(len(files), 'image')}")
-        threads = int(os.environ.get("OMP_NUM_THREADS") or os.cpu_count() or 1)
-        unreadable = []
-        for start in range(0, len(files), _AT_A_TIME):
-            chunk = files[start : start + _AT_A_TIME]
-            squares = parallel.each(lambda each: _square(each[-1], side), chunk, threads=threads)
-            for (part, label, name, _), square in zip(chunk, squares, strict=True):
-                if square:
-                    yield Record(part, label, name, square)
-                else:
-                    unreadable.append(name)
-            if len(unreadable) > max(MAX_UNREADABLE * len(files), 1):
-                raise UsageError(
-                    f"Over {MAX_UNREADABLE:.0%} of the {len(files):,} images cannot be read.",
-                    fix="Copy them again, convert them to JPEG or PNG, or remove them.",
-                    evidence=some(unreadable),
-                )
-        for names, why in ((unreadable, "cannot be read"), (strays, "not in a class's folder")):
-            if names:
-                warnings.append(f"{count(len(names), 'image')} left out, {why}: {some(names)}.")
-
-    return Pack(sources.stamp([each[-1] for each in files], side, strays), read, seed)
+Result = TypeVar("Result")
 
 
-def _folders(folder: Path) -> list[Path]:
-    found = folder.iterdir() if folder.is_dir() else ()
-    return sorted(path for path in found if path.is_dir() and counts(path.name))
+def pack(uri: str, side: int, encoding: str = "") -> Pack:
+    text_files.check_encoding(encoding)
+    listing = sources.listed(sources.fetch(uri, encoding))
+    return Pack(listing.stamp(side, encoding), lambda w: _read(listing, uri, side, encoding, w))
 
 
-def _inner(folder: Path) -> Path:
-    """An archive often adds a folder around all the rest."""
-    while len(inside := _folders(folder)) == 1 and _folders(inside[0]):
-        folder = inside[0]
-    return folder
+def decoded(
+    paths: Sequence[Path], decode: Callable[[bytes], Result]
+) -> Iterator[tuple[int, Result]]:
+    """Yield each file's key, and what `decode` makes of it."""
+
+    def read(path: Path) -> tuple[int, Result]:
+        raw = b""
+        with contextlib.suppress(OSError):
+            raw = path.read_bytes()
+        return key_of(raw), decode(raw)
+
+    say(f"Reading {count(len(paths), 'image')}")
+    threads = int(os.environ.get("OMP_NUM_THREADS") or os.cpu_count() or 1)
+    for start in range(0, len(paths), _AT_A_TIME):
+        yield from parallel.each(read, paths[start : start + _AT_A_TIME], threads=threads)
 
 
-def _listed(root: Path, uri: str) -> tuple[Listed, list[str]]:
-    root = _inner(root)
-    tops = {folder: splits.named(folder.name) for folder in _folders(root)}
-    # A class may be called "train" too, but has no classes inside it.
-    if any(part == splits.TRAIN and _folders(top) for top, part in tops.items()):
-        homes = {_inner(top): part for top, part in tops.items() if part is not None}
-    else:
-        homes = {root: splits.TRAIN}
-    files: Listed = []
-    strays = []
-    for path in sorted(path for path in walk(root) if path.suffix.lower() in _SUFFIXES):
-        home = next((home for home in homes if path.parent.is_relative_to(home)), path.parent)
-        name = unicodedata.normalize("NFC", path.relative_to(root).as_posix())
-        name = name.encode(errors="replace").decode()
-        if path.parent == home:
-            strays.append(name)
-        else:
-            files.append(
-                (homes[home], name.split("/")[len(home.parts) - len(root.parts)], name, path)
-            )
+def _read(listing: sources.Listing, uri: str, side: int, encoding: str, writer: Writer) -> Layout:
+    summary = Summary()
+    files = _placed(listing, encoding, summary)
     if not files:
-        raise UsageError(f"{uri} has no class folders with images.", fix=_LAYOUT)
-    return files, strays
+        raise UsageError(
+            f"{uri} has no class folders with images.",
+            fix=class_folders.LAYOUT,
+            evidence="\n".join(summary.lines()),
+        )
+    deep, unreadable, read = [], [], set()
+    squares = decoded([listing.root / name for name in files], lambda raw: pixels.square(raw, side))
+    for (name, place), (key, square) in zip(files.items(), squares, strict=True):
+        if square:
+            writer.add(place.part, place.label, key, square.content)
+            read.add(place)
+            deep += [dataclasses.replace(square, content=b"")] if square.kind else []
+            continue
+        unreadable.append(name)
+        summary.leave_out("image", "cannot be read", name)
+        if len(unreadable) > max(MAX_UNREADABLE * len(files), 1):
+            raise _unreadable(f"Over {MAX_UNREADABLE:.0%} of the {len(files):,} images", unreadable)
+    for place in (place for place in files.values() if place not in read):
+        which = f"The images of the class {place.label} for {splits.PURPOSES[place.part]}"
+        raise _unreadable(which, [name for name in unreadable if files[name] == place])
+    ranges = pixels.ranges_of(deep)
+    for kind, (low, high) in ranges.items():
+        summary.notes.append(f"In {kind} images, {low:g} is black and {high:g} is white.")
+    layout = writer.lay_out({label: label for label in writer.spellings}, "image", summary)
+    layout.about.ranges = ranges
+    return layout
 
 
-def _square(path: Path, side: int) -> bytes | None:
-    try:
-        with Image.open(path) as opened:
-            opened.draft("RGB", (side, side))
-            square = ImageOps.fit(_as_rgb(ImageOps.exif_transpose(opened)), (side, side))
-    except Exception:  # Pillow's decoders raise anything.
-        return None
-    packed = io.BytesIO()
-    square.save(packed, "BMP" if side <= _LOSSLESS_UP_TO else "JPEG", quality=95, subsampling=0)
-    return packed.getvalue()
+def _placed(listing: sources.Listing, encoding: str, summary: Summary) -> dict[str, Place]:
+    """Return the place of each image in a class's folder, and count all other files."""
+    # A link to an image that is gone is an image that cannot be read.
+    gone = [name for name in listing.broken if Path(name).suffix.lower() in _SUFFIXES]
+    rest = dataclasses.replace(listing, broken=sorted(set(listing.broken) - set(gone)))
+    rest.count_passed_over(summary)
+    images = list(gone)
+    for name, path in listing.files.items():
+        if _is_image(path):
+            images.append(name)
+        else:
+            summary.leave_out("file", "not an image", name)
+    places, files = class_folders.places(images, encoding), {}
+    homes: dict[int, collections.Counter[Folder]] = collections.defaultdict(collections.Counter)
+    for name in sorted(images):
+        parts = tuple(name.split("/"))
+        if folder := next((parts[:n] for n in range(len(parts)) if parts[:n] in places), None):
+            files[name] = places[folder]
+            homes[places[folder].part][folder[:-1]] += 1
+        else:
+            summary.leave_out("image", "not in a class's folder", name)
+    for part, own in sorted(homes.items()):
+        names = [
+            f"{'/'.join(h) or listing.root.name} ({count(n, 'image')})" for h, n in own.items()
+        ]
+        summary.notes.append(f"Given for {splits.PURPOSES[part]}: {some(names, most=20)}.")
+    return files
 
 
-def _as_rgb(image: Image.Image) -> Image.Image:
-    if image.mode.startswith("I"):  # Converting 16 bits would turn all above 255 white.
-        image = Image.fromarray((numpy.asarray(image) // 257).astype("uint8"))
-    if image.has_transparency_data:
-        white = Image.new("RGBA", image.size, "white")
-        image = Image.alpha_composite(white, image.convert("RGBA"))
-    return image.convert("RGB")
+def _is_image(path: Path) -> bool:
+    if path.suffix.lower() in _SUFFIXES:
+        return True
+    with contextlib.suppress(Exception), Image.open(path, formats=_FORMATS):
+        return True
+    return False
+
+
+def _unreadable(which: str, names: Sequence[str]) -> UsageError:
+    return UsageError(
+        f"{which} cannot be read.",
+        fix="Copy them again, convert them to JPEG or PNG, or remove them.",
+        evidence=some(names),
+    )

@@ -1,33 +1,94 @@
 """Brings a data set or a model to this machine's disk, once however many ranks ask."""
 
+import contextlib
+import io
 import os
 import shutil
 import tarfile
 import zipfile
 import zlib
 from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import IO
 
-from kfp_trainjob.contract import env, records, uris
+from kfp_trainjob.contract import decoding, env, records, uris
 from kfp_trainjob.contract.errors import StorageError, UsageError
 from kfp_trainjob.contract.log import count, say, size
 from kfp_trainjob.storage import parallel
 from kfp_trainjob.storage.fingerprint import counts
 from kfp_trainjob.storage.store import mounted_path
+from kfp_trainjob.trainer.data.summary import Summary
 from kfp_trainjob.trainer.scratch import cache_dir, cached
 
 _ARCHIVES = (".zip", ".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
+_NAME_THE_ENCODING = 'Name it, such as encoding="cp850", or unpack the archive yourself.'
+_UTF_8_FLAG = 0x800
+
+Members = Iterator[tuple[str, int, IO[bytes]]]  # Each file's name, size and content.
 
 
-def fetch(uri: str) -> Path:
-    """A file or a folder. An archive stands for what it holds."""
+@dataclass(frozen=True)
+class Listing:
+    """All that a file or a folder holds, by relative names."""
+
+    root: Path
+    files: dict[str, Path]
+    hidden: list[str]
+    broken: list[str]  # Links that lead to no file, and whatever else is neither file nor folder.
+
+    def stamp(self, *more: object) -> str:
+        return stamp(list(self.files.values()), str(self.root), self.hidden, self.broken, *more)
+
+    def count_passed_over(self, summary: Summary) -> None:
+        for name in self.hidden:
+            summary.leave_out("name", "hidden, or a file manager's", name)
+        for name in self.broken:
+            summary.leave_out("link", "leads to no file", name)
+
+
+def listed(root: Path) -> Listing:
+    if not root.is_dir():
+        return Listing(root.parent, {root.name: root}, [], [])
+    found = Listing(root, {}, [], [])
+
+    def visit(folder: Path, above: frozenset[Path]) -> None:
+        try:
+            paths = sorted(folder.iterdir())
+        except OSError as error:
+            raise UsageError(
+                f"Cannot list {folder}: {error.strerror}.", fix="Allow that."
+            ) from error
+        for path in paths:
+            name = path.relative_to(root).as_posix()
+            if not counts(path.name):
+                found.hidden.append(name)
+            elif path.is_file():
+                found.files[name] = path
+            elif path.is_dir() and path.resolve() not in above:
+                visit(path, above | {path.resolve()})
+            else:
+                found.broken.append(name)
+
+    visit(root, frozenset([root.resolve(), *root.resolve().parents]))
+    return found
+
+
+def fetch(uri: str, encoding: str = "", *, with_links: bool = True) -> Path:
+    """Return a file or a folder. An archive stands for what it holds.
+
+    `encoding` is that of the names in a zip file which does not state it.
+    """
     location = uris.parse(uri)
     path = _from_s3(location) if location.scheme == "s3" else mounted_path(location)
     if not path.exists():
         raise _absent(location)
     if path.is_file() and path.name.lower().endswith(_ARCHIVES):
-        return cached(f"unpacked/{stamp([path])}", lambda folder: _unpack(path, folder))
+        members = (
+            _of_zip(path, encoding) if path.suffix.lower() == ".zip" else _of_tar(path, with_links)
+        )
+        name = f"unpacked/{stamp([path], encoding, with_links)}"
+        return cached(name, lambda folder: _unpack(path, members, folder))
     return path
 
 
@@ -95,9 +156,9 @@ def _check_room(folder: Path, needed: int, what: str) -> None:
         )
 
 
-def _unpack(archive: Path, folder: Path) -> None:
+def _unpack(archive: Path, members: Members, folder: Path) -> None:
     try:
-        for name, length, content in _members(archive):
+        for name, length, content in members:
             parts = PurePosixPath(name.replace("\\", "/").lstrip("/")).parts
             if parts and counts(*parts):  # Which also leaves out "..".
                 _check_room(folder, length, archive.name)
@@ -111,23 +172,35 @@ def _unpack(archive: Path, folder: Path) -> None:
         ) from error
 
 
-def _members(archive: Path) -> Iterator[tuple[str, int, IO[bytes]]]:
-    """Plain files only: a link could lead out of the folder."""
-    if archive.suffix.lower() == ".zip":
-        with zipfile.ZipFile(archive) as zipped:
-            for info in (info for info in zipped.infolist() if not info.is_dir()):
-                with zipped.open(info) as opened:
-                    yield _name_of(info), info.file_size, opened
-        return
+def _of_tar(archive: Path, with_links: bool) -> Members:
+    """A link becomes a copy, as it could lead out of the folder. If it does, the copy is empty."""
     with tarfile.open(archive) as tar:
         for member in tar:
-            if member.isfile() and (content := tar.extractfile(member)):
-                yield member.name, member.size, content
+            if member.isfile() or (with_links and (member.islnk() or member.issym())):
+                content = None
+                with contextlib.suppress(KeyError, RecursionError):
+                    content = tar.extractfile(member)
+                yield member.name, member.size, content or io.BytesIO()
 
 
-def _name_of(info: zipfile.ZipInfo) -> str:
-    """macOS writes UTF-8 names, and does not say so."""
-    try:
-        return info.filename if info.flag_bits & 0x800 else info.filename.encode("cp437").decode()
-    except UnicodeError:
-        return info.filename
+def _of_zip(archive: Path, encoding: str) -> Members:
+    with zipfile.ZipFile(archive) as zipped:
+        files = [info for info in zipped.infolist() if not info.is_dir()]
+        # zipfile reads a name whose encoding is not stated as cp437, which keeps its bytes.
+        raw = {
+            info: info.filename.encode("cp437")
+            for info in files
+            if not (info.flag_bits & _UTF_8_FLAG or info.filename.isascii())
+            and info.filename == info.orig_filename
+        }
+        what = f"the names in {archive.name}"
+        if raw and not encoding:
+            encoding = decoding.encoding_of(b"\n".join(raw.values()), what, _NAME_THE_ENCODING)
+        for info in files:
+            try:
+                name = raw[info].decode(encoding) if info in raw else info.filename
+            except UnicodeError as error:
+                message = f"The encoding of {what} is not {encoding}."
+                raise UsageError(message, fix=_NAME_THE_ENCODING) from error
+            with zipped.open(info) as opened:
+                yield name, info.file_size, opened

@@ -1,35 +1,84 @@
-"""Holds examples out by their own names, so that adding more moves none into training."""
+"""Holds examples out by their content, so that no seed, name or new example moves one."""
 
-import hashlib
-import re
+from collections.abc import Sequence
 from typing import Any
 
 import numpy
 from numpy.typing import NDArray
 
+from kfp_trainjob.contract.errors import UsageError
+from kfp_trainjob.contract.log import count
+from kfp_trainjob.trainer.data.summary import Summary, some
+
 TRAIN, VALIDATION, TEST = range(3)
+LEFT_OUT = -1
 PURPOSES = ("training", "validation", "testing")
 SHARE = 0.1
-_NAMES = ("train(ing)?", "val(id(ation)?)?|dev|eval", "test(ing)?")
+
+Array = NDArray[Any]
 
 
-def named(name: str) -> int | None:
-    """Also in such forms as `seg_train` and `train-00001`."""
-    words = re.split(r"[\W_]+", name.lower())
-    parts = [p for p, form in enumerate(_NAMES) if any(re.fullmatch(form, word) for word in words)]
-    return parts[0] if len(parts) == 1 else None
+def without_unlabelled(
+    given: Array, labels: Array, classes: Sequence[str], noun: str, summary: Summary
+) -> Array:
+    """Leave out a test split whose labels are hidden, and refuse a split with foreign classes."""
+    parts, trained = given.copy(), numpy.unique(labels[given == TRAIN])
+    if not len(trained):
+        raise UsageError(
+            "The data holds no examples for training.",
+            fix="Put some in a file or a folder named train.",
+            evidence="\n".join(summary.lines()),
+        )
+    for part in (VALIDATION, TEST):
+        own = numpy.unique(labels[given == part])
+        if not len(own) or numpy.isin(own, trained).any():
+            continue
+        theirs, ours = (some([classes[label] for label in each]) for each in (own, trained))
+        if part != TEST or len(own) > 1:
+            raise UsageError(
+                f"The data for {PURPOSES[part]} shares no class with the data for training: it "
+                f"has {theirs}, and training has {ours}.",
+                fix="Name the classes in the same way in each split.",
+            )
+        reason = f"the test split is unlabelled: its only label, {theirs}, is not in training"
+        summary.leave_out(noun, reason, number=int((given == TEST).sum()))
+        parts[given == TEST] = LEFT_OUT
+    return parts
 
 
-def key_of(name: str) -> int:
-    digest = hashlib.sha256(name.encode(errors="surrogatepass")).digest()
-    return int.from_bytes(digest[:8], "big", signed=True)
+def without_copies(given: Array, keys: Array, noun: str, summary: Summary) -> Array:
+    """Keep each example in one of the user's splits: training before testing before validation."""
+    parts = given.copy()
+    for part, other in ((TEST, TRAIN), (VALIDATION, TRAIN), (VALIDATION, TEST)):
+        own = parts == part
+        copies = own & numpy.isin(keys, keys[parts == other])
+        if other == TRAIN and own.any() and copies.sum() == own.sum():
+            raise UsageError(
+                f"All {count(int(own.sum()), noun)} for {PURPOSES[part]} are exact copies of "
+                "training examples, so they cannot score a model.",
+                fix="Remove them from the training data, or give the data with no splits.",
+                evidence="\n".join(summary.notes),
+            )
+        reason = f"given for {PURPOSES[part]}, and also for {PURPOSES[other]}"
+        summary.leave_out(noun, reason, number=int(copies.sum()))
+        parts[copies] = LEFT_OUT
+    return parts
 
 
-def divide(
-    given: NDArray[Any], labels: NDArray[Any], keys: NDArray[Any], seed: int
-) -> NDArray[Any]:
-    """Each example's part. Of each class, a tenth goes to each part that the user has not given."""
-    parts, draws = given.copy(), _draws(keys, seed)
+def by_content(given: Array, labels: Array, keys: Array) -> Array:
+    """Return each example's split. Copies stay together, even where their labels differ."""
+    rows = numpy.flatnonzero(given == TRAIN)
+    # An example with several labels is drawn within its smallest class, which needs it most.
+    rows = rows[numpy.argsort(numpy.bincount(labels[rows])[labels[rows]], kind="stable")]
+    _, first, copy_of = numpy.unique(keys[rows], return_index=True, return_inverse=True)
+    drawn_as = labels.copy()
+    drawn_as[rows] = labels[rows[first]][copy_of]
+    return divide(given, drawn_as, keys.astype(numpy.uint64) / 2.0**64)
+
+
+def divide(given: Array, labels: Array, draws: Array) -> Array:
+    """Of each class, a tenth goes to each split that the user has not given. Draws are in 0..1."""
+    parts = given.copy()
     if not (parts == TEST).any():
         parts[parts == VALIDATION] = TEST  # The score to report is that on the user's own.
     order = numpy.argsort(labels, kind="stable")
@@ -43,10 +92,3 @@ def divide(
                 held = max(min(int((ordered < SHARE).sum()), len(ordered) // 5), 1)
                 parts[rows[own[rows] < ordered[held]]] = part
     return parts
-
-
-def _draws(keys: NDArray[Any], seed: int) -> NDArray[Any]:
-    """The keys are hashes already, so an odd factor for each seed orders them anew."""
-    factor = numpy.uint64(key_of(str(seed)) % 2**64 | 1)
-    draws: NDArray[Any] = keys.astype(numpy.uint64) * factor / 2.0**64
-    return draws

@@ -1,23 +1,42 @@
 """The rows of a CSV, TSV, JSON Lines, JSON or Parquet file, as people save them."""
 
 import collections
+import contextlib
 import csv
-import io
 import itertools
 import json
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any
 
-from kfp_trainjob.contract import bom
 from kfp_trainjob.contract.errors import UsageError
+from kfp_trainjob.trainer.data import text_files
+from kfp_trainjob.trainer.data.text_files import TextFile
 
 SUFFIXES = (".csv", ".tsv", ".jsonl", ".ndjson", ".json", ".parquet")
 MAX_CELL, MAX_JSON_BYTES = 2**24, 256 * 2**20
-_HEAD_ROWS = 30
+_HEAD_ROWS, _HEAD_LINES = 30, 300
 
-Rows = Iterator[tuple[str, dict[str, Any]]]  # Where each is, and its cells by column.
 IsHeader = Callable[[Sequence[str]], bool]
+
+
+@dataclass(frozen=True)
+class Row:
+    where: str
+    cells: dict[str, Any]
+    # If it spans lines that could each be a row: those lines, cut at each delimiter.
+    lines: Sequence[list[str]] = ()
+
+
+@dataclass(frozen=True)
+class Table:
+    name: str
+    columns: list[str]
+    rows: Callable[[], Iterator[Row]]
+    encoding: str = ""
+    is_typed: bool = True  # Whether it can tell a null from a string.
+    above_header: int = 0  # Rows that are not empty.
 
 
 def column(name: object) -> str:
@@ -28,119 +47,200 @@ def keyed(row: Mapping[Any, Any]) -> dict[str, Any]:
     return {column(name): value for name, value in row.items()}
 
 
-def read(path: Path, is_header: IsHeader) -> Rows:
-    """`is_header` tells the columns' names from a title above them."""
-    with path.open("rb") as file:
+def suffix_of(path: Path) -> str:
+    is_compressed = path.suffix.lower() in (".gz", ".bz2", ".xz")
+    return (path.with_suffix("") if is_compressed else path).suffix.lower()
+
+
+def read(
+    path: Path, name: str, is_header: IsHeader, encoding: str = "", *, verbatim: bool = False
+) -> Table:
+    """`is_header` tells the columns' names from a title above them.
+
+    With `verbatim`, quotes may join any lines, and a Parquet file's labels stay numbers.
+    """
+    with text_files.binary(path, name) as file:
         start = file.read(4)
     if start == b"PAR1":
-        return _parquet(path)
-    if start.startswith((b"PK\3\4", b"\xd0\xcf", b"\x1f\x8b")):
-        raise UsageError(f"{path.name} is a workbook, or compressed.", fix="Save it as plain CSV.")
-    is_json = path.suffix.lower() in (".jsonl", ".ndjson", ".json")
-    return _json(path) if is_json else _delimited(path, is_header)
+        return _parquet(path, name, verbatim)
+    if start in (b"PK\3\4", b"\xd0\xcf\x11\xe0"):
+        raise UsageError(f"{name} is a workbook, or an archive.", fix="Save it as CSV.")
+    text, suffix = TextFile(path, name, encoding), suffix_of(path)
+    first = next((line.lstrip()[0] for line in text.lines() if line.strip()), "")
+    if suffix in (".jsonl", ".ndjson", ".json") or (suffix not in SUFFIXES and first in ("[", "{")):
+        return _json(text, is_list=first == "[")
+    return _delimited(text, is_header, verbatim)
 
 
-def _open(path: Path) -> TextIO:
-    with path.open("rb") as file:
-        is_wide = bom.is_wide(file.read(2))
-    for encoding in ["utf-16"] if is_wide else ["utf-8-sig", "cp1252"]:
-        try:
-            with path.open(encoding=encoding) as text:
-                while text.read(2**20):
-                    pass
-        except UnicodeError:
-            continue
-        return path.open(encoding=encoding)
-    raise UsageError(f"{path.name} is not text in a known encoding.", fix="Save it as UTF-8.")
-
-
-def _delimited(path: Path, is_header: IsHeader) -> Rows:
+def _delimited(text: TextFile, is_header: IsHeader, verbatim: bool) -> Table:
     csv.field_size_limit(MAX_CELL)
-    with _open(path) as file:
-        dialect, skipped, names = _layout(file, path, is_header)
-        file.seek(0)
-        reader, number = csv.reader(file, strict=True, **dialect), 0
+    delimiter, head = _header(text, is_header)
+    names = head[-1]
+    dialect: dict[str, Any] = {"delimiter": delimiter, "skipinitialspace": True, "strict": True}
+    if delimiter == "\t" and _quotes_nothing(
+        text, dialect, len(head), 0 if verbatim else len(names)
+    ):
+        dialect["quoting"] = csv.QUOTE_NONE
+
+    def rows() -> Iterator[Row]:
+        source, copy = itertools.tee(text.lines())
+        reader, number, taken = csv.reader(source, **dialect), 0, 0
         try:
             for number, cells in enumerate(reader, 1):
-                if number <= skipped or list(map(column, cells)) == names:
+                lines, taken = (
+                    list(itertools.islice(copy, reader.line_num - taken)),
+                    reader.line_num,
+                )
+                if number <= len(head) or list(map(column, cells)) == names:
                     continue
-                where = f"{path.name}, row {number}"
+                where = f"{text.name}, row {number}"
                 if any(cell.strip() for cell in cells[len(names) :]):
                     raise UsageError(
                         f"{where}, has {len(cells)} cells, and the header {len(names)}.",
-                        fix=f"Put a text that holds {dialect['delimiter']!r} in double quotes.",
+                        fix=f"Put a text that holds {delimiter!r} in double quotes.",
                     )
                 if any(cell.strip() for cell in cells):
-                    yield where, dict(itertools.zip_longest(names, cells[: len(names)]))
+                    cut = [line.rstrip("\n").split(delimiter) for line in lines if line.strip()]
+                    could_be_rows = len(cut) > 1 and min(map(len, cut)) >= len(names)
+                    named = dict(itertools.zip_longest(names, cells[: len(names)]))
+                    yield Row(where, named, cut if could_be_rows else ())
         except csv.Error as error:
             raise UsageError(
-                f"{path.name}, row {number + 1}, cannot be read: {error}.",
+                f"{text.name}, row {number + 1}, cannot be read: {error}.",
                 fix="Close its quotes, and double each quote inside them.",
             ) from error
 
+    return Table(text.name, names, rows, text.encoding, False, sum(map(any, head[:-1])))
 
-def _layout(file: TextIO, path: Path, is_header: IsHeader) -> tuple[dict[str, Any], int, list[str]]:
-    """The csv module's settings, the header's row, and the columns."""
-    head = file.read(2**16)
-    options = []
+
+def _header(text: TextFile, is_header: IsHeader) -> tuple[str, list[list[str]]]:
+    """Return the delimiter, and the rows down to the header."""
+    head, options = list(itertools.islice(text.lines(), _HEAD_LINES)), []
     for delimiter in "\t,;|":
-        found = csv.reader(io.StringIO(head), delimiter=delimiter, skipinitialspace=True)
-        rows = [list(map(column, row)) for row in itertools.islice(found, _HEAD_ROWS)]
+        found, rows = csv.reader(head, delimiter=delimiter, skipinitialspace=True), []
+        with contextlib.suppress(csv.Error):  # Reading the rows reports it, with its place.
+            for row in itertools.islice(found, _HEAD_ROWS):
+                rows.append(list(map(column, row)))
         widths = collections.Counter(len(row) for row in rows if len(row) > 1).most_common(1)
         width, agreeing = widths[0] if widths else (1, 0)
         usual = next((i for i, row in enumerate(rows) if len(row) == width and any(row)), None)
         named = next((i for i, row in enumerate(rows) if is_header(row)), None)
         if (index := usual if named is None else named) is not None:
-            options.append((named is not None, agreeing, delimiter, index + 1, rows[index]))
+            options.append((named is not None, agreeing, delimiter, rows[: index + 1]))
     if not options:
-        raise UsageError(f"{path.name} is empty.", fix="Give a table with a header row.")
-    _, _, delimiter, number, names = max(options, key=lambda option: option[:2])
-    if twice := [name for name in names if name and names.count(name) > 1]:
-        raise UsageError(f"{path.name} has the column {twice[0]} twice.", fix="Rename one.")
-    dialect: dict[str, Any] = {"delimiter": delimiter, "skipinitialspace": True}
-    if delimiter == "\t":  # Many such files quote nothing, and their texts hold quotes.
-        file.seek(0)
-        try:
-            collections.deque(csv.reader(file, strict=True, **dialect), maxlen=0)
-        except csv.Error:
-            dialect["quoting"] = csv.QUOTE_NONE
-    return dialect, number, names
+        raise UsageError(f"{text.name} is empty.", fix="Give a table with a header row.")
+    _, _, delimiter, rows = max(options, key=lambda option: option[:2])
+    if twice := [name for name, n in collections.Counter(rows[-1]).items() if name and n > 1]:
+        raise UsageError(f"{text.name} has the column {twice[0]} twice.", fix="Rename one.")
+    return delimiter, rows
 
 
-def _json(path: Path) -> Rows:
-    def parse(text: str, first_line: int) -> Any:
+def _quotes_nothing(text: TextFile, dialect: Mapping[str, Any], skipped: int, width: int) -> bool:
+    """Many TSV files quote nothing, and have texts with quotes. Then each line is a whole row."""
+    reader = csv.reader(text.lines(), **dialect)
+    try:
+        has_joined_lines = sum(1 for _ in reader) < reader.line_num
+    except csv.Error:
+        return True
+    lines = filter(str.strip, itertools.islice(text.lines(), skipped, None))
+    return has_joined_lines and all(line.count("\t") + 1 == width for line in lines)
+
+
+def _json(text: TextFile, *, is_list: bool) -> Table:
+    def parse(content: str, first_line: int) -> Any:
         try:
-            return json.loads(text)
+            return json.loads(content)
         except (ValueError, RecursionError) as error:
+            line = first_line + getattr(error, "lineno", 1) - 1
             raise UsageError(
-                f"{path.name}, line {first_line + getattr(error, 'lineno', 1) - 1}, is not JSON: "
-                f"{getattr(error, 'msg', error)}.",
+                f"{text.name}, line {line}, is not JSON: {getattr(error, 'msg', error)}.",
                 fix="Give one object on each line, or one list of objects.",
             ) from error
 
-    with _open(path) as file:
-        is_list = file.read(4096).lstrip().startswith("[")
-        file.seek(0)
-        if is_list and path.stat().st_size > MAX_JSON_BYTES:
-            limit = f"{MAX_JSON_BYTES >> 20} MiB"
-            raise UsageError(f"{path.name} is one list of over {limit}.", fix="Use JSON Lines.")
+    def rows() -> Iterator[Row]:
         if is_list:
-            items = ((f"item {n}", item) for n, item in enumerate(parse(file.read(), 1), 1))
+            whole = parse("".join(text.lines()), 1)
+            items = ((f"item {n}", item) for n, item in enumerate(whole, 1))
         else:
-            lines = ((n, line.strip()) for n, line in enumerate(file, 1))
+            lines = ((n, line.strip()) for n, line in enumerate(text.lines(), 1))
             items = ((f"line {n}", parse(line, n)) for n, line in lines if line)
         for where, item in items:
             if not isinstance(item, dict):
-                raise UsageError(f"{path.name}, {where}, is no object.", fix="Name its fields.")
-            yield f"{path.name}, {where}", keyed(item)
+                raise UsageError(f"{text.name}, {where}, is no object.", fix="Name its fields.")
+            yield Row(f"{text.name}, {where}", keyed(item))
+
+    if is_list:
+        with text_files.binary(text.path, text.name) as file:
+            file.seek(MAX_JSON_BYTES)
+            if file.read(1):
+                limit = f"{MAX_JSON_BYTES >> 20} MiB"
+                raise UsageError(f"{text.name} is one list of over {limit}.", fix="Use JSON Lines.")
+    # Any row may lack a field, so all of them say what the columns are.
+    columns = dict.fromkeys(name for row in rows() for name in row.cells)
+    return Table(text.name, list(columns), rows, text.encoding)
 
 
-def _parquet(path: Path) -> Rows:
+def is_one_object(path: Path, name: str, encoding: str) -> bool:
+    """Say whether a file is one JSON object, as a data set's description is."""
+    with contextlib.suppress(UsageError, ValueError, RecursionError):
+        if path.stat().st_size <= MAX_CELL:
+            return isinstance(json.loads("".join(TextFile(path, name, encoding).lines())), dict)
+    return False
+
+
+def _parquet(path: Path, name: str, verbatim: bool) -> Table:
     import pyarrow.parquet
 
-    try:
-        batches = pyarrow.parquet.ParquetFile(path).iter_batches(1024)
-        for number, row in enumerate((row for each in batches for row in each.to_pylist()), 1):
-            yield f"{path.name}, row {number}", keyed(row)
-    except (pyarrow.ArrowException, OSError) as error:
-        raise UsageError(f"Cannot read {path.name}: {error}", fix="Copy it again.") from error
+    @contextlib.contextmanager
+    def opened() -> Iterator[Any]:
+        try:
+            with pyarrow.parquet.ParquetFile(path) as file:
+                yield file
+        except (pyarrow.ArrowException, OSError) as error:
+            raise UsageError(f"Cannot read {name}: {error}", fix="Copy it again.") from error
+
+    def items() -> Iterator[dict[str, Any]]:
+        with opened() as file:
+            for batch in file.iter_batches(1024):
+                yield from batch.to_pylist()
+
+    with opened() as file:
+        schema = file.schema_arrow
+    about = json.loads((schema.metadata or {}).get(b"huggingface", b"{}"))
+    features = {} if verbatim else about.get("info", {}).get("features", {})
+    return of_features(name, schema.names, items, features)
+
+
+def of_features(
+    name: str,
+    columns: Sequence[str],
+    items: Callable[[], Iterable[dict[str, Any]]],
+    features: Mapping[str, Any],
+) -> Table:
+    """Return a table with the class names that the `datasets` library keeps in its features."""
+    class_names = {key: names for key in features if (names := _class_names(features[key]))}
+
+    def label(cell: Any, names: list[str]) -> Any:
+        if isinstance(cell, list):
+            return [label(each, names) for each in cell]
+        if not isinstance(cell, int) or cell >= len(names):
+            return cell
+        return names[cell] if cell >= 0 else None
+
+    def rows() -> Iterator[Row]:
+        for number, item in enumerate(items(), 1):
+            named = {
+                key: label(item[key], each) for key, each in class_names.items() if key in item
+            }
+            yield Row(f"{name}, row {number}", keyed(item | named))
+
+    return Table(name, list(map(column, columns)), rows)
+
+
+def _class_names(feature: Any) -> list[str]:
+    if isinstance(feature, list):
+        return _class_names(feature[0]) if feature else []
+    if not isinstance(feature, dict):
+        return []
+    is_label = feature.get("_type") == "ClassLabel"
+    return list(feature.get("names", [])) if is_label else _class_names(feature.get("feature"))

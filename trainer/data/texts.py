@@ -1,162 +1,125 @@
 """Labelled texts, chats, and prompts with their completions, from tables or from the hub."""
 
-import contextlib
+import dataclasses
 import json
-from collections.abc import Callable, Collection, Iterator
-from typing import Any
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
 
 from kfp_trainjob.contract import records
-from kfp_trainjob.contract.errors import UsageError, choices
+from kfp_trainjob.contract.errors import UsageError
 from kfp_trainjob.contract.log import count
-from kfp_trainjob.storage.fingerprint import walk
-from kfp_trainjob.trainer.data import sources, splits, tables
-from kfp_trainjob.trainer.data.packs import Pack, Record, some
+from kfp_trainjob.trainer.data import chats, hub, labels, sources, table_files, tables, text_files
+from kfp_trainjob.trainer.data.columns import Choice, Wanted
+from kfp_trainjob.trainer.data.packs import Layout, Pack, Writer, key_of
+from kfp_trainjob.trainer.data.summary import Summary
+from kfp_trainjob.trainer.data.table_files import Source
 
-HUB = "hf://"
-_KNOWN = {
-    "classification": (
-        ("text", "sentence", "review", "content", "comment", "message"),
-        ("label", "labels", "class", "category", "sentiment", "target"),
-    ),
-    "sft": (
-        ("prompt", "instruction", "question"),
-        ("completion", "response", "output", "answer"),
-    ),
-}
-_CHATS = ("messages", "conversations")
-_ROLES = {"human": "user", "gpt": "assistant"}
-_NO_LABEL = ("nan", "#n/a", "null")  # As programs write an empty cell.
+BETWEEN_TEXTS = b"\xff"  # No UTF-8 text holds this byte.
 _MAX_CLASSES = 10_000
+_LINES_THAT_ARE_ROWS = 5
 
-Source = tuple[int, Callable[[], tables.Rows]]
+
+@dataclass(frozen=True)
+class Fit:
+    """Says whether an example is too long for a model, and refuses one that it cannot take."""
+
+    is_cut: Callable[[bytes], bool]
+    key: str  # It changes when the answers of `is_cut` may.
 
 
-class _Columns:
-    def __init__(self, task: str, text: str, label: str) -> None:
-        self._task = task
-        given = map(tables.column, (text, label))
-        self._wanted = [
-            [own] if own else known for own, known in zip(given, _KNOWN[task], strict=True)
-        ]
+def pack(uri: str, wanted: Wanted, encoding: str = "", fit: Fit | None = None) -> Pack:
+    text_files.check_encoding(encoding)
+    if uri.startswith(hub.SCHEME):
+        listing, (stamp, found) = None, hub.load(uri)
+    else:
+        # No result depends on the tables' own names, so a zip's default encoding will do.
+        listing = sources.listed(sources.fetch(uri, "cp437"))
+        stamp = listing.stamp()
 
-    def find(self, names: Collection[str]) -> list[str]:
-        """The text's and the label's, or a chat's alone. Empty if they are not there."""
-        found = [next((name for name in known if name in names), "") for known in self._wanted]
-        chats = [name for name in _CHATS if name in names and self._task == "sft"]
-        return found if all(found) else chats[:1]
+    def read(writer: Writer) -> Layout:
+        summary = Summary()
+        own = table_files.opened(listing, wanted, encoding, summary) if listing else found
+        if not own:
+            raise UsageError(
+                f"{uri} holds no table.",
+                fix=f"Give {', '.join(tables.SUFFIXES)} files.",
+                evidence="\n".join(summary.lines()),
+            )
+        return _read(table_files.sources_of(own, wanted, summary), wanted, fit, writer, summary)
 
-    def choose(self, names: Collection[str], where: str) -> list[str]:
-        if found := self.find(names):
-            return found
-        for known in self._wanted:
-            if len(known) == 1 and known[0] not in names:
-                fix = choices(known[0], list(names)[:30])
-                raise UsageError(f"{where}, has no column {known[0]!r}.", fix=fix)
-        what = "text and the label" if self._task == "classification" else "prompt and the answer"
+    key = [stamp, dataclasses.astuple(wanted), encoding, fit and fit.key]
+    return Pack(records.digest_of(key)[7:31], read)
+
+
+def content_of(row: tables.Row, choice: Choice, task: str) -> bytes | None:
+    """Return an example without its label, or None if a cell that it needs is empty."""
+    if task == "sft":
+        exchange = chats.exchange_of(row, choice)
+        return None if exchange is None else json.dumps(exchange).encode()
+    cells = [row.cells.get(name) for name in choice.texts]
+    if all(map(chats.is_empty, cells)):
+        return None
+    texts = ("" if chats.is_empty(c) else chats.text_of(c, row.where).strip() for c in cells)
+    return BETWEEN_TEXTS.join(text.encode(errors="replace") for text in texts)
+
+
+def _read(
+    found: list[Source], wanted: Wanted, fit: Fit | None, writer: Writer, summary: Summary
+) -> Layout:
+    is_sft, cut = wanted.task == "sft", 0
+    untyped: set[str] = set()
+    joined: list[tuple[tables.Row, Source]] = []
+    for source in found:
+        for row in source.table.rows():
+            if row.lines:
+                joined.append((dataclasses.replace(row, cells={}), source))
+            content = content_of(row, source.choice, wanted.task)
+            label = "" if is_sft else labels.of_cell(row.cells.get(source.choice.label), row.where)
+            if content is None or not (label or is_sft):
+                what = "label" if content else "prompt or answer" if is_sft else "text"
+                summary.leave_out("row", f"no {what}", row.where)
+                continue
+            try:
+                cut += bool(fit and fit.is_cut(content))
+            except UsageError as error:
+                raise UsageError(f"{row.where}: {error.message}", fix=error.fix) from error
+            writer.add(source.part, label, key_of(content), content)
+            if not source.table.is_typed:
+                untyped.add(label)
+    for row, source in joined:
+        _check_quotes(row, source, () if is_sft else writer.spellings)
+    if cut:
+        summary.notes.append(f"{count(cut, 'row')} will be cut to max_length.")
+
+    rows = writer.spellings.total()
+    class_of = {"": ""} if is_sft else labels.of_table(writer.spellings, untyped, summary)
+    if (classes := len(set(class_of.values()))) > min(max(rows // 2, 20), _MAX_CLASSES):
         raise UsageError(
-            f"{where}: it is not clear which columns hold the {what}. "
-            f"It has {', '.join(name[:40] for name in list(names)[:30])}.",
-            fix="Name them with text_column and label_column. The table needs a header row.",
-        )
-
-
-def pack(uri: str, task: str, text_column: str, label_column: str, seed: int) -> Pack:
-    columns = _Columns(task, text_column, label_column)
-    key, parts = _from_hub(uri) if uri.startswith(HUB) else _from_files(uri, columns)
-
-    def read(warnings: list[str]) -> Iterator[Record]:
-        skipped = []
-        for part, rows in parts:
-            chosen: list[str] = []
-            for where, row in rows():
-                chosen = columns.find(row) or chosen or columns.choose(row, where)
-                cells = [row.get(name) for name in chosen]
-                is_unlabelled = task != "sft" and str(cells[1]).strip().lower() in _NO_LABEL
-                if is_unlabelled or any(c is None or c != c or not str(c).strip() for c in cells):
-                    skipped.append(where)
-                elif task == "sft":
-                    content = json.dumps(_exchange(cells, row, where))
-                    yield Record(part, "", content, content.encode())
-                else:
-                    text, label = (_text(cell, where) for cell in cells)
-                    yield Record(part, label, text, text.encode(errors="replace"))
-        if skipped:
-            rows_left = count(len(skipped), "row")
-            warnings.append(f"{rows_left} left out, with an empty cell: {some(skipped)}.")
-
-    found = Pack(records.digest_of([key, task, text_column, label_column])[7:31], read, seed)
-    if len(found.classes) > min(max(len(found.labels) // 2, 20), _MAX_CLASSES):
-        raise UsageError(
-            f"The {len(found.labels):,} rows have {len(found.classes):,} different labels.",
+            f"The {rows:,} rows have {classes:,} different labels.",
             fix="Name the column of the classes with label_column.",
         )
-    return found
+    layout = writer.lay_out(class_of, "row", summary)
+    layout.about.is_paired = not is_sft and len(found[0].choice.texts) > 1
+    return layout
 
 
-def _text(cell: Any, where: str) -> str:
-    if isinstance(cell, list | dict):
-        raise UsageError(f"{where}, has a list or an object for a text.", fix="Give one value.")
-    return str(cell).strip()
-
-
-def _exchange(cells: list[Any], row: dict[str, Any], where: str) -> Any:
-    """A list of messages, or the texts of a prompt and its completion."""
-    if len(cells) == 2 and not all(isinstance(cell, list) for cell in cells):
-        context = row.get("input") if "instruction" in row else None
-        prompt, answer = (cell if isinstance(cell, str) else _text(cell, where) for cell in cells)
-        return {"prompt": f"{prompt}\n\n{context}" if context else prompt, "completion": answer}
-    with contextlib.suppress(ValueError, TypeError, AttributeError):
-        turns = [turn for c in cells for turn in (json.loads(c) if isinstance(c, str) else c)]
-        said = [
-            (t.get("role", t.get("from")).lower(), t.get("content", t.get("value"))) for t in turns
-        ]
-        messages = [{"role": _ROLES.get(role, role), "content": text} for role, text in said]
-        has_answer = any(each["role"] == "assistant" for each in messages[1:])
-        if has_answer and all(isinstance(text, str) for _, text in said):
-            return messages
-    raise UsageError(
-        f"{where}, is no chat with an answer.",
-        fix="Give a list of objects with role and content, with an assistant's after the first.",
-    )
-
-
-def _from_files(uri: str, columns: _Columns) -> tuple[str, list[Source]]:
-    root = sources.fetch(uri)
-    parts = {root: splits.TRAIN}
-    if root.is_dir():
-        files = sorted(path for path in walk(root) if path.suffix.lower() in tables.SUFFIXES)
-        named = {path: splits.named(str(path.relative_to(root))) for path in files}
-        has_parts = splits.TRAIN in named.values()
-        parts = {f: part for f, part in named.items() if part is not None and has_parts}
-        parts = parts or dict.fromkeys(files, splits.TRAIN)
-    if not parts:
-        raise UsageError(f"{uri} holds no table.", fix=f"Give {', '.join(tables.SUFFIXES)} files.")
-
-    def reader(path: Any) -> Callable[[], tables.Rows]:
-        return lambda: tables.read(path, lambda names: bool(columns.find(names)))
-
-    return sources.stamp(list(parts)), [(part, reader(path)) for path, part in parts.items()]
-
-
-def _from_hub(uri: str) -> tuple[str, list[Source]]:
-    import datasets
-
-    name, _, config = uri.removeprefix(HUB).partition(":")
-    try:
-        loaded = datasets.load_dataset(name, config or None)
-    except Exception as error:  # It raises whatever the hub's client does.
-        raise UsageError(
-            f"Cannot load {uri}: {str(error)[:500]}",
-            fix="Write hf://OWNER/NAME or hf://OWNER/NAME:CONFIG. A private one needs $HF_TOKEN.",
-        ) from error
-
-    def reader(split: str) -> Callable[[], tables.Rows]:
-        names = {key: f.names for key, f in loaded[split].features.items() if hasattr(f, "names")}
-        for_row = (
-            row | {k: known[row[k]] if row[k] >= 0 else None for k, known in names.items()}
-            for row in loaded[split]
+def _check_quotes(row: tables.Row, source: Source, known: Collection[str]) -> None:
+    """Refuse a cell of several lines that are each a row, as two stray quotes make one."""
+    names = source.table.columns
+    if known:
+        place = names.index(source.choice.label)
+        # A text may hold the delimiter, so count from the label's own side.
+        place -= len(names) if place > names.index(source.choice.texts[0]) else 0
+        are_rows = all(cells[place].strip('"') in known for cells in row.lines)
+    else:
+        are_rows = len(row.lines) >= _LINES_THAT_ARE_ROWS and all(
+            len(cells) == len(names) and not any(cell.startswith(" ") for cell in cells)
+            for cells in row.lines
         )
-        return lambda: ((f"{split}, row {n}", tables.keyed(r)) for n, r in enumerate(for_row, 1))
-
-    parts = [(part, reader(each)) for each in loaded if (part := splits.named(each)) is not None]
-    return str([loaded[each]._fingerprint for each in loaded]), parts
+    if are_rows:
+        raise UsageError(
+            f"{row.where}, has a quote that joins {len(row.lines):,} lines, and each of them "
+            "looks like a row.",
+            fix="Put each text that holds a quote in quotes, and double the quotes inside it. If "
+            "it is one text, save the table as JSON Lines.",
+        )

@@ -10,12 +10,13 @@ import numpy
 import torch
 from torch import Tensor, nn
 
+from kfp_trainjob.contract.log import say
 from kfp_trainjob.storage.checkpoints import Committed
 from kfp_trainjob.trainer import batches, models
 from kfp_trainjob.trainer.distributed import pick_device
 from kfp_trainjob.trainer.families.subject import Array, Format, Predict
 from kfp_trainjob.trainer.families.torch import Module, write_onnx
-from kfp_trainjob.trainer.recipes import text, text_models
+from kfp_trainjob.trainer.recipes import text, text_models, tokenizing
 
 _INPUTS = ("input_ids", "attention_mask")
 
@@ -95,15 +96,22 @@ class Answerer(Classifier):
 
     @functools.cached_property
     def _base(self) -> Any:
+        """It is None once the base model has another tokenizer, and so cannot read these ids."""
+        theirs = tokenizing.load(self.model.name)
+        if theirs.get_vocab() != self.model.tokenizer.get_vocab():
+            say(f"{self.model.name} has another tokenizer now, so there are no base_ scores.")
+            return None
         base = text_models.from_pretrained(self.auto_class, self.model.name, dtype=torch.float32)
         return base.to(pick_device()).eval()
 
     def predict(self, inputs: Tensor) -> Tensor:
         nets, ids = (self.model.net, self._base), inputs.to(pick_device())
-        return torch.cat([self.model.tally(net, ids) for net in nets], 1).cpu()
+        return torch.cat([self.model.tally(net, ids) for net in nets if net is not None], 1).cpu()
 
     def own_metrics(self) -> Callable[[Any, Any], Any]:
         def scores(tallies: Tensor, _: Tensor) -> dict[str, Tensor]:
+            if self._base is None:
+                return text.answer_scores(tallies)
             base = {"loss": text.mean_loss(tallies[:, 3:]), **text.answer_scores(tallies[:, 3:])}
             return text.answer_scores(tallies) | {f"base_{name}": base[name] for name in base}
 

@@ -1,12 +1,12 @@
 """Classifies the user's own images, or a set that is known by name, with any architecture."""
 
+import dataclasses
 import functools
 import io
 import os
 from collections.abc import Sequence
 from typing import Any
 
-import numpy
 import torch
 from PIL import Image
 from torch import Tensor, nn
@@ -14,9 +14,10 @@ from torch.utils.data import Dataset, TensorDataset
 
 from kfp_trainjob.contract.catalog import image_set
 from kfp_trainjob.trainer import devices
-from kfp_trainjob.trainer.data import images, sources, splits
+from kfp_trainjob.trainer.data import images, packs, pixels, sources, splits, summary, version_1
 from kfp_trainjob.trainer.packed import Packed
-from kfp_trainjob.trainer.recipe import Recipe
+from kfp_trainjob.trainer.preparation import Preparation
+from kfp_trainjob.trainer.recipe import PreparedRecipe, Recipe
 from kfp_trainjob.trainer.recipes import fashion_mnist, image_models, named_images
 from kfp_trainjob.trainer.schedules import warm_up_and_decay
 
@@ -34,26 +35,47 @@ def recipe(
     learning_rate: float,
     seed: int,
     data_dir: str,
+    encoding: str = "",
     classes: Sequence[str] | None = None,
+    prepared: Preparation | None = None,
 ) -> Recipe:
-    """`classes` are those of a trained model that is built again, which then fetches nothing."""
+    """`classes` and `prepared` are a trained model's, which is built again and fetches nothing."""
+    stored = prepared or Preparation()
     sources.direct_model_caches()
     named, is_new = image_set(data), classes is None
     is_small = not arch and named.endswith("mnist")
     arch, batch_size = arch or "resnet18", batch_size or (100 if is_small else 32)
     side = 28 if is_small else image_size or image_models.settings(arch)["input_size"][-1]
-    pack = functools.cache(lambda: images.pack(data, round(side * _MARGIN), seed))
-    if classes is None and not named:
+    source = named_images.Source(named, data_dir, seed if stored.version == 1 else None)
+
+    @functools.cache
+    def pack() -> packs.Pack:
+        if stored.version == 1:
+            return version_1.image_pack(data, round(side * _MARGIN), seed)
+        return images.pack(data, round(side * _MARGIN), encoding)
+
+    if is_new and not named:
         pack().announce("image")
     names = classes or (named_images.CLASSES[named] if named else pack().classes)
+
+    def preparation() -> Preparation:
+        ranges = {} if named else pack().about.ranges | stored.ranges
+        return dataclasses.replace(stored, ranges=ranges)
 
     @functools.cache
     def dataset(part: int) -> Dataset[Any]:
         if not named:
-            crop = functools.partial(_crop, side=side, at_random=part == splits.TRAIN)
-            return Packed(pack(), part, names, crop)
-        pixels, labels = named_images.load(named, part, data_dir, seed)
-        return TensorDataset(pixels / 255, labels) if is_small else _Enlarged(pixels, labels, side)
+            crop = functools.partial(_crop, side=side, ranges=preparation().ranges)
+            augment = functools.partial(crop, at_random=True) if part == splits.TRAIN else None
+            return Packed(pack(), pack().rows(part), names, crop, augment=augment)
+        values, labels = source.load(part)
+        if is_small:
+            return TensorDataset(values / 255, labels)
+        return named_images.Enlarged(source, values, labels, side)
+
+    if is_new and named:
+        sizes = [len(source.load(part)[1]) for part in range(len(splits.PURPOSES))]
+        summary.log([f"The data is {named}.", packs.sizes_line(sizes, "image", len(names))])
 
     def model() -> nn.Module:
         if is_small:
@@ -65,7 +87,8 @@ def recipe(
             return torch.optim.SGD(parameters, lr=learning_rate or 0.1, momentum=0.9)
         return torch.optim.AdamW(parameters, lr=learning_rate or (5e-4 if pretrained else 1e-3))
 
-    return Recipe(
+    return PreparedRecipe(
+        preparation=preparation,
         model=model,
         train_data=lambda: dataset(splits.TRAIN),
         validation_data=lambda: dataset(splits.VALIDATION),
@@ -89,22 +112,12 @@ def _ends_with_one(data: Any, batch_size: int) -> bool:
     return steps > 0 and 0 < rest <= ranks
 
 
-def _crop(content: bytes, label: int, *, side: int, at_random: bool) -> tuple[Tensor, int]:
+def _crop(
+    content: bytes, label: int, *, side: int, ranges: packs.Ranges, at_random: bool = False
+) -> tuple[Tensor, int]:
     with Image.open(io.BytesIO(content)) as image:
         spare = image.width - side
         x, y = torch.randint(spare + 1, [2]).tolist() if at_random else [spare // 2] * 2
-        pixels = numpy.array(image.crop((x, y, x + side, y + side)))
-    return torch.from_numpy(pixels).permute(2, 0, 1) / 255, label
-
-
-class _Enlarged(Dataset[Any]):
-    def __init__(self, pixels: Tensor, labels: Tensor, side: int) -> None:
-        self._pixels, self._labels, self._side = pixels, labels, side
-
-    def __len__(self) -> int:
-        return len(self._labels)
-
-    def __getitem__(self, index: int) -> tuple[Tensor, Tensor]:
-        image = self._pixels[index, None] / 255
-        image = nn.functional.interpolate(image, self._side, mode="bilinear")
-        return image[0].expand(3, -1, -1), self._labels[index]
+        values = pixels.values(image.crop((x, y, x + side, y + side)), ranges)
+    tensor = torch.from_numpy(values).permute(2, 0, 1)
+    return tensor if tensor.is_floating_point() else tensor / 255, label

@@ -1,15 +1,20 @@
 """The small image sets that are known by name, held as tensors."""
 
+import functools
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.utils.data import Dataset
 
 from kfp_trainjob.contract.errors import UsageError
-from kfp_trainjob.trainer.data import sources, splits
+from kfp_trainjob.trainer.data import packs, sources, splits, version_1
+from kfp_trainjob.trainer.data.splits import Array
 from kfp_trainjob.trainer.recipes import fashion_mnist_data
+from kfp_trainjob.trainer.scoring import hashes
 from kfp_trainjob.trainer.scratch import cached
 
 CLASSES = {
@@ -19,15 +24,63 @@ CLASSES = {
 }
 
 
-def load(name: str, part: int, data_dir: str, seed: int) -> tuple[Tensor, Tensor]:
-    """Bytes of shape (count, channels, side, side), and labels."""
-    pixels, labels = _whole(name, is_test=part == splits.TEST, data_dir=data_dir)
-    if part == splits.TEST:
-        return pixels, labels
-    keys = numpy.array([splits.key_of(str(row)) for row in range(len(labels) + 1)])
-    given = numpy.append(numpy.full(len(labels), splits.TRAIN), splits.TEST)
-    rows = splits.divide(given, numpy.append(labels.numpy(), 0), keys, seed)[:-1] == part
-    return pixels[rows], labels[rows]
+@dataclass
+class Source:
+    name: str
+    data_dir: str
+    version_1_seed: int | None  # That version drew the validation images by their rows and a seed.
+
+    def load(self, part: int) -> tuple[Tensor, Tensor]:
+        """Return bytes of shape (count, channels, side, side), and labels."""
+        if part == splits.TEST:
+            return _whole(self.name, is_test=True, data_dir=self.data_dir)
+        pixels, labels, parts = self._training
+        return pixels[parts == part], labels[parts == part]
+
+    @functools.cached_property
+    def _training(self) -> tuple[Tensor, Tensor, Array]:
+        pixels, labels = _whole(self.name, is_test=False, data_dir=self.data_dir)
+        # One more example stands for the test images, so that none are drawn.
+        given = numpy.append(numpy.full(len(labels), splits.TRAIN), splits.TEST)
+        classes = numpy.append(labels.numpy(), 0)
+        if self.version_1_seed is None:
+            keys = hashes.of_contents(image.tobytes() for image in pixels.numpy())
+            parts = splits.by_content(given, classes, numpy.append(keys, 0))
+        else:
+            rows = numpy.array([version_1.hash_of(str(row)) for row in range(len(given))])
+            parts = version_1.divide(given, classes, rows, self.version_1_seed)
+        return pixels, labels, parts[:-1]
+
+
+class Enlarged(Dataset[Any]):
+    def __init__(self, source: Source, pixels: Tensor, labels: Tensor, side: int) -> None:
+        self._source, self._pixels, self._labels, self._side = source, pixels, labels, side
+
+    def __len__(self) -> int:
+        return len(self._labels)
+
+    def __getitem__(self, index: int) -> tuple[Tensor, Tensor]:
+        image = self._pixels[index, None] / 255
+        image = nn.functional.interpolate(image, self._side, mode="bilinear")
+        return image[0].expand(3, -1, -1), self._labels[index]
+
+    @functools.cached_property
+    def example_keys(self) -> Array:
+        return _keys(self._pixels)
+
+    def select(self, keys: Array) -> "Enlarged":
+        """Return the examples with these keys, from any split."""
+        parts = map(self._source.load, (splits.TEST, splits.VALIDATION, splits.TRAIN))
+        pixels, labels = map(torch.cat, zip(*parts, strict=True))
+        rows = packs.positions(keys, _keys(pixels))
+        return Enlarged(self._source, pixels[rows], labels[rows], self._side)
+
+
+def _keys(pixels: Tensor) -> Array:
+    """These equal the hashes of the tensors that the small CNN gets for the same images."""
+    starts = range(0, len(pixels), 1024)
+    parts = (hashes.of_rows((pixels[start : start + 1024] / 255).numpy()) for start in starts)
+    return numpy.concatenate([hashes.NONE, *parts])
 
 
 def _whole(name: str, *, is_test: bool, data_dir: str) -> tuple[Tensor, Tensor]:

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from kfp_trainjob.contract.errors import UsageError
 from kfp_trainjob.trainer.data import sources
+from kfp_trainjob.trainer.data.summary import some
 
 PAD = -1
 # Of each matrix's singular directions, the share that OSFT may change.
@@ -34,24 +35,38 @@ def from_pretrained(kind: str, name: str, **options: Any) -> Any:
         ) from error
 
 
-def tokenizer_of(name: str) -> Any:
-    tokenizer = from_pretrained("AutoTokenizer", name)
-    tokenizer.padding_side = "right"
-    if tokenizer.pad_token is None:
-        tokenizer.pad_token = tokenizer.eos_token
-    return tokenizer
+def whole_base(kind: str, name: str, **options: Any) -> Any:
+    """Load a pretrained model, and refuse one of which more than a new head would be random."""
+    net, report = from_pretrained(kind, name, output_loading_info=True, **options)
+    lacking = {*report["missing_keys"], *(each[0] for each in report["mismatched_keys"])}
+    if kind == "AutoModelForSequenceClassification":
+        body = f"{net.base_model_prefix}."
+        lacking = {k for k in lacking if k.startswith(body) and "pooler" not in k.split(".")}
+    if lacking:
+        others = sorted(report["unexpected_keys"])
+        raise UsageError(
+            f"The model {name} lacks {len(lacking):,} of its weights, which would be random: "
+            f"{some(sorted(lacking))}.",
+            fix="Save it with save_pretrained, from the model itself and not from a wrapper such "
+            "as DDP, and with the config.json that belongs to it.",
+            evidence=f"Its files have other weights: {some(others)}." if others else "",
+        )
+    return net
 
 
 class Tuned(nn.Module):
-    def __init__(self, name: str, method: str, classes: Sequence[str]) -> None:
+    def __init__(
+        self, name: str, method: str, classes: Sequence[str], tokenizer: Any, *, is_new: bool
+    ) -> None:
+        """Unless it `is_new`, all its weights are about to be replaced by stored ones."""
         super().__init__()
-        self.name, self.tokenizer = name, tokenizer_of(name)
+        self.name, self.tokenizer = name, tokenizer
         options: dict[str, Any] = {"dtype": torch.float32}
         if classes:
             options |= {"id2label": dict(enumerate(classes)), "ignore_mismatched_sizes": True}
             options |= {"label2id": {label: index for index, label in enumerate(classes)}}
         kind = "AutoModelForSequenceClassification" if classes else "AutoModelForCausalLM"
-        net = from_pretrained(kind, name, **options)
+        net = (whole_base if is_new else from_pretrained)(kind, name, **options)
         net.config.pad_token_id = self.tokenizer.pad_token_id
         self.net = net if method == "full" else _adapted(net, method, has_head=bool(classes))
 

@@ -1,0 +1,29 @@
+"""The splits of a data set on the Hugging Face hub, as tables."""
+
+import functools
+
+from kfp_trainjob.contract.errors import UsageError
+from kfp_trainjob.trainer.data import tables
+
+SCHEME = "hf://"
+
+
+def load(uri: str) -> tuple[str, list[tables.Table]]:
+    """Return a stamp that changes with the data, and a table for each split."""
+    import datasets
+
+    name, _, config = uri.removeprefix(SCHEME).partition(":")
+    try:
+        loaded = datasets.load_dataset(name, config or None)
+    except Exception as error:  # It raises whatever the hub's client does.
+        raise UsageError(
+            f"Cannot load {uri}: {str(error)[:500]}",
+            fix="Write hf://OWNER/NAME or hf://OWNER/NAME:CONFIG. A private one needs $HF_TOKEN.",
+        ) from error
+    found = [
+        tables.of_features(
+            str(split), data.column_names, functools.partial(iter, data), data.features.to_dict()
+        )
+        for split, data in loaded.items()
+    ]
+    return str([data._fingerprint for data in loaded.values()]), found

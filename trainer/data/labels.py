@@ -1,0 +1,122 @@
+"""Decides which labels name the same class."""
+
+import ast
+import collections
+import contextlib
+import re
+import unicodedata
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+from kfp_trainjob.contract.errors import UsageError
+from kfp_trainjob.trainer.data.summary import Summary, some
+
+# How programs write an empty cell. Two of these are codes as well, where the others are such codes.
+_MISSING = ("NaN", "NAN", "#N/A", "#n/a", "<NA>", "null", "NULL", "Null", "nan", "NA")
+_CODES = {"nan": "[a-z]{3}", "NA": "[A-Z]{2,4}"}
+_MISSING_AMONG_NUMBERS = ("N/A", "n/a", "None", "?", "-")
+_NUMBER = re.compile(r"-?\d+([.,]\d+)?")
+
+
+def plain(label: str) -> str:
+    """Return what the spellings of one label have in common. `1,000` is not a spelling of `1`."""
+    text = " ".join(unicodedata.normalize("NFC", label).split()).lower()
+    text = re.sub(r"(?<=\w)\.$", "", text)
+    return re.sub(r"^(-?\d+)[.,](0{1,2}|0{4,})$", r"\1", text)
+
+
+def in_order(names: Collection[str]) -> list[str]:
+    def place(name: str) -> tuple[bool, int, str, str]:
+        text = plain(name)
+        return not text.isdecimal(), int(text) if text.isdecimal() else 0, text, name
+
+    return sorted(names, key=place)
+
+
+def match(names: Collection[str], known: Collection[str]) -> dict[str, str]:
+    """Match different classes with known ones: by their names, else where only one can be meant."""
+    found = {name: name for name in set(names) & set(known)}
+    groups: dict[str, tuple[list[str], list[str]]] = collections.defaultdict(lambda: ([], []))
+    for side, each in enumerate((names, known)):
+        for name in (name for name in each if name not in found):
+            groups[plain(name)][side].append(name)
+    for own, theirs in (group for group in groups.values() if all(group)):
+        if len(own) > 1 or len(theirs) > 1:
+            raise UsageError(
+                f"It is not clear which of the classes {some(theirs)} is meant by {some(own)}.",
+                fix="Spell each class in the same way everywhere.",
+            )
+        found[own[0]] = theirs[0]
+    return found
+
+
+def of_cell(cell: Any, where: str) -> str:
+    """Return the one label in a table's cell, which is empty if there is none."""
+    if isinstance(cell, str) and re.fullmatch(r"\[.{0,1000}\]", cell.strip()):
+        with contextlib.suppress(ValueError, SyntaxError, TypeError):
+            cell = ast.literal_eval(cell.strip())  # A list that was saved in a CSV file.
+    if isinstance(cell, list) and len(cell) < 2:
+        cell = cell[0] if cell else None
+    if isinstance(cell, list | dict):
+        raise _several(f"{where}, has {str(cell)[:100]} for a label.")
+    return "" if cell is None or cell != cell else unicodedata.normalize("NFC", str(cell).strip())
+
+
+def of_table(seen: Mapping[str, int], untyped: Collection[str], summary: Summary) -> dict[str, str]:
+    """Return the class of each spelling, but for those that stand for an empty cell.
+
+    `seen` counts the spellings. `untyped` are those from files that have no null, such as CSV.
+    """
+    missing = _missing(seen, untyped)
+    groups = collections.defaultdict(list)
+    for spelling in (spelling for spelling in seen if spelling not in missing):
+        groups[plain(spelling)].append(spelling)
+    _check_single(groups)
+    classes = {}
+    for key, spellings in groups.items():
+        if len({each for each in spellings if len(each) == 1}) > 1:
+            raise UsageError(
+                f"It is not clear whether the labels {some(spellings)} are one class.",
+                fix="Spell them alike if they are. Else give them longer names that differ.",
+            )
+        name = max(spellings, key=lambda each: (seen[each], each == key, each))
+        classes |= dict.fromkeys(spellings, name)
+    merged = [f"{spelling!r} as {name!r}" for spelling, name in classes.items() if spelling != name]
+    if merged:
+        summary.notes.append(f"Read the labels {some(merged, most=10)}.")
+    return classes
+
+
+def _missing(seen: Collection[str], untyped: Collection[str]) -> set[str]:
+    markers = {*_MISSING, *_MISSING_AMONG_NUMBERS}
+    others = [label for label in seen if label not in markers]
+    if others and all(map(_NUMBER.fullmatch, others)):
+        return markers
+    missing = set(_MISSING)
+    for code, form in _CODES.items():
+        if code in seen and all(re.fullmatch(form, label) for label in others):
+            if code in untyped:
+                raise UsageError(
+                    f"It is not clear whether the label {code} is a class like {some(others)}, or "
+                    "stands for an empty cell.",
+                    fix="Empty those cells. If it is a class, save the table as JSON Lines.",
+                )
+            missing.remove(code)
+    return missing
+
+
+def _check_single(groups: Mapping[str, Sequence[str]]) -> None:
+    """Refuse labels that are other labels joined, or the same ones in another order."""
+    joined = set()
+    for key, spellings in groups.items():
+        pieces = frozenset(piece.strip() for piece in re.split("[#|;,]", key))
+        if len(pieces) > 1 and not _NUMBER.fullmatch(key):
+            if pieces in joined or all(piece in groups for piece in pieces):
+                raise _several(f"The label {spellings[0]!r} is several labels in one cell.")
+            joined.add(pieces)
+
+
+def _several(message: str) -> UsageError:
+    return UsageError(
+        message, fix="The text recipe gives a text one class. Give one label in each row."
+    )

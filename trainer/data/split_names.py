@@ -1,0 +1,66 @@
+"""Tells from the names of files and folders which split the user means them for."""
+
+import re
+from collections.abc import Sequence
+from pathlib import PurePosixPath
+
+from kfp_trainjob.contract.errors import UsageError
+from kfp_trainjob.trainer.data.splits import PURPOSES, TEST, TRAIN, VALIDATION
+from kfp_trainjob.trainer.data.summary import printable
+
+_FORMS = {
+    TRAIN: "train(ing|val)?",
+    VALIDATION: "val(id(ation)?)?|dev|eval(uation)?",
+    TEST: "test(ing|s)?|h[eo]ldout",
+}
+_FILLERS = {"data", "dataset", "set", "split", "part", "of", "images"}
+
+
+def named(name: str) -> int | None:
+    """Return the split in a name such as `test`, `seg_train`, `TestSet` or `train-00001`."""
+    parts = set(map(_part_of, _words(name))) - {None}
+    if {TRAIN, TEST} <= parts:
+        return None
+    return next((part for part in (TRAIN, TEST, VALIDATION) if part in parts), None)
+
+
+def is_plain(name: str) -> bool:
+    """Say whether a name says nothing but its split, unlike `blood_test`."""
+    return not _subject(name)
+
+
+def assign(names: Sequence[str]) -> list[int | None]:
+    """Return the split of each relative path, by its outermost name that has one."""
+    paths = [PurePosixPath(name).parts for name in names]
+    # What all have in common, such as the folder that an archive adds, tells none apart.
+    levels = [len(set(level)) == 1 for level in zip(*paths, strict=False)]
+    shared = [*levels, False].index(False)
+    deciding = [next((n for n in path[shared:] if named(n) is not None), "") for path in paths]
+    parts = list(map(named, deciding))
+    subjects = {
+        _subject(path[shared]) for path, part in zip(paths, parts, strict=True)
+        if part is None and path[shared:]
+    }  # fmt: skip
+    for name, part in zip(deciding, parts, strict=True):
+        is_settled = TRAIN in parts or is_plain(name) or _subject(name) in subjects
+        if part is not None and not is_settled:
+            raise UsageError(
+                f"It is not clear whether {printable(name)} is data for {PURPOSES[part]}.",
+                fix="Put the data in folders named train and test, or rename it.",
+            )
+    return parts
+
+
+def _words(name: str) -> list[str]:
+    name = re.sub(r"(?i)(\.(csv|tsv|txt|jsonl?|ndjson|parquet|gz|bz2|xz))+$", "", name)
+    name = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower()
+    return re.findall(r"[^\W\d_]+", re.sub(r"(h[eo]ld)[\W_](out)", r"\1\2", name))
+
+
+def _part_of(word: str) -> int | None:
+    forms = _FORMS.items()
+    return next((p for p, form in forms if re.fullmatch(f"({form})(set|data)?", word)), None)
+
+
+def _subject(name: str) -> tuple[str, ...]:
+    return tuple(w for w in _words(name) if w not in _FILLERS and _part_of(w) is None)
