@@ -65,9 +65,8 @@ def with_facts(details: Mapping[str, Any], facts: Mapping[str, Any]) -> dict[str
 def facts_of(details: Mapping[str, Any]) -> dict[str, Any]:
     """What a checkpoint of the series passes on to the final one."""
     known = {name: details["provenance"].get(name) for name in _FACTS}
-    model = {
-        name: details["model"][name] for name in ("input", "classes") if name in details["model"]
-    }
+    names = ("input", "classes", "preparation")
+    model = {name: details["model"][name] for name in names if name in details["model"]}
     scored = {name: details.get(name) for name in ("step", "score", "higher_is_better")}
     return {**known, **scored, "model": model}
 
