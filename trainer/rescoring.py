@@ -72,7 +72,9 @@ def _on_own_data(
     """Return None where the evidence is that the new data is prepared just as its own was."""
     if rival.record.get("recipe") in RECIPES and new.sources is not None and "data" not in own:
         theirs = new.model.record.get("params", {})
-        shared = {name: theirs[name] for name in DATA_PARAMETERS if name in theirs}
+        accepted = RECIPES[rival.record["recipe"]].parameters
+        shared = {"encoding": ""} if "encoding" in accepted else {}  # Recorded only when set.
+        shared |= {name: theirs[name] for name in DATA_PARAMETERS if name in theirs}
         rival.prepare()
         data = rival.held_out({"params": shared})
         if hasattr(data, "select"):
