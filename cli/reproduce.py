@@ -108,6 +108,9 @@ def _arguments(source: Committed, *, on_cluster: bool) -> dict[str, Any]:
         arguments["env"] = {"OMP_NUM_THREADS": threads}  # Their number orders the sums.
     if made.get("parent"):
         arguments["warm_start"] = source.relative(made["parent"]).store.uri
+    if model.get("recipe") in ("images", "text"):
+        version = {env.PREPARATION: str(model.get("preparation", {"version": 1})["version"])}
+        arguments["env"] = (arguments.get("env") or {}) | version
     return _checks.check("train", arguments)
 
 

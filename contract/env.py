@@ -28,6 +28,9 @@ NAMESPACE = "KFP_TRAINJOB_NAMESPACE"
 ERROR_FILE = "KFP_TRAINJOB_ERROR_FILE"
 DEBUG = "KFP_TRAINJOB_DEBUG"
 
+# From `kfp-trainjob reproduce` to its job: the version of a built-in recipe's data preparation.
+PREPARATION = "KFP_TRAINJOB_PREPARATION"
+
 # From the launcher to a node, and from a node to its ranks.
 REPORT_FILE = "KFP_TRAINJOB_REPORT_FILE"
 FAILURES_DIR = "KFP_TRAINJOB_FAILURES_DIR"

@@ -1,12 +1,13 @@
 """How a built-in recipe prepares its data. A checkpoint records it, to be fed as it was trained."""
 
 import dataclasses
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from kfp_trainjob.contract import records
+from kfp_trainjob.contract import env, records
 from kfp_trainjob.contract.errors import IntegrityError, UsageError
 from kfp_trainjob.storage import checkpoints, series
 from kfp_trainjob.storage.checkpoints import Committed
@@ -57,7 +58,9 @@ def of_job() -> Preparation:
                 continue
             if manifest:
                 return Preparation(Preparation.of(manifest.details["model"]).version)
-    return Preparation()
+    return Preparation.of(
+        {"preparation": {"version": int(os.environ.get(env.PREPARATION, VERSION))}}
+    )
 
 
 def fetch_tokenizer(source: Committed) -> None:
