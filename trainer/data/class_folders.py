@@ -121,7 +121,9 @@ def _unclear(name: str, others: list[str]) -> UsageError:
 
 def _decoded(names: Collection[str], encoding: str) -> dict[str, str]:
     """Python keeps the bytes of a name that is not text, such as one from a GBK tar file."""
-    raw = {name: os.fsencode(name) for name in sorted(names) if not _is_text(name)}
+    # Beside such a name, one that is valid UTF-8 is so by chance.
+    raw = {} if all(map(_is_text, names)) else {n: os.fsencode(n) for n in sorted(names)}
+    raw = {name: each for name, each in raw.items() if not each.isascii()}
     if raw and not encoding:
         sample = b"\n".join(raw.values())
         encoding = decoding.encoding_of(sample, "the class folders' names", _NAME_THE_ENCODING)
