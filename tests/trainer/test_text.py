@@ -63,7 +63,7 @@ def test_two_nodes_learn_to_classify_and_transformers_opens_the_export(tuned):
 
 @pytest.mark.process
 def test_the_report_repeats_the_summary_of_the_data(tuned):
-    (report,) = tuned[0].glob("*/runs/*/train/report*")
+    (report,) = tuned[0].glob("*/runs/*/train/report.html")
     lines = html.unescape(report.read_text()).replace("</p>", "\n")
     assert_line(lines, "1 row", "rows.csv", "row 122")
     assert_line(lines, "text", "label", "id")

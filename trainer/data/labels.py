@@ -20,7 +20,9 @@ _NUMBER = re.compile(r"-?\d+([.,]\d+)?")
 
 def plain(label: str) -> str:
     """Return what the spellings of one label have in common. `1,000` is not a spelling of `1`."""
-    text = " ".join(unicodedata.normalize("NFC", label).split()).lower()
+    # Only full-width letters are folded. NFKC would also join x² with x2.
+    text = re.sub("[\uff00-\uffef]+", lambda wide: unicodedata.normalize("NFKC", wide[0]), label)
+    text = " ".join(unicodedata.normalize("NFC", text).split()).lower()
     text = re.sub(r"(?<=\w)\.$", "", text)
     return re.sub(r"^(-?\d+)[.,](0{1,2}|0{4,})$", r"\1", text)
 

@@ -177,6 +177,8 @@ def _json(text: TextFile, *, is_list: bool) -> Table:
                 raise UsageError(f"{text.name} is one list of over {limit}.", fix="Use JSON Lines.")
     # Any row may lack a field, so all of them say what the columns are.
     columns = dict.fromkeys(name for row in rows() for name in row.cells)
+    if not columns:
+        raise UsageError(f"{text.name} is empty.", fix="Give one object on each line.")
     return Table(text.name, list(columns), rows, text.encoding)
 
 

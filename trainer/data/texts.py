@@ -16,7 +16,7 @@ from kfp_trainjob.trainer.data.table_files import Source
 
 BETWEEN_TEXTS = b"\xff"  # No UTF-8 text holds this byte.
 _MAX_CLASSES = 10_000
-_LINES_THAT_ARE_ROWS = 5
+_LINES_THAT_ARE_ROWS, _SHARE_THAT_ARE_ROWS = 5, 0.75
 
 
 @dataclass(frozen=True)
@@ -110,7 +110,8 @@ def _check_quotes(row: tables.Row, source: Source, known: Collection[str]) -> No
         place = names.index(source.choice.label)
         # A text may hold the delimiter, so count from the label's own side.
         place -= len(names) if place > names.index(source.choice.texts[0]) else 0
-        are_rows = all(cells[place].strip('"') in known for cells in row.lines)
+        labelled = sum(cells[place].strip('"') in known for cells in row.lines)
+        are_rows = labelled >= _SHARE_THAT_ARE_ROWS * len(row.lines)
     else:
         are_rows = len(row.lines) >= _LINES_THAT_ARE_ROWS and all(
             len(cells) == len(names) and not any(cell.startswith(" ") for cell in cells)
@@ -118,8 +119,7 @@ def _check_quotes(row: tables.Row, source: Source, known: Collection[str]) -> No
         )
     if are_rows:
         raise UsageError(
-            f"{row.where}, has a quote that joins {len(row.lines):,} lines, and each of them "
-            "looks like a row.",
+            f"{row.where}, has a quote that joins {len(row.lines):,} lines, which look like rows.",
             fix="Put each text that holds a quote in quotes, and double the quotes inside it. If "
             "it is one text, save the table as JSON Lines.",
         )
