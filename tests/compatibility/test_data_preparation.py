@@ -12,6 +12,7 @@ def _fingerprint(command, uri):
     return command("checkpoints", "show", uri)["provenance"]["data_fingerprint"]
 
 
+@pytest.mark.slow
 @pytest.mark.process
 @pytest.mark.parametrize("name", samples.named("text-classification-lora-unfinished"))
 def test_an_unfinished_job_resumes_with_its_own_preparation(sample, command, tmp_path):

@@ -96,8 +96,9 @@ def test_files_that_hold_no_examples_are_counted(tmp_path):
     write(tmp_path, "sample_submission.csv", "id,target\n1,0\n")
     write(tmp_path, "README.md", "# Data\n\n| text | label |\n| --- | --- |\n| a | b |\n")
     write(tmp_path, "dataset_info.json", json.dumps({"size": 30}, indent=1))
+    (tmp_path / "train.zip").write_bytes(b"PK\3\4")
     pack = read_texts(tmp_path)
-    assert (len(examples(pack)), pack.about.left_out) == (30, {"row": 3, "file": 2})
+    assert (len(examples(pack)), pack.about.left_out) == (30, {"row": 3, "file": 3})
     assert_names(summary_of(pack), "test.csv", "sample_submission.csv", "README.md")
 
 

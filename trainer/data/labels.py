@@ -74,7 +74,7 @@ def of_table(seen: Mapping[str, int], untyped: Collection[str], summary: Summary
     for spelling in (spelling for spelling in seen if spelling not in missing):
         groups[plain(spelling)].append(spelling)
     _check_single(groups)
-    classes = {}
+    classes: dict[str, str] = {}
     for key, spellings in groups.items():
         if len({each for each in spellings if len(each) == 1}) > 1:
             raise UsageError(

@@ -30,8 +30,7 @@ def opened(listing: Listing, wanted: Wanted, encoding: str, summary: Summary) ->
             table = tables.read(path, printable(name), wanted.is_header, encoding)
         except UsageError as error:
             is_aside = not path.stat().st_size or tables.is_one_object(path, name, encoding)
-            is_data = is_expected or split_names.named(name) is not None
-            if len(listing.files) == 1 or (is_data and not is_aside):
+            if len(listing.files) == 1 or (is_expected and not is_aside):
                 raise
             summary.leave_out("file", "not a table", f"{name} ({error.message.rstrip('.')})")
             continue

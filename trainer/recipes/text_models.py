@@ -21,8 +21,9 @@ def from_pretrained(kind: str, name: str, **options: Any) -> Any:
     """`kind` is an Auto class. `name` is on the hub, or a folder anywhere that data can be."""
     import transformers
 
-    transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
+    logging: Any = transformers.logging
+    logging.set_verbosity_error()
+    logging.disable_progress_bar()
     place = sources.fetch(name) if "://" in name or os.path.isabs(name) else name
     try:
         return getattr(transformers, kind).from_pretrained(place, **options)
@@ -117,8 +118,8 @@ def _adapted(net: Any, method: str, *, has_head: bool) -> Any:
         raise UsageError("osft needs a model with Linear layers.", fix="Use lora or full for it.")
     own = {id(parameter) for parameter in net.base_model.parameters()}
     head = [parameter for parameter in net.parameters() if id(parameter) not in own]
-    config = peft.OSFConfig(target_modules=targets, effective_rank=1 - _OSFT_SHARE)
-    adapted = peft.get_peft_model(net, config)
+    osf = peft.OSFConfig(target_modules=targets, effective_rank=1 - _OSFT_SHARE)
+    adapted = peft.get_peft_model(net, osf)
     for parameter in head if has_head else ():
         parameter.requires_grad_()
     return adapted
