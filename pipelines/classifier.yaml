@@ -6,6 +6,7 @@
 #    batch_size: int [Default: 0.0]
 #    data: str [Default: '']
 #    data_dir: str [Default: '']
+#    encoding: str [Default: '']
 #    epochs: int [Default: 3.0]
 #    formats: list [Default: ['onnx']]
 #    gpus: int [Default: 0.0]
@@ -146,6 +147,9 @@ components:
           isOptional: true
           parameterType: STRING
         params_data_dir:
+          isOptional: true
+          parameterType: STRING
+        params_encoding:
           isOptional: true
           parameterType: STRING
         params_epochs:
@@ -343,12 +347,13 @@ deploymentSpec:
           \ int = None,\n    params_learning_rate: float = None,\n    params_seed:\
           \ int = None,\n    params_data_dir: str = None,\n    params_data: str =\
           \ None,\n    params_arch: str = None,\n    params_pretrained: bool = None,\n\
-          \    params_image_size: int = None,\n    num_nodes: int = None,\n    resources_per_node_gpu:\
-          \ int = None,\n    resources_per_node_memory: str = None,\n    arguments:\
-          \ str,\n    checkpoint: dsl.Output[dsl.Model],\n    report: dsl.Output[dsl.HTML],\n\
-          \    code: str = \"\",\n    site: str = \"\",\n    run_id: str = \"\",\n\
-          ) -> NamedTuple(\"Outputs\", [(\"checkpoint_uri\", str)]):  # type: ignore[valid-type]\n\
-          \    \"\"\"Runs a distributed training job and waits for its checkpoint.\n\
+          \    params_image_size: int = None,\n    params_encoding: str = None,\n\
+          \    num_nodes: int = None,\n    resources_per_node_gpu: int = None,\n \
+          \   resources_per_node_memory: str = None,\n    arguments: str,\n    checkpoint:\
+          \ dsl.Output[dsl.Model],\n    report: dsl.Output[dsl.HTML],\n    code: str\
+          \ = \"\",\n    site: str = \"\",\n    run_id: str = \"\",\n) -> NamedTuple(\"\
+          Outputs\", [(\"checkpoint_uri\", str)]):  # type: ignore[valid-type]\n \
+          \   \"\"\"Runs a distributed training job and waits for its checkpoint.\n\
           \n    Args:\n        arguments: The arguments of train(), as JSON or base64\
           \ JSON.\n        code: The code to run, as a base64 tar.gz.\n        site:\
           \ The site's settings, as JSON or base64 JSON.\n        run_id: The run's\
@@ -435,7 +440,7 @@ root:
           parameters:
             arguments:
               runtimeValue:
-                constant: eyJyZWNpcGUiOiJpbWFnZXMiLCJwYXJhbXMiOnsiZXBvY2hzIjpudWxsLCJiYXRjaF9zaXplIjpudWxsLCJsZWFybmluZ19yYXRlIjpudWxsLCJzZWVkIjpudWxsLCJkYXRhX2RpciI6bnVsbCwiZGF0YSI6bnVsbCwiYXJjaCI6bnVsbCwicHJldHJhaW5lZCI6bnVsbCwiaW1hZ2Vfc2l6ZSI6bnVsbH0sIm51bV9ub2RlcyI6bnVsbCwicmVzb3VyY2VzX3Blcl9ub2RlIjp7ImdwdSI6bnVsbCwibWVtb3J5IjpudWxsfSwiJGlucHV0cyI6W3sicGF0aCI6WyJwYXJhbXMiLCJlcG9jaHMiXSwidmFsdWUiOnsiaW5wdXQiOiJwYXJhbXNfZXBvY2hzIiwidHlwZSI6ImludCJ9fSx7InBhdGgiOlsicGFyYW1zIiwiYmF0Y2hfc2l6ZSJdLCJ2YWx1ZSI6eyJpbnB1dCI6InBhcmFtc19iYXRjaF9zaXplIiwidHlwZSI6ImludCJ9fSx7InBhdGgiOlsicGFyYW1zIiwibGVhcm5pbmdfcmF0ZSJdLCJ2YWx1ZSI6eyJpbnB1dCI6InBhcmFtc19sZWFybmluZ19yYXRlIiwidHlwZSI6ImZsb2F0In19LHsicGF0aCI6WyJwYXJhbXMiLCJzZWVkIl0sInZhbHVlIjp7ImlucHV0IjoicGFyYW1zX3NlZWQiLCJ0eXBlIjoiaW50In19LHsicGF0aCI6WyJwYXJhbXMiLCJkYXRhX2RpciJdLCJ2YWx1ZSI6eyJpbnB1dCI6InBhcmFtc19kYXRhX2RpciIsInR5cGUiOiJzdHIifX0seyJwYXRoIjpbInBhcmFtcyIsImRhdGEiXSwidmFsdWUiOnsiaW5wdXQiOiJwYXJhbXNfZGF0YSIsInR5cGUiOiJzdHIifX0seyJwYXRoIjpbInBhcmFtcyIsImFyY2giXSwidmFsdWUiOnsiaW5wdXQiOiJwYXJhbXNfYXJjaCIsInR5cGUiOiJzdHIifX0seyJwYXRoIjpbInBhcmFtcyIsInByZXRyYWluZWQiXSwidmFsdWUiOnsiaW5wdXQiOiJwYXJhbXNfcHJldHJhaW5lZCIsInR5cGUiOiJib29sIn19LHsicGF0aCI6WyJwYXJhbXMiLCJpbWFnZV9zaXplIl0sInZhbHVlIjp7ImlucHV0IjoicGFyYW1zX2ltYWdlX3NpemUiLCJ0eXBlIjoiaW50In19LHsicGF0aCI6WyJudW1fbm9kZXMiXSwidmFsdWUiOnsiaW5wdXQiOiJudW1fbm9kZXMiLCJ0eXBlIjoiaW50In19LHsicGF0aCI6WyJyZXNvdXJjZXNfcGVyX25vZGUiLCJncHUiXSwidmFsdWUiOnsiaW5wdXQiOiJyZXNvdXJjZXNfcGVyX25vZGVfZ3B1IiwidHlwZSI6ImludCJ9fSx7InBhdGgiOlsicmVzb3VyY2VzX3Blcl9ub2RlIiwibWVtb3J5Il0sInZhbHVlIjp7ImlucHV0IjoicmVzb3VyY2VzX3Blcl9ub2RlX21lbW9yeSIsInR5cGUiOiJzdHIifX1dfQ==
+                constant: eyJyZWNpcGUiOiJpbWFnZXMiLCJwYXJhbXMiOnsiZXBvY2hzIjpudWxsLCJiYXRjaF9zaXplIjpudWxsLCJsZWFybmluZ19yYXRlIjpudWxsLCJzZWVkIjpudWxsLCJkYXRhX2RpciI6bnVsbCwiZGF0YSI6bnVsbCwiYXJjaCI6bnVsbCwicHJldHJhaW5lZCI6bnVsbCwiaW1hZ2Vfc2l6ZSI6bnVsbCwiZW5jb2RpbmciOm51bGx9LCJudW1fbm9kZXMiOm51bGwsInJlc291cmNlc19wZXJfbm9kZSI6eyJncHUiOm51bGwsIm1lbW9yeSI6bnVsbH0sIiRpbnB1dHMiOlt7InBhdGgiOlsicGFyYW1zIiwiZXBvY2hzIl0sInZhbHVlIjp7ImlucHV0IjoicGFyYW1zX2Vwb2NocyIsInR5cGUiOiJpbnQifX0seyJwYXRoIjpbInBhcmFtcyIsImJhdGNoX3NpemUiXSwidmFsdWUiOnsiaW5wdXQiOiJwYXJhbXNfYmF0Y2hfc2l6ZSIsInR5cGUiOiJpbnQifX0seyJwYXRoIjpbInBhcmFtcyIsImxlYXJuaW5nX3JhdGUiXSwidmFsdWUiOnsiaW5wdXQiOiJwYXJhbXNfbGVhcm5pbmdfcmF0ZSIsInR5cGUiOiJmbG9hdCJ9fSx7InBhdGgiOlsicGFyYW1zIiwic2VlZCJdLCJ2YWx1ZSI6eyJpbnB1dCI6InBhcmFtc19zZWVkIiwidHlwZSI6ImludCJ9fSx7InBhdGgiOlsicGFyYW1zIiwiZGF0YV9kaXIiXSwidmFsdWUiOnsiaW5wdXQiOiJwYXJhbXNfZGF0YV9kaXIiLCJ0eXBlIjoic3RyIn19LHsicGF0aCI6WyJwYXJhbXMiLCJkYXRhIl0sInZhbHVlIjp7ImlucHV0IjoicGFyYW1zX2RhdGEiLCJ0eXBlIjoic3RyIn19LHsicGF0aCI6WyJwYXJhbXMiLCJhcmNoIl0sInZhbHVlIjp7ImlucHV0IjoicGFyYW1zX2FyY2giLCJ0eXBlIjoic3RyIn19LHsicGF0aCI6WyJwYXJhbXMiLCJwcmV0cmFpbmVkIl0sInZhbHVlIjp7ImlucHV0IjoicGFyYW1zX3ByZXRyYWluZWQiLCJ0eXBlIjoiYm9vbCJ9fSx7InBhdGgiOlsicGFyYW1zIiwiaW1hZ2Vfc2l6ZSJdLCJ2YWx1ZSI6eyJpbnB1dCI6InBhcmFtc19pbWFnZV9zaXplIiwidHlwZSI6ImludCJ9fSx7InBhdGgiOlsicGFyYW1zIiwiZW5jb2RpbmciXSwidmFsdWUiOnsiaW5wdXQiOiJwYXJhbXNfZW5jb2RpbmciLCJ0eXBlIjoic3RyIn19LHsicGF0aCI6WyJudW1fbm9kZXMiXSwidmFsdWUiOnsiaW5wdXQiOiJudW1fbm9kZXMiLCJ0eXBlIjoiaW50In19LHsicGF0aCI6WyJyZXNvdXJjZXNfcGVyX25vZGUiLCJncHUiXSwidmFsdWUiOnsiaW5wdXQiOiJyZXNvdXJjZXNfcGVyX25vZGVfZ3B1IiwidHlwZSI6ImludCJ9fSx7InBhdGgiOlsicmVzb3VyY2VzX3Blcl9ub2RlIiwibWVtb3J5Il0sInZhbHVlIjp7ImlucHV0IjoicmVzb3VyY2VzX3Blcl9ub2RlX21lbW9yeSIsInR5cGUiOiJzdHIifX1dfQ==
             num_nodes:
               componentInputParameter: num_nodes
             params_arch:
@@ -446,6 +451,8 @@ root:
               componentInputParameter: data
             params_data_dir:
               componentInputParameter: data_dir
+            params_encoding:
+              componentInputParameter: encoding
             params_epochs:
               componentInputParameter: epochs
             params_image_size:
@@ -488,6 +495,12 @@ root:
         defaultValue: ''
         description: A folder or pvc:// path with a named set's files. Empty fetches
           them.
+        isOptional: true
+        parameterType: STRING
+      encoding:
+        defaultValue: ''
+        description: Of class folders' names that are not UTF-8, such as gb18030.
+          Empty detects it.
         isOptional: true
         parameterType: STRING
       epochs:

@@ -4,6 +4,7 @@
 # Inputs:
 #    batch_size: int [Default: 16.0]
 #    data: str [Default: '']
+#    encoding: str [Default: '']
 #    epochs: int [Default: 3.0]
 #    gpus: int [Default: 0.0]
 #    label_column: str [Default: '']
@@ -139,6 +140,9 @@ components:
           isOptional: true
           parameterType: NUMBER_INTEGER
         params_data:
+          isOptional: true
+          parameterType: STRING
+        params_encoding:
           isOptional: true
           parameterType: STRING
         params_epochs:
@@ -349,18 +353,19 @@ deploymentSpec:
           \    params_epochs: int = None,\n    params_batch_size: int = None,\n  \
           \  params_learning_rate: float = None,\n    params_max_length: int = None,\n\
           \    params_text_column: str = None,\n    params_label_column: str = None,\n\
-          \    params_seed: int = None,\n    num_nodes: int = None,\n    resources_per_node_gpu:\
-          \ int = None,\n    resources_per_node_memory: str = None,\n    arguments:\
-          \ str,\n    checkpoint: dsl.Output[dsl.Model],\n    report: dsl.Output[dsl.HTML],\n\
-          \    code: str = \"\",\n    site: str = \"\",\n    run_id: str = \"\",\n\
-          ) -> NamedTuple(\"Outputs\", [(\"checkpoint_uri\", str)]):  # type: ignore[valid-type]\n\
-          \    \"\"\"Runs a distributed training job and waits for its checkpoint.\n\
-          \n    Args:\n        arguments: The arguments of train(), as JSON or base64\
-          \ JSON.\n        code: The code to run, as a base64 tar.gz.\n        site:\
-          \ The site's settings, as JSON or base64 JSON.\n        run_id: The run's\
-          \ id, which keeps a cache from skipping the step.\n    \"\"\"\n    inputs\
-          \ = dict(locals())\n    from kfp_trainjob.components._steps import run_step\n\
-          \n    return run_step(\"train\", inputs, contract=2)\n\n"
+          \    params_seed: int = None,\n    params_encoding: str = None,\n    num_nodes:\
+          \ int = None,\n    resources_per_node_gpu: int = None,\n    resources_per_node_memory:\
+          \ str = None,\n    arguments: str,\n    checkpoint: dsl.Output[dsl.Model],\n\
+          \    report: dsl.Output[dsl.HTML],\n    code: str = \"\",\n    site: str\
+          \ = \"\",\n    run_id: str = \"\",\n) -> NamedTuple(\"Outputs\", [(\"checkpoint_uri\"\
+          , str)]):  # type: ignore[valid-type]\n    \"\"\"Runs a distributed training\
+          \ job and waits for its checkpoint.\n\n    Args:\n        arguments: The\
+          \ arguments of train(), as JSON or base64 JSON.\n        code: The code\
+          \ to run, as a base64 tar.gz.\n        site: The site's settings, as JSON\
+          \ or base64 JSON.\n        run_id: The run's id, which keeps a cache from\
+          \ skipping the step.\n    \"\"\"\n    inputs = dict(locals())\n    from\
+          \ kfp_trainjob.components._steps import run_step\n\n    return run_step(\"\
+          train\", inputs, contract=2)\n\n"
         image: python:3.11-slim
         resources:
           cpuRequest: 0.1
@@ -443,13 +448,15 @@ root:
           parameters:
             arguments:
               runtimeValue:
-                constant: eyJyZWNpcGUiOiJ0ZXh0IiwicGFyYW1zIjp7Im1vZGVsIjpudWxsLCJkYXRhIjpudWxsLCJ0YXNrIjpudWxsLCJtZXRob2QiOm51bGwsImVwb2NocyI6bnVsbCwiYmF0Y2hfc2l6ZSI6bnVsbCwibGVhcm5pbmdfcmF0ZSI6bnVsbCwibWF4X2xlbmd0aCI6bnVsbCwidGV4dF9jb2x1bW4iOm51bGwsImxhYmVsX2NvbHVtbiI6bnVsbCwic2VlZCI6bnVsbH0sIm51bV9ub2RlcyI6bnVsbCwicmVzb3VyY2VzX3Blcl9ub2RlIjp7ImdwdSI6bnVsbCwibWVtb3J5IjpudWxsfSwiJGlucHV0cyI6W3sicGF0aCI6WyJwYXJhbXMiLCJtb2RlbCJdLCJ2YWx1ZSI6eyJpbnB1dCI6InBhcmFtc19tb2RlbCIsInR5cGUiOiJzdHIifX0seyJwYXRoIjpbInBhcmFtcyIsImRhdGEiXSwidmFsdWUiOnsiaW5wdXQiOiJwYXJhbXNfZGF0YSIsInR5cGUiOiJzdHIifX0seyJwYXRoIjpbInBhcmFtcyIsInRhc2siXSwidmFsdWUiOnsiaW5wdXQiOiJwYXJhbXNfdGFzayIsInR5cGUiOiJzdHIifX0seyJwYXRoIjpbInBhcmFtcyIsIm1ldGhvZCJdLCJ2YWx1ZSI6eyJpbnB1dCI6InBhcmFtc19tZXRob2QiLCJ0eXBlIjoic3RyIn19LHsicGF0aCI6WyJwYXJhbXMiLCJlcG9jaHMiXSwidmFsdWUiOnsiaW5wdXQiOiJwYXJhbXNfZXBvY2hzIiwidHlwZSI6ImludCJ9fSx7InBhdGgiOlsicGFyYW1zIiwiYmF0Y2hfc2l6ZSJdLCJ2YWx1ZSI6eyJpbnB1dCI6InBhcmFtc19iYXRjaF9zaXplIiwidHlwZSI6ImludCJ9fSx7InBhdGgiOlsicGFyYW1zIiwibGVhcm5pbmdfcmF0ZSJdLCJ2YWx1ZSI6eyJpbnB1dCI6InBhcmFtc19sZWFybmluZ19yYXRlIiwidHlwZSI6ImZsb2F0In19LHsicGF0aCI6WyJwYXJhbXMiLCJtYXhfbGVuZ3RoIl0sInZhbHVlIjp7ImlucHV0IjoicGFyYW1zX21heF9sZW5ndGgiLCJ0eXBlIjoiaW50In19LHsicGF0aCI6WyJwYXJhbXMiLCJ0ZXh0X2NvbHVtbiJdLCJ2YWx1ZSI6eyJpbnB1dCI6InBhcmFtc190ZXh0X2NvbHVtbiIsInR5cGUiOiJzdHIifX0seyJwYXRoIjpbInBhcmFtcyIsImxhYmVsX2NvbHVtbiJdLCJ2YWx1ZSI6eyJpbnB1dCI6InBhcmFtc19sYWJlbF9jb2x1bW4iLCJ0eXBlIjoic3RyIn19LHsicGF0aCI6WyJwYXJhbXMiLCJzZWVkIl0sInZhbHVlIjp7ImlucHV0IjoicGFyYW1zX3NlZWQiLCJ0eXBlIjoiaW50In19LHsicGF0aCI6WyJudW1fbm9kZXMiXSwidmFsdWUiOnsiaW5wdXQiOiJudW1fbm9kZXMiLCJ0eXBlIjoiaW50In19LHsicGF0aCI6WyJyZXNvdXJjZXNfcGVyX25vZGUiLCJncHUiXSwidmFsdWUiOnsiaW5wdXQiOiJyZXNvdXJjZXNfcGVyX25vZGVfZ3B1IiwidHlwZSI6ImludCJ9fSx7InBhdGgiOlsicmVzb3VyY2VzX3Blcl9ub2RlIiwibWVtb3J5Il0sInZhbHVlIjp7ImlucHV0IjoicmVzb3VyY2VzX3Blcl9ub2RlX21lbW9yeSIsInR5cGUiOiJzdHIifX1dfQ==
+                constant: eyJyZWNpcGUiOiJ0ZXh0IiwicGFyYW1zIjp7Im1vZGVsIjpudWxsLCJkYXRhIjpudWxsLCJ0YXNrIjpudWxsLCJtZXRob2QiOm51bGwsImVwb2NocyI6bnVsbCwiYmF0Y2hfc2l6ZSI6bnVsbCwibGVhcm5pbmdfcmF0ZSI6bnVsbCwibWF4X2xlbmd0aCI6bnVsbCwidGV4dF9jb2x1bW4iOm51bGwsImxhYmVsX2NvbHVtbiI6bnVsbCwic2VlZCI6bnVsbCwiZW5jb2RpbmciOm51bGx9LCJudW1fbm9kZXMiOm51bGwsInJlc291cmNlc19wZXJfbm9kZSI6eyJncHUiOm51bGwsIm1lbW9yeSI6bnVsbH0sIiRpbnB1dHMiOlt7InBhdGgiOlsicGFyYW1zIiwibW9kZWwiXSwidmFsdWUiOnsiaW5wdXQiOiJwYXJhbXNfbW9kZWwiLCJ0eXBlIjoic3RyIn19LHsicGF0aCI6WyJwYXJhbXMiLCJkYXRhIl0sInZhbHVlIjp7ImlucHV0IjoicGFyYW1zX2RhdGEiLCJ0eXBlIjoic3RyIn19LHsicGF0aCI6WyJwYXJhbXMiLCJ0YXNrIl0sInZhbHVlIjp7ImlucHV0IjoicGFyYW1zX3Rhc2siLCJ0eXBlIjoic3RyIn19LHsicGF0aCI6WyJwYXJhbXMiLCJtZXRob2QiXSwidmFsdWUiOnsiaW5wdXQiOiJwYXJhbXNfbWV0aG9kIiwidHlwZSI6InN0ciJ9fSx7InBhdGgiOlsicGFyYW1zIiwiZXBvY2hzIl0sInZhbHVlIjp7ImlucHV0IjoicGFyYW1zX2Vwb2NocyIsInR5cGUiOiJpbnQifX0seyJwYXRoIjpbInBhcmFtcyIsImJhdGNoX3NpemUiXSwidmFsdWUiOnsiaW5wdXQiOiJwYXJhbXNfYmF0Y2hfc2l6ZSIsInR5cGUiOiJpbnQifX0seyJwYXRoIjpbInBhcmFtcyIsImxlYXJuaW5nX3JhdGUiXSwidmFsdWUiOnsiaW5wdXQiOiJwYXJhbXNfbGVhcm5pbmdfcmF0ZSIsInR5cGUiOiJmbG9hdCJ9fSx7InBhdGgiOlsicGFyYW1zIiwibWF4X2xlbmd0aCJdLCJ2YWx1ZSI6eyJpbnB1dCI6InBhcmFtc19tYXhfbGVuZ3RoIiwidHlwZSI6ImludCJ9fSx7InBhdGgiOlsicGFyYW1zIiwidGV4dF9jb2x1bW4iXSwidmFsdWUiOnsiaW5wdXQiOiJwYXJhbXNfdGV4dF9jb2x1bW4iLCJ0eXBlIjoic3RyIn19LHsicGF0aCI6WyJwYXJhbXMiLCJsYWJlbF9jb2x1bW4iXSwidmFsdWUiOnsiaW5wdXQiOiJwYXJhbXNfbGFiZWxfY29sdW1uIiwidHlwZSI6InN0ciJ9fSx7InBhdGgiOlsicGFyYW1zIiwic2VlZCJdLCJ2YWx1ZSI6eyJpbnB1dCI6InBhcmFtc19zZWVkIiwidHlwZSI6ImludCJ9fSx7InBhdGgiOlsicGFyYW1zIiwiZW5jb2RpbmciXSwidmFsdWUiOnsiaW5wdXQiOiJwYXJhbXNfZW5jb2RpbmciLCJ0eXBlIjoic3RyIn19LHsicGF0aCI6WyJudW1fbm9kZXMiXSwidmFsdWUiOnsiaW5wdXQiOiJudW1fbm9kZXMiLCJ0eXBlIjoiaW50In19LHsicGF0aCI6WyJyZXNvdXJjZXNfcGVyX25vZGUiLCJncHUiXSwidmFsdWUiOnsiaW5wdXQiOiJyZXNvdXJjZXNfcGVyX25vZGVfZ3B1IiwidHlwZSI6ImludCJ9fSx7InBhdGgiOlsicmVzb3VyY2VzX3Blcl9ub2RlIiwibWVtb3J5Il0sInZhbHVlIjp7ImlucHV0IjoicmVzb3VyY2VzX3Blcl9ub2RlX21lbW9yeSIsInR5cGUiOiJzdHIifX1dfQ==
             num_nodes:
               componentInputParameter: num_nodes
             params_batch_size:
               componentInputParameter: batch_size
             params_data:
               componentInputParameter: data
+            params_encoding:
+              componentInputParameter: encoding
             params_epochs:
               componentInputParameter: epochs
             params_label_column:
@@ -488,6 +495,11 @@ root:
         defaultValue: ''
         description: A CSV, TSV, JSON Lines or Parquet file, a folder of them, or
           hf://OWNER/NAME.
+        isOptional: true
+        parameterType: STRING
+      encoding:
+        defaultValue: ''
+        description: Of the tables, such as cp1252. Empty detects it.
         isOptional: true
         parameterType: STRING
       epochs:
@@ -537,7 +549,7 @@ root:
         parameterType: NUMBER_INTEGER
       seed:
         defaultValue: 0.0
-        description: Fixes the split, the new weights and the order of the texts.
+        description: Fixes the new weights and the order of the texts.
         isOptional: true
         parameterType: NUMBER_INTEGER
       task:
@@ -547,8 +559,8 @@ root:
         parameterType: STRING
       text_column:
         defaultValue: ''
-        description: The column of the texts or prompts, if its name is not a usual
-          one.
+        description: The column of the texts or prompts, if it has no usual name.
+          A pair is a,b.
         isOptional: true
         parameterType: STRING
   outputDefinitions:

@@ -5,6 +5,7 @@
 #    arch: str [Default: '']
 #    data: str [Default: 'fashion-mnist']
 #    data_dir: str [Default: '']
+#    encoding: str [Default: '']
 #    epochs: int [Default: 3.0]
 #    gpus: int [Default: 0.0]
 #    memory: str [Default: '4Gi']
@@ -168,7 +169,7 @@ components:
             parameters:
               arguments:
                 runtimeValue:
-                  constant: eyJyZWNpcGUiOiJpbWFnZXMiLCJwYXJhbXMiOnsiZGF0YSI6bnVsbCwiYXJjaCI6bnVsbCwiZXBvY2hzIjpudWxsLCJzZWVkIjpudWxsLCJkYXRhX2RpciI6bnVsbH0sIm51bV9ub2RlcyI6bnVsbCwicmVzb3VyY2VzX3Blcl9ub2RlIjp7ImdwdSI6bnVsbCwibWVtb3J5IjpudWxsfSwidHJpYWwiOm51bGwsIiRpbnB1dHMiOlt7InBhdGgiOlsicGFyYW1zIiwiZGF0YSJdLCJ2YWx1ZSI6eyJpbnB1dCI6InBhcmFtc19kYXRhIiwidHlwZSI6InN0ciJ9fSx7InBhdGgiOlsicGFyYW1zIiwiYXJjaCJdLCJ2YWx1ZSI6eyJpbnB1dCI6InBhcmFtc19hcmNoIiwidHlwZSI6InN0ciJ9fSx7InBhdGgiOlsicGFyYW1zIiwiZXBvY2hzIl0sInZhbHVlIjp7ImlucHV0IjoicGFyYW1zX2Vwb2NocyIsInR5cGUiOiJpbnQifX0seyJwYXRoIjpbInBhcmFtcyIsInNlZWQiXSwidmFsdWUiOnsiaW5wdXQiOiJwYXJhbXNfc2VlZCIsInR5cGUiOiJpbnQifX0seyJwYXRoIjpbInBhcmFtcyIsImRhdGFfZGlyIl0sInZhbHVlIjp7ImlucHV0IjoicGFyYW1zX2RhdGFfZGlyIiwidHlwZSI6InN0ciJ9fSx7InBhdGgiOlsibnVtX25vZGVzIl0sInZhbHVlIjp7ImlucHV0IjoibnVtX25vZGVzIiwidHlwZSI6ImludCJ9fSx7InBhdGgiOlsicmVzb3VyY2VzX3Blcl9ub2RlIiwiZ3B1Il0sInZhbHVlIjp7ImlucHV0IjoicmVzb3VyY2VzX3Blcl9ub2RlX2dwdSIsInR5cGUiOiJpbnQifX0seyJwYXRoIjpbInJlc291cmNlc19wZXJfbm9kZSIsIm1lbW9yeSJdLCJ2YWx1ZSI6eyJpbnB1dCI6InJlc291cmNlc19wZXJfbm9kZV9tZW1vcnkiLCJ0eXBlIjoic3RyIn19LHsicGF0aCI6WyJ0cmlhbCJdLCJ2YWx1ZSI6eyJpbnB1dCI6InRyaWFsIiwidHlwZSI6InN0ciJ9fV19
+                  constant: eyJyZWNpcGUiOiJpbWFnZXMiLCJwYXJhbXMiOnsiZGF0YSI6bnVsbCwiYXJjaCI6bnVsbCwiZXBvY2hzIjpudWxsLCJzZWVkIjpudWxsLCJkYXRhX2RpciI6bnVsbCwiZW5jb2RpbmciOm51bGx9LCJudW1fbm9kZXMiOm51bGwsInJlc291cmNlc19wZXJfbm9kZSI6eyJncHUiOm51bGwsIm1lbW9yeSI6bnVsbH0sInRyaWFsIjpudWxsLCIkaW5wdXRzIjpbeyJwYXRoIjpbInBhcmFtcyIsImRhdGEiXSwidmFsdWUiOnsiaW5wdXQiOiJwYXJhbXNfZGF0YSIsInR5cGUiOiJzdHIifX0seyJwYXRoIjpbInBhcmFtcyIsImFyY2giXSwidmFsdWUiOnsiaW5wdXQiOiJwYXJhbXNfYXJjaCIsInR5cGUiOiJzdHIifX0seyJwYXRoIjpbInBhcmFtcyIsImVwb2NocyJdLCJ2YWx1ZSI6eyJpbnB1dCI6InBhcmFtc19lcG9jaHMiLCJ0eXBlIjoiaW50In19LHsicGF0aCI6WyJwYXJhbXMiLCJzZWVkIl0sInZhbHVlIjp7ImlucHV0IjoicGFyYW1zX3NlZWQiLCJ0eXBlIjoiaW50In19LHsicGF0aCI6WyJwYXJhbXMiLCJkYXRhX2RpciJdLCJ2YWx1ZSI6eyJpbnB1dCI6InBhcmFtc19kYXRhX2RpciIsInR5cGUiOiJzdHIifX0seyJwYXRoIjpbInBhcmFtcyIsImVuY29kaW5nIl0sInZhbHVlIjp7ImlucHV0IjoicGFyYW1zX2VuY29kaW5nIiwidHlwZSI6InN0ciJ9fSx7InBhdGgiOlsibnVtX25vZGVzIl0sInZhbHVlIjp7ImlucHV0IjoibnVtX25vZGVzIiwidHlwZSI6ImludCJ9fSx7InBhdGgiOlsicmVzb3VyY2VzX3Blcl9ub2RlIiwiZ3B1Il0sInZhbHVlIjp7ImlucHV0IjoicmVzb3VyY2VzX3Blcl9ub2RlX2dwdSIsInR5cGUiOiJpbnQifX0seyJwYXRoIjpbInJlc291cmNlc19wZXJfbm9kZSIsIm1lbW9yeSJdLCJ2YWx1ZSI6eyJpbnB1dCI6InJlc291cmNlc19wZXJfbm9kZV9tZW1vcnkiLCJ0eXBlIjoic3RyIn19LHsicGF0aCI6WyJ0cmlhbCJdLCJ2YWx1ZSI6eyJpbnB1dCI6InRyaWFsIiwidHlwZSI6InN0ciJ9fV19
               num_nodes:
                 componentInputParameter: pipelinechannel--num_nodes
               params_arch:
@@ -177,6 +178,8 @@ components:
                 componentInputParameter: pipelinechannel--data
               params_data_dir:
                 componentInputParameter: pipelinechannel--data_dir
+              params_encoding:
+                componentInputParameter: pipelinechannel--encoding
               params_epochs:
                 componentInputParameter: pipelinechannel--epochs
               params_seed:
@@ -199,6 +202,8 @@ components:
         pipelinechannel--data:
           parameterType: STRING
         pipelinechannel--data_dir:
+          parameterType: STRING
+        pipelinechannel--encoding:
           parameterType: STRING
         pipelinechannel--epochs:
           parameterType: NUMBER_INTEGER
@@ -240,6 +245,9 @@ components:
           isOptional: true
           parameterType: STRING
         params_data_dir:
+          isOptional: true
+          parameterType: STRING
+        params_encoding:
           isOptional: true
           parameterType: STRING
         params_epochs:
@@ -506,19 +514,19 @@ deploymentSpec:
         - "\nimport kfp\nfrom kfp import dsl\nfrom kfp.dsl import *\nfrom typing import\
           \ *\n\ndef train_step(\n    *,\n    params_data: str = None,\n    params_arch:\
           \ str = None,\n    params_epochs: int = None,\n    params_seed: int = None,\n\
-          \    params_data_dir: str = None,\n    num_nodes: int = None,\n    resources_per_node_gpu:\
-          \ int = None,\n    resources_per_node_memory: str = None,\n    trial: str\
-          \ = None,\n    arguments: str,\n    checkpoint: dsl.Output[dsl.Model],\n\
-          \    report: dsl.Output[dsl.HTML],\n    code: str = \"\",\n    site: str\
-          \ = \"\",\n    run_id: str = \"\",\n) -> NamedTuple(\"Outputs\", [(\"checkpoint_uri\"\
-          , str)]):  # type: ignore[valid-type]\n    \"\"\"Runs a distributed training\
-          \ job and waits for its checkpoint.\n\n    Args:\n        arguments: The\
-          \ arguments of train(), as JSON or base64 JSON.\n        code: The code\
-          \ to run, as a base64 tar.gz.\n        site: The site's settings, as JSON\
-          \ or base64 JSON.\n        run_id: The run's id, which keeps a cache from\
-          \ skipping the step.\n    \"\"\"\n    inputs = dict(locals())\n    from\
-          \ kfp_trainjob.components._steps import run_step\n\n    return run_step(\"\
-          train\", inputs, contract=2)\n\n"
+          \    params_data_dir: str = None,\n    params_encoding: str = None,\n  \
+          \  num_nodes: int = None,\n    resources_per_node_gpu: int = None,\n   \
+          \ resources_per_node_memory: str = None,\n    trial: str = None,\n    arguments:\
+          \ str,\n    checkpoint: dsl.Output[dsl.Model],\n    report: dsl.Output[dsl.HTML],\n\
+          \    code: str = \"\",\n    site: str = \"\",\n    run_id: str = \"\",\n\
+          ) -> NamedTuple(\"Outputs\", [(\"checkpoint_uri\", str)]):  # type: ignore[valid-type]\n\
+          \    \"\"\"Runs a distributed training job and waits for its checkpoint.\n\
+          \n    Args:\n        arguments: The arguments of train(), as JSON or base64\
+          \ JSON.\n        code: The code to run, as a base64 tar.gz.\n        site:\
+          \ The site's settings, as JSON or base64 JSON.\n        run_id: The run's\
+          \ id, which keeps a cache from skipping the step.\n    \"\"\"\n    inputs\
+          \ = dict(locals())\n    from kfp_trainjob.components._steps import run_step\n\
+          \n    return run_step(\"train\", inputs, contract=2)\n\n"
         image: python:3.11-slim
         resources:
           cpuRequest: 0.1
@@ -672,6 +680,8 @@ root:
               componentInputParameter: data
             pipelinechannel--data_dir:
               componentInputParameter: data_dir
+            pipelinechannel--encoding:
+              componentInputParameter: encoding
             pipelinechannel--epochs:
               componentInputParameter: epochs
             pipelinechannel--gpus:
@@ -733,6 +743,12 @@ root:
           them.
         isOptional: true
         parameterType: STRING
+      encoding:
+        defaultValue: ''
+        description: Of class folders' names that are not UTF-8, such as gb18030.
+          Empty detects it.
+        isOptional: true
+        parameterType: STRING
       epochs:
         defaultValue: 3.0
         description: Passes over the training images.
@@ -755,7 +771,7 @@ root:
         parameterType: NUMBER_INTEGER
       seed:
         defaultValue: 0.0
-        description: Fixes the search, the split and the initial weights.
+        description: Fixes the search and the initial weights.
         isOptional: true
         parameterType: NUMBER_INTEGER
       space:

@@ -28,7 +28,8 @@ from kfp_trainjob.trainer.validation import Validation
 def train(recipe: Recipe, device: torch.device) -> None:
     job = surroundings.job()
     assert job is not None
-    # First, since a warm start whose training data cannot be known is refused.
+    # These come first, since each of them may refuse.
+    higher_is_better = wants_higher(recipe)
     inherited = trained_on.inherit(job.details["provenance"]["parent"])
     # The same seed everywhere, so that data made or split at random is the same on each rank.
     seed_everything(recipe.seed)
@@ -43,6 +44,8 @@ def train(recipe: Recipe, device: torch.device) -> None:
     facts: dict[str, Any] = {"seed": recipe.seed, "data_fingerprint": batches.fingerprint(data)}
     prepared = recipe.preparation() if isinstance(recipe, PreparedRecipe) else None
     world = distributed.join(device)
+    if held_out is not None and job.details["provenance"]["parent"]:
+        held_out = trained_on.unseen(held_out, data, recipe, inherited)
 
     seed_everything(recipe.seed)
     stepper = Stepper(recipe, world)
@@ -58,7 +61,7 @@ def train(recipe: Recipe, device: torch.device) -> None:
     config = {**job.identity, "data": facts["data_fingerprint"]}
     if prepared and prepared.tokenizer and prepared.version > 1:
         config["tokenizer"] = prepared.tokenizer
-    checkpointer = Checkpointer(state=state, config=config, higher_is_better=wants_higher(recipe))
+    checkpointer = Checkpointer(state=state, config=config, higher_is_better=higher_is_better)
     facts["device"] = world.device.type
     checkpointer._annotate(facts)
     seed_everything(recipe.seed + 1 + world.rank)  # Dropout must differ between ranks.

@@ -1,6 +1,7 @@
 """No model is scored on examples that have moved from its training data into the test data."""
 
 import json
+import re
 
 import numpy
 import pytest
@@ -25,6 +26,7 @@ RECIPE = """
         return Recipe(
             model=lambda: torch.nn.Linear(400, 2), optimizer=lambda p: torch.optim.SGD(p, lr=0.5),
             train_data=lambda: part(False), test_data=lambda: part(True), epochs=5,
+            validation_data=lambda: part(True), keep_best=False,
         )
 """
 NIGHT = """
@@ -62,8 +64,12 @@ def test_rows_that_a_new_row_shifts_into_the_test_data_score_no_model(tmp_path):
     assert all(0.3 < score < 0.7 for score in scores)
 
     first = min(tmp_path.glob("*/exports/*"), key=lambda path: path.stat().st_mtime)
-    warm = night(rows[:300], f"-pstart={first}", status=2)
-    assert_error(warm.stderr, 59, 60, "beat_current=False")
+    warm = night(rows, f"-pstart={first}", "-pnodes=2").stderr
+    for split in ("validation", "test"):
+        assert_line(warm, split, 60, 121)
+    assert all(float(score) < 0.7 for score in re.findall(r"accuracy (\d\.\d+)", warm))
+    too_few = night(rows[:300], f"-pstart={first}", status=2)
+    assert_error(too_few.stderr, 59, 60, "beat_current=False")
 
 
 PHOTOS = """

@@ -16,7 +16,8 @@ _SHOWN = 8
 
 def agreed(sources: Mapping[str, Sequence[Any] | None]) -> list[str]:
     """`sources` has each list by a phrase that says where it is from."""
-    given = {where: list(map(str, names)) for where, names in sources.items() if _has_some(names)}
+    listed = {where: list(map(str, names)) for where, names in sources.items() if names is not None}
+    given = {where: names for where, names in listed.items() if names}
     # "0", "1", "2" are the numbers that the classes have anyway, and other names may label them.
     real = {
         where: names for where, names in given.items() if names != list(map(str, range(len(names))))
@@ -80,10 +81,6 @@ def _read(path: Path, name: str) -> list[str]:
             f"The job's {name} holds no list of class names.",
             fix="Write the names in the order of the model's outputs, or rename the file.",
         ) from error
-
-
-def _has_some(names: Sequence[Any] | None) -> bool:
-    return names is not None and len(names) > 0
 
 
 def _shown(names: list[str], others: list[str]) -> str:
