@@ -125,10 +125,9 @@ def now() -> str:
 
 
 def results(manifest: Manifest) -> dict[str, str]:
-    """The digests of a checkpoint's weights or, if it has none that we know, of all its files."""
+    """Return the digests of all the files that a checkpoint's job wrote."""
     own = [name for name in manifest.files if not name.startswith(f"{OWN_FOLDER}/")]
-    names = list(filter(may_hold_weights, own)) or own
-    return {name: manifest.files[name].sha256 for name in names}
+    return {name: manifest.files[name].sha256 for name in own}
 
 
 def may_hold_weights(name: str) -> bool:
