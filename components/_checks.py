@@ -159,7 +159,11 @@ _ARGUMENTS: dict[str, dict[str, Check]] = {
         "settings": _values.table,
         **dict.fromkeys(["force", "warm_start"], _values.switch),
     },
-    "trials": {"space": _space, "trials": _natural, "seed": _natural},
+    "trials": {
+        "space": _space,
+        **dict.fromkeys(["trials", "seed"], _natural),
+        "higher_is_better": _values.switch,
+    },
     "choose": {"higher_is_better": _values.switch},
     "conclude": {
         "alias": _alias,
