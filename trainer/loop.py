@@ -62,7 +62,7 @@ def train(recipe: Recipe, device: torch.device) -> None:
     if prepared and prepared.tokenizer and prepared.version > 1:
         config["tokenizer"] = prepared.tokenizer
     checkpointer = Checkpointer(state=state, config=config, higher_is_better=higher_is_better)
-    facts["device"] = world.device.type
+    facts |= {"device": world.device.type, "metric": recipe.monitor if validation else None}
     checkpointer._annotate(facts)
     seed_everything(recipe.seed + 1 + world.rank)  # Dropout must differ between ranks.
 
