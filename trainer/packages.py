@@ -3,6 +3,8 @@
 Stock images refuse a plain `pip install` (PEP 668), and a laptop's environment is its owner's.
 """
 
+import contextlib
+import fcntl
 import hashlib
 import importlib
 import importlib.metadata
@@ -11,16 +13,22 @@ import json
 import os
 import subprocess
 import sys
+import tempfile
+import urllib.parse
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
+from kfp_trainjob.contract import uris
 from kfp_trainjob.contract.catalog import DISTRIBUTIONS, EXTRAS
 from kfp_trainjob.contract.errors import UsageError
 from kfp_trainjob.contract.log import say
-from kfp_trainjob.trainer.scratch import cached
+from kfp_trainjob.storage import checkpoints
+from kfp_trainjob.trainer.scratch import cache_dir, cached
 
 _FRAMEWORKS = {"tensorflow", "ray", "jax", "xgboost"}
+# In a project's folder, building it or running a pipeline writes these.
+_BY_PRODUCTS = ("build", "dist", "__pycache__", uris.DEFAULT_STORAGE)
 
 
 def missing(modules: Iterable[str]) -> list[str]:
@@ -71,22 +79,76 @@ def prepend(variable: str, folder: str) -> None:
 
 
 def install(requirements: Sequence[str], index: str = "") -> Path:
-    """A cached folder with what `requirements` need and this environment lacks."""
+    """A cached folder with what `requirements` now resolve to and this environment lacks."""
     # What is lacking depends on what is installed, so that is part of the key.
     present = sorted(f"{d.name}={d.version}" for d in importlib.metadata.distributions())
-    key = json.dumps([sys.version, sys.prefix, present, index, sorted(requirements)])
+    python = [sys.version, sys.prefix, present, index]
     options = ["--index-url", index] if index else []
+    last = cache_dir() / f"packages/{_key([python, sorted(requirements)])}.json"
+    last.parent.mkdir(exist_ok=True)
+
+    def name_of(items: list[dict[str, Any]]) -> str:
+        return f"packages/{_key([python, sorted([_pinned(i), _content(i)] for i in items)])}"
 
     def fill(folder: Path) -> None:
         say(f"Installing {', '.join(requirements)}")
-        # `--target` alone ignores what is installed, and would fetch a second torch.
-        report = folder / "pip-report.json"
-        _pip(["--dry-run", "--report", str(report), *options, "--", *requirements], requirements)
-        lacking = [_pinned(item) for item in json.loads(report.read_bytes())["install"]]
-        if lacking:
+        if lacking := [_pinned(item) for item in items]:
             _pip(["--no-deps", "--target", str(folder), *options, "--", *lacking], requirements)
 
-    return cached(f"packages/{hashlib.sha256(key.encode()).hexdigest()[:20]}", fill)
+    with open(f"{last}.lock", "w") as lock:  # pip builds a local project in its own folder.
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        earlier, items = None, []
+        with contextlib.suppress(OSError, ValueError):
+            items = json.loads(last.read_bytes())
+            earlier = cache_dir() / name_of(items)
+        earlier = earlier if earlier and earlier.is_dir() else None
+        # With a copy to fall back on, a laptop that is offline need not wait for pip's retries.
+        patience = ["--retries", "1", "--timeout", "10"] if earlier else []
+        try:
+            items = _resolve(requirements, [*options, *patience])
+        except UsageError:
+            if earlier is None:
+                raise
+            names = ", ".join(f"{i['metadata']['name']} {i['metadata']['version']}" for i in items)
+            say(f"note: pip cannot resolve the packages now, so its last result is used: {names}")
+            return earlier
+        folder = cached(name_of(items), fill)
+        last.write_text(json.dumps(items))
+        return folder
+
+
+def _key(value: object) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:20]
+
+
+def _resolve(requirements: Sequence[str], options: list[str]) -> list[dict[str, Any]]:
+    """`--target` alone ignores what is installed, and would fetch a second torch."""
+    with tempfile.TemporaryDirectory() as scratch:
+        report = Path(scratch, "report.json")
+        _pip(["--dry-run", "--report", str(report), *options, "--", *requirements], requirements)
+        return list(json.loads(report.read_bytes())["install"])
+
+
+def _content(item: dict[str, Any]) -> str:
+    """Return what tells two builds of one version apart."""
+    source = item["download_info"]
+    url = urllib.parse.urlsplit(source["url"])
+    if url.scheme != "file" or "vcs_info" in source:
+        return _key(source.get("archive_info"))
+    path = Path(urllib.parse.unquote(url.path))
+    if path.is_file():
+        return checkpoints.measure(path).sha256
+    stamps = []
+    for parent, folders, names in os.walk(path):
+        skipped = _BY_PRODUCTS if parent == str(path) else ("__pycache__",)
+        folders[:] = [
+            name
+            for name in folders
+            if name not in skipped and not name.startswith(".") and not name.endswith(".egg-info")
+        ]
+        files = filter(Path.is_file, (Path(parent, name) for name in names))
+        stamps += [(str(file), file.stat().st_size, file.stat().st_mtime_ns) for file in files]
+    return _key(sorted(stamps))
 
 
 def _pinned(item: dict[str, Any]) -> str:
