@@ -7,6 +7,7 @@ import os
 import secrets
 import tempfile
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +19,8 @@ from kfp_trainjob.contract.errors import Error, UsageError
 from kfp_trainjob.contract.log import say
 from kfp_trainjob.launcher.request import derive_key
 from kfp_trainjob.storage.checkpoints import Committed
-from kfp_trainjob.trainer import comparison
+from kfp_trainjob.storage.store import open_store
+from kfp_trainjob.trainer import comparison, same_data
 
 
 def main(options: argparse.Namespace) -> None:
@@ -42,30 +44,93 @@ def main(options: argparse.Namespace) -> None:
     run_id = f"reproduce-{secrets.token_hex(4)}"
     key, code = derive_key("train", run_id, given.store.uri), _code(original or given)
     request = _request.build(arguments, context, key=key, run_id=run_id, code=code)
+    spec = replace(request.spec, expected_data=_expected_data(original or given))
     _steps.stop_on_signals()
-    _job.perform(request, context)
+    try:
+        _job.perform(replace(request, spec=spec), context)
+    except UsageError:
+        if not context.reaches_storage or not (other := same_data.differences_in(spec.folder)):
+            raise
+        (job := open_store(spec.folder)).clear("work")
+        job.remove_empty_folders()
+        _show(options, given, None, comparison.Comparison("the data differs", []), other)
+        raise Error(
+            "Nothing was trained, since the data is not what the original was trained on: "
+            f"{', '.join(str(each['name']) for each in other)}.",
+            fix="Put the original data back where it was.",
+        ) from None
 
-    new = Committed.open(request.spec.checkpoint_uri)
-    gap = comparison.difference(expected, original, new)
+    new = Committed.open(spec.checkpoint_uri)
+    found = records.results(new.manifest)
+    if original is None:
+        found = _comparable(found, expected, given)
+    outcome = comparison.compare(expected, found, original, new)
     changes = list(_changes(recorded, new.manifest.details["provenance"]))
-    result = {
-        "identical": not gap,
-        "checkpoint_uri": new.store.uri,
-        "original_uri": given.store.uri,
-    }
+    changes += _other_variables(original, new)
+    _show(options, given, new, outcome, changes)
+    if outcome.gap:
+        raise Error(f"The results differ: {outcome.gap}.", fix=_suspects(changes, recorded))
+
+
+def _show(
+    options: argparse.Namespace,
+    given: Committed,
+    new: Committed | None,
+    outcome: comparison.Comparison,
+    changes: list[dict[str, Any]],
+) -> None:
     if options.json:
-        print(json.dumps(result | {"weights": gap or None, "differences": changes}))
+        where = {"checkpoint_uri": new and new.store.uri, "original_uri": given.store.uri}
+        how = {"weights": outcome.gap or None, "logs": outcome.logs, "differences": changes}
+        print(json.dumps({"identical": not outcome.gap, **where, **how}))
+        return
+    if outcome.gap:
+        print(f"The results are not identical: {outcome.gap}.")
     else:
-        print(f"The weights are {'not ' * bool(gap)}identical.")
-        for change in changes:
-            print(f"{change['kind']}: {change['name']} was {change['was']}, and is {change['is']}")
+        print("The weights are identical, and so are the other results.")
+    for name in outcome.logs:
+        print(f"logs: {name} differs only as a log or in metadata of the run")
+    for change in changes:
+        print(f"{change['kind']}: {change['name']} was {change['was']}, and is {change['is']}")
+    if new:
         print(f"The new checkpoint is {new.store.uri}")
-    if gap:
-        raise Error(f"The weights differ: {gap}.", fix=_suspects(changes, recorded))
+
+
+def _expected_data(source: Committed) -> dict[str, str]:
+    details = source.manifest.details
+    known = dict(details.get("file_digests", {}))
+    known[same_data.DATASET] = details["provenance"].get("data_fingerprint")
+    return {label: digest for label, digest in known.items() if digest}
+
+
+def _comparable(
+    found: Mapping[str, str], expected: Mapping[str, str], export: Committed
+) -> dict[str, str]:
+    """An export of 0.1.0 has digests of weights alone, which will do if it was made from those."""
+    exported = (export.manifest.details["source"].get("weights") or "").partition(":")[0]
+    if exported not in expected or not all(map(records.may_hold_weights, expected)):
+        return dict(found)
+    if unknown := [n for n in found if n not in expected and not records.may_hold_weights(n)]:
+        say(f"note: The export has no digest of {', '.join(unknown[:5])}, so that is not compared.")
+    return {name: digest for name, digest in found.items() if name not in unknown}
+
+
+def _variables(source: Committed) -> dict[str, str]:
+    """Return the digests of the variables that bear on the result, by name."""
+    digests = source.manifest.details.get("input_digests", {})
+    return {k.removeprefix("env."): v for k, v in digests.items() if k.startswith("env.")}
+
+
+def _other_variables(original: Committed | None, new: Committed) -> Iterator[dict[str, Any]]:
+    now = _variables(new)
+    for name, digest in _variables(original).items() if original else ():
+        if now.get(name) != digest:
+            state = "set to another value" if name in now else "not set"
+            yield {"kind": "variables", "name": name, "was": "set", "is": state}
 
 
 def _original(given: Committed) -> tuple[Committed | None, dict[str, str]]:
-    """The job's own checkpoint if it is still there, and the digests of its weights."""
+    """The job's own checkpoint if it is still there, and the digests of its files."""
     checkpoint: Committed | None = given
     expected: dict[str, str] = {}
     while checkpoint and checkpoint.manifest.kind == "export":
@@ -87,9 +152,9 @@ def _original(given: Committed) -> tuple[Committed | None, dict[str, str]]:
             fix="Give that job's checkpoint_uri, which ends with /final.",
         )
     expected = records.results(checkpoint.manifest) if checkpoint else expected
-    if not expected:
+    if all(map(comparison.is_log, expected)):
         raise UsageError(
-            f"{given.store.uri} holds no files, so there is nothing to compare.",
+            f"{given.store.uri} holds no files but logs, so there is nothing to compare.",
             fix="Have the job write its result to $KFP_TRAINJOB_OUTPUT_DIR.",
         )
     return checkpoint, expected
@@ -104,8 +169,12 @@ def _arguments(source: Committed, *, on_cluster: bool) -> dict[str, Any]:
         arguments = {name: arguments[name] for name in ("manifest", "params")}
     if "factory" in model and "recipe" not in arguments:
         arguments |= {"model": model["factory"], "model_args": model["params"]}
+    # A local job inherits these anyway. Naming them has them recorded, and so compared.
+    exported = () if on_cluster else _variables(source).keys() & os.environ.keys()
+    variables = {name: os.environ[name] for name in exported}
     if threads := made.get("hardware", {}).get("threads"):
-        arguments["env"] = {"OMP_NUM_THREADS": threads}  # Their number orders the sums.
+        variables["OMP_NUM_THREADS"] = threads  # Their number orders the sums.
+    arguments["env"] = variables or None
     if made.get("parent"):
         arguments["warm_start"] = source.relative(made["parent"]).store.uri
     if model.get("recipe") in ("images", "text"):

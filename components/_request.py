@@ -2,7 +2,7 @@
 
 from dataclasses import fields, replace
 
-from kfp_trainjob.components import _cluster, _kind
+from kfp_trainjob.components import _cluster, _inputs, _kind
 from kfp_trainjob.components._checks import Arguments
 from kfp_trainjob.components._context import KUBERNETES, Context
 from kfp_trainjob.components.site import Site, image_for
@@ -15,6 +15,8 @@ from kfp_trainjob.launcher.request import Placement, Request, Server
 
 # What `reproduce` needs, to start it in the same way.
 _LAUNCH = ("runtime", "framework", "parameter_servers", "own_launcher")
+# A resume compares these too. `model` and `model_args` decide what later steps build.
+_ALSO_COMPARED = ("packages", "initializers", "model", "model_args")
 _FOR_THE_NODES = (
     "command",
     "script",
@@ -52,6 +54,10 @@ def build(arguments: Arguments, context: Context, *, key: str, run_id: str, code
         settings |= {"queue": "", "priority": "", "gang": ""}
     del settings["kind"]
     start = arguments.get("warm_start", "")
+    start = start and str(uris.parse(start, context.storage))
+    others = {name: arguments.get(name) for name in _ALSO_COMPARED}
+    others["warm_start"] = start.removeprefix(f"{context.storage}/")  # The storage may be moved.
+    digests = {name: _inputs.digest(name, value) for name, value in others.items() if value}
     spec = JobSpec(
         folder=str(context.storage / "checkpoints" / key),
         params=params,
@@ -62,7 +68,9 @@ def build(arguments: Arguments, context: Context, *, key: str, run_id: str, code
         tracking=context.tracking,
         run_id=run_id,
         in_pod=on_cluster,
-        warm_start=start and str(uris.parse(start, context.storage)),
+        warm_start=start,
+        input_digests=_inputs.environment(arguments, site) | digests,
+        paths=_inputs.paths(arguments, site, relative=not code),
         resources=arguments.get("resources_per_node", {}),
         variables=sorted({*arguments.get("env", {}), *arguments.get("secret_env", {})}),
         checkpoint_every=settings.pop("checkpoint_every"),

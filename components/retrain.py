@@ -18,6 +18,8 @@ __all__ = ["retrain"]
 
 # The arguments that `retrain` sets itself.
 _OWN = {"warm_start", "checkpoint", "scores", "alias", "site"}
+# The limits and the cluster settings, less those that decide what the job sees.
+_NO_BEARING = {*_cluster.CHECKS, "resources"} - {"mounts", "secret_env", "patch", "runtime"}
 
 
 class Retraining(NamedTuple):
@@ -123,7 +125,7 @@ def _identity(
     """The code's digest, and the arguments that bear on the result. A queue or a limit does not."""
     files, settings = [training.files], {}
     for step, given in {**steps, "train": training.arguments}.items():
-        own = {name: given[name] for name in given.keys() - _cluster.CHECKS.keys() - {"resources"}}
+        own = {name: given[name] for name in given.keys() - _NO_BEARING}
         if (code := own.pop("code", None)) is not None:
             files.append(_code.from_path(_code.locate(code)))
         files.append(_definitions.collect(own, ["model", "load", "data", "metrics"]))

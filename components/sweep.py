@@ -67,7 +67,7 @@ def sweep(
         space: For each parameter a list of values, or `{"min": ..., "max": ..., "log": ...}`.
         trials: How many points to draw at random. 0 runs the whole grid.
         max_parallel: Jobs at a time. KFP needs a constant.
-        higher_is_better: Of the validation score. By default as the job says, or else True.
+        higher_is_better: Of the validation score. By default as the job or the score's name says.
         seed: Of the random search.
         site: A `Site` or a site file.
 
@@ -78,7 +78,7 @@ def sweep(
     _values.table(train, "train", inspect.signature(components.train).parameters.keys() - {"site"})
     if type(max_parallel) is not int or max_parallel < 1:
         raise UsageError("max_parallel is no constant above 0.", fix="Give one, such as 2.")
-    search = {"space": space, "trials": trials, "seed": seed}
+    search = {"space": space, "trials": trials, "seed": seed, "higher_is_better": higher_is_better}
     planned = _task.create(trials_step, _task.Made(search, {}, site)).outputs["trials"]
     with dsl.ParallelFor(planned, parallelism=max_parallel) as trial:
         training = prepare({**train, "site": site, "trial": trial})

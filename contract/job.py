@@ -40,6 +40,11 @@ class JobSpec:
     checkpoint_every: int | str = "5m"
     keep_checkpoints: int = 3
     tracking: dict[str, Any] = field(default_factory=dict)
+    # What a resume compares: digests of the variables and the like, and words that may be paths.
+    input_digests: dict[str, str] = field(default_factory=dict)
+    paths: dict[str, str] = field(default_factory=dict)
+    # For `reproduce`: the digests of the original's data.
+    expected_data: dict[str, str] = field(default_factory=dict)
     # Only to be recorded.
     launch: dict[str, Any] = field(default_factory=dict)
     resources: dict[str, str] = field(default_factory=dict)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from kfp_trainjob.contract.errors import IntegrityError, UsageError
 from kfp_trainjob.storage import checkpoints, parallel, series
@@ -12,7 +13,21 @@ from kfp_trainjob.storage.store import Store
 @dataclass(frozen=True)
 class Standing:
     state: str  # "committed", "unfinished", "damaged", or "newer" for a format that we cannot read
-    merit: float | None = None  # Its score, negated where lower is better.
+    score: float | None = None
+    higher_is_better: bool | None = None
+
+
+def direction_fields(higher_is_better: bool | None) -> dict[str, Any]:
+    """Return what a manifest says about the direction of its score."""
+    return {"higher_is_better": higher_is_better, "direction_known": higher_is_better is not None}
+
+
+def direction_of(details: Mapping[str, Any]) -> bool | None:
+    """Return whether a manifest's higher score is the better one, or None if nobody has said."""
+    stored: bool | None = details.get("higher_is_better")
+    # A Checkpointer of 0.1.0 wrote False by default.
+    is_known = stored or details.get("direction_known") or "recipe" in (details.get("model") or {})
+    return stored if is_known else None
 
 
 def look(store: Store, entry: Entry) -> Standing:
@@ -24,16 +39,24 @@ def look(store: Store, entry: Entry) -> Standing:
         return Standing("newer")
     if manifest is None:
         return Standing("unfinished")
-    score = manifest.details.get("score")
-    if score is None:
-        return Standing("committed")
-    return Standing("committed", score if manifest.details.get("higher_is_better") else -score)
+    return Standing("committed", manifest.details.get("score"), direction_of(manifest.details))
 
 
-def by_merit(standings: Mapping[Entry, Standing]) -> list[Entry]:
+def by_merit(standings: Mapping[Entry, Standing], *, higher_is_better: bool) -> list[Entry]:
     """The best first. Of equals, the earlier."""
-    scored = [(-s.merit, entry) for entry, s in standings.items() if s.merit is not None]
+    sign = -1 if higher_is_better else 1
+    scored = [(sign * s.score, entry) for entry, s in standings.items() if s.score is not None]
     return [entry for _, entry in sorted(scored)]
+
+
+def _may_be_best(
+    standings: Mapping[Entry, Standing], is_good: Callable[[Entry], bool]
+) -> set[Entry | None]:
+    """Both extremes, unless all the saves that have a score agree on a direction."""
+    said = {each.higher_is_better for each in standings.values() if each.score is not None}
+    directions = [True, False] if None in said else map(bool, said)
+    ranked = (by_merit(standings, higher_is_better=higher) for higher in directions)
+    return {next(filter(is_good, entries), None) for entries in ranked}
 
 
 def expendable(
@@ -44,11 +67,11 @@ def expendable(
 ) -> list[Entry]:
     """All but the last `keep` good ones and the best good one. `generation` is the live one."""
     doomed, kept, newest = [], 0, max(standings, default=None)
-    best = next(filter(is_good, by_merit(standings)), None)
+    best = _may_be_best(standings, is_good)
     for entry in sorted(standings, reverse=True):
         state = standings[entry].state
-        if entry.generation > generation or state == "newer" or entry == best:
-            kept += entry == best
+        if entry.generation > generation or state == "newer" or entry in best:
+            kept += entry in best
         elif state == "unfinished":
             # The live generation writes one at a time, so only its newest may be under way.
             if entry.generation < generation or entry != newest:

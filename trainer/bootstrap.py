@@ -11,6 +11,7 @@ import stat
 import sys
 import tempfile
 import time
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -132,21 +133,22 @@ class _Node:
         if spec.manifest:  # As its pods would, all write to one place, which the step commits.
             shared = open_store(spec.output_uri).local_folder("") or spec.output_uri
             os.environ[env.OUTPUT_URI] = str(shared)
-            return self._work(gathering, shared, None)[0]
+            return self._work(gathering, shared, None, self._warm_start())
         if not here.stores:
             (self.work / "output").mkdir()
-            return self._work(gathering, self.work / "output", None)[0]
+            return self._work(gathering, self.work / "output", None, self._warm_start())
         output = gathering.begin(self.work)
         try:
             if spec.in_pod:  # The next attempt may be another user.
                 os.umask(os.umask(0o022) & ~stat.S_IMODE(output.path.stat().st_mode))
-            failure, parent = self._work(gathering, output.path, output)
+            with gathering.watching_files(), self._offering_warm_start(gathering) as parent:
+                failure = self._work(gathering, output.path, output, parent)
             if failure is None:
                 output.close(finished=True)
                 if here.is_elastic and not torchrun.had_first_rank(self.work):
                     gathering.await_commit()
                 else:
-                    gathering.finish(parent, self._code_folder)
+                    gathering.finish(gathering.parent(), self._code_folder)
             elif not failure.preempted:
                 gathering.abandon()
             return failure
@@ -160,17 +162,43 @@ class _Node:
             with contextlib.suppress(Error):
                 output.close(finished=not output.is_copied or gathering.is_committed())
 
+    @property
+    def _warm_start_folder(self) -> Path:
+        return self.work / "warm-start"
+
+    def _warm_start(self) -> dict[str, str] | None:
+        return _fetch_warm_start(self.spec, self._warm_start_folder)
+
+    @contextlib.contextmanager
+    def _offering_warm_start(self, gathering: Gathering) -> Iterator[dict[str, str] | None]:
+        """Record the warm start as the parent, and take that back if the program left it unread."""
+        if (offered := self._warm_start()) is None:
+            yield None
+            return
+        earlier = gathering.parent()
+        # Ahead, since a node that is killed cannot say whether its program had read it.
+        gathering.set_parent(earlier or offered)
+        try:
+            yield offered
+        finally:
+            parent = offered if warm_start.was_used(self._warm_start_folder) else earlier
+            if parent != (earlier or offered):
+                gathering.set_parent(parent)
+
     def _work(
-        self, gathering: Gathering, folder: Path | str, output: OutputFolder | None
-    ) -> tuple[Failure | None, dict[str, str] | None]:
-        """Runs the user's program. Also returns its warm start."""
+        self,
+        gathering: Gathering,
+        folder: Path | str,
+        output: OutputFolder | None,
+        parent: dict[str, str] | None,
+    ) -> Failure | None:
+        """Runs the user's program."""
         spec, code, work, cwd = self.spec, self.code, self.work, Path.cwd()
         if code:
             cwd = self._code_folder
             bundle.unpack(code.read_bytes(), cwd)
             # As if the user had started their program there, also for an entry in a subfolder.
             os.environ[torchrun.CODE_PATH] = str(cwd)
-        parent = _fetch_warm_start(spec, work / "warm-start")
         surroundings.Job(
             spec.series_uri,
             spec.checkpoint_every,
@@ -179,6 +207,7 @@ class _Node:
             provenance.with_facts(gathering.details, {"parent": parent}),
             str(code or ""),
             str(cwd) if code else "",
+            spec.expected_data,
         ).publish(work)
         os.environ[env.SHARED_URI] = gathering.shared()
         with contextlib.ExitStack() as stack:
@@ -195,7 +224,7 @@ class _Node:
             ending.status = "FAILED" if failure else "FINISHED"
         if self.crew and failure is None:
             self.crew.await_others()
-        return failure, parent
+        return failure
 
 
 def _fetch_warm_start(spec: JobSpec, folder: Path) -> dict[str, str] | None:
@@ -208,7 +237,9 @@ def _fetch_warm_start(spec: JobSpec, folder: Path) -> dict[str, str] | None:
     os.environ[env.WARM_START_DIR] = str(folder)
     if not spec.recipe:
         say(f"The warm start is in ${env.WARM_START_DIR}, for your code or a Checkpointer to load.")
-    return warm_start.fetch(spec.warm_start, folder)
+    parent = warm_start.fetch(spec.warm_start, folder)
+    warm_start.watch(folder)
+    return parent
 
 
 def _prepare(spec: JobSpec, mode: str) -> None:

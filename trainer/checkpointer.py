@@ -20,11 +20,12 @@ from kfp_trainjob.contract.durations import Interval
 from kfp_trainjob.contract.errors import Error, UsageError, check_whole
 from kfp_trainjob.contract.job import STOPPED_EXIT_CODE, JobSpec
 from kfp_trainjob.contract.log import count, duration, say
+from kfp_trainjob.storage import retention
 from kfp_trainjob.storage.store import open_store
-from kfp_trainjob.trainer import provenance, surroundings
+from kfp_trainjob.trainer import provenance, same_data, surroundings, warm_start
 from kfp_trainjob.trainer.loader import ResumableLoader
 from kfp_trainjob.trainer.meter import Meter
-from kfp_trainjob.trainer.resume import ends, objects, reading, signals, staging
+from kfp_trainjob.trainer.resume import ends, objects, reading, setup, signals, staging
 from kfp_trainjob.trainer.resume.archive import Archive
 from kfp_trainjob.trainer.resume.peers import Peers
 
@@ -42,8 +43,10 @@ class Checkpointer:
         every: How often `step` saves: a number of steps, or a time such as `"5m"`.
         keep: How many checkpoints to keep, beside the best.
         config: What makes this training this one, such as its arguments. A checkpoint with another
-            config is not resumed. In a job, by default its code and parameters.
-        higher_is_better: Of the `score` that is given to `save`.
+            config is not resumed. By default a `ResumableLoader`'s data, with a job's code,
+            parameters and variables, or outside a job the optimisers' settings.
+        higher_is_better: Of the `score` that is given to `save`. Without it, the saves with the
+            highest and the lowest score are both kept.
     """
 
     def __init__(
@@ -54,7 +57,7 @@ class Checkpointer:
         every: int | str | datetime.timedelta | None = None,
         keep: int | None = None,
         config: Mapping[str, Any] | None = None,
-        higher_is_better: bool = False,
+        higher_is_better: bool | None = None,
     ) -> None:
         objects.check(state or {})
         signals.fork_by_default()
@@ -78,6 +81,9 @@ class Checkpointer:
         # Two groups, since the background's calls would otherwise cross the loop's.
         self._peers, self._writers = Peers(), Peers()
         self._archive = Archive(store, self._writers, keep, identity)
+        if config is None and self._peers.rank == 0:
+            self._archive.setup = setup.describe(self._items, in_job=job is not None)
+        self._has_resumed = False
         self._stage = staging.Stage(self._peers.rank, self._peers.size)
         self._thread: threading.Thread | None = None
         self._failure: BaseException | None = None
@@ -104,6 +110,9 @@ class Checkpointer:
         source, state = found
         for key in list(state):
             objects.put_back(self._items[key], state.pop(key))
+        parent = source.manifest.details["provenance"].get("parent")
+        self._details = provenance.with_facts(self._details, {"parent": parent})
+        self._has_resumed = True
         step: int = source.manifest.details["step"]
         self._saved, self._seen, self._saved_at, self._meter = step, None, time.monotonic(), None
         saved_by = source.manifest.details["resume"]["world_size"]
@@ -172,11 +181,23 @@ class Checkpointer:
 
     def _leave_weights(self, *, best: bool) -> None:
         if self._job and self._saved is not None and self._peers.rank == 0:
-            ends.leave_weights(self._archive.store, self._items, best=best)
+            ends.leave_weights(
+                self._archive.store, self._items, best=best, higher_is_better=self._higher_is_better
+            )
 
     def _annotate(self, facts: Mapping[str, Any]) -> None:
         """What the recipe loop knows and the job does not, for the manifests."""
         self._details = provenance.with_facts(self._details, facts)
+        if self._job:
+            found = {same_data.DATASET: facts["data_fingerprint"]}
+            same_data.check(self._job.folder, self._job.expected_data, found)
+
+    def _true_details(self) -> dict[str, Any]:
+        """The job's warm start is no parent of these weights unless something has read it."""
+        folder = os.environ.get(env.WARM_START_DIR)
+        if self._has_resumed or not folder or warm_start.was_used(Path(folder)):
+            return self._details
+        return provenance.with_facts(self._details, {"parent": None})
 
     def __enter__(self) -> "Checkpointer":
         return self
@@ -229,11 +250,11 @@ class Checkpointer:
             files[records.CODE] = Path(self._job.code)
         modules = [key for key, item in self._items.items() if isinstance(item, nn.Module)]
         details = {
-            **self._details,
+            **self._true_details(),
             "created": records.now(),
             "step": step,
             "score": score,
-            "higher_is_better": self._higher_is_better,
+            **retention.direction_fields(self._higher_is_better),
             "resume": {
                 "version": reading.VERSION,
                 "world_size": self._peers.size,
@@ -247,8 +268,7 @@ class Checkpointer:
     def _write(self, files: Mapping[str, Path | memoryview], details: dict[str, Any]) -> None:
         try:
             self._stage.settle()
-            about = details["resume"]["modules"], details["step"]
-            self._writers.together(lambda: self._stage.check_not_diverged(*about))
+            self._writers.together(lambda: self._stage.check_finite(details["step"]))
             uri = self._archive.write(details["step"], files, details)
         except BaseException as error:
             self._failure = error

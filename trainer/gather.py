@@ -9,24 +9,26 @@ import json
 import math
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from kfp_trainjob.contract import bundle, env, records
+from kfp_trainjob.contract import bundle, direction, env, records
 from kfp_trainjob.contract.errors import Error, StorageError
 from kfp_trainjob.contract.job import JobSpec
 from kfp_trainjob.contract.log import count, say
 from kfp_trainjob.contract.records import File, Manifest
-from kfp_trainjob.storage import checkpoints
+from kfp_trainjob.storage import checkpoints, retention
 from kfp_trainjob.storage.store import Store, check_writable, open_store
-from kfp_trainjob.trainer import identity, provenance
+from kfp_trainjob.trainer import identity, provenance, same_data
+from kfp_trainjob.trainer.input_files import InputFiles
 from kfp_trainjob.trainer.outputs import OutputFolder
 
 _WORK = "work"
 _SHARED = f"{_WORK}/shared"
 _STARTED_AS = f"{_WORK}/identity.json"
 _SCORE = "score.json"
+_MAX_SCORE_BYTES = 4096
 _USERS_MANIFEST = "manifest.user.json"
 
 
@@ -40,29 +42,58 @@ class Gathering:
         self._job = open_store(spec.folder)
         self._final = self._job.under("final")
         self.details = provenance.describe(spec, code)
-        self.identity = identity.of_job(self.details["provenance"])
+        self.identity = identity.of_job(self.details)
+        self._files: InputFiles | None = None  # Node 0 alone looks at them.
 
     def is_committed(self) -> bool:
         return checkpoints.read_manifest(self._final) is not None
 
     def has_finished(self) -> bool:
-        """Before this start, and with the same code and parameters."""
+        """Before this start, and with the same code, parameters and inputs."""
         if manifest := checkpoints.read_manifest(self._final):
-            stored = identity.of_job(manifest.details["provenance"])
-            identity.check(self._final.uri, stored, self.identity)
+            details = manifest.details
+            self._check(self._final.uri, identity.of_job(details), details.get("file_digests", {}))
         return manifest is not None
 
     def begin(self, scratch: Path) -> OutputFolder:
         check_writable(self._spec.folder)
-        if record := self._job.read(_STARTED_AS, records.MAX_MANIFEST_BYTES):
-            identity.check(self._job.uri, json.loads(record)["identity"], self.identity)
-        if self._node == 0:
-            fields = {"format_version": 1, "identity": self.identity}
-            self._job.write(_STARTED_AS, json.dumps(fields).encode())
+        record = self._read(_STARTED_AS) or {}
+        self._check(self._job.uri, record.get("identity"), record.get("file_digests", {}))
+        if self._files:
+            found = {label: self._files.digests.get(label) for label in self._spec.paths}
+            same_data.check(self._spec.folder, self._spec.expected_data, found)
+            self._record_start(self._job)
         self._output = OutputFolder(self._job.under(_WORK), self._node, scratch, self.is_committed)
         self._fenced = self._job.under("", self._output.check)
         self._fenced.delete(_note(self._node))
         return self._output
+
+    def watching_files(self) -> contextlib.AbstractContextManager[None]:
+        """For as long as the user's program runs."""
+        if self._files is None:
+            return contextlib.nullcontext()
+        return self._files.watched(lambda: self._record_start(self._fenced))
+
+    def _check(
+        self, uri: str, stored: identity.Identity | None, files: Mapping[str, str | None]
+    ) -> None:
+        changes = identity.changes(stored, self.identity)
+        if self._node == 0:
+            self._files = InputFiles(self._spec, files)
+            changes += self._files.changes()
+        identity.refuse(uri, changes)
+
+    def _record_start(self, job: Store) -> None:
+        assert self._files is not None
+        fields = {"identity": self.identity, "file_digests": self._files.digests}
+        job.write(_STARTED_AS, json.dumps({"format_version": 1, **fields}).encode())
+
+    def parent(self) -> dict[str, str] | None:
+        """Return the warm start that this node's work comes from, over all its attempts."""
+        return (self._read(_parent_note(self._node)) or {}).get("parent")
+
+    def set_parent(self, parent: dict[str, str] | None) -> None:
+        self._fenced.write(_parent_note(self._node), json.dumps({"parent": parent}).encode())
 
     def abandon(self) -> None:
         """Releases the nodes that wait for this one."""
@@ -85,7 +116,8 @@ class Gathering:
             files[records.CODE] = self._code
         entries = checkpoints.publish(final, files)
         if not is_first:
-            note = {"files": {name: vars(entry) for name, entry in entries.items()}}
+            note: dict[str, Any] = {"files": {name: vars(entry) for name, entry in entries.items()}}
+            note |= {"parent": parent} if parent else {}
             self._fenced.write(_note(self._node), json.dumps(note).encode())
             for _ in _polls():
                 if self.is_committed():
@@ -93,10 +125,17 @@ class Gathering:
                 self._read_note(0)
 
         entries = self._merge(entries)
+        others = (self._read_note(node) or {} for node in range(1, self._nodes))
+        if self._spec.warm_start and parent is None:
+            parent = next(filter(None, (note.get("parent") for note in others)), None)
         known = {"parent": parent, **(json.loads(facts.read_text()) if facts else {})}
         details = provenance.with_facts(self.details, known)
         details |= {"created": records.now(), "step": known.get("step")}
+        details["file_digests"] = (self._read(_STARTED_AS) or {}).get("file_digests", {})
+        details.pop("metric", None)
         details |= _validation_score(known, files.get(_SCORE))
+        if self._spec.warm_start and known["parent"] is None:
+            say(f"note: The job never read ${env.WARM_START_DIR}, so its checkpoint has no parent.")
         if not self._spec.recipe:
             details["model"] = self.details["model"]
         conclude(self._job, final, Manifest("checkpoint", entries, details))
@@ -124,9 +163,12 @@ class Gathering:
                     )
         return {name: entry for name, (entry, _) in merged.items()}
 
+    def _read(self, name: str) -> dict[str, Any] | None:
+        content = self._job.read(name, records.MAX_MANIFEST_BYTES)
+        return None if content is None else dict(json.loads(content))
+
     def _read_note(self, node: int) -> dict[str, Any] | None:
-        content = self._job.read(_note(node), records.MAX_MANIFEST_BYTES)
-        note: dict[str, Any] | None = None if content is None else json.loads(content)
+        note = self._read(_note(node))
         if note is not None and note.get("failed"):
             raise PeerFailed(f"Node {node} failed, so there is no checkpoint.")
         return note
@@ -171,17 +213,26 @@ def _weights_left_in(folder: Path, code: Path) -> dict[str, Path]:
 
 def _validation_score(facts: dict[str, Any], own: Path | None) -> dict[str, Any]:
     """For a sweep: the number in the job's own file, or else that of the weights that it kept."""
+    metric, score, higher = (facts.get(name) for name in ("metric", "score", "higher_is_better"))
     with contextlib.suppress(OSError, ValueError, TypeError, OverflowError):
-        if own and own.stat().st_size < 100:
-            given = json.loads(own.read_text())
-            (score,) = map(float, given.values() if isinstance(given, dict) else [given])
-            return {"score": score} if math.isfinite(score) else {}
-    has_one = facts.get("score") is not None
-    return {name: facts[name] for name in ("score", "higher_is_better") if has_one}
+        if own and own.stat().st_size < _MAX_SCORE_BYTES:
+            given = json.loads(own.read_bytes())
+            ((name, number),) = given.items() if isinstance(given, dict) else [(None, given)]
+            # The direction that a Checkpointer was given is that of its own scores.
+            if float(number) != score or higher is None:
+                higher = direction.by_name(name) if name else None
+            metric, score = name, float(number)
+    if score is None or not math.isfinite(score):
+        return {}
+    return {"score": score, "metric": metric, **retention.direction_fields(higher)}
 
 
 def _note(node: int) -> str:
     return f"{_WORK}/node-{node}.json"
+
+
+def _parent_note(node: int) -> str:
+    return f"{_WORK}/node-{node}.own/parent.json"
 
 
 def _polls() -> Iterator[None]:

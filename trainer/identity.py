@@ -2,31 +2,47 @@
 
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from kfp_trainjob.contract import env
 from kfp_trainjob.contract.errors import UsageError
 from kfp_trainjob.contract.log import say
 
+# Digests of the variables, mounts and so on. No user's config has this key, and 0.1.0 lacks it.
+INPUTS = "kfp-trainjob.inputs"
 
-def of_job(provenance: Mapping[str, Any]) -> dict[str, Any]:
-    """Not the nodes, the resources or the image: a job may move and be resized."""
+Identity = Mapping[str, Any]
+
+
+def of_job(details: Mapping[str, Any]) -> dict[str, Any]:
+    """From a manifest's details. Not the nodes, resources or image: a job may move or resize."""
+    provenance = details["provenance"]
     params = {f"params.{name}": value for name, value in provenance["params"].items()}
-    return {"code": provenance["code_digest"], **provenance["work"], **params}
+    inputs = {INPUTS: details["input_digests"]} if "input_digests" in details else {}
+    return {"code": provenance["code_digest"], **provenance["work"], **params, **inputs}
 
 
-def check(uri: str, stored: Mapping[str, Any] | None, own: Mapping[str, Any] | None) -> None:
+def changes(stored: Identity | None, own: Identity | None) -> list[str]:
+    """Return a clause for each difference."""
     if stored is None or own is None:
-        return
-    changes = [
+        return []
+    found = [
         f"{name} has changed" if name in ("code", "data") else f"{name} was {then}, and is {now}"
-        for name in sorted({*stored, *own})
+        for name in sorted({*stored, *own} - {INPUTS})
         if (then := _shown(stored, name)) != (now := _shown(own, name))
     ]
-    if not changes:
+    if INPUTS in stored and INPUTS in own:
+        labels = {label for label, _ in stored[INPUTS].items() ^ own[INPUTS].items()}
+        found += [f"{label} has changed" for label in sorted(labels)]
+    return found
+
+
+def refuse(uri: str, differences: Sequence[str]) -> None:
+    """Raise an error if there are any differences, unless the user has allowed them."""
+    if not differences:
         return
-    message = f"{uri} is from another training: {'; '.join(changes[:5])}."
+    message = f"{uri} is from another training: {'; '.join(differences[:5])}."
     if os.environ.get(env.RESUME_CHANGED, "").lower() in ("", "0", "false"):
         raise UsageError(
             message,
@@ -36,5 +52,5 @@ def check(uri: str, stored: Mapping[str, Any] | None, own: Mapping[str, Any] | N
     say(f"warning: {message} It is continued, as {env.RESUME_CHANGED} is set.")
 
 
-def _shown(fields: Mapping[str, Any], name: str) -> str:
+def _shown(fields: Identity, name: str) -> str:
     return json.dumps(fields[name], sort_keys=True) if name in fields else "not set"

@@ -36,6 +36,8 @@ def describe(spec: JobSpec, code: Path | None) -> dict[str, Any]:
     named += catalog.modules_of(spec.recipe, spec.params)
     return {
         "model": model,
+        # Not in the provenance, which travels on with every export.
+        "input_digests": spec.input_digests,
         "provenance": {
             "run_id": spec.run_id,
             "work": {key: value for key, value in work.items() if value},
@@ -59,7 +61,8 @@ def with_facts(details: Mapping[str, Any], facts: Mapping[str, Any]) -> dict[str
     """`facts` are the warm start, and what the recipe loop knows."""
     known = {name: facts[name] for name in (*_FACTS, "parent") if name in facts}
     model = {**details["model"], **facts.get("model", {})}
-    return {**details, "model": model, "provenance": {**details["provenance"], **known}}
+    named = {"metric": facts["metric"]} if facts.get("metric") else {}
+    return {**details, **named, "model": model, "provenance": {**details["provenance"], **known}}
 
 
 def facts_of(details: Mapping[str, Any]) -> dict[str, Any]:
@@ -67,7 +70,9 @@ def facts_of(details: Mapping[str, Any]) -> dict[str, Any]:
     known = {name: details["provenance"].get(name) for name in _FACTS}
     names = ("input", "classes", "preparation")
     model = {name: details["model"][name] for name in names if name in details["model"]}
-    scored = {name: details.get(name) for name in ("step", "score", "higher_is_better")}
+    if parent := details["provenance"].get("parent"):
+        known["parent"] = parent
+    scored = {name: details.get(name) for name in ("step", "score", "metric")}
     return {**known, **scored, "model": model}
 
 

@@ -2,7 +2,7 @@
 
 import json
 import os
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +19,11 @@ class Job:
     details: dict[str, Any]  # For each manifest.
     code: str  # The bundle's path, if there is one.
     code_folder: str  # Where it is unpacked.
+    expected_data: dict[str, str] = field(default_factory=dict)  # For `reproduce`.
+
+    @property
+    def folder(self) -> str:
+        return self.series_uri.rpartition("/")[0]
 
     def publish(self, work: Path) -> None:
         (work / "surroundings.json").write_text(json.dumps(asdict(self)))

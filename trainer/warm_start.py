@@ -1,5 +1,7 @@
 """Fetches the weights that a job starts from. It needs no torch."""
 
+import json
+import os
 from pathlib import Path
 
 from kfp_trainjob.contract import records
@@ -21,3 +23,27 @@ def fetch(uri: str, folder: Path) -> dict[str, str]:
         names = [name for name in names if name.startswith(wanted)]
     source.copy_to(folder, names)
     return source.reference
+
+
+def watch(folder: Path) -> None:
+    """Clear the copy's access times, if this file system keeps them, so that a read shows."""
+    probe = folder / records.MANIFEST
+    paths = [path for path in folder.rglob("*") if path.is_file() and path != probe]
+    for path in [probe, *paths]:
+        os.utime(path, ns=(0, path.stat().st_mtime_ns))
+    probe.read_bytes()
+    if probe.stat().st_atime_ns:
+        _list_of(folder).write_text(json.dumps(list(map(str, paths))))
+
+
+def was_used(folder: Path) -> bool:
+    """False only where it is known that no file has been read, linked or moved since `watch`."""
+    try:
+        stats = [os.stat(path) for path in json.loads(_list_of(folder).read_text())]
+    except OSError:
+        return True
+    return any(stat.st_atime_ns or stat.st_nlink > 1 for stat in stats)
+
+
+def _list_of(folder: Path) -> Path:
+    return folder.with_name(f"{folder.name}.watched")

@@ -17,7 +17,7 @@ from kfp_trainjob.contract import records
 from kfp_trainjob.contract.errors import UsageError, choices
 from kfp_trainjob.contract.log import say
 from kfp_trainjob.storage.checkpoints import Committed
-from kfp_trainjob.trainer.resume import parts, shards
+from kfp_trainjob.trainer.resume import parts, shards, soundness
 from kfp_trainjob.trainer.resume.reading import Reader
 
 State = dict[str, Tensor]
@@ -114,19 +114,35 @@ def load(model: nn.Module, source: Committed, scratch: Path, choice: str = "") -
         )
     for line in unreadable:
         say(line)
+    _check_sound(model, best, uri)
     live = model.state_dict()
     state = {name: shards.cut_like(live[name], value) for name, value in best.state.items()}
     model.load_state_dict(state, strict=True)
     return best.name
 
 
-def tensors_in(source: Committed, file: str, scratch: Path) -> State:
-    """All of them, at any depth. None, where the file cannot be read as weights."""
+def _check_sound(model: nn.Module, saved: _Candidate, uri: str) -> None:
+    own = model.state_dict(keep_vars=True)
+    for first, second in soundness.broken_ties(own, saved.state):
+        raise UsageError(
+            f"{saved.name} in {uri} has different tensors for {first} and {second}, which the "
+            f"model {type(model).__name__} ties, so one would overwrite the other.",
+            fix="Check model= and model_args=: they must build the model that was trained.",
+        )
+    if names := list(soundness.not_finite(own, saved.state)):
+        raise UsageError(
+            f"{saved.name} in {uri} gives the model NaN or infinity in {', '.join(names[:5])}.",
+            fix="Use weights from before the training diverged, or train with a lower learning "
+            "rate. A mask that needs infinities belongs in a buffer.",
+        )
+
+
+def content_of(source: Committed, file: str, scratch: Path) -> Any:
+    """Return all that a file of weights holds, or None if it cannot be read as one."""
     try:
-        states = _states(_read(source, file, scratch), file)
+        return _read(source, file, scratch)
     except _Unreadable:
-        return {}
-    return {f"{name}/{key}": value for name, state in states for key, value in state.items()}
+        return None
 
 
 class _Unreadable(Exception):
@@ -190,8 +206,9 @@ def _fit(model: nn.Module, name: str, saved: State) -> _Candidate:
     if "n_averaged" not in own:  # The counter that torch's AveragedModel keeps beside its model.
         saved = {key: value for key, value in saved.items() if key != "n_averaged"}
     # safetensors keeps one name for each set of tied weights.
-    tied = {id(own[key]): value for key, value in saved.items() if key in own}
-    state = {key: tied[id(value)] for key, value in own.items() if id(value) in tied} | saved
+    memory = {key: soundness.memory_of(v) for key, v in own.items() if isinstance(v, Tensor)}
+    tied = {memory[key]: value for key, value in saved.items() if key in memory}
+    state = {key: tied[place] for key, place in memory.items() if place in tied} | saved
     problems = [f"missing: {key}" for key in own if key not in state]
     for key, value in state.items():
         if key not in own:

@@ -3,12 +3,11 @@
 import json
 from typing import Any
 
-from kfp_trainjob.components import _reports
+from kfp_trainjob.components import _reports, _trial_scores
 from kfp_trainjob.components._bodies import Step
 from kfp_trainjob.contract import params
 from kfp_trainjob.contract.errors import Error
 from kfp_trainjob.contract.log import say
-from kfp_trainjob.storage.checkpoints import Committed
 
 _NO_SCORE = (
     "It has no validation score. Give a recipe validation_data, or write one number to "
@@ -19,12 +18,16 @@ _NO_SCORE = (
 def run(step: Step) -> tuple[str, dict[str, Any], float]:
     trials = [params.decode(text, "results") for text in step.inputs["results"]]
     trials.sort(key=lambda trial: trial["number"])
-    higher = True
+    scores = []
     for trial in (trial for trial in trials if "uri" in trial):
-        details = Committed.open(trial["uri"]).manifest.details
-        trial |= {"score": details["score"]} if "score" in details else {"error": _NO_SCORE}
-        higher = details.get("higher_is_better", higher)
-    higher = step.arguments.get("higher_is_better", higher)
+        score = _trial_scores.read(trial)
+        trial |= {"score": score.value} if score else {"error": _NO_SCORE}
+        scores += [score] if score else []
+    higher = step.arguments.get("higher_is_better")
+    if higher is None and len(scores) > 1:
+        higher = _trial_scores.direction(scores)
+    elif higher is None:  # A lone score wins in either direction.
+        higher = any(score.higher_is_better for score in scores)
     scored = [trial for trial in trials if "score" in trial]
     best = (max if higher else min)(scored, key=lambda trial: trial["score"], default=None)
     for trial in trials:

@@ -1,13 +1,17 @@
 """Decides whether anything has changed since the last finished retraining for an alias."""
 
 import json
+import uuid
+from typing import Any
 
 from kfp_trainjob import __version__
+from kfp_trainjob.components import _cluster, _inputs, _values
 from kfp_trainjob.components._bodies import Step
 from kfp_trainjob.contract import records, uris
-from kfp_trainjob.contract.errors import UsageError
+from kfp_trainjob.contract.errors import StorageError, UsageError
 from kfp_trainjob.contract.log import count, say, size
-from kfp_trainjob.storage import fingerprint, retrainings
+from kfp_trainjob.launcher.request import Placement
+from kfp_trainjob.storage import fingerprint, named_files, retrainings
 from kfp_trainjob.storage.aliases import Alias
 from kfp_trainjob.storage.checkpoints import Committed
 from kfp_trainjob.storage.store import open_store
@@ -31,24 +35,66 @@ def run(step: Step) -> tuple[bool, str, str]:
     # A built-in recipe's code is this package's.
     code = [arguments.get("code"), step.context.site.images.get("runtime"), __version__]
     now = {"code": records.digest_of(code), "data": data.digest}
-    now["parameters"] = records.digest_of(arguments["settings"])
+    now |= _settings(step, [str(location) for location in locations])
 
     storage = open_store(str(home))
     last = retrainings.of(storage, arguments["alias"]).last()
-    changed = [name for name in now if last and last["fingerprint"].get(name) != now[name]]
+    before = last["fingerprint"] if last else {}
+    changed = [name for name in {**now, **before} if before.get(name) != now.get(name)]
     if last is None:
         say("Training: this is the first run.")
     elif changed:
-        say(f"Training: the {' and the '.join(changed)} changed since {last['created']}.")
+        say(f"Training: the {' and the '.join(changed[:10])} changed since {last['created']}.")
     elif arguments.get("force"):
         say("Training: nothing has changed, but force is set.")
     else:
-        say(f"Not training: code, parameters and data are those of the run of {last['created']}.")
+        say(f"Not training: code, parameters and inputs are those of the run of {last['created']}.")
         return False, json.dumps(now), ""
 
     alias, start = Alias.named(storage, arguments["alias"]), ""
-    if arguments.get("warm_start", True) and (move := alias.last()):
+    move = alias.last()
+    if move and move["run_id"] == step.inputs["run_id"]:  # This run is resumed after its own move.
+        move = alias.read(move["previous"]) if move["previous"] else None
+    if arguments.get("warm_start", True) and move:
         # The export itself, since the alias may move while the job waits in a queue.
         start = Committed.named_by(alias, move).store.uri
     say(f"It starts from {f'{alias.name}: {start}' if start else 'scratch'}")
     return True, json.dumps(now), start
+
+
+def _settings(step: Step, data: list[str]) -> dict[str, str]:
+    """Return digests of the steps' arguments, and of all else that reaches the job."""
+    site, steps = step.context.site, dict(step.arguments["settings"])
+    given = {name: value for name, value in steps["train"].items() if value is not None}
+    checks = {"env": _values.environment, **_cluster.CHECKS}
+    apart: dict[str, Any] = {
+        name: checks[name](given[name], name) for name in given.keys() & checks.keys()
+    }
+    steps["train"] = {name: value for name, value in steps["train"].items() if name not in checks}
+    found = {"parameters": records.digest_of(steps), **_inputs.environment(apart, site)}
+    if (runtime := apart.get("runtime") or site.runtime) not in ("", Placement.runtime):
+        found["runtime"] = runtime
+    if images := {k: v for k, v in site.images.items() if k not in ("launcher", "runtime")}:
+        found["images"] = records.digest_of(images)
+
+    has_code = given.keys() & {"script", "function", "manifest"} or ":" in given.get("recipe", "")
+    paths = _inputs.paths({**given, **apart}, site, relative=not has_code)
+    for name in ("evaluate", "export"):
+        named = {key: steps[name].get(key) for key in ("model_args", "data_args")}
+        own = _inputs.paths(named, site, relative=False)
+        paths |= {f"{name}.{label}": word for label, word in own.items()}
+    seen = set(data)  # The data has been read already.
+    for label, word in paths.items():
+        if word not in seen:
+            seen.add(word)
+            if digest := _content(label, word, str(step.context.storage)):
+                found[f"files of {label}"] = digest
+    return found
+
+
+def _content(label: str, word: str, storage: str) -> str | None:
+    try:
+        return named_files.content(word, storage)
+    except StorageError as error:
+        say(f"What {label} names cannot be read here, so it counts as changed. {error}")
+        return uuid.uuid4().hex

@@ -2,14 +2,19 @@
 
 import base64
 import os
+import tempfile
 import time
+from pathlib import Path
 
-from kfp_trainjob.components import _job, _pointers, _reports, _request
+from kfp_trainjob.components import _job, _pointers, _reports, _request, _trial_scores
 from kfp_trainjob.components._bodies import Step
-from kfp_trainjob.contract import params
+from kfp_trainjob.contract import env, params
 from kfp_trainjob.contract.errors import Error, Stopped
 from kfp_trainjob.contract.log import say
-from kfp_trainjob.launcher.request import derive_key
+from kfp_trainjob.launcher.request import Request, derive_key
+from kfp_trainjob.storage.checkpoints import read_manifest
+from kfp_trainjob.storage.store import open_store
+from kfp_trainjob.trainer import identity, provenance
 
 
 def run(step: Step) -> tuple[str]:
@@ -24,6 +29,10 @@ def run(step: Step) -> tuple[str]:
     except Error as error:
         say(f"{error.report()}\nTrial {trial['number']} has failed, and the sweep goes on.")
         trial["error"] = " ".join([error.message, *error.evidence.splitlines()[-1:]])[:400]
+    # Without a direction no trial can win, so the sweep stops here and not after its last trial.
+    is_known = "uri" in trial and step.context.reaches_storage
+    if trial.get("needs_direction") and is_known and (score := _trial_scores.read(trial)):
+        _trial_scores.direction([score])
     return (params.encode(trial),)
 
 
@@ -36,6 +45,8 @@ def _train(step: Step) -> str:
         run_id=run_id,
         code=base64.b64decode(step.inputs["code"]),
     )
+    if request.spec.in_pod and step.context.reaches_storage:
+        _check_finished_job(request)
     history = _job.perform(request, step.context)
     _pointers.write(output, "checkpoint", request.spec.checkpoint_uri)
     report = step.inputs["report"]
@@ -43,3 +54,14 @@ def _train(step: Step) -> str:
     if history.points or not os.path.exists(report.path):
         _reports.write(report, lambda: _reports.training(request, history, began))
     return request.spec.checkpoint_uri
+
+
+def _check_finished_job(request: Request) -> None:
+    """No pod starts for a job that has finished, so none can refuse a changed one."""
+    uri = request.spec.checkpoint_uri
+    if (manifest := read_manifest(open_store(uri))) is None or env.RESUME_CHANGED in request.env:
+        return
+    with tempfile.TemporaryDirectory() as folder:
+        (code := Path(folder, "code")).write_bytes(request.code)
+        own = identity.of_job(provenance.describe(request.spec, code if request.code else None))
+    identity.refuse(uri, identity.changes(identity.of_job(manifest.details), own))

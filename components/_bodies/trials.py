@@ -1,6 +1,7 @@
 """Lists a sweep's trials, each as text, in which KFP leaves the numbers as they are."""
 
 import json
+from typing import Any
 
 from kfp_trainjob.components import _search
 from kfp_trainjob.components._bodies import Step
@@ -10,7 +11,10 @@ from kfp_trainjob.contract.log import say
 
 def run(step: Step) -> tuple[list[str]]:
     points = _search.draw(*(step.arguments[name] for name in ("space", "trials", "seed")))
-    trials = [{"number": number, "params": point} for number, point in enumerate(points, 1)]
+    trials: list[dict[str, Any]] = [
+        {"number": number, "params": point} for number, point in enumerate(points, 1)
+    ]
     for trial in trials:
+        trial["needs_direction"] = len(trials) > 1 and "higher_is_better" not in step.arguments
         say(f"Trial {trial['number']}: {json.dumps(trial['params'], ensure_ascii=False)}")
     return ([params.encode(trial) for trial in trials],)

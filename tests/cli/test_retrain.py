@@ -122,8 +122,6 @@ def test_a_warm_started_alias_is_reproduced_and_other_data_is_named(nights, tmp_
 
     done = cli("reproduce", nights.all[0].model_uri, "--json", cwd=tmp_path, status=1)
     result = json.loads(done.stdout)
-    assert (result["identical"], [each["kind"] for each in result["differences"]]) == (
-        False,
-        ["data"],
-    )
-    assert_error(done.stderr, "8 tensors", "data")
+    assert (result["identical"], result["checkpoint_uri"]) == (False, None)
+    assert {each["kind"] for each in result["differences"]} == {"data"}
+    assert_error(done.stderr, "params.data_dir")

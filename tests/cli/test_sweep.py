@@ -15,7 +15,7 @@ SWEEP = """
         assert (width, rate) != (2, 1.0), "out of memory"
         assert (type(width), type(rate)) == (int, float)
         with open(os.environ["KFP_TRAINJOB_OUTPUT_DIR"] + "/score.json", "w") as file:
-            file.write(str(width + rate) if rate == 1 else '{"loss": %s}' % (width + rate))
+            file.write('{"val_loss": %s}' % (width + rate))
 
     @dsl.pipeline
     def p() -> dict:
@@ -29,7 +29,7 @@ def test_the_best_of_the_trials_that_did_not_crash_wins_from_compiled_yaml(call,
     call("compile", pipeline_file(tmp_path, SWEEP), "-o", "sweep.yaml")
     done = cli("run", "sweep.yaml", "--json", cwd=tmp_path)
 
-    assert json.loads(done.stdout)["Output"] == {"width": 2, "rate": 0.5}
+    assert json.loads(done.stdout)["Output"] == {"width": 1, "rate": 0.5}
     assert "parallelismLimit: 2" in (tmp_path / "sweep.yaml").read_text()
     (report,) = tmp_path.rglob("choose/report.html")
     assert "AssertionError: out of memory" in report.read_text()

@@ -7,7 +7,8 @@ from kfp_trainjob.storage.retention import Standing, expendable
 from kfp_trainjob.storage.series import Entry
 
 ENTRIES = st.builds(Entry, st.integers(1, 3), st.integers(0, 6))
-STANDINGS = st.builds(Standing, st.just("committed"), st.none() | st.integers(0, 3)) | st.builds(
+SCORES, DIRECTIONS = st.none() | st.integers(0, 3), st.none() | st.booleans()
+STANDINGS = st.builds(Standing, st.just("committed"), SCORES, DIRECTIONS) | st.builds(
     Standing, st.sampled_from(["unfinished", "damaged", "newer"])
 )
 
@@ -17,11 +18,14 @@ def test_the_last_good_the_best_and_what_may_be_under_way_stay(standings, rotten
     doomed = set(expendable(standings, keep, live, lambda entry: entry not in rotten))
     good = sorted(e for e, s in standings.items() if s.state == "committed" and e not in rotten)
     own = [entry for entry in good if entry.generation <= live]
-    merits = {e: standings[e].merit for e in good if standings[e].merit is not None}
+    scores = {e: standings[e].score for e in good if standings[e].score is not None}
+    said = {s.higher_is_better for s in standings.values() if s.score is not None}
+    extremes = [max] if said == {True} else [min] if said == {False} else [min, max]
 
     assert not doomed & set(good[-keep:])
-    assert not merits or max(merits.values()) in [m for e, m in merits.items() if e not in doomed]
-    assert len(set(own) - doomed) <= keep + 1
+    for extreme in extremes if scores else ():
+        assert extreme(scores.values()) in [s for e, s in scores.items() if e not in doomed]
+    assert len(set(own) - doomed) <= keep + len(extremes)
     for entry in doomed:
         assert entry.generation <= live
         assert standings[entry].state != "newer"

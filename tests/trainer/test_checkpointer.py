@@ -262,7 +262,7 @@ def test_a_stale_attempt_can_neither_commit_nor_prune(uri, make):
 
 def test_the_last_few_and_the_best_are_kept_and_so_are_files_of_others(uri, make):
     value, store = torch.zeros(1), open_store(uri)
-    checkpointer = make(uri, {"value": value})
+    checkpointer = make(uri, {"value": value}, higher_is_better=False)
     save_steps(checkpointer, value, [1])
     store.write("step-000000001-g1/notes.txt", b"mine")
     save_steps(checkpointer, value, range(2, 9), {2: 0.5, 3: 0.2, 4: float("nan"), 5: 0.3})

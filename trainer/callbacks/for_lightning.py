@@ -10,6 +10,7 @@ from lightning.pytorch import Callback
 from lightning.pytorch.utilities.data import extract_batch_size
 
 from kfp_trainjob.trainer.callbacks.keeper import Keeper, is_due
+from kfp_trainjob.trainer.resume import setup
 
 _FILE = "last.ckpt"
 
@@ -27,7 +28,12 @@ class LightningCallback(Callback):  # type: ignore[misc]
     def setup(self, trainer: Any, module: Any, stage: str) -> None:
         if stage != "fit":
             return
-        self._keeper = Keeper(self._uri, lambda folder: trainer.save_checkpoint(folder / _FILE))
+        self._keeper = Keeper(
+            self._uri,
+            lambda folder: trainer.save_checkpoint(folder / _FILE),
+            module,
+            lambda: setup.settings("hparams", module.hparams),
+        )
         if folder := self._keeper.restore():
             # Lightning restores next, from whatever has been read by then.
             trainer._checkpoint_connector.resume_start(Path(folder, _FILE))

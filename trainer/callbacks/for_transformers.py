@@ -9,6 +9,13 @@ from typing import Any
 from transformers import TrainerCallback
 
 from kfp_trainjob.trainer.callbacks.keeper import Keeper, is_due
+from kfp_trainjob.trainer.resume import setup
+
+_SETTINGS = """
+    learning_rate weight_decay adam_beta1 adam_beta2 adam_epsilon max_grad_norm optim optim_args
+    lr_scheduler_type warmup_steps warmup_ratio seed per_device_train_batch_size
+    gradient_accumulation_steps
+"""
 
 
 class TransformersCallback(TrainerCallback):  # type: ignore[misc]
@@ -24,7 +31,7 @@ class TransformersCallback(TrainerCallback):  # type: ignore[misc]
 
         @functools.wraps(train)
         def resuming(resume_from_checkpoint: Any = None, *others: Any, **named: Any) -> Any:
-            self._keeper = Keeper(uri, self._save)
+            self._keeper = Keeper(uri, self._save, trainer.model, self._describe)
             if folder := self._keeper.restore():
                 resume_from_checkpoint = str(next(folder.iterdir()))
             result = train(resume_from_checkpoint, *others, **named)
@@ -47,6 +54,12 @@ class TransformersCallback(TrainerCallback):  # type: ignore[misc]
             self._keeper.report(*epochs, *steps, float(logs["loss"]), batch)
         others = {name: value for name, value in logs.items() if name not in ("loss", "epoch")}
         self._keeper.report_metrics(state.global_step, others)
+
+    def _describe(self) -> dict[str, Any]:
+        args, data = self._trainer.args, self._trainer.train_dataset
+        settings = {name: getattr(args, name, None) for name in _SETTINGS.split()}
+        examples = setup.of_data(data, args.dataloader_num_workers, "train_dataset")
+        return setup.settings("args", settings) | examples
 
     def _save(self, folder: Path) -> None:
         """Apart from the user's own checkpoints, which it must neither replace nor rotate away."""

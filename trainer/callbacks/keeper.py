@@ -11,29 +11,46 @@ from typing import Any
 import numpy
 import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
 
 from kfp_trainjob.contract.log import say
 from kfp_trainjob.contract.progress import Progress, report_interval
 from kfp_trainjob.trainer import distributed, surroundings
 from kfp_trainjob.trainer.checkpointer import Checkpointer
-from kfp_trainjob.trainer.resume import signals
+from kfp_trainjob.trainer.resume import signals, soundness
 
 
 class Keeper:
-    def __init__(self, uri: str | os.PathLike[str] | None, save: Callable[[Path], None]) -> None:
-        """`save` has the library write to a folder, and is called on all ranks together."""
-        self._save, self._is_training = save, False
+    def __init__(
+        self,
+        uri: str | os.PathLike[str] | None,
+        save: Callable[[Path], None],
+        model: nn.Module,
+        describe: Callable[[], Mapping[str, Any]],
+    ) -> None:
+        """`save` has the library write to a folder, and is called on all ranks together.
+
+        `describe` gives the settings that a resume must match outside a job.
+        """
+        self._save, self._model, self._is_training, self._step = save, model, False, 0
         self._scratch = tempfile.TemporaryDirectory()
         self._restored: Mapping[str, Tensor] = {}
         self._since: tuple[float, int] | None = None
         # Outside a job and without a URI, the user's script runs as it did before.
         has_a_place = uri is not None or surroundings.job() is not None
         self._checkpointer = Checkpointer(uri, state={"files": self}) if has_a_place else None
+        rank, size = distributed.rank_and_size()
+        if self._checkpointer and rank == 0:
+            # These libraries count their place in the data in steps of all processes.
+            own = {} if surroundings.job() else describe()
+            self._checkpointer._archive.setup = {**own, "processes": size}
 
     def state_dict(self) -> dict[str, Tensor]:
         if not self._is_training:  # The Checkpointer's first look.
             return {}
+        for name, parameter in self._model.named_parameters():  # The files are only bytes to us.
+            if not soundness.is_finite(parameter):
+                raise soundness.diverged(name, self._step)
         with tempfile.TemporaryDirectory() as folder:
             self._save(Path(folder))
             files = sorted(path for path in Path(folder).rglob("*") if path.is_file())
@@ -62,6 +79,7 @@ class Keeper:
         return Path(self._scratch.name)
 
     def step(self, step: int) -> None:
+        self._step = step
         if self._checkpointer:
             self._checkpointer.step(step)
 

@@ -14,6 +14,7 @@ from kfp_trainjob.storage.retention import Standing
 from kfp_trainjob.storage.series import Entry
 from kfp_trainjob.storage.store import Store
 from kfp_trainjob.trainer import identity
+from kfp_trainjob.trainer.resume import setup
 from kfp_trainjob.trainer.resume.peers import Peers
 from kfp_trainjob.trainer.resume.reading import Reader
 
@@ -23,6 +24,7 @@ class Archive:
 
     def __init__(self, store: Store, peers: Peers, keep: int, own: dict[str, Any] | None) -> None:
         self.store, self._peers, self._keep, self._identity = store, peers, keep, own
+        self.setup: dict[str, Any] = {}  # Rank 0's is stored and compared, as the identity is.
         self._standings: dict[Entry, Standing] = {}
         self.generation = 0  # Claimed at the first step, so that a reader fences nobody.
         self._has_restored = False
@@ -80,7 +82,7 @@ class Archive:
         def commit(reports: list[dict[str, Any]]) -> None:
             nonlocal has_begun_to_commit
             entries = {name: File(**entry) for each in reports for name, entry in each.items()}
-            resume = {**details["resume"], "identity": self._identity}
+            resume = {**details["resume"], "identity": self._identity, "setup": self.setup}
             manifest = Manifest("checkpoint", entries, {**details, "resume": resume})
             self._fence.check()
             has_begun_to_commit = True
@@ -138,8 +140,10 @@ class Archive:
         def fetch_manifest() -> str | None:
             manifest = checkpoints.read_manifest(folder)
             if manifest is not None:
-                stored = (manifest.details.get("resume") or {}).get("identity")
-                identity.check(folder.uri, stored, self._identity)
+                about = manifest.details.get("resume") or {}
+                stored = {"processes": about.get("world_size"), **about.get("setup", {})}
+                changes = identity.changes(about.get("identity"), self._identity)
+                identity.refuse(folder.uri, changes + setup.changes(stored, self.setup))
             return manifest.dumps().decode() if manifest else None
 
         if (text := peers.from_first(fetch_manifest)) is None:
@@ -151,11 +155,12 @@ class Archive:
         return source, state
 
 
-def by_preference(store: Store, *, best: bool) -> Iterator[Committed]:
+def by_preference(store: Store, *, best: bool, higher_is_better: bool) -> Iterator[Committed]:
     """For one process: the best first, or the newest."""
     entries = series.entries(store)
     if best:
-        entries = retention.by_merit(retention.survey(store, {})) or entries
+        standings = retention.survey(store, {})
+        entries = retention.by_merit(standings, higher_is_better=higher_is_better) or entries
     for entry in entries:
         with contextlib.suppress(IntegrityError):
             if manifest := checkpoints.read_manifest(store.under(entry.name)):

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from kfp_trainjob.contract import env, records
 from kfp_trainjob.contract.errors import IntegrityError, UsageError
@@ -14,7 +14,7 @@ from kfp_trainjob.contract.log import say
 from kfp_trainjob.storage.checkpoints import Committed
 from kfp_trainjob.storage.store import Store
 from kfp_trainjob.trainer import provenance, weights
-from kfp_trainjob.trainer.resume import archive, objects
+from kfp_trainjob.trainer.resume import archive, objects, soundness
 from kfp_trainjob.trainer.resume.reading import Reader
 
 
@@ -24,15 +24,19 @@ def model_key(items: Mapping[str, Any]) -> str | None:
 
 
 def warm_start(items: Mapping[str, Any], folder: Path, *, is_first: bool) -> None:
-    if (main := model_key(items)) is None:
-        raise UsageError("warm_start has no model to load into.", fix="Put one in state.")
+    if (main := model_key(items)) is None:  # The user's code, or its library, has the model.
+        return
     source = Committed.open(folder)
     stored = (source.manifest.details.get("resume") or {}).get("modules", [])
-    for key in (key for key, item in items.items() if isinstance(item, nn.Module)):
+    models = {key: item for key, item in items.items() if isinstance(item, nn.Module)}
+    # An average or a reference that began as a copy of the model must go on being one.
+    copies = [key for key in models if key == main or _is_copy(models[key], models[main])]
+    for key in models:
         outcome = "is left as it is, since the source has no such model"
-        if key == main or key in stored:
+        if key in copies or key in stored:
+            choice = next((name for name in (key, main) if name in stored), "")
             try:
-                name = weights.load(objects.bare(items[key]), source, folder, key * (key in stored))
+                name = weights.load(objects.bare(items[key]), source, folder, choice)
             except UsageError as error:
                 error.fix = "The warm start must be of the same model. Else, start without it."
                 raise
@@ -41,13 +45,24 @@ def warm_start(items: Mapping[str, Any], folder: Path, *, is_first: bool) -> Non
             say(f"Warm start: {key} {outcome}.")
 
 
-def leave_weights(store: Store, items: Mapping[str, Any], *, best: bool) -> None:
+def _is_copy(model: nn.Module, of: nn.Module) -> bool:
+    own, other = objects.state_of(model), objects.state_of(of)
+    return own.keys() == other.keys() and all(
+        not nn.parameter.is_lazy(value) and soundness.are_equal(value, other[name])
+        for name, value in own.items()
+        if isinstance(value, Tensor)
+    )
+
+
+def leave_weights(
+    store: Store, items: Mapping[str, Any], *, best: bool, higher_is_better: bool | None
+) -> None:
     """From the storage, where a sharded model is whole without any rank gathering it."""
     if (key := model_key(items)) is None:
         return
     folder = Path(os.environ[env.OUTPUT_DIR])
     (folder / records.LAST_WEIGHTS).mkdir(parents=True, exist_ok=True)
-    for source in archive.by_preference(store, best=best):
+    for source in archive.by_preference(store, best=best, higher_is_better=bool(higher_is_better)):
         details = source.manifest.details
         try:
             weights.save(Reader(source).weights(key), folder / records.LAST_WEIGHTS)
@@ -58,6 +73,7 @@ def leave_weights(store: Store, items: Mapping[str, Any], *, best: bool) -> None
             continue
         if best and details["score"] is not None:
             say(f"The best weights are those of step {details['step']}: {details['score']:.4f}")
-        (folder / records.FACTS).write_text(json.dumps(provenance.facts_of(details)))
+        facts = {**provenance.facts_of(details), "higher_is_better": higher_is_better}
+        (folder / records.FACTS).write_text(json.dumps(facts))
         return
     raise IntegrityError(f"{store.uri} has no checkpoint that verifies.", fix="Check the storage.")

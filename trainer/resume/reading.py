@@ -14,7 +14,7 @@ from kfp_trainjob.contract.errors import IntegrityError, UsageError
 from kfp_trainjob.contract.log import say
 from kfp_trainjob.storage import parallel, series
 from kfp_trainjob.storage.checkpoints import Committed
-from kfp_trainjob.trainer.resume import objects, parts, shards, staging, tree
+from kfp_trainjob.trainer.resume import objects, parts, shards, soundness, staging, tree
 from kfp_trainjob.trainer.resume.shards import Box
 
 VERSION = 1
@@ -70,7 +70,14 @@ class Reader:
                 node = self._index(rank)["state"][key]
                 orders[key] = node, self._match(key, item, node), [rank]
         # A model and an optimiser move their own.
-        return self._read(orders, [key for key in items if not objects.is_shared(items[key])])
+        state = self._read(orders, [key for key in items if not objects.is_shared(items[key])])
+        for key in (key for key in items if isinstance(items[key], nn.Module)):
+            own = objects.state_of(items[key])
+            for first, second in soundness.broken_ties(own, state[key]):
+                raise self._misfit(f"{first} and {second} differ, and {key} ties them")
+            for name in soundness.not_finite(own, state[key]):  # An earlier save may be good.
+                raise self._damaged(f"{name} in {key} has NaN or infinity")
+        return state
 
     def _match(self, key: str, item: Any, node: tree.Node) -> dict[str, Tensor]:
         """The live tensor that each stored one must be cut and laid out like."""

@@ -5,15 +5,15 @@ import hashlib
 import json
 import math
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from kfp_trainjob.contract.errors import Error, UsageError
+from kfp_trainjob.contract.errors import UsageError
 from kfp_trainjob.storage import series
-from kfp_trainjob.trainer.resume import copying, objects, shards, tree
+from kfp_trainjob.trainer.resume import copying, objects, shards, soundness, tree
 from kfp_trainjob.trainer.resume.parts import Part
 
 # Parts are hashed and sent side by side, and a reader holds a few at a time.
@@ -35,6 +35,7 @@ class Stage:
         self._parts: dict[str, tuple[object, Part]] = {}
         self._reserving: threading.Thread | None = None
         self._copies: list[Any] = []
+        self._parameters: set[tuple[str, str]] = set()  # Each one's file and name.
 
     def reserve(self, state: Mapping[str, Any]) -> None:
         """Gets the buffers ready in the background, so that the first save is as quick as any."""
@@ -72,7 +73,7 @@ class Stage:
     def _plan(self, state: Mapping[str, Any]) -> tuple[dict[str, Any], Layout]:
         index: dict[str, dict[str, Any]] = {"state": {}, "pieces": {}}
         layout: Layout = {}
-        loads = dict.fromkeys(self._writers, 0)
+        loads, self._parameters = dict.fromkeys(self._writers, 0), set()
         for key, item in state.items():
             node, tensors = _take_apart(key, item)
             if self._rank == 0 or not objects.is_shared(item):
@@ -87,23 +88,16 @@ class Stage:
                 filled += own.nbytes
                 file = series.part_name(key, self._rank, number)
                 layout.setdefault(file, {})[name] = own
+                if isinstance(tensor, nn.Parameter):
+                    self._parameters.add((file, name))
                 index["pieces"][name] = {"file": file, "start": box.start, "shape": box.shape}
         return index, layout
 
-    def check_not_diverged(self, modules: Sequence[str], step: int) -> None:
-        """By one value of each tensor, since NaN spreads to all within a step."""
-        firsts = [
-            slot.view(-1)[0].item()
-            for file, (_, part) in self._parts.items()
-            if file.partition(".")[0] in modules
-            for slot in part.slots.values()
-            if slot.is_floating_point()
-        ]
-        if sum(map(math.isnan, firsts)) > len(firsts) / 2:
-            raise Error(
-                f"Training diverged: the weights are NaN at step {step}, so they were not saved.",
-                fix="Lower the learning rate, or check the data. Earlier checkpoints are kept.",
-            )
+    def check_finite(self, step: int) -> None:
+        """It reads the copies, so the training goes on meanwhile. Buffers may hold infinities."""
+        for file, name in sorted(self._parameters):
+            if not soundness.is_finite(self._parts[file][1].slots[name]):
+                raise soundness.diverged(name, step)
 
     def _is_mine(self, item: object, tensor: Tensor, loads: dict[int, int]) -> bool:
         if tensor.numel() == 0:

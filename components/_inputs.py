@@ -1,0 +1,108 @@
+"""What reaches a job beside its code and parameters, for `retrain` and a resume to compare."""
+
+import hashlib
+import json
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from kfp_trainjob.components import _cluster
+from kfp_trainjob.components.site import Site
+from kfp_trainjob.contract import env
+from kfp_trainjob.launcher.objects import dig
+
+# These say how bytes travel, who may send them, what is logged and where it is cached.
+_EXEMPT_FAMILIES = """
+    AWS COMET GLOO I_MPI FI_EFA KFP_TRAINJOB MLFLOW NCCL NEPTUNE NVSHMEM OMPI OTEL PET PIP PMIX PRTE
+    RCCL TORCH_NCCL TORCHELASTIC UCC UCX WANDB
+"""
+_EXEMPT_NAMES = """
+    ALL_PROXY CURL_CA_BUNDLE FI_LOG_LEVEL FI_PROVIDER GOOGLE_APPLICATION_CREDENTIALS HF_ENDPOINT
+    HF_TOKEN HF_HUB_ENABLE_HF_TRANSFER HF_HUB_OFFLINE HTTP_PROXY HTTPS_PROXY HUGGING_FACE_HUB_TOKEN
+    MASTER_ADDR MASTER_PORT NO_PROXY REQUESTS_CA_BUNDLE SSL_CERT_DIR SSL_CERT_FILE TP_SOCKET_IFNAME
+
+    ACCELERATE_LOG_LEVEL CUDA_LAUNCH_BLOCKING DATASETS_VERBOSITY GLOG_MINLOGLEVEL GLOG_V
+    GRPC_VERBOSITY HF_HUB_DISABLE_PROGRESS_BARS HF_HUB_DISABLE_TELEMETRY HF_HUB_VERBOSITY LOG_FORMAT
+    LOG_LEVEL LOGLEVEL NO_COLOR PYTHONFAULTHANDLER PYTHONUNBUFFERED PYTHONWARNINGS RAY_DEDUP_LOGS
+    TF_CPP_MIN_LOG_LEVEL TORCH_CPP_LOG_LEVEL TORCH_DISTRIBUTED_DEBUG TORCH_LOGS
+    TORCH_SHOW_CPP_STACKTRACES TQDM_DISABLE TRANSFORMERS_VERBOSITY
+
+    HF_DATASETS_CACHE HF_HOME HF_HUB_CACHE MKL_NUM_THREADS OMP_NUM_THREADS PYTORCH_ALLOC_CONF
+    PYTORCH_CUDA_ALLOC_CONF TMPDIR TOKENIZERS_PARALLELISM TORCH_HOME TORCHINDUCTOR_CACHE_DIR
+    TRANSFORMERS_CACHE TRITON_CACHE_DIR XDG_CACHE_HOME
+"""
+# Their folders are the image's, which a resume may change.
+_SEARCH_PATHS = ("PATH", "LD_LIBRARY_PATH", "LD_PRELOAD", "CUDA_HOME")
+_LOCATION = re.compile(r"(?i)/.|~/.|(file|pvc|s3|alias)://.")
+_ROUNDS = 20_000
+
+
+def is_exempt(variable: str) -> bool:
+    name = variable.upper()
+    families = tuple(f"{family}_" for family in _EXEMPT_FAMILIES.split())
+    return name in _EXEMPT_NAMES.split() or name.startswith(families)
+
+
+def digest(label: str, value: object) -> str:
+    """Return a digest that is slow to guess from, since a variable's value may be secret."""
+    text = json.dumps(value, sort_keys=True).encode()
+    return hashlib.pbkdf2_hmac("sha256", text, f"kfp-trainjob {label}".encode(), _ROUNDS, 6).hex()
+
+
+def environment(arguments: Mapping[str, Any], site: Site) -> dict[str, str]:
+    """Return a digest for each variable and mount, from the arguments of `train` and the site."""
+    settings = _cluster.combined(vars(site), arguments)
+    containers = dig(settings["patch"], "pod", "spec").get("containers") or []
+    patched = {each.get("name", ""): each for one in containers for each in one.get("env") or []}
+    variables = {
+        "env": {**site.env, **arguments.get("env", {})},
+        "secret_env": settings["secret_env"],  # Which Secret it is. Its value is never read.
+        "patch.env": patched,
+    }
+    found = {
+        f"{source}.{name}": value
+        for source, values in variables.items()
+        for name, value in values.items()
+        if not is_exempt(name)
+    }
+    found |= {f"mounts.{path}": mount["source"] for path, mount in settings["mounts"].items()}
+    return {label: digest(label, value) for label, value in found.items()}
+
+
+def paths(arguments: Mapping[str, Any], site: Site, *, relative: bool) -> dict[str, str]:
+    """Return the words that may name a file, each under the name of the argument that has it.
+
+    `relative` is for a job without code, which alone runs in the caller's folder.
+    """
+    given = {name: arguments.get(name) for name in ("params", "args", "model_args", "data_args")}
+    given["command"] = [None, *arguments.get("command", [])[1:]]
+    variables = {**site.env, **arguments.get("env", {})}
+    given["env"] = {k: v for k, v in variables.items() if not (is_exempt(k) or k in _SEARCH_PATHS)}
+    mounts = _cluster.as_mounts(_cluster.combined(vars(site), arguments)["mounts"])
+    secret = tuple(f"{mount.path}/" for mount in mounts if mount.kind == "secret")
+    found = {}
+    for name, value in given.items():
+        for label, text in _texts(name, value):
+            words = _words(text, relative=relative and name != "env")
+            for number, word in enumerate(w for w in words if not f"{w}/".startswith(secret)):
+                found[f"{label} ({number + 1})" if number else label] = word
+    return found
+
+
+def _texts(label: str, value: Any) -> Iterator[tuple[str, str]]:
+    if isinstance(value, str):
+        yield label, value
+    elif isinstance(value, Mapping):
+        for key, item in value.items():
+            yield from _texts(f"{label}.{key}", item)
+    elif isinstance(value, list):
+        for index, item in enumerate(value):
+            yield from _texts(f"{label}[{index}]", item)
+
+
+def _words(text: str, *, relative: bool) -> list[str]:
+    """A path may be the whole text, the value in `--data=PATH`, or a word of a shell's line."""
+    whole = [text.partition("=")[2] or text, text]
+    words = [word for word in whole if relative and re.fullmatch(r"[\w.][^\n:]{0,255}", word)]
+    words += filter(_LOCATION.match, [*whole, *re.split(r"""[\s,;="']+""", text)])
+    return [word for word in dict.fromkeys(words) if env.OUTPUT_DIR_TOKEN not in word]
