@@ -47,8 +47,8 @@ def direction(scores: Sequence[Score]) -> bool:
         return bool(scores[0].higher_is_better)
     raise UsageError(
         why,
-        fix="Give sweep higher_is_better=True or False, or have every trial report one metric whose "
-        'name says it, as in {"loss": 0.3}. The finished trials are kept, and `run --resume` '
+        fix="Give sweep higher_is_better=True or False, or have every trial report one metric "
+        'whose name says it, as in {"loss": 0.3}. The finished trials are kept, and `run --resume` '
         "does not train them again.",
         evidence="\n".join(map(str, scores)),
     )

@@ -38,7 +38,7 @@ class Comparison:
 
 
 def is_log(name: str) -> bool:
-    """Whether a file is a log or describes the run. Any file that is not known to be is a result."""
+    """Whether a file is known to be a log or to describe the run. All others are results."""
     path = PurePosixPath(name.lower())
     if path.suffix in _LOG_SUFFIXES or _RUN_FILES.fullmatch(path.name):
         return True

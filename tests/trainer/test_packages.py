@@ -48,7 +48,8 @@ def test_a_new_release_is_installed_and_the_last_one_serves_offline(tmp_path, mo
 @pytest.mark.process
 def test_a_wheel_that_was_built_again_or_removed_is_not_taken_from_the_cache(tmp_path):
     assert installed(str(release(tmp_path / "dist", "1.0", "old"))) == "old"
-    assert installed(str(wheel := release(tmp_path / "dist", "1.0", "new"))) == "new"
+    wheel = release(tmp_path / "dist", "1.0", "new")
+    assert installed(str(wheel)) == "new"
     shutil.rmtree(tmp_path / "dist")
     with refused(UsageError, wheel):
         installed(str(wheel))

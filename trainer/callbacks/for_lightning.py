@@ -1,13 +1,16 @@
 """The callback for Lightning's `Trainer`."""
 
+import itertools
 import math
 import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from lightning.fabric.utilities.data import _set_sampler_epoch
 from lightning.pytorch import Callback
 from lightning.pytorch.utilities.data import extract_batch_size
+from torch.utils.data import DataLoader
 
 from kfp_trainjob.trainer.callbacks.keeper import Keeper, is_due
 from kfp_trainjob.trainer.resume import setup
@@ -23,7 +26,7 @@ class LightningCallback(Callback):  # type: ignore[misc]
     """
 
     def __init__(self, uri: str | os.PathLike[str] | None = None) -> None:
-        self._uri, self._step = uri, 0
+        self._uri, self._step, self._is_resuming = uri, 0, False
 
     def setup(self, trainer: Any, module: Any, stage: str) -> None:
         if stage != "fit":
@@ -34,12 +37,24 @@ class LightningCallback(Callback):  # type: ignore[misc]
             module,
             lambda: setup.settings("hparams", module.hparams),
         )
-        if folder := self._keeper.restore():
+        folder = self._keeper.restore()
+        self._is_resuming = folder is not None
+        if folder:
             # Lightning restores next, from whatever has been read by then.
             trainer._checkpoint_connector.resume_start(Path(folder, _FILE))
 
+    def on_fit_start(self, trainer: Any, module: Any) -> None:
+        """The optimisers are built by now, and do not have the saved settings yet."""
+        optimizers = {f"optimizers[{n}]": each for n, each in enumerate(trainer.optimizers)}
+        self._keeper.check(lambda: setup.describe(optimizers, in_job=False))
+
     def on_train_start(self, trainer: Any, module: Any) -> None:
         self._step = trainer.global_step
+        if isinstance(loader := trainer.train_dataloader, DataLoader):
+            data = loader.dataset, loader.num_workers, "train_dataloader"
+            self._keeper.check(lambda: setup.of_data(*data))
+        if self._is_resuming:
+            _skip_trained_batches(trainer)
 
     def on_train_batch_end(
         self, trainer: Any, module: Any, outputs: Any, batch: Any, _: int
@@ -65,3 +80,19 @@ class LightningCallback(Callback):  # type: ignore[misc]
 
     def on_train_end(self, trainer: Any, module: Any) -> None:
         self._keeper.close()
+
+
+def _skip_trained_batches(trainer: Any) -> None:
+    """Lightning would start a plain loader again, and never reach the rest of that epoch."""
+    loop = trainer.fit_loop
+    loaders, fetcher = loop._combined_loader.flattened, loop._data_fetcher
+    if any(hasattr(loader, "load_state_dict") for loader in loaders):
+        return
+    for loader in loaders:
+        _set_sampler_epoch(loader, loop.epoch_progress.current.processed)
+    batches = iter(fetcher)  # Again, since workers have begun on the first epoch's order.
+    fetched, trained = fetcher.fetched, loop.epoch_loop.batch_progress.current.processed
+    if trained < trainer.num_training_batches:
+        for _ in itertools.islice(batches, trained):
+            pass
+        fetcher.fetched = fetched  # Lightning adds the saved count itself.

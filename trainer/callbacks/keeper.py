@@ -78,6 +78,11 @@ class Keeper:
         self._restored = {}
         return Path(self._scratch.name)
 
+    def check(self, describe: Callable[[], Mapping[str, Any]]) -> None:
+        """Compare and record settings that the library has built only after the restore."""
+        if self._checkpointer and surroundings.job() is None:
+            self._checkpointer._archive.add_setup(describe)
+
     def step(self, step: int) -> None:
         self._step = step
         if self._checkpointer:

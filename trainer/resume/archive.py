@@ -1,7 +1,7 @@
 """One training's series of checkpoints, as all its ranks write to it and read from it."""
 
 import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +25,7 @@ class Archive:
     def __init__(self, store: Store, peers: Peers, keep: int, own: dict[str, Any] | None) -> None:
         self.store, self._peers, self._keep, self._identity = store, peers, keep, own
         self.setup: dict[str, Any] = {}  # Rank 0's is stored and compared, as the identity is.
+        self._stored_setup: dict[str, Any] = {}
         self._standings: dict[Entry, Standing] = {}
         self.generation = 0  # Claimed at the first step, so that a reader fences nobody.
         self._has_restored = False
@@ -40,6 +41,15 @@ class Archive:
         floor = entries[0].generation if entries else 0
         self._fence = fence.Fence(self.store.under(series.CLAIMS), floor)
         return [(entry.generation, entry.step) for entry in entries]
+
+    def add_setup(self, describe: Callable[[], Mapping[str, Any]]) -> None:
+        """For what is known only after the restore."""
+
+        def add() -> None:
+            self.setup |= (more := describe())
+            identity.refuse(self.store.uri, setup.changes(self._stored_setup, more))
+
+        self._peers.from_first(add)
 
     def claim(self, step: int) -> None:
         def take() -> int:
@@ -144,6 +154,7 @@ class Archive:
                 stored = {"processes": about.get("world_size"), **about.get("setup", {})}
                 changes = identity.changes(about.get("identity"), self._identity)
                 identity.refuse(folder.uri, changes + setup.changes(stored, self.setup))
+                self._stored_setup = stored
             return manifest.dumps().decode() if manifest else None
 
         if (text := peers.from_first(fetch_manifest)) is None:
