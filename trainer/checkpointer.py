@@ -188,6 +188,9 @@ class Checkpointer:
     def _annotate(self, facts: Mapping[str, Any]) -> None:
         """What the recipe loop knows and the job does not, for the manifests."""
         self._details = provenance.with_facts(self._details, facts)
+        is_first_call = "model" not in facts  # It comes before the restore.
+        if is_first_call and facts["data_fingerprint"] is None and self._peers.rank == 0:
+            self._archive.setup = setup.describe(self._items, in_job=True)
         if self._job:
             found = {same_data.DATASET: facts["data_fingerprint"]}
             same_data.check(self._job.folder, self._job.expected_data, found)

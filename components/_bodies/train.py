@@ -4,16 +4,18 @@ import base64
 import os
 import tempfile
 import time
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 from kfp_trainjob.components import _job, _pointers, _reports, _request, _trial_scores
 from kfp_trainjob.components._bodies import Step
-from kfp_trainjob.contract import env, params
-from kfp_trainjob.contract.errors import Error, Stopped
+from kfp_trainjob.contract import env, params, records
+from kfp_trainjob.contract.errors import Error, Stopped, UsageError
 from kfp_trainjob.contract.log import say
 from kfp_trainjob.launcher.request import Request, derive_key
 from kfp_trainjob.storage.checkpoints import read_manifest
-from kfp_trainjob.storage.store import open_store
+from kfp_trainjob.storage.store import Store, open_store
 from kfp_trainjob.trainer import identity, provenance
 
 
@@ -22,6 +24,10 @@ def run(step: Step) -> tuple[str]:
         return (_train(step),)
     # A failed step would sink the sweep, so a trial's outcome travels in place of its URI.
     trial = params.decode(step.arguments["trial"], "trial")
+    # Without a direction no trial can win, so none starts once the first score has shown that.
+    is_checked = trial.get("needs_direction") and step.context.reaches_storage
+    if is_checked and (earlier := _runs(step).read(_mark(step), records.MAX_MANIFEST_BYTES)):
+        _check_direction(params.decode(earlier.decode(), "trial"))
     try:
         trial["uri"] = _train(step)
     except Stopped:
@@ -29,11 +35,28 @@ def run(step: Step) -> tuple[str]:
     except Error as error:
         say(f"{error.report()}\nTrial {trial['number']} has failed, and the sweep goes on.")
         trial["error"] = " ".join([error.message, *error.evidence.splitlines()[-1:]])[:400]
-    # Without a direction no trial can win, so the sweep stops here and not after its last trial.
-    is_known = "uri" in trial and step.context.reaches_storage
-    if trial.get("needs_direction") and is_known and (score := _trial_scores.read(trial)):
-        _trial_scores.direction([score])
+    if is_checked and "uri" in trial:
+        try:
+            _check_direction(trial)
+        except UsageError:
+            _runs(step).write(_mark(step), params.encode(trial).encode())
+            raise
     return (params.encode(trial),)
+
+
+def _check_direction(trial: Mapping[str, Any]) -> None:
+    if score := _trial_scores.read(trial):
+        _trial_scores.direction([score])
+
+
+def _runs(step: Step) -> Store:
+    return open_store(str(step.context.storage / "runs"))
+
+
+def _mark(step: Step) -> str:
+    """Return a name that the trials of one sweep share, since a failed one stops no other."""
+    sweep = records.digest_of([step.inputs["arguments"], step.inputs["code"]])
+    return f"{step.inputs['run_id']}/no-direction-{sweep[-16:]}"
 
 
 def _train(step: Step) -> str:
