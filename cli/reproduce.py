@@ -14,7 +14,7 @@ from typing import Any
 from kfp_trainjob.cli import target
 from kfp_trainjob.components import _checks, _job, _preflight, _request, _steps
 from kfp_trainjob.components._context import Context
-from kfp_trainjob.contract import env, records, uris
+from kfp_trainjob.contract import catalog, env, records, uris
 from kfp_trainjob.contract.errors import Error, UsageError
 from kfp_trainjob.contract.log import say
 from kfp_trainjob.launcher.request import derive_key
@@ -100,6 +100,9 @@ def _expected_data(source: Committed) -> dict[str, str]:
     details = source.manifest.details
     known = dict(details.get("file_digests", {}))
     known[same_data.DATASET] = details["provenance"].get("data_fingerprint")
+    if known[same_data.DATASET] and details["model"].get("recipe") in catalog.RECIPES:
+        # That is of the examples themselves, so files that were only packed again still match.
+        known |= {f"params.{name}": None for name in catalog.DATA_PARAMETERS}
     return {label: digest for label, digest in known.items() if digest}
 
 
