@@ -8,6 +8,7 @@ starts and exits, or what /proc says of its command line, so tests of those star
 """
 
 import atexit
+import concurrent.futures.thread
 import contextlib
 import functools
 import gc
@@ -164,6 +165,7 @@ def _forget_the_parent(env):
             signal.signal(number, signal.default_int_handler if is_interrupt else signal.SIG_DFL)
     signal.signal(signal.SIGPIPE, signal.SIG_IGN)
     atexit._clear()
+    concurrent.futures.thread._threads_queues.clear()  # Or the exit would join the parent's pools.
     sys.stdin = sys.__stdin__ = open(0, closefd=False)  # noqa: SIM115
     lines = 1 if env.get("PYTHONUNBUFFERED") else -1
     sys.stdout = sys.__stdout__ = open(1, "w", lines, closefd=False)  # noqa: SIM115
