@@ -18,7 +18,7 @@ from kfp_trainjob.trainer.resume import setup
 _FILE = "last.ckpt"
 
 
-class LightningCallback(Callback):  # type: ignore[misc]
+class LightningCallback(Callback):
     """Reports progress, saves when the job is stopped, and makes `trainer.fit()` go on from there.
 
     Args:

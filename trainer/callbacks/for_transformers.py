@@ -18,7 +18,7 @@ _SETTINGS = """
 """
 
 
-class TransformersCallback(TrainerCallback):  # type: ignore[misc]
+class TransformersCallback(TrainerCallback):
     """Reports progress, saves when the job is stopped, and makes `trainer.train()` resume.
 
     Args:
