@@ -18,7 +18,7 @@ from kfp.dsl.graph_component import GraphComponent
 
 from kfp_trainjob import pipelines
 from kfp_trainjob.components import Site
-from kfp_trainjob.contract import bom, env
+from kfp_trainjob.contract import decoding, env
 from kfp_trainjob.contract.errors import Error, UsageError, choices
 
 # What a KFP server accepts.
@@ -96,13 +96,15 @@ def _from_yaml(path: Path) -> Any:
     if path.stat().st_size > MAX_YAML_BYTES:
         raise UsageError(f"{path} is over the limit of {MAX_YAML_BYTES >> 20} MiB.", fix=fix)
     try:
-        text = bom.decode(path.read_bytes())
+        text = decoding.decode(path.read_bytes(), path.name, among=decoding.UNICODE)
         if "\nkind: PipelineVersion" in text:
             fix = "Apply it with kubectl, or compile it again without --manifests."
             raise ValueError("it holds Kubernetes manifests")
         pipeline = components.load_component_from_text(text.replace("\r\n", "\n"))
         if not pipeline.pipeline_spec.root.dag.tasks:
             raise ValueError("it has no tasks")
+    except Error:
+        raise
     except Exception as error:  # kfp raises whatever its parsers do.
         detail = " ".join(str(error).split())[:200]
         raise UsageError(f"{path} is not a compiled pipeline: {detail}.", fix=fix) from error

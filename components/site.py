@@ -1,6 +1,7 @@
 """What differs between installations, and must be fixed when a pipeline is compiled."""
 
 import os
+import re
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
@@ -8,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from kfp_trainjob.components import _cluster, _values
-from kfp_trainjob.contract import bom, uris
+from kfp_trainjob.contract import decoding, uris
 from kfp_trainjob.contract import env as variables
 from kfp_trainjob.contract.catalog import STOCK_IMAGES
 from kfp_trainjob.contract.errors import UsageError, choices
@@ -107,7 +108,8 @@ class Site:
                 content = file.read(_MAX_BYTES + 1)
             if len(content) > _MAX_BYTES:
                 raise ValueError(f"it is over the limit of {_MAX_BYTES // 1024} KiB")
-            settings = tomllib.loads(_decode(content))
+            text = decoding.decode(content, str(path), among=decoding.WESTERN)
+            settings = tomllib.loads(re.sub(r"\r\n?", "\n", text))
         except (OSError, ValueError, RecursionError) as error:
             raise UsageError(
                 f"Cannot read the site file {path}: {getattr(error, 'strerror', error)}.",
@@ -127,18 +129,6 @@ def _check_api(api: Mapping[str, Any]) -> None:
         )
     if api.get("ca_file") and api.get("insecure_skip_tls_verify"):
         raise UsageError("[api] has a ca_file, and also skips the TLS check.", fix="Remove one.")
-
-
-def _decode(content: bytes) -> str:
-    """As editors save it: PowerShell's `>` writes UTF-16, and older Notepads Windows-1252."""
-    if bom.is_wide(content):
-        text = content.decode("utf-16")
-    else:
-        try:
-            text = content.decode("utf-8-sig")
-        except UnicodeDecodeError:
-            text = content.decode("cp1252")
-    return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
 def from_settings(settings: Mapping[str, Any]) -> Site:

@@ -9,7 +9,7 @@ from typing import Any
 import urllib3
 from kubernetes import client, config
 
-from kfp_trainjob.contract import bom, env
+from kfp_trainjob.contract import decoding, env
 from kfp_trainjob.contract.errors import UsageError
 from kfp_trainjob.launcher.request import Server
 
@@ -66,7 +66,7 @@ def _token(server: Server, mounted: Path) -> str:
                 f"There is no token for {server.url}{why}.",
                 fix=f"Set api.token_file or api.secret in the site file, or ${env.API_TOKEN}.",
             ) from error
-        token = bom.decode(content, "replace")
+        token = decoding.decode(content, source, among=decoding.UNICODE)
     token = token.strip().removeprefix("Bearer ")
     # Checked here, because the HTTP library would quote a bad header in its error.
     if not token or not token.isascii() or not token.isprintable():

@@ -15,7 +15,7 @@ from kfp.client import (
 )
 from kfp.client.client import KF_PIPELINES_ENDPOINT_ENV
 
-from kfp_trainjob.contract import bom, env, uris
+from kfp_trainjob.contract import decoding, env, uris
 from kfp_trainjob.contract.errors import UsageError
 from kfp_trainjob.contract.log import say
 
@@ -89,7 +89,8 @@ class _TokenFile(ServiceAccountTokenVolumeCredentials):  # type: ignore[misc]
             raise UsageError(
                 f"Cannot read the token file {self._path}: {error.strerror}.", fix=HOW
             ) from error
-        return _token(bom.decode(content, "replace"), str(self._path))
+        where = str(self._path)
+        return _token(decoding.decode(content, where, among=decoding.UNICODE), where)
 
 
 def _token(text: str, where: str) -> str:

@@ -9,7 +9,7 @@ from typing import Any
 
 import yaml
 
-from kfp_trainjob.contract import bom
+from kfp_trainjob.contract import decoding
 from kfp_trainjob.contract.errors import UsageError
 from kfp_trainjob.launcher.objects import Object
 
@@ -64,16 +64,11 @@ def load(path: Path) -> str:
             content = file.read(MAX_BYTES + 1)
         if len(content) > MAX_BYTES:
             raise _unreadable(path.name, f"it is over the limit of {MAX_BYTES >> 20} MiB")
-        text = bom.decode(content)
     except OSError as error:
         raise UsageError(
             f"Cannot read {path}: {error.strerror}.", fix="Correct its path."
         ) from error
-    except UnicodeDecodeError as error:
-        line = content.count(b"\n", 0, error.start) + 1
-        raise UsageError(
-            f"{path.name}, line {line}, is not UTF-8.", fix="Save it as that."
-        ) from error
+    text = decoding.decode(content, path.name, among=decoding.UNICODE)
     return re.sub(r"\r\n?", "\n", text)
 
 
