@@ -8,8 +8,9 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from kfp_trainjob.components import _secrets, _values
-from kfp_trainjob.contract import bundle, uris
+from kfp_trainjob.contract import bundle, decoding, uris
 from kfp_trainjob.contract.errors import UsageError, choices
+from kfp_trainjob.contract.slicing import names as python_names
 
 Files = dict[str, bytes]
 
@@ -113,7 +114,7 @@ def entry_point(files: Files, entry: Any) -> dict[str, str]:
         )
     if name.lower().endswith(".sh"):
         # bash takes a BOM and a carriage return for part of the command.
-        files[name] = files[name].removeprefix(b"\xef\xbb\xbf").replace(b"\r\n", b"\n")
+        files[name] = decoding.decode(files[name], name).replace("\r\n", "\n").encode()
     return {"script": name}
 
 
@@ -133,11 +134,27 @@ def check_defined(files: Files, target: Any, argument: str, required: bool = Fal
         return
     tree = _parse(files[file])
     name = name.partition(".")[0]
-    if tree and name.encode() not in files[file] and b"import *" not in files[file]:
+    if tree and not _may_define(tree, name):
         defined = [n.name for n in tree.body if isinstance(n, ast.FunctionDef | ast.ClassDef)]
         raise UsageError(
             f"{argument} names {name!r}, which {file} lacks.", fix=choices(name, defined)
         )
+
+
+def _may_define(tree: ast.Module, name: str) -> bool:
+    bound = {each for statement in tree.body for each in python_names.bound(statement)}
+    for node in ast.walk(tree):
+        bound.update(node.names if isinstance(node, ast.Global) else ())
+        if isinstance(node, ast.Name) and node.id in ("globals", "exec"):
+            return True
+    return bool(bound & {name, "*", "__getattr__"})
+
+
+def read_module(root: Path, name: str) -> bytes | None:
+    """Return a file of the user's under `root`, if it is there. This package is not theirs."""
+    path = root / name
+    is_ours = Path(name).parts[0] == "kfp_trainjob" and path.resolve().is_relative_to(_PACKAGE)
+    return read(path) if path.is_file() and not is_ours else None
 
 
 def with_imports(root: Path, files: Files) -> Files:
@@ -145,18 +162,14 @@ def with_imports(root: Path, files: Files) -> Files:
     while pending:
         name = pending.pop()
         tree = _parse(files[name])
-        for module, level, members in imports(tree) if tree else ():
+        for module, level, members in _imports(tree) if tree else ():
             base = list(PurePosixPath(name).parts[:-level]) if level else []
             parts = base + [part for part in module.split(".") if part]
             stems = [parts[:i] for i in range(1, len(parts) + 1)] + [[*parts, m] for m in members]
             for stem in map("/".join, stems):
                 for found in (f"{stem}.py", f"{stem}/__init__.py"):
-                    path = root / found
-                    ours = path.resolve().is_relative_to(_PACKAGE) and stem.startswith(
-                        "kfp_trainjob"
-                    )
-                    if found not in files and path.is_file() and not ours:
-                        files[found] = read(path)
+                    if found not in files and (content := read_module(root, found)) is not None:
+                        files[found] = content
                         pending.append(found)
     return files
 
@@ -169,7 +182,7 @@ def _parse(source: bytes) -> ast.Module | None:
         return None
 
 
-def imports(tree: ast.Module) -> Iterator[tuple[str, int, list[str]]]:
+def _imports(tree: ast.Module) -> Iterator[tuple[str, int, list[str]]]:
     for node in ast.walk(tree):
         if isinstance(node, ast.Import):
             yield from ((alias.name, 0, []) for alias in node.names)

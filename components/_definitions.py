@@ -2,7 +2,7 @@
 
 import ast
 import builtins
-import importlib.util
+import functools
 import inspect
 import sys
 import textwrap
@@ -13,8 +13,10 @@ from typing import Any
 
 from kfp_trainjob.components import _code
 from kfp_trainjob.components._code import Files
-from kfp_trainjob.contract import slicing
 from kfp_trainjob.contract.errors import UsageError
+from kfp_trainjob.contract.slicing.cutting import Cut, imports_kfp
+from kfp_trainjob.contract.slicing.names import globals_read
+from kfp_trainjob.contract.slicing.program import Program
 
 Definition = Callable[..., Any]
 
@@ -68,18 +70,19 @@ def _from_module(members: Sequence[Definition]) -> tuple[str, Files]:
     for _ in filter(None, (namespace.get("__package__") or "").split(".")):
         root = root.parent if (root / "__init__.py").exists() else root
     name = file.relative_to(root)
-    source = importlib.util.decode_source(_code.read(file))
+    source = _code.read(file)
     nested = [member for member in members if "<locals>" in member.__qualname__]
-    imports = {module for module, _, _ in _code.imports(ast.parse(source))}
-    if nested or any(m.split(".")[0] == "kfp" or m == "kfp_trainjob.components" for m in imports):
+    parsed = Program(functools.partial(_code.read_module, root)).file(name.as_posix())
+    if parsed and (nested or imports_kfp(parsed)):
         top = [member.__name__ for member in members if member not in nested]
-        source = slicing.cut(source, top, [_nested_source(member) for member in nested]).source
+        cut = Cut(parsed, is_script=False)
+        source = cut.source(top, [_nested_source(member) for member in nested]).encode()
     module = ".".join(name.with_suffix("").parts).removesuffix(".__init__")
     packages = {
         f"{parent}/__init__.py": _code.read(root / parent / "__init__.py")
         for parent in name.parents[:-1]
     }
-    return module, _code.with_imports(root, packages | {name.as_posix(): source.encode()})
+    return module, _code.with_imports(root, packages | {name.as_posix(): source})
 
 
 def _nested_source(definition: Definition) -> ast.stmt:
@@ -112,9 +115,10 @@ def _from_notebook(members: Sequence[Definition], namespace: dict[str, Any]) -> 
     pending, done = list(members), {member.__name__ for member in members}
     definitions: list[str] = []
     while pending:
-        piece = slicing.cut("", [], [_nested_source(pending.pop())])
-        definitions.insert(0, piece.source)
-        for name in sorted(piece.unbound & namespace.keys() - done - set(dir(builtins))):
+        node = _nested_source(pending.pop())
+        definitions.insert(0, f"{ast.unparse(node)}\n")
+        now, later = globals_read(node)
+        for name in sorted((now | later) & namespace.keys() - done - set(dir(builtins))):
             value = namespace[name]
             done.add(name)
             if isinstance(value, types.ModuleType):

@@ -2,23 +2,63 @@
 
 import contextlib
 import importlib
-import importlib.util
 import inspect
+import itertools
+import json
+import os
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from kfp_trainjob.contract import bundle, records, slicing
+from kfp_trainjob.contract import bundle, env, records
 from kfp_trainjob.contract.errors import UsageError, choices
+from kfp_trainjob.contract.params import map_leaves
+from kfp_trainjob.contract.slicing.stored import Stored
 from kfp_trainjob.storage.checkpoints import Committed
+from kfp_trainjob.trainer import generators
 from kfp_trainjob.trainer.scratch import cached
+
+
+@dataclass(frozen=True)
+class _Import:
+    """The global generators just after a module was imported."""
+
+    states: generators.States = field(default_factory=dict)
+    unseeded: Collection[str] = ()
+
+
+@dataclass(frozen=True)
+class _Code:
+    """What is importable of one checkpoint's code, with any step's code on top of it."""
+
+    work: Mapping[str, Any] = field(default_factory=dict)  # What its job ran.
+    targets: Sequence[str] = ()  # What the step wants of it.
+    of_job: Mapping[str, bytes] = field(default_factory=dict)
+    files: Mapping[str, bytes] = field(default_factory=dict)  # All that are on the path.
+    imported: dict[str, _Import] = field(default_factory=dict)
+
+
+# Like `sys.path`, which it describes, this is one for the process. The last one is in force.
+_OPEN: list[_Code] = []
+
+
+def _import(name: str) -> Any:
+    if not (_OPEN and _OPEN[-1].files) or name in sys.modules:
+        return importlib.import_module(name)
+    before = set(sys.modules)
+    with generators.left_unseeded() as unseeded:
+        module = importlib.import_module(name)
+    after = _Import(generators.states(), unseeded)
+    _OPEN[-1].imported.update(dict.fromkeys(sys.modules.keys() - before, after))
+    return module
 
 
 def resolve(target: str) -> Any:
     module_name, _, name = target.partition(":")
     try:
-        found: Any = importlib.import_module(module_name)
+        found = _import(module_name)
     except ModuleNotFoundError as error:
         raise UsageError(
             f"Cannot import {target!r}: there is no module {error.name!r}.",
@@ -52,10 +92,29 @@ def call(target: str, params: Mapping[str, Any], argument: str = "params") -> An
 
 
 def make_data(target: str, params: Mapping[str, Any], *, is_seeded: bool) -> Any:
-    """Call a step's data function. `is_seeded` says that a recipe has just set its seed."""
-    if not is_seeded and "torch" in sys.modules:
-        sys.modules["torch"].manual_seed(0)
-    return call(target, params, "data_args")
+    """Call a step's data function, which gives the same data each time.
+
+    `is_seeded` says that a recipe has just set its seed. Otherwise the function gets the seeds
+    that its module set, and must not split the data with any other global generator.
+    """
+    if is_seeded:
+        seeded = generators.states()
+        resolve(target)  # A first import may draw or seed.
+        generators.restore(seeded)
+        return call(target, params, "data_args")
+    code = _OPEN[-1] if _OPEN else _Code()
+    resolve(target)
+    imported = code.imported.get(target.partition(":")[0], _Import())
+    seeds = Stored(code.of_job, code.work, code.files).seeds(
+        target, code.targets, imported.unseeded
+    )
+    states = {name: state for name, state in imported.states.items() if name in seeds.given}
+    generators.restore(states)
+    with generators.refusing_splits(target, seeds.as_in_training & states.keys()):
+        data = call(target, params, "data_args")
+        if inspect.isgenerator(data):  # It has not begun to run.
+            return itertools.chain(list(itertools.islice(data, 1)), data)
+        return data
 
 
 @contextlib.contextmanager
@@ -70,36 +129,81 @@ def of_checkpoint(
     code = None
     if records.CODE in source.manifest.files:
         code = source.fetch([records.CODE], scratch)[records.CODE].read_bytes()
-    script = source.manifest.details["provenance"]["work"].get("script", "")
+    files = bundle.read(code) if code else {}
+    provenance = source.manifest.details["provenance"]
     targets = [target, *(options.get(name) or "" for name in ("data", "metrics"))]
-    with importable(code, script, targets), importable(own_code):
+    with (
+        _as_in_its_job(provenance, scratch / "output"),
+        _in_force(_Code(provenance["work"], list(filter(None, targets)), files)),
+        importable(code),
+        importable(own_code),
+    ):
         yield own_code or code
 
 
 @contextlib.contextmanager
-def importable(code: bytes | None, script: str = "", targets: Sequence[str] = ()) -> Iterator[None]:
+def _as_in_its_job(provenance: Mapping[str, Any], output: Path) -> Iterator[None]:
+    """Give stored code its job's command line and parameters, which it may read at any time."""
+
+    def expand(leaf: Any) -> Any:
+        is_text = isinstance(leaf, str)
+        return leaf.replace(env.OUTPUT_DIR_TOKEN, str(output)) if is_text else leaf
+
+    work = provenance["work"]
+    command = work.get("command", [])
+    start = next((i for i, word in enumerate(command) if word.endswith(".py")), None)
+    program = [work.get("script") or sys.argv[0]] if start is None else command[start:]
+    output.mkdir(parents=True, exist_ok=True)
+    variables = {name: expand(v) for name, v in os.environ.items() if env.OUTPUT_DIR_TOKEN in v}
+    variables[env.OUTPUT_DIR] = str(output)
+    variables[env.PARAMS] = json.dumps(map_leaves(provenance.get("params") or {}, expand))
+    argv, before = sys.argv, {name: os.environ.get(name) for name in variables}
+    sys.argv = [expand(word) for word in [*program, *work.get("args", [])]]
+    os.environ.update(variables)
+    try:
+        yield
+    finally:
+        sys.argv = argv
+        for name, value in before.items():
+            os.environ.pop(name, None)
+            os.environ.update({} if value is None else {name: value})
+
+
+@contextlib.contextmanager
+def _in_force(code: _Code) -> Iterator[None]:
+    _OPEN.append(code)
+    try:
+        yield
+    finally:
+        _OPEN.pop()
+
+
+@contextlib.contextmanager
+def importable(code: bytes | None) -> Iterator[None]:
     """Puts a bundle's modules ahead of any others with their names, and then back.
 
-    `script` is the file that the job ran. If it has no `__main__` guard, importing it would
-    train again, so it is cut down to what `targets` need.
+    A script that would train again if it were imported is cut down to what the step wants of it.
     """
     if code is None:
         yield
         return
-    files = bundle.read(code)
-    home = Path(script).parent
-    names = [
-        name.partition(".")[0]
-        for module, _, name in (target.partition(":") for target in targets)
-        if script in (str(home / f"{module}.py"), module.replace(".", "/") + ".py")
-    ]
-    if names and script in files:
-        source = importlib.util.decode_source(files[script])
-        if not slicing.has_main_guard(source):
-            files[script] = slicing.cut(source, names).source.encode()
-            code = bundle.pack(files)
+    outer = _OPEN[-1] if _OPEN else _Code()
+    own = bundle.read(code)
+    files = {**outer.files, **own}
+    stored = Stored(outer.of_job, outer.work, files)
+    if cuts := stored.cuts(outer.targets):
+        code = bundle.pack(own | cuts)
+    with (
+        _in_force(replace(outer, files=files, imported=dict(outer.imported))),
+        _on_path(code, stored.home),
+    ):
+        yield
+
+
+@contextlib.contextmanager
+def _on_path(code: bytes, home: str) -> Iterator[None]:
     root = cached(f"code/{bundle.digest(code)[-20:]}", lambda folder: bundle.unpack(code, folder))
-    folders = list(dict.fromkeys([root / home, root]))
+    folders = [folder for folder in dict.fromkeys([root / home, root]) if folder.is_dir()]
     provided = {
         path.stem
         for folder in folders

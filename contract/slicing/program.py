@@ -1,0 +1,305 @@
+"""A user's modules as source, and what a name in one of them refers to."""
+
+import ast
+import builtins
+import collections
+import functools
+import importlib.util
+import posixpath
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+from kfp_trainjob.contract.slicing import libraries, names
+from kfp_trainjob.contract.slicing.names import Function
+
+# From a path such as "nets/small.py" to that file's bytes, if the user has it.
+Reader = Callable[[str], bytes | None]
+
+
+@dataclass(frozen=True)
+class Target:
+    """A function of the user's that a call may reach."""
+
+    module: "Module"
+    function: Function
+    is_method: bool = False
+
+
+class Program:
+    def __init__(self, read: Reader, home: str = "") -> None:
+        """`home` is the script's folder, which Python searches ahead of the root."""
+        self._read, self._home = read, home
+        self._modules: dict[str, Module | None] = {}
+
+    def file(self, path: str) -> "Module | None":
+        """Return None also for syntax that only the job's Python may know."""
+        if path not in self._modules:
+            self._modules[path] = None
+            try:
+                if (content := self._read(path)) is not None:
+                    self._modules[path] = Module(self, path, importlib.util.decode_source(content))
+            except (SyntaxError, ValueError):
+                return None
+        return self._modules[path]
+
+    def module(self, name: str) -> "Module | None":
+        stems = (posixpath.join(base, name.replace(".", "/")) for base in (self._home, ""))
+        paths = (stem + ending for stem in stems for ending in (".py", "/__init__.py"))
+        return next(filter(None, map(self.file, paths)), None) if name else None
+
+    def locate(self, full_name: str) -> "tuple[Module, list[str]] | None":
+        """Split a dotted name into one of the user's modules and the path inside it."""
+        parts = full_name.split(".")
+        for length in range(len(parts), 0, -1):
+            if module := self.module(".".join(parts[:length])):
+                return module, parts[length:]
+        return None
+
+
+class Module:
+    def __init__(self, program: Program, path: str, source: str) -> None:
+        self.program, self.path, self.source = program, path, source
+        self.tree = ast.parse(source)
+        self.nodes = list(ast.walk(self.tree))
+        self.imports: dict[str, str] = {}  # A name, and the full name of what it stands for.
+        self._definitions: dict[str, list[names.Definition]] = collections.defaultdict(list)
+        self._values: dict[str, list[ast.expr]] = collections.defaultdict(list)
+        for node in self.nodes:
+            if isinstance(node, ast.Import):
+                for alias in node.names:
+                    root = alias.name.partition(".")[0]
+                    self.imports[alias.asname or root] = alias.name if alias.asname else root
+            elif isinstance(node, ast.ImportFrom):
+                for alias in node.names:
+                    self.imports[alias.asname or alias.name] = self._member(node, alias.name)
+            elif isinstance(node, ast.Assign | ast.AnnAssign) and node.value:
+                for target in node.targets if isinstance(node, ast.Assign) else [node.target]:
+                    holder = target.value if isinstance(target, ast.Subscript) else target
+                    for name in names.bound(target) or {names.last_name(holder)}:
+                        self._values[name].append(node.value)
+        for node in (each for statement in self.tree.body for each in names.same_scope(statement)):
+            if isinstance(node, names.Definition):
+                self._definitions[node.name].append(node)
+        self._bound = {name for statement in self.tree.body for name in names.bound(statement)}
+
+    def _member(self, node: ast.ImportFrom, name: str) -> str:
+        package = self.path.split("/")[: -node.level] if node.level else []
+        return ".".join(filter(None, [*package, node.module, name]))
+
+    def modules_in(self, node: ast.AST) -> list[str]:
+        """Return the full names that an import statement asks for."""
+        if isinstance(node, ast.ImportFrom):
+            return [self._member(node, alias.name) for alias in node.names]
+        return [alias.name for alias in node.names] if isinstance(node, ast.Import) else []
+
+    def imported_by(self, node: ast.AST) -> list["Module"]:
+        parts = (name.split(".") for name in self.modules_in(node))
+        prefixes = (".".join(each[: i + 1]) for each in parts for i in range(len(each)))
+        return list(dict.fromkeys(filter(None, map(self.program.module, prefixes))))
+
+    @functools.cached_property
+    def dependencies(self) -> list["Module"]:
+        """This module, and all of the user's that it imports, also through others."""
+        found = [self]
+        for module in found:
+            imported = (each for node in module.nodes for each in module.imported_by(node))
+            found += [each for each in dict.fromkeys(imported) if each not in found]
+        return found
+
+    @functools.cached_property
+    def on_import(self) -> list[ast.stmt]:
+        """The statements that an import runs."""
+        found: list[ast.stmt] = []
+        for node in self.tree.body:
+            if not isinstance(node, ast.If) or not is_main_guard(node):
+                found.append(node)
+            elif node.orelse:
+                found.append(ast.copy_location(ast.If(node.test, [ast.Pass()], node.orelse), node))
+        return found
+
+    @property
+    def has_main_guard(self) -> bool:
+        return any(map(is_main_guard, self.tree.body))
+
+    @functools.cached_property
+    def _stars(self) -> list[str]:
+        stars = (name for node in self.tree.body for name in self.modules_in(node))
+        return [name.removesuffix(".*") for name in stars if name.endswith(".*")]
+
+    def full_name(self, node: ast.expr, local: set[str]) -> str:
+        """Return "numpy.random.seed" for `np.random.seed`, and "" for what is not imported."""
+        if isinstance(node, ast.Attribute):
+            holder = self.full_name(node.value, local)
+            return holder and f"{holder}.{node.attr}"
+        if not isinstance(node, ast.Name) or node.id in local or node.id in self._definitions:
+            return ""
+        if node.id in self.imports or node.id in self._bound:
+            return self.imports.get(node.id, "")
+        for star in self._stars:
+            if (module := self.program.module(star)) and node.id in module._bound:
+                return module.imports.get(node.id, f"{star}.{node.id}")
+        if hasattr(builtins, node.id):
+            return f"builtins.{node.id}"
+        return f"{self._stars[-1]}.{node.id}" if self._stars else ""
+
+    def _defined(
+        self, node: ast.expr, local: set[str]
+    ) -> Iterator[tuple["Module", names.Definition]]:
+        if isinstance(node, ast.Name) and node.id not in local:
+            yield from ((self, each) for each in self._definitions.get(node.id, []))
+        full, seen = self.full_name(node, local), set()
+        while full not in seen and (found := self.program.locate(full)) and len(found[1]) == 1:
+            seen.add(full)
+            module, (name,) = found
+            yield from ((module, each) for each in module._definitions.get(name, []))
+            full = module.imports.get(name, "")
+
+    def is_own(self, node: ast.expr, local: set[str]) -> bool:
+        """Say whether it names a function or a class of the user's."""
+        return any(self._defined(node, local))
+
+    def is_own_import(self, node: ast.expr, local: set[str]) -> bool:
+        return self.program.locate(self.full_name(node, local)) is not None
+
+    def named_functions(self, node: ast.expr, local: set[str]) -> list[Target]:
+        if isinstance(node, ast.Lambda):
+            return [Target(self, node)]
+        return [
+            Target(module, each)
+            for module, each in self._defined(node, local)
+            if not isinstance(each, ast.ClassDef) and not module._is_of_kfp(each)
+        ]
+
+    def _is_of_kfp(self, node: names.Definition) -> bool:
+        """Say whether it is a pipeline or a component, whose name no longer runs its body."""
+        makers = (each.func if isinstance(each, ast.Call) else each for each in node.decorator_list)
+        return any(libraries.is_kfp(self.full_name(each, set())) for each in makers)
+
+    def targets(self, callee: ast.expr, local: set[str]) -> list[Target]:
+        """Return the user's functions that a call may reach. A method is known by its name."""
+        if self.is_own(callee, local) or isinstance(callee, ast.Lambda):
+            constructors = self._inherited(callee, local, ("__new__", "__init__", "__post_init__"))
+            return [*self.named_functions(callee, local), *constructors]
+        if self.full_name(callee, local) and not self.is_own_import(callee, local):
+            return []
+        if isinstance(callee, ast.Attribute):
+            is_super = isinstance(callee.value, ast.Call) and callee.attr == "__init__"
+            return [] if is_super else self.methods(callee.attr)
+        return [*self._held(callee, local, set()), *self.methods("__call__", "forward")]
+
+    def _held(self, node: ast.expr, local: set[str], seen: set[str]) -> Iterator[Target]:
+        """Yield the functions behind `step = f` or `STEPS["a"] = f`."""
+        called = {each.func for each in ast.walk(node) if isinstance(each, ast.Call)}
+        for each in ast.walk(node):
+            if each in called or not isinstance(each, ast.Name | ast.Lambda):
+                continue
+            if isinstance(each, ast.Lambda) or self.is_own(each, local):
+                yield from self.targets(each, local)
+            elif each.id not in seen:
+                seen.add(each.id)
+                for value in self._values.get(each.id, []):
+                    yield from self._held(value, local, seen)
+
+    def _inherited(
+        self, node: ast.expr, local: set[str], wanted: tuple[str, ...]
+    ) -> Iterator[Target]:
+        pending, seen = list(self._defined(node, local)), set()
+        while pending:
+            module, each = pending.pop()
+            if isinstance(each, ast.ClassDef) and each not in seen:
+                seen.add(each)
+                yield from module._methods_of(each, wanted)
+                for base in [*each.bases, *(keyword.value for keyword in each.keywords)]:
+                    pending += module._defined(base, set())
+
+    def subclass_hooks(self, base: ast.expr) -> list[Target]:
+        """Return what runs when a class is derived from `base`, or has it as its metaclass."""
+        found = list(self._inherited(base, set(), ("__init_subclass__",)))
+        for target in self._inherited(base, set(), ("__new__", "__init__")):
+            if target.function in target.module._metaclass_methods:
+                found.append(target)
+        return found
+
+    @functools.cached_property
+    def _metaclass_methods(self) -> set[ast.AST]:
+        classes = (node for node in self.nodes if isinstance(node, ast.ClassDef))
+        metaclasses = (
+            c for c in classes if {"type", "ABCMeta"} & set(map(names.last_name, c.bases))
+        )
+        return {member for each in metaclasses for member in each.body}
+
+    def _methods_of(self, node: ast.ClassDef, wanted: tuple[str, ...]) -> Iterator[Target]:
+        for member in node.body:
+            if isinstance(member, ast.FunctionDef | ast.AsyncFunctionDef) and member.name in wanted:
+                is_static = "staticmethod" in map(names.last_name, member.decorator_list)
+                yield Target(self, member, is_method=not is_static)
+
+    def methods(self, *wanted: str) -> list[Target]:
+        return [each for module, node in self._classes for each in module._methods_of(node, wanted)]
+
+    @functools.cached_property
+    def _classes(self) -> list[tuple["Module", ast.ClassDef]]:
+        return [
+            (module, node)
+            for module in self.dependencies
+            for definitions in module._definitions.values()
+            for node in definitions
+            if isinstance(node, ast.ClassDef)
+        ]
+
+    def _receivers(self, method: str) -> set[str]:
+        attributes = (node for node in self.nodes if isinstance(node, ast.Attribute))
+        return {ast.unparse(node.value) for node in attributes if node.attr == method}
+
+    @functools.cached_property
+    def transformers(self) -> set[str]:
+        """The objects whose `fit` prepares data, such as a scaler's, and trains no model."""
+        return self._receivers("transform")
+
+    @functools.cached_property
+    def listed_bases(self) -> set[str]:
+        return self._receivers("__subclasses__")
+
+    def _made_by(self, is_maker: Callable[[str], bool]) -> set[str]:
+        def has_maker(value: ast.expr) -> bool:
+            while isinstance(value, ast.Call):  # As in `Generator().manual_seed(0)`.
+                if is_maker(names.last_name(value.func)):
+                    return True
+                value = getattr(value.func, "value", value.func)
+            return False
+
+        return {name for name, values in self._values.items() if any(map(has_maker, values))}
+
+    @functools.cached_property
+    def generators(self) -> set[str]:
+        """The names of objects that change with each use, such as a random generator."""
+        iterators = ("iter", "count", "cycle", "reader", "DictReader")
+        return self._made_by(lambda name: libraries.makes_generator(name) or name in iterators)
+
+    @functools.cached_property
+    def constants(self) -> set[str]:
+        """The names that only ever stand for a number or a string."""
+        values = self._values.items()
+        return {name for name, each in values if all(isinstance(v, ast.Constant) for v in each)}
+
+    def may_be_loader(self, node: ast.expr) -> bool:
+        uses_loaders = any("DataLoader" in module._mentioned for module in self.dependencies)
+        is_range = isinstance(node, ast.Call) and names.last_name(node.func) == "range"
+        return uses_loaders and not is_range and not isinstance(node, ast.List | ast.Tuple)
+
+    @functools.cached_property
+    def _mentioned(self) -> set[str]:
+        return {names.last_name(node) for node in self.nodes if isinstance(node, ast.expr)}
+
+    def uses(self, name: str) -> bool:
+        return name in self._mentioned
+
+
+def is_main_guard(node: ast.stmt) -> bool:
+    if not isinstance(node, ast.If):
+        return False
+    is_and = isinstance(node.test, ast.BoolOp) and isinstance(node.test.op, ast.And)
+    tests = getattr(node.test, "values", []) if is_and else [node.test]
+    return any(
+        ast.unparse(t) in ("__name__ == '__main__'", "'__main__' == __name__") for t in tests
+    )

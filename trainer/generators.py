@@ -1,0 +1,164 @@
+"""The global random generators of Python, NumPy and torch, while a data function runs."""
+
+import contextlib
+import functools
+import random
+import sys
+import traceback
+import types
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from typing import Any
+
+from kfp_trainjob.contract.errors import UsageError
+
+States = Mapping[str, Any]
+
+_OWN_GENERATOR = {
+    "python": "random.Random(0).{call}(...)",
+    "numpy": "numpy.random.default_rng(0).permutation(...) or random_state=0",
+    "torch": "generator=torch.Generator().manual_seed(0)",
+}
+# It shuffles the examples that it has just made up.
+_SYNTHETIC = "sklearn.datasets._samples_generator"
+
+
+def _controls() -> dict[str, tuple[Callable[..., Any], ...]]:
+    """Return how to read, set and seed each generator that is loaded."""
+    found: dict[str, tuple[Callable[..., Any], ...]] = {
+        "python": (random.getstate, random.setstate, random.seed)
+    }
+    if numpy := sys.modules.get("numpy"):
+        found["numpy"] = numpy.random.get_state, numpy.random.set_state, numpy.random.seed
+    if torch := sys.modules.get("torch"):
+        found["torch"] = torch.get_rng_state, torch.set_rng_state, torch.manual_seed
+    return found
+
+
+def states() -> States:
+    return {name: read() for name, (read, _, _) in _controls().items()}
+
+
+def restore(given: States) -> None:
+    """A generator that `given` lacks gets the seed 0."""
+    for name, (_, write, seed) in _controls().items():
+        write(given[name]) if name in given else seed(0)
+
+
+class _Watch:
+    def __init__(self, target: str, known: Collection[str]) -> None:
+        self.target, self.known, self.is_on = target, set(known), True
+        self.refusal: UsageError | None = None
+
+    def seeding(self, generator: str, function: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(function)
+        def watched(*args: Any, **kwargs: Any) -> Any:
+            is_fixed = any(each is not None for each in (*args, *kwargs.values()))
+            (self.known.add if is_fixed else self.known.discard)(generator)
+            return function(*args, **kwargs)
+
+        return watched
+
+    def splitting(
+        self,
+        generator: str,
+        function: Callable[..., Any],
+        applies: Callable[..., bool] = lambda *_, **__: True,
+    ) -> Callable[..., Any]:
+        @functools.wraps(function)
+        def watched(*args: Any, **kwargs: Any) -> Any:
+            if self.is_on and generator not in self.known and applies(*args, **kwargs):
+                self._refuse(generator, function.__name__)
+            return function(*args, **kwargs)
+
+        return watched
+
+    def _refuse(self, generator: str, call: str) -> None:
+        frames = [frame for frame, _ in traceback.walk_stack(None)]
+        modules = [frame.f_globals.get("__name__", "") for frame in frames]
+        if _SYNTHETIC in modules:
+            return
+        where = ""
+        if (module := self.target.partition(":")[0]) in modules:
+            index = modules.index(module)
+            where = f", on line {frames[index].f_lineno},"
+            if index and modules[index - 1] != __name__:
+                called = frames[index - 1].f_code.co_name  # Such as random_split.
+                is_library = modules[index - 1].partition(".")[0] in ("torch", "sklearn", "pandas")
+                call = called if is_library and called != "wrapper" else call
+        self.refusal = UsageError(
+            f"{self.target}{where} calls {call}() with {generator}'s global generator, whose "
+            "state in the training is not known here. Its split would put training examples "
+            "into the test data.",
+            fix="Give the split its own generator, in the training too, as with "
+            f"{_OWN_GENERATOR[generator].format(call=call)}.",
+        )
+        raise self.refusal
+
+    def seeders(self) -> Iterator[tuple[Any, Any]]:
+        for name, (_, write, seed) in _controls().items():
+            yield from ((each, self.seeding(name, each)) for each in (write, seed))
+
+    def splitters(self) -> Iterator[tuple[Any, Any]]:
+        yield from ((f, self.splitting("python", f)) for f in (random.shuffle, random.sample))
+        if torch := sys.modules.get("torch"):
+
+            def is_global(*_: Any, generator: Any = None, **__: Any) -> bool:
+                return generator is None or generator is torch.default_generator
+
+            yield torch.randperm, self.splitting("torch", torch.randperm, is_global)
+        if numpy := sys.modules.get("numpy"):
+            yield from self._for_numpy(numpy.random)
+
+    def _for_numpy(self, module: Any) -> Iterator[tuple[Any, Any]]:
+        def is_without_replacement(*args: Any, replace: bool = True, **_: Any) -> bool:
+            return not (args[2] if len(args) > 2 else replace)
+
+        watched = {
+            n: self.splitting("numpy", getattr(module, n)) for n in ("permutation", "shuffle")
+        }
+        watched["choice"] = self.splitting("numpy", module.choice, is_without_replacement)
+        yield from ((getattr(module, name), function) for name, function in watched.items())
+        # scikit-learn takes the object behind those functions. This one shares its state.
+        methods = {name: staticmethod(function) for name, function in watched.items()}
+        stock = module.mtrand._rand
+        yield stock, type("RandomState", (module.RandomState,), methods)(stock._bit_generator)
+
+
+@contextlib.contextmanager
+def left_unseeded() -> Iterator[set[str]]:
+    """Yield a set that afterwards has the loaded generators which got no seed in here."""
+    watch, unseeded = _Watch("", ()), set(_controls())
+    with _replaced(watch.seeders()):
+        yield unseeded
+    unseeded -= watch.known
+
+
+@contextlib.contextmanager
+def refusing_splits(target: str, known: Collection[str]) -> Iterator[None]:
+    """Refuse a split from a global generator, unless it is `known` or has been seeded in here."""
+    watch = _Watch(target, known)
+    try:
+        with _replaced([*watch.seeders(), *watch.splitters()]):
+            yield
+    finally:
+        watch.is_on = False  # The data may have kept one of its functions.
+    if watch.refusal:  # The data function has caught it.
+        raise watch.refusal
+
+
+@contextlib.contextmanager
+def _replaced(pairs: Iterable[tuple[Any, Any]]) -> Iterator[None]:
+    def swap(replacements: Mapping[int, Any]) -> None:
+        # In every module, since `from random import shuffle` gives one its own reference.
+        for module in list(sys.modules.values()):
+            if issubclass(type(module), types.ModuleType):
+                space = object.__getattribute__(module, "__dict__")  # A lazy one stays asleep.
+                found = [name for name, value in list(space.items()) if id(value) in replacements]
+                space.update({name: replacements[id(space[name])] for name in found})
+
+    pairs = list(pairs)
+    swap({id(stock): watched for stock, watched in pairs})
+    try:
+        yield
+    finally:
+        swap({id(watched): stock for stock, watched in pairs})
