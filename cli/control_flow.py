@@ -49,6 +49,7 @@ def corrected(spec: Any) -> Iterator[Any]:
         mock.patch.object(task_spec_utils, "build_nested_dag_arguments", _group_arguments),
         # Or two uses of one inner pipeline would share a folder, and so a job.
         mock.patch.object(task_spec_utils, "get_nested_pipeline_resource_name", _nested_name),
+        mock.patch.object(OrchestratorUtils, "get_dag_output_artifacts", staticmethod(_artifacts)),
     ):
         yield spec
 
@@ -116,6 +117,22 @@ def _iteration(loop: Any, item: Any, _name: str) -> Any:
     json_format.ParseDict(item, holder.runtime_value.constant)
     task.ClearField("parameter_iterator")
     return task
+
+
+def _artifacts(dag_outputs_spec: Any, io_store: Any) -> dict[str, Any]:
+    """The stock function knows no `dsl.OneOf`, of whose branches one has run."""
+
+    def first(one: Any, *others: Any) -> Any:
+        try:
+            return io_store.get_task_output(one.producer_subtask, one.output_artifact_key)
+        except ValueError:
+            if not others:
+                raise
+        return first(*others)
+
+    return {
+        key: first(*each.artifact_selectors) for key, each in dag_outputs_spec.artifacts.items()
+    }
 
 
 def _nested_name(task_name: str, pipeline_resource_name: str) -> str:
