@@ -66,11 +66,13 @@ def _in_steps(spec: Any) -> Iterator[str]:
             )
         for name in (name for name in empty if f"'pipelinechannel--{name}'" in step.image):
             yield f"The {step.kind} step has no image while {name} is empty. Give it a default."
-        if step.kind != "train":
+        if step.kind not in ("train", "evaluate", "export"):
             continue
         arguments = step.arguments() or {}
         variables = arguments["env"] if isinstance(arguments.get("env"), dict) else {}
         yield from map(_exposed, filter(looks_secret, [*site.env, *variables]))
+        if step.kind != "train":
+            continue
         mounts = arguments["mounts"] if isinstance(arguments.get("mounts"), dict) else {}
         for path in _own_paths(arguments, [*site.mounts, *mounts]):
             yield f"{path} is on this computer, and no pod has it. Use mounts, or s3://."

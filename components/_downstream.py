@@ -1,17 +1,29 @@
 """What `evaluate` and `export` share: both rebuild a model from a checkpoint."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from kfp import dsl
 
-from kfp_trainjob.components import _cluster, _code, _definitions, _kind, _task
+from kfp_trainjob.components import (
+    _code,
+    _definitions,
+    _inheritance,
+    _lineage,
+    _task,
+    _template,
+    _values,
+)
 from kfp_trainjob.components._values import LATER
 from kfp_trainjob.components.site import choose_site
 from kfp_trainjob.contract.errors import UsageError
+from kfp_trainjob.contract.slicing.stored import Stored
 
 if TYPE_CHECKING:
     from kfp.dsl import PipelineTask
+
+_TARGETS = ("model", "load", "data", "metrics")
 
 
 def create(
@@ -26,31 +38,80 @@ def create(
     if callable(arguments["model"]) or callable(arguments["load"]):
         arguments["model_in_step_code"] = True
     files = {} if code is None else _code.from_path(_code.locate(code))
-    files |= _definitions.collect(arguments, ["model", "load", "data", "metrics"])
+    files |= _definitions.collect(arguments, _TARGETS)
     if code is not None and isinstance(arguments["model"] or arguments["load"], str):
         arguments["model_in_step_code"] = True
 
-    upstream = _task.made_by(checkpoint)
-    trained = _known(upstream.arguments) if upstream else {}
-    is_torch = (
-        upstream and not trained.get("manifest") and _kind.of(trained, upstream.site)[1] == "torch"
+    step = body.__name__.removesuffix("_step")
+    found = _lineage.origins(checkpoint)
+    trainings = [made for made in found if made]
+    for upstream in found:
+        _check_ahead(upstream, step, arguments, files, needs)
+    heir = _inheritance.Heir(step, trainings)
+    pod = heir.pod()
+    arguments |= heir.variables(
+        is_complete=all(found), has_pointer=bool(artifacts), has_own=arguments["env"] is not None
     )
-    if upstream and is_torch and arguments["load"] is None:
-        _check_against(upstream, body.__name__.removesuffix("_step"), arguments, needs)
+    site = heir.site() if trainings and site is None else choose_site(site)
+    image = heir.image() if trainings and image is None else image
+    made = _task.Made(arguments, files, site, image, {} if resources is None else resources, pod)
+    return _task.create(body, made, artifacts)
+
+
+def _check_ahead(
+    upstream: _task.Made | None,
+    step: str,
+    arguments: dict[str, Any],
+    files: _code.Files,
+    needs: Mapping[str, str],
+) -> None:
+    """Say now what the step would otherwise find out after the training."""
+    trained = upstream.arguments if upstream else {}
+    if upstream and _inheritance.is_torch(upstream) and arguments["load"] is None:
+        _check_against(upstream, step, arguments, needs)
     elif arguments["model"] is None and trained.get("model") is None:
         arguments["any_framework"] = True  # Only the checkpoint will tell.
-    for name in ("model", "load", "data", "metrics"):
+    for name in _TARGETS:
         _code.check_defined((upstream.files if upstream else {}) | files, arguments.get(name), name)
-    site = upstream.site if upstream and site is None else choose_site(site)
-    if image is None and upstream:
-        image = upstream.arguments.get("image")
-        if image is None and not is_torch:
-            image = _kind.image(trained, upstream.site) or None
-    trained_with = upstream.arguments if upstream else {}
-    made = _task.Made(
-        arguments, files, site, image, {} if resources is None else resources, trained_with
+    if upstream and upstream.step == "train":
+        _check_importable(upstream, files, arguments)
+
+
+def _check_importable(
+    upstream: _task.Made, files: _code.Files, arguments: Mapping[str, Any]
+) -> None:
+    trained = upstream.arguments
+    given = {name: _template.constant_or_later(arguments.get(name)) for name in _TARGETS}
+    given["model"] = given["model"] or (None if given["load"] else trained.get("model"))
+    targets = {name: _values.target(v, name) for name, v in given.items() if isinstance(v, str)}
+    stored = Stored(upstream.files, trained, files)
+    stored.cuts(targets.values())
+    if "data" in targets and trained.get("recipe") is None:
+        stored.seeds(targets["data"], targets.values())
+
+
+def evaluation_behind(scores: Any) -> tuple[_task.Made, Any, Any] | None:
+    """Return what `evaluate` was given, and its outputs `scores` and `evaluation`."""
+    if not _lineage.is_evaluation(found := _lineage.origins(scores)):
+        return None
+    made = _inheritance.Heir("promote", [each for each in found if each]).evaluation()
+    is_all = scores.channel_type in ("Dict", "dict")
+    return (
+        made,
+        scores if is_all else _lineage.beside(scores, "scores"),
+        _lineage.beside(scores, "evaluation"),
     )
-    return _task.create(body, made, artifacts)
+
+
+def export_behind(model: Any) -> _task.Made | None:
+    """Return what `export` was given. Of several, the formats of all count."""
+    found = _lineage.origins(model)
+    if not all(found):
+        return None
+    exports = [each for each in found if each]
+    lists = [each.arguments.get("formats") or [] for each in exports]
+    formats = [name for each in lists for name in (each if isinstance(each, list) else [LATER])]
+    return replace(exports[0], arguments={"formats": formats})
 
 
 def take_source(arguments: dict[str, Any], name: str, step: str, source: Any) -> dict[str, Any]:
@@ -64,19 +125,9 @@ def take_source(arguments: dict[str, Any], name: str, step: str, source: Any) ->
     return {}
 
 
-def _known(arguments: Mapping[str, Any]) -> dict[str, Any]:
-    """What decides the kind of job, with `LATER` for a pipeline parameter."""
-    channel = dsl.pipeline_channel.PipelineChannel
-    known = {
-        name: LATER if isinstance(value, channel) else value for name, value in arguments.items()
-    }
-    return known | {"kind": _cluster.CHECKS["kind"](known.get("kind") or "", "kind")}
-
-
 def _check_against(
     upstream: _task.Made, step: str, arguments: Mapping[str, Any], needs: Mapping[str, str]
 ) -> None:
-    """Says now what the step would otherwise find out after the training."""
     if upstream.arguments.get("recipe") is not None or "formats" in upstream.arguments:
         return
     if arguments["model"] is None and upstream.arguments.get("model") is None:

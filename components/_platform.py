@@ -38,11 +38,8 @@ def inherit(task: "PipelineTask", site: Site, trained_with: Mapping[str, Any]) -
     """The user's code needs the same data and tokens when it is evaluated. KFP takes constants."""
     from kfp import kubernetes
 
-    constant = {
-        name: _cluster.CHECKS[name](_constants(trained_with[name]), name)
-        for name in ("mounts", "secret_env", "pull_secrets")
-        if isinstance(trained_with.get(name), dict | list | tuple)
-    }
+    names = ("mounts", "secret_env", "pull_secrets")
+    constant = {name: found for name in names if (found := constants(trained_with, name))}
     settings = _cluster.combined(vars(site), constant)
     for mount in _cluster.as_mounts(settings["mounts"]):
         if mount.kind == "pvc":
@@ -60,13 +57,14 @@ def inherit(task: "PipelineTask", site: Site, trained_with: Mapping[str, Any]) -
         kubernetes.set_image_pull_secrets(task, extra)
 
 
-def _constants(entries: Any) -> Any:
-    def is_constant(value: Any) -> bool:
-        return not _template.REFERENCE.search(repr(value))
-
-    if isinstance(entries, dict):
-        return {key: value for key, value in entries.items() if is_constant(value)}
-    return list(filter(is_constant, entries))
+def constants(settings: Mapping[str, Any], name: str) -> Any:
+    """Return those entries of a list or a dict that are constants, in their usual form."""
+    given = _template.constant_or_later(settings.get(name))
+    if isinstance(given, dict):
+        given = {key: value for key, value in given.items() if not _template.has_later(value)}
+    elif isinstance(given, list):
+        given = [value for value in given if value is not LATER]
+    return {} if given is None or given is LATER else _cluster.CHECKS[name](given, name)
 
 
 def request_resources(task: "PipelineTask", site: Site, given: Mapping[str, Any]) -> None:

@@ -4,14 +4,23 @@ import base64
 import copy
 import functools
 import json
-import weakref
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from kfp import dsl
 
-from kfp_trainjob.components import _checks, _code, _kind, _nesting, _platform, _secrets, _template
+from kfp_trainjob.components import (
+    _checks,
+    _kind,
+    _lineage,
+    _nesting,
+    _platform,
+    _secrets,
+    _template,
+)
+from kfp_trainjob.components._lineage import Made as Made
+from kfp_trainjob.components._lineage import made_by as made_by
 from kfp_trainjob.components._values import LATER
 from kfp_trainjob.components.site import Site
 from kfp_trainjob.contract import bundle, params
@@ -41,30 +50,9 @@ os.execvp(command[0], command)
 """
 
 
-@dataclass(frozen=True)
-class Made:
-    """What a task was given, for the tasks that follow it."""
-
-    arguments: Mapping[str, Any]
-    files: _code.Files
-    site: Site
-    image: Any = None
-    resources: Mapping[str, Any] | None = None  # None for a step that reads no data or model.
-    trained_with: Mapping[str, Any] = field(default_factory=dict)  # For its mounts and Secrets.
-
-
-_MADE: "weakref.WeakKeyDictionary[PipelineTask, Made]" = weakref.WeakKeyDictionary()
-
-
-def made_by(output: Any) -> Made | None:
-    """If `output` comes straight from one of our tasks."""
-    task = output.task if isinstance(output, dsl.pipeline_channel.PipelineChannel) else None
-    return _MADE.get(task) if isinstance(task, dsl.PipelineTask) else None
-
-
 def pass_on(task: "PipelineTask", made: Made) -> None:
     """For a task whose output is another one's checkpoint."""
-    _MADE[task] = made
+    _lineage.remember(task, replace(made, step="train"))
 
 
 def image_role(step: str) -> str:
@@ -144,5 +132,5 @@ def create(
     else:
         _platform.inherit(task, site, made.trained_with)
         _platform.request_resources(task, site, made.resources)
-    _MADE[task] = made
+    _lineage.remember(task, replace(made, step=plain.name))
     return task

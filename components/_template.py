@@ -56,10 +56,7 @@ class Template:
         if isinstance(value, os.PathLike):
             value = os.fspath(value)
         if isinstance(value, str) and REFERENCE.search(value):
-            parts = [
-                self._refer(_channel(part), path) if i % 2 else part
-                for i, part in enumerate(REFERENCE.split(value))
-            ]
+            parts = [self._refer(p, path) if i % 2 else p for i, p in enumerate(split(value))]
             self._slots.append({"path": path, "text": [part for part in parts if part]})
             return None
         if len(path) > params.MAX_DEPTH + 1:
@@ -88,7 +85,8 @@ class Template:
         if isinstance(source, for_loop.LoopArgumentVariable):
             # KFP gives every field of a loop item the type of its first, so send the whole item.
             reference["key"], source = source.subvar_name, source.loop_argument
-        name = next((n for n, known in self.inputs.items() if str(known) == str(source)), None)
+        text = _pattern(source)
+        name = next((n for n, known in self.inputs.items() if _pattern(known) == text), None)
         if name is None:
             name = re.sub(r"[^a-z0-9]+", "_", "_".join(map(str, path)).lower()).strip("_")[:48]
             while name in self.inputs or name in self._reserved:
@@ -97,6 +95,34 @@ class Template:
             self.inputs[name] = source
             self.types[name] = _TYPES.get(ParameterType.ParameterTypeEnum.Name(kind), "dict")
         return {"input": name, "type": self.types[name], **reference}
+
+
+def _pattern(source: Any) -> str:
+    """A `dsl.OneOf` refuses `str`."""
+    return source if isinstance(source, str) else str(source.pattern)
+
+
+def split(text: str) -> list[Any]:
+    """Return an f-string's pieces. Every other one is a parameter or a placeholder of the run."""
+    return [_channel(part) if i % 2 else part for i, part in enumerate(REFERENCE.split(text))]
+
+
+def constant_or_later(value: Any) -> Any:
+    """Return the value with `LATER` for all in it that KFP must supply."""
+    from kfp.dsl.pipeline_channel import PipelineChannel
+
+    if isinstance(value, Mapping):
+        return {key: constant_or_later(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(constant_or_later, value))
+    is_text = isinstance(value, str) and REFERENCE.search(value)
+    return LATER if is_text or isinstance(value, PipelineChannel) else value
+
+
+def has_later(value: Any) -> bool:
+    if isinstance(value, Mapping | list):
+        return any(map(has_later, value.values() if isinstance(value, Mapping) else value))
+    return value is LATER
 
 
 def _channel(pattern: str) -> Any:
@@ -123,7 +149,7 @@ def fill(body: Mapping[str, Any], inputs: Mapping[str, Any]) -> dict[str, Any]:
             value = _resolve(slot["value"], inputs)
         else:
             parts = [p if isinstance(p, str) else _resolve(p, inputs) for p in slot["text"]]
-            value = LATER if LATER in parts else "".join(map(_as_text, parts))
+            value = LATER if LATER in parts else "".join(map(as_text, parts))
         *parents, last = slot["path"]
         holder: Any = arguments
         for key in parents:
@@ -149,5 +175,5 @@ def _resolve(reference: Mapping[str, Any], inputs: Mapping[str, Any]) -> Any:
     return value if reference["type"] == "float" else params.restore_ints(value)
 
 
-def _as_text(value: Any) -> str:
+def as_text(value: Any) -> str:
     return json.dumps(value) if isinstance(value, list | dict) else str(value)

@@ -56,6 +56,7 @@ def export(
     code: str | os.PathLike[str] | None = None,
     packages: Sequence[str] | None = None,
     image: str | None = None,
+    env: Mapping[str, Any] | None = None,
     resources: Mapping[str, Any] | None = None,
     site: Site | str | os.PathLike[str] | None = None,
 ) -> "PipelineTask":

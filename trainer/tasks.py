@@ -7,6 +7,7 @@ import base64
 import gc
 import importlib
 import json
+import os
 import subprocess
 import sys
 import tempfile
@@ -28,7 +29,9 @@ def run(task: str, options: Mapping[str, Any], code: str) -> dict[str, Any]:
         order = {"task": task, "options": options, "code": code}
         (folder / "order.json").write_text(json.dumps(order))
         command = module_command(__name__, name)
-        status = subprocess.run(command, stdin=subprocess.DEVNULL, check=False).returncode
+        variables = _environment(options.get("env") or {})
+        ended = subprocess.run(command, stdin=subprocess.DEVNULL, env=variables, check=False)
+        status = ended.returncode
         if not (folder / "reply.json").exists():
             ending = (
                 f"was ended by signal {-status}" if status < 0 else f"exited with code {status}"
@@ -38,6 +41,14 @@ def run(task: str, options: Mapping[str, Any], code: str) -> dict[str, Any]:
     if error := reply.get("error"):
         raise revive(error)
     return reply
+
+
+def _environment(given: Mapping[str, str]) -> dict[str, str]:
+    variables = {**os.environ, **given}
+    # As in the job, this package and the installed ones come first.
+    for name in given.keys() & os.environ.keys() & {"PATH", "PYTHONPATH"}:
+        variables[name] = os.pathsep.join([os.environ[name], given[name]])
+    return variables
 
 
 def _perform(task: str, options: dict[str, Any], code: str, scratch: Path) -> dict[str, Any]:
@@ -67,8 +78,6 @@ def _perform(task: str, options: dict[str, Any], code: str, scratch: Path) -> di
 
 def _main(folder: Path) -> None:
     order = json.loads((folder / "order.json").read_text())
-    # Stored code may parse the command line when it is imported.
-    del sys.argv[1:]
     # For code that lives in an image's working folder.
     sys.path.append(str(Path.cwd()))
     try:

@@ -17,11 +17,10 @@ def run(step: Step) -> tuple[str]:
     uri = str(step.context.storage / "exports" / key)
     # A step that is started again must not write over what it has committed.
     if read_manifest(open_store(uri)) is None:
-        source = model.source(step, "checkpoint").store.uri
-        options = {**step.arguments, "checkpoint": source, "target": uri}
+        options = {**model.options(step, model.source(step, "checkpoint")), "target": uri}
         model.work("export", options, code, step.context)
     say(f"The export is in {uri}")
-    _pointers.write(output, "export", uri)
+    _pointers.write(output, "export", uri, model.environment(step))
     exported = Committed.open(uri)
     model.track(step.context, exported.manifest.details["source"]["uri"], tags={"model_uri": uri})
     _reports.write(step.inputs["report"], lambda: _reports.export(exported))

@@ -1,13 +1,16 @@
 """Hands a step's work on a model to a process that has the model's packages."""
 
+import os
 from collections.abc import Mapping
 from typing import Any
 
 from kfp_trainjob.components import _pointers, _preflight
 from kfp_trainjob.components._bodies import Step
-from kfp_trainjob.components._context import Context
-from kfp_trainjob.contract.catalog import LOSSY_FORMATS, modules_of
+from kfp_trainjob.components._context import KUBERNETES, Context
+from kfp_trainjob.contract import variables
+from kfp_trainjob.contract.catalog import LOSSY_FORMATS, RECIPES, modules_of
 from kfp_trainjob.contract.errors import UsageError
+from kfp_trainjob.contract.log import looks_secret
 from kfp_trainjob.storage.checkpoints import Committed
 from kfp_trainjob.trainer import families, packages, scratch, tasks, tracking
 
@@ -21,8 +24,49 @@ def source(step: Step, name: str) -> Committed:
     return Committed.open(step.arguments[name])
 
 
+def environment(step: Step) -> dict[str, str]:
+    """Return the `env` of the training, with the step's own on top of it."""
+    pointer = step.inputs.get("checkpoint")
+    layers = [_pointers.read_env(pointer)] if pointer is not None else []
+    layers += [*step.arguments.get("trained_env", []), step.arguments.get("env", {})]
+    return {name: value for layer in layers for name, value in layer.items()}
+
+
+def options(step: Step, stored: Committed) -> dict[str, Any]:
+    """Return the step's arguments for `work`. Their `env` has all that the model is to see."""
+    # The site's variables are for pods, and a job on a laptop has not had them.
+    of_site = step.context.site.env if step.context.backend == KUBERNETES else {}
+    overridden = stored.manifest.details["provenance"].get("variables", [])
+    of_site = {name: value for name, value in of_site.items() if name not in overridden}
+    own = step.arguments.get("env", {})
+    given = {**of_site, **environment(step)}
+    given = {
+        name: v for name, v in given.items() if name in own or not variables.is_placement(name)
+    }
+    # The options are stored with the scores, so a credential reaches the process in another way.
+    os.environ.update({name: given.pop(name) for name in list(given) if looks_secret(name)})
+    arguments = {k: v for k, v in step.arguments.items() if k not in ("env", "trained_env")}
+    return {**arguments, "checkpoint": stored.store.uri, **({"env": given} if given else {})}
+
+
+def _check_variables(stored: Committed, options: Mapping[str, Any]) -> None:
+    """A checkpoint has the names of its job's variables, and never their values."""
+    details = stored.manifest.details
+    is_built_in = details["model"].get("recipe") in RECIPES
+    if options.get("has_secret_env") or (is_built_in and not options.keys() & {"data", "metrics"}):
+        return
+    names = filter(variables.can_change_a_model, details["provenance"].get("variables", []))
+    if absent := [name for name in names if name not in {**os.environ, **options.get("env", {})}]:
+        raise UsageError(
+            f"{stored.store.uri} was trained with the variables {', '.join(absent)}, which this "
+            "step lacks, so its model may not be the one that was trained.",
+            fix="Give their values in env= of evaluate and export, or in the site's secret_env.",
+        )
+
+
 def work(task: str, options: Mapping[str, Any], code: str, context: Context) -> dict[str, Any]:
     stored = Committed.open(options["checkpoint"])
+    _check_variables(stored, options)
     others = [options["rival"]["uri"]] if "rival" in options else []
     others += [options["export"]] if "export" in options else []
     scratch.adopt_user()
