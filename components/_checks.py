@@ -97,6 +97,9 @@ _FROM_CHECKPOINT: dict[str, Check] = {
     "weights": _values.text,
     "classes": partial(_values.each, check=_values.word),
     "packages": _packages,
+    "env": _values.environment,
+    "trained_env": partial(_values.each, check=_values.environment),
+    "has_secret_env": _values.switch,
 }
 _ARGUMENTS: dict[str, dict[str, Check]] = {
     "train": {

@@ -11,13 +11,17 @@ from pathlib import Path
 from typing import Any
 
 from kfp_trainjob.contract.errors import UsageError
+from kfp_trainjob.contract.log import looks_secret
 
 FORMAT_VERSION = 1
-_MAX_BYTES = 64 * 1024
+_MAX_BYTES = 1024 * 1024
 
 
-def write(artifact: Any, kind: str, uri: str) -> None:
-    pointer = {"format_version": FORMAT_VERSION, "kind": kind, "uri": uri}
+def write(artifact: Any, kind: str, uri: str, variables: Mapping[str, str] | None = None) -> None:
+    """`variables` are the `env` that the model was made with."""
+    pointer: dict[str, Any] = {"format_version": FORMAT_VERSION, "kind": kind, "uri": uri}
+    if public := {name: v for name, v in (variables or {}).items() if not looks_secret(name)}:
+        pointer["env"] = public
     Path(artifact.path).write_text(json.dumps(pointer) + "\n")
     artifact.metadata["location"] = uri
 
@@ -37,6 +41,12 @@ def read(artifact: Any) -> str:
         f"The artifact {artifact.uri} is not a checkpoint that this release can read.",
         fix='Pass train(...).outputs["checkpoint"], or a checkpoint_uri as text.',
     )
+
+
+def read_env(artifact: Any) -> dict[str, str]:
+    """Return the variables in a pointer that `read` has accepted."""
+    path = Path(artifact.path)
+    return {} if path.is_dir() else dict(json.loads(path.read_bytes()).get("env", {}))
 
 
 def write_evaluation(artifact: Any, fields: Mapping[str, Any]) -> None:

@@ -61,6 +61,7 @@ def evaluate(
     code: str | os.PathLike[str] | None = None,
     packages: Sequence[str] | None = None,
     image: str | None = None,
+    env: Mapping[str, Any] | None = None,
     resources: Mapping[str, Any] | None = None,
     site: Site | str | os.PathLike[str] | None = None,
 ) -> "PipelineTask":
@@ -87,6 +88,7 @@ def evaluate(
         code: A script or folder with functions that the checkpoint's own code lacks.
         packages: pip requirements. By default those that the checkpoint was trained with.
         image: The step's image. By default that of `train`, else the site's runtime image.
+        env: Environment variables, on top of those of `train`.
         resources: `cpu`, `memory` and `gpu` for the step.
         site: By default that of `train`.
 

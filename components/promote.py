@@ -81,17 +81,16 @@ def promote(
     artifacts = _downstream.take_source(arguments, "model", "export", model)
     if isinstance(scores, dsl.PipelineTask):
         raise UsageError("scores is a task.", fix='Pass evaluate(...).outputs["scores"].')
-    evaluated = _task.made_by(scores)
-    if evaluated and "evaluation" in scores.task.outputs:
-        artifacts["evaluation"] = scores.task.outputs["evaluation"]
-        arguments["scores"] = scores.task.outputs["scores"]
+    evaluated, exported = None, _downstream.export_behind(model)
+    if found := _downstream.evaluation_behind(scores):
+        evaluated, arguments["scores"], artifacts["evaluation"] = found
         if metric is None:  # So that its direction is checked before the training.
             arguments["metric"] = evaluated.arguments.get("score")
-    upstream = _task.made_by(model) or evaluated
+    upstream = exported or evaluated
     made = _task.Made(
         arguments, {}, upstream.site if upstream and site is None else choose_site(site)
     )
-    if evaluated and (beat_current is not False or _may_be_lossy(_task.made_by(model))):
+    if evaluated and (beat_current is not False or _may_be_lossy(exported)):
         # It may have to score a model, so it gets the pod of `evaluate`.
         image = image_for(made.site, "runtime") if evaluated.image is None else evaluated.image
         made = replace(evaluated, arguments=arguments, files={}, site=made.site, image=image)

@@ -10,7 +10,7 @@ _SCORING = 2
 
 def run(step: Step) -> tuple[dict[str, float], float]:
     source, code = model.source(step, "checkpoint"), step.inputs["code"]
-    options = {**step.arguments, "checkpoint": source.store.uri}
+    options = model.options(step, source)
     result = model.work("evaluate", options, code, step.context)
     for name, value in result["scores"].items():
         step.inputs["metrics"].log_metric(name, value)

@@ -71,7 +71,7 @@ def _train(step: Step) -> str:
     if request.spec.in_pod and step.context.reaches_storage:
         _check_finished_job(request)
     history = _job.perform(request, step.context)
-    _pointers.write(output, "checkpoint", request.spec.checkpoint_uri)
+    _pointers.write(output, "checkpoint", request.spec.checkpoint_uri, request.env)
     report = step.inputs["report"]
     # A resumed run finds its job finished, and the report from that time has the curves.
     if history.points or not os.path.exists(report.path):
