@@ -223,7 +223,7 @@ def unseeded(
             if use.kind == "seed":
                 seeded |= set(filter(use.concerns, GENERATORS)) - set(never_seeded)
             elif use.kind == "reset":
-                seeded -= set(filter(use.concerns, GENERATORS))
+                seeded = {each for each in seeded if not use.concerns(each)}
             elif use.kind in kinds and use.generator not in seeded:
                 return statement, use
     return None

@@ -293,7 +293,7 @@ class Scope:
         """Record what a library's call does to the whole process."""
         if full in ("os.environ.setdefault", "os.putenv") and _first_constant(call):
             self._set_variable(_first_constant(call), found)
-        elif libraries.is_setter(full) and (is_bare or libraries.is_under(full, "os", "sys")):
+        elif libraries.is_setter(full) and (is_bare or libraries.sets_and_returns(full)):
             found.is_setting = True
         elif self._module.is_own_import(call.func, self._local):  # A method of its object.
             found.is_setting |= is_bare or libraries.changes_receiver(names.last_name(call.func))

@@ -9,23 +9,23 @@ ANY = "any"  # In place of a generator, where it is not known which one a call u
 _KNOWN = {"torch", "numpy", "pandas", "scipy", "sklearn", "torchvision", "safetensors", "PIL"}
 _KNOWN |= {"yaml", "joblib", "builtins", *sys.stdlib_module_names}
 # They show, log or send something, and change no value of the program's.
-_OUTWARD = ("logging", "warnings", "time", "datetime", "pprint", "gc", "matplotlib", "seaborn")
-_OUTWARD += ("tqdm", "wandb", "mlflow", "comet_ml", "neptune", "clearml", "loguru", "rich")
-_OUTWARD += ("tensorboardX", "torch.utils.tensorboard", "builtins.print", "sys.stdout")
-_OUTWARD += ("sys.stderr", "torch.cuda", "torch.backends", "torch.set_num_threads", "torchinfo")
-_OUTWARD += ("torch.set_num_interop_threads", "torch.set_grad_enabled")
-_OUTWARD += ("torch.autograd.set_detect_anomaly", "torch.autograd.set_grad_enabled")
-_OUTWARD += ("torch.multiprocessing.set_start_method", "multiprocessing.set_start_method")
-_OUTWARD += ("atexit", "numpy.set_printoptions", "torch.set_printoptions", "pandas.set_option")
-_OUTWARD += ("torch.use_deterministic_algorithms", "torch.set_float32_matmul_precision")
-_OUTWARD += ("torch.distributed.is_available", "torch.distributed.is_initialized")
+_OUTWARD = ["logging", "warnings", "time", "datetime", "pprint", "gc", "matplotlib", "seaborn"]
+_OUTWARD += ["tqdm", "wandb", "mlflow", "comet_ml", "neptune", "clearml", "loguru", "rich"]
+_OUTWARD += ["tensorboardX", "torch.utils.tensorboard", "builtins.print", "sys.stdout"]
+_OUTWARD += ["sys.stderr", "torch.cuda", "torch.backends", "torch.set_num_threads", "torchinfo"]
+_OUTWARD += ["torch.set_num_interop_threads", "torch.set_grad_enabled"]
+_OUTWARD += ["torch.autograd.set_detect_anomaly", "torch.autograd.set_grad_enabled"]
+_OUTWARD += ["torch.multiprocessing.set_start_method", "multiprocessing.set_start_method"]
+_OUTWARD += ["atexit", "numpy.set_printoptions", "torch.set_printoptions", "pandas.set_option"]
+_OUTWARD += ["torch.use_deterministic_algorithms", "torch.set_float32_matmul_precision"]
+_OUTWARD += ["torch.distributed.is_available", "torch.distributed.is_initialized"]
 _TRAINING = {"backward", "step", "fit", "partial_fit", "train", "apply_gradients", "minimize"}
 _TRAINING |= {"train_on_batch", "value_and_grad", "grad", "GradientTape", "learn"}
 # The rest of a job's own work, which a later step must not repeat either.
-_WORK = ("subprocess", "os.system", "os.remove", "os.unlink", "os.rename", "os.replace")
-_WORK += ("shutil.rmtree", "shutil.move", "torch.distributed", "torch.multiprocessing.spawn")
-_WORK += ("json.dump", "pickle.dump", "joblib.dump", "kfp_trainjob.trainer.Checkpointer")
-_WORK += ("horovod", "deepspeed", "ray")
+_WORK = ["subprocess", "os.system", "os.remove", "os.unlink", "os.rename", "os.replace"]
+_WORK += ["shutil.rmtree", "shutil.move", "torch.distributed", "torch.multiprocessing.spawn"]
+_WORK += ["json.dump", "pickle.dump", "joblib.dump", "kfp_trainjob.trainer.Checkpointer"]
+_WORK += ["horovod", "deepspeed", "ray"]
 _SAVING = {"save", "savez", "savez_compressed", "save_file", "save_model", "save_weights"}
 _SAVING |= {"save_pretrained", "save_checkpoint", "push_to_hub"}
 _SETTERS = {"set", "use", "enable", "disable", "register", "config", "configure", "putenv"}
@@ -88,6 +88,11 @@ def is_setter(name: str) -> bool:
     if is_under(name, "sys.path", "sys.modules", "sys.argv", "os.environ"):
         return changes_receiver(_last(name))
     return bool(_SETTERS.intersection(words(_last(name)))) and name != "builtins.set"
+
+
+def sets_and_returns(name: str) -> bool:
+    """Say whether a setter counts although its result is used. `get_config()` does not."""
+    return is_under(name, "os", "sys") or words(_last(name))[:1] in (["set"], ["register"])
 
 
 def changes_receiver(method: str) -> bool:

@@ -14,6 +14,7 @@ from kfp_trainjob.contract.slicing.names import Function
 
 # From a path such as "nets/small.py" to that file's bytes, if the user has it.
 Reader = Callable[[str], bytes | None]
+_STATEFUL = ("iter", "cycle", "reader", "DictReader", "defaultdict")
 
 
 @dataclass(frozen=True)
@@ -262,19 +263,28 @@ class Module:
 
     def _made_by(self, is_maker: Callable[[str], bool]) -> set[str]:
         def has_maker(value: ast.expr) -> bool:
-            while isinstance(value, ast.Call):  # As in `Generator().manual_seed(0)`.
-                if is_maker(names.last_name(value.func)):
-                    return True
-                value = getattr(value.func, "value", value.func)
-            return False
+            return any(is_maker(names.last_name(each)) for each in _callees(value))
 
         return {name for name, values in self._values.items() if any(map(has_maker, values))}
 
     @functools.cached_property
     def generators(self) -> set[str]:
         """The names of objects that change with each use, such as a random generator."""
-        iterators = ("iter", "count", "cycle", "reader", "DictReader")
-        return self._made_by(lambda name: libraries.makes_generator(name) or name in iterators)
+
+        def is_stateful(name: str) -> bool:
+            return libraries.makes_generator(name) or name in _STATEFUL
+
+        def has_state(node: ast.AST) -> bool:
+            if isinstance(node, ast.Return) and isinstance(node.value, ast.Name):
+                return node.value.id in direct
+            if isinstance(node, ast.Return) and node.value:
+                return any(is_stateful(names.last_name(n)) for n in _callees(node.value))
+            return isinstance(node, ast.Nonlocal | ast.Yield)
+
+        direct = self._made_by(is_stateful)
+        functions = (n for m in self.dependencies for n in m.nodes if type(n) is ast.FunctionDef)
+        makers = {each.name for each in functions if any(map(has_state, ast.walk(each)))}
+        return direct | self._made_by(makers.__contains__)
 
     @functools.cached_property
     def constants(self) -> set[str]:
@@ -293,6 +303,13 @@ class Module:
 
     def uses(self, name: str) -> bool:
         return name in self._mentioned
+
+
+def _callees(value: ast.expr) -> Iterator[ast.expr]:
+    """Yield both of those in `Generator().manual_seed(0)`."""
+    while isinstance(value, ast.Call):
+        yield value.func
+        value = getattr(value.func, "value", value.func)
 
 
 def is_main_guard(node: ast.stmt) -> bool:

@@ -50,7 +50,17 @@ class Box:
         self.items = items
     def fill(self):
         self.items.append(len(self.items))
-own = random.Random(3)
+def generator():
+    return random.Random(3)
+def counter():
+    count = 0
+    def tick():
+        nonlocal count
+        count += 1
+        return count
+    return tick
+own = generator()
+ticket = counter()
 a, b, c, n = [1, 2], [3, 4], [5, 6], 1
 table = {"row": [0]}
 def wanted():
@@ -90,6 +100,7 @@ STATEMENTS = [
     "step = grow\nstep({x})",
     "list(map(lambda item: {x}.append(item), [{k}]))",
     "rescale()",
+    "{x} = [ticket(), 0]",
     "n = {k}",
     "if n > 2:\n    {x} = [{k}, 0]",
     "@register\ndef f{k}():\n    return {x}[0]",
@@ -175,6 +186,7 @@ torch.save(model.state_dict(), os.environ["OUT"])
         "os.environ.setdefault('MODE', 'a')",
         "sys.path.insert(0, 'lib')",
         "import pillow_avif",
+        "import timm; made = timm.register_model(print)",
         "nn.Linear.reset_parameters = print",
         "import lightning; lightning.seed_everything(3)",
         "from tools import prepare; prepare(3)",
