@@ -9,38 +9,13 @@ from typing import Any
 from kfp_trainjob.components import _cluster
 from kfp_trainjob.components.site import Site
 from kfp_trainjob.contract import env
+from kfp_trainjob.contract.variables import is_exempt
 from kfp_trainjob.launcher.objects import dig
 
-# These say how bytes travel, who may send them, what is logged and where it is cached.
-_EXEMPT_FAMILIES = """
-    AWS COMET GLOO I_MPI FI_EFA KFP_TRAINJOB MLFLOW NCCL NEPTUNE NVSHMEM OMPI OTEL PET PIP PMIX PRTE
-    RCCL TORCH_NCCL TORCHELASTIC UCC UCX WANDB
-"""
-_EXEMPT_NAMES = """
-    ALL_PROXY CURL_CA_BUNDLE FI_LOG_LEVEL FI_PROVIDER GOOGLE_APPLICATION_CREDENTIALS HF_ENDPOINT
-    HF_TOKEN HF_HUB_ENABLE_HF_TRANSFER HF_HUB_OFFLINE HTTP_PROXY HTTPS_PROXY HUGGING_FACE_HUB_TOKEN
-    MASTER_ADDR MASTER_PORT NO_PROXY REQUESTS_CA_BUNDLE SSL_CERT_DIR SSL_CERT_FILE TP_SOCKET_IFNAME
-
-    ACCELERATE_LOG_LEVEL CUDA_LAUNCH_BLOCKING DATASETS_VERBOSITY GLOG_MINLOGLEVEL GLOG_V
-    GRPC_VERBOSITY HF_HUB_DISABLE_PROGRESS_BARS HF_HUB_DISABLE_TELEMETRY HF_HUB_VERBOSITY LOG_FORMAT
-    LOG_LEVEL LOGLEVEL NO_COLOR PYTHONFAULTHANDLER PYTHONUNBUFFERED PYTHONWARNINGS RAY_DEDUP_LOGS
-    TF_CPP_MIN_LOG_LEVEL TORCH_CPP_LOG_LEVEL TORCH_DISTRIBUTED_DEBUG TORCH_LOGS
-    TORCH_SHOW_CPP_STACKTRACES TQDM_DISABLE TRANSFORMERS_VERBOSITY
-
-    HF_DATASETS_CACHE HF_HOME HF_HUB_CACHE MKL_NUM_THREADS OMP_NUM_THREADS PYTORCH_ALLOC_CONF
-    PYTORCH_CUDA_ALLOC_CONF TMPDIR TOKENIZERS_PARALLELISM TORCH_HOME TORCHINDUCTOR_CACHE_DIR
-    TRANSFORMERS_CACHE TRITON_CACHE_DIR XDG_CACHE_HOME
-"""
 # Their folders are the image's, which a resume may change.
 _SEARCH_PATHS = ("PATH", "LD_LIBRARY_PATH", "LD_PRELOAD", "CUDA_HOME")
 _LOCATION = re.compile(r"(?i)/.|~/.|(file|pvc|s3|alias)://.")
 _ROUNDS = 20_000
-
-
-def is_exempt(variable: str) -> bool:
-    name = variable.upper()
-    families = tuple(f"{family}_" for family in _EXEMPT_FAMILIES.split())
-    return name in _EXEMPT_NAMES.split() or name.startswith(families)
 
 
 def digest(label: str, value: object) -> str:
