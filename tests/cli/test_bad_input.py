@@ -84,6 +84,7 @@ def test_a_missing_bucket_is_named(minio, refusal):
     assert_error(message, "s3://absent/x", "NoSuchBucket")
 
 
+@pytest.mark.process
 def test_no_kubernetes_context(refusal, tmp_path):
     pipeline_file(tmp_path, "@dsl.pipeline\ndef p():\n    train(command=['true'])")
     message = refusal("run", "pipe.py", "--cluster", "--storage", "pvc://models")
