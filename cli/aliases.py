@@ -8,8 +8,7 @@ from kfp_trainjob.cli import tables
 from kfp_trainjob.contract.errors import UsageError
 from kfp_trainjob.contract.log import say
 from kfp_trainjob.storage import aliases, moves
-from kfp_trainjob.storage.aliases import Alias
-from kfp_trainjob.storage.ledger import Record
+from kfp_trainjob.storage.aliases import Alias, Move
 from kfp_trainjob.storage.store import open_store
 
 
@@ -41,10 +40,10 @@ def _open(name: str) -> Alias:
     return alias
 
 
-def _row(alias: Alias, move: Record) -> dict[str, Any]:
-    row = {"alias": alias.name, "move": move["number"], "uri": alias.uri_of(move)}
-    row |= {name: move[name] for name in ("created", "action", "metric", "reason", "run_id")}
-    return row | {"score": move["scores"].get(move["metric"])}
+def _row(alias: Alias, move: Move) -> dict[str, Any]:
+    row = {"alias": alias.name, "move": move.number, "uri": alias.uri_of(move)}
+    names = ("created", "action", "metric", "reason", "run_id")
+    return row | {n: getattr(move, n) for n in names} | {"score": move.scores.get(move.metric)}
 
 
 def _show(rows: list[dict[str, Any]], columns: list[str], options: argparse.Namespace) -> None:

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from kfp_trainjob.cli import aliases, tables
-from kfp_trainjob.contract import durations, env, uris
+from kfp_trainjob.contract import durations, env, layout, uris
 from kfp_trainjob.contract.errors import Error, IntegrityError, UsageError
 from kfp_trainjob.contract.log import count, say, size
 from kfp_trainjob.contract.records import MANIFEST, MAX_MANIFEST_BYTES
@@ -61,7 +61,8 @@ def _describe(folder: Store) -> Row:
         state = "damaged" if isinstance(error, IntegrityError) else "newer"
         return row | {"state": state, "problem": error.message}
     if manifest:
-        row |= {name: manifest.details.get(name) for name in ("step", "score", "created")}
+        details = manifest.details
+        row |= {"step": details.step, "score": details.score, "created": details.created or None}
         total = sum(file.size for file in manifest.files.values())
         row |= {"kind": manifest.kind, "state": "committed", "size": total}
     return row
@@ -176,7 +177,7 @@ def _prune(uri: str, options: argparse.Namespace) -> None:
             return not problem
 
         standings = retention.survey(store, {})
-        live = max([fence.newest(store.under(series.CLAIMS)), *(e.generation for e in standings)])
+        live = max([fence.newest(store.under(layout.CLAIMS)), *(e.generation for e in standings)])
         for entry in retention.expendable(standings, options.keep, live, is_good):
             folder = store.under(entry.name)
             if standings[entry].state == "unfinished" and not series.own_files(folder):
@@ -204,7 +205,7 @@ def _older_than(text: str, storage: Store) -> Callable[[Committed], bool]:
         )
 
     def is_old(result: Committed) -> bool:
-        created = result.manifest.details.get("created")
+        created = result.manifest.details.created
         return bool(created and time.time() - datetime.fromisoformat(created).timestamp() > seconds)
 
     return is_old

@@ -14,13 +14,15 @@ from typing import Any
 from kfp_trainjob.cli import target
 from kfp_trainjob.components import _checks, _job, _preflight, _request, _steps
 from kfp_trainjob.components._context import Context
-from kfp_trainjob.contract import catalog, env, records, uris
+from kfp_trainjob.contract import catalog, env, layout, records, uris
+from kfp_trainjob.contract.details import Provenance
 from kfp_trainjob.contract.errors import Error, UsageError
 from kfp_trainjob.contract.log import say
 from kfp_trainjob.launcher.request import derive_key
 from kfp_trainjob.storage.checkpoints import Committed
 from kfp_trainjob.storage.store import open_store
 from kfp_trainjob.trainer import comparison, same_data
+from kfp_trainjob.trainer.preparation import Preparation
 
 
 def main(options: argparse.Namespace) -> None:
@@ -31,14 +33,14 @@ def main(options: argparse.Namespace) -> None:
     os.environ.update(context.s3_variables(for_pods=False))
     given = Committed.open(str(uris.parse(options.uri, context.storage)))
     original, expected = _original(given)
-    recorded = given.manifest.details["provenance"]
+    recorded = given.manifest.details.provenance
     arguments = _arguments(original or given, on_cluster=options.cluster)
 
     what = f"the code that is stored in {given.store.uri}"
     if records.CODE not in (original or given).manifest.files:
-        what = f"what {given.store.uri} records: {json.dumps(recorded['work'])}"
+        what = f"what {given.store.uri} records: {json.dumps(recorded.work)}"
     say(f"This runs {what}. Reproduce only what you trust.")
-    if unset := [name for name in recorded.get("variables", []) if name not in os.environ]:
+    if unset := [name for name in recorded.variables if name not in os.environ]:
         say(f"note: It was trained with {', '.join(unset)} set. Values are never recorded.")
     _preflight.check("train", arguments, context)
     run_id = f"reproduce-{secrets.token_hex(4)}"
@@ -51,7 +53,7 @@ def main(options: argparse.Namespace) -> None:
     except UsageError:
         if not context.reaches_storage or not (other := same_data.differences_in(spec.folder)):
             raise
-        (job := open_store(spec.folder)).clear("work")
+        (job := open_store(spec.folder)).clear(layout.WORK)
         job.remove_empty_folders()
         _show(options, given, None, comparison.Comparison("the data differs", []), other)
         raise Error(
@@ -65,7 +67,7 @@ def main(options: argparse.Namespace) -> None:
     if original is None:
         found = _comparable(found, expected, given)
     outcome = comparison.compare(expected, found, original, new)
-    changes = list(_changes(recorded, new.manifest.details["provenance"]))
+    changes = list(_changes(recorded, new.manifest.details.provenance))
     changes += _other_variables(original, new)
     _show(options, given, new, outcome, changes)
     if outcome.gap:
@@ -98,9 +100,9 @@ def _show(
 
 def _expected_data(source: Committed) -> dict[str, str]:
     details = source.manifest.details
-    known = dict(details.get("file_digests", {}))
-    known[same_data.DATASET] = details["provenance"].get("data_fingerprint")
-    if known[same_data.DATASET] and details["model"].get("recipe") in catalog.RECIPES:
+    known = dict(details.file_digests)
+    known[same_data.DATASET] = details.provenance.data_fingerprint
+    if known[same_data.DATASET] and details.model.recipe in catalog.RECIPES:
         # That is of the examples themselves, so files that were only packed again still match.
         known |= {f"params.{name}": None for name in catalog.DATA_PARAMETERS}
     return {label: digest for label, digest in known.items() if digest}
@@ -110,7 +112,7 @@ def _comparable(
     found: Mapping[str, str], expected: Mapping[str, str], export: Committed
 ) -> dict[str, str]:
     """An export of 0.1.0 has digests of weights alone, which will do if it was made from those."""
-    exported = (export.manifest.details["source"].get("weights") or "").partition(":")[0]
+    exported = (export.source.weights or "").partition(":")[0]
     if exported not in expected or not all(map(records.may_hold_weights, expected)):
         return dict(found)
     if unknown := [n for n in found if n not in expected and not records.may_hold_weights(n)]:
@@ -120,7 +122,7 @@ def _comparable(
 
 def _variables(source: Committed) -> dict[str, str]:
     """Return the digests of the variables that bear on the result, by name."""
-    digests = source.manifest.details.get("input_digests", {})
+    digests = source.manifest.details.input_digests or {}
     return {k.removeprefix("env."): v for k, v in digests.items() if k.startswith("env.")}
 
 
@@ -137,19 +139,19 @@ def _original(given: Committed) -> tuple[Committed | None, dict[str, str]]:
     checkpoint: Committed | None = given
     expected: dict[str, str] = {}
     while checkpoint and checkpoint.manifest.kind == "export":
-        source = checkpoint.manifest.details["source"]
+        source = checkpoint.source
         try:
             checkpoint = checkpoint.relative(source)
         except UsageError:
-            if not (expected := source.get("sha256")):
+            if not (expected := source.sha256):
                 raise
             checkpoint = None
-    if not given.manifest.details["provenance"].get("work"):
+    if not given.manifest.details.provenance.work:
         raise UsageError(
             f"{given.store.uri} was not made by a train step, so it records no way to make it.",
             fix="Give a checkpoint_uri or a model_uri.",
         )
-    if checkpoint and checkpoint.manifest.details.get("resume"):
+    if checkpoint and checkpoint.manifest.details.resume:
         raise UsageError(
             f"{checkpoint.store.uri} is a save from the middle of a training.",
             fix="Give that job's checkpoint_uri, which ends with /final.",
@@ -164,24 +166,24 @@ def _original(given: Committed) -> tuple[Committed | None, dict[str, str]]:
 
 
 def _arguments(source: Committed, *, on_cluster: bool) -> dict[str, Any]:
-    made, model = source.manifest.details["provenance"], source.manifest.details["model"]
+    made, model = source.manifest.details.provenance, source.manifest.details.model
     names = ("params", "packages", "num_nodes", "procs_per_node", *["image"] * on_cluster)
-    arguments = {**made["work"], **{name: made.get(name) for name in names}}
-    arguments |= {"resources_per_node": made.get("resources"), **made.get("launch", {})}
+    arguments = {**made.work, **{name: getattr(made, name) for name in names}}
+    arguments |= {"resources_per_node": made.resources, **made.launch}
     if "manifest" in arguments:  # It holds all of that.
         arguments = {name: arguments[name] for name in ("manifest", "params")}
-    if "factory" in model and "recipe" not in arguments:
-        arguments |= {"model": model["factory"], "model_args": model["params"]}
+    if model.factory and "recipe" not in arguments:
+        arguments |= {"model": model.factory, "model_args": model.params}
     # A local job inherits these anyway. Naming them has them recorded, and so compared.
     exported = () if on_cluster else _variables(source).keys() & os.environ.keys()
     variables = {name: os.environ[name] for name in exported}
-    if threads := made.get("hardware", {}).get("threads"):
+    if threads := made.hardware.get("threads"):
         variables["OMP_NUM_THREADS"] = threads  # Their number orders the sums.
     arguments["env"] = variables or None
-    if made.get("parent"):
-        arguments["warm_start"] = source.relative(made["parent"]).store.uri
-    if model.get("recipe") in ("images", "text"):
-        version = {env.PREPARATION: str(model.get("preparation", {"version": 1})["version"])}
+    if made.parent:
+        arguments["warm_start"] = source.relative(made.parent).store.uri
+    if model.recipe in ("images", "text"):
+        version = {env.PREPARATION: str(Preparation.of(model).version)}
         arguments["env"] = (arguments.get("env") or {}) | version
     return _checks.check("train", arguments)
 
@@ -192,14 +194,14 @@ def _code(source: Committed) -> bytes:
     return b""
 
 
-def _changes(was: Mapping[str, Any], now: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
-    def facts(made: Mapping[str, Any]) -> dict[tuple[str, str], Any]:
-        hardware = {**made.get("hardware", {}), "device": made.get("device")}
+def _changes(was: Provenance, now: Provenance) -> Iterator[dict[str, Any]]:
+    def facts(made: Provenance) -> dict[tuple[str, str], Any]:
+        hardware = {**made.hardware, "device": made.device}
         return {
-            ("code", "digest"): made.get("code_digest"),
-            ("data", "fingerprint"): made.get("data_fingerprint"),
-            ("versions", "image"): made.get("image"),
-            **{("versions", name): value for name, value in made.get("versions", {}).items()},
+            ("code", "digest"): made.code_digest,
+            ("data", "fingerprint"): made.data_fingerprint,
+            ("versions", "image"): made.image,
+            **{("versions", name): value for name, value in made.versions.items()},
             **{("hardware", name): value for name, value in hardware.items()},
         }
 
@@ -209,10 +211,10 @@ def _changes(was: Mapping[str, Any], now: Mapping[str, Any]) -> Iterator[dict[st
             yield {"kind": kind, "name": name, "was": value, "is": after.get((kind, name))}
 
 
-def _suspects(changes: list[dict[str, Any]], recorded: Mapping[str, Any]) -> str:
+def _suspects(changes: list[dict[str, Any]], recorded: Provenance) -> str:
     if kinds := list(dict.fromkeys(change["kind"] for change in changes)):
         return f"What else differs: {', '.join(kinds)}."
-    unrecorded = "" if recorded.get("data_fingerprint") else "its data, which is not recorded, "
+    unrecorded = "" if recorded.data_fingerprint else "its data, which is not recorded, "
     return (
         f"Nothing that is recorded differs. Look at {unrecorded}randomness without a seed, "
         "its variables, and whether it was resized while it ran."

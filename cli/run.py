@@ -18,7 +18,7 @@ from kfp_trainjob.cli.options import FOR_HOST
 from kfp_trainjob.cli.runner import Runner
 from kfp_trainjob.components import _preflight
 from kfp_trainjob.components._context import Context
-from kfp_trainjob.contract import env, params, uris
+from kfp_trainjob.contract import env, layout, params, uris
 from kfp_trainjob.contract.errors import Stopped, UsageError
 from kfp_trainjob.contract.log import say
 from kfp_trainjob.trainer.scratch import cache_dir
@@ -43,8 +43,8 @@ def main(options: argparse.Namespace) -> None:
 
     # KFP's own artifacts need a folder, whatever the storage is.
     home = Path(storage.path) if storage.scheme == "folder" else cache_dir()
-    run_id = _choose_id(home / "runs", options.resume)
-    root = home / "runs" / run_id
+    run_id = _choose_id(home / layout.RUNS, options.resume)
+    root = home / layout.RUNS / run_id
     # Said first too, since a run that is killed can say nothing.
     say(f"Run {run_id}")
     words = options.argv if options.resume else [*options.argv, "--resume", run_id]

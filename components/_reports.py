@@ -12,8 +12,8 @@ from kfp_trainjob.components._verdict import Rule, Verdict
 from kfp_trainjob.contract.log import count, duration, say, size
 from kfp_trainjob.launcher.history import History
 from kfp_trainjob.launcher.request import Request
+from kfp_trainjob.storage.aliases import Move
 from kfp_trainjob.storage.checkpoints import Committed
-from kfp_trainjob.storage.ledger import Record
 
 _MAX_ROWS = 100
 _MAX_MATRIX = 40
@@ -108,14 +108,14 @@ def export(exported: Committed) -> Page:
     page, details = Page("Export"), exported.manifest.details
     page.text(exported.store.uri, "note")
     page.text("Each format was reloaded from storage, and agrees with the model.", "good")
-    rows, latencies = [], {"original": details["source"]["latency_ms"]}
-    for name, each in details["formats"].items():
-        total = sum(exported.manifest.files[file].size for file in each["files"])
-        latencies[name], gap = each["latency_ms"], each["parity"]["max_abs_difference"]
+    rows, latencies = [], {"original": exported.source.latency_ms}
+    for name, each in details.formats.items():
+        total = sum(exported.manifest.files[file].size for file in each.files)
+        latencies[name], gap = each.latency_ms, each.parity["max_abs_difference"]
         rows.append([name, size(total), f"{latencies[name]:.3g} ms", f"{gap:.1e}"])
     page.table(["format", "size", "latency", "largest difference"], rows)
-    for name, each in details["formats"].items():
-        if "score" in (cost := each.get("quality", {})):
+    for name, each in details.formats.items():
+        if "score" in (cost := each.quality):
             scores = f"{_figure(cost['exported'])}, and the model's {_figure(cost['original'])}"
             page.text(
                 f"On {cost['examples']:,} examples, the {cost['score']} of {name} is {scores}."
@@ -124,17 +124,17 @@ def export(exported: Committed) -> Page:
     page.text("The median for one example, on this step's CPU.", "note")
     page.drawing(_charts.bars(latencies, "ms"), "Each format's latency")
     page.heading("Interface")
-    tensors = [*details["inputs"], *details["outputs"]]
+    tensors = [*details.inputs, *details.outputs]
     facts = {each["name"]: f"{each['dtype']} {each['shape']}" for each in tensors}
-    classes = ", ".join(details["classes"])
+    classes = ", ".join(details.classes or [])
     _facts(page, facts | ({"classes": classes} if classes else {}))
     page.heading("Made from")
     how = f"kfp-trainjob reproduce {exported.store.uri}"
-    _facts(page, {"Checkpoint": details["source"]["uri"], "Again": how, **details["versions"]})
+    _facts(page, {"Checkpoint": exported.source.uri, "Again": how, **details.versions})
     return page
 
 
-def promotion(alias: str, uri: str, rule: Rule, verdict: Verdict, moves: list[Record]) -> Page:
+def promotion(alias: str, uri: str, rule: Rule, verdict: Verdict, moves: list[Move]) -> Page:
     from kfp_trainjob.components import _charts
 
     page = Page(f"{'Promoted' if verdict.passed else 'Not promoted'} to {alias}")
@@ -160,7 +160,7 @@ def promotion(alias: str, uri: str, rule: Rule, verdict: Verdict, moves: list[Re
     page.table(["score", *sides, *["difference"] * (len(sides) - 1)], rows)
     if moves:
         page.heading(f"The last {count(len(moves), 'move')} of {alias}")
-        rows = [[m["number"], m["created"], m["model"]["path"], m["reason"]] for m in moves]
+        rows = [[str(m.number), m.created, m.model.path, m.reason] for m in moves]
         page.table(["move", "time", "model", "reason"], rows, "")
     return page
 

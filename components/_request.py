@@ -6,7 +6,7 @@ from kfp_trainjob.components import _cluster, _inputs, _kind
 from kfp_trainjob.components._checks import Arguments
 from kfp_trainjob.components._context import KUBERNETES, Context
 from kfp_trainjob.components.site import Site, image_for
-from kfp_trainjob.contract import uris
+from kfp_trainjob.contract import layout, uris
 from kfp_trainjob.contract.catalog import RECIPES
 from kfp_trainjob.contract.errors import UsageError
 from kfp_trainjob.contract.job import JobSpec
@@ -59,7 +59,7 @@ def build(arguments: Arguments, context: Context, *, key: str, run_id: str, code
     others["warm_start"] = start.removeprefix(f"{context.storage}/")  # The storage may be moved.
     digests = {name: _inputs.digest(name, value) for name, value in others.items() if value}
     spec = JobSpec(
-        folder=str(context.storage / "checkpoints" / key),
+        folder=str(context.storage / layout.CHECKPOINTS / key),
         params=params,
         pip_index=site.pip_index,
         image=image if on_cluster else arguments.get("image", ""),

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from typing import Any
 
 from kfp_trainjob.contract.errors import UsageError
-from kfp_trainjob.storage import retention
 from kfp_trainjob.storage.checkpoints import Committed
 
 _WAYS = {True: "higher is better", False: "lower is better", None: "no direction"}
@@ -26,9 +25,9 @@ class Score:
 
 def read(trial: Mapping[str, Any]) -> Score | None:
     details = Committed.open(trial["uri"]).manifest.details
-    if details.get("score") is None:
+    if details.score is None:
         return None
-    about = details["score"], details.get("metric"), retention.direction_of(details)
+    about = details.score, details.metric, details.direction
     return Score(trial["number"], trial["uri"], *about)
 
 

@@ -4,6 +4,8 @@ import json
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
+from kfp_trainjob.contract import layout
+
 # The files of a job: a ConfigMap's keys on a cluster, a folder on a laptop.
 SPEC_FILE = "job.json"
 CODE_FILE = "code.tar.gz"
@@ -52,20 +54,20 @@ class JobSpec:
 
     @property
     def storage(self) -> str:
-        return self.folder.rpartition("/checkpoints/")[0]
+        return layout.storage_of_job(self.folder)
 
     @property
     def series_uri(self) -> str:
-        return f"{self.folder}/steps"
+        return f"{self.folder}/{layout.SERIES}"
 
     @property
     def checkpoint_uri(self) -> str:
-        return f"{self.folder}/final"
+        return f"{self.folder}/{layout.FINAL}"
 
     @property
     def output_uri(self) -> str:
         """Of a job whose pods do not run our bootstrap."""
-        return f"{self.folder}/work/output"
+        return f"{self.folder}/{layout.MANIFEST_OUTPUT}"
 
     @property
     def mode(self) -> str:

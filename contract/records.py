@@ -1,13 +1,16 @@
 """`manifest.json`: the record whose arrival turns a folder into a checkpoint or an export."""
 
 import datetime
+import functools
 import hashlib
 import json
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from kfp_trainjob.contract.details import Details
 from kfp_trainjob.contract.errors import IntegrityError, UsageError
+from kfp_trainjob.contract.typed_json import ShapeError
 from kfp_trainjob.contract.uris import is_inside
 
 MANIFEST = "manifest.json"
@@ -42,7 +45,6 @@ _WEIGHTS = (
 PARTIAL = ".partial-"
 
 _ENVELOPE = ("format_version", "kind", "files", "digest")
-_DETAILS = {"step": int, "score": int | float, "model": dict, "resume": dict, "created": str}
 
 
 @dataclass(frozen=True)
@@ -55,13 +57,14 @@ class File:
 class Manifest:
     kind: str  # "checkpoint", "export", or "mirror" for the copy of an output folder
     files: dict[str, File]
-    details: dict[str, Any]  # docs/formats.md lists the fields.
+    details: Details
 
     def _body(self) -> dict[str, Any]:
         files = {name: vars(self.files[name]) for name in sorted(self.files)}
-        return {"format_version": FORMAT_VERSION, "kind": self.kind, **self.details, "files": files}
+        envelope = {"format_version": FORMAT_VERSION, "kind": self.kind}
+        return {**envelope, **self.details.to_json(), "files": files}
 
-    @property
+    @functools.cached_property
     def digest(self) -> str:
         return digest_of(self._body())
 
@@ -87,12 +90,13 @@ class Manifest:
                 raise damaged(f"it lacks the size or digest of {name!r}")
             if not is_inside(name):
                 raise damaged(f"it names {name!r}, which is outside its folder")
-        for field, kinds in _DETAILS.items():
-            if not isinstance(body.get(field), kinds | None):
-                raise damaged(f"its {field} is a {type(body[field]).__name__}")
         if kind != "mirror" and not isinstance(body.get("provenance"), dict):
             raise damaged("it has no provenance")
-        return cls(kind, files, {key: body[key] for key in body if key not in _ENVELOPE})
+        try:
+            details = Details.from_json({key: body[key] for key in body if key not in _ENVELOPE})
+        except ShapeError as error:
+            raise damaged(str(error)) from error
+        return cls(kind, files, details)
 
 
 def sealed(body: dict[str, Any]) -> bytes:

@@ -4,11 +4,10 @@ import os
 import re
 from dataclasses import dataclass
 
-from kfp_trainjob.contract import env, macros
+from kfp_trainjob.contract import env, layout, macros
 from kfp_trainjob.contract.errors import UsageError
 
 DEFAULT_STORAGE = "kfp-trainjob-runs"
-ALIASES = "aliases"
 _ALIAS = re.compile(r"[a-z0-9]([a-z0-9._-]{0,61}[a-z0-9])?")
 _FORMS = "Use a folder, pvc://claim/path or s3://bucket/prefix."
 _HOSTS = {
@@ -51,7 +50,7 @@ def parse(uri: str | os.PathLike[str], storage: Location | None = None) -> Locat
     if not found or scheme == "file":
         return Location("folder", "", os.path.abspath(os.path.expanduser(rest if found else text)))
     if scheme == "alias":
-        return (storage or _own_storage()) / ALIASES / alias_name(rest.rstrip("/"))
+        return (storage or _own_storage()) / layout.ALIASES / alias_name(rest.rstrip("/"))
     if scheme not in _HOSTS:
         raise UsageError(f"Storage of the kind {scheme}:// is not supported.", fix=_FORMS)
     host, _, path = rest.partition("/")
@@ -84,7 +83,7 @@ def _own_storage() -> Location:
     if is_alias(storage) or (not storage and os.environ.get(env.SITE)):
         raise UsageError(
             "An alias:// is looked up in a storage, and none is known here.",
-            fix=f"Write it in full, as STORAGE/{ALIASES}/NAME, or set ${env.STORAGE}.",
+            fix=f"Write it in full, as STORAGE/{layout.ALIASES}/NAME, or set ${env.STORAGE}.",
         )
     return parse(storage or DEFAULT_STORAGE)
 

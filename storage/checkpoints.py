@@ -2,17 +2,17 @@
 
 import hashlib
 import os
-import re
 import shutil
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+from kfp_trainjob.contract import layout
+from kfp_trainjob.contract.details import Reference, Source
 from kfp_trainjob.contract.errors import Error, IntegrityError, StorageError, UsageError
 from kfp_trainjob.contract.records import LOADABLE, MANIFEST, MAX_MANIFEST_BYTES, File, Manifest
 from kfp_trainjob.storage import parallel, series
-from kfp_trainjob.storage.aliases import Alias
-from kfp_trainjob.storage.ledger import Record
+from kfp_trainjob.storage.aliases import Alias, Move
 from kfp_trainjob.storage.store import Store, open_store
 
 _FILES_AT_ONCE = 4
@@ -113,12 +113,12 @@ class Committed:
         return cls._newest(root, manifest)
 
     @classmethod
-    def named_by(cls, alias: Alias, move: Record) -> "Committed":
+    def named_by(cls, alias: Alias, move: Move) -> "Committed":
         store = open_store(alias.uri_of(move))
         manifest = read_manifest(store)
-        if manifest is None or manifest.digest != move["model"]["digest"]:
+        if manifest is None or manifest.digest != move.model.digest:
             raise IntegrityError(
-                f"Move {move['number']} of the alias {alias.name} names {store.uri}, which has "
+                f"Move {move.number} of the alias {alias.name} names {store.uri}, which has "
                 f"been {'replaced' if manifest else 'removed'}.",
                 fix="Restore it from a copy, or roll the alias back to another move.",
             )
@@ -139,29 +139,28 @@ class Committed:
             )
         return cls(store, manifest)
 
-    def relative(self, reference: Mapping[str, str]) -> "Committed":
+    def relative(self, reference: Reference) -> "Committed":
         """Its source or its parent. First in its own storage, which may have been moved."""
-        layout = r"/(exports/[^/]+|checkpoints/[^/]+/[^/]+(/[^/]+)?)$"
-        uri, why = reference["uri"], "It has been replaced."
-        own, theirs = (re.search(layout, each) for each in (self.store.uri, uri))
-        near = [self.store.uri[: own.start()] + theirs[0]] if own and theirs else []
+        uri, why = reference.uri, "It has been replaced."
+        own, theirs = layout.locate(self.store.uri), layout.locate(uri)
+        near = [f"{own.storage}/{theirs.path}"] if own and theirs else []
         for candidate in dict.fromkeys([*near, uri]):
             try:
                 found = Committed.open(candidate)
             except Error as error:
                 why = error.message
             else:
-                if found.manifest.digest == reference["digest"]:
+                if found.manifest.digest == reference.digest:
                     return found
         raise UsageError(f"{self.store.uri} was made from {uri}, which cannot be used. {why}")
 
     def with_weights(self) -> "Committed":
         """An export that cannot be trained on stands for the checkpoint that it was made from."""
-        formats = self.manifest.details.get("formats", {})
+        formats = self.manifest.details.formats
         if self.manifest.kind != "export" or formats.keys() & LOADABLE:
             return self
         try:
-            return self.relative(self.manifest.details["source"]).with_weights()
+            return self.relative(self.source).with_weights()
         except UsageError as error:
             raise UsageError(
                 f"The export holds no safetensors, and its checkpoint is gone. {error.message}",
@@ -169,8 +168,15 @@ class Committed:
             ) from error
 
     @property
-    def reference(self) -> dict[str, str]:
-        return {"uri": self.store.uri, "digest": self.manifest.digest}
+    def reference(self) -> Reference:
+        return Reference(uri=self.store.uri, digest=self.manifest.digest)
+
+    @property
+    def source(self) -> Source:
+        """What an export was made from."""
+        if (source := self.manifest.details.source) is None:
+            raise UsageError(f"{self.store.uri} is not an export.", fix="Give a model_uri.")
+        return source
 
     def fetch(self, names: Iterable[str], scratch: Path) -> dict[str, Path]:
         wanted = {name: self.manifest.files[name] for name in names}

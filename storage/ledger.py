@@ -2,28 +2,43 @@
 
 import re
 import uuid
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import ClassVar, Generic, TypeVar
 
 from kfp_trainjob.contract import records
 from kfp_trainjob.contract.errors import IntegrityError
+from kfp_trainjob.contract.typed_json import JsonObject, ShapeError
 from kfp_trainjob.storage.store import Store
 
 FORMAT_VERSION = 1
 _MAX_BYTES = 2**20
 
-Record = dict[str, Any]
+
+@dataclass(frozen=True, kw_only=True)
+class Record(JsonObject):
+    KIND: ClassVar[str]
+
+    run_id: str = ""
+    reason: str = ""
+    # The ledger sets these.
+    number: int = 0
+    created: str = ""
+    id: str = ""  # It tells two writers of the same record apart.
 
 
-class Ledger:
-    def __init__(self, store: Store, kind: str) -> None:
+R = TypeVar("R", bound=Record)
+
+
+class Ledger(Generic[R]):
+    def __init__(self, store: Store, kind: type[R]) -> None:
         self.store, self._kind = store, kind
 
     def numbers(self) -> list[int]:
         names = self.store.children()
-        found = (re.fullmatch(rf"{self._kind}-(\d{{6,12}})\.json", name) for name in names)
+        found = (re.fullmatch(rf"{self._kind.KIND}-(\d{{6,12}})\.json", name) for name in names)
         return sorted(int(match[1]) for match in found if match)
 
-    def read(self, number: int) -> Record | None:
+    def read(self, number: int) -> R | None:
         uri = f"{self.store.uri}/{self._name(number)}"
 
         def damaged(why: str) -> IntegrityError:
@@ -35,21 +50,24 @@ class Ledger:
         content = self.store.read(self._name(number), _MAX_BYTES)
         if content is None:
             return None
-        return {**records.unsealed(content, uri, FORMAT_VERSION, damaged), "number": number}
+        body = records.unsealed(content, uri, FORMAT_VERSION, damaged)
+        try:
+            return self._kind.from_json({**body, "number": number})
+        except ShapeError as error:
+            raise damaged(str(error)) from error
 
-    def last(self) -> Record | None:
+    def last(self) -> R | None:
         return next(filter(None, map(self.read, reversed(self.numbers()))), None)
 
-    def add(self, after: Record | None, fields: Record) -> Record | None:
-        """None if someone else has added one since `after`."""
-        number = after["number"] + 1 if after else 1
-        own = {"format_version": FORMAT_VERSION, "kind": self._kind, "number": number}
-        # The id tells two writers of the same record apart.
-        record = {**fields, **own, "created": records.now(), "id": uuid.uuid4().hex}
-        return record if self.store.create(self._name(number), records.sealed(record)) else None
+    def add(self, after: R | None, record: R) -> R | None:
+        """Return the record as it was stored, or None if someone has added one since `after`."""
+        number = after.number + 1 if after else 1
+        record = replace(record, number=number, created=records.now(), id=uuid.uuid4().hex)
+        body = {**record.to_json(), "format_version": FORMAT_VERSION, "kind": record.KIND}
+        return record if self.store.create(self._name(number), records.sealed(body)) else None
 
     def delete(self, number: int) -> None:
         self.store.delete(self._name(number))
 
     def _name(self, number: int) -> str:
-        return f"{self._kind}-{number:06}.json"
+        return f"{self._kind.KIND}-{number:06}.json"

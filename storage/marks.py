@@ -8,18 +8,17 @@ import time
 import uuid
 from collections.abc import Iterator
 
-from kfp_trainjob.contract import uris
+from kfp_trainjob.contract import layout
 from kfp_trainjob.storage.store import Store
 
 HELD, DOOMED = "held", "doomed"
-_FOLDER = f"{uris.ALIASES}/.marks"
 # The mark of a process that was killed stops counting.
 _LIFE_SECONDS = {HELD: 86400, DOOMED: 600}
 
 
 @contextlib.contextmanager
 def marked(storage: Store, kind: str, digest: str) -> Iterator[None]:
-    name = f"{_FOLDER}/{kind}-{digest[-32:]}-{time.time():.0f}-{uuid.uuid4().hex}"
+    name = f"{layout.MARKS}/{kind}-{digest[-32:]}-{time.time():.0f}-{uuid.uuid4().hex}"
     storage.write(name, b"")
     try:
         yield
@@ -28,5 +27,5 @@ def marked(storage: Store, kind: str, digest: str) -> Iterator[None]:
 
 
 def is_marked(storage: Store, kind: str, digest: str) -> bool:
-    names = [n for n in storage.children(_FOLDER) if n.startswith(f"{kind}-{digest[-32:]}-")]
+    names = [n for n in storage.children(layout.MARKS) if n.startswith(f"{kind}-{digest[-32:]}-")]
     return any(time.time() - int(name.split("-")[2]) < _LIFE_SECONDS[kind] for name in names)

@@ -13,6 +13,7 @@ import time
 import uuid
 from pathlib import Path
 
+from kfp_trainjob.contract.details import Details
 from kfp_trainjob.contract.errors import StorageError
 from kfp_trainjob.contract.records import File, Manifest
 from kfp_trainjob.storage import checkpoints, parallel
@@ -38,7 +39,7 @@ class Mirror:
         paths = checkpoints.fetch_verified(self._store, manifest.files, scratch)
         for stored, entry in manifest.files.items():
             # Its name there is "VERSION/NAME", which the manifest's own check keeps inside.
-            name, changed = stored.partition("/")[2], manifest.details["modified"][stored]
+            name, changed = stored.partition("/")[2], manifest.details.modified[stored]
             path = self._folder / name
             path.parent.mkdir(parents=True, exist_ok=True)
             (shutil.move if paths[stored].is_relative_to(scratch) else shutil.copy)(
@@ -82,7 +83,7 @@ class Mirror:
         copies |= {name: result for name, result in made.items() if result}
         files = {stored: entry for stored, entry, _ in copies.values()}
         modified = {stored: stamp[1] for stored, _, stamp in copies.values()}
-        checkpoints.commit(self._store, Manifest("mirror", files, {"modified": modified}))
+        checkpoints.commit(self._store, Manifest("mirror", files, Details(modified=modified)))
         self._copies, self._restless = copies, restless
         checkpoints.remove_strays(self._store, files)
 

@@ -4,6 +4,7 @@ import contextlib
 import functools
 from collections.abc import Callable, Iterator
 
+from kfp_trainjob.contract import layout
 from kfp_trainjob.contract.errors import IntegrityError, UsageError
 from kfp_trainjob.contract.records import MANIFEST
 from kfp_trainjob.storage import aliases, checkpoints, marks, parallel, series
@@ -55,7 +56,7 @@ def remove_series(storage: Store, final: Committed) -> None:
         if folder not in spared:
             series.remove(folder)
     if not spared:
-        steps.clear(series.CLAIMS)
+        steps.clear(layout.CLAIMS)
         steps.remove_empty_folders()
 
 
@@ -69,7 +70,7 @@ def is_exported(save: Store) -> bool:
 @functools.cache
 def _sources(storage: str) -> list[str]:
     exports = _results(open_store(storage), "exports", "")
-    return [export.manifest.details["source"]["uri"] for export in exports]
+    return [export.source.uri for export in exports]
 
 
 def _job(storage: Store, final: Committed) -> Store:
@@ -89,13 +90,15 @@ def _results(storage: Store, folder: str, inside: str) -> list[Committed]:
 
 
 def _named(storage: Store) -> set[str]:
-    return {move["model"]["digest"] for each in aliases.all_in(storage) for move in each.recent()}
+    return {
+        move.model.digest for each in aliases.all_in(storage) for move in each.protected_moves()
+    }
 
 
 def _ancestors(results: list[Committed]) -> set[str]:
     details = [result.manifest.details for result in results]
-    links = [link for d in details for link in (d.get("source"), d["provenance"].get("parent"))]
-    return {link["digest"] for link in links if link}
+    links = [link for d in details for link in (d.source, d.provenance.parent)]
+    return {link.digest for link in links if link}
 
 
 def _remove_unless_named(storage: Store, export: Committed) -> bool:

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
 
 from kfp_trainjob.contract.errors import IntegrityError, UsageError
 from kfp_trainjob.storage import checkpoints, parallel, series
@@ -17,19 +16,6 @@ class Standing:
     higher_is_better: bool | None = None
 
 
-def direction_fields(higher_is_better: bool | None) -> dict[str, Any]:
-    """Return what a manifest says about the direction of its score."""
-    return {"higher_is_better": higher_is_better, "direction_known": higher_is_better is not None}
-
-
-def direction_of(details: Mapping[str, Any]) -> bool | None:
-    """Return whether a manifest's higher score is the better one, or None if nobody has said."""
-    stored: bool | None = details.get("higher_is_better")
-    # A Checkpointer of 0.1.0 wrote False by default.
-    is_known = stored or details.get("direction_known") or "recipe" in (details.get("model") or {})
-    return stored if is_known else None
-
-
 def look(store: Store, entry: Entry) -> Standing:
     try:
         manifest = checkpoints.read_manifest(store.under(entry.name))
@@ -39,7 +25,7 @@ def look(store: Store, entry: Entry) -> Standing:
         return Standing("newer")
     if manifest is None:
         return Standing("unfinished")
-    return Standing("committed", manifest.details.get("score"), direction_of(manifest.details))
+    return Standing("committed", manifest.details.score, manifest.details.direction)
 
 
 def by_merit(standings: Mapping[Entry, Standing], *, higher_is_better: bool) -> list[Entry]:

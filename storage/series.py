@@ -7,7 +7,6 @@ from kfp_trainjob.contract import records
 from kfp_trainjob.storage import parallel
 from kfp_trainjob.storage.store import Store
 
-CLAIMS = "claims"
 _NAME = re.compile(r"step-(\d{9,18})-g(\d{1,9})/")
 _OURS = re.compile(
     rf"rank-\d+\.json|[\w-]+\.rank-\d+\.part-\d+\.safetensors|{re.escape(records.CODE)}"

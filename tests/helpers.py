@@ -19,7 +19,9 @@ from kfp import dsl
 
 from kfp_trainjob.cli.package import to_yaml
 from kfp_trainjob.contract import bundle, records
-from kfp_trainjob.storage import checkpoints
+from kfp_trainjob.contract.details import Details, ModelRecord, Provenance, Source
+from kfp_trainjob.storage import checkpoints, moves
+from kfp_trainjob.storage.aliases import Move
 from kfp_trainjob.storage.store import open_store
 from testbed import install, preloaded
 from testbed.servers import until
@@ -159,7 +161,8 @@ def commit_folder(folder, uri, code=None, script="train.py", model=None):
         files[records.CODE] = folder.with_name(f"{folder.name}.tar.gz")
         files[records.CODE].write_bytes(bundle.pack({script: textwrap.dedent(code).encode()}))
     store = open_store(uri)
-    details = {"model": model or {}, "provenance": {"work": {"script": script}, "packages": []}}
+    made = Provenance(work={"script": script})
+    details = Details(model=ModelRecord(**model or {}), provenance=made)
     manifest = records.Manifest("checkpoint", checkpoints.publish(store, files), details)
     checkpoints.commit(store, manifest)
     return store.uri
@@ -167,18 +170,26 @@ def commit_folder(folder, uri, code=None, script="train.py", model=None):
 
 def commit_export(storage, name, parent=None, created="2020-01-01T00:00:00+00:00"):
     """A job's checkpoint and its export, laid out as the steps do, with text for weights."""
-    made = {"created": created, "model": {}, "provenance": {"packages": [], "parent": parent}}
-    source = {}
+    made, source = Provenance(parent=parent), None
     for kind, folder, file in (
         ("checkpoint", f"checkpoints/train-{name}/final", "model.safetensors"),
         ("export", f"exports/export-{name}", "model.onnx"),
     ):
         store = open_store(f"{storage}/{folder}")
         files = checkpoints.publish(store, {file: memoryview(name.encode())})
-        manifest = records.Manifest(kind, files, {**made, **source})
+        manifest = records.Manifest(
+            kind, files, Details(created=created, provenance=made, source=source)
+        )
         checkpoints.commit(store, manifest)
-        source = {"source": {"uri": store.uri, "digest": manifest.digest}}
+        source = Source(uri=store.uri, digest=manifest.digest)
     return store.uri
+
+
+def move_alias(alias, uri, **fields):
+    """Promote an export with no judging."""
+    export = checkpoints.Committed.open(uri)
+    proposed = Move(model=alias.target(export.reference), **fields)
+    return moves.promote(alias, export, lambda _: proposed)
 
 
 def steps_made(log):

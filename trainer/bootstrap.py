@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from kfp_trainjob.contract import bundle, catalog, env, job, params
+from kfp_trainjob.contract.details import Reference
 from kfp_trainjob.contract.errors import Error, Stopped, UsageError
 from kfp_trainjob.contract.failure import Failure
 from kfp_trainjob.contract.job import JobSpec
@@ -166,11 +167,11 @@ class _Node:
     def _warm_start_folder(self) -> Path:
         return self.work / "warm-start"
 
-    def _warm_start(self) -> dict[str, str] | None:
+    def _warm_start(self) -> Reference | None:
         return _fetch_warm_start(self.spec, self._warm_start_folder)
 
     @contextlib.contextmanager
-    def _offering_warm_start(self, gathering: Gathering) -> Iterator[dict[str, str] | None]:
+    def _offering_warm_start(self, gathering: Gathering) -> Iterator[Reference | None]:
         """Record the warm start as the parent, and take that back if the program left it unread."""
         if (offered := self._warm_start()) is None:
             yield None
@@ -190,7 +191,7 @@ class _Node:
         gathering: Gathering,
         folder: Path | str,
         output: OutputFolder | None,
-        parent: dict[str, str] | None,
+        parent: Reference | None,
     ) -> Failure | None:
         """Runs the user's program."""
         spec, code, work, cwd = self.spec, self.code, self.work, Path.cwd()
@@ -204,7 +205,7 @@ class _Node:
             spec.checkpoint_every,
             spec.keep_checkpoints,
             gathering.identity,
-            provenance.with_facts(gathering.details, {"parent": parent}),
+            provenance.with_parent(gathering.details, parent),
             str(code or ""),
             str(cwd) if code else "",
             spec.expected_data,
@@ -227,13 +228,12 @@ class _Node:
         return failure
 
 
-def _fetch_warm_start(spec: JobSpec, folder: Path) -> dict[str, str] | None:
+def _fetch_warm_start(spec: JobSpec, folder: Path) -> Reference | None:
     if not spec.warm_start:
         return None
     if spec.recipe:  # One that resumes has no use for it, and it may be gone by now.
         with contextlib.suppress(Error):
-            saved = Committed.open(spec.series_uri).manifest
-            return dict(saved.details["provenance"]["parent"] or {}) or None
+            return Committed.open(spec.series_uri).manifest.details.provenance.parent
     os.environ[env.WARM_START_DIR] = str(folder)
     if not spec.recipe:
         say(f"The warm start is in ${env.WARM_START_DIR}, for your code or a Checkpointer to load.")

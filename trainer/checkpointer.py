@@ -10,17 +10,18 @@ import sys
 import threading
 import time
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NoReturn
 
 from torch import Tensor, nn
 
 from kfp_trainjob.contract import env, records
+from kfp_trainjob.contract.details import Details, ResumeState
 from kfp_trainjob.contract.durations import Interval
 from kfp_trainjob.contract.errors import Error, UsageError, check_whole
 from kfp_trainjob.contract.job import STOPPED_EXIT_CODE, JobSpec
 from kfp_trainjob.contract.log import count, duration, say
-from kfp_trainjob.storage import retention
 from kfp_trainjob.storage.store import open_store
 from kfp_trainjob.trainer import provenance, same_data, surroundings, warm_start
 from kfp_trainjob.trainer.loader import ResumableLoader
@@ -110,12 +111,13 @@ class Checkpointer:
         source, state = found
         for key in list(state):
             objects.put_back(self._items[key], state.pop(key))
-        parent = source.manifest.details["provenance"].get("parent")
-        self._details = provenance.with_facts(self._details, {"parent": parent})
+        saved = source.manifest.details
+        assert saved.step is not None
+        assert saved.resume is not None
+        step, saved_by = saved.step, saved.resume.world_size
+        self._details = provenance.with_parent(self._details, saved.provenance.parent)
         self._has_resumed = True
-        step: int = source.manifest.details["step"]
         self._saved, self._seen, self._saved_at, self._meter = step, None, time.monotonic(), None
-        saved_by = source.manifest.details["resume"]["world_size"]
         resharded = f", saved by {count(saved_by, 'process')}" * (saved_by != self._peers.size)
         self._say(f"Resuming from step {step}{resharded}: {source.store.uri}")
         return step
@@ -195,12 +197,12 @@ class Checkpointer:
             found = {same_data.DATASET: facts["data_fingerprint"]}
             same_data.check(self._job.folder, self._job.expected_data, found)
 
-    def _true_details(self) -> dict[str, Any]:
+    def _true_details(self) -> Details:
         """The job's warm start is no parent of these weights unless something has read it."""
         folder = os.environ.get(env.WARM_START_DIR)
         if self._has_resumed or not folder or warm_start.was_used(Path(folder)):
             return self._details
-        return provenance.with_facts(self._details, {"parent": None})
+        return provenance.with_parent(self._details, None)
 
     def __enter__(self) -> "Checkpointer":
         return self
@@ -252,32 +254,33 @@ class Checkpointer:
         if self._job and self._job.code and self._peers.rank == 0:
             files[records.CODE] = Path(self._job.code)
         modules = [key for key, item in self._items.items() if isinstance(item, nn.Module)]
-        details = {
-            **self._true_details(),
-            "created": records.now(),
-            "step": step,
-            "score": score,
-            **retention.direction_fields(self._higher_is_better),
-            "resume": {
-                "version": reading.VERSION,
-                "world_size": self._peers.size,
-                "modules": modules,
-            },
-        }
+        details = replace(
+            self._true_details(),
+            created=records.now(),
+            step=step,
+            score=score,
+            higher_is_better=self._higher_is_better,
+            direction_known=self._higher_is_better is not None,
+            resume=ResumeState(
+                version=reading.VERSION, world_size=self._peers.size, modules=modules
+            ),
+        )
         self._saved, self._highest, self._saved_at = step, step, began
-        self._thread = threading.Thread(target=self._write, args=[files, details], daemon=True)
+        self._thread = threading.Thread(
+            target=self._write, args=[step, files, details], daemon=True
+        )
         self._thread.start()
 
-    def _write(self, files: Mapping[str, Path | memoryview], details: dict[str, Any]) -> None:
+    def _write(self, step: int, files: Mapping[str, Path | memoryview], details: Details) -> None:
         try:
             self._stage.settle()
-            self._writers.together(lambda: self._stage.check_finite(details["step"]))
-            uri = self._archive.write(details["step"], files, details)
+            self._writers.together(lambda: self._stage.check_finite(step))
+            uri = self._archive.write(step, files, details)
         except BaseException as error:
             self._failure = error
             return
         seconds, grace = time.monotonic() - self._saved_at, surroundings.grace_seconds()
-        self._say(f"Saved step {details['step']} in {seconds:.1f} s: {uri}")
+        self._say(f"Saved step {step} in {seconds:.1f} s: {uri}")
         if grace is not None and seconds > grace and not self._has_warned:
             self._has_warned = True
             setting = "grace_period" if self._job else "torchrun's --shutdown-timeout"

@@ -1,9 +1,10 @@
 """Commits what a job wrote whose pods did not run our bootstrap."""
 
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 
-from kfp_trainjob.contract import records
+from kfp_trainjob.contract import layout, records
 from kfp_trainjob.contract.job import JobSpec
 from kfp_trainjob.contract.records import File, Manifest
 from kfp_trainjob.storage import checkpoints
@@ -13,7 +14,7 @@ from kfp_trainjob.trainer import gather, provenance
 
 def commit(spec: JobSpec, code: Path | None) -> None:
     job, written = open_store(spec.folder), open_store(spec.output_uri)
-    final = job.under("final")
+    final = job.under(layout.FINAL)
     if checkpoints.read_manifest(final):
         return
     entries: dict[str, File] = {}
@@ -26,7 +27,7 @@ def commit(spec: JobSpec, code: Path | None) -> None:
     if code:
         entries |= checkpoints.publish(final, {records.CODE: code})
     details = provenance.describe(spec, code)
-    details |= {"created": records.now(), "step": None}
     # Those of this process say nothing of the job.
-    details["provenance"] |= {"versions": {}, "hardware": {}, "image": None}
+    made = replace(details.provenance, versions={}, hardware={}, image=None)
+    details = replace(details, created=records.now(), provenance=made)
     gather.conclude(job, final, Manifest("checkpoint", entries, details))

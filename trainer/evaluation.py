@@ -67,7 +67,7 @@ def evaluate(found: Subject, options: Mapping[str, Any]) -> dict[str, Any]:
         "moved": len(everything.rows) - len(made.rows),
         "data": made.fingerprint,
         "classes": made.classes,
-        "source": {**found.origin.reference, "weights": found.weights},
+        "source": {**found.origin.reference.to_json(), "weights": found.weights},
         "confusion": result.scored.confusion,
         "mistakes": made.mistakes.worst(reading, result.scored.classes, made.rows),
     }

@@ -5,6 +5,7 @@ import math
 import statistics
 import time
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ import numpy
 
 from kfp_trainjob.contract import records
 from kfp_trainjob.contract.catalog import EXPORT_FORMATS
+from kfp_trainjob.contract.details import Details, ExportedFormat, Source
 from kfp_trainjob.contract.errors import Error, UsageError, choices
 from kfp_trainjob.contract.log import say
 from kfp_trainjob.contract.records import Manifest
@@ -70,12 +72,12 @@ def export(found: Subject, options: Mapping[str, Any], target: Store, scratch: P
         if kind.assess is None:
             say(f"Exported {name}: reloaded, it differs from the model by at most {worst:.1e}")
         entries |= published
-        formats[name] = {
-            "files": sorted(published),
-            "parity": {"batch_sizes": list(CHECKED_BATCHES), "max_abs_difference": worst},
-            "latency_ms": _latency(reloaded, probes[0]),
-            **({"quality": kind.assess(reloaded)} if kind.assess else {}),
-        }
+        formats[name] = ExportedFormat(
+            files=sorted(published),
+            parity={"batch_sizes": list(CHECKED_BATCHES), "max_abs_difference": worst},
+            latency_ms=_latency(reloaded, probes[0]),
+            quality=kind.assess(reloaded) if kind.assess else {},
+        )
 
     if found.code:
         (scratch / "code").write_bytes(found.code)
@@ -83,25 +85,26 @@ def export(found: Subject, options: Mapping[str, Any], target: Store, scratch: P
     outputs, stored = expected[-1], found.origin.manifest
     if records.TRAINED_ON in stored.files:
         entries |= checkpoints.publish(target, found.origin.fetch([records.TRAINED_ON], scratch))
-    details = {
-        "created": records.now(),
-        "formats": formats,
-        "inputs": found.inputs(spec),
-        "outputs": [
+    details = Details(
+        created=records.now(),
+        formats=formats,
+        inputs=found.inputs(spec),
+        outputs=[
             {"name": name, "dtype": str(output.dtype), "shape": ["batch", *output.shape[1:]]}
             for name, output in zip(output_names(len(outputs)), outputs, strict=True)
         ],
-        "classes": classes,
-        "model": {**found.record, "input": spec, "classes": classes},
-        "source": {
-            **found.origin.reference,
-            "weights": found.weights,
-            "sha256": records.results(stored),
-            "latency_ms": _latency(original, probes[0]),
-        },
-        "provenance": stored.details["provenance"],
-        "versions": provenance.versions(p for name in formats for p in EXPORT_FORMATS[name]),
-    }
+        classes=classes,
+        model=replace(found.record, input=spec, classes=classes),
+        source=Source(
+            uri=found.origin.store.uri,
+            digest=stored.digest,
+            weights=found.weights,
+            sha256=records.results(stored),
+            latency_ms=_latency(original, probes[0]),
+        ),
+        provenance=stored.details.provenance,
+        versions=provenance.versions(p for name in formats for p in EXPORT_FORMATS[name]),
+    )
     manifest = Manifest("export", entries, details)
     checkpoints.commit(target, manifest)
     return manifest
@@ -118,7 +121,7 @@ def _latency(predict: Predict, example: Array) -> float:
 
 
 def _input_spec(found: Subject, options: Mapping[str, Any]) -> dict[str, Any]:
-    spec = dict(found.record.get("input") or {"dtype": "float32"})
+    spec = dict(found.record.input or {"dtype": "float32"})
     if options.get("input_shape") is not None:
         spec["shape"] = ["batch", *options["input_shape"]]
     if options.get("input_dtype"):

@@ -10,23 +10,22 @@ import math
 import os
 import time
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from kfp_trainjob.contract import bundle, direction, env, records
+from kfp_trainjob.contract import bundle, direction, env, layout, records
+from kfp_trainjob.contract.details import Details, Reference
 from kfp_trainjob.contract.errors import Error, StorageError
 from kfp_trainjob.contract.job import JobSpec
 from kfp_trainjob.contract.log import count, say
 from kfp_trainjob.contract.records import File, Manifest
-from kfp_trainjob.storage import checkpoints, retention
+from kfp_trainjob.storage import checkpoints
 from kfp_trainjob.storage.store import Store, check_writable, open_store
 from kfp_trainjob.trainer import identity, provenance, same_data
 from kfp_trainjob.trainer.input_files import InputFiles
 from kfp_trainjob.trainer.outputs import OutputFolder
 
-_WORK = "work"
-_SHARED = f"{_WORK}/shared"
-_STARTED_AS = f"{_WORK}/identity.json"
 _SCORE = "score.json"
 _MAX_SCORE_BYTES = 4096
 _USERS_MANIFEST = "manifest.user.json"
@@ -40,7 +39,7 @@ class Gathering:
     def __init__(self, spec: JobSpec, code: Path | None, node: int, nodes: int) -> None:
         self._spec, self._code, self._node, self._nodes = spec, code, node, nodes
         self._job = open_store(spec.folder)
-        self._final = self._job.under("final")
+        self._final = self._job.under(layout.FINAL)
         self.details = provenance.describe(spec, code)
         self.identity = identity.of_job(self.details)
         self._files: InputFiles | None = None  # Node 0 alone looks at them.
@@ -52,20 +51,20 @@ class Gathering:
         """Before this start, and with the same code, parameters and inputs."""
         if manifest := checkpoints.read_manifest(self._final):
             details = manifest.details
-            self._check(self._final.uri, identity.of_job(details), details.get("file_digests", {}))
+            self._check(self._final.uri, identity.of_job(details), details.file_digests)
         return manifest is not None
 
     def begin(self, scratch: Path) -> OutputFolder:
         check_writable(self._spec.folder)
-        record = self._read(_STARTED_AS) or {}
+        record = self._read(layout.STARTED_AS) or {}
         self._check(self._job.uri, record.get("identity"), record.get("file_digests", {}))
         if self._files:
             found = {label: self._files.digests.get(label) for label in self._spec.paths}
             same_data.check(self._spec.folder, self._spec.expected_data, found)
             self._record_start(self._job)
-        self._output = OutputFolder(self._job.under(_WORK), self._node, scratch, self.is_committed)
+        self._output = OutputFolder(self._job, self._node, scratch, self.is_committed)
         self._fenced = self._job.under("", self._output.check)
-        self._fenced.delete(_note(self._node))
+        self._fenced.delete(layout.node_note(self._node))
         return self._output
 
     def watching_files(self) -> contextlib.AbstractContextManager[None]:
@@ -86,24 +85,25 @@ class Gathering:
     def _record_start(self, job: Store) -> None:
         assert self._files is not None
         fields = {"identity": self.identity, "file_digests": self._files.digests}
-        job.write(_STARTED_AS, json.dumps({"format_version": 1, **fields}).encode())
+        job.write(layout.STARTED_AS, json.dumps({"format_version": 1, **fields}).encode())
 
-    def parent(self) -> dict[str, str] | None:
+    def parent(self) -> Reference | None:
         """Return the warm start that this node's work comes from, over all its attempts."""
-        return (self._read(_parent_note(self._node)) or {}).get("parent")
+        return _parent_in(self._read(layout.parent_note(self._node)))
 
-    def set_parent(self, parent: dict[str, str] | None) -> None:
-        self._fenced.write(_parent_note(self._node), json.dumps({"parent": parent}).encode())
+    def set_parent(self, parent: Reference | None) -> None:
+        note = {"parent": parent and parent.to_json()}
+        self._fenced.write(layout.parent_note(self._node), json.dumps(note).encode())
 
     def abandon(self) -> None:
         """Releases the nodes that wait for this one."""
         with contextlib.suppress(StorageError):
-            self._fenced.write(_note(self._node), b'{"failed": true}')
+            self._fenced.write(layout.node_note(self._node), b'{"failed": true}')
 
-    def finish(self, parent: dict[str, str] | None, working_folder: Path | None = None) -> None:
+    def finish(self, parent: Reference | None, working_folder: Path | None = None) -> None:
         """Returns once the checkpoint is committed. A lone node commits, whichever it is."""
         is_first = self._node == 0 or self._nodes == 1
-        files, final = dict(files_under(self._output.path)), self._fenced.under("final")
+        files, final = dict(files_under(self._output.path)), self._fenced.under(layout.FINAL)
         facts = files.pop(records.FACTS, None)
         saved = {
             name: files.pop(name) for name in list(files) if name.startswith(records.LAST_WEIGHTS)
@@ -117,27 +117,28 @@ class Gathering:
         entries = checkpoints.publish(final, files)
         if not is_first:
             note: dict[str, Any] = {"files": {name: vars(entry) for name, entry in entries.items()}}
-            note |= {"parent": parent} if parent else {}
-            self._fenced.write(_note(self._node), json.dumps(note).encode())
+            note |= {"parent": parent.to_json()} if parent else {}
+            self._fenced.write(layout.node_note(self._node), json.dumps(note).encode())
             for _ in _polls():
                 if self.is_committed():
                     return
                 self._read_note(0)
 
         entries = self._merge(entries)
-        others = (self._read_note(node) or {} for node in range(1, self._nodes))
         if self._spec.warm_start and parent is None:
-            parent = next(filter(None, (note.get("parent") for note in others)), None)
-        known = {"parent": parent, **(json.loads(facts.read_text()) if facts else {})}
-        details = provenance.with_facts(self.details, known)
-        details |= {"created": records.now(), "step": known.get("step")}
-        details["file_digests"] = (self._read(_STARTED_AS) or {}).get("file_digests", {})
-        details.pop("metric", None)
-        details |= _validation_score(known, files.get(_SCORE))
-        if self._spec.warm_start and known["parent"] is None:
+            others = (_parent_in(self._read_note(node)) for node in range(1, self._nodes))
+            parent = next(filter(None, others), None)
+        known = json.loads(facts.read_text()) if facts else {}
+        details = provenance.with_facts(provenance.with_parent(self.details, parent), known)
+        details = replace(
+            _with_validation_score(details, known, files.get(_SCORE)),
+            created=records.now(),
+            step=known.get("step"),
+            model=details.model if self._spec.recipe else self.details.model,
+            file_digests=(self._read(layout.STARTED_AS) or {}).get("file_digests", {}),
+        )
+        if self._spec.warm_start and details.provenance.parent is None:
             say(f"note: The job never read ${env.WARM_START_DIR}, so its checkpoint has no parent.")
-        if not self._spec.recipe:
-            details["model"] = self.details["model"]
         conclude(self._job, final, Manifest("checkpoint", entries, details))
 
     def await_commit(self) -> None:
@@ -146,7 +147,7 @@ class Gathering:
 
     def shared(self) -> str:
         """A folder or a URI for all nodes, which goes with the rest of the work."""
-        return str(self._job.local_folder(_SHARED) or f"{self._job.uri}/{_SHARED}")
+        return str(self._job.local_folder(layout.SHARED) or f"{self._job.uri}/{layout.SHARED}")
 
     def _merge(self, entries: dict[str, File]) -> dict[str, File]:
         merged = {name: (entry, 0) for name, entry in entries.items()}
@@ -168,7 +169,7 @@ class Gathering:
         return None if content is None else dict(json.loads(content))
 
     def _read_note(self, node: int) -> dict[str, Any] | None:
-        note = self._read(_note(node))
+        note = self._read(layout.node_note(node))
         if note is not None and note.get("failed"):
             raise PeerFailed(f"Node {node} failed, so there is no checkpoint.")
         return note
@@ -184,8 +185,8 @@ def conclude(job: Store, final: Store, manifest: Manifest) -> None:
             f"In args, {env.OUTPUT_DIR_TOKEN} stands for that folder."
         )
     with contextlib.suppress(StorageError):
-        checkpoints.remove_strays(job.under("final"), manifest.files)
-        job.clear(_WORK)
+        checkpoints.remove_strays(job.under(layout.FINAL), manifest.files)
+        job.clear(layout.WORK)
 
 
 def _weights_left_in(folder: Path, code: Path) -> dict[str, Path]:
@@ -211,7 +212,7 @@ def _weights_left_in(folder: Path, code: Path) -> dict[str, Path]:
     return kept
 
 
-def _validation_score(facts: dict[str, Any], own: Path | None) -> dict[str, Any]:
+def _with_validation_score(details: Details, facts: dict[str, Any], own: Path | None) -> Details:
     """For a sweep: the number in the job's own file, or else that of the weights that it kept."""
     metric, score, higher = (facts.get(name) for name in ("metric", "score", "higher_is_better"))
     with contextlib.suppress(OSError, ValueError, TypeError, OverflowError):
@@ -223,16 +224,15 @@ def _validation_score(facts: dict[str, Any], own: Path | None) -> dict[str, Any]
                 higher = direction.by_name(name) if name else None
             metric, score = name, float(number)
     if score is None or not math.isfinite(score):
-        return {}
-    return {"score": score, "metric": metric, **retention.direction_fields(higher)}
+        return replace(details, metric=None)
+    is_known = higher is not None
+    return replace(
+        details, score=score, metric=metric, higher_is_better=higher, direction_known=is_known
+    )
 
 
-def _note(node: int) -> str:
-    return f"{_WORK}/node-{node}.json"
-
-
-def _parent_note(node: int) -> str:
-    return f"{_WORK}/node-{node}.own/parent.json"
+def _parent_in(note: Mapping[str, Any] | None) -> Reference | None:
+    return Reference.from_json(note["parent"]) if note and note.get("parent") else None
 
 
 def _polls() -> Iterator[None]:

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from kfp_trainjob.contract import env
+from kfp_trainjob.contract.details import Details
 from kfp_trainjob.contract.errors import UsageError
 from kfp_trainjob.contract.log import say
 
@@ -15,12 +16,12 @@ INPUTS = "kfp-trainjob.inputs"
 Identity = Mapping[str, Any]
 
 
-def of_job(details: Mapping[str, Any]) -> dict[str, Any]:
+def of_job(details: Details) -> dict[str, Any]:
     """From a manifest's details. Not the nodes, resources or image: a job may move or resize."""
-    provenance = details["provenance"]
-    params = {f"params.{name}": value for name, value in provenance["params"].items()}
-    inputs = {INPUTS: details["input_digests"]} if "input_digests" in details else {}
-    return {"code": provenance["code_digest"], **provenance["work"], **params, **inputs}
+    made = details.provenance
+    params = {f"params.{name}": value for name, value in made.params.items()}
+    inputs = {} if details.input_digests is None else {INPUTS: details.input_digests}
+    return {"code": made.code_digest, **made.work, **params, **inputs}
 
 
 def changes(stored: Identity | None, own: Identity | None) -> list[str]:

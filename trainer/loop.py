@@ -30,7 +30,7 @@ def train(recipe: Recipe, device: torch.device) -> None:
     assert job is not None
     # These come first, since each of them may refuse.
     higher_is_better = wants_higher(recipe)
-    inherited = trained_on.inherit(job.details["provenance"]["parent"])
+    inherited = trained_on.inherit(job.details.provenance.parent)
     # The same seed everywhere, so that data made or split at random is the same on each rank.
     seed_everything(recipe.seed)
     # Before joining: a slow download must not run into the group's time limit.
@@ -44,7 +44,7 @@ def train(recipe: Recipe, device: torch.device) -> None:
     facts: dict[str, Any] = {"seed": recipe.seed, "data_fingerprint": batches.fingerprint(data)}
     prepared = recipe.preparation() if isinstance(recipe, PreparedRecipe) else None
     world = distributed.join(device)
-    if held_out is not None and job.details["provenance"]["parent"]:
+    if held_out is not None and job.details.provenance.parent:
         held_out = trained_on.unseen(held_out, data, recipe, inherited)
 
     seed_everything(recipe.seed)

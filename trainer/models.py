@@ -4,12 +4,13 @@ import contextlib
 import os
 import tempfile
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from torch import nn
 
+from kfp_trainjob.contract.details import ModelRecord
 from kfp_trainjob.contract.errors import UsageError
 from kfp_trainjob.storage.checkpoints import Committed
 from kfp_trainjob.trainer import preparation, recipe, usercode, weights
@@ -20,7 +21,7 @@ from kfp_trainjob.trainer.recipe import Recipe
 @dataclass(frozen=True)
 class Rebuilt:
     model: nn.Module
-    record: dict[str, Any]  # How to build it again: a manifest's "model".
+    record: ModelRecord
     recipe: Recipe | None
     code: bytes | None  # The bundle that defines it.
     origin: Committed  # What holds its weights,
@@ -60,14 +61,12 @@ def rebuilt(
     source: Committed, options: Mapping[str, Any], scratch: Path, step_code: bytes | None = None
 ) -> Iterator[Rebuilt]:
     """The model, with the stored code importable for as long as it is in use."""
-    record = dict(source.manifest.details.get("model") or {})
-    if options.get("model"):
-        same = options["model"] == record.get("factory")
-        record |= {"factory": options["model"], "params": record["params"] if same else {}}
-        record.pop("recipe", None)
-    if options.get("model_args"):
-        record["params"] = {**record.get("params", {}), **options["model_args"]}
-    if not record.get("recipe") and not record.get("factory"):
+    record = source.manifest.details.model
+    if factory := options.get("model"):
+        params = record.params if factory == record.factory else {}
+        record = replace(record, recipe="", factory=factory, params=params)
+    record = replace(record, params={**record.params, **(options.get("model_args") or {})})
+    if not record.recipe and not record.factory:
         raise UsageError(
             f"{source.store.uri} does not record how to build its model.",
             fix='Name its torch class, such as model="train:Net", or give a function as load=.',
@@ -76,12 +75,11 @@ def rebuilt(
     preparation.fetch_tokenizer(origin)
     # A class that was passed to this step as an object travels in the step's own code.
     own_code = step_code if options.get("model_in_step_code") else None
-    factory = record.get("factory", "")
-    with usercode.of_checkpoint(source, scratch, factory, own_code, options) as code:
+    with usercode.of_checkpoint(source, scratch, record.factory, own_code, options) as code:
         model, plan = construct(record)
         choice = options.get("weights") or ""
         if origin is not source:  # The export knows which of the checkpoint's states it is.
-            choice = choice or source.manifest.details["source"].get("weights", "")
+            choice = choice or source.source.weights or ""
         name = weights.load(model, origin, scratch / "weights", choice)
         yield Rebuilt(model.eval(), record, plan, code, origin, name)
 
@@ -90,27 +88,25 @@ def rebuilt(
 def stored_recipe(source: Committed) -> Iterator[Recipe]:
     """Yield the recipe of a checkpoint or an export, without building its model."""
     with contextlib.suppress(UsageError):  # An export can outlive its checkpoint.
-        has_one = Preparation.of(source.manifest.details["model"]).tokenizer
+        has_one = Preparation.of(source.manifest.details.model).tokenizer
         preparation.fetch_tokenizer(source.with_weights() if has_one else source)
     with (
         tempfile.TemporaryDirectory() as scratch,
         usercode.of_checkpoint(source, Path(scratch), "", None, {}),
     ):
-        yield recipe_of(source.manifest.details["model"])
+        yield recipe_of(source.manifest.details.model)
 
 
-def recipe_of(record: Mapping[str, Any]) -> Recipe:
-    return recipe.build(record["recipe"], record["params"], record)
+def recipe_of(record: ModelRecord) -> Recipe:
+    return recipe.build(record.recipe, record.params, record)
 
 
-def construct(record: Mapping[str, Any]) -> tuple[nn.Module, Recipe | None]:
-    plan = recipe_of(record) if "recipe" in record else None
-    model = (
-        plan.model() if plan else usercode.call(record["factory"], record["params"], "model_args")
-    )
+def construct(record: ModelRecord) -> tuple[nn.Module, Recipe | None]:
+    plan = recipe_of(record) if record.recipe else None
+    model = plan.model() if plan else usercode.call(record.factory, record.params, "model_args")
     if not isinstance(model, nn.Module):
         raise UsageError(
-            f"{record.get('factory') or record['recipe']} built a {type(model).__name__}.",
+            f"{record.factory or record.recipe} built a {type(model).__name__}.",
             fix="Name a torch.nn.Module class, or a function that returns a module.",
         )
     return model, plan

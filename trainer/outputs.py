@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
+from kfp_trainjob.contract import layout
 from kfp_trainjob.contract.errors import Error, Superseded
 from kfp_trainjob.contract.log import count, say
 from kfp_trainjob.storage.fence import Fence
@@ -24,12 +25,12 @@ _STOPPING = "stopping"
 class OutputFolder:
     """On a claim or in a folder it is in the storage. On S3 it is local, and has a copy there."""
 
-    def __init__(self, work: Store, node: int, scratch: Path, is_done: Callable[[], bool]) -> None:
-        self._own, self._is_done = work.under(f"node-{node}.own"), is_done
+    def __init__(self, job: Store, node: int, scratch: Path, is_done: Callable[[], bool]) -> None:
+        self._own, self._is_done = job.under(layout.node_own(node)), is_done
         self._wait_for_the_last_attempt()
-        self._fence = Fence(self._own.under("claims"))
+        self._fence = Fence(self._own.under(layout.CLAIMS))
         self._fence.claim()
-        stored = work.local_folder(f"node-{node}")
+        stored = job.local_folder(layout.node_output(node))
         self.path, self._mirror = stored or scratch / "output", None
         if stored is None:
             self.path.mkdir()

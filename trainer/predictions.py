@@ -126,11 +126,11 @@ def predict(
 def _served(model: Subject, options: Mapping[str, Any]) -> Predict | None:
     """Return the lossy file that is scored in the model's place, if there is one."""
     stored = Committed.open(options["export"]) if "export" in options else model.export
-    formats = stored.manifest.details.get("formats", {}) if stored else {}
+    formats = stored.manifest.details.formats if stored else {}
     has_only_lossy = formats and formats.keys() <= LOSSY_FORMATS
     if stored is None or not (name := options.get("format") or (has_only_lossy and min(formats))):
         return None
     with tempfile.TemporaryDirectory() as scratch:
-        (path,) = stored.fetch(formats[name]["files"], Path(scratch)).values()
+        (path,) = stored.fetch(formats[name].files, Path(scratch)).values()
         session = read_onnx(path.parent, path.name)
-    return lambda batch: session(batch.astype(stored.manifest.details["inputs"][0]["dtype"]))
+    return lambda batch: session(batch.astype(stored.manifest.details.inputs[0]["dtype"]))

@@ -2,12 +2,12 @@
 
 import dataclasses
 import os
-from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from kfp_trainjob.contract import env, records
+from kfp_trainjob.contract.details import ModelRecord
 from kfp_trainjob.contract.errors import IntegrityError, UsageError
 from kfp_trainjob.storage import checkpoints, series
 from kfp_trainjob.storage.checkpoints import Committed
@@ -27,9 +27,9 @@ class Preparation:
     is_paired: bool | None = None
 
     @classmethod
-    def of(cls, record: Mapping[str, Any]) -> "Preparation":
+    def of(cls, record: ModelRecord) -> "Preparation":
         """Read it from a manifest's `model`. Release 0.1.0 recorded none."""
-        stored = record.get("preparation") or {"version": 1}
+        stored = record.preparation or {"version": 1}
         if stored["version"] > VERSION:
             raise UsageError(
                 f"The model's data is prepared in version {stored['version']}, and this release "
@@ -57,10 +57,9 @@ def of_job() -> Preparation:
             except IntegrityError:  # Resuming skips it too, and says so.
                 continue
             if manifest:
-                return Preparation(Preparation.of(manifest.details["model"]).version)
-    return Preparation.of(
-        {"preparation": {"version": int(os.environ.get(env.PREPARATION, VERSION))}}
-    )
+                return Preparation(Preparation.of(manifest.details.model).version)
+    version = int(os.environ.get(env.PREPARATION, VERSION))
+    return Preparation.of(ModelRecord(preparation={"version": version}))
 
 
 def fetch_tokenizer(source: Committed) -> None:
@@ -72,7 +71,7 @@ def fetch_tokenizer(source: Committed) -> None:
         for path in (folder / "copy" / TOKENIZER_FOLDER).iterdir():
             path.rename(folder / path.name)
 
-    if names and (digest := Preparation.of(source.manifest.details["model"]).tokenizer):
+    if names and (digest := Preparation.of(source.manifest.details.model).tokenizer):
         cached(_cache_name(digest), fill)
 
 

@@ -7,11 +7,13 @@ import platform
 import re
 import subprocess
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from kfp_trainjob import __version__
 from kfp_trainjob.contract import bundle, catalog
+from kfp_trainjob.contract.details import Details, ModelRecord, Provenance, Reference
 from kfp_trainjob.contract.job import JobSpec
 
 _FRAMEWORKS = {
@@ -22,64 +24,68 @@ _FRAMEWORKS = {
 _FACTS = ("seed", "data_fingerprint", "device")
 
 
-def describe(spec: JobSpec, code: Path | None) -> dict[str, Any]:
+def describe(spec: JobSpec, code: Path | None) -> Details:
     """A checkpoint manifest's details, as far as they are known before the job runs."""
-    model: dict[str, Any] = {}
+    model = ModelRecord()
     if spec.recipe:
-        model = {"recipe": spec.recipe, "params": spec.params}
+        model = ModelRecord(recipe=spec.recipe, params=spec.params)
     elif spec.model:
-        model = {"factory": spec.model, "params": spec.model_args}
+        model = ModelRecord(factory=spec.model, params=spec.model_args)
     work = {key: getattr(spec, key) for key in ("recipe", "script", "function", "command", "args")}
     if spec.manifest:  # On a laptop, the command is taken from it.
         work = {"manifest": spec.manifest}
     named = [re.split(r"[^\w.-]", requirement)[0] for requirement in spec.packages]
     named += catalog.modules_of(spec.recipe, spec.params)
-    return {
-        "model": model,
-        # Not in the provenance, which travels on with every export.
-        "input_digests": spec.input_digests,
-        "provenance": {
-            "run_id": spec.run_id,
-            "work": {key: value for key, value in work.items() if value},
-            "code_digest": bundle.digest(code.read_bytes()) if code else None,
-            "params": spec.params,
-            "packages": spec.packages,
-            "image": spec.image or None,
-            "num_nodes": spec.nodes,
-            "procs_per_node": spec.procs,
-            "launch": spec.launch,
-            "resources": spec.resources,
-            "variables": spec.variables,
-            **dict.fromkeys([*_FACTS, "parent"]),
-            "hardware": _hardware(with_gpus=any("gpu" in name for name in spec.resources)),
-            "versions": versions([*named, *_FRAMEWORKS.get(spec.framework, ())]),
-        },
-    }
+    made = Provenance(
+        run_id=spec.run_id,
+        work={key: value for key, value in work.items() if value},
+        code_digest=bundle.digest(code.read_bytes()) if code else None,
+        params=spec.params,
+        packages=spec.packages,
+        image=spec.image or None,
+        num_nodes=spec.nodes,
+        procs_per_node=spec.procs,
+        launch=spec.launch,
+        resources=spec.resources,
+        variables=spec.variables,
+        hardware=_hardware(with_gpus=any("gpu" in name for name in spec.resources)),
+        versions=versions([*named, *_FRAMEWORKS.get(spec.framework, ())]),
+    )
+    # The digests are not in the provenance, which travels on with every export.
+    return Details(model=model, provenance=made, input_digests=spec.input_digests)
 
 
-def with_facts(details: Mapping[str, Any], facts: Mapping[str, Any]) -> dict[str, Any]:
-    """`facts` are the warm start, and what the recipe loop knows."""
-    known = {name: facts[name] for name in (*_FACTS, "parent") if name in facts}
-    model = {**details["model"], **facts.get("model", {})}
-    named = {"metric": facts["metric"]} if facts.get("metric") else {}
-    return {**details, **named, "model": model, "provenance": {**details["provenance"], **known}}
+def with_parent(details: Details, parent: Reference | None) -> Details:
+    return replace(details, provenance=replace(details.provenance, parent=parent))
 
 
-def facts_of(details: Mapping[str, Any]) -> dict[str, Any]:
+def with_facts(details: Details, facts: Mapping[str, Any]) -> Details:
+    """`facts` are what the recipe loop knows, in the form of `records.FACTS`."""
+    known = {name: facts[name] for name in _FACTS if name in facts}
+    if facts.get("parent"):
+        known["parent"] = Reference.from_json(facts["parent"])
+    return replace(
+        details,
+        model=replace(details.model, **facts.get("model", {})),
+        provenance=replace(details.provenance, **known),
+        metric=facts.get("metric") or details.metric,
+    )
+
+
+def facts_of(details: Details) -> dict[str, Any]:
     """What a checkpoint of the series passes on to the final one."""
-    known = {name: details["provenance"].get(name) for name in _FACTS}
-    names = ("input", "classes", "preparation")
-    model = {name: details["model"][name] for name in names if name in details["model"]}
-    if parent := details["provenance"].get("parent"):
-        known["parent"] = parent
-    scored = {name: details.get(name) for name in ("step", "score", "metric")}
+    known = {name: getattr(details.provenance, name) for name in _FACTS}
+    model = details.model.to_json()
+    model = {name: model[name] for name in ("input", "classes", "preparation") if name in model}
+    if parent := details.provenance.parent:
+        known["parent"] = parent.to_json()
+    scored = {"step": details.step, "score": details.score, "metric": details.metric}
     return {**known, **scored, "model": model}
 
 
-def outside_a_job() -> dict[str, Any]:
+def outside_a_job() -> Details:
     """The details of a checkpoint that a plain script saves."""
-    unknown: dict[str, Any] = {"work": {}, "params": {}, "packages": [], "parent": None}
-    return {"model": {}, "provenance": {**unknown, "versions": versions([])}}
+    return Details(provenance=Provenance(versions=versions([])))
 
 
 def _hardware(*, with_gpus: bool) -> dict[str, Any]:

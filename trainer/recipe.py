@@ -13,6 +13,7 @@ from torch.utils.data import Dataset
 
 from kfp_trainjob.contract import direction
 from kfp_trainjob.contract.catalog import RECIPES, TASKS
+from kfp_trainjob.contract.details import ModelRecord
 from kfp_trainjob.contract.errors import UsageError, check_whole, choices
 from kfp_trainjob.trainer import preparation, usercode
 from kfp_trainjob.trainer.preparation import Preparation
@@ -158,9 +159,7 @@ def _check_choices(recipe: Recipe) -> None:
             raise UsageError(f"Recipe has {name}, and no validation_data.", fix="Give that too.")
 
 
-def build(
-    target: str, params: Mapping[str, Any], stored: Mapping[str, Any] | None = None
-) -> Recipe:
+def build(target: str, params: Mapping[str, Any], stored: ModelRecord | None = None) -> Recipe:
     """The recipe that a built-in name or `module:function` stands for.
 
     `stored` is a trained model's record, whose classes and preparation a built-in recipe keeps.
@@ -169,7 +168,7 @@ def build(
         target, params = builtin.factory, builtin.with_defaults(params)
         if "data" in builtin.parameters:
             prepared = preparation.of_job() if stored is None else Preparation.of(stored)
-            params = {**params, "classes": (stored or {}).get("classes"), "prepared": prepared}
+            params = {**params, "classes": stored and stored.classes, "prepared": prepared}
     found = usercode.resolve(target)
     if isinstance(found, Recipe) and params:
         raise UsageError(

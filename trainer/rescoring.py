@@ -51,7 +51,7 @@ def _opened(
     """The export's own code may hold only the model's class, so its checkpoint's comes too."""
     with contextlib.ExitStack() as stack:
         with contextlib.suppress(Error):
-            source = export.relative(export.manifest.details["source"])
+            source = export.relative(export.source)
             if source.manifest.files.get(records.CODE) != export.manifest.files.get(records.CODE):
                 stack.enter_context(
                     usercode.of_checkpoint(source, scratch / "old", "", None, options)
@@ -70,9 +70,9 @@ def _on_own_data(
     trained_on: Array,
 ) -> Predictions | None:
     """Return None where the evidence is that the new data is prepared just as its own was."""
-    if rival.record.get("recipe") in RECIPES and new.sources is not None and "data" not in own:
-        theirs = new.model.record.get("params", {})
-        accepted = RECIPES[rival.record["recipe"]].parameters
+    if rival.record.recipe in RECIPES and new.sources is not None and "data" not in own:
+        theirs = new.model.record.params
+        accepted = RECIPES[rival.record.recipe].parameters
         shared = {"encoding": ""} if "encoding" in accepted else {}  # Recorded only when set.
         shared |= {name: theirs[name] for name in DATA_PARAMETERS if name in theirs}
         rival.prepare()
@@ -102,8 +102,8 @@ def _locations(
     The fewest paths come first, since one of them may name a vocabulary or a scaler.
     """
     name = "data_args" if "data" in own else "params"
-    old = (own if "data" in own else rival.record).get(name) or {}
-    new = (options if "data" in own else found.record).get(name) or {}
+    old = (own.get(name) or {}) if "data" in own else rival.record.params
+    new = (options.get(name) or {}) if "data" in own else found.record.params
     changed = [key for key in new if new[key] != old.get(key, new[key]) and _is_location(new[key])]
     for size in range(len(changed := changed[:_MAX_LOCATIONS]) + 1):
         for keys in itertools.combinations(changed, size):

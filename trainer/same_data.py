@@ -3,13 +3,12 @@
 import json
 from collections.abc import Mapping
 
-from kfp_trainjob.contract import records
+from kfp_trainjob.contract import layout, records
 from kfp_trainjob.contract.errors import UsageError
 from kfp_trainjob.storage.store import open_store
 
 # Beside the labels of the files that arguments name, this one stands for a recipe's dataset.
 DATASET = "fingerprint"
-_REPORT = "work/other-data.json"
 
 
 def check(folder: str, expected: Mapping[str, str], found: Mapping[str, str | None]) -> None:
@@ -26,10 +25,12 @@ def check(folder: str, expected: Mapping[str, str], found: Mapping[str, str | No
         if was != now
     ]
     if differences:
-        open_store(folder).write(_REPORT, json.dumps(differences).encode())
+        open_store(folder).write(layout.OTHER_DATA, json.dumps(differences).encode())
         raise UsageError("The data is not what the original was trained on.")
 
 
 def differences_in(folder: str) -> list[dict[str, str | None]]:
     """Return what stopped the job in that folder, if its data did."""
-    return list(json.loads(open_store(folder).read(_REPORT, records.MAX_MANIFEST_BYTES) or "[]"))
+    return list(
+        json.loads(open_store(folder).read(layout.OTHER_DATA, records.MAX_MANIFEST_BYTES) or "[]")
+    )

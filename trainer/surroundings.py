@@ -2,11 +2,12 @@
 
 import json
 import os
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from kfp_trainjob.contract import env, uris
+from kfp_trainjob.contract.details import Details
 from kfp_trainjob.contract.errors import UsageError
 
 
@@ -16,7 +17,7 @@ class Job:
     every: int | str
     keep: int
     identity: dict[str, Any]
-    details: dict[str, Any]  # For each manifest.
+    details: Details  # For each manifest.
     code: str  # The bundle's path, if there is one.
     code_folder: str  # Where it is unpacked.
     expected_data: dict[str, str] = field(default_factory=dict)  # For `reproduce`.
@@ -26,13 +27,16 @@ class Job:
         return self.series_uri.rpartition("/")[0]
 
     def publish(self, work: Path) -> None:
-        (work / "surroundings.json").write_text(json.dumps(asdict(self)))
+        fields = {**vars(self), "details": self.details.to_json()}
+        (work / "surroundings.json").write_text(json.dumps(fields))
         os.environ[env.JOB_FILE] = str(work / "surroundings.json")
 
 
 def job() -> Job | None:
-    path = os.environ.get(env.JOB_FILE)
-    return Job(**json.loads(Path(path).read_text())) if path else None
+    if not (path := os.environ.get(env.JOB_FILE)):
+        return None
+    fields = json.loads(Path(path).read_text())
+    return Job(**{**fields, "details": Details.from_json(fields["details"])})
 
 
 def location(uri: str | os.PathLike[str] | None, job: Job | None) -> str:

@@ -4,7 +4,6 @@ import contextlib
 import io
 import os
 import tempfile
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +13,7 @@ from torch.utils.data import ConcatDataset, Subset, TensorDataset
 
 from kfp_trainjob.contract import env, records
 from kfp_trainjob.contract.catalog import image_set
+from kfp_trainjob.contract.details import ModelRecord, Reference
 from kfp_trainjob.contract.errors import UsageError
 from kfp_trainjob.storage.checkpoints import Committed
 from kfp_trainjob.storage.store import open_store
@@ -70,10 +70,10 @@ def of_model(stored: Committed, *, may_derive: bool = True) -> Array:
             return numpy.asarray(numpy.load(path, allow_pickle=False))
     details, known = stored.manifest.details, hashes.NONE
     try:
-        if may_derive and details["model"].get("recipe"):
+        if may_derive and details.model.recipe:
             known = _derived(stored)
     except Exception as error:  # A user's own data code can raise anything.
-        if _has_our_split(details["model"]):
+        if _has_our_split(details.model):
             raise UsageError(
                 f"{stored.store.uri} has no record of the examples that it was trained on, so a "
                 f"score could come from those. They cannot be derived: {error}",
@@ -81,23 +81,21 @@ def of_model(stored: Committed, *, may_derive: bool = True) -> Array:
                 "promote with beat_current=False. To score it on other data, give evaluate data=.",
             ) from error
     parent = None
-    if reference := details["provenance"].get("parent"):
+    if reference := details.provenance.parent:
         with contextlib.suppress(UsageError):  # It is gone, and as unknown as any pretrained model.
             parent = stored.relative(reference)
     return numpy.union1d(known, of_model(parent, may_derive=may_derive)) if parent else known
 
 
-def _has_our_split(record: Mapping[str, Any]) -> bool:
+def _has_our_split(record: ModelRecord) -> bool:
     """A named image set has its own test file, and a user's recipe their own split."""
-    is_images = record.get("recipe") == "images" and not image_set(
-        record["params"].get("data") or ""
-    )
-    return is_images or record.get("recipe") == "text"
+    is_images = record.recipe == "images" and not image_set(record.params.get("data") or "")
+    return is_images or record.recipe == "text"
 
 
 def _derived(stored: Committed) -> Array:
     """For a save of a series, and a checkpoint of 0.1.0: read the data again, if it is the same."""
-    if not (recorded := stored.manifest.details["provenance"].get("data_fingerprint")):
+    if not (recorded := stored.manifest.details.provenance.data_fingerprint):
         raise UsageError("It has no fingerprint of its data.")
     with models.stored_recipe(stored) as recipe:
         seed_everything(recipe.seed)
@@ -107,14 +105,14 @@ def _derived(stored: Committed) -> Array:
         return of_dataset(data, recipe)
 
 
-def inherit(parent: Mapping[str, str] | None) -> Array:
+def inherit(parent: Reference | None) -> Array:
     """Return the warm start's hashes on rank 0. The job keeps them, as that may be pruned."""
     if parent is None or os.environ["RANK"] != "0":
         return hashes.NONE
     shared = open_store(os.environ[env.SHARED_URI])
     if (content := shared.read(_INHERITED, _MAX_BYTES)) is not None:
         return numpy.asarray(numpy.load(io.BytesIO(content), allow_pickle=False))
-    inherited = of_model(Committed.open(parent["uri"]))
+    inherited = of_model(Committed.open(parent.uri))
     numpy.save(packed := io.BytesIO(), inherited)
     shared.write(_INHERITED, packed.getvalue())
     return inherited

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from kfp_trainjob.contract import bundle, env, records
+from kfp_trainjob.contract.details import Provenance
 from kfp_trainjob.contract.errors import UsageError, choices
 from kfp_trainjob.contract.params import map_leaves
 from kfp_trainjob.contract.slicing.stored import Stored
@@ -130,11 +131,11 @@ def of_checkpoint(
     if records.CODE in source.manifest.files:
         code = source.fetch([records.CODE], scratch)[records.CODE].read_bytes()
     files = bundle.read(code) if code else {}
-    provenance = source.manifest.details["provenance"]
+    provenance = source.manifest.details.provenance
     targets = [target, *(options.get(name) or "" for name in ("data", "metrics"))]
     with (
         _as_in_its_job(provenance, scratch / "output"),
-        _in_force(_Code(provenance["work"], list(filter(None, targets)), files)),
+        _in_force(_Code(provenance.work, list(filter(None, targets)), files)),
         importable(code),
         importable(own_code),
     ):
@@ -142,21 +143,21 @@ def of_checkpoint(
 
 
 @contextlib.contextmanager
-def _as_in_its_job(provenance: Mapping[str, Any], output: Path) -> Iterator[None]:
+def _as_in_its_job(provenance: Provenance, output: Path) -> Iterator[None]:
     """Give stored code its job's command line and parameters, which it may read at any time."""
 
     def expand(leaf: Any) -> Any:
         is_text = isinstance(leaf, str)
         return leaf.replace(env.OUTPUT_DIR_TOKEN, str(output)) if is_text else leaf
 
-    work = provenance["work"]
+    work = provenance.work
     command = work.get("command", [])
     start = next((i for i, word in enumerate(command) if word.endswith(".py")), None)
     program = [work.get("script") or sys.argv[0]] if start is None else command[start:]
     output.mkdir(parents=True, exist_ok=True)
     variables = {name: expand(v) for name, v in os.environ.items() if env.OUTPUT_DIR_TOKEN in v}
     variables[env.OUTPUT_DIR] = str(output)
-    variables[env.PARAMS] = json.dumps(map_leaves(provenance.get("params") or {}, expand))
+    variables[env.PARAMS] = json.dumps(map_leaves(provenance.params, expand))
     argv, before = sys.argv, {name: os.environ.get(name) for name in variables}
     sys.argv = [expand(word) for word in [*program, *work.get("args", [])]]
     os.environ.update(variables)

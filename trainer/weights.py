@@ -64,8 +64,8 @@ def load(model: nn.Module, source: Committed, scratch: Path, choice: str = "") -
     """Loads the one saved state that fits `model` exactly, and returns its name."""
     uri, stored = source.store.uri, source.manifest.files
     files = [name for name in stored if records.may_hold_weights(name) and not _SHARD.search(name)]
-    if resume := source.manifest.details.get("resume"):  # Its models go by their keys.
-        files = resume["modules"]
+    if resume := source.manifest.details.resume:  # Its models go by their keys.
+        files = resume.modules
         if choice and choice not in files:
             raise UsageError(f"{uri} has no model {choice!r}.", fix=choices(choice, files))
         files = [choice or "model"] if choice or "model" in files else files
@@ -150,7 +150,7 @@ class _Unreadable(Exception):
 
 
 def _read(source: Committed, file: str, scratch: Path) -> Any:
-    if source.manifest.details.get("resume"):
+    if source.manifest.details.resume:
         return Reader(source).weights(file)
     path = source.fetch([file], scratch)[file]
     if file.lower().endswith(_INDEX):

@@ -17,14 +17,18 @@ def run(step: Step) -> tuple[bool, str, str]:
     outcome = False, "Nothing has changed since the last finished run."
     if "model" not in arguments:
         last = retrainings.of(storage, alias.name).last()
-        if last and not last["promoted"]:
-            refusal = f"Its model was refused: {last['reason']} To train all the same, set force."
+        if last and not last.promoted:
+            refusal = f"Its model was refused: {last.reason} To train all the same, set force."
             outcome = False, f"{outcome[1]} {refusal}"
     else:
         outcome = arguments["promoted"], arguments["reason"]
-        fields = {"fingerprint": json.loads(arguments["fingerprint"]), "promoted": outcome[0]}
-        fields |= {"reason": outcome[1], "run_id": step.inputs["run_id"]}
-        retrainings.record(storage, alias.name, Committed.open(arguments["model"]), fields)
+        finished = retrainings.Retraining(
+            fingerprint=json.loads(arguments["fingerprint"]),
+            promoted=outcome[0],
+            reason=outcome[1],
+            run_id=step.inputs["run_id"],
+        )
+        retrainings.record(storage, alias.name, Committed.open(arguments["model"]), finished)
         try:
             for uri in retrainings.prune(storage, alias.name, arguments["keep"]):
                 say(f"Pruned {uri}")

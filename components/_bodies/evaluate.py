@@ -17,13 +17,10 @@ def run(step: Step) -> tuple[dict[str, float], float]:
     if confusion := result["confusion"]:
         matrix = step.inputs["confusion_matrix"]
         matrix.log_confusion_matrix(confusion["classes"], confusion["matrix"])
-    details = source.manifest.details
+    record, made = source.manifest.details.model, source.manifest.details.provenance
     # All that decides a score, but the weights. A recipe's loss and metrics are in its code.
-    recipe = details["model"].get("recipe") and [
-        details["model"]["recipe"],
-        details["model"]["params"] if details["provenance"].get("code_digest") else None,
-    ]
-    scorer = (recipe or "metrics" in options) and details["provenance"].get("code_digest")
+    recipe = [record.recipe, record.params if made.code_digest else None] if record.recipe else None
+    scorer = (recipe or "metrics" in options) and made.code_digest
     read_as = [result[name] for name in ("task", "form", "output", "classes")]
     basis = [_SCORING, result["data"], read_as, recipe, scorer, options.get("metrics"), code]
     fields = {name: result[name] for name in ("main", "left_out", "source", "scores", "classes")}

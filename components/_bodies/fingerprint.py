@@ -39,22 +39,22 @@ def run(step: Step) -> tuple[bool, str, str]:
 
     storage = open_store(str(home))
     last = retrainings.of(storage, arguments["alias"]).last()
-    before = last["fingerprint"] if last else {}
+    before = last.fingerprint if last else {}
     changed = [name for name in {**now, **before} if before.get(name) != now.get(name)]
     if last is None:
         say("Training: this is the first run.")
     elif changed:
-        say(f"Training: the {' and the '.join(changed[:10])} changed since {last['created']}.")
+        say(f"Training: the {' and the '.join(changed[:10])} changed since {last.created}.")
     elif arguments.get("force"):
         say("Training: nothing has changed, but force is set.")
     else:
-        say(f"Not training: code, parameters and inputs are those of the run of {last['created']}.")
+        say(f"Not training: code, parameters and inputs are those of the run of {last.created}.")
         return False, json.dumps(now), ""
 
     alias, start = Alias.named(storage, arguments["alias"]), ""
     move = alias.last()
-    if move and move["run_id"] == step.inputs["run_id"]:  # This run is resumed after its own move.
-        move = alias.read(move["previous"]) if move["previous"] else None
+    if move and move.run_id == step.inputs["run_id"]:  # This run is resumed after its own move.
+        move = alias.read(move.previous) if move.previous else None
     if arguments.get("warm_start", True) and move:
         # The export itself, since the alias may move while the job waits in a queue.
         start = Committed.named_by(alias, move).store.uri

@@ -12,9 +12,8 @@ from kfp_trainjob.contract import records
 from kfp_trainjob.contract.catalog import LOSSY_FORMATS
 from kfp_trainjob.contract.errors import Error, Stopped, UsageError
 from kfp_trainjob.contract.log import say
-from kfp_trainjob.storage.aliases import Alias
+from kfp_trainjob.storage.aliases import Alias, Move, Scoring
 from kfp_trainjob.storage.checkpoints import Committed
-from kfp_trainjob.storage.ledger import Record
 from kfp_trainjob.trainer.scoring import class_names
 
 _PREPARATION = ("data", "data_args", "output", "probabilities")
@@ -34,34 +33,34 @@ class Judge:
         self._basis = step.arguments.get("scored_on") or self._evaluation.get("basis")
         self.verdict = self._alone = self._by_thresholds()
 
-    def __call__(self, last: Record | None) -> Record | None:
+    def __call__(self, last: Move | None) -> Move | None:
         self.verdict = self._alone
         if self.verdict.passed and self._step.arguments.get("beat_current", True) and last:
             self.verdict = self._against(last)
-        elif last and self._basis and last["basis"] == self._basis:
-            self.verdict = replace(self.verdict, champion=last["scores"])
+        elif last and self._basis and last.basis == self._basis:
+            self.verdict = replace(self.verdict, champion=last.scores)
         if not self.verdict.passed:
             return None
-        return {
-            "reason": self.verdict.reason,
-            "metric": self.rule.metric,
-            "scores": {name: value for name, value in self.scores.items() if math.isfinite(value)},
-            "basis": self._basis,
-            "scoring": self._scoring if self._evaluation else None,
-            "run_id": self._step.inputs["run_id"],
-        }
+        return Move(
+            model=self._alias.target(self._exported.reference),
+            reason=self.verdict.reason,
+            metric=self.rule.metric,
+            scores={name: value for name, value in self.scores.items() if math.isfinite(value)},
+            basis=self._basis,
+            scoring=self._scoring if self._evaluation else None,
+            run_id=self._step.inputs["run_id"],
+        )
 
     @property
-    def _scoring(self) -> dict[str, Any]:
-        """How this model's test data is made, for the day when another model challenges it."""
+    def _scoring(self) -> Scoring:
         own = {name: self._options[name] for name in _PREPARATION if name in self._options}
         variables = records.digest_of(self._options.get("env") or {})
-        return {"options": own, "code": self._evaluation.get("code", ""), "env": variables}
+        return Scoring(options=own, code=self._evaluation.get("code", ""), env=variables)
 
     def _by_thresholds(self) -> Verdict:
         """A lossy format must pass with its own score, which decides if it is the only one."""
         verdict = self.rule.alone(self.scores)
-        formats = self._exported.manifest.details.get("formats", {})
+        formats = self._exported.manifest.details.formats
         is_all_lossy = formats.keys() <= LOSSY_FORMATS
         for name in sorted(formats.keys() & LOSSY_FORMATS):
             if not is_all_lossy and not (verdict.passed and self.rule.bounds):
@@ -80,7 +79,7 @@ class Judge:
 
     def _scores_of(self, name: str) -> dict[str, float] | None:
         if not self._evaluation:
-            quality = self._exported.manifest.details["formats"][name].get("quality", {})
+            quality = self._exported.manifest.details.formats[name].quality
             # Only an equal score of the model shows that the export measured on the same data.
             is_same = quality.get("score") == self.rule.metric and math.isclose(
                 quality["original"], self.scores[self.rule.metric], rel_tol=1e-4
@@ -93,10 +92,10 @@ class Judge:
         scores = _with_nan(result["scores"], result)
         return scores if self.rule.metric in scores else None
 
-    def _against(self, last: Record) -> Verdict:
+    def _against(self, last: Move) -> Verdict:
         metric = self.rule.metric
-        if self._basis and last["basis"] == self._basis and metric in last["scores"]:
-            return self.rule.against(self.scores, last["scores"])
+        if self._basis and last.basis == self._basis and metric in last.scores:
+            return self.rule.against(self.scores, last.scores)
         if not self._evaluation:
             return self._undecided(
                 f"The current model has no {metric} on the same data. Give both runs the same "
@@ -105,8 +104,8 @@ class Judge:
         champion = Committed.named_by(self._alias, last).store.uri
         say(f"Scoring the current model on the same data: {champion}")
         # A move of 0.1.0, or one by plain numbers, does not say how its data was made.
-        scoring = last.get("scoring") or self._scoring
-        options = {**self._options, "rival": {"uri": champion, **scoring}}
+        scoring = last.scoring or self._scoring
+        options = {**self._options, "rival": {"uri": champion, **scoring.to_json()}}
         try:
             both = model.work("compare", options, self._evaluation["code"], self._step.context)
         except Stopped:
@@ -119,14 +118,13 @@ class Judge:
             return self._undecided(f"The current model has no {metric} that means the same.")
         verdict = self.rule.against(both["challenger"], both["champion"])
         was_better = (
-            metric in last["scores"]
-            and not self.rule.against(both["challenger"], last["scores"]).passed
+            metric in last.scores and not self.rule.against(both["challenger"], last.scores).passed
         )
         if not (verdict.passed and was_better):
             return verdict
-        then = f"The current model had {last['scores'][metric]:.6g} when it was promoted."
-        is_guessed = not last.get("scoring") and "data" in self._options
-        if is_guessed or scoring["env"] != self._scoring["env"]:
+        then = f"The current model had {last.scores[metric]:.6g} when it was promoted."
+        is_guessed = not last.scoring and "data" in self._options
+        if is_guessed or scoring.env != self._scoring.env:
             return self._undecided(
                 f"{then} It now has {both['champion'][metric]:.6g}, perhaps only because its own "
                 "data_args or env are not known."
@@ -149,14 +147,14 @@ def _check_belongs(exported: Committed, evaluation: Mapping[str, Any]) -> None:
             f"{exported.store.uri} is a checkpoint, and an alias names an export.",
             fix='Pass export(...).outputs["model"].',
         )
-    classes = exported.manifest.details.get("classes")
+    classes = exported.manifest.details.classes
     class_names.agreed({"evaluate": evaluation.get("classes"), "the export": classes})
     if not evaluation or evaluation["source"]["digest"] == exported.manifest.digest:
         return
-    scored, made_from = evaluation["source"], exported.manifest.details["source"]
-    if any(scored[key] != made_from.get(key, scored[key]) for key in ("digest", "weights")):
+    scored, made_from = evaluation["source"], exported.source
+    if scored["digest"] != made_from.digest or made_from.weights not in (None, scored["weights"]):
         raise UsageError(
             f"The scores are those of {scored['weights']} in {scored['uri']}, and the export was "
-            f"made from {made_from.get('weights', 'the weights')} in {made_from['uri']}.",
+            f"made from {made_from.weights or 'the weights'} in {made_from.uri}.",
             fix="Give evaluate and export the same checkpoint and weights.",
         )

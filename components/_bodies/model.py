@@ -36,7 +36,7 @@ def options(step: Step, stored: Committed) -> dict[str, Any]:
     """Return the step's arguments for `work`. Their `env` has all that the model is to see."""
     # The site's variables are for pods, and a job on a laptop has not had them.
     of_site = step.context.site.env if step.context.backend == KUBERNETES else {}
-    overridden = stored.manifest.details["provenance"].get("variables", [])
+    overridden = stored.manifest.details.provenance.variables
     of_site = {name: value for name, value in of_site.items() if name not in overridden}
     own = step.arguments.get("env", {})
     given = {**of_site, **environment(step)}
@@ -52,10 +52,10 @@ def options(step: Step, stored: Committed) -> dict[str, Any]:
 def _check_variables(stored: Committed, options: Mapping[str, Any]) -> None:
     """A checkpoint has the names of its job's variables, and never their values."""
     details = stored.manifest.details
-    is_built_in = details["model"].get("recipe") in RECIPES
+    is_built_in = details.model.recipe in RECIPES
     if options.get("has_secret_env") or (is_built_in and not options.keys() & {"data", "metrics"}):
         return
-    names = filter(variables.can_change_a_model, details["provenance"].get("variables", []))
+    names = filter(variables.can_change_a_model, details.provenance.variables)
     if absent := [name for name in names if name not in {**os.environ, **options.get("env", {})}]:
         raise UsageError(
             f"{stored.store.uri} was trained with the variables {', '.join(absent)}, which this "
@@ -71,12 +71,10 @@ def work(task: str, options: Mapping[str, Any], code: str, context: Context) -> 
     others += [options["export"]] if "export" in options else []
     scratch.adopt_user()
     modules = _preflight.modules_for(task, dict(options), families.of(stored, options))
-    wanted = options.get("packages", stored.manifest.details["provenance"]["packages"])
+    wanted = options.get("packages", stored.manifest.details.provenance.packages)
     for details in (each.manifest.details for each in [stored, *map(Committed.open, others)]):
-        modules += modules_of(
-            details["model"].get("recipe", ""), details["model"].get("params", {})
-        )
-        modules += ["onnxruntime"] if LOSSY_FORMATS & details.get("formats", {}).keys() else []
+        modules += modules_of(details.model.recipe, details.model.params)
+        modules += ["onnxruntime"] if LOSSY_FORMATS & details.formats.keys() else []
     packages.provide(
         list(dict.fromkeys(modules)),
         wanted,

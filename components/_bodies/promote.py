@@ -21,7 +21,7 @@ def run(step: Step) -> tuple[bool, str, str]:
     move = moves.promote(alias, exported, judge)
     verdict = judge.verdict
     if move:  # Perhaps that of an earlier start of this step.
-        verdict = replace(verdict, passed=True, reason=move["reason"])
+        verdict = replace(verdict, passed=True, reason=move.reason)
     outcome = f"{'Promoted' if move else 'Not promoted'} to {alias.name}: {verdict.reason}"
     recent = list(filter(None, map(alias.read, alias.numbers()[::-1][:_SHOWN_MOVES])))
     _reports.write(

@@ -10,7 +10,7 @@ from typing import Any
 
 from kfp_trainjob.components import _job, _pointers, _reports, _request, _trial_scores
 from kfp_trainjob.components._bodies import Step
-from kfp_trainjob.contract import env, params, records
+from kfp_trainjob.contract import env, layout, params, records
 from kfp_trainjob.contract.errors import Error, Stopped, UsageError
 from kfp_trainjob.contract.log import say
 from kfp_trainjob.launcher.request import Request, derive_key
@@ -50,7 +50,7 @@ def _check_direction(trial: Mapping[str, Any]) -> None:
 
 
 def _runs(step: Step) -> Store:
-    return open_store(str(step.context.storage / "runs"))
+    return open_store(str(step.context.storage / layout.RUNS))
 
 
 def _mark(step: Step) -> str:

@@ -8,7 +8,7 @@ import torch
 
 from helpers import ROOT
 from kfp_trainjob.cli.main import main
-from kfp_trainjob.contract.records import File, Manifest
+from kfp_trainjob.contract.records import File, sealed
 from kfp_trainjob.storage.store import open_store
 from kfp_trainjob.trainer import Checkpointer
 from messages import UPGRADE, assert_error
@@ -77,7 +77,9 @@ def test_every_golden_sample_verifies(command):
 
 
 def signed(files=None, **details):
-    return Manifest("checkpoint", files or {}, {"provenance": {}, **details}).dumps()
+    listed = {name: vars(entry) for name, entry in (files or {}).items()}
+    body = {"format_version": 1, "kind": "checkpoint", "provenance": {}, "files": listed}
+    return sealed(body | details)
 
 
 @pytest.mark.parametrize(

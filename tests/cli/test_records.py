@@ -72,7 +72,7 @@ def test_a_script_has_a_parent_only_if_it_read_the_warm_start(reads, tmp_path):
     shell_pipeline(tmp_path, script, f'warm_start="{source}"')
     run_id = RUN_ID.search(cli("run", "pipe.py", cwd=tmp_path, status=1).stderr)[1]
     uri = run_json("pipe.py", "--resume", run_id, cwd=tmp_path)["Output"]
-    parent = Committed.open(uri).manifest.details["provenance"]["parent"]
+    parent = Committed.open(uri).manifest.details.provenance.parent
     assert parent == (Committed.open(source).reference if reads else None)
 
 
@@ -126,7 +126,7 @@ def test_a_recipe_records_its_metric_and_is_not_reproduced_on_other_data(tmp_pat
             return train(code="r.py", recipe="r:recipe").outputs["checkpoint_uri"]
     """
     uri = run_json(pipeline_file(tmp_path, body), cwd=tmp_path)["Output"]
-    details = Committed.open(uri).manifest.details
+    details = Committed.open(uri).manifest.details.to_json()
     assert (details["metric"], details["higher_is_better"]) == ("mae", False)
     shutil.rmtree(Path(uri).with_name("steps"))
 

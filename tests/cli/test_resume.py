@@ -138,7 +138,7 @@ def test_an_own_loop_gets_progress_final_weights_and_warm_starts(tmp_path):
     done = cli("run", pipeline_file(tmp_path, body), "--json", cwd=tmp_path)
 
     uri = json.loads(done.stdout)["Output"]
-    details = Committed.open(uri).manifest.details
+    details = Committed.open(uri).manifest.details.to_json()
     parent = details["provenance"]["parent"]["uri"]
     assert (load_model(uri).weight.item(), details["step"]) == (8, 3)
     assert sorted(os.listdir(uri)) == [".kfp-trainjob", "manifest.json", "own.pt"]

@@ -47,7 +47,7 @@ def test_the_classifier_trains_as_a_trainjob_on_the_stock_image(
     assert outputs["accuracy"] > 0.65
     assert {"manifest.json", "model.onnx"} <= set(minio.keys(outputs["model_uri"]))
     assert minio.keys(outputs["checkpoint_uri"]) == ["manifest.json", "model.safetensors"]
-    assert Committed.open(outputs["checkpoint_uri"]).manifest.details["step"] == 30
+    assert Committed.open(outputs["checkpoint_uri"]).manifest.details.step == 30
     assert_line(done.stderr, "[node 1]", INSTALLING, "safetensors", "boto3")
     assert "[node 0] epoch 2/2  step 30/30" in done.stderr
     (job,) = namespace.jobs_ever()

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from helpers import ROOT, commit_export, write
+from helpers import ROOT, commit_export, move_alias, write
 from kfp_trainjob.components import Site, _checks, _request
 from kfp_trainjob.components._bodies import Step, choose, fingerprint
 from kfp_trainjob.components._bodies import train as train_body
@@ -17,9 +17,8 @@ from kfp_trainjob.components.train import prepare
 from kfp_trainjob.contract import params, records, uris
 from kfp_trainjob.contract.errors import UsageError
 from kfp_trainjob.contract.job import JobSpec
-from kfp_trainjob.storage import moves, retrainings
+from kfp_trainjob.storage import retrainings
 from kfp_trainjob.storage.aliases import Alias
-from kfp_trainjob.storage.checkpoints import Committed
 from kfp_trainjob.storage.store import open_store
 from kfp_trainjob.trainer import commit
 from kfp_trainjob.trainer.gather import Gathering
@@ -41,7 +40,7 @@ def night(tmp_path):
         step = Step({"run_id": "now"}, arguments, context(tmp_path, **(site or {})))
         trains, digests, night.start = fingerprint.run(step)
         ledger = retrainings.of(open_store(tmp_path / "storage"), "a")
-        ledger.add(ledger.last(), {"fingerprint": json.loads(digests)})
+        ledger.add(ledger.last(), retrainings.Retraining(fingerprint=json.loads(digests)))
         return trains
 
     return night
@@ -97,7 +96,7 @@ def test_a_run_that_is_resumed_after_its_promotion_keeps_its_warm_start(night, t
     alias = Alias.named(open_store(tmp_path / "storage"), "a")
     uris_by_run = {run: commit_export(tmp_path / "storage", run) for run in ("before", "now")}
     for run, uri in uris_by_run.items():
-        moves.promote(alias, Committed.open(uri), lambda _, run=run: {"run_id": run})
+        move_alias(alias, uri, run_id=run)
     night()
     assert night.start == uris_by_run["before"]
 

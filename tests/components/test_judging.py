@@ -243,7 +243,7 @@ def test_a_model_whose_data_args_are_unknown_is_not_beaten_by_misfeeding_it(step
 def test_the_jobs_class_names_reach_the_scores_and_the_export(name, text, steps, edge, capsys):
     made = edge(0.6, files={name: text})
     assert made.scores["recall/high"] == 0.8
-    assert Committed.open(made.uri).manifest.details["classes"] == ["low", "high"]
+    assert Committed.open(made.uri).manifest.details.classes == ["low", "high"]
 
     with pytest.raises(SystemExit, match="2"):
         steps.made(made.uri, {"classes": ["high", "low"]}, load="m:load")

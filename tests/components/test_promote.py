@@ -110,7 +110,7 @@ def test_a_threshold_does_not_silently_make_a_higher_loss_better(step, capsys):
 
 def test_a_score_that_evaluate_left_out_never_passes(step, tmp_path):
     source = Committed.open(commit_export(tmp_path, "a")).with_weights().reference
-    evaluation = {"source": {**source, "weights": "w"}, "left_out": ["auc"]}
+    evaluation = {"source": {**source.to_json(), "weights": "w"}, "left_out": ["auc"]}
     assert step("a", {"accuracy": 1}, evaluation, metric="auc", at_least=0)[0] is False
 
 

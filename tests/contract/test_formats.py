@@ -12,12 +12,15 @@ from hypothesis import strategies as st
 
 from kfp_trainjob import Error
 from kfp_trainjob.contract import bundle, lines, progress, uris
+from kfp_trainjob.contract.details import Details, Provenance
 from kfp_trainjob.contract.errors import IntegrityError, UsageError
 from kfp_trainjob.contract.failure import Failure, first_failure
 from kfp_trainjob.contract.records import File, Manifest
 from messages import UPGRADE, refused
 
-MANIFEST = Manifest("checkpoint", {"a/b": File(1, "00")}, {"step": 3, "provenance": {"lr": 0.1}})
+MANIFEST = Manifest(
+    "checkpoint", {"a/b": File(1, "00")}, Details(step=3, provenance=Provenance(params={"lr": 0.1}))
+)
 
 
 @given(st.integers(0, len(MANIFEST.dumps()) - 1), st.integers(0, 255))
@@ -36,7 +39,7 @@ def test_a_manifest_that_an_editor_saved_again_still_verifies():
 @pytest.mark.parametrize("name", ["../x", "/etc/passwd", "a/../../x", ""])
 def test_a_manifest_cannot_name_a_file_outside_its_folder(name):
     with refused(IntegrityError, "s3://a/b", repr(name)):
-        Manifest.loads(Manifest("checkpoint", {name: File(1, "00")}, {}).dumps(), "s3://a/b")
+        Manifest.loads(Manifest("checkpoint", {name: File(1, "00")}, Details()).dumps(), "s3://a/b")
 
 
 def test_a_newer_format_asks_for_an_upgrade():

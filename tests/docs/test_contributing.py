@@ -66,4 +66,4 @@ def test_an_export_format(module, monkeypatch, tmp_path):
     options = _checks.check("export", {"formats": ["npz"], "input_shape": [2]})
     with families.opened(source, options, tmp_path / "scratch") as found:
         made = export.export(found, options, open_store(tmp_path / "out"), tmp_path / "scratch")
-    assert made.details["formats"]["npz"]["files"] == ["model.npz"]
+    assert made.details.formats["npz"].files == ["model.npz"]

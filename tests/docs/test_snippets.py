@@ -12,13 +12,11 @@ import pytest
 import tomli
 import torch
 
-from helpers import ROOT, commit_export, compile_body, write, write_subset
+from helpers import ROOT, commit_export, compile_body, move_alias, write, write_subset
 from kfp_trainjob import components
 from kfp_trainjob.components import Site, _pointers
 from kfp_trainjob.contract import progress
-from kfp_trainjob.storage import moves
 from kfp_trainjob.storage.aliases import Alias
-from kfp_trainjob.storage.checkpoints import Committed
 from kfp_trainjob.storage.store import open_store
 from kfp_trainjob.trainer.data.pixels import square
 from kfp_trainjob.trainer.recipes.images import _crop
@@ -144,10 +142,9 @@ def test_from_compile_to_a_nightly_run(kfp_api, tmp_path):
 
 def test_using_an_alias(tmp_path):
     storage = tmp_path / "kfp-trainjob-runs"
-    fields = {"reason": "", "metric": "a", "scores": {"a": 1}, "run_id": ""}
+    alias = Alias.named(open_store(storage), "production")
     for name in ("old", "new"):
-        exported = Committed.open(commit_export(storage, name))
-        moves.promote(Alias.named(open_store(storage), "production"), exported, lambda _: fields)
+        move_alias(alias, commit_export(storage, name), metric="a", scores={"a": 1})
     log = shell(snippet("docs/aliases.md", "checkpoints pull"), tmp_path)
     assert (tmp_path / "model/model.onnx").read_text() == "new"
     assert log.endswith("export-old\n")

@@ -9,19 +9,18 @@ import pytest
 from helpers import ROOT, commit_export, flip_a_byte
 from kfp_trainjob.contract.errors import IntegrityError, UsageError
 from kfp_trainjob.storage import marks, moves, parallel, pruning, retrainings
-from kfp_trainjob.storage.aliases import Alias
+from kfp_trainjob.storage.aliases import Alias, Move
 from kfp_trainjob.storage.checkpoints import Committed
 from kfp_trainjob.storage.store import open_store
 from messages import assert_error, assert_line, refused, suggests
 
 
 def move(storage, uri, score=1.0, name="production"):
-    def judge(last):
-        if last is None or score >= last["scores"]["s"]:
-            return {"reason": "", "metric": "s", "scores": {"s": score}, "basis": "", "run_id": ""}
-        return None
-
-    return moves.promote(Alias.named(open_store(storage), name), Committed.open(uri), judge)
+    alias, export = Alias.named(open_store(storage), name), Committed.open(uri)
+    proposed = Move(model=alias.target(export.reference), metric="s", scores={"s": score})
+    return moves.promote(
+        alias, export, lambda last: proposed if last is None or score >= last.scores["s"] else None
+    )
 
 
 def named(storage):
@@ -34,7 +33,7 @@ def test_ten_promotions_at_once_leave_the_best(uri):
     parallel.each(lambda each: move(uri, *each), exports, threads=10)
 
     alias = Alias.named(open_store(uri), "production")
-    scores = [alias.read(number)["scores"]["s"] for number in alias.numbers()]
+    scores = [alias.read(number).scores["s"] for number in alias.numbers()]
     assert named(uri) == f"{uri}/exports/export-9"
     assert scores == sorted(set(scores))
     assert open_store(uri).under("aliases/.marks").walk() == []
@@ -145,9 +144,9 @@ def test_the_command_prunes_results_by_age_only_when_asked(tmp_path, call):
 def test_the_golden_alias_and_record_of_runs_open():
     storage = open_store(ROOT / "tests/golden/storage-v1")
     alias = Alias.named(storage, "production")
-    assert [alias.read(n)["action"] for n in alias.numbers()] == ["promote", "promote", "rollback"]
+    assert [alias.read(n).action for n in alias.numbers()] == ["promote", "promote", "rollback"]
     assert named(storage.uri) == f"{storage.uri}/exports/export-a"
-    assert retrainings.of(storage, "production").last()["fingerprint"].keys() == {
+    assert retrainings.of(storage, "production").last().fingerprint.keys() == {
         "code",
         "data",
         "parameters",

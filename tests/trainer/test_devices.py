@@ -5,6 +5,7 @@ import torch
 from torch import nn
 
 from kfp_trainjob.contract import env
+from kfp_trainjob.contract.details import Details, Provenance
 from kfp_trainjob.contract.errors import UsageError
 from kfp_trainjob.trainer import Checkpointer, Recipe, distributed, surroundings
 from kfp_trainjob.trainer.distributed import World
@@ -55,7 +56,7 @@ def test_a_compiled_recipe_learns_the_same():
 
 
 def test_a_job_does_not_hold_gpus_that_it_cannot_use(monkeypatch, tmp_path):
-    details = {"provenance": {"resources": {"nvidia.com/gpu": "1"}}}
+    details = Details(provenance=Provenance(resources={"nvidia.com/gpu": "1"}))
     surroundings.Job("", 0, 1, {}, details, "", "").publish(tmp_path)
     for name, value in {"LOCAL_RANK": "0", "LOCAL_WORLD_SIZE": "99"}.items():
         monkeypatch.setenv(name, value)

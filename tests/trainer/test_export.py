@@ -82,13 +82,13 @@ def test_every_format_reproduces_a_model_whose_onnx_weights_need_a_second_file(
         load_model(exported.store.uri)(batch),
     ):
         torch.testing.assert_close(output, net(batch))
-    details = exported.manifest.details
+    details = exported.manifest.details.to_json()
     assert details["formats"]["onnx"]["parity"]["batch_sizes"] == [1, 7]
     assert details["source"]["uri"] == str(tmp_path / "stored")
 
 
 def test_whole_number_inputs_and_several_outputs(export):
-    details = export("Tokens", input_shape=[5], input_dtype="int64").manifest.details
+    details = export("Tokens", input_shape=[5], input_dtype="int64").manifest.details.to_json()
     assert details["inputs"] == [{"name": "input", "dtype": "int64", "shape": ["batch", 5]}]
     assert [output["shape"] for output in details["outputs"]] == [["batch", 512], ["batch"]]
 

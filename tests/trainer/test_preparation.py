@@ -7,6 +7,7 @@ import pytest
 import torch
 from PIL import Image
 
+from kfp_trainjob.contract.details import ModelRecord
 from kfp_trainjob.contract.errors import UsageError
 from kfp_trainjob.trainer import batches, models, recipe
 from messages import UPGRADE, refused
@@ -23,8 +24,8 @@ def tokenizer(tmp_path_factory):
 
 
 def stored(name, params, classes, preparation):
-    record = {"recipe": name, "params": params, "classes": classes}
-    return models.recipe_of(record | ({"preparation": preparation} if preparation else {}))
+    record = ModelRecord(recipe=name, params=params, classes=classes, preparation=preparation)
+    return models.recipe_of(record)
 
 
 def images(data, **more):

@@ -13,6 +13,7 @@ from torch.utils.data import Subset, TensorDataset
 
 from helpers import commit_folder
 from kfp_trainjob import Error
+from kfp_trainjob.contract.details import Details, Provenance
 from kfp_trainjob.contract.errors import UsageError
 from kfp_trainjob.storage import series
 from kfp_trainjob.storage.checkpoints import Committed
@@ -251,7 +252,7 @@ def test_a_save_has_a_parent_only_if_the_warm_start_was_loaded(restores, tmp_pat
     warm_start.watch(folder)
     if warm_start.was_used(folder):
         pytest.skip("This file system keeps no access times.")
-    details = {"model": {}, "provenance": {"parent": parent}}
+    details = Details(provenance=Provenance(parent=parent))
     surroundings.Job(str(tmp_path / "steps"), 0, 1, {}, details, "", "").publish(tmp_path)
     os.environ.update(
         KFP_TRAINJOB_WARM_START_DIR=str(folder), KFP_TRAINJOB_OUTPUT_DIR=str(tmp_path)
@@ -260,6 +261,6 @@ def test_a_save_has_a_parent_only_if_the_warm_start_was_loaded(restores, tmp_pat
         if restores:
             checkpointer.restore()
         checkpointer.save(1)
-    recorded = Committed.open(tmp_path / "steps").manifest.details["provenance"]["parent"]
+    recorded = Committed.open(tmp_path / "steps").manifest.details.provenance.parent
     assert recorded == (parent if restores else None)
     assert torch.equal(average[0].weight, origin[0].weight) == restores

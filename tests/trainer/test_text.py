@@ -13,6 +13,7 @@ from safetensors.torch import load_file, save_file
 
 from helpers import run_json, write
 from kfp_trainjob.contract import env
+from kfp_trainjob.contract.details import ModelRecord
 from kfp_trainjob.contract.errors import UsageError
 from kfp_trainjob.trainer import load_model, recipe
 from messages import assert_line, refused
@@ -192,7 +193,7 @@ def test_the_loss_is_on_the_answers_only(record, answers, llama, tmp_path):
 @pytest.mark.parametrize("method", ["lora", "osft"])
 def test_a_classifiers_head_and_adapters_learn_and_merge(method, bert):
     params = {"model": bert, "data": "unused", "method": method}
-    plan = recipe.build("text", params, {"classes": ["a", "b"]})
+    plan = recipe.build("text", params, ModelRecord(classes=["a", "b"]))
     model = plan.model()
     trained = [name for name, each in model.named_parameters() if each.requires_grad]
     parts = ("classifier", "query", "embed")

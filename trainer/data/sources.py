@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import IO
 
-from kfp_trainjob.contract import decoding, env, records, uris
+from kfp_trainjob.contract import decoding, env, layout, records, uris
 from kfp_trainjob.contract.errors import StorageError, UsageError
 from kfp_trainjob.contract.log import count, say, size
 from kfp_trainjob.storage import parallel
@@ -108,7 +108,9 @@ def shared_cache() -> Path:
     """For downloads: on the storage's claim if there is one, so that they outlive the pod."""
     storage = os.environ.get(env.STORAGE, "")
     return (
-        mounted_path(uris.parse(storage)) / "cache" if storage.startswith("pvc:") else cache_dir()
+        mounted_path(uris.parse(storage)) / layout.CACHE
+        if storage.startswith("pvc:")
+        else cache_dir()
     )
 
 

@@ -17,15 +17,15 @@ KERAS_FILES = (".keras", ".h5", "saved_model.pb")
 
 
 def of(source: Committed, options: Mapping[str, Any]) -> str:
-    record = source.manifest.details.get("model") or {}
-    if options.get("load") or (record.get("load") and not options.get("model")):
+    record = source.manifest.details.model
+    if options.get("load") or (record.load and not options.get("model")):
         return "loaded"
-    if record.get("recipe") == "text" and not options.get("model"):
+    if record.recipe == "text" and not options.get("model"):
         return "transformers"
-    if options.get("model") or record.get("factory") or record.get("recipe"):
+    if options.get("model") or record.factory or record.recipe:
         return "torch"
     has_keras = any(name.lower().endswith(KERAS_FILES) for name in source.manifest.files)
-    return "keras" if has_keras or record.get("family") == "keras" else "torch"
+    return "keras" if has_keras or record.family == "keras" else "torch"
 
 
 @contextlib.contextmanager

@@ -6,7 +6,7 @@ import os
 import posixpath
 import shutil
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -30,18 +30,19 @@ def opened(
 ) -> Iterator["Model"]:
     origin = source
     if not _candidates(source):  # An export as ONNX alone.
-        origin = source.relative(source.manifest.details["source"])
-        options = {"weights": source.manifest.details["source"]["weights"], **options}
+        origin = source.relative(source.source)
+        options = {"weights": source.source.weights, **options}
     name = _choose(origin, options.get("weights") or "")
     inside = [n for n in origin.manifest.files if name in (n, ".") or n.startswith(f"{name}/")]
     origin.copy_to(scratch / "files", inside)
     path = scratch / "files" / name
     with usercode.of_checkpoint(source, scratch, "", step_code, options) as code:
         model, spec = _load(path)
-        record = {**(source.manifest.details.get("model") or {}), "family": "keras"}
+        record = replace(source.manifest.details.model, family="keras")
         if spec is not None and None not in tuple(spec.shape[1:]):
             dtype = getattr(spec.dtype, "name", spec.dtype)
-            record.setdefault("input", {"dtype": dtype, "shape": ["batch", *spec.shape[1:]]})
+            found = {"dtype": dtype, "shape": ["batch", *spec.shape[1:]]}
+            record = replace(record, input=record.input or found)
         yield Model(record, origin, name, code, path, model, _by_key(model, spec))
 
 

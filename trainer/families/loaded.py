@@ -6,13 +6,14 @@ import os
 import shutil
 import traceback
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy
 
 from kfp_trainjob.contract import records
+from kfp_trainjob.contract.details import ModelRecord
 from kfp_trainjob.contract.errors import UsageError, choices
 from kfp_trainjob.storage.checkpoints import Committed
 from kfp_trainjob.trainer import usercode
@@ -27,16 +28,16 @@ _RETURN = "Return a function from a batch of inputs to their outputs, or a model
 def opened(
     source: Committed, options: Mapping[str, Any], scratch: Path, step_code: bytes | None
 ) -> Iterator["Loaded"]:
-    record = dict(source.manifest.details.get("model") or {})
-    record["load"] = options.get("load") or record["load"]
-    record["params"] = {**record.get("params", {}), **(options.get("model_args") or {})}
+    record = source.manifest.details.model
+    params = {**record.params, **(options.get("model_args") or {})}
+    record = replace(record, load=options.get("load") or record.load, params=params)
     folder = scratch / "files"
     source.copy_to(folder, [name for name in source.manifest.files if name != records.CODE])
     (folder / records.MANIFEST).unlink()
     own_code = step_code if options.get("model_in_step_code") else None
-    with usercode.of_checkpoint(source, scratch, record["load"], own_code, options) as code:
+    with usercode.of_checkpoint(source, scratch, record.load, own_code, options) as code:
         function, labels = _load(record, folder)
-        record |= {"classes": list(map(str, labels))} if labels else {}
+        record = replace(record, classes=list(map(str, labels)) or record.classes)
         yield Loaded(record, source, "its files", code, folder, function, labels)
 
 
@@ -56,7 +57,7 @@ class Loaded(Subject):
         return ((inputs, self._indexes(each)) for inputs, each in super().batches(data, size))
 
     def _call(self, function: Callable[[Any], Any], inputs: Any) -> Any:
-        with _blamed(f"What {self.record['load']} returned cannot take a batch.", _RETURN):
+        with _blamed(f"What {self.record.load} returned cannot take a batch.", _RETURN):
             result = function(inputs)
             if _are_several(result, len(self.as_arrays(inputs)[0])):
                 return {key: self.as_array(each) for key, each in named(result).items()}
@@ -93,16 +94,16 @@ def _are_several(result: Any, examples: int) -> bool:
     return has_all_rows and (len(result) != examples or any(len(shape) > 1 for shape in shapes))
 
 
-def _load(record: Mapping[str, Any], folder: Path) -> tuple[Callable[[Any], Any], list[Any]]:
-    load, files = usercode.resolve(record["load"]), ", ".join(sorted(os.listdir(folder))[:20])
+def _load(record: ModelRecord, folder: Path) -> tuple[Callable[[Any], Any], list[Any]]:
+    load, files = usercode.resolve(record.load), ", ".join(sorted(os.listdir(folder))[:20])
     fix = f"It gets the checkpoint's folder, which holds {files or 'nothing'}, and model_args."
-    with _blamed(f"{record['load']} has failed.", fix):
-        loaded = load(folder, **record["params"])
+    with _blamed(f"{record.load} has failed.", fix):
+        loaded = load(folder, **record.params)
     methods = (getattr(loaded, name, None) for name in _METHODS)
     if function := next(filter(callable, [loaded, *methods]), None):
         labels = getattr(getattr(function, "__self__", None), "classes_", [])
         return function, numpy.asarray(labels).tolist()
-    raise UsageError(f"{record['load']} returned a {type(loaded).__name__}.", fix=_RETURN)
+    raise UsageError(f"{record.load} returned a {type(loaded).__name__}.", fix=_RETURN)
 
 
 @contextlib.contextmanager

@@ -9,6 +9,7 @@ from typing import Any
 import numpy
 from numpy.typing import NDArray
 
+from kfp_trainjob.contract.details import ModelRecord
 from kfp_trainjob.contract.errors import UsageError
 from kfp_trainjob.storage.checkpoints import Committed
 from kfp_trainjob.trainer import usercode
@@ -32,7 +33,7 @@ class Format:
 
 @dataclass
 class Subject(abc.ABC):
-    record: dict[str, Any]  # How to build it again: a manifest's "model".
+    record: ModelRecord
     origin: Committed  # What holds its weights,
     weights: str  # and which saved state of that they are.
     code: bytes | None  # The bundle that defines it.
@@ -77,7 +78,7 @@ class Subject(abc.ABC):
         """The step's own data, or else the recipe's. None if there is neither."""
         if options.get("data"):
             return usercode.make_data(
-                options["data"], options.get("data_args") or {}, is_seeded="recipe" in self.record
+                options["data"], options.get("data_args") or {}, is_seeded=bool(self.record.recipe)
             )
         return self.own_data(options.get("params") or {})
 

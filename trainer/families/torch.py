@@ -5,7 +5,7 @@ import functools
 import logging
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -65,9 +65,7 @@ class Module(Subject):
     def own_data(self, params: Mapping[str, Any]) -> Any:
         recipe = self.recipe
         if recipe and params:
-            recipe = models.recipe_of(
-                {**self.record, "params": {**self.record["params"], **params}}
-            )
+            recipe = models.recipe_of(replace(self.record, params={**self.record.params, **params}))
             seed_everything(recipe.seed)
         return recipe.test_data() if recipe and recipe.test_data else None
 

@@ -53,7 +53,7 @@ def to_train(base: str) -> Any:
     if not (folder := os.environ.get(env.WARM_START_DIR)):
         return load(base)
     preparation.fetch_tokenizer(start := Committed.open(folder))
-    return of_model(base, Preparation.of(start.manifest.details.get("model") or {}))
+    return of_model(base, Preparation.of(start.manifest.details.model))
 
 
 def with_label(tokenizer: Any, length: int, content: bytes, label: int) -> tuple[Tensor, int]:

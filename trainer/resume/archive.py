@@ -2,9 +2,12 @@
 
 import contextlib
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from kfp_trainjob.contract import layout
+from kfp_trainjob.contract.details import Details
 from kfp_trainjob.contract.errors import Error, IntegrityError, UsageError
 from kfp_trainjob.contract.log import count, say
 from kfp_trainjob.contract.records import File, Manifest
@@ -39,7 +42,7 @@ class Archive:
                 fix="Give the folder above it. To read its weights, use load_model or warm_start.",
             )
         floor = entries[0].generation if entries else 0
-        self._fence = fence.Fence(self.store.under(series.CLAIMS), floor)
+        self._fence = fence.Fence(self.store.under(layout.CLAIMS), floor)
         return [(entry.generation, entry.step) for entry in entries]
 
     def add_setup(self, describe: Callable[[], Mapping[str, Any]]) -> None:
@@ -58,7 +61,7 @@ class Archive:
             return self._fence.claim()
 
         def look_for_it() -> None:
-            if self.store.read(f"{series.CLAIMS}/{fence.name_of(generation)}", 100) is None:
+            if self.store.read(f"{layout.CLAIMS}/{fence.name_of(generation)}", 100) is None:
                 raise UsageError(
                     f"Rank {self._peers.rank} does not see the same {self.store.uri} as rank 0.",
                     fix="Use S3, or a volume that all nodes mount.",
@@ -80,9 +83,7 @@ class Archive:
                 )
             return
 
-    def write(
-        self, step: int, files: Mapping[str, Path | memoryview], details: dict[str, Any]
-    ) -> str:
+    def write(self, step: int, files: Mapping[str, Path | memoryview], details: Details) -> str:
         folder = self.store.under(Entry(self.generation, step).name)
         has_begun_to_commit = False
 
@@ -92,8 +93,9 @@ class Archive:
         def commit(reports: list[dict[str, Any]]) -> None:
             nonlocal has_begun_to_commit
             entries = {name: File(**entry) for each in reports for name, entry in each.items()}
-            resume = {**details["resume"], "identity": self._identity, "setup": self.setup}
-            manifest = Manifest("checkpoint", entries, {**details, "resume": resume})
+            assert details.resume is not None
+            resume = replace(details.resume, identity=self._identity, setup=self.setup)
+            manifest = Manifest("checkpoint", entries, replace(details, resume=resume))
             self._fence.check()
             has_begun_to_commit = True
             checkpoints.commit(folder, manifest)
@@ -149,10 +151,9 @@ class Archive:
 
         def fetch_manifest() -> str | None:
             manifest = checkpoints.read_manifest(folder)
-            if manifest is not None:
-                about = manifest.details.get("resume") or {}
-                stored = {"processes": about.get("world_size"), **about.get("setup", {})}
-                changes = identity.changes(about.get("identity"), self._identity)
+            if manifest and (about := manifest.details.resume):
+                stored = {"processes": about.world_size, **about.setup}
+                changes = identity.changes(about.identity, self._identity)
                 identity.refuse(folder.uri, changes + setup.changes(stored, self.setup))
                 self._stored_setup = stored
             return manifest.dumps().decode() if manifest else None

@@ -27,7 +27,7 @@ def warm_start(items: Mapping[str, Any], folder: Path, *, is_first: bool) -> Non
     if (main := model_key(items)) is None:  # The user's code, or its library, has the model.
         return
     source = Committed.open(folder)
-    stored = (source.manifest.details.get("resume") or {}).get("modules", [])
+    stored = resume.modules if (resume := source.manifest.details.resume) else []
     models = {key: item for key, item in items.items() if isinstance(item, nn.Module)}
     # An average or a reference that began as a copy of the model must go on being one.
     copies = [key for key in models if key == main or _is_copy(models[key], models[main])]
@@ -71,8 +71,8 @@ def leave_weights(
                 raise
             say(f"Skipped: {error.message}")
             continue
-        if best and details["score"] is not None:
-            say(f"The best weights are those of step {details['step']}: {details['score']:.4f}")
+        if best and details.score is not None:
+            say(f"The best weights are those of step {details.step}: {details.score:.4f}")
         facts = {**provenance.facts_of(details), "higher_is_better": higher_is_better}
         (folder / records.FACTS).write_text(json.dumps(facts))
         return

@@ -34,13 +34,13 @@ class _Wanted:
 class Reader:
     def __init__(self, source: Committed, rank: int = 0, world_size: int = 1) -> None:
         self._source, self._uri = source, source.store.uri
-        self._about = source.manifest.details.get("resume") or {}
-        if self._about.get("version") != VERSION:
+        about = source.manifest.details.resume
+        if about is None or about.version != VERSION:
             raise UsageError(
                 f"{self._uri} holds no training state that this release can read.",
                 fix="Upgrade kfp-trainjob. For the weights of a finished job, use warm_start.",
             )
-        saved_by = self.saved_by = self._about["world_size"]
+        saved_by = self.saved_by = about.world_size
         self._rank = rank if rank < saved_by else 0
         self._owner = rank if saved_by == world_size else 0
         self._has_random, self._is_first = rank < saved_by, rank == 0

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from kfp_trainjob.contract.details import ModelRecord
 from kfp_trainjob.contract.errors import UsageError
 from kfp_trainjob.storage.checkpoints import Committed
 
@@ -53,10 +54,10 @@ def of_data(data: Any) -> list[str]:
 
 
 def of_model(
-    record: Mapping[str, Any], origin: Committed, scratch: Path, given: Sequence[str] | None
+    record: ModelRecord, origin: Committed, scratch: Path, given: Sequence[str] | None
 ) -> list[str]:
     """Return the names that the step was given, the model records, and the job wrote."""
-    sources = {"classes=": given, "the model": record.get("classes")}
+    sources = {"classes=": given, "the model": record.classes}
     for name, entry in origin.manifest.files.items():
         if posixpath.basename(name).lower() in _FILES and entry.size <= _MAX_BYTES:
             sources[name] = _read(origin.fetch([name], scratch)[name], name)

@@ -3,7 +3,6 @@
 import contextlib
 import json
 import os
-import re
 import subprocess
 import tempfile
 from collections.abc import Iterator, Mapping
@@ -11,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from kfp_trainjob.contract import env
+from kfp_trainjob.contract import env, layout
 from kfp_trainjob.contract.job import JobSpec
 from kfp_trainjob.contract.log import say
 from kfp_trainjob.contract.python import module_command
@@ -47,9 +46,9 @@ def followed(spec: JobSpec, work: Path, here: Place) -> Iterator[Ending]:
 
 def note(settings: Mapping[str, Any], checkpoint_uri: str, *, in_pod: bool, **facts: Any) -> None:
     """Adds `metrics` or `tags` to the MLflow run of the job that made a checkpoint."""
-    job = re.fullmatch(r"(.*/checkpoints/[^/]+)/final", checkpoint_uri)
-    if job and settings.get("mlflow"):
-        order = {"mlflow": settings["mlflow"], "job": job[1], "in_pod": in_pod, **facts}
+    job, _, name = checkpoint_uri.rpartition("/")
+    if name == layout.FINAL and layout.locate(checkpoint_uri) and settings.get("mlflow"):
+        order = {"mlflow": settings["mlflow"], "job": job, "in_pod": in_pod, **facts}
         with tempfile.TemporaryDirectory() as folder, _follower(order, Path(folder), Ending("")):
             pass
 

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from kfp_trainjob.contract import layout
 from kfp_trainjob.storage.store import open_store
 
 _UPLOAD_SECONDS = 30
@@ -26,4 +27,4 @@ class Sink:
             self._writer.flush()
             self._uploaded = time.time()
             for path in Path(self._scratch.name).iterdir():
-                self._store.write(f"tensorboard/{path.name}", path.read_bytes())
+                self._store.write(f"{layout.TENSORBOARD}/{path.name}", path.read_bytes())
