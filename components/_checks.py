@@ -110,6 +110,7 @@ _ARGUMENTS: dict[str, dict[str, Check]] = {
         "manifest": _values.text,
         "trial": _values.text,
         "own_launcher": _values.switch,
+        "discard": partial(_values.each, check=_values.text),
         "framework": partial(_values.one_of, known=RUNTIME_FRAMEWORKS),
         "min_nodes": partial(_values.whole, least=0, most=MAX_NODES),
         "parameter_servers": partial(_values.whole, least=0, most=MAX_NODES),

@@ -14,7 +14,7 @@ from kfp_trainjob.launcher.limits import Limits
 from kfp_trainjob.launcher.request import Placement, Request, Server
 
 # What `reproduce` needs, to start it in the same way.
-_LAUNCH = ("runtime", "framework", "parameter_servers", "own_launcher")
+_LAUNCH = ("runtime", "framework", "parameter_servers", "own_launcher", "discard")
 # A resume compares these too. `model` and `model_args` decide what later steps build.
 _ALSO_COMPARED = ("packages", "initializers", "model", "model_args")
 _FOR_THE_NODES = (
@@ -28,6 +28,7 @@ _FOR_THE_NODES = (
     "model",
     "model_args",
     "packages",
+    "discard",
 )
 
 

@@ -73,6 +73,7 @@ def train(
     warm_start: str | os.PathLike[str] | None = None,
     checkpoint_every: int | str | datetime.timedelta | None = None,
     keep_checkpoints: int | None = None,
+    discard: Sequence[str] | None = None,
     grace_period: int | str | datetime.timedelta | None = None,
     keep_job: bool | None = None,
     queue: str | None = None,
@@ -126,6 +127,8 @@ def train(
         warm_start: A checkpoint, an export or an alias to take the first weights from.
         checkpoint_every: Steps between saves, or a time. `"5m"` by default.
         keep_checkpoints: How many of those saves are kept, beside the best. 3 by default.
+        discard: Patterns of files in the job's working folder that are not kept with the
+            checkpoint, such as `["data/", "*.tmp"]`.
         grace_period: How long a node may take to save when it is stopped. 2 minutes by default.
         keep_job: Leaves the finished job on the cluster, for inspection.
         queue: A Kueue LocalQueue.

@@ -41,6 +41,7 @@ class JobSpec:
     warm_start: str = ""
     checkpoint_every: int | str = "5m"
     keep_checkpoints: int = 3
+    discard: list[str] = field(default_factory=list)  # Patterns, in the working folder.
     tracking: dict[str, Any] = field(default_factory=dict)
     # What a resume compares: digests of the variables and the like, and words that may be paths.
     input_digests: dict[str, str] = field(default_factory=dict)
