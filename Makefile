@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 WORKERS ?= 2
 FOLDERS := cli components contract launcher pipelines storage trainer
-BENCHMARKS := $(addprefix bench-,startup series launcher checkpoints scaling)
+BENCHMARKS := $(addprefix bench-,startup series launcher checkpoints scaling pruning)
 
 export AWS_EC2_METADATA_DISABLED := true
 

@@ -1,28 +1,27 @@
 """`kfp-trainjob checkpoints`."""
 
 import argparse
-import functools
 import json
 import os
 import tempfile
-import time
-from collections.abc import Callable
-from datetime import datetime
+from dataclasses import replace
+from datetime import datetime, timezone
 from pathlib import Path
 from typing import Any
 
-from kfp_trainjob.cli import aliases, tables
-from kfp_trainjob.contract import durations, env, layout, uris
-from kfp_trainjob.contract.errors import Error, IntegrityError, UsageError
+from kfp_trainjob.cli import aliases, checkpoints_prune, tables
+from kfp_trainjob.contract import env, layout, uris
+from kfp_trainjob.contract.errors import Error, IntegrityError, StorageError, UsageError
 from kfp_trainjob.contract.log import count, say, size
-from kfp_trainjob.contract.records import MANIFEST, MAX_MANIFEST_BYTES
-from kfp_trainjob.storage import checkpoints, discovery, fence, parallel, pruning, retention, series
-from kfp_trainjob.storage.aliases import Alias
+from kfp_trainjob.contract.records import MANIFEST
+from kfp_trainjob.storage import checkpoints, discovery, parallel
+from kfp_trainjob.storage.aliases import Alias, all_in
 from kfp_trainjob.storage.checkpoints import Committed
-from kfp_trainjob.storage.series import Entry
-from kfp_trainjob.storage.store import Store, open_store
+from kfp_trainjob.storage.discovery import Found
+from kfp_trainjob.storage.store import open_store
 
 Row = dict[str, Any]
+_EMPTY_ROW: Row = dict.fromkeys(["kind", "step", "score", "size", "created", "problem"])
 
 
 def main(options: argparse.Namespace) -> None:
@@ -52,13 +51,16 @@ def _search(uri: str, *, needed: bool = True) -> list[discovery.Found]:
     return found
 
 
-def _describe(folder: Store) -> Row:
-    row: Row = dict.fromkeys(["kind", "step", "score", "size", "created", "problem"])
-    row |= {"uri": folder.uri, "state": "unfinished"}
+def _describe(found: Found) -> Row:
+    row = {**_EMPTY_ROW, "uri": found.store.uri, "state": "unfinished"}
+    if found.problem:
+        return row | {"state": "unreadable", "problem": found.problem}
     try:
-        manifest = checkpoints.read_manifest(folder)
-    except (IntegrityError, UsageError) as error:
-        state = "damaged" if isinstance(error, IntegrityError) else "newer"
+        if found.leftover:
+            return row | _describe_leftover(found)
+        manifest = checkpoints.read_manifest(found.store)
+    except Error as error:
+        state = {IntegrityError: "damaged", UsageError: "newer"}.get(type(error), "unreadable")
         return row | {"state": state, "problem": error.message}
     if manifest:
         details = manifest.details
@@ -68,16 +70,36 @@ def _describe(folder: Store) -> Row:
     return row
 
 
-def _folders(uri: str, *, needed: bool = True) -> list[Store]:
-    return [folder for found in _search(uri, needed=needed) for folder in found.folders]
+def _describe_leftover(found: Found) -> Row:
+    """Its time is that of its last write. A job's saves have rows of their own."""
+    files = found.store.stat_all()
+    total = sum(
+        each.size for name, each in files.items() if not layout.is_series(name.split("/")[0])
+    )
+    row: Row = {"kind": found.leftover, "size": total}
+    if files:
+        written = datetime.fromtimestamp(
+            max(each.modified for each in files.values()), timezone.utc
+        )
+        row["created"] = written.isoformat(timespec="seconds")
+    return row | {"state": "leftover" if found.leftover == "work" else "unfinished"}
 
 
-def _rows(folders: list[Store]) -> list[Row]:
-    return parallel.each(_describe, folders, threads=16)
+def _singles(uri: str, *, needed: bool = True) -> list[Found]:
+    """Return each save of a series apart."""
+    return [
+        replace(found, store=folder, entries=[])
+        for found in _search(uri, needed=needed)
+        for folder in found.folders
+    ]
+
+
+def _rows(singles: list[Found]) -> list[Row]:
+    return parallel.each(_describe, singles, threads=16)
 
 
 def _list(uri: str, options: argparse.Namespace) -> None:
-    rows = _rows(_folders(uri, needed=False))
+    rows = _rows(_singles(uri, needed=False))
     if not options.json:
         if not rows:
             say(f"There are no checkpoints under {uri}.")
@@ -87,6 +109,9 @@ def _list(uri: str, options: argparse.Namespace) -> None:
             row["score"] = None if row["score"] is None else f"{row['score']:.4g}"
     columns = ["state", "kind", "step", "score", "size", "created", "uri"]
     tables.show(rows, columns, as_json=options.json)
+    for row in rows:
+        if row["problem"] and not options.json:
+            say(f"warning: {row['problem']}")
 
 
 def _show(uri: str, options: argparse.Namespace) -> None:
@@ -105,28 +130,40 @@ def _show(uri: str, options: argparse.Namespace) -> None:
     tables.show(rows, ["size", "file"], as_json=False)
 
 
-def _damage(folder: Store) -> str | None:
-    try:
-        if manifest := checkpoints.read_manifest(folder):
-            with tempfile.TemporaryDirectory() as scratch:
-                Committed(folder, manifest).verify(Path(scratch))
-    except IntegrityError as error:
-        # Its training may have pruned it meanwhile.
-        if folder.read(MANIFEST, MAX_MANIFEST_BYTES) is None:
-            return None
-        return error.message
-    return None
-
-
 def _verify(uri: str, options: argparse.Namespace) -> None:
-    folders = _folders(uri)
-    rows = _rows(folders)
-    for row, folder in zip(rows, folders, strict=True):
-        if row["state"] == "committed":
-            row["problem"] = _damage(folder)
-            row["state"] = "damaged" if row["problem"] else "ok"
+    singles, rows = [each for each in _singles(uri) if not each.leftover], []
+    problems = {}
+    for alias in _aliases_under(uri):
+        try:
+            weights = Committed.named_by(alias, alias.current()).with_weights().store
+        except Error as error:
+            problems[alias.store.uri] = f"The alias {alias.name} does not load. {error.message}"
+        else:
+            singles += [Found(weights)] * all(each.store.uri != weights.uri for each in singles)
+
+    def report(row: Row) -> None:
+        rows.append(row)
         if not options.json:
             print(f"{row['state']:<12}{row['problem'] or row['uri']}", flush=True)
+
+    for row, found in zip(_rows(singles), singles, strict=True):
+        if row["state"] == "committed":
+            try:
+                row["problem"] = checkpoints.damage_of(found.store)
+                row["state"] = "damaged" if row["problem"] else "ok"
+            except StorageError as error:
+                row |= {"state": "unreadable", "problem": error.message}
+        report(row)
+    for alias_uri, problem in problems.items():
+        report(
+            {
+                **_EMPTY_ROW,
+                "uri": alias_uri,
+                "kind": "alias",
+                "state": "damaged",
+                "problem": problem,
+            }
+        )
     if options.json:
         print(json.dumps(rows))
     if bad := [row for row in rows if row["problem"]]:
@@ -138,8 +175,18 @@ def _verify(uri: str, options: argparse.Namespace) -> None:
         raise Error(f"No save under {uri} has finished.")
 
 
+def _aliases_under(uri: str) -> list[Alias]:
+    alias = Alias(open_store(uri))
+    return [alias] if alias.is_in_place else all_in(alias.store)
+
+
 def _pull(uri: str, options: argparse.Namespace) -> None:
-    source, folder = Committed.open(uri), Path(options.folder).expanduser().absolute()
+    with checkpoints.naming_a_good_save(uri):
+        _copy(Committed.open(uri), options)
+
+
+def _copy(source: Committed, options: argparse.Namespace) -> None:
+    folder = Path(options.folder).expanduser().absolute()
     if "://" in options.folder or (
         folder.exists() and (not folder.is_dir() or any(folder.iterdir()))
     ):
@@ -154,61 +201,7 @@ def _pull(uri: str, options: argparse.Namespace) -> None:
 
 
 def _prune(uri: str, options: argparse.Namespace) -> None:
-    if options.keep < 1:
-        raise UsageError(f"--keep is {options.keep}.", fix="Keep 1 or more: the last always stays.")
-    removed = []
-
-    def report(gone: str) -> None:
-        removed.append(gone)
-        if not options.json:
-            print(f"{'Would remove' if options.dry_run else 'Removed'} {gone}", flush=True)
-
-    searched = _search(uri)
-    if options.older_than is not None:
-        is_old = _older_than(options.older_than, open_store(uri))
-        for gone in pruning.prune(open_store(uri), is_old, dry_run=options.dry_run):
-            report(gone)
-    for store in (found.store for found in searched if found.entries):
-        # Those that stay are read in full first, or a damaged one could take a good one's place.
-        @functools.cache
-        def is_good(entry: Entry, store: Store = store) -> bool:
-            if problem := _damage(store.under(entry.name)):
-                say(f"warning: {problem}")
-            return not problem
-
-        standings = retention.survey(store, {})
-        live = max([fence.newest(store.under(layout.CLAIMS)), *(e.generation for e in standings)])
-        for entry in retention.expendable(standings, options.keep, live, is_good):
-            folder = store.under(entry.name)
-            if standings[entry].state == "unfinished" and not series.own_files(folder):
-                continue
-            if pruning.is_exported(folder):
-                continue
-            if not options.dry_run:
-                series.remove(folder)
-            report(folder.uri)
-    if options.json:
-        print(json.dumps(removed))
-    elif not removed:
-        say("There is nothing to prune.")
-
-
-def _older_than(text: str, storage: Store) -> Callable[[Committed], bool]:
-    if (seconds := durations.read(text)) is None:
-        raise UsageError(
-            f"--older-than is {text!r}.", fix="Give a time with its unit, such as 30d."
-        )
-    if not {"checkpoints/", "exports/"} & set(storage.children()):
-        raise UsageError(
-            f"{storage.uri} is not a whole storage, so its aliases cannot be seen.",
-            fix="With --older-than, give the folder that holds checkpoints/ and exports/.",
-        )
-
-    def is_old(result: Committed) -> bool:
-        created = result.manifest.details.created
-        return bool(created and time.time() - datetime.fromisoformat(created).timestamp() > seconds)
-
-    return is_old
+    checkpoints_prune.prune(open_store(uri), _search(uri), options)
 
 
 _ACTIONS = {

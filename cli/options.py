@@ -226,6 +226,11 @@ def _add_checkpoints(commands: Any) -> None:
         metavar="TIME",
         help="also delete finished jobs' results and exports of this age, such as 30d",
     )
+    prune.add_argument(
+        "--unfinished",
+        action="store_true",
+        help="with --older-than, also what failed and killed runs left, which then cannot resume",
+    )
     action("aliases", "list the aliases, and what each names", many=True)
     action("history", "list an alias's moves", many=False)
     rollback = action("rollback", "move an alias back to the model before", many=False)

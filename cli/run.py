@@ -39,7 +39,7 @@ def main(options: argparse.Namespace) -> None:
     target.tell_steps(options, on_cluster=options.cluster)
     spec = loading.load(options.pipeline, options.site).pipeline_spec
     values = parameters.resolve(spec, options.param)
-    storage = _check_ahead(spec, values)
+    storage = _check_ahead(spec, values, is_new=not options.resume)
 
     # KFP's own artifacts need a folder, whatever the storage is.
     home = Path(storage.path) if storage.scheme == "folder" else cache_dir()
@@ -85,7 +85,7 @@ def _choose_id(runs: Path, resumed: str | None) -> str:
     return resumed
 
 
-def _check_ahead(spec: Any, values: Mapping[str, Any]) -> uris.Location:
+def _check_ahead(spec: Any, values: Mapping[str, Any], *, is_new: bool) -> uris.Location:
     """Refuses now what a later step would refuse after the training. Returns the storage."""
     steps = plan.steps(spec, values)
     if not steps:
@@ -95,6 +95,8 @@ def _check_ahead(spec: Any, values: Mapping[str, Any]) -> uris.Location:
     contexts = [Context.read(step.site, os.environ) for step in steps]
     for (step, arguments), context in reversed(list(zip(checked, contexts, strict=True))):
         _preflight.check(step.kind, arguments or {}, context)
+        if is_new and step.kind == "train":
+            _preflight.check_warm_start(arguments or {}, context)
     return contexts[0].storage
 
 

@@ -53,8 +53,6 @@ def check(step: str, arguments: Arguments, context: Context) -> None:
         packages.require(modules_for(step, arguments, family), f"The {step} step")
     if step in ("export", "promote") or (step == "train" and context.reaches_storage):
         check_writable(str(context.storage))
-    if step == "train" and arguments.get("warm_start", LATER) is not LATER:
-        _check_warm_start(uris.parse(arguments["warm_start"], context.storage), context)
     if step == "train" and runs_here:
         _check_data(arguments)
 
@@ -67,7 +65,11 @@ def check_reachable(context: Context) -> None:
         )
 
 
-def _check_warm_start(source: uris.Location, context: Context) -> None:
+def check_warm_start(arguments: Arguments, context: Context) -> None:
+    """For a new run alone: a job that has a save resumes without its warm start."""
+    if arguments.get("warm_start", LATER) is LATER:
+        return
+    source = uris.parse(arguments["warm_start"], context.storage)
     if context.backend == LOCAL or (source.scheme == "s3" and context.reaches_storage):
         Committed.open(str(source)).with_weights()
 

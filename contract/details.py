@@ -112,6 +112,7 @@ class Details(JsonObject):
     input_digests: dict[str, str] | None = None  # Release 0.1.0 wrote none.
     file_digests: dict[str, str | None] = field(default_factory=dict)
     resume: ResumeState | None = None
+    working_files: list[str] = field(default_factory=list)  # Those not from the output folder.
 
     # An export has these.
     formats: dict[str, ExportedFormat] = field(default_factory=dict)
@@ -123,6 +124,8 @@ class Details(JsonObject):
 
     # The copy of an output folder has these.
     modified: dict[str, int] = field(default_factory=dict)
+    links: dict[str, str] = field(default_factory=dict)
+    folders: list[str] = field(default_factory=list)  # The empty ones.
 
     ALWAYS_WRITTEN = ("model", "provenance")
 

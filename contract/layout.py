@@ -17,6 +17,7 @@ FINAL = "final"
 SERIES = "steps"
 WORK = "work"
 TENSORBOARD = "tensorboard"
+OTHER_NODES = "other-nodes"  # The working folders of nodes that take no part in the commit.
 STARTED_AS = f"{WORK}/identity.json"
 OTHER_DATA = f"{WORK}/other-data.json"
 SHARED = f"{WORK}/shared"
@@ -24,9 +25,15 @@ MANIFEST_OUTPUT = f"{WORK}/output"  # What the pods of a user's manifest write.
 
 # In a series, and in a node's own folder.
 CLAIMS = "claims"
+# In a save that is needed by an export which its own pruner cannot see.
+PIN = "exported-to.txt"
 
+# The keys of the folders that the steps make begin with these.
+_JOB = re.compile(rf".*/{CHECKPOINTS}/train-[^/]+")
+_EXPORT = re.compile(rf".*/{EXPORTS}/export-[^/]+")
 _RESULT = re.compile(
-    rf"(?P<storage>.*)/(?P<path>{EXPORTS}/[^/]+|(?P<job>{CHECKPOINTS}/[^/]+)/[^/]+(/[^/]+)?)"
+    rf"(?P<storage>.*)/(?P<path>{EXPORTS}/[^/]+|{CHECKPOINTS}/[^/]+/"
+    rf"({FINAL}|{SERIES}(-[^/]+)?(/[^/]+)?))"
 )
 
 
@@ -42,8 +49,39 @@ def node_note(node: int) -> str:
     return f"{WORK}/node-{node}.json"
 
 
+def node_listing(node: int) -> str:
+    return f"{node_own(node)}/listing.json"
+
+
+def node_working_folder(node: int) -> str:
+    """Where a node leaves its working folder's files when the commit fails."""
+    return f"{node_own(node)}/working-folder"
+
+
 def parent_note(node: int) -> str:
     return f"{node_own(node)}/parent.json"
+
+
+def warm_start_record(key: str) -> str:
+    return f"{WORK}/warm-start-{key}.json"
+
+
+def is_warm_start(name: str) -> bool:
+    return re.fullmatch(rf"{WORK}/warm-start-\w+\.json", name) is not None
+
+
+def is_job(uri: str) -> bool:
+    return _JOB.fullmatch(uri) is not None
+
+
+def is_export(uri: str) -> bool:
+    return _EXPORT.fullmatch(uri) is not None
+
+
+def enclosing(path: str) -> list[str]:
+    """Return the folders that a relative path is in, and last the path itself."""
+    parts = path.split("/")
+    return ["/".join(parts[: end + 1]) for end in range(len(parts))]
 
 
 def is_series(name: str) -> bool:
@@ -61,10 +99,9 @@ class Position:
 
     storage: str  # A URI.
     path: str  # Relative to the storage, so it stays the same when the storage moves.
-    job: str | None  # The job's folder, also relative.
 
 
 def locate(uri: str) -> Position | None:
     """Return None for what is outside any storage, such as the series of a plain script."""
     match = _RESULT.fullmatch(uri)
-    return Position(match["storage"], match["path"], match["job"]) if match else None
+    return Position(match["storage"], match["path"]) if match else None

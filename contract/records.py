@@ -16,6 +16,9 @@ from kfp_trainjob.contract.uris import is_inside
 MANIFEST = "manifest.json"
 FORMAT_VERSION = 1
 MAX_MANIFEST_BYTES = 64 * 1024 * 1024
+MAX_FILES = 200_000
+MAX_LISTED_BYTES = 60 * 1024 * 1024  # The rest of a manifest is for its details.
+_ENTRY_BYTES = 120  # A file's size and digest, as a manifest writes them.
 
 # Our own files inside a checkpoint, out of the way of the user's.
 OWN_FOLDER = ".kfp-trainjob"
@@ -128,10 +131,29 @@ def now() -> str:
     return datetime.datetime.now(datetime.timezone.utc).isoformat(timespec="seconds")
 
 
+def seconds_of(created: str) -> float | None:
+    """Return a manifest's time since the epoch, or None if it has none."""
+    try:
+        return datetime.datetime.fromisoformat(created).timestamp()
+    except ValueError:
+        return None
+
+
 def results(manifest: Manifest) -> dict[str, str]:
     """Return the digests of all the files that a checkpoint's job wrote."""
     own = [name for name in manifest.files if not name.startswith(f"{OWN_FOLDER}/")]
     return {name: manifest.files[name].sha256 for name in own}
+
+
+def listed_bytes(name: str) -> int:
+    return len(json.dumps(name)) + _ENTRY_BYTES
+
+
+def by_folder(manifest: Manifest) -> tuple[list[str], list[str]]:
+    """Return the job's files from its output folder, and those from its working folder."""
+    working = set(manifest.details.working_files)
+    names = list(results(manifest))
+    return [name for name in names if name not in working], [n for n in names if n in working]
 
 
 def may_hold_weights(name: str) -> bool:

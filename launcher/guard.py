@@ -5,7 +5,6 @@ owner holds, so it closes however the owner dies, SIGKILL included.
 """
 
 import contextlib
-import ctypes
 import functools
 import os
 import queue
@@ -13,14 +12,10 @@ import signal
 import subprocess
 import sys
 import threading
-import time
 from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
 
-from kfp_trainjob.contract import lines
+from kfp_trainjob.contract import lines, processes
 from kfp_trainjob.contract.python import module_command
-
-_PR_SET_CHILD_SUBREAPER = 36
 
 
 class Guarded:
@@ -56,9 +51,7 @@ class Guarded:
 
     def kill(self) -> None:
         """With no grace period."""
-        for pid in descendants(self._process.pid):
-            with contextlib.suppress(ProcessLookupError, PermissionError):
-                os.kill(pid, signal.SIGKILL)
+        processes.signal_all(processes.descendants(self._process.pid), signal.SIGKILL)
 
     def wait(self) -> int:
         status = self._process.wait()
@@ -74,9 +67,7 @@ class Guarded:
 
 
 def _guard(grace: float, command: list[str]) -> int:
-    if sys.platform == "linux":
-        # Orphans become our children, so one that left its session is still found.
-        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+    processes.adopt_orphans()
     news: queue.SimpleQueue[object] = queue.SimpleQueue()  # A signal handler may put into it.
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
         signal.signal(number, lambda *_: news.put(None))
@@ -89,43 +80,8 @@ def _guard(grace: float, command: list[str]) -> int:
     child.terminate()
     with contextlib.suppress(subprocess.TimeoutExpired):
         child.wait(grace)
-
-    # Repeated, because a process may fork between the listing and the kill.
-    deadline = time.monotonic() + 5
-    while (left := descendants(os.getpid())) and time.monotonic() < deadline:
-        for pid in left:
-            with contextlib.suppress(ProcessLookupError, PermissionError):
-                os.kill(pid, signal.SIGKILL)
-        time.sleep(0.01)
+    processes.kill_descendants()
     return child.wait()
-
-
-def descendants(root: int) -> list[int]:
-    children: dict[int, list[int]] = {}
-    for pid, parent in _living():
-        children.setdefault(parent, []).append(pid)
-    found = list(children.get(root, []))
-    for pid in found:
-        found += children.get(pid, [])
-    return found
-
-
-def _living() -> list[tuple[int, int]]:
-    """Each process that is not a zombie, with its parent."""
-    rows = []
-    if sys.platform == "linux":
-        for pid in filter(str.isdigit, os.listdir("/proc")):
-            with contextlib.suppress(OSError, ValueError):
-                stat = Path(f"/proc/{pid}/stat").read_text(errors="replace")
-                state, parent = stat.rpartition(")")[2].split()[:2]
-                rows.append((pid, parent, state))
-    else:
-        listing = subprocess.Popen(["ps", "-Ao", "pid=,ppid=,stat="], stdout=subprocess.PIPE)
-        for line in listing.communicate()[0].decode().splitlines():
-            pid, parent, state = line.split()
-            if int(pid) != listing.pid:
-                rows.append((pid, parent, state))
-    return [(int(pid), int(parent)) for pid, parent, state in rows if not state.startswith("Z")]
 
 
 if __name__ == "__main__":

@@ -1,15 +1,17 @@
 """The commit protocol: files first, the manifest last, and digests checked on every read."""
 
+import contextlib
 import hashlib
 import os
 import shutil
-from collections.abc import Iterable, Mapping
+import tempfile
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
 from kfp_trainjob.contract import layout
 from kfp_trainjob.contract.details import Reference, Source
-from kfp_trainjob.contract.errors import Error, IntegrityError, StorageError, UsageError
+from kfp_trainjob.contract.errors import IntegrityError, StorageError, UsageError
 from kfp_trainjob.contract.records import LOADABLE, MANIFEST, MAX_MANIFEST_BYTES, File, Manifest
 from kfp_trainjob.storage import parallel, series
 from kfp_trainjob.storage.aliases import Alias, Move
@@ -33,8 +35,13 @@ def measure(path: Path) -> File:
     return File(size, digest.hexdigest())
 
 
-def publish(store: Store, files: Mapping[str, Path | memoryview]) -> dict[str, File]:
-    """Stores files, and hashes them meanwhile. They mean nothing to a reader until `commit`."""
+def publish(
+    store: Store, files: Mapping[str, Path | memoryview], links: Collection[str] = ()
+) -> dict[str, File]:
+    """Stores files, and hashes them meanwhile. They mean nothing to a reader until `commit`.
+
+    `links` are the names of those that nothing can write to any more, and so need no copy.
+    """
 
     def work(task: tuple[str, bool]) -> File | None:
         name, is_hashing = task
@@ -42,7 +49,7 @@ def publish(store: Store, files: Mapping[str, Path | memoryview]) -> dict[str, F
         if is_hashing:
             return measure(source) if isinstance(source, Path) else _measure_memory(source)
         if isinstance(source, Path):
-            store.upload(name, source)
+            store.upload(name, source, may_link=name in links)
         else:
             store.write(name, source)
         return None
@@ -57,7 +64,13 @@ def _measure_memory(content: memoryview) -> File:
 
 
 def commit(store: Store, manifest: Manifest) -> None:
-    store.write(MANIFEST, manifest.dumps())
+    if len(content := manifest.dumps()) > MAX_MANIFEST_BYTES:
+        raise UsageError(
+            f"The manifest of {store.uri} would take {len(content) >> 20} MiB for its "
+            f"{len(manifest.files):,} files, and the limit is {MAX_MANIFEST_BYTES >> 20} MiB.",
+            fix="Pack small files into an archive.",
+        )
+    store.write(MANIFEST, content)
 
 
 def remove_strays(store: Store, files: Mapping[str, File]) -> None:
@@ -139,20 +152,28 @@ class Committed:
             )
         return cls(store, manifest)
 
-    def relative(self, reference: Reference) -> "Committed":
-        """Its source or its parent. First in its own storage, which may have been moved."""
-        uri, why = reference.uri, "It has been replaced."
-        own, theirs = layout.locate(self.store.uri), layout.locate(uri)
-        near = [f"{own.storage}/{theirs.path}"] if own and theirs else []
-        for candidate in dict.fromkeys([*near, uri]):
+    @classmethod
+    def at(cls, reference: Reference, storage: str | None) -> "Committed":
+        """Look in `storage` first, since that may be the reference's own after a move."""
+        position, why = layout.locate(reference.uri), "It has been replaced."
+        near = [f"{storage}/{position.path}"] if storage is not None and position else []
+        for candidate in dict.fromkeys([*near, reference.uri]):
             try:
-                found = Committed.open(candidate)
-            except Error as error:
+                found = cls.open(candidate)
+            except (StorageError, UsageError) as error:
                 why = error.message
             else:
                 if found.manifest.digest == reference.digest:
                     return found
-        raise UsageError(f"{self.store.uri} was made from {uri}, which cannot be used. {why}")
+        raise UsageError(f"{reference.uri} cannot be used. {why}", fix="Restore it from a copy.")
+
+    def relative(self, reference: Reference) -> "Committed":
+        """Return its source or its parent."""
+        own = layout.locate(self.store.uri)
+        try:
+            return Committed.at(reference, own.storage if own else None)
+        except UsageError as error:
+            raise UsageError(f"{self.store.uri} was made from another. {error.message}") from error
 
     def with_weights(self) -> "Committed":
         """An export that cannot be trained on stands for the checkpoint that it was made from."""
@@ -203,3 +224,30 @@ class Committed:
                 shutil.copyfile(path, folder / name)
         folder.mkdir(parents=True, exist_ok=True)
         (folder / MANIFEST).write_bytes(self.manifest.dumps())
+
+
+def damage_of(folder: Store) -> str | None:
+    """Read a checkpoint or an export in full, and return what is wrong with it, if anything."""
+    try:
+        if manifest := read_manifest(folder):
+            with tempfile.TemporaryDirectory() as scratch:
+                Committed(folder, manifest).verify(Path(scratch))
+    except IntegrityError as error:
+        # Its training may have pruned it meanwhile.
+        return None if folder.read(MANIFEST, MAX_MANIFEST_BYTES) is None else error.message
+    return None
+
+
+@contextlib.contextmanager
+def naming_a_good_save(uri: str | os.PathLike[str]) -> Iterator[None]:
+    """Where `uri` is a series whose newest save is damaged, the error names one that verifies."""
+    try:
+        yield
+    except IntegrityError as error:
+        root = open_store(uri)
+        for folder in (root.under(entry.name) for entry in series.entries(root)):
+            with contextlib.suppress(StorageError, UsageError):
+                if read_manifest(folder) and not damage_of(folder):
+                    error.fix = f"To use the newest save that verifies, give {folder.uri}"
+                    break
+        raise

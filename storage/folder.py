@@ -8,6 +8,7 @@ import shutil
 import stat
 import uuid
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
 
 from kfp_trainjob.contract.errors import StorageError
@@ -15,6 +16,12 @@ from kfp_trainjob.contract.records import PARTIAL
 
 PAGE_BYTES = 4096
 _DIRECT_FROM_BYTES, _BLOCK_BYTES = 2**20, 64 * 2**20
+
+
+@dataclass(frozen=True)
+class Stat:
+    size: int
+    modified: float
 
 
 class FolderStore:
@@ -66,15 +73,10 @@ class FolderStore:
         # NFS can report a link that it has made as failed.
         return self.read(name, 2**20) == content
 
-    def upload(self, name: str, source: Path) -> None:
+    def upload(self, name: str, source: Path, *, may_link: bool = False) -> None:
         with self._replacing(name) as partial:
-            try:
-                os.link(source.resolve(), partial)
-                # safetensors writes for its owner only, and the next step may be another user.
-                partial.chmod(0o644 | partial.stat().st_mode)
-            except OSError:
-                partial.unlink(missing_ok=True)
-                shutil.copyfile(source, partial)
+            if not (may_link and _link(source, partial)):
+                _copy(source, partial)
 
     def children(self, folder: str = "") -> list[str]:
         with self._unless_missing("list", folder), os.scandir(self._root / folder) as entries:
@@ -86,6 +88,14 @@ class FolderStore:
         for name in self.children():
             is_folder = name.endswith("/")
             found += [name + deep for deep in self.under(name[:-1]).walk()] if is_folder else [name]
+        return found
+
+    def stat_all(self) -> dict[str, Stat]:
+        found = {}
+        for name in self.walk():
+            with self._unless_missing("read", name):
+                status = (self._root / name).lstat()
+                found[name] = Stat(status.st_size, status.st_mtime)
         return found
 
     def delete(self, name: str) -> None:
@@ -164,6 +174,29 @@ class FolderStore:
             raise StorageError(
                 f"Cannot {verb} {self.uri}/{name}: {error.strerror or error}.", fix=fix
             ) from error
+
+
+def _link(source: Path, target: Path) -> bool:
+    try:
+        os.link(source.resolve(), target)
+        # safetensors writes for its owner only, and the next step may be another user.
+        target.chmod(0o644 | target.stat().st_mode)
+    except OSError:
+        target.unlink(missing_ok=True)
+        return False
+    return True
+
+
+def _copy(source: Path, target: Path) -> None:
+    """Where it can, the kernel makes a reflink, or has the NFS server copy the file."""
+    with contextlib.suppress(OSError, AttributeError), source.open("rb") as old:
+        with target.open("wb") as new:
+            while os.copy_file_range(old.fileno(), new.fileno(), 2**30):
+                pass
+        # Some file systems report an early end.
+        if target.stat().st_size == os.fstat(old.fileno()).st_size > 0:
+            return
+    shutil.copyfile(source, target)
 
 
 def _write_direct(descriptor: int, content: memoryview) -> int:

@@ -5,22 +5,31 @@ kill at any moment leaves the previous copy whole.
 """
 
 import contextlib
-import glob
 import os
 import shutil
-import stat
 import time
 import uuid
+from dataclasses import dataclass, field
 from pathlib import Path
 
+from kfp_trainjob.contract import processes
 from kfp_trainjob.contract.details import Details
 from kfp_trainjob.contract.errors import StorageError
 from kfp_trainjob.contract.records import File, Manifest
+from kfp_trainjob.contract.uris import is_inside
 from kfp_trainjob.storage import checkpoints, parallel
 from kfp_trainjob.storage.store import Store
 
 Stamp = tuple[int, int]  # Size, and modification time in nanoseconds.
 _SMALL_BYTES = 16 * 2**20
+
+
+@dataclass
+class _Shape:
+    """What a folder holds besides its files."""
+
+    links: dict[str, str] = field(default_factory=dict)
+    empty_folders: list[str] = field(default_factory=list)
 
 
 class Mirror:
@@ -29,6 +38,7 @@ class Mirror:
         # By the name in the folder: the object, its digest, and the stamp of what was copied.
         self._copies: dict[str, tuple[str, File, Stamp]] = {}
         self._restless: set[str] = set()
+        self._shape = _Shape()
         self.synced_at = time.monotonic()
 
     def restore(self) -> int:
@@ -47,16 +57,29 @@ class Mirror:
             )
             os.utime(path, ns=(changed, changed))  # Scripts find their newest file by this.
             self._copies[name] = (stored, entry, (entry.size, path.stat().st_mtime_ns))
+        self._shape = _Shape(manifest.details.links, manifest.details.folders)
+        self._restore_shape()
         return len(paths)
+
+    def _restore_shape(self) -> None:
+        """The links come last, and none is made through another, so all stays inside."""
+        for name in filter(is_inside, self._shape.empty_folders):
+            (self._folder / name).mkdir(parents=True, exist_ok=True)
+        for name in filter(is_inside, self._shape.links):
+            path = self._folder / name
+            is_direct = path.parent.resolve() == (self._folder.resolve() / name).parent
+            if is_direct and not os.path.lexists(path):
+                path.parent.mkdir(parents=True, exist_ok=True)
+                path.symlink_to(self._shape.links[name])
 
     def sync(self, settle: float) -> None:
         """A file that is open, or changes within `settle` seconds, waits for the next call."""
-        stamps, self.synced_at = self._stamps(), time.monotonic()
+        (stamps, shape), self.synced_at = self._survey(), time.monotonic()
         changed = [n for n in stamps if n not in self._copies or self._copies[n][2] != stamps[n]]
-        if not changed and stamps.keys() == self._copies.keys():
+        if not changed and stamps.keys() == self._copies.keys() and shape == self._shape:
             return
         time.sleep(settle)
-        version, in_use = uuid.uuid4().hex[:12], _open_for_writing() if settle else set()
+        version, in_use = uuid.uuid4().hex[:12], processes.open_for_writing() if settle else set()
 
         def copy(name: str) -> tuple[str, File, Stamp] | None:
             stored, path = f"{version}/{name}", self._folder / name
@@ -83,14 +106,38 @@ class Mirror:
         copies |= {name: result for name, result in made.items() if result}
         files = {stored: entry for stored, entry, _ in copies.values()}
         modified = {stored: stamp[1] for stored, _, stamp in copies.values()}
-        checkpoints.commit(self._store, Manifest("mirror", files, Details(modified=modified)))
+        # A link may lead to a file that is not copied yet, so it moves when that has come to rest.
+        links = {**shape.links, **self._shape.links} if keeps_deleted else shape.links
+        details = Details(modified=modified, links=links, folders=shape.empty_folders)
+        checkpoints.commit(self._store, Manifest("mirror", files, details))
         self._copies, self._restless = copies, restless
+        self._shape = _Shape(links, shape.empty_folders)
         checkpoints.remove_strays(self._store, files)
 
-    def _stamps(self) -> dict[str, Stamp]:
-        paths = (Path(top, name) for top, _, names in os.walk(self._folder) for name in names)
-        found = {path.relative_to(self._folder).as_posix(): _stamp(path) for path in paths}
-        return {name: stamp for name, stamp in found.items() if stamp}
+    def _survey(self) -> tuple[dict[str, Stamp], _Shape]:
+        stamps, shape = {}, _Shape()
+        for top, folders, names in os.walk(self._folder):
+            if not folders and not names and top != str(self._folder):
+                shape.empty_folders.append(Path(top).relative_to(self._folder).as_posix())
+            for path in (Path(top, name) for name in [*folders, *names]):
+                name = path.relative_to(self._folder).as_posix()
+                if target := self._link_target(path):
+                    shape.links[name] = target
+                elif stamp := _stamp(path):
+                    stamps[name] = stamp
+        shape.empty_folders.sort()
+        return stamps, shape
+
+    def _link_target(self, path: Path) -> str | None:
+        """A file elsewhere may go with the pod, so a link to one is copied as a file."""
+        with contextlib.suppress(OSError):
+            target = os.readlink(path)
+            if Path(os.path.realpath(path)).is_relative_to(self._folder.resolve()):
+                # The next attempt's folder has another path.
+                is_own = Path(target).is_relative_to(self._folder)
+                return os.path.relpath(target, path.parent) if is_own else target
+            return None if path.is_file() else target
+        return None
 
 
 def _stamp(path: Path) -> Stamp | None:
@@ -99,13 +146,3 @@ def _stamp(path: Path) -> Stamp | None:
             status = path.stat()
             return status.st_size, status.st_mtime_ns
     return None
-
-
-def _open_for_writing() -> set[str]:
-    """Empty where there is no /proc."""
-    paths = set()
-    for link in glob.iglob("/proc/[0-9]*/fd/*"):
-        with contextlib.suppress(OSError):
-            if os.lstat(link).st_mode & stat.S_IWUSR:
-                paths.add(os.readlink(link))
-    return paths

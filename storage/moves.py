@@ -2,13 +2,12 @@
 
 import contextlib
 import tempfile
-import time
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
 
 from kfp_trainjob.contract.errors import UsageError
-from kfp_trainjob.storage import checkpoints, marks
+from kfp_trainjob.storage import checkpoints, holds
 from kfp_trainjob.storage.aliases import Alias, Move
 from kfp_trainjob.storage.checkpoints import Committed
 from kfp_trainjob.storage.store import open_store
@@ -60,10 +59,7 @@ def rollback(alias: Alias, to: int | None = None) -> Move:
 
 @contextlib.contextmanager
 def _held(alias: Alias, model: Committed) -> Iterator[None]:
-    storage, digest = open_store(alias.storage), model.manifest.digest
-    with marks.marked(storage, marks.HELD, digest):
-        while marks.is_marked(storage, marks.DOOMED, digest):
-            time.sleep(0.2)
+    with holds.held(open_store(alias.storage), model.store.uri):
         if checkpoints.read_manifest(model.store) is None:
             raise UsageError(f"{model.store.uri} has just been pruned.", fix="Export it again.")
         with tempfile.TemporaryDirectory() as scratch:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
+from kfp_trainjob.contract import records
 from kfp_trainjob.contract.errors import IntegrityError, UsageError
 from kfp_trainjob.storage import checkpoints, parallel, series
 from kfp_trainjob.storage.series import Entry
@@ -14,6 +15,7 @@ class Standing:
     state: str  # "committed", "unfinished", "damaged", or "newer" for a format that we cannot read
     score: float | None = None
     higher_is_better: bool | None = None
+    created: float | None = None
 
 
 def look(store: Store, entry: Entry) -> Standing:
@@ -25,7 +27,10 @@ def look(store: Store, entry: Entry) -> Standing:
         return Standing("newer")
     if manifest is None:
         return Standing("unfinished")
-    return Standing("committed", manifest.details.score, manifest.details.direction)
+    details = manifest.details
+    return Standing(
+        "committed", details.score, details.direction, records.seconds_of(details.created)
+    )
 
 
 def by_merit(standings: Mapping[Entry, Standing], *, higher_is_better: bool) -> list[Entry]:

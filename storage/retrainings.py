@@ -1,14 +1,13 @@
 """The finished retrainings for an alias: what each was given, and what it left in the storage."""
 
-import contextlib
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
 from kfp_trainjob.contract import layout
-from kfp_trainjob.contract.errors import UsageError
-from kfp_trainjob.storage import pruning
+from kfp_trainjob.storage import pruning, series
 from kfp_trainjob.storage.checkpoints import Committed
 from kfp_trainjob.storage.ledger import Ledger, Record
+from kfp_trainjob.storage.pruning import Pruner
 from kfp_trainjob.storage.store import Store
 
 
@@ -33,19 +32,28 @@ def record(storage: Store, alias: str, exported: Committed, run: Retraining) -> 
         last = ledger.last()
         if (last and last.results == run.results) or ledger.add(last, run):
             break
-    with contextlib.suppress(UsageError):
-        pruning.remove_series(storage, exported.relative(source))
 
 
-def prune(storage: Store, alias: str, keep: int) -> Iterator[str]:
-    """Only what these runs made, since other pipelines may share the storage."""
-    ledger = of(storage, alias)
+def prune(storage: Store, alias: str, keep: int, newest: Committed) -> Iterator[str]:
+    """Remove the results of these runs before the last `keep`, and the saves of the newest.
+
+    Other pipelines may share the storage, so nothing else is given up.
+    """
+    ledger, pruner = of(storage, alias), Pruner(storage)
     older = list(filter(None, map(ledger.read, ledger.numbers()[:-keep])))
-    if not older:
-        return
     unwanted = {digest for run in older for digest in run.results}
-    yield from pruning.prune(storage, lambda result: result.manifest.digest in unwanted)
-    left = pruning.digests(storage)
+    position = layout.locate(newest.source.uri)
+    is_final = position and position.path.endswith(f"/{layout.FINAL}")
+    job = storage.under(position.path.rpartition("/")[0]) if position and is_final else None
+    saves = pruning.all_saves(job) if job else []
+    quiet = {save.folder.uri for save in saves}
+    removed = pruner.prune(saves, lambda item: item.digest in unwanted)
+    yield from (uri for uri in removed if uri not in quiet)
+    for store in series.of_job(job) if job else []:
+        if not series.entries(store):
+            store.clear(layout.CLAIMS)
+            store.remove_empty_folders()
+    left = {item.digest for item in pruner.items}
     for run in older:
-        if left.isdisjoint(run.results):
+        if left.isdisjoint(run.results) and not any(item.problem for item in pruner.items):
             ledger.delete(run.number)

@@ -13,6 +13,7 @@ from kfp_trainjob.contract.errors import StorageError
 from kfp_trainjob.contract.records import PARTIAL
 from kfp_trainjob.contract.uris import Location
 from kfp_trainjob.storage import parallel, s3_transfer
+from kfp_trainjob.storage.folder import Stat
 from kfp_trainjob.storage.s3_client import ERRORS, Connection, code_of
 
 
@@ -91,7 +92,7 @@ class S3Store:
         # A try whose reply was lost makes the next one fail its condition.
         return self.read(name, 2**20) == content
 
-    def upload(self, name: str, source: Path) -> None:
+    def upload(self, name: str, source: Path, *, may_link: bool = False) -> None:
         with self._explained("write", name), source.open("rb") as file:
             size = os.fstat(file.fileno()).st_size
             self._send(name, size, lambda at, size: os.pread(file.fileno(), size, at))
@@ -101,6 +102,17 @@ class S3Store:
 
     def walk(self) -> list[str]:
         return [name for name in self._list("") if not name.endswith("/")]
+
+    def stat_all(self) -> dict[str, Stat]:
+        prefix = self._key("")
+        return {
+            entry["Key"].removeprefix(prefix): Stat(
+                entry["Size"], entry["LastModified"].timestamp()
+            )
+            for page in self._pages("", Prefix=prefix)
+            for entry in page.get("Contents", [])
+            if not entry["Key"].endswith("/")
+        }
 
     def tagged(self) -> dict[str, tuple[int, str]]:
         """Each file's size and ETag. Where the location is a file itself, its name is empty."""

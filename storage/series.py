@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass
 
-from kfp_trainjob.contract import records
+from kfp_trainjob.contract import layout, records
 from kfp_trainjob.storage import parallel
 from kfp_trainjob.storage.store import Store
 
@@ -37,6 +37,15 @@ def entries(store: Store) -> list[Entry]:
 def entries_among(names: list[str]) -> list[Entry]:
     found = (Entry(int(m[2]), int(m[1])) for m in map(_NAME.fullmatch, names) if m)
     return sorted(found, reverse=True)
+
+
+def of_job(job: Store) -> list[Store]:
+    names = [name[:-1] for name in job.children() if name.endswith("/")]
+    return [job.under(name) for name in names if layout.is_series(name)]
+
+
+def is_pinned(folder: Store) -> bool:
+    return layout.PIN in folder.children()
 
 
 def index_name(rank: int) -> str:

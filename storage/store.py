@@ -8,7 +8,7 @@ from typing import Protocol
 
 from kfp_trainjob.contract import uris
 from kfp_trainjob.contract.errors import StorageError, UsageError
-from kfp_trainjob.storage.folder import FolderStore
+from kfp_trainjob.storage.folder import FolderStore, Stat
 
 
 class Store(Protocol):
@@ -36,14 +36,17 @@ class Store(Protocol):
     def create(self, name: str, content: bytes) -> bool:
         """Writes unless the file exists. Of several callers with different content, one wins."""
 
-    def upload(self, name: str, source: Path) -> None:
-        """`source` must not change afterwards: a folder may link to it instead of copying."""
+    def upload(self, name: str, source: Path, *, may_link: bool = False) -> None:
+        """With `may_link`, the caller gives `source` up, and nothing can write to it any more."""
 
     def children(self, folder: str = "") -> list[str]:
         """The names directly in a folder, sorted. A folder's ends with `/`, and it may be empty."""
 
     def walk(self) -> list[str]:
         """Every file, at any depth."""
+
+    def stat_all(self) -> dict[str, Stat]:
+        """Every file, at any depth, with its size and when it was written."""
 
     def delete(self, name: str) -> None:
         """Deletes a file, if it exists."""

@@ -16,16 +16,17 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from kfp_trainjob.contract import bundle, catalog, env, job, params
+from kfp_trainjob.contract import bundle, catalog, env, job, params, processes
 from kfp_trainjob.contract.details import Reference
-from kfp_trainjob.contract.errors import Error, Stopped, UsageError
+from kfp_trainjob.contract.errors import Error, Stopped, Superseded, UsageError
 from kfp_trainjob.contract.failure import Failure
 from kfp_trainjob.contract.job import JobSpec
 from kfp_trainjob.contract.log import say
-from kfp_trainjob.storage.checkpoints import Committed
+from kfp_trainjob.storage import holds
 from kfp_trainjob.storage.store import open_store
 from kfp_trainjob.trainer import (
     commit,
+    leftovers,
     mpi,
     packages,
     place,
@@ -37,10 +38,12 @@ from kfp_trainjob.trainer import (
     torchrun,
     tracking,
     warm_start,
+    working_folder,
 )
 from kfp_trainjob.trainer.gather import Gathering, PeerFailed
 from kfp_trainjob.trainer.outputs import OutputFolder
 from kfp_trainjob.trainer.place import Place
+from kfp_trainjob.trainer.working_folder import WorkingFolder
 
 
 def main(argv: list[str]) -> int:
@@ -92,6 +95,7 @@ def _finish_undisturbed() -> None:
 def _run(mode: str, job_dir: Path, spec: JobSpec, here: Place) -> Failure | None:
     code = job_dir / job.CODE_FILE if (job_dir / job.CODE_FILE).exists() else None
     scratch.adopt_user()
+    processes.adopt_orphans()
     if mode == "commit":
         commit.commit(spec, code)
         return None
@@ -103,6 +107,7 @@ def _run(mode: str, job_dir: Path, spec: JobSpec, here: Place) -> Failure | None
             command, cwd = crew.await_order()
             failure = torchrun.run(command, cwd=cwd, work=Path(folder)) if command else None
             if failure is None:
+                leftovers.end()
                 crew.sign_off()
             return failure
         _prepare(spec, mode)
@@ -135,9 +140,13 @@ class _Node:
             shared = open_store(spec.output_uri).local_folder("") or spec.output_uri
             os.environ[env.OUTPUT_URI] = str(shared)
             return self._work(gathering, shared, None, self._warm_start())
+        working = self._working_folder()
         if not here.stores:
             (self.work / "output").mkdir()
-            return self._work(gathering, self.work / "output", None, self._warm_start())
+            failure = self._work(gathering, self.work / "output", None, self._warm_start())
+            if failure is None:
+                gathering.set_aside(working, here.title.replace(" ", "-"))
+            return failure
         output = gathering.begin(self.work)
         try:
             if spec.in_pod:  # The next attempt may be another user.
@@ -147,9 +156,10 @@ class _Node:
             if failure is None:
                 output.close(finished=True)
                 if here.is_elastic and not torchrun.had_first_rank(self.work):
+                    gathering.set_aside(working, f"node-{here.node}")
                     gathering.await_commit()
                 else:
-                    gathering.finish(gathering.parent(), self._code_folder)
+                    _commit(gathering, working)
             elif not failure.preempted:
                 gathering.abandon()
             return failure
@@ -162,6 +172,14 @@ class _Node:
             _finish_undisturbed()
             with contextlib.suppress(Error):
                 output.close(finished=not output.is_copied or gathering.is_committed())
+
+    def _working_folder(self) -> WorkingFolder | None:
+        """Return None where the job's files outlive it, or it is a built-in recipe."""
+        if self.code:
+            return WorkingFolder(self._code_folder, self.code, self.spec.discard)
+        if self.spec.in_pod and not self.spec.recipe and working_folder.goes_with_pod(Path.cwd()):
+            return WorkingFolder(Path.cwd(), None, self.spec.discard)
+        return None
 
     @property
     def _warm_start_folder(self) -> Path:
@@ -223,21 +241,43 @@ class _Node:
             under = self.here if self.mode == "torchrun" and not spec.own_launcher else None
             failure = torchrun.run(command, cwd=cwd, work=work, output=output, under=under)
             ending.status = "FAILED" if failure else "FINISHED"
+        if failure is None:
+            leftovers.end()
         if self.crew and failure is None:
             self.crew.await_others()
         return failure
 
 
+def _commit(gathering: Gathering, working: WorkingFolder | None) -> None:
+    try:
+        gathering.finish(gathering.parent(), working)
+    except (Stopped, Superseded):
+        raise
+    except Error:
+        _finish_undisturbed()  # The other nodes are about to fail, which stops this one.
+        gathering.abandon()
+        gathering.rescue()
+        raise
+
+
 def _fetch_warm_start(spec: JobSpec, folder: Path) -> Reference | None:
     if not spec.warm_start:
         return None
-    if spec.recipe:  # One that resumes has no use for it, and it may be gone by now.
-        with contextlib.suppress(Error):
-            return Committed.open(spec.series_uri).manifest.details.provenance.parent
+    own = open_store(spec.folder)
+    saved = warm_start.newest_save(own)
+    if saved and spec.recipe:  # It has no use for it. A script may load it in any case.
+        return saved.provenance.parent
+    try:
+        source = holds.warm_start_of(own, spec.warm_start)
+    except UsageError as error:
+        if saved is None:
+            raise
+        say(f"The job resumes from its own save, without its warm start. {error.message}")
+        return saved.provenance.parent
     os.environ[env.WARM_START_DIR] = str(folder)
     if not spec.recipe:
         say(f"The warm start is in ${env.WARM_START_DIR}, for your code or a Checkpointer to load.")
-    parent = warm_start.fetch(spec.warm_start, folder)
+    parent = warm_start.fetch(source, folder)
     warm_start.watch(folder)
     return parent
 

@@ -55,11 +55,18 @@ def compare(
 ) -> Comparison:
     """`expected` and `found` are the files' digests. Without `original` they are all there is."""
     gaps, logs = [], []
+    working = {
+        name for each in (original, new) if each for name in each.manifest.details.working_files
+    }
     for name in sorted({name for name, _ in expected.items() ^ found.items()}):
         if is_log(name):
             gap = ""
-        elif name not in expected or name not in found:
-            gap = f"only one of them has {name}"
+        elif name not in expected:
+            gap = "" if name in working else f"only one of them has {name}"
+        elif name not in found:
+            # Tools such as Hydra put a run's settings in a folder that is named by the time.
+            is_note = name in working and PurePosixPath(name).suffix in (*_TEXT_SUFFIXES, ".json")
+            gap = "" if is_note else f"only one of them has {name}"
         else:
             gap = _file_gap(name, original, new)
         gaps += [gap] if gap else []

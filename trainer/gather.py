@@ -7,28 +7,28 @@ storage. Each clears its note before the rendezvous, so no note from an earlier 
 import contextlib
 import json
 import math
-import os
 import time
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from kfp_trainjob.contract import bundle, direction, env, layout, records
+from kfp_trainjob.contract import direction, env, layout, records
 from kfp_trainjob.contract.details import Details, Reference
 from kfp_trainjob.contract.errors import Error, StorageError
 from kfp_trainjob.contract.job import JobSpec
 from kfp_trainjob.contract.log import count, say
 from kfp_trainjob.contract.records import File, Manifest
-from kfp_trainjob.storage import checkpoints
+from kfp_trainjob.storage import checkpoints, parallel
 from kfp_trainjob.storage.store import Store, check_writable, open_store
-from kfp_trainjob.trainer import identity, provenance, same_data
+from kfp_trainjob.trainer import identity, job_files, provenance, same_data, stored_names
 from kfp_trainjob.trainer.input_files import InputFiles
 from kfp_trainjob.trainer.outputs import OutputFolder
+from kfp_trainjob.trainer.stored_names import Listing
+from kfp_trainjob.trainer.working_folder import WorkingFolder
 
 _SCORE = "score.json"
 _MAX_SCORE_BYTES = 4096
-_USERS_MANIFEST = "manifest.user.json"
 
 
 class PeerFailed(Error):
@@ -43,6 +43,7 @@ class Gathering:
         self.details = provenance.describe(spec, code)
         self.identity = identity.of_job(self.details)
         self._files: InputFiles | None = None  # Node 0 alone looks at them.
+        self._working: dict[str, Path] = {}
 
     def is_committed(self) -> bool:
         return checkpoints.read_manifest(self._final) is not None
@@ -65,6 +66,7 @@ class Gathering:
         self._output = OutputFolder(self._job, self._node, scratch, self.is_committed)
         self._fenced = self._job.under("", self._output.check)
         self._fenced.delete(layout.node_note(self._node))
+        self._fenced.delete(layout.node_listing(self._node))
         return self._output
 
     def watching_files(self) -> contextlib.AbstractContextManager[None]:
@@ -100,10 +102,22 @@ class Gathering:
         with contextlib.suppress(StorageError):
             self._fenced.write(layout.node_note(self._node), b'{"failed": true}')
 
-    def finish(self, parent: Reference | None, working_folder: Path | None = None) -> None:
+    def rescue(self) -> None:
+        """Keep what the job wrote, after `finish` has failed."""
+        aside = self._fenced.under(layout.node_working_folder(self._node))
+        job_files.set_aside(aside, self._working)
+        say(f"The files of the output folder stay in {self._job.uri}/{layout.WORK}")
+
+    def set_aside(self, folder: WorkingFolder | None, name: str) -> None:
+        """Keep the working folder of a node that takes no part in the commit."""
+        if folder:
+            job_files.set_aside(self._job.under(f"{layout.OTHER_NODES}/{name}"), folder.new_files())
+
+    def finish(self, parent: Reference | None, folder: WorkingFolder | None = None) -> None:
         """Returns once the checkpoint is committed. A lone node commits, whichever it is."""
+        working = self._working = folder.new_files() if folder else {}
         is_first = self._node == 0 or self._nodes == 1
-        files, final = dict(files_under(self._output.path)), self._fenced.under(layout.FINAL)
+        files, final = job_files.in_output(self._output.path), self._fenced.under(layout.FINAL)
         facts = files.pop(records.FACTS, None)
         saved = {
             name: files.pop(name) for name in list(files) if name.startswith(records.LAST_WEIGHTS)
@@ -111,10 +125,14 @@ class Gathering:
         if self._spec.recipe or not any(map(records.may_hold_weights, files)):
             files |= {path.name: path for path in saved.values()}
         if self._code and is_first:
-            if working_folder and not any(map(records.may_hold_weights, files)):
-                files = _weights_left_in(working_folder, self._code) | files
             files[records.CODE] = self._code
-        entries = checkpoints.publish(final, files)
+        links = job_files.linkable(files, self._output.path, self._output.is_own)
+        plan = self._agree_on_names(list(files), working)
+        own = {stored: working[name] for name, stored in plan.working[self._node].items()}
+        if folder and self._code:  # An image's own folder is not ours to delete.
+            links |= job_files.linkable(own, folder.path, lambda _: True)
+        files |= own
+        entries = job_files.publish(final, files, links)
         if not is_first:
             note: dict[str, Any] = {"files": {name: vars(entry) for name, entry in entries.items()}}
             note |= {"parent": parent.to_json()} if parent else {}
@@ -134,11 +152,17 @@ class Gathering:
             _with_validation_score(details, known, files.get(_SCORE)),
             created=records.now(),
             step=known.get("step"),
+            working_files=sorted(plan.in_place),
             model=details.model if self._spec.recipe else self.details.model,
             file_digests=(self._read(layout.STARTED_AS) or {}).get("file_digests", {}),
         )
         if self._spec.warm_start and details.provenance.parent is None:
             say(f"note: The job never read ${env.WARM_START_DIR}, so its checkpoint has no parent.")
+        if plan.displaced:
+            say(
+                f"{count(len(plan.displaced), 'file')} of the working folders had another file's "
+                f"path, and moved under the node's name, as in {plan.displaced[0]}."
+            )
         conclude(self._job, final, Manifest("checkpoint", entries, details))
 
     def await_commit(self) -> None:
@@ -148,6 +172,31 @@ class Gathering:
     def shared(self) -> str:
         """A folder or a URI for all nodes, which goes with the rest of the work."""
         return str(self._job.local_folder(layout.SHARED) or f"{self._job.uri}/{layout.SHARED}")
+
+    def _agree_on_names(self, output: list[str], working: Mapping[str, Path]) -> stored_names.Plan:
+        """Every node makes the same plan from all the listings, before any stores a file."""
+        job_files.check_count([*output, *working], working)
+        if self._nodes == 1:  # Digests only serve to find other nodes' copies.
+            return stored_names.plan(
+                {self._node: Listing(output, dict.fromkeys(working, File(0, "")))}
+            )
+        digests = parallel.each(checkpoints.measure, working.values(), threads=4)
+        own = Listing(output, dict(zip(working, digests, strict=True)))
+        self._fenced.write(layout.node_listing(self._node), json.dumps(own.to_json()).encode())
+        listings = {node: self._await_listing(node) for node in range(self._nodes)}
+        plan = stored_names.plan(listings)
+        outputs = {name for listing in listings.values() for name in listing.output}
+        job_files.check_count([*outputs, *plan.in_place, *plan.displaced], plan.in_place)
+        return plan
+
+    def _await_listing(self, node: int) -> Listing:
+        def look() -> dict[str, Any] | None:
+            listing = self._read(layout.node_listing(node))
+            if listing is None:
+                self._read_note(node)  # It raises if that node has failed.
+            return listing
+
+        return Listing.from_json(next(found for _ in _polls() if (found := look())))
 
     def _merge(self, entries: dict[str, File]) -> dict[str, File]:
         merged = {name: (entry, 0) for name, entry in entries.items()}
@@ -189,29 +238,6 @@ def conclude(job: Store, final: Store, manifest: Manifest) -> None:
         job.clear(layout.WORK)
 
 
-def _weights_left_in(folder: Path, code: Path) -> dict[str, Path]:
-    """What a script saved under a relative path, which would go with its working folder."""
-    travelled = bundle.read(code.read_bytes())
-    # No link is followed: it may lead to the data.
-    paths = (Path(parent, name) for parent, _, names in os.walk(folder) for name in names)
-    own = {p.relative_to(folder).as_posix(): p for p in paths if p.is_file() and not p.is_symlink()}
-    new = {n: p for n, p in own.items() if n not in travelled and "/." not in f"/{n}"}
-    homes = {path.parent for name, path in new.items() if records.may_hold_weights(name)}
-    kept = {
-        name: path
-        for name, path in new.items()
-        if path.parent in homes
-        and (records.may_hold_weights(name) or path.suffix == ".json")
-        and name.lower() != records.MANIFEST
-    }
-    if kept:
-        say(
-            f"warning: Keeping {', '.join(sorted(kept)[:5])} from the job's working folder, which "
-            f"a restart would have emptied. Save to ${env.OUTPUT_DIR} instead."
-        )
-    return kept
-
-
 def _with_validation_score(details: Details, facts: dict[str, Any], own: Path | None) -> Details:
     """For a sweep: the number in the job's own file, or else that of the weights that it kept."""
     metric, score, higher = (facts.get(name) for name in ("metric", "score", "higher_is_better"))
@@ -242,17 +268,3 @@ def _polls() -> Iterator[None]:
         yield
         time.sleep(delay)
         delay = min(delay * 1.3, 2.0)
-
-
-def files_under(root: Path) -> Iterator[tuple[str, Path]]:
-    for parent, folders, names in os.walk(root):
-        links = [name for name in folders if Path(parent, name).is_symlink()]
-        for path in (Path(parent, name) for name in sorted(names + links)):
-            name = path.relative_to(root).as_posix()
-            if not path.is_file():
-                say(f"{name} is left out of the checkpoint: it is not a file or a link to one.")
-            elif name.lower() == records.MANIFEST:
-                say(f"{name} is stored as {_USERS_MANIFEST}: the checkpoint's own has that name.")
-                yield _USERS_MANIFEST, path
-            else:
-                yield name, path

@@ -12,6 +12,7 @@ from torch import nn
 
 from kfp_trainjob.contract.details import ModelRecord
 from kfp_trainjob.contract.errors import UsageError
+from kfp_trainjob.storage import checkpoints
 from kfp_trainjob.storage.checkpoints import Committed
 from kfp_trainjob.trainer import preparation, recipe, usercode, weights
 from kfp_trainjob.trainer.preparation import Preparation
@@ -50,6 +51,7 @@ def load_model(
         model = f"{model.__module__}:{model.__qualname__}"
     options = {"model": model, "model_args": model_args, "weights": weights}
     with (
+        checkpoints.naming_a_good_save(uri),
         tempfile.TemporaryDirectory() as scratch,
         rebuilt(Committed.open(uri), options, Path(scratch)) as found,
     ):

@@ -5,7 +5,7 @@ import functools
 import os
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from kfp_trainjob.contract import layout
@@ -20,6 +20,8 @@ _SETTLE_SECONDS = 0.2
 _CHECK_SECONDS = 15.0
 _BEAT_SECONDS, _SILENCE_SECONDS = 1.0, 5.0
 _STOPPING = "stopping"
+# Its time tells a pruner that the job runs, even if its program writes nothing.
+_ALIVE, _ALIVE_SECONDS = "alive", 180.0
 
 
 class OutputFolder:
@@ -37,6 +39,8 @@ class OutputFolder:
             self._mirror = Mirror(self.path, self._own.under("copy", self.check))
             if files := self._mirror.restore():
                 say(f"The output folder has {count(files, 'file')} from an earlier attempt.")
+        # An earlier attempt that is cut off from the others may still have these open.
+        self._inherited = set(_inodes(stored)) if stored else set()
         self.superseded: Superseded | None = None
         self._closed, self._handed_over = threading.Event(), threading.Event()
         self._keeper = threading.Thread(target=self._keep, daemon=True)
@@ -46,6 +50,10 @@ class OutputFolder:
     @property
     def is_copied(self) -> bool:
         return self._mirror is not None
+
+    def is_own(self, inode: int) -> bool:
+        """Return whether this attempt has made the file."""
+        return inode not in self._inherited
 
     def check(self) -> None:
         """Raises if the job's files are no longer this attempt's to change."""
@@ -69,8 +77,12 @@ class OutputFolder:
             self._beat.join()
 
     def _keep(self) -> None:
+        alive_at = time.monotonic()
         while not self.superseded and not self._closed.wait(min(_CHECK_SECONDS, _SYNC_SECONDS)):
             self._attempt(self.check)
+            if time.monotonic() - alive_at >= _ALIVE_SECONDS and not self.superseded:
+                alive_at = time.monotonic()
+                self._attempt(lambda: self._own.write(_ALIVE, b""))
             if self._mirror and time.monotonic() - self._mirror.synced_at >= _SYNC_SECONDS:
                 self._attempt(functools.partial(self._mirror.sync, _SETTLE_SECONDS))
 
@@ -100,3 +112,10 @@ class OutputFolder:
             elif time.monotonic() - changed_at > _SILENCE_SECONDS:
                 self._own.delete(_STOPPING)
             time.sleep(0.2)
+
+
+def _inodes(folder: Path) -> Iterator[int]:
+    for parent, _, names in os.walk(folder):
+        for name in names:
+            with contextlib.suppress(OSError):
+                yield os.lstat(os.path.join(parent, name)).st_ino

@@ -75,7 +75,8 @@ def run(
 
     grace = int(os.environ.get(env.GRACE_SECONDS, "30"))
     own = {env.FAILURES_DIR: str(notes), "TORCH_ELASTIC_SHUTDOWN_TIMEOUT": str(grace)}
-    variables = {**os.environ, **own}
+    # torchrun would otherwise leave a temporary folder behind.
+    variables = {"PET_LOG_DIR": str(work / "torchrun"), **os.environ, **own}
     exit_hook.install(work / "exit-hook", variables)
     with subprocess.Popen(
         argv,

@@ -1,17 +1,20 @@
 """Fetches the weights that a job starts from. It needs no torch."""
 
+import contextlib
 import json
 import os
 from pathlib import Path
 
 from kfp_trainjob.contract import records
-from kfp_trainjob.contract.details import Reference
+from kfp_trainjob.contract.details import Details, Reference
+from kfp_trainjob.contract.errors import IntegrityError
+from kfp_trainjob.storage import checkpoints, series
 from kfp_trainjob.storage.checkpoints import Committed
+from kfp_trainjob.storage.store import Store
 
 
-def fetch(uri: str, folder: Path) -> Reference:
+def fetch(source: Committed, folder: Path) -> Reference:
     """Puts a verified copy in `folder`, and returns the manifest's `parent`."""
-    source = Committed.open(uri).with_weights()
     manifest = source.manifest
     names = [name for name in manifest.files if name != records.CODE]
     if manifest.kind == "export":
@@ -22,6 +25,16 @@ def fetch(uri: str, folder: Path) -> Reference:
         names = [name for name in names if name.startswith(wanted)]
     source.copy_to(folder, names)
     return source.reference
+
+
+def newest_save(job: Store) -> Details | None:
+    """Return the details of a save of the job, which can then do without its warm start."""
+    for store in series.of_job(job):
+        for entry in series.entries(store):
+            with contextlib.suppress(IntegrityError):
+                if manifest := checkpoints.read_manifest(store.under(entry.name)):
+                    return manifest.details
+    return None
 
 
 def watch(folder: Path) -> None:

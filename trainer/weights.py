@@ -1,11 +1,12 @@
 """Writes a model's weights, and finds them again among whatever a script saved."""
 
 import argparse
+import base64
 import json
 import pathlib
 import re
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -17,22 +18,27 @@ from kfp_trainjob.contract import records
 from kfp_trainjob.contract.errors import UsageError, choices
 from kfp_trainjob.contract.log import say
 from kfp_trainjob.storage.checkpoints import Committed
-from kfp_trainjob.trainer.resume import parts, shards, soundness
+from kfp_trainjob.trainer.resume import parts, shards, soundness, tree
 from kfp_trainjob.trainer.resume.reading import Reader
 
-State = dict[str, Tensor]
+State = dict[str, Any]  # Tensors, and the extra state of modules.
 
 FILE = "model.safetensors"
 SHARD_BYTES = 5 * 10**9
 _INDEX = ".safetensors.index.json"
 _SHARD = re.compile(r"(?i)-\d{5}-of-\d{5}\.safetensors$")
+_ALSO_FOR_OTHER_DATA = (".pkl", ".bin")
+# A module's `get_extra_state` may give any value. safetensors takes it as JSON in its metadata.
+_EXTRA_KEY, _EXTRA_METADATA = "_extra_state", "kfp_trainjob_extra_state"
 _WRAPPERS = re.compile(r"^(module\.|_orig_mod\.)+|(?<=\.)_orig_mod\.")
 
 
 def save(model: nn.Module | State, folder: Path, shard_bytes: int = SHARD_BYTES) -> None:
     """One file, or shards with an index in the layout that Hugging Face reads."""
     state = model.state_dict() if isinstance(model, nn.Module) else model
-    state = {name: value for name, value in state.items() if isinstance(value, Tensor)}
+    extra = {name: value for name, value in state.items() if not isinstance(value, Tensor)}
+    state = {name: value for name, value in state.items() if name not in extra}
+    metadata = {_EXTRA_METADATA: _encode_extra(extra)} if extra else {}
     groups: list[list[str]] = [[]]
     filled = 0
     for name, tensor in state.items():
@@ -44,7 +50,7 @@ def save(model: nn.Module | State, folder: Path, shard_bytes: int = SHARD_BYTES)
     total = len(groups)
     names = [f"model-{i + 1:05}-of-{total:05}.safetensors" for i in range(total)]
     for name, keys in zip(names if total > 1 else [FILE], groups, strict=True):
-        part = parts.Part({key: state[key] for key in keys})
+        part = parts.Part({key: state[key] for key in keys}, metadata)
         for key, slot in part.slots.items():
             slot.copy_(state[key].detach())
         (folder / name).write_bytes(part.content)
@@ -60,10 +66,43 @@ class _Candidate:
     problems: list[str]
 
 
+@dataclass
+class _Search:
+    model: nn.Module
+    source: Committed
+    scratch: Path
+    choice: str
+    best: _Candidate | None = None  # Only the best is kept: each may be as large as the model.
+    fitting: list[str] = field(default_factory=list)
+    unreadable: list[str] = field(default_factory=list)
+    may_have_missed: bool = False
+
+    def read(self, files: Sequence[str]) -> None:
+        for file in files:
+            try:
+                content = _read(self.source, file, self.scratch)
+            except _Unreadable as why:
+                self.unreadable.append(f"{file} cannot be read as weights: {why}")
+                self.may_have_missed |= not file.lower().endswith(_ALSO_FOR_OTHER_DATA)
+                continue
+            for name, state in _states(content, file):
+                if self.choice in ("", file, name):
+                    self._consider(_fit(self.model, name, state))
+
+    def _consider(self, candidate: _Candidate) -> None:
+        if not candidate.problems:
+            self.fitting.append(candidate.name)
+        if self.best is None or len(candidate.problems) < len(self.best.problems):
+            self.best = candidate
+
+
 def load(model: nn.Module, source: Committed, scratch: Path, choice: str = "") -> str:
     """Loads the one saved state that fits `model` exactly, and returns its name."""
     uri, stored = source.store.uri, source.manifest.files
-    files = [name for name in stored if records.may_hold_weights(name) and not _SHARD.search(name)]
+    files, others = (
+        [name for name in names if records.may_hold_weights(name) and not _SHARD.search(name)]
+        for names in records.by_folder(source.manifest)
+    )
     if resume := source.manifest.details.resume:  # Its models go by their keys.
         files = resume.modules
         if choice and choice not in files:
@@ -75,24 +114,15 @@ def load(model: nn.Module, source: Committed, scratch: Path, choice: str = "") -
             own = [name for name in stored if name != records.CODE]
             raise UsageError(f"{uri} has no file {choice!r}.", fix=choices(choice, own))
 
-    # Only the best so far is kept: each may be as large as the model.
-    best: _Candidate | None = None
-    fitting, unreadable = [], []
-    for file in files:
-        try:
-            content = _read(source, file, scratch)
-        except _Unreadable as why:
-            unreadable.append(f"{file} cannot be read as weights: {why}")
-            continue
-        for name, state in _states(content, file):
-            if choice not in ("", file, name):
-                continue
-            candidate = _fit(model, name, state)
-            if not candidate.problems:
-                fitting.append(name)
-            if best is None or len(candidate.problems) < len(best.problems):
-                best = candidate
-
+    search = _Search(model, source, scratch, choice)
+    search.read(files)
+    # The working folder may hold the base model that the job downloaded, so it counts only if
+    # nothing in the output folder can be the result.
+    if search.best is None and not choice and not search.may_have_missed:
+        search.read(others)
+    best, fitting, unreadable = search.best, search.fitting, search.unreadable
+    if others and not fitting and not choice:
+        unreadable.append(f"weights= can name these of the working folder: {', '.join(others[:9])}")
     if len(fitting) > 1:
         raise UsageError(
             f"Several saved states in {uri} could be the model: {', '.join(fitting)}.",
@@ -159,7 +189,7 @@ def _read(source: Committed, file: str, scratch: Path) -> Any:
         return {k: v for piece in pieces for k, v in _read(source, piece, scratch).items()}
     try:
         if file.lower().endswith(".safetensors"):
-            return _load_safetensors(path)
+            return load_safetensors(path)
         with torch.serialization.safe_globals(_harmless_types()):
             return torch.load(path, map_location="cpu", weights_only=True)
     except Exception as error:  # Each reader has its own errors for a file that is not its kind.
@@ -170,10 +200,35 @@ def _read(source: Committed, file: str, scratch: Path) -> Any:
         raise _Unreadable(f"{type(error).__name__}: {str(error).partition('.')[0]}.") from error
 
 
-def _load_safetensors(path: Path) -> State:
-    from safetensors.torch import load_file
+def load_safetensors(path: Path) -> State:
+    from safetensors import safe_open
 
-    return load_file(path)
+    with safe_open(path, "pt") as file:
+        extra = (file.metadata() or {}).get(_EXTRA_METADATA)
+        names = file.keys()
+        return {name: file.get_tensor(name) for name in names} | _decode_extra(extra)
+
+
+def _encode_extra(extra: State) -> str:
+    tensors: list[str] = []
+
+    def take(_: str, tensor: Tensor) -> str:
+        content = tensor.detach().cpu().reshape(-1).view(torch.uint8).numpy().tobytes()
+        tensors.append(base64.b64encode(content).decode())
+        return str(len(tensors) - 1)
+
+    return json.dumps({"state": tree.encode(extra, "model", take), "tensors": tensors})
+
+
+def _decode_extra(text: str | None) -> State:
+    stored = json.loads(text) if text else {"state": {"dict": []}}
+
+    def give(node: tree.Node) -> Tensor:
+        content = base64.b64decode(stored["tensors"][int(node["tensor"])])
+        flat = torch.from_numpy(numpy.frombuffer(content, numpy.uint8).copy())
+        return flat.view(tree.dtype_of(node["dtype"])).reshape(node["shape"])
+
+    return dict(tree.decode(stored["state"], give))
 
 
 def _harmless_types() -> list[Any]:
@@ -191,10 +246,12 @@ def _states(content: Any, name: str, depth: int = 0) -> Iterator[tuple[str, Stat
     if not isinstance(content, Mapping):
         return
     tensors = {k: v for k, v in content.items() if isinstance(k, str) and isinstance(v, Tensor)}
+    extra = {k: v for k, v in content.items() if str(k).rpartition(".")[2] == _EXTRA_KEY}
     if tensors:
-        yield name, tensors
+        yield name, tensors | extra
     for key, value in content.items():
-        yield from _states(value, f"{name}{'.' if depth else ':'}{key}", depth + 1)
+        if key not in extra:
+            yield from _states(value, f"{name}{'.' if depth else ':'}{key}", depth + 1)
 
 
 def _fit(model: nn.Module, name: str, saved: State) -> _Candidate:
@@ -213,6 +270,8 @@ def _fit(model: nn.Module, name: str, saved: State) -> _Candidate:
     for key, value in state.items():
         if key not in own:
             problems.append(f"unexpected: {key}")
+        elif key.rpartition(".")[2] == _EXTRA_KEY:
+            continue  # Its type and shape are the module's own business.
         elif not nn.parameter.is_lazy(own[key]) and value.shape != own[key].shape:
             problems.append(f"{key} is {list(value.shape)}, the model's {list(own[key].shape)}")
     return _Candidate(name, state, problems)

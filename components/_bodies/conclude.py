@@ -28,9 +28,10 @@ def run(step: Step) -> tuple[bool, str, str]:
             reason=outcome[1],
             run_id=step.inputs["run_id"],
         )
-        retrainings.record(storage, alias.name, Committed.open(arguments["model"]), finished)
+        exported = Committed.open(arguments["model"])
+        retrainings.record(storage, alias.name, exported, finished)
         try:
-            for uri in retrainings.prune(storage, alias.name, arguments["keep"]):
+            for uri in retrainings.prune(storage, alias.name, arguments["keep"], exported):
                 say(f"Pruned {uri}")
         except (StorageError, UsageError) as error:
             say(f"warning: Older results were not pruned. {error}")

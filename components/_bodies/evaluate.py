@@ -9,9 +9,10 @@ _SCORING = 2
 
 
 def run(step: Step) -> tuple[dict[str, float], float]:
-    source, code = model.source(step, "checkpoint"), step.inputs["code"]
-    options = model.options(step, source)
-    result = model.work("evaluate", options, code, step.context)
+    code = step.inputs["code"]
+    with model.source(step, "checkpoint") as source:
+        options = model.options(step, source)
+        result = model.work("evaluate", options, code, step.context)
     for name, value in result["scores"].items():
         step.inputs["metrics"].log_metric(name, value)
     if confusion := result["confusion"]:

@@ -7,6 +7,7 @@ from kfp_trainjob.components._bodies import Step, model
 from kfp_trainjob.contract import layout
 from kfp_trainjob.contract.log import say
 from kfp_trainjob.launcher.request import derive_key
+from kfp_trainjob.storage import holds
 from kfp_trainjob.storage.checkpoints import Committed, read_manifest
 from kfp_trainjob.storage.store import open_store
 
@@ -18,8 +19,11 @@ def run(step: Step) -> tuple[str]:
     uri = str(step.context.storage / layout.EXPORTS / key)
     # A step that is started again must not write over what it has committed.
     if read_manifest(open_store(uri)) is None:
-        options = {**model.options(step, model.source(step, "checkpoint")), "target": uri}
-        model.work("export", options, code, step.context)
+        storage = model.storage(step)
+        with model.source(step, "checkpoint") as source, holds.held(storage, uri):
+            holds.pin(storage, source, uri)
+            options = {**model.options(step, source), "target": uri}
+            model.work("export", options, code, step.context)
     say(f"The export is in {uri}")
     _pointers.write(output, "export", uri, model.environment(step))
     exported = Committed.open(uri)

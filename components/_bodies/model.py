@@ -1,5 +1,6 @@
 """Hands a step's work on a model to a process that has the model's packages."""
 
+import contextlib
 import os
 from collections.abc import Mapping
 from typing import Any
@@ -11,17 +12,26 @@ from kfp_trainjob.contract import variables
 from kfp_trainjob.contract.catalog import LOSSY_FORMATS, RECIPES, modules_of
 from kfp_trainjob.contract.errors import UsageError
 from kfp_trainjob.contract.log import looks_secret
+from kfp_trainjob.storage import holds
 from kfp_trainjob.storage.checkpoints import Committed
+from kfp_trainjob.storage.store import Store, open_store
 from kfp_trainjob.trainer import families, packages, scratch, tasks, tracking
 
 
-def source(step: Step, name: str) -> Committed:
-    """The input artifact or the URI of that name. An alias is followed once, as it may move."""
+def source(step: Step, name: str) -> contextlib.AbstractContextManager[Committed]:
+    """Open the input artifact or the URI of that name, and keep it from being pruned meanwhile.
+
+    An alias is followed once, as it may move.
+    """
     if step.inputs.get(name) is not None:
-        return Committed.open(_pointers.read(step.inputs[name]))
+        return holds.opened(storage(step), _pointers.read(step.inputs[name]))
     if name not in step.arguments:
         raise UsageError(f"The step was given no {name}.", fix="Pass a step's output, or a URI.")
-    return Committed.open(step.arguments[name])
+    return holds.opened(storage(step), step.arguments[name])
+
+
+def storage(step: Step) -> Store:
+    return open_store(str(step.context.storage))
 
 
 def environment(step: Step) -> dict[str, str]:

@@ -9,16 +9,15 @@ from kfp_trainjob.contract.errors import Error
 from kfp_trainjob.contract.log import say
 from kfp_trainjob.storage import moves
 from kfp_trainjob.storage.aliases import Alias
-from kfp_trainjob.storage.store import open_store
 
 _SHOWN_MOVES = 10
 
 
 def run(step: Step) -> tuple[bool, str, str]:
-    alias = Alias.named(open_store(str(step.context.storage)), step.arguments["alias"])
-    exported = model.source(step, "model")
-    judge = Judge(step, alias, exported)
-    move = moves.promote(alias, exported, judge)
+    alias = Alias.named(model.storage(step), step.arguments["alias"])
+    with model.source(step, "model") as exported:
+        judge = Judge(step, alias, exported)
+        move = moves.promote(alias, exported, judge)
     verdict = judge.verdict
     if move:  # Perhaps that of an earlier start of this step.
         verdict = replace(verdict, passed=True, reason=move.reason)

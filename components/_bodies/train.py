@@ -14,9 +14,10 @@ from kfp_trainjob.contract import env, layout, params, records
 from kfp_trainjob.contract.errors import Error, Stopped, UsageError
 from kfp_trainjob.contract.log import say
 from kfp_trainjob.launcher.request import Request, derive_key
+from kfp_trainjob.storage import holds
 from kfp_trainjob.storage.checkpoints import read_manifest
 from kfp_trainjob.storage.store import Store, open_store
-from kfp_trainjob.trainer import identity, provenance
+from kfp_trainjob.trainer import identity, provenance, warm_start
 
 
 def run(step: Step) -> tuple[str]:
@@ -70,6 +71,8 @@ def _train(step: Step) -> str:
     )
     if request.spec.in_pod and step.context.reaches_storage:
         _check_finished_job(request)
+    if request.spec.warm_start and step.context.reaches_storage:
+        _hold_warm_start(request)
     history = _job.perform(request, step.context)
     _pointers.write(output, "checkpoint", request.spec.checkpoint_uri, request.env)
     report = step.inputs["report"]
@@ -77,6 +80,16 @@ def _train(step: Step) -> str:
     if history.points or not os.path.exists(report.path):
         _reports.write(report, lambda: _reports.training(request, history, began))
     return request.spec.checkpoint_uri
+
+
+def _hold_warm_start(request: Request) -> None:
+    """Do it now, since the job may wait in a queue for longer than the retention lasts."""
+    spec = request.spec
+    job = open_store(spec.folder)
+    if spec.in_pod and not spec.warm_start.startswith(("s3://", f"{spec.storage}/")):
+        return  # Perhaps only its pods reach it.
+    if not read_manifest(open_store(spec.checkpoint_uri)) and not warm_start.newest_save(job):
+        holds.warm_start_of(job, spec.warm_start)
 
 
 def _check_finished_job(request: Request) -> None:

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from helpers import COMMAND, pipeline_file, write
-from kfp_trainjob.launcher.guard import descendants
+from kfp_trainjob.contract.processes import descendants
 from testbed.servers import until
 
 pytestmark = [

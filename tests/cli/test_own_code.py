@@ -10,7 +10,7 @@ import pytest
 
 from helpers import COMMAND, ROOT, cli, pipeline_file, run_json, write
 from kfp_trainjob.storage.checkpoints import Committed
-from messages import INSTALLING, assert_error, lines_with
+from messages import INSTALLING, LEFTOVERS_ENDED, assert_error, lines_with
 
 pytestmark = pytest.mark.process
 
@@ -147,22 +147,31 @@ def test_what_all_nodes_wrote_is_committed_together(tmp_path):
     assert "[node 1] not UTF-8: \ufffd" in done.stderr
 
 
-@pytest.mark.parametrize(
-    ("also", "kept"),
-    [
-        ("", {"out/model.pt", "out/config.json"}),
-        ('touch "$KFP_TRAINJOB_OUTPUT_DIR/own.pt"', {"own.pt"}),
-    ],
-)
-def test_weights_under_a_relative_path_are_kept_unless_there_are_others(also, kept, tmp_path):
-    write(tmp_path, "src/travelled.pt", "")
+def test_what_two_nodes_leave_behind_is_kept_and_never_changes(tmp_path):
+    write(tmp_path, "src/shipped.txt", "")
     write(
-        tmp_path, "src/go.sh", f"mkdir out; touch out/{{model.pt,config.json,log}} a.json; {also}"
+        tmp_path,
+        "src/go.sh",
+        """
+        mkdir out data; echo $RANK > out/$RANK.keras; echo $RANK > train.log; touch data/x
+        setsid sh -c 'while :; do date; sleep 0.1; done' > $KFP_TRAINJOB_OUTPUT_DIR/gpu-$RANK.log 2>&1 &
+        """,
     )
-    call = 'train(code="src", entry="go.sh").outputs["checkpoint_uri"]'
-    pipeline = pipeline_file(tmp_path, f"@dsl.pipeline\ndef p() -> str:\n    return {call}")
-    files = Committed.open(run_json(pipeline, cwd=tmp_path)["Output"]).manifest.files
-    assert {name for name in files if not name.startswith(".")} == kept
+    call = 'train(code="src", entry="go.sh", num_nodes=2, discard=["data/"])'
+    body = f'@dsl.pipeline\ndef p() -> str:\n    return {call}.outputs["checkpoint_uri"]'
+    (tmp_path / "tmp").mkdir()
+    done = cli(
+        "run", pipeline_file(tmp_path, body), "--json", cwd=tmp_path, env={"TMPDIR": tmp_path / "tmp"}
+    )
+    stored = Committed.open(json.loads(done.stdout)["Output"])
+    files = stored.fetch(stored.manifest.files, tmp_path)
+    assert files.keys() == {
+        *(name.format(n) for n in (0, 1) for name in ("out/{}.keras", "gpu-{}.log")),
+        *("train.log", ".kfp-trainjob/node-1/train.log", ".kfp-trainjob/code.tar.gz"),
+    }
+    # Only the node ends them before its commit, and says so.
+    assert len(lines_with(done.stderr, LEFTOVERS_ENDED, "sh")) == 2
+    assert not list((tmp_path / "tmp").glob("torchelastic*"))
 
 
 def test_two_different_files_at_one_path_are_an_error_and_both_are_kept(tmp_path):

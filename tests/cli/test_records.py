@@ -62,7 +62,7 @@ def test_a_resume_notices_env_and_named_files_before_and_after_the_job_finishes(
 @pytest.mark.parametrize("reads", [True, False])
 def test_a_script_has_a_parent_only_if_it_read_the_warm_start(reads, tmp_path):
     source = commit_folder(write(tmp_path, "first/model.pt", "1").parent, tmp_path / "stored")
-    warm_start.fetch(source, tmp_path / "probe")
+    warm_start.fetch(Committed.open(source), tmp_path / "probe")
     warm_start.watch(tmp_path / "probe")
     if warm_start.was_used(tmp_path / "probe"):
         pytest.skip("This file system keeps no access times.")

@@ -13,7 +13,7 @@ import pytest
 import torch
 
 from helpers import COMMAND, ROOT, cli, pipeline_file, run_json, steps_made, write
-from kfp_trainjob.launcher.guard import descendants
+from kfp_trainjob.contract.processes import descendants
 from kfp_trainjob.storage.checkpoints import Committed
 from kfp_trainjob.trainer import load_model
 from messages import (

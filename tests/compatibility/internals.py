@@ -14,6 +14,7 @@ from kfp_trainjob.cli.runner import Runner
 from kfp_trainjob.components._steps import CONTRACT, run_step
 from kfp_trainjob.contract import env
 from kfp_trainjob.contract.errors import UsageError, revive
+from kfp_trainjob.storage.checkpoints import Committed
 from kfp_trainjob.trainer import tasks, warm_start
 
 __all__ = ["UsageError", "fetch_warm_start", "keep_steps_in_process", "promote_artifacts"]
@@ -49,7 +50,7 @@ def _run_task(task, options, code):
 
 def fetch_warm_start(uri, folder):
     """Fill the folder that a job finds in $KFP_TRAINJOB_WARM_START_DIR."""
-    warm_start.fetch(uri, folder)
+    warm_start.fetch(Committed.open(uri).with_weights(), folder)
 
 
 def promote_artifacts(folder, model, evaluation, **arguments):

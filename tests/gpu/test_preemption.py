@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from kfp_trainjob.launcher.guard import descendants
+from kfp_trainjob.contract.processes import descendants
 from measure import COMMAND
 from messages import RESTARTING, RESUMED, lines_with
 

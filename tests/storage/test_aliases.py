@@ -4,13 +4,12 @@ import json
 import random
 import shutil
 
-import pytest
-
 from helpers import ROOT, commit_export, flip_a_byte
 from kfp_trainjob.contract.errors import IntegrityError, UsageError
-from kfp_trainjob.storage import marks, moves, parallel, pruning, retrainings
+from kfp_trainjob.storage import holds, moves, parallel, retrainings
 from kfp_trainjob.storage.aliases import Alias, Move
 from kfp_trainjob.storage.checkpoints import Committed
+from kfp_trainjob.storage.pruning import Pruner
 from kfp_trainjob.storage.store import open_store
 from messages import assert_error, assert_line, refused, suggests
 
@@ -21,6 +20,10 @@ def move(storage, uri, score=1.0, name="production"):
     return moves.promote(
         alias, export, lambda last: proposed if last is None or score >= last.scores["s"] else None
     )
+
+
+def prune_all(storage, **options):
+    return list(Pruner(open_store(storage)).prune([], lambda item: bool(item.digest), **options))
 
 
 def named(storage):
@@ -54,7 +57,8 @@ def test_each_rollback_goes_further_back_and_the_history_stays(tmp_path, call):
     assert [row["uri"][-1] for row in history] == list("abcbac")
     assert [row["action"] for row in history] == ["promote"] * 3 + ["rollback"] * 3
     assert exports[2] in call("checkpoints", "aliases").out
-    assert call("checkpoints", "verify", "alias://production").out.split() == ["ok", exports[2]]
+    verified = call("checkpoints", "verify", "alias://production").out.split()
+    assert verified == ["ok", exports[2], "ok", f"{storage}/checkpoints/train-c/final"]
     call("checkpoints", "pull", "alias://production", "copy")
     assert (tmp_path / "copy" / "model.onnx").read_text() == "c"
     log = call("checkpoints", "show", "alias://prodution", status=2).err
@@ -79,8 +83,7 @@ def test_damage_is_never_promoted_or_followed(tmp_path):
     flip_a_byte(tmp_path / "aliases/production/move-000001.json")
     with refused(IntegrityError, "move-000001.json"):
         named(storage)
-    with pytest.raises(IntegrityError):
-        list(pruning.prune(open_store(storage), lambda _: True))
+    assert prune_all(storage) == []  # The move may name either export.
 
 
 def test_pruning_spares_what_an_alias_names_with_all_that_it_was_made_from(uri):
@@ -92,8 +95,8 @@ def test_pruning_spares_what_an_alias_names_with_all_that_it_was_made_from(uri):
     commit_export(uri, "unwanted")
     store.write("exports/export-unwanted/notes.txt", b"mine")
 
-    planned = list(pruning.prune(store, lambda _: True, dry_run=True))
-    assert list(pruning.prune(store, lambda _: True)) == planned
+    planned = prune_all(uri, dry_run=True)
+    assert prune_all(uri) == planned
     assert [each.removeprefix(uri) for each in planned] == [
         "/exports/export-parent",
         "/exports/export-unwanted",
@@ -113,7 +116,7 @@ def test_pruning_and_promoting_one_export_at_once_never_leaves_an_alias_to_nothi
 
         def act(which, storage=storage, export=export):
             if which == "prune":
-                return list(pruning.prune(open_store(storage), lambda _: True))
+                return prune_all(storage)
             try:
                 return move(storage, export.store.uri)
             except UsageError:
@@ -125,8 +128,8 @@ def test_pruning_and_promoting_one_export_at_once_never_leaves_an_alias_to_nothi
         if done["promote"]:
             Committed.open(named(storage)).with_weights().verify(tmp_path)
     export = Committed.open(commit_export(tmp_path, "held"))
-    with marks.marked(open_store(tmp_path), marks.HELD, export.manifest.digest):
-        assert list(pruning.prune(open_store(tmp_path), lambda _: True)) == []
+    with holds.held(open_store(tmp_path), export.store.uri):
+        assert prune_all(tmp_path) == []
 
 
 def test_the_command_prunes_results_by_age_only_when_asked(tmp_path, call):

@@ -117,7 +117,7 @@ def test_a_file_system_without_links_serves_too(tmp_path, monkeypatch):
     monkeypatch.setattr(os, "link", lambda *_: os.close(-1))
     store = open_store(tmp_path)
     assert [store.create("claim", content) for content in (b"a", b"b")] == [True, False]
-    store.upload("copy", tmp_path / "claim")
+    store.upload("copy", tmp_path / "claim", may_link=True)
     assert store.read("copy", 9) == b"a"
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from helpers import ROOT
-from kfp_trainjob.launcher.guard import descendants
+from kfp_trainjob.contract.processes import descendants
 from messages import RESUMED, STOPPED_AND_SAVED
 from testbed.snippets import snippet
 

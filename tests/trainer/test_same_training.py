@@ -248,7 +248,7 @@ def test_equal_copies_for_tied_names_and_an_infinite_mask_load(tmp_path):
 def test_a_save_has_a_parent_only_if_the_warm_start_was_loaded(restores, tmp_path):
     origin, model = masked(), masked()
     average, folder = copy.deepcopy(model), tmp_path / "warm"
-    parent = warm_start.fetch(stored(tmp_path, origin.state_dict()).store.uri, folder)
+    parent = warm_start.fetch(stored(tmp_path, origin.state_dict()), folder)
     warm_start.watch(folder)
     if warm_start.was_used(folder):
         pytest.skip("This file system keeps no access times.")

@@ -133,3 +133,32 @@ def test_tied_weights_come_back(save, out):
     net[1].weight = net[0].weight
     save(net, out)
     assert_same(load(out, model="train:tied"), net)
+
+
+EXTRA = """
+    import torch
+
+    class Net(torch.nn.Linear):
+        def __init__(self):
+            super().__init__(1, 1)
+            self.extra = {"temperature": 1.0}
+
+        def get_extra_state(self):
+            return self.extra
+
+        def set_extra_state(self, state):
+            self.extra = state
+"""
+
+
+@pytest.mark.parametrize("is_ours", [False, True])
+def test_extra_state_that_is_no_tensor_loads(is_ours, out):
+    extra = {
+        "temperature": 2.5,
+        "names": ("a", "b"),
+        "scale": torch.tensor(3, dtype=torch.bfloat16),
+    }
+    state = {**nn.Linear(1, 1).state_dict(), "_extra_state": extra}
+    weights.save(state, out) if is_ours else torch.save(state, out / "model.pt")
+    stored = commit_folder(out, out.with_name("stored"), EXTRA)
+    assert load_model(stored, model="train:Net").extra == extra

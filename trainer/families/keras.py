@@ -5,13 +5,14 @@ import io
 import os
 import posixpath
 import shutil
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy
 
+from kfp_trainjob.contract import records
 from kfp_trainjob.contract.errors import UsageError, choices
 from kfp_trainjob.storage.checkpoints import Committed
 from kfp_trainjob.trainer import families, usercode
@@ -29,7 +30,7 @@ def opened(
     source: Committed, options: Mapping[str, Any], scratch: Path, step_code: bytes | None
 ) -> Iterator["Model"]:
     origin = source
-    if not _candidates(source):  # An export as ONNX alone.
+    if not _candidates(source.manifest.files):  # An export as ONNX alone.
         origin = source.relative(source.source)
         options = {"weights": source.source.weights, **options}
     name = _choose(origin, options.get("weights") or "")
@@ -90,17 +91,19 @@ class Model(Subject):
             self.model.export(str(folder / "model.onnx"), format="onnx")
 
 
-def _candidates(source: Committed) -> list[str]:
+def _candidates(stored: Iterable[str]) -> list[str]:
     """Keras files first. A file of weights alone holds no model."""
-    names = [n for n in source.manifest.files if n.lower().endswith(families.KERAS_FILES)]
+    names = [n for n in stored if n.lower().endswith(families.KERAS_FILES)]
     files = [n for n in names if not n.endswith((_GRAPH, ".weights.h5"))]
     return files + [posixpath.dirname(n) or "." for n in names if n.endswith(_GRAPH)]
 
 
 def _choose(source: Committed, given: str) -> str:
-    found = _candidates(source)
+    found = _candidates(source.manifest.files)
     if given.rstrip("/") in found:
         return given.rstrip("/")
+    if not given:
+        found = _candidates(records.by_folder(source.manifest)[0]) or found
     if not found:
         raise UsageError(
             f"{source.store.uri} holds Keras weights, and no model.",

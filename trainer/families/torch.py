@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import load_file
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
@@ -145,7 +144,7 @@ class Module(Subject):
 
     def _read_weights(self, folder: Path) -> Predict:
         model, _ = models.construct(self.record)
-        shards = map(load_file, folder.glob("*.safetensors"))
+        shards = map(weights.load_safetensors, folder.glob("*.safetensors"))
         model.load_state_dict({key: value for shard in shards for key, value in shard.items()})
         return _predictor(model.eval())
 

@@ -11,13 +11,14 @@ from kfp_trainjob.contract.details import Details
 from kfp_trainjob.contract.errors import Error, IntegrityError, UsageError
 from kfp_trainjob.contract.log import count, say
 from kfp_trainjob.contract.records import File, Manifest
-from kfp_trainjob.storage import checkpoints, fence, retention, series
+from kfp_trainjob.storage import checkpoints, fence, pruning, retention, series
 from kfp_trainjob.storage.checkpoints import Committed
+from kfp_trainjob.storage.pruning import Pruner
 from kfp_trainjob.storage.retention import Standing
 from kfp_trainjob.storage.series import Entry
 from kfp_trainjob.storage.store import Store
 from kfp_trainjob.trainer import identity
-from kfp_trainjob.trainer.resume import setup
+from kfp_trainjob.trainer.resume import setup, signals
 from kfp_trainjob.trainer.resume.peers import Peers
 from kfp_trainjob.trainer.resume.reading import Reader
 
@@ -32,6 +33,7 @@ class Archive:
         self._standings: dict[Entry, Standing] = {}
         self.generation = 0  # Claimed at the first step, so that a reader fences nobody.
         self._has_restored = False
+        self._pruner = Pruner.of_series(store)
         peers.from_first(self._look)
 
     def _look(self) -> list[tuple[int, int]]:
@@ -111,11 +113,14 @@ class Archive:
         return folder.uri
 
     def _prune(self) -> None:
+        if signals.received():  # The grace period is for saving.
+            return
         try:
             self._standings = retention.survey(self.store, self._standings)
-            for entry in retention.expendable(self._standings, self._keep, self.generation):
+            if entries := retention.expendable(self._standings, self._keep, self.generation):
                 self._fence.check()
-                series.remove(self.store.under(entry.name))
+                fenced = self.store.under("", self._fence.check)
+                list(self._pruner.prune(pruning.saves_of(fenced, self._standings, entries)))
         except Error as error:
             say(f"warning: Older checkpoints were not pruned. {error}")
 

@@ -27,9 +27,11 @@ _ALIGNMENT = 64
 
 
 class Part:
-    def __init__(self, tensors: Mapping[str, Tensor]) -> None:
+    def __init__(
+        self, tensors: Mapping[str, Tensor], metadata: Mapping[str, str] | None = None
+    ) -> None:
         """Only their shapes and types are used."""
-        entries: dict[str, object] = {"__metadata__": {"format": "pt"}}
+        entries: dict[str, object] = {"__metadata__": {"format": "pt", **(metadata or {})}}
         spans, end = {}, 0
         # The widest first: the format allows no gaps, and each must be aligned.
         for name in sorted(tensors, key=lambda name: -tensors[name].element_size()):

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from kfp_trainjob.contract import records
 from kfp_trainjob.contract.details import ModelRecord
 from kfp_trainjob.contract.errors import UsageError
 from kfp_trainjob.storage.checkpoints import Committed
@@ -58,7 +59,14 @@ def of_model(
 ) -> list[str]:
     """Return the names that the step was given, the model records, and the job wrote."""
     sources = {"classes=": given, "the model": record.classes}
-    for name, entry in origin.manifest.files.items():
+    output, working = records.by_folder(origin.manifest)
+    # The working folder may hold a downloaded data set's list, so only one beside weights counts.
+    has_result = any(map(records.may_hold_weights, output))
+    homes = {
+        posixpath.dirname(n) for n in working if records.may_hold_weights(n) and not has_result
+    }
+    for name in [*output, *(n for n in working if posixpath.dirname(n) in homes)]:
+        entry = origin.manifest.files[name]
         if posixpath.basename(name).lower() in _FILES and entry.size <= _MAX_BYTES:
             sources[name] = _read(origin.fetch([name], scratch)[name], name)
     return agreed(sources)

@@ -1,0 +1,90 @@
+"""Finds and ends the processes that a program has left behind."""
+
+import contextlib
+import ctypes
+import glob
+import os
+import signal
+import stat
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+# Elsewhere, an orphan becomes a child of the system's first process, and cannot be found.
+CAN_ADOPT_ORPHANS = sys.platform == "linux"
+_PR_SET_CHILD_SUBREAPER = 36
+_KILL_SECONDS = 5
+
+
+def adopt_orphans() -> None:
+    """Make orphans this process's children, so that one that left its session is still found."""
+    if CAN_ADOPT_ORPHANS:
+        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+
+
+def descendants(root: int) -> list[int]:
+    children: dict[int, list[int]] = {}
+    for pid, parent in _living():
+        children.setdefault(parent, []).append(pid)
+    found = list(children.get(root, []))
+    for pid in found:
+        found += children.get(pid, [])
+    return found
+
+
+def signal_all(pids: list[int], number: int) -> None:
+    for pid in pids:
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.kill(pid, number)
+
+
+def remaining_after(seconds: float) -> list[int]:
+    """Wait for this process's descendants to end, and return those that have not."""
+    deadline = time.monotonic() + seconds
+    while (left := descendants(os.getpid())) and time.monotonic() < deadline:
+        time.sleep(0.05)
+    return left
+
+
+def kill_descendants() -> None:
+    # Repeated, because a process may fork between the listing and the kill.
+    deadline = time.monotonic() + _KILL_SECONDS
+    while (left := descendants(os.getpid())) and time.monotonic() < deadline:
+        signal_all(left, signal.SIGKILL)
+        time.sleep(0.01)
+
+
+def name_of(pid: int) -> str:
+    """Return the program's name and not its arguments, which may hold a secret."""
+    with contextlib.suppress(OSError):
+        return Path(f"/proc/{pid}/comm").read_text(errors="replace").strip()
+    return str(pid)
+
+
+def open_for_writing() -> set[str]:
+    """Return the paths that any visible process can write to. Empty where there is no /proc."""
+    paths = set()
+    for link in glob.iglob("/proc/[0-9]*/fd/*"):
+        with contextlib.suppress(OSError):
+            if os.lstat(link).st_mode & stat.S_IWUSR:
+                paths.add(os.readlink(link))
+    return paths
+
+
+def _living() -> list[tuple[int, int]]:
+    """Each process that is not a zombie, with its parent."""
+    rows = []
+    if sys.platform == "linux":
+        for pid in filter(str.isdigit, os.listdir("/proc")):
+            with contextlib.suppress(OSError, ValueError):
+                stat = Path(f"/proc/{pid}/stat").read_text(errors="replace")
+                state, parent = stat.rpartition(")")[2].split()[:2]
+                rows.append((pid, parent, state))
+    else:
+        listing = subprocess.Popen(["ps", "-Ao", "pid=,ppid=,stat="], stdout=subprocess.PIPE)
+        for line in listing.communicate()[0].decode().splitlines():
+            pid, parent, state = line.split()
+            if int(pid) != listing.pid:
+                rows.append((pid, parent, state))
+    return [(int(pid), int(parent)) for pid, parent, state in rows if not state.startswith("Z")]

@@ -1,0 +1,137 @@
+"""Finds the files that a job has written to its working folder, which goes with its node."""
+
+import contextlib
+import os
+import re
+import tempfile
+import time
+from collections.abc import Iterator, Sequence
+from pathlib import Path, PurePosixPath
+
+from kfp_trainjob.contract import bundle
+from kfp_trainjob.contract.log import count, looks_secret, say, size
+from kfp_trainjob.trainer import scratch
+
+_CACHES = (
+    *("__pycache__", "*.pyc", "*.egg-info", ".cache", ".*_cache", ".git", "node_modules"),
+    *(".ipynb_checkpoints", ".nv", ".triton", "torchinductor_*", ".nfs????????????????*"),
+)
+_CACHE_MARKS = ("CACHEDIR.TAG", "pyvenv.cfg")
+_CREDENTIALS = (
+    *(".env", ".env.*", ".netrc", "_netrc", ".git-credentials", ".pypirc", ".npmrc", ".pgpass"),
+    *(".ssh", ".aws", ".azure", ".kube", ".docker", ".gnupg", ".huggingface", ".s3cfg", ".boto"),
+    *(".config/gcloud", ".config/wandb", ".config/rclone", "kaggle.json", "kubeconfig"),
+)
+_PRIVATE_KEY = re.compile(rb"-----BEGIN [A-Z ]*PRIVATE KEY-----(\s|\\n)+[\w+/]{32}")
+# A shorter value could be a word that a vocabulary has anyway.
+_MIN_SECRET_LENGTH = 16
+_MAX_SEARCHED_BYTES = 16 * 2**20
+_CLOCK_TICK_NS = 20 * 10**6  # A file's times come from a coarser clock than ours.
+
+
+class WorkingFolder:
+    """Make it before the program starts. `code` is the bundle that is unpacked there, if any."""
+
+    def __init__(self, path: Path, code: Path | None, discard: Sequence[str]) -> None:
+        self.path, self._code = path.resolve(), code
+        self._unwanted = [*_CACHES, *map(_glob, discard)]
+        self._began_ns = time.time_ns() - _CLOCK_TICK_NS
+        self._passed: set[Path] = set()
+        if code is None:  # The image's own folder, which may hold mounts, or be the root.
+            self._passed = {*_mounts(), scratch.cache_dir(), Path(tempfile.gettempdir())}
+            if self.path == self.path.parent:
+                self._passed |= {each for each in self.path.iterdir() if each.is_dir()}
+
+    def new_files(self) -> dict[str, Path]:
+        """Return what is new or changed, less caches, secrets and what `discard` names."""
+        shipped = bundle.read(self._code.read_bytes()) if self._code else {}
+        values, found, secret = _secret_values(), {}, []
+        for name, path in self._walk():
+            status = path.stat()
+            if self._code is None and status.st_ctime_ns < self._began_ns:
+                continue
+            is_like_shipped = name in shipped and status.st_size == len(shipped[name])
+            if is_like_shipped and path.read_bytes() == shipped[name]:
+                continue
+            if _is_credential(name) or _holds_secret(path, values):
+                secret.append(name)
+            else:
+                found[name] = path
+        if secret:
+            say(f"Not kept from the working folder, as secrets: {', '.join(secret[:20])}.")
+        if found:
+            total = size(sum(path.stat().st_size for path in found.values()))
+            say(
+                f"Keeping {count(len(found), 'file')} ({total}) from the working folder. To leave "
+                'some out, such as a downloaded data set, give train discard=["data/"].'
+            )
+        return found
+
+    def _walk(self) -> Iterator[tuple[str, Path]]:
+        """No link is followed: what it leads to is either found here too, or is not the job's."""
+        for parent, folders, names in os.walk(self.path):
+            if parent != str(self.path) and any(mark in names for mark in _CACHE_MARKS):
+                folders.clear()
+                continue
+            folders[:] = sorted(name for name in folders if self._is_wanted(Path(parent, name)))
+            for path in (Path(parent, name) for name in sorted(names)):
+                if self._is_wanted(path) and path.is_file() and not path.is_symlink():
+                    yield path.relative_to(self.path).as_posix(), path
+
+    def _is_wanted(self, path: Path) -> bool:
+        inside = PurePosixPath("/", path.relative_to(self.path))
+        return path not in self._passed and not _matches(inside, self._unwanted)
+
+
+def goes_with_pod(path: Path) -> bool:
+    """Return whether a folder is on the pod's own disk, and not on a volume that outlives it."""
+    mounts = _mounts()
+    volume = next((mounts[each] for each in [path, *path.parents][:-1] if each in mounts), None)
+    return volume is None or "kubernetes.io~empty-dir" in volume.parts
+
+
+def _mounts() -> dict[Path, Path]:
+    """Return each mount point, with the folder of its file system that is mounted there."""
+    with contextlib.suppress(OSError):
+        rows = map(str.split, Path("/proc/self/mountinfo").read_text(errors="replace").splitlines())
+        return {Path(row[4].replace("\\040", " ")): Path(row[3]) for row in rows}
+    return {}
+
+
+def _glob(pattern: str) -> str:
+    """As in .gitignore, a pattern with a slash before its end is relative to the top."""
+    pattern = pattern.replace("\\", "/").rstrip("/") or "*"
+    if pattern.startswith("**/") or "/" not in pattern:
+        return pattern.removeprefix("**/") if pattern != "." else "*"
+    return f"/{pattern.lstrip('/')}"
+
+
+def _matches(path: PurePosixPath, patterns: Sequence[str]) -> bool:
+    return any(map(path.match, patterns))
+
+
+def _is_credential(name: str) -> bool:
+    path = PurePosixPath(name)
+    # Nearly all files fail this first test, which is much quicker than the patterns.
+    if "/." not in f"/{name}" and path.name not in _CREDENTIALS:
+        return False
+    return any(_matches(each, _CREDENTIALS) for each in [path, *path.parents[:-1]])
+
+
+def _secret_values() -> list[bytes]:
+    values = (value.strip() for name, value in os.environ.items() if looks_secret(name))
+    # Some variables name the file that holds the secret.
+    return [
+        os.fsencode(each)
+        for each in values
+        if len(each) >= _MIN_SECRET_LENGTH and not os.path.exists(each)
+    ]
+
+
+def _holds_secret(path: Path, values: Sequence[bytes]) -> bool:
+    """Only text is searched, so that no trained weights are ever left out."""
+    with contextlib.suppress(OSError), path.open("rb") as file:
+        if b"\0" not in (start := file.read(4096)):
+            content = start + file.read(_MAX_SEARCHED_BYTES)
+            return any(value in content for value in values) or bool(_PRIVATE_KEY.search(content))
+    return False
