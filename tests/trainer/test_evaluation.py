@@ -12,6 +12,7 @@ from torch.nn import functional
 from torch.utils.data import DataLoader, Subset, TensorDataset
 
 from kfp_trainjob import Error
+from kfp_trainjob.contract.details import Details, ModelRecord, Reference
 from kfp_trainjob.contract.errors import UsageError
 from kfp_trainjob.trainer import Recipe, evaluation
 from kfp_trainjob.trainer.families.loaded import Loaded
@@ -23,7 +24,7 @@ LABELS = torch.tensor([0, 0, 0, 1, 1, 2])
 LOGITS = functional.one_hot(torch.tensor([0, 0, 1, 1, 0, 1]), 4).float() * 2 - 1
 LOSS = math.log(math.e**2 + 3) - 1
 ANSWERS = torch.arange(40) % 2
-ORIGIN = Mock(reference={}, manifest=Mock(files={}, details={"model": {}, "provenance": {}}))
+ORIGIN = Mock(reference=Reference(uri="/a", digest=""), manifest=Mock(files={}, details=Details()))
 
 
 class Function(nn.Module):
@@ -36,14 +37,14 @@ def evaluate(data, model=None, recipe=None, **options):
     """Without `recipe`, which has a Recipe's fields, it is a script's model."""
     model = model or nn.Identity()
     plan = None if recipe is None else Recipe(model=nn.Identity, train_data=list, **recipe)
-    found = Module({}, ORIGIN, "", None, model, plan)
+    found = Module(ModelRecord(), ORIGIN, "", None, model, plan)
     found.held_out = lambda _: data
     with torch.no_grad():
         return evaluation.evaluate(found, {"batch_size": 4, **options})
 
 
 def of_function(function, data, **options):
-    found = Loaded({"load": "m:load"}, ORIGIN, "", None, None, function, [])
+    found = Loaded(ModelRecord(load="m:load"), ORIGIN, "", None, None, function, [])
     found.held_out = lambda _: data
     return evaluation.evaluate(found, {"batch_size": 4, **options})
 
