@@ -1,8 +1,15 @@
 """Errors that say what happened, what was seen and what to change."""
 
+import contextlib
 import difflib
-from collections.abc import Iterable, Mapping
+import errno
+import os
+import shutil
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
+
+_LEAST_FREE_BYTES = 2**20
+_MAX_CHOICES = 200
 
 
 class Error(Exception):
@@ -42,6 +49,10 @@ class StorageError(Error):
     """Storage could not be read or written."""
 
 
+class DiskFull(StorageError):
+    """A disk has no space left, or its user's quota is used up."""
+
+
 class IntegrityError(StorageError):
     """What is stored differs from what was committed."""
 
@@ -61,17 +72,67 @@ def revive(fields: Mapping[str, Any]) -> Error:
     return kind(fields["message"], fix=fields["fix"], evidence=fields["evidence"])
 
 
+@contextlib.contextmanager
+def explaining_full_disk(folder: os.PathLike[str] | str = "", fix: str = "") -> Iterator[None]:
+    """Turn whatever a full disk makes the block raise into `DiskFull`.
+
+    `folder` is where the block writes, if that is known.
+    """
+    try:
+        yield
+    except (StorageError, Stopped):
+        raise
+    except Exception as error:
+        place = os.fspath(folder) if folder and is_full(folder) else ""
+        if cause := _lack_of_space(error):
+            named = cause.filename2 or cause.filename
+            place = named if isinstance(named, str) else place
+        # NumPy, torch and safetensors report a failed write without its errno.
+        elif isinstance(error, Error) or not place:
+            raise
+        seen = error.message if isinstance(error, Error) else f"{type(error).__name__}: {error}"
+        raise DiskFull(
+            f"The disk that holds {place} is full." if place else "A disk is full.",
+            fix=fix or "Free some space, or choose a larger disk for the storage or $TMPDIR.",
+            evidence=seen[:500],
+        ) from error
+
+
+def is_full(folder: os.PathLike[str] | str) -> bool:
+    with contextlib.suppress(OSError):
+        usage = shutil.disk_usage(folder)
+        # A mounted bucket reports no size at all.
+        return usage.total > 0 and usage.free < _LEAST_FREE_BYTES
+    return False
+
+
+def is_lack_of_space(error: BaseException) -> bool:
+    """Say whether an error, or one that led to it, is that of a full disk."""
+    return isinstance(error, DiskFull) or _lack_of_space(error) is not None
+
+
+def _lack_of_space(error: BaseException | None) -> OSError | None:
+    seen = set()
+    while error is not None and id(error) not in seen:
+        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+            return error
+        seen.add(id(error))
+        error = error.__cause__ or error.__context__
+    return None
+
+
 def check_whole(value: object, name: str, *, least: int) -> None:
     if type(value) is not int or value < least:
         raise UsageError(f"{name} is {value!r}.", fix=f"Give a whole number, {least} or more.")
 
 
 def choices(given: object, known: Iterable[str]) -> str:
-    """The fix for an unknown name: the nearest known one, and the full list."""
+    """The fix for an unknown name: the nearest known one, and the others."""
     names = sorted(known)
     if not names:
         return "There are none to choose from."
     lowered = {name.lower(): name for name in names}
     nearest = difflib.get_close_matches(str(given).lower(), lowered, n=1)
     hint = f"Did you mean {lowered[nearest[0]]!r}? " if nearest else ""
-    return f"{hint}Choose from: {', '.join(names)}."
+    rest = f" and {len(names) - _MAX_CHOICES:,} more" if len(names) > _MAX_CHOICES else ""
+    return f"{hint}Choose from: {', '.join(names[:_MAX_CHOICES])}{rest}."

@@ -7,7 +7,8 @@ import os
 import sys
 
 from kfp_trainjob.contract import env
-from kfp_trainjob.contract.errors import Error, UsageError
+from kfp_trainjob.contract.errors import Error, UsageError, explaining_full_disk
+from kfp_trainjob.contract.log import say
 from kfp_trainjob.contract.python import importing
 from kfp_trainjob.trainer import surroundings, usercode
 
@@ -38,11 +39,15 @@ def main(kind: str, target: str) -> None:
 
 if __name__ == "__main__":
     try:
-        main(sys.argv[1], sys.argv[2])
+        with explaining_full_disk(os.environ.get(env.OUTPUT_DIR, "")):
+            main(sys.argv[1], sys.argv[2])
     except Error as error:
-        surroundings.leave_word(
-            message=f"{error.message} {error.fix}".strip(),
-            evidence=error.evidence,
-            bad_input=isinstance(error, UsageError),
-        )
+        try:
+            surroundings.leave_word(
+                message=f"{error.message} {error.fix}".strip(),
+                evidence=error.evidence,
+                bad_input=isinstance(error, UsageError),
+            )
+        except OSError:  # On a full disk, the log is all that there is.
+            say(error.report())
         sys.exit(error.exit_status)

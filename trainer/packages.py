@@ -21,10 +21,10 @@ from typing import Any
 
 from kfp_trainjob.contract import uris
 from kfp_trainjob.contract.catalog import DISTRIBUTIONS, EXTRAS
-from kfp_trainjob.contract.errors import UsageError
+from kfp_trainjob.contract.errors import UsageError, explaining_full_disk
 from kfp_trainjob.contract.log import say
 from kfp_trainjob.storage import checkpoints
-from kfp_trainjob.trainer.scratch import cache_dir, cached
+from kfp_trainjob.trainer import cache
 
 _FRAMEWORKS = {"tensorflow", "ray", "jax", "xgboost"}
 # In a project's folder, building it or running a pipeline writes these.
@@ -84,35 +84,36 @@ def install(requirements: Sequence[str], index: str = "") -> Path:
     present = sorted(f"{d.name}={d.version}" for d in importlib.metadata.distributions())
     python = [sys.version, sys.prefix, present, index]
     options = ["--index-url", index] if index else []
-    last = cache_dir() / f"packages/{_key([python, sorted(requirements)])}.json"
-    last.parent.mkdir(exist_ok=True)
+    key = _key([python, sorted(requirements)])
+    name = f"packages/{key}"
+    last = cache.cached(f"resolved/{key}", lambda _: None) / "last.json"
 
-    def name_of(items: list[dict[str, Any]]) -> str:
-        return f"packages/{_key([python, sorted([_pinned(i), _content(i)] for i in items)])}"
+    def version_of(items: list[dict[str, Any]]) -> str:
+        return _key(sorted([_pinned(item), _content(item)] for item in items))
 
     def fill(folder: Path) -> None:
         say(f"Installing {', '.join(requirements)}")
         if lacking := [_pinned(item) for item in items]:
             _pip(["--no-deps", "--target", str(folder), *options, "--", *lacking], requirements)
 
-    with open(f"{last}.lock", "w") as lock:  # pip builds a local project in its own folder.
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        earlier, items = None, []
+    with explaining_full_disk(last.parent, cache.LARGER_DISK), open(f"{last}.lock", "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)  # pip builds a local project in its own folder.
+        version, items = "", []
         with contextlib.suppress(OSError, ValueError):
             items = json.loads(last.read_bytes())
-            earlier = cache_dir() / name_of(items)
-        earlier = earlier if earlier and earlier.is_dir() else None
+            version = version_of(items)
+        has_earlier = bool(version) and cache.path_of(name, version).is_dir()
         # With a copy to fall back on, a laptop that is offline need not wait for pip's retries.
-        patience = ["--retries", "1", "--timeout", "10"] if earlier else []
+        patience = ["--retries", "1", "--timeout", "10"] if has_earlier else []
         try:
             items = _resolve(requirements, [*options, *patience])
         except UsageError:
-            if earlier is None:
+            if not (has_earlier and (earlier := cache.existing(name, version))):
                 raise
             names = ", ".join(f"{i['metadata']['name']} {i['metadata']['version']}" for i in items)
             say(f"note: pip cannot resolve the packages now, so its last result is used: {names}")
             return earlier
-        folder = cached(name_of(items), fill)
+        folder = cache.cached(name, fill, version_of(items))
         last.write_text(json.dumps(items))
         return folder
 

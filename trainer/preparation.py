@@ -12,8 +12,7 @@ from kfp_trainjob.contract.errors import IntegrityError, UsageError
 from kfp_trainjob.storage import checkpoints, series
 from kfp_trainjob.storage.checkpoints import Committed
 from kfp_trainjob.storage.store import open_store
-from kfp_trainjob.trainer import surroundings
-from kfp_trainjob.trainer.scratch import cache_dir, cached
+from kfp_trainjob.trainer import cache, surroundings
 
 VERSION = 2
 TOKENIZER_FOLDER = f"{records.OWN_FOLDER}/tokenizer"
@@ -43,8 +42,7 @@ class Preparation:
 
     def stored_tokenizer(self) -> Path | None:
         """Return the folder that `fetch_tokenizer` has filled, if there is one."""
-        folder = cache_dir() / _cache_name(self.tokenizer)
-        return folder if self.tokenizer and folder.is_dir() else None
+        return cache.existing(_cache_name(self.tokenizer)) if self.tokenizer else None
 
 
 def of_job() -> Preparation:
@@ -72,7 +70,7 @@ def fetch_tokenizer(source: Committed) -> None:
             path.rename(folder / path.name)
 
     if names and (digest := Preparation.of(source.manifest.details.model).tokenizer):
-        cached(_cache_name(digest), fill)
+        cache.cached(_cache_name(digest), fill)
 
 
 def _cache_name(digest: str) -> str:

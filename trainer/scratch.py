@@ -1,12 +1,9 @@
 """Writable places, for users that have no home: a pod's uid is often not in /etc/passwd."""
 
 import contextlib
-import fcntl
 import getpass
 import os
-import shutil
 import tempfile
-from collections.abc import Callable
 from pathlib import Path
 
 from kfp_trainjob.contract import env
@@ -31,26 +28,6 @@ def cache_dir() -> Path:
         f"Cannot write a cache in {' or '.join(map(str, candidates))}.",
         fix=f"Set {env.CACHE} to a writable folder.",
     )
-
-
-def cached(name: str, fill: Callable[[Path], None]) -> Path:
-    """A folder of the cache, filled whole and once however many processes ask at a time."""
-    folder = cache_dir() / name
-    if folder.is_dir():
-        return folder
-    folder.parent.mkdir(parents=True, exist_ok=True)
-    with open(f"{folder}.lock", "w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        if not folder.is_dir():
-            partial = Path(f"{folder}.partial")
-            shutil.rmtree(partial, ignore_errors=True)
-            partial.mkdir()
-            try:
-                fill(partial)
-                partial.rename(folder)
-            finally:
-                shutil.rmtree(partial, ignore_errors=True)
-    return folder
 
 
 def adopt_user() -> None:

@@ -4,6 +4,7 @@ Stored code and its packages then cannot clash with the step's, and a crash gets
 """
 
 import base64
+import errno
 import gc
 import importlib
 import json
@@ -15,7 +16,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from kfp_trainjob.contract.errors import Error, revive
+from kfp_trainjob.contract.errors import DiskFull, Error, explaining_full_disk, is_full, revive
+from kfp_trainjob.contract.log import say
 from kfp_trainjob.contract.python import importing, module_command
 from kfp_trainjob.storage.checkpoints import Committed
 from kfp_trainjob.storage.store import open_store
@@ -24,7 +26,7 @@ from kfp_trainjob.trainer import families, usercode
 
 def run(task: str, options: Mapping[str, Any], code: str) -> dict[str, Any]:
     """`options` has the step's arguments; `code` is the step's own bundle, in base64."""
-    with tempfile.TemporaryDirectory() as name:
+    with tempfile.TemporaryDirectory() as name, explaining_full_disk(name):
         folder = Path(name)
         order = {"task": task, "options": options, "code": code}
         (folder / "order.json").write_text(json.dumps(order))
@@ -33,6 +35,8 @@ def run(task: str, options: Mapping[str, Any], code: str) -> dict[str, Any]:
         ended = subprocess.run(command, stdin=subprocess.DEVNULL, env=variables, check=False)
         status = ended.returncode
         if not (folder / "reply.json").exists():
+            if is_full(folder):
+                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
             ending = (
                 f"was ended by signal {-status}" if status < 0 else f"exited with code {status}"
             )
@@ -81,10 +85,17 @@ def _main(folder: Path) -> None:
     # For code that lives in an image's working folder.
     sys.path.append(str(Path.cwd()))
     try:
-        reply = _perform(**order, scratch=folder)
+        with explaining_full_disk(folder):
+            reply = _perform(**order, scratch=folder)
     except Error as error:
         reply = {"error": error.as_dict()}
-    (folder / "reply.json").write_text(json.dumps(reply))
+    try:
+        with explaining_full_disk(folder):
+            (folder / "reply.partial").write_text(json.dumps(reply))
+            (folder / "reply.partial").rename(folder / "reply.json")
+    except DiskFull as error:
+        say(error.report())
+        sys.exit(error.exit_status)
     gc.freeze()  # Or Python spends a second on its way out.
 
 

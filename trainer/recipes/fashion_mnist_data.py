@@ -9,11 +9,11 @@ import urllib.request
 from pathlib import Path
 
 from kfp_trainjob.contract import uris
-from kfp_trainjob.contract.errors import UsageError
+from kfp_trainjob.contract.errors import UsageError, is_lack_of_space
 from kfp_trainjob.contract.log import say
 from kfp_trainjob.storage.store import mounted_path
+from kfp_trainjob.trainer.cache import cached
 from kfp_trainjob.trainer.recipes import debian, idx
-from kfp_trainjob.trainer.scratch import cached
 
 CLASSES = (
     "T-shirt/top",
@@ -111,6 +111,8 @@ def _fetch(folder: Path) -> None:
             for name in CHECKSUMS:
                 _read(folder, name, official=True)
         except (OSError, http.client.HTTPException, UsageError) as error:
+            if is_lack_of_space(error):
+                raise
             problems.append(
                 f"{source}: {error.message if isinstance(error, UsageError) else error}"
             )

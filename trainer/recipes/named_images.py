@@ -11,11 +11,11 @@ from torch import Tensor, nn
 from torch.utils.data import Dataset
 
 from kfp_trainjob.contract.errors import UsageError
+from kfp_trainjob.trainer.cache import cached
 from kfp_trainjob.trainer.data import packs, sources, splits, version_1
 from kfp_trainjob.trainer.data.splits import Array
 from kfp_trainjob.trainer.recipes import fashion_mnist_data
 from kfp_trainjob.trainer.scoring import hashes
-from kfp_trainjob.trainer.scratch import cached
 
 CLASSES = {
     "fashion-mnist": list(fashion_mnist_data.CLASSES),
