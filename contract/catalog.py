@@ -5,11 +5,14 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+MAX_IMAGE_SIZE = 4096
+
 
 @dataclass(frozen=True)
 class Parameter:
     default: Any
     minimum: float | None = None
+    maximum: int = 2**53  # Of an integer.
     among: tuple[str, ...] = ()
     is_required: bool = False
     # It is recorded only when it is set, so that a job from before it existed is the same job.
@@ -45,7 +48,7 @@ RECIPES = {
             "data": Parameter(""),
             "arch": Parameter(""),
             "pretrained": Parameter(True),
-            "image_size": Parameter(0, minimum=0),
+            "image_size": Parameter(0, minimum=0, maximum=MAX_IMAGE_SIZE),
             "epochs": Parameter(3, minimum=1),
             "batch_size": Parameter(0, minimum=0),
             "learning_rate": Parameter(0.0, minimum=0),

@@ -11,9 +11,10 @@ from kfp_trainjob.trainer.data.tables import Row
 # A list of messages, or the texts of a prompt and its completion.
 Exchange = list[dict[str, str]] | dict[str, str]
 
+MAX_TURNS = 2000
 _ROLES = {name: name for name in ("system", "developer", "user", "assistant")}
 _ROLES |= {"human": "user", "gpt": "assistant", "bot": "assistant", "model": "assistant"}
-_UNUSED_COLUMNS = ("tools", "functions", "history", "documents", "image", "images")
+UNUSED_COLUMNS = ("tools", "functions", "history", "documents", "image", "images")
 _UNUSED_FIELDS = ["tool_calls", "function_call", "tool_call_id", "reasoning_content", "reasoning"]
 _UNUSED_FIELDS += ["thinking", "refusal", "name", "audio", "images"]
 
@@ -34,7 +35,7 @@ def exchange_of(row: Row, choice: Choice) -> Exchange | None:
     cells = [row.cells.get(name) for name in (*choice.texts, choice.label) if name]
     if is_empty(cells[0]) or is_empty(cells[-1]):
         return None
-    for name in (name for name in _UNUSED_COLUMNS if name not in choice.names):
+    for name in (name for name in UNUSED_COLUMNS if name not in choice.names):
         if not is_empty(row.cells.get(name)) and row.cells[name] != "[]":
             raise _dropped(where, name)
     beside = {
@@ -48,6 +49,11 @@ def exchange_of(row: Row, choice: Choice) -> Exchange | None:
         prompt = "\n\n".join([*system, *asked, *(beside[name] for name in context)])
         return {"prompt": prompt, "completion": answer}
     messages = [_message(turn, where) for cell in cells for turn in _turns(cell, where)]
+    if len(messages) > MAX_TURNS:
+        raise UsageError(
+            f"{where}, has a chat of {len(messages):,} turns, and the limit is {MAX_TURNS:,}.",
+            fix="Cut it into several chats.",
+        )
     for name in context:
         if not any(beside[name] in each["content"] for each in messages):
             raise _dropped(where, f"{name} beside its chat")
@@ -60,7 +66,7 @@ def exchange_of(row: Row, choice: Choice) -> Exchange | None:
 
 
 def _turns(cell: Any, where: str) -> list[dict[str, Any]]:
-    with contextlib.suppress(ValueError):
+    with contextlib.suppress(ValueError, RecursionError):
         turns = json.loads(cell) if isinstance(cell, str) else cell
         if isinstance(turns, list) and all(isinstance(turn, dict) for turn in turns):
             return turns

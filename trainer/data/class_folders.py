@@ -49,6 +49,7 @@ def places(images: Iterable[str], encoding: str) -> dict[Folder, Place]:
     groups = _groups(tree)
     text = _decoded({folder[-1] for _, folders in groups for folder in folders}, encoding)
     found: dict[Folder, Place] = {}
+    known = labels.Known()
     for part, folders in groups:
         own: dict[str, Folder] = {}
         for (
@@ -58,8 +59,9 @@ def places(images: Iterable[str], encoding: str) -> dict[Folder, Place]:
             while name in own:
                 name = f"{text[folder[-1]]} ({(number := number + 1)})"
             own[name] = folder
-        known = labels.match(own, {place.label for place in found.values()})
-        found |= {folder: Place(part, known.get(name, name)) for name, folder in own.items()}
+        same = known.match(own)
+        found |= {folder: Place(part, same.get(name, name)) for name, folder in own.items()}
+        known.add(same.get(name, name) for name in own)
     return found
 
 
@@ -79,9 +81,10 @@ def _groups(tree: Tree) -> list[tuple[int, list[Folder]]]:
     flat_tests = [
         name
         for name in tops
-        if name not in nested and split_names.named(name) and split_names.is_plain(name)
+        if name not in parts and split_names.named(name) and split_names.is_plain(name)
     ]
-    others = [name for name in tops if name not in (*training, *held_out, *flat_tests)]
+    placed = {*training, *held_out, *flat_tests}
+    others = [name for name in tops if name not in placed]
     if flat_tests and not training and not held_out:
         raise _unclear(flat_tests[0], others)
     if training and others and not held_out and not flat_tests:
@@ -95,9 +98,10 @@ def _groups(tree: Tree) -> list[tuple[int, list[Folder]]]:
         return [(splits.TRAIN, [(*root, name) for name in tops])]
     named = {labels.plain(f[-1]) for top in (*training, *held_out) for f in classes_in(top)}
     # Any other folder is a class itself, or holds more classes to train on, or is unlabelled.
-    direct = [n for n in others if labels.plain(n) in named or not (training or n in nested)]
+    direct = [n for n in others if labels.plain(n) in named or not (training or n in parts)]
     direct += [name for name in flat_tests if labels.plain(name) in named]
-    more = [name for name in others if name in nested and name not in direct]
+    holders = parts.keys() - direct
+    more = [name for name in others if name in holders]
     for name in more if training else ():
         if named.isdisjoint(labels.plain(folder[-1]) for folder in classes_in(name, named)):
             raise UsageError(

@@ -1,6 +1,8 @@
 """The splits of a data set on the Hugging Face hub, as tables."""
 
 import functools
+from collections.abc import Iterator
+from typing import Any
 
 from kfp_trainjob.contract.errors import UsageError
 from kfp_trainjob.trainer.data import tables
@@ -22,8 +24,12 @@ def load(uri: str) -> tuple[str, list[tables.Table]]:
         ) from error
     found = [
         tables.of_features(
-            str(split), data.column_names, functools.partial(iter, data), data.features.to_dict()
+            str(split), data.column_names, functools.partial(_items, data), data.features.to_dict()
         )
         for split, data in loaded.items()
     ]
     return str([data._fingerprint for data in loaded.values()]), found
+
+
+def _items(data: Any, names: list[str]) -> Iterator[dict[str, Any]]:
+    return iter(data.select_columns(names)) if names else ({} for _ in range(len(data)))

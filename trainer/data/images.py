@@ -1,55 +1,43 @@
 """Class folders of images, decoded once into a pack of upright squares."""
 
 import collections
-import contextlib
 import dataclasses
-import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import TypeVar
 
 from PIL import Image
 
 from kfp_trainjob.contract.errors import UsageError
-from kfp_trainjob.contract.log import count, say
-from kfp_trainjob.storage import parallel
-from kfp_trainjob.trainer.data import class_folders, pixels, sources, splits, text_files
+from kfp_trainjob.contract.log import count
+from kfp_trainjob.trainer.data import (
+    class_folders,
+    image_files,
+    pixels,
+    sources,
+    splits,
+    text_files,
+)
 from kfp_trainjob.trainer.data.class_folders import Folder, Place
-from kfp_trainjob.trainer.data.packs import Layout, Pack, Writer, key_of
+from kfp_trainjob.trainer.data.packs import Layout, Pack, Writer
 from kfp_trainjob.trainer.data.summary import Summary, some
 
 MAX_UNREADABLE = 0.05
-_AT_A_TIME = 256
 # A file with one of these is meant as an image, so it counts as damaged if it cannot be read.
 _SUFFIXES = {".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".ppm"}
 _SUFFIXES |= {".pgm", ".pbm", ".avif", ".heic", ".heif", ".jp2", ".jxl", ".tga", ".dcm", ".svg"}
 # Any other file is an image if it begins like one of these.
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM", "JPEG2000")
 
-Result = TypeVar("Result")
-
 
 def pack(uri: str, side: int, encoding: str = "") -> Pack:
     text_files.check_encoding(encoding)
     listing = sources.listed(sources.fetch(uri, encoding))
-    return Pack(listing.stamp(side, encoding), lambda w: _read(listing, uri, side, encoding, w))
 
+    def read(writer: Writer) -> Layout:
+        with image_files.raised_limit():
+            return _read(listing, uri, side, encoding, writer)
 
-def decoded(
-    paths: Sequence[Path], decode: Callable[[bytes], Result]
-) -> Iterator[tuple[int, Result]]:
-    """Yield each file's key, and what `decode` makes of it."""
-
-    def read(path: Path) -> tuple[int, Result]:
-        raw = b""
-        with contextlib.suppress(OSError):
-            raw = path.read_bytes()
-        return key_of(raw), decode(raw)
-
-    say(f"Reading {count(len(paths), 'image')}")
-    threads = int(os.environ.get("OMP_NUM_THREADS") or os.cpu_count() or 1)
-    for start in range(0, len(paths), _AT_A_TIME):
-        yield from parallel.each(read, paths[start : start + _AT_A_TIME], threads=threads)
+    return Pack(sources.key(uri, side, encoding), listing.stamp(), read)
 
 
 def _read(listing: sources.Listing, uri: str, side: int, encoding: str, writer: Writer) -> Layout:
@@ -62,7 +50,7 @@ def _read(listing: sources.Listing, uri: str, side: int, encoding: str, writer: 
             evidence="\n".join(summary.lines()),
         )
     deep, unreadable, read = [], [], set()
-    squares = decoded([listing.root / name for name in files], lambda raw: pixels.square(raw, side))
+    squares = image_files.decoded([listing.root / name for name in files], side, pixels.square)
     for (name, place), (key, square) in zip(files.items(), squares, strict=True):
         if square:
             writer.add(place.part, place.label, key, square.content)
@@ -116,9 +104,11 @@ def _placed(listing: sources.Listing, encoding: str, summary: Summary) -> dict[s
 def _is_image(path: Path) -> bool:
     if path.suffix.lower() in _SUFFIXES:
         return True
-    with contextlib.suppress(Exception), Image.open(path, formats=_FORMATS):
-        return True
-    return False
+    try:
+        with Image.open(path, formats=_FORMATS):
+            return True
+    except Exception as error:
+        return isinstance(error, image_files.TOO_LARGE)
 
 
 def _unreadable(which: str, names: Sequence[str]) -> UsageError:

@@ -5,12 +5,13 @@ import collections
 import contextlib
 import re
 import unicodedata
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 from kfp_trainjob.contract.errors import UsageError
 from kfp_trainjob.trainer.data.summary import Summary, some
 
+MAX_CHARS = 1000
 # How programs write an empty cell. Two of these are codes as well, where the others are such codes.
 _MISSING = ("NaN", "NAN", "#N/A", "#n/a", "<NA>", "null", "NULL", "Null", "nan", "NA")
 _CODES = {"nan": "[a-z]{3}", "NA": "[A-Z]{2,4}"}
@@ -52,6 +53,20 @@ def match(names: Collection[str], known: Collection[str]) -> dict[str, str]:
     return found
 
 
+class Known:
+    """Classes that come group by group. Matching a group takes no longer as they grow."""
+
+    def __init__(self) -> None:
+        self._alike: dict[str, set[str]] = collections.defaultdict(set)
+
+    def add(self, names: Iterable[str]) -> None:
+        for name in names:
+            self._alike[plain(name)].add(name)
+
+    def match(self, names: Collection[str]) -> dict[str, str]:
+        return match(names, {each for name in names for each in self._alike[plain(name)]})
+
+
 def of_cell(cell: Any, where: str) -> str:
     """Return the one label in a table's cell, which is empty if there is none."""
     if isinstance(cell, str) and re.fullmatch(r"\[.{0,1000}\]", cell.strip()):
@@ -61,7 +76,16 @@ def of_cell(cell: Any, where: str) -> str:
         cell = cell[0] if cell else None
     if isinstance(cell, list | dict):
         raise _several(f"{where}, has {str(cell)[:100]} for a label.")
-    return "" if cell is None or cell != cell else unicodedata.normalize("NFC", str(cell).strip())
+    return "" if cell is None or cell != cell else _of_text(str(cell).strip(), where)
+
+
+def _of_text(label: str, where: str) -> str:
+    if len(label) > MAX_CHARS:
+        raise UsageError(
+            f"{where}, has a label of {len(label):,} characters, and the limit is {MAX_CHARS:,}.",
+            fix="Name the column of the classes with label_column.",
+        )
+    return unicodedata.normalize("NFC", label)
 
 
 def of_table(seen: Mapping[str, int], untyped: Collection[str], summary: Summary) -> dict[str, str]:

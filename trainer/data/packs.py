@@ -2,6 +2,7 @@
 
 import array
 import collections
+import contextlib
 import dataclasses
 import hashlib
 import json
@@ -16,11 +17,11 @@ import numpy
 
 from kfp_trainjob.contract.errors import UsageError
 from kfp_trainjob.contract.log import count
+from kfp_trainjob.trainer import cache
 from kfp_trainjob.trainer.data import labels, splits, summary
 from kfp_trainjob.trainer.data.splits import Array
 from kfp_trainjob.trainer.data.summary import Summary, some
 from kfp_trainjob.trainer.scoring import hashes
-from kfp_trainjob.trainer.scratch import cached
 
 # The values that are black and white, for each kind of image that has more than 8 bits.
 Ranges = dict[str, list[float]]
@@ -110,14 +111,18 @@ def _sources_of_splits(given: Array) -> str:
 
 
 class Pack:
-    def __init__(self, key: str, read: Callable[[Writer], Layout]) -> None:
-        folder = cached(f"packs/2-{key}", lambda folder: _write(folder, read))
+    def __init__(self, source: str, stamp: str, read: Callable[[Writer], Layout]) -> None:
+        """`stamp` changes with the data. The pack replaces those of `source` with other stamps."""
+        held = contextlib.ExitStack()
+        weakref.finalize(self, held.close)
+        entry = cache.using(f"packs/2-{source}", lambda folder: _write(folder, read), stamp)
+        folder = held.enter_context(entry)
         self.about = About(**json.loads((folder / "about.json").read_text()))
         self.classes = self.about.classes
         index = numpy.load(folder / "index.npy")
         self._ends, self._given, self.keys, self.labels, self.parts = index
         self._file = os.open(folder / "records", os.O_RDONLY)
-        weakref.finalize(self, os.close, self._file)
+        held.callback(os.close, self._file)
 
     def content(self, row: int) -> bytes:
         start = int(self._ends[row - 1]) if row else 0

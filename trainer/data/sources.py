@@ -1,13 +1,14 @@
 """Brings a data set or a model to this machine's disk, once however many ranks ask."""
 
-import contextlib
 import io
 import os
+import posixpath
 import shutil
 import tarfile
+import tempfile
 import zipfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import IO
@@ -18,12 +19,16 @@ from kfp_trainjob.contract.log import count, say, size
 from kfp_trainjob.storage import parallel
 from kfp_trainjob.storage.fingerprint import counts
 from kfp_trainjob.storage.store import mounted_path
+from kfp_trainjob.trainer import cache
+from kfp_trainjob.trainer.data import hub
 from kfp_trainjob.trainer.data.summary import Summary
-from kfp_trainjob.trainer.scratch import cache_dir, cached
+from kfp_trainjob.trainer.scratch import cache_dir
 
+MAX_NAMES, MAX_DEPTH = 20_000_000, 100
 _ARCHIVES = (".zip", ".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
 _NAME_THE_ENCODING = 'Name it, such as encoding="cp850", or unpack the archive yourself.'
 _UTF_8_FLAG = 0x800
+_MAX_LINKS_IN_A_ROW = 40  # As in Linux.
 
 Members = Iterator[tuple[str, int, IO[bytes]]]  # Each file's name, size and content.
 
@@ -50,15 +55,26 @@ class Listing:
 def listed(root: Path) -> Listing:
     if not root.is_dir():
         return Listing(root.parent, {root.name: root}, [], [])
-    found = Listing(root, {}, [], [])
+    found, seen = Listing(root, {}, [], []), 0
 
     def visit(folder: Path, above: frozenset[Path]) -> None:
+        nonlocal seen
         try:
             paths = sorted(folder.iterdir())
         except OSError as error:
             raise UsageError(
                 f"Cannot list {folder}: {error.strerror}.", fix="Allow that."
             ) from error
+        if (seen := seen + len(paths)) > MAX_NAMES:
+            raise UsageError(
+                f"{root} holds over {MAX_NAMES:,} files and folders, which is the limit.",
+                fix="Give the folder of the data alone, or read the data in a recipe of your own.",
+            )
+        if len(folder.parts) - len(root.parts) > MAX_DEPTH:
+            raise UsageError(
+                f"{root} has folders over {MAX_DEPTH} levels deep, which is the limit.",
+                fix="Give the folder of the data alone.",
+            )
         for path in paths:
             name = path.relative_to(root).as_posix()
             if not counts(path.name):
@@ -84,12 +100,18 @@ def fetch(uri: str, encoding: str = "", *, with_links: bool = True) -> Path:
     if not path.exists():
         raise _absent(location)
     if path.is_file() and path.name.lower().endswith(_ARCHIVES):
-        members = (
-            _of_zip(path, encoding) if path.suffix.lower() == ".zip" else _of_tar(path, with_links)
-        )
-        name = f"unpacked/{stamp([path], encoding, with_links)}"
-        return cached(name, lambda folder: _unpack(path, members, folder))
+
+        def fill(folder: Path) -> None:
+            is_zip = path.suffix.lower() == ".zip"
+            _unpack(path, _of_zip(path, encoding) if is_zip else _of_tar(path, with_links), folder)
+
+        return cache.cached(f"unpacked/{key(uri, encoding, with_links)}", fill, stamp([path]))
     return path
+
+
+def key(uri: str, *settings: object) -> str:
+    """Return what names a source and a way to read it, and stays when its content changes."""
+    return stamp([], uri if uri.startswith(hub.SCHEME) else str(uris.parse(uri)), *settings)
 
 
 def check(uri: str) -> None:
@@ -146,11 +168,14 @@ def _from_s3(location: uris.Location) -> Path:
         if not all(parallel.each(lambda name: store.fetch(name, folder), names, threads=8)):
             raise StorageError(f"{location} changed while it was read.", fix="Run it again.")
 
-    folder = cached(f"fetched/{records.digest_of([str(location), tags])[7:31]}", fill)
+    folder = cache.cached(f"fetched/{key(str(location))}", fill, stamp([], tags))
     return folder / own if "" in tags else folder
 
 
 def _check_room(folder: Path, needed: int, what: str) -> None:
+    usage = shutil.disk_usage(folder)
+    if usage.free < needed <= usage.total:
+        cache.make_room(needed)
     if needed > (free := shutil.disk_usage(folder).free):
         raise UsageError(
             f"{what} needs {size(needed)} on this machine, which has {size(free)} free.",
@@ -176,13 +201,41 @@ def _unpack(archive: Path, members: Members, folder: Path) -> None:
 
 def _of_tar(archive: Path, with_links: bool) -> Members:
     """A link becomes a copy, as it could lead out of the folder. If it does, the copy is empty."""
+    # tarfile would search all members for each link, and decompress from the start again.
+    members: dict[str, tarfile.TarInfo] = {}
+    links: dict[str, tarfile.TarInfo] = {}
     with tarfile.open(archive) as tar:
         for member in tar:
-            if member.isfile() or (with_links and (member.islnk() or member.issym())):
-                content = None
-                with contextlib.suppress(KeyError, RecursionError):
-                    content = tar.extractfile(member)
-                yield member.name, member.size, content or io.BytesIO()
+            name = posixpath.normpath(member.name)
+            links.pop(name, None)
+            if member.isfile():
+                yield member.name, member.size, tar.extractfile(member) or io.BytesIO()
+            elif with_links and (member.islnk() or member.issym()):
+                links[name] = member
+            # A hard link is to what has that name so far.
+            linked = members.get(posixpath.normpath(member.linkname)) if member.islnk() else None
+            members[name] = linked or member
+        copies: dict[tarfile.TarInfo | None, list[str]] = {}
+        for name, link in links.items():
+            copies.setdefault(_file_behind(members[name], members), []).append(link.name)
+        for name in copies.pop(None, []):
+            yield name, 0, io.BytesIO()
+        for target in sorted(filter(None, copies), key=lambda each: each.offset):
+            with tempfile.SpooledTemporaryFile(2**24, dir=str(cache_dir())) as content:
+                shutil.copyfileobj(tar.extractfile(target) or io.BytesIO(), content)
+                for name in copies[target]:
+                    content.seek(0)
+                    yield name, target.size, content
+
+
+def _file_behind(
+    member: tarfile.TarInfo | None, members: Mapping[str, tarfile.TarInfo]
+) -> tarfile.TarInfo | None:
+    for _ in range(_MAX_LINKS_IN_A_ROW):
+        if member and member.issym():
+            target = f"{posixpath.dirname(member.name) or '.'}/{member.linkname}"
+            member = members.get(posixpath.normpath(target))
+    return member if member and member.isfile() else None
 
 
 def _of_zip(archive: Path, encoding: str) -> Members:

@@ -41,8 +41,9 @@ def assign(names: Sequence[str]) -> list[int | None]:
         _subject(path[shared]) for path, part in zip(paths, parts, strict=True)
         if part is None and path[shared:]
     }  # fmt: skip
+    has_training = TRAIN in parts
     for name, part in zip(deciding, parts, strict=True):
-        is_settled = TRAIN in parts or is_plain(name) or _subject(name) in subjects
+        is_settled = has_training or is_plain(name) or _subject(name) in subjects
         if part is not None and not is_settled:
             raise UsageError(
                 f"It is not clear whether {printable(name)} is data for {PURPOSES[part]}.",

@@ -59,7 +59,7 @@ def sources_of(found: Sequence[Table], wanted: Wanted, summary: Summary) -> list
         if wanted.is_header(columns) or not (reason := _why_unused(table, columns, wanted)):
             chosen.append((table, wanted.choose(columns or table.columns, table.name)))
         else:
-            summary.leave_out("row", reason, table.name, sum(1 for _ in table.rows()))
+            summary.leave_out("row", reason, table.name, sum(1 for _ in table.rows(())))
     parts = split_names.assign([table.name for table, _ in chosen])
     if len(chosen) == 1 and len(found) > 1:  # Alone among the usable ones, it is still a test file.
         parts = split_names.assign([chosen[0][0].name, *(t.name for t in found)])[:1]
@@ -84,9 +84,9 @@ def _why_unused(table: Table, columns: Sequence[str], wanted: Wanted) -> str:
         return "the test split is unlabelled: it has no column of labels"
     if part is None and tuple(filter(None, columns)) in wanted.texts_among(columns):
         return "in a table with no column of labels"
-    first = next(table.rows(), None)
-    has_words = first and any(" " in str(cell).strip() for cell in first.cells.values())
     has_half = wanted.texts_among(table.columns) or wanted.labels_among(table.columns)
+    first = next(table.rows(None if has_half and part is None else ()), None)
+    has_words = first and any(" " in str(cell).strip() for cell in first.cells.values())
     if first and (part is not None or (has_half and has_words)):
         return ""
     return "in a table with other columns"

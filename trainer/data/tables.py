@@ -5,7 +5,8 @@ import contextlib
 import csv
 import itertools
 import json
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+import operator
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,9 +17,13 @@ from kfp_trainjob.trainer.data.text_files import TextFile
 
 SUFFIXES = (".csv", ".tsv", ".jsonl", ".ndjson", ".json", ".parquet")
 MAX_CELL, MAX_JSON_BYTES = 2**24, 256 * 2**20
+MAX_COLUMNS = 1_000_000
 _HEAD_ROWS, _HEAD_LINES = 30, 300
+_DELIMITERS = "\t,;|"
+_BATCH_ROWS, _BATCH_BYTES = 1024, 2**24
 
 IsHeader = Callable[[Sequence[str]], bool]
+Only = Collection[str] | None  # The columns to read, or None for all.
 
 
 @dataclass(frozen=True)
@@ -33,10 +38,25 @@ class Row:
 class Table:
     name: str
     columns: list[str]
-    rows: Callable[[], Iterator[Row]]
+    read: Callable[[Only], Iterator[Row]]
     encoding: str = ""
     is_typed: bool = True  # Whether it can tell a null from a string.
     above_header: int = 0  # Rows that are not empty.
+
+    def __post_init__(self) -> None:
+        _check_width(len(self.columns), self.name)
+
+    def rows(self, only: Only = None) -> Iterator[Row]:
+        """Yield the rows, which may lack the columns that are not in `only`."""
+        return self.read(only)
+
+
+def _check_width(columns: int, name: str) -> None:
+    if columns > MAX_COLUMNS:
+        raise UsageError(
+            f"{name} has over {MAX_COLUMNS:,} columns, which is the limit.",
+            fix="Give each example a row of its own, and leave out the columns that are not used.",
+        )
 
 
 def column(name: object) -> str:
@@ -66,7 +86,7 @@ def read(
     if start in (b"PK\3\4", b"\xd0\xcf\x11\xe0"):
         raise UsageError(f"{name} is a workbook, or an archive.", fix="Save it as CSV.")
     text, suffix = TextFile(path, name, encoding), suffix_of(path)
-    first = next((line.lstrip()[0] for line in text.lines() if line.strip()), "")
+    first = text.first_character()
     if suffix in (".jsonl", ".ndjson", ".json") or (suffix not in SUFFIXES and first in ("[", "{")):
         return _json(text, is_list=first == "[")
     return _delimited(text, is_header, verbatim)
@@ -82,7 +102,8 @@ def _delimited(text: TextFile, is_header: IsHeader, verbatim: bool) -> Table:
     ):
         dialect["quoting"] = csv.QUOTE_NONE
 
-    def rows() -> Iterator[Row]:
+    def rows(only: Only) -> Iterator[Row]:
+        places = {name: i for i, name in enumerate(names) if only is None or name in only}
         source, copy = itertools.tee(text.lines())
         reader, number, taken = csv.reader(source, **dialect), 0, 0
         try:
@@ -91,7 +112,7 @@ def _delimited(text: TextFile, is_header: IsHeader, verbatim: bool) -> Table:
                     list(itertools.islice(copy, reader.line_num - taken)),
                     reader.line_num,
                 )
-                if number <= len(head) or list(map(column, cells)) == names:
+                if number <= len(head) or _repeats(cells, names):
                     continue
                 where = f"{text.name}, row {number}"
                 if any(cell.strip() for cell in cells[len(names) :]):
@@ -100,23 +121,41 @@ def _delimited(text: TextFile, is_header: IsHeader, verbatim: bool) -> Table:
                         fix=f"Put a text that holds {delimiter!r} in double quotes.",
                     )
                 if any(cell.strip() for cell in cells):
-                    cut = [line.rstrip("\n").split(delimiter) for line in lines if line.strip()]
+                    spanned = filter(str.strip, lines if len(lines) > 1 else ())
+                    cut = [line.rstrip("\n").split(delimiter) for line in spanned]
                     could_be_rows = len(cut) > 1 and min(map(len, cut)) >= len(names)
-                    named = dict(itertools.zip_longest(names, cells[: len(names)]))
+                    named = {n: cells[i] if i < len(cells) else None for n, i in places.items()}
                     yield Row(where, named, cut if could_be_rows else ())
         except csv.Error as error:
             raise UsageError(
                 f"{text.name}, row {number + 1}, cannot be read: {error}.",
-                fix="Close its quotes, and double each quote inside them.",
+                fix="Close its quotes, and double each quote inside them. A cell may have "
+                f"{MAX_CELL >> 20} Mi characters.",
             ) from error
 
     return Table(text.name, names, rows, text.encoding, False, sum(map(any, head[:-1])))
 
 
+def _repeats(cells: Sequence[str], names: Sequence[str]) -> bool:
+    return len(cells) == len(names) and all(map(operator.eq, map(column, cells), names))
+
+
+def _head(text: TextFile) -> list[str]:
+    lines: list[str] = []
+    length = 0
+    for line in itertools.islice(text.lines(), _HEAD_LINES):
+        if not lines:  # Before its cells fill the memory.
+            _check_width(max(map(line.count, _DELIMITERS)) + 1, text.name)
+        lines.append(line)
+        if (length := length + len(line)) > MAX_CELL and len(lines) > 2:
+            break
+    return lines
+
+
 def _header(text: TextFile, is_header: IsHeader) -> tuple[str, list[list[str]]]:
     """Return the delimiter, and the rows down to the header."""
-    head, options = list(itertools.islice(text.lines(), _HEAD_LINES)), []
-    for delimiter in "\t,;|":
+    head, options = _head(text), []
+    for delimiter in _DELIMITERS:
         found, rows = csv.reader(head, delimiter=delimiter, skipinitialspace=True), []
         with contextlib.suppress(csv.Error):  # Reading the rows reports it, with its place.
             for row in itertools.islice(found, _HEAD_ROWS):
@@ -157,9 +196,9 @@ def _json(text: TextFile, *, is_list: bool) -> Table:
                 fix="Give one object on each line, or one list of objects.",
             ) from error
 
-    def rows() -> Iterator[Row]:
+    def rows(_: Only) -> Iterator[Row]:
         if is_list:
-            whole = parse("".join(text.lines()), 1)
+            whole = parse(text.whole(), 1)
             items = ((f"item {n}", item) for n, item in enumerate(whole, 1))
         else:
             lines = ((n, line.strip()) for n, line in enumerate(text.lines(), 1))
@@ -176,7 +215,10 @@ def _json(text: TextFile, *, is_list: bool) -> Table:
                 limit = f"{MAX_JSON_BYTES >> 20} MiB"
                 raise UsageError(f"{text.name} is one list of over {limit}.", fix="Use JSON Lines.")
     # Any row may lack a field, so all of them say what the columns are.
-    columns = dict.fromkeys(name for row in rows() for name in row.cells)
+    columns: dict[str, None] = {}
+    for row in rows(None):
+        columns |= dict.fromkeys(row.cells)
+        _check_width(len(columns), text.name)
     if not columns:
         raise UsageError(f"{text.name} is empty.", fix="Give one object on each line.")
     return Table(text.name, list(columns), rows, text.encoding)
@@ -185,8 +227,9 @@ def _json(text: TextFile, *, is_list: bool) -> Table:
 def is_one_object(path: Path, name: str, encoding: str) -> bool:
     """Say whether a file is one JSON object, as a data set's description is."""
     with contextlib.suppress(UsageError, ValueError, RecursionError):
-        if path.stat().st_size <= MAX_CELL:
-            return isinstance(json.loads("".join(TextFile(path, name, encoding).lines())), dict)
+        with text_files.binary(path, name) as file:
+            is_small = len(file.read(MAX_CELL + 1)) <= MAX_CELL
+        return is_small and isinstance(json.loads(TextFile(path, name, encoding).whole()), dict)
     return False
 
 
@@ -196,14 +239,17 @@ def _parquet(path: Path, name: str, verbatim: bool) -> Table:
     @contextlib.contextmanager
     def opened() -> Iterator[Any]:
         try:
-            with pyarrow.parquet.ParquetFile(path) as file:
+            with pyarrow.parquet.ParquetFile(path, buffer_size=2**20, pre_buffer=False) as file:
                 yield file
         except (pyarrow.ArrowException, OSError) as error:
             raise UsageError(f"Cannot read {name}: {error}", fix="Copy it again.") from error
 
-    def items() -> Iterator[dict[str, Any]]:
+    def items(names: list[str]) -> Iterator[dict[str, Any]]:
         with opened() as file:
-            for batch in file.iter_batches(1024):
+            if not names:
+                yield from ({} for _ in range(file.metadata.num_rows))
+                return
+            for batch in file.iter_batches(_batch_rows(file.metadata, names), columns=names):
                 yield from batch.to_pylist()
 
     with opened() as file:
@@ -213,13 +259,27 @@ def _parquet(path: Path, name: str, verbatim: bool) -> Table:
     return of_features(name, schema.names, items, features)
 
 
+def _batch_rows(metadata: Any, names: Collection[str]) -> int:
+    """Return how many rows to read at a time, which is fewer where they are long."""
+    schema, wanted, rows = metadata.schema, set(names), _BATCH_ROWS
+    paths = (schema.column(index).path for index in range(len(schema)))
+    leaves = [i for i, path in enumerate(paths) if {path, path.partition(".")[0]} & wanted]
+    for group in map(metadata.row_group, range(metadata.num_row_groups)):
+        if size := sum(group.column(leaf).total_uncompressed_size for leaf in leaves):
+            rows = min(rows, _BATCH_BYTES * max(group.num_rows, 1) // size)
+    return max(rows, 1)
+
+
 def of_features(
     name: str,
     columns: Sequence[str],
-    items: Callable[[], Iterable[dict[str, Any]]],
+    items: Callable[[list[str]], Iterable[dict[str, Any]]],
     features: Mapping[str, Any],
 ) -> Table:
-    """Return a table with the class names that the `datasets` library keeps in its features."""
+    """Return a table with the class names that the `datasets` library keeps in its features.
+
+    `items` reads the columns that it is given.
+    """
     class_names = {key: names for key in features if (names := _class_names(features[key]))}
 
     def label(cell: Any, names: list[str]) -> Any:
@@ -229,8 +289,9 @@ def of_features(
             return cell
         return names[cell] if cell >= 0 else None
 
-    def rows() -> Iterator[Row]:
-        for number, item in enumerate(items(), 1):
+    def rows(only: Only) -> Iterator[Row]:
+        names = [own for own in columns if only is None or column(own) in only]
+        for number, item in enumerate(items(names), 1):
             named = {
                 key: label(item[key], each) for key, each in class_names.items() if key in item
             }

@@ -14,6 +14,7 @@ from typing import IO, Any
 from kfp_trainjob.contract import decoding
 from kfp_trainjob.contract.errors import UsageError
 
+MAX_LINE = 2**26  # Characters.
 NAME_THE_ENCODING = 'Name its encoding, such as encoding="cp1252", or save it as UTF-8.'
 _OPENERS: dict[bytes, Any] = {b"\x1f\x8b": gzip.open, b"BZh9": bz2.open, b"\xfd7zX": lzma.open}
 _UNDECODED = re.compile("[\udc80-\udcff]")
@@ -27,16 +28,34 @@ class TextFile:
         self.encoding = encoding or decoding.encoding_of(sample or b" ", name, NAME_THE_ENCODING)
 
     def lines(self) -> Iterator[str]:
+        for number, line in enumerate(self.pieces(MAX_LINE + 1), 1):
+            if len(line) - line.endswith("\n") > MAX_LINE:
+                raise UsageError(
+                    f"{self.name}, line {number}, has over {MAX_LINE >> 20} Mi characters, which "
+                    "is the limit.",
+                    fix="Give each row a line of its own, as in JSON Lines.",
+                )
+            yield line.lstrip("\ufeff")
+
+    def first_character(self) -> str:
+        pieces = (piece.lstrip("\ufeff").lstrip() for piece in self.pieces(4096))
+        return next(filter(None, pieces), "")[:1]
+
+    def whole(self) -> str:
+        return "".join(piece.lstrip("\ufeff") for piece in self.pieces(-1))
+
+    def pieces(self, longest: int) -> Iterator[str]:
+        """Yield the lines, and a longer one in parts. With -1, none is cut."""
         with binary(self.path, self.name) as file:
             number = 0
             # Bad bytes are let through and then looked for, so that the error has their line.
             with contextlib.suppress(UnicodeError):
                 text = io.TextIOWrapper(file, self.encoding, "surrogateescape")
-                for line in text:
+                while line := text.readline(longest):
                     if not line.isascii() and _UNDECODED.search(line):
                         break
-                    number += 1
-                    yield line.lstrip("\ufeff")
+                    number += line.endswith("\n")
+                    yield line
                 else:
                     return
         raise UsageError(

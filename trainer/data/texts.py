@@ -5,7 +5,6 @@ import json
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
-from kfp_trainjob.contract import records
 from kfp_trainjob.contract.errors import UsageError
 from kfp_trainjob.contract.log import count
 from kfp_trainjob.trainer.data import chats, hub, labels, sources, table_files, tables, text_files
@@ -15,7 +14,7 @@ from kfp_trainjob.trainer.data.summary import Summary
 from kfp_trainjob.trainer.data.table_files import Source
 
 BETWEEN_TEXTS = b"\xff"  # No UTF-8 text holds this byte.
-_MAX_CLASSES = 10_000
+MAX_CLASSES = 10_000
 _LINES_THAT_ARE_ROWS, _SHARE_THAT_ARE_ROWS = 5, 0.75
 
 
@@ -47,8 +46,13 @@ def pack(uri: str, wanted: Wanted, encoding: str = "", fit: Fit | None = None) -
             )
         return _read(table_files.sources_of(own, wanted, summary), wanted, fit, writer, summary)
 
-    key = [stamp, dataclasses.astuple(wanted), encoding, fit and fit.key]
-    return Pack(records.digest_of(key)[7:31], read)
+    source = sources.key(uri, dataclasses.astuple(wanted), encoding, fit and fit.key)
+    return Pack(source, sources.stamp([], stamp), read)
+
+
+def columns_read(choice: Choice, task: str) -> set[str]:
+    """Return the columns that `content_of` and the label need."""
+    return {*choice.names, *(chats.UNUSED_COLUMNS if task == "sft" else ())}
 
 
 def content_of(row: tables.Row, choice: Choice, task: str) -> bytes | None:
@@ -70,9 +74,10 @@ def _read(
     untyped: set[str] = set()
     joined: list[tuple[tables.Row, Source]] = []
     for source in found:
-        for row in source.table.rows():
+        for row in source.table.rows(columns_read(source.choice, wanted.task)):
             if row.lines:
                 joined.append((dataclasses.replace(row, cells={}), source))
+            _check_lengths(row, source.choice)
             content = content_of(row, source.choice, wanted.task)
             label = "" if is_sft else labels.of_cell(row.cells.get(source.choice.label), row.where)
             if content is None or not (label or is_sft):
@@ -93,14 +98,25 @@ def _read(
 
     rows = writer.spellings.total()
     class_of = {"": ""} if is_sft else labels.of_table(writer.spellings, untyped, summary)
-    if (classes := len(set(class_of.values()))) > min(max(rows // 2, 20), _MAX_CLASSES):
+    if (classes := len(set(class_of.values()))) > min(max(rows // 2, 20), MAX_CLASSES):
         raise UsageError(
             f"The {rows:,} rows have {classes:,} different labels.",
-            fix="Name the column of the classes with label_column.",
+            fix="Name the column of the classes with label_column. There may be one class for "
+            f"every two rows, and {MAX_CLASSES:,} at most.",
         )
     layout = writer.lay_out(class_of, "row", summary)
     layout.about.is_paired = not is_sft and len(found[0].choice.texts) > 1
     return layout
+
+
+def _check_lengths(row: tables.Row, choice: Choice) -> None:
+    for name in choice.names:
+        if isinstance(cell := row.cells.get(name), str) and len(cell) > tables.MAX_CELL:
+            raise UsageError(
+                f"{row.where}, has {len(cell):,} characters in its column {name}, and the limit "
+                f"is {tables.MAX_CELL >> 20} Mi.",
+                fix="Shorten it, as a model reads only max_length tokens of it.",
+            )
 
 
 def _check_quotes(row: tables.Row, source: Source, known: Collection[str]) -> None:

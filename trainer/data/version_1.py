@@ -7,7 +7,6 @@ import array
 import collections
 import contextlib
 import hashlib
-import io
 import json
 import re
 import unicodedata
@@ -17,7 +16,6 @@ from typing import Any
 
 import numpy
 
-from kfp_trainjob.contract import records
 from kfp_trainjob.contract.errors import UsageError
 from kfp_trainjob.storage.fingerprint import counts, walk
 from kfp_trainjob.trainer.data import columns, hub, sources, splits, tables, texts
@@ -43,7 +41,7 @@ def hash_of(name: str) -> int:
     return int.from_bytes(digest[:8], "big", signed=True)
 
 
-def _pack(stamp: str, read: Callable[[], Iterator[Example]], seed: int) -> Pack:
+def _pack(source: str, stamp: str, read: Callable[[], Iterator[Example]], seed: int) -> Pack:
     def lay_out(writer: Writer) -> Layout:
         digest, names = hashlib.sha256(), array.array("q")
         spellings: dict[str, collections.Counter[str]] = collections.defaultdict(
@@ -65,7 +63,7 @@ def _pack(stamp: str, read: Callable[[], Iterator[Example]], seed: int) -> Pack:
         about = About(classes, f"sha256:{digest.hexdigest()}-{seed}", lines)
         return Layout(about, labels, divide(writer.columns()[1], labels, numpy.array(names), seed))
 
-    return Pack(f"version-1-{stamp}-{seed}", lay_out)
+    return Pack(f"version-1-{source}-{seed}", stamp, lay_out)
 
 
 def _fetch(uri: str) -> Path:
@@ -81,7 +79,7 @@ def _split_of(name: str) -> int | None:
 
 
 def image_pack(uri: str, side: int, seed: int) -> Pack:
-    from kfp_trainjob.trainer.data import images
+    from kfp_trainjob.trainer.data import image_files
 
     root = _inner(_fetch(uri))
     tops = {folder: _split_of(folder.name) for folder in _folders(root)}
@@ -97,12 +95,12 @@ def image_pack(uri: str, side: int, seed: int) -> Pack:
             files[path] = homes[home], name.split("/")[len(home.parts) - len(root.parts)], name
 
     def read() -> Iterator[Example]:
-        squares = images.decoded(list(files), lambda raw: _square(raw, side))
+        squares = image_files.decoded(list(files), side, _square, is_version_1=True)
         for place, (key, square) in zip(files.values(), squares, strict=True):
             if square:
                 yield (*place, key, square)
 
-    return _pack(sources.stamp(list(files), side, str(root)), read, seed)
+    return _pack(sources.key(uri, side), sources.stamp(list(files), str(root)), read, seed)
 
 
 def _folders(folder: Path) -> list[Path]:
@@ -116,18 +114,15 @@ def _inner(folder: Path) -> Path:
     return folder
 
 
-def _square(raw: bytes, side: int) -> bytes | None:
+def _square(opened: Any, side: int) -> bytes:
     from PIL import Image, ImageOps
 
     from kfp_trainjob.trainer.data import pixels
 
-    with contextlib.suppress(Exception), Image.open(io.BytesIO(raw)) as opened:
-        opened.draft("RGB", (side, side))
-        image = ImageOps.exif_transpose(opened)
-        if image.mode.startswith("I"):
-            image = Image.fromarray((numpy.asarray(image) // 257).astype("uint8"))
-        return pixels.rgb_square(image, side)
-    return None
+    image = ImageOps.exif_transpose(opened)
+    if image.mode.startswith("I"):
+        image = Image.fromarray((numpy.asarray(image) // 257).astype("uint8"))
+    return pixels.encoded(ImageOps.fit(pixels.on_white(image), (side, side)))
 
 
 def text_pack(uri: str, wanted: columns.Wanted, encoding: str, seed: int) -> Pack:
@@ -135,6 +130,8 @@ def text_pack(uri: str, wanted: columns.Wanted, encoding: str, seed: int) -> Pac
     usual = (columns.PROMPTS, columns.COMPLETIONS) if is_sft else (columns.TEXTS, columns.LABELS)
     given = map(tables.column, (wanted.text, wanted.label))
     known = [[own] if own else names for own, names in zip(given, usual, strict=True)]
+    needed = {*known[0], *known[1], *([*columns.CHATS, "input", "instruction"] * is_sft)}
+    source = sources.key(uri, repr(wanted), encoding)
 
     def find(names: Collection[str]) -> list[str]:
         found = [next((name for name in each if name in names), "") for each in known]
@@ -142,7 +139,7 @@ def text_pack(uri: str, wanted: columns.Wanted, encoding: str, seed: int) -> Pac
 
     def examples(part: int, table: tables.Table, keys: dict[str, int]) -> Iterator[Example]:
         chosen: list[str] = []
-        for row in table.rows():
+        for row in table.rows(needed):
             if not (chosen := find(row.cells) or chosen):
                 raise UsageError(f"{row.where}, lacks the columns that the model was trained on.")
             cells = [row.cells.get(name) for name in chosen]
@@ -168,20 +165,20 @@ def text_pack(uri: str, wanted: columns.Wanted, encoding: str, seed: int) -> Pac
 
     if uri.startswith(hub.SCHEME):
         stamp, loaded = hub.load(uri)
-        return _pack(records.digest_of([stamp, repr(wanted)])[7:31], read_hub, seed)
+        return _pack(source, sources.stamp([], stamp), read_hub, seed)
     parts = {(root := _fetch(uri)): splits.TRAIN}
     if root.is_dir():
         files = sorted(path for path in walk(root) if path.suffix.lower() in tables.SUFFIXES)
         named = {f: p for f in files if (p := _split_of(str(f.relative_to(root)))) is not None}
         parts = named if splits.TRAIN in named.values() else dict.fromkeys(files, splits.TRAIN)
-    return _pack(sources.stamp(list(parts), repr(wanted), encoding), read_files, seed)
+    return _pack(source, sources.stamp(list(parts)), read_files, seed)
 
 
 def _keys(table: tables.Table, wanted: columns.Wanted) -> dict[str, int]:
     """Return the key that each row has today, when more of its columns may be used."""
     keys = {}
     for choice in wanted.options(table.columns)[:1]:
-        for row in table.rows():
+        for row in table.rows(texts.columns_read(choice, wanted.task)):
             with contextlib.suppress(UsageError):
                 if content := texts.content_of(row, choice, wanted.task):
                     keys[row.where] = key_of(content)

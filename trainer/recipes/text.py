@@ -51,7 +51,13 @@ def recipe(
     digest = functools.cache(lambda: tokenizing.digest_of(tokenizer()))
 
     def length() -> int:
-        return int(min(max_length, tokenizer().model_max_length))
+        tokens = int(min(max_length, tokenizer().model_max_length))
+        if tokens > tokenizing.MAX_TOKENS:
+            raise UsageError(
+                f"max_length is {max_length:,}, and the limit is {tokenizing.MAX_TOKENS:,}.",
+                fix="Give the number of tokens that the model can read.",
+            )
+        return tokens
 
     @functools.cache
     def pack() -> Pack:

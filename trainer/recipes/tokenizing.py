@@ -2,6 +2,7 @@
 
 import json
 import os
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -16,7 +17,25 @@ from kfp_trainjob.trainer.preparation import Preparation
 from kfp_trainjob.trainer.recipes.text_models import PAD, from_pretrained
 
 _SAMPLE = "A Text,  with Ünïcode:\n\t12345 isn't 猫 unbelievably https://a.b/c 🙂"
+MAX_TOKENS = 2**20
+# A text is cut this many tokens beyond those that are kept, so that the cut changes none of them.
+_SPARE_TOKENS = 256
+_CHARS_A_TOKEN = 16  # A first guess, well above what any language has.
 _WRITE_IT_OUT = "Give the records as prompt and completion, written out as the model expects."
+
+
+@dataclass(frozen=True)
+class _Written:
+    """A chat, or a prompt with its completion, as one text."""
+
+    text: str
+    kept: str  # The end of the text, which is all that has to be tokenized.
+    spans: list[tuple[int, int]]  # Where the answers that reach into that end are in the text.
+    answers: int  # How many spans there should be.
+
+    @property
+    def skipped(self) -> int:
+        return len(self.text) - len(self.kept)
 
 
 def load(name: str) -> Any:
@@ -57,55 +76,77 @@ def to_train(base: str) -> Any:
 
 
 def with_label(tokenizer: Any, length: int, content: bytes, label: int) -> tuple[Tensor, int]:
-    ids = tokenizer(*_texts(content), truncation=True, max_length=length)["input_ids"]
-    return _padded(ids, length), label
+    return _padded(_ids(tokenizer, length, content), length), label
 
 
 def with_answer(tokenizer: Any, length: int, content: bytes, _: int) -> tuple[Tensor, Tensor]:
     """A text that is too long loses its start, since the answers are what is learnt."""
     exchange = json.loads(content)
-    text, spans = _written_out(tokenizer, exchange)
-    found = _tokenized(tokenizer, exchange, text)
+    written = _written_out(tokenizer, length, exchange)
+    found = _tokenized(tokenizer, exchange, written.kept)
+    is_answer = bytearray(len(written.text) + 1)  # By the place where a token ends.
+    for start, stop in written.spans:
+        is_answer[start + 1 : stop + 1] = b"\1" * (stop - start)
+    ids, offsets = found["input_ids"][-length:], found["offset_mapping"][-length:]
     answer = [
-        token if any(start < end <= stop for start, stop in spans) else PAD
-        for token, (_, end) in zip(found["input_ids"], found["offset_mapping"], strict=True)
+        token if end and is_answer[written.skipped + end] else PAD
+        for token, (_, end) in zip(ids, offsets, strict=True)
     ]
-    rows = torch.stack([_padded(ids[-length:], length) for ids in (found["input_ids"], answer)])
+    rows = torch.stack([_padded(ids, length), _padded(answer, length)])
     return rows, rows[1]
 
 
 def is_text_cut(tokenizer: Any, length: int, content: bytes) -> bool:
     if 2 * len(content) < length - 8:  # It has too few bytes for that many tokens.
         return False
-    ids = tokenizer(*_texts(content), truncation=True, max_length=length + 1)["input_ids"]
-    return len(ids) > length
+    return len(_ids(tokenizer, length + 1, content)) > length
 
 
 def is_exchange_cut(tokenizer: Any, length: int, content: bytes) -> bool:
     """It also refuses a chat of which the model's template would lose a part."""
     exchange = json.loads(content)
-    text, spans = _written_out(tokenizer, exchange)
+    written = _written_out(tokenizer, length, exchange)
     if isinstance(exchange, list):
-        answers = sum(message["role"] == "assistant" for message in exchange[1:])
-        if len(spans) < answers:
+        if len(written.spans) < written.answers:
             raise UsageError(
                 "The model's chat template writes an answer in another way once a turn follows, "
-                f"so only {len(spans)} of the chat's {answers} answers would be learnt.",
+                f"so only {len(written.spans)} of the chat's {written.answers} answers would be "
+                "learnt.",
                 fix=f"Give chats with one answer each. {_WRITE_IT_OUT}",
             )
+        # A template may change the spaces, but has to keep the words.
+        words, place = "".join(written.text.split()), 0
         for number, message in enumerate(exchange, 1):
-            # A template may change the spaces, but has to keep the words.
-            if "".join(message["content"].split()) not in "".join(text.split()):
+            own = "".join(message["content"].split())
+            if (place := words.find(own, place)) < 0 and (place := words.find(own)) < 0:
                 raise UsageError(
                     f"The model's chat template drops text of turn {number}, the "
                     f"{message['role']}'s.",
                     fix=_WRITE_IT_OUT,
                 )
-    return len(_tokenized(tokenizer, exchange, text)["input_ids"]) > length
+    return len(_tokenized(tokenizer, exchange, written.kept)["input_ids"]) > length
 
 
-def _texts(content: bytes) -> list[str]:
-    return [text.decode() for text in content.split(BETWEEN_TEXTS)]
+def _ids(tokenizer: Any, length: int, content: bytes) -> list[int]:
+    keeps_end = tokenizer.truncation_side == "left"
+    texts = (text.decode() for text in content.split(BETWEEN_TEXTS))
+    parts = [_enough(tokenizer, length, text, keeps_end=keeps_end) for text in texts]
+    return list(tokenizer(*parts, truncation=True, max_length=length)["input_ids"])
+
+
+def _enough(tokenizer: Any, length: int, text: str, *, keeps_end: bool) -> str:
+    """Return a start or an end of a text that has well over `length` tokens, or else all of it.
+
+    A tokenizer reads the whole of a text before it truncates, in hundreds of bytes a character.
+    """
+    wanted = length + _SPARE_TOKENS
+    chars = _CHARS_A_TOKEN * wanted
+    while chars < len(text):
+        part = text[-chars:] if keeps_end else text[:chars]
+        if len(tokenizer(part, verbose=False)["input_ids"]) >= wanted:
+            return part
+        chars *= 4
+    return text
 
 
 def _padded(ids: list[int], length: int) -> Tensor:
@@ -117,13 +158,13 @@ def _tokenized(tokenizer: Any, exchange: Any, text: str) -> Any:
     return tokenizer(text, add_special_tokens=not is_templated, return_offsets_mapping=True)
 
 
-def _written_out(tokenizer: Any, exchange: Any) -> tuple[str, list[tuple[int, int]]]:
-    """Return the whole text, and where its answers are."""
+def _written_out(tokenizer: Any, length: int, exchange: Any) -> _Written:
     if isinstance(exchange, dict):
         prompt, answer = exchange["prompt"], exchange["completion"]
         gap = "" if prompt[-1].isspace() or answer[0].isspace() else "\n"
         text = f"{prompt}{gap}{answer}{tokenizer.eos_token}"
-        return text, [(len(prompt + gap), len(text))]
+        kept = _enough(tokenizer, length, text, keeps_end=True)
+        return _Written(text, kept, [(len(prompt + gap), len(text))], 1)
 
     def upto(count: int, *, asks: bool = False) -> str:
         if tokenizer.chat_template:
@@ -142,12 +183,18 @@ def _written_out(tokenizer: Any, exchange: Any) -> tuple[str, list[tuple[int, in
 
     text = upto(len(exchange))
     turns = [i for i, message in enumerate(exchange) if i and message["role"] == "assistant"]
-    pairs = [(upto(i, asks=True), upto(i + 1)) for i in turns]
-    # Some templates write an earlier turn in another way once a later one follows.
-    spans = [(len(a), len(b)) for a, b in pairs if text.startswith(b) and b.startswith(a)]
-    if not spans:
+    kept, spans, answers = _enough(tokenizer, length, text, keeps_end=True), [], 0
+    for turn in reversed(turns):  # Each writes the chat out again, so stop where it is cut.
+        answered = upto(turn + 1)
+        if len(answered) < len(text) - len(kept) and text.startswith(answered):
+            break
+        asked, answers = upto(turn, asks=True), answers + 1
+        # Some templates write an earlier turn in another way once a later one follows.
+        if text.startswith(answered) and answered.startswith(asked):
+            spans.append((len(asked), len(answered)))
+    if not spans and (answers or not turns):
         raise UsageError(
             "The model's chat template does not continue its own prompt, so no answer is found.",
             fix=_WRITE_IT_OUT,
         )
-    return text, spans
+    return _Written(text, kept, spans, answers)
