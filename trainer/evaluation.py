@@ -15,6 +15,8 @@ from kfp_trainjob.trainer.predictions import Predictions
 from kfp_trainjob.trainer.scoring import leakage, outputs, scores, task
 from kfp_trainjob.trainer.scoring.task import Evidence, Reading
 
+_MAX_NAMED = 100
+
 
 @dataclass(frozen=True)
 class Result:
@@ -52,9 +54,14 @@ def evaluate(found: Subject, options: Mapping[str, Any]) -> dict[str, Any]:
     task_line = f"{reading} Output {made.key!r} is scored." if several else str(reading)
     say(task_line)
     left_out = [name for name, value in figures.items() if not math.isfinite(value)]
-    for name in left_out:
-        say(f"{name} is {figures.pop(name)}, which KFP cannot carry, so it is left out.")
-    say(f"Evaluated {count(len(made.rows), 'example')}: {scores.headline(figures)}")
+    for name in left_out[:_MAX_NAMED]:
+        say(f"{name} is {figures[name]}, which KFP cannot carry, so it is left out.")
+    if left_out[_MAX_NAMED:]:
+        say(f"So are {count(len(left_out) - _MAX_NAMED, 'other score')}.")
+    figures = {name: value for name, value in figures.items() if math.isfinite(value)}
+    general = [name for name in figures if "/" not in name]
+    shown = {name: figures[name] for name in general[:_MAX_NAMED]}
+    say(f"Evaluated {count(len(made.rows), 'example')}: {scores.headline(shown)}")
     return {
         "scores": figures,
         "main": main,
@@ -113,7 +120,8 @@ def score(made: Predictions, options: Mapping[str, Any], judge: Subject | None =
     # Another model's loss says nothing about what these outputs are.
     reading = read(kind if judge is model else None)
     scored = scores.standard(reading, *arrays, made.classes)
-    own = scores.of_user(metrics, made.output, made.targets) if metrics else {}
+    classes = len(scored.classes or made.classes)
+    own = scores.of_user(metrics, made.output, made.targets, classes) if metrics else {}
     scored.scores |= ({} if loss is None else {"loss": loss}) | own
     return Result(reading, scored, list(own), loss is not None)
 

@@ -8,12 +8,12 @@ from typing import Any
 import numpy
 
 from kfp_trainjob.contract.errors import UsageError
-from kfp_trainjob.trainer.scoring import task
+from kfp_trainjob.trainer.scoring import limits, task
 from kfp_trainjob.trainer.scoring.metrics import Array, Confusion, Labels, Mean, Metric, Ranking
 from kfp_trainjob.trainer.scoring.task import Form, Reading
 
 _LEAST_CHANCE = 1e-12
-_ROWS_AT_ONCE = 4096
+_ROWS_AT_ONCE, _VALUES_AT_ONCE = 4096, 2**22
 
 
 @dataclass
@@ -28,6 +28,7 @@ class Scorer:
 
     def __init__(self, reading: Reading, classes: Sequence[str]) -> None:
         self._reading, self._names = reading, _names(reading, classes)
+        self._labels = numpy.array(reading.labels, int)
         self._metrics: dict[str, Metric] = {}
 
     def update(self, outputs: Array, targets: Array) -> "Scorer":
@@ -68,7 +69,10 @@ class Scorer:
         if form in (Form.LOGITS, Form.PROBABILITIES):
             self._feed_mean("loss", -log_chances(outputs, form)[numpy.arange(len(labels)), labels])
         new = functools.partial(Confusion, self._names, is_binary=self._reading.task == "binary")
-        self._feed("classes", new, predictions(outputs, self._reading), labels)
+        predicted = predictions(outputs, self._reading)
+        if len(self._labels):
+            predicted, labels = self._labels.searchsorted([predicted, labels])
+        self._feed("classes", new, predicted, labels)
 
     def _feed_binary(self, outputs: Array, targets: Array) -> None:
         self._feed_multiclass(outputs, targets)
@@ -90,10 +94,12 @@ class Scorer:
 
 def standard(reading: Reading, outputs: Array, targets: Array, classes: Sequence[str]) -> Scored:
     """Score a part at a time, so that the float64 copies stay small."""
-    starts = range(0, len(targets) if reading.task != "custom" else 0, _ROWS_AT_ONCE)
-    parts = (slice(start, start + _ROWS_AT_ONCE) for start in starts)
-    scorers = (Scorer(reading, classes).update(outputs[rows], targets[rows]) for rows in parts)
-    return functools.reduce(Scorer.merge, scorers, Scorer(reading, classes)).compute()
+    scorer = Scorer(reading, classes)
+    if reading.task != "custom":
+        step = min(_ROWS_AT_ONCE, _VALUES_AT_ONCE // max(outputs[:1].size, 1) or 1)
+        for start in range(0, len(targets), step):
+            scorer.update(outputs[start : start + step], targets[start : start + step])
+    return scorer.compute()
 
 
 def predictions(outputs: Array, reading: Reading) -> Array:
@@ -124,10 +130,15 @@ def main_score(reading: Reading, own: Iterable[str], scores: Mapping[str, float]
     return next((name for name in (*usual, *own, *last, "loss") if name in scores), None)
 
 
-def of_user(function: Callable[[Any, Any], Any], outputs: Any, targets: Any) -> dict[str, float]:
+def of_user(
+    function: Callable[[Any, Any], Any], outputs: Any, targets: Any, classes: int = 0
+) -> dict[str, float]:
+    """Return the user's scores. They may be more for more classes, or for wider outputs."""
     result, name = function(outputs, targets), getattr(function, "__name__", "")
     if not isinstance(result, Mapping):
         result = {name if name.isidentifier() else "metric": result}
+    shape: Sequence[int] = getattr(outputs, "shape", ())
+    limits.check(result, max(classes, shape[-1] if len(shape) > 1 else 0))
     try:
         return {str(key): float(value) for key, value in result.items()}
     except (TypeError, ValueError, RuntimeError) as error:
@@ -148,6 +159,8 @@ def _says_yes(outputs: Array, form: Form) -> Array:
 def _names(reading: Reading, classes: Sequence[str]) -> list[str]:
     if not reading.width:
         return []
+    if reading.labels:
+        return list(map(str, reading.labels))
     if classes and (len(classes) != reading.width or len(set(classes)) != reading.width):
         raise UsageError(
             f"The model has {reading.width} classes, and {len(set(classes))} different names "

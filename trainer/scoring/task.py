@@ -2,12 +2,12 @@
 
 import enum
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy
 
 from kfp_trainjob.contract.errors import UsageError
-from kfp_trainjob.trainer.scoring.metrics import Array
+from kfp_trainjob.trainer.scoring.metrics import MAX_LISTED_CLASSES, Array
 
 _NAME_IT = 'Set task=, or pass metrics= with task="custom".'
 
@@ -48,6 +48,8 @@ class Reading:
     form: Form = Form.VALUES
     width: int = 0  # The number of classes.
     why: str = ""  # Of a task that is custom because nothing settled another.
+    # Of predicted labels that are too many to list, those that occur. They may be ids in millions.
+    labels: tuple[int, ...] = field(default=(), compare=False, repr=False)
 
     def __str__(self) -> str:
         if self.task == "custom":
@@ -144,7 +146,9 @@ def _multiclass(outputs: Array, targets: Array, evidence: Evidence) -> Reading:
         both = numpy.append(labels, outputs.astype(int))
         width = evidence.classes or int(both.max()) + 1
         _check_range(both, width, UsageError)
-        return Reading("multiclass", Form.LABELS, width)
+        is_listed = evidence.classes or width <= MAX_LISTED_CLASSES
+        occurring = () if is_listed else tuple(numpy.unique(both).tolist())
+        return Reading("multiclass", Form.LABELS, width, labels=occurring)
     if width == 1:
         raise _no_fit(outputs, targets, "multiclass")
     is_chance = _is_chance(outputs) and _sums_to_one(outputs)
