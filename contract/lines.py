@@ -29,7 +29,10 @@ def batches(stream: Iterable[bytes]) -> Iterator[list[str]]:
         if "\r" not in pending:  # Many times faster, and the usual case in a flood.
             *found, pending = pending.split("\n")
         else:
-            *parts, pending = _ENDING.split(pending)
+            # Of the returns at the end, one says as much as all, and the pattern would try each.
+            settled = pending.rstrip("\r")
+            *parts, rest = _ENDING.split(settled)
+            pending = rest if settled == pending else f"{rest}\r"
             found = []
             for text, ending in zip(parts[::2], parts[1::2], strict=True):
                 if ending.endswith("\n"):
@@ -37,9 +40,10 @@ def batches(stream: Iterable[bytes]) -> Iterator[list[str]]:
                 elif text and time.monotonic() - redrawn >= _REDRAW_SECONDS:
                     redrawn = time.monotonic()
                     found.append(text)
-        while len(pending) > MAX_LINE_CHARS:
-            found.append(pending[:MAX_LINE_CHARS])
-            pending = pending[MAX_LINE_CHARS:]
+        if len(pending) > MAX_LINE_CHARS:
+            starts = range(0, len(pending), MAX_LINE_CHARS)
+            *full, pending = (pending[start : start + MAX_LINE_CHARS] for start in starts)
+            found += full
         yield found
     if rest := (pending + decoder.decode(b"", final=True)).rstrip("\r"):
         yield [rest]

@@ -79,7 +79,7 @@ def parse(text: str, name: str) -> list[Document]:
         # JSON is YAML but for these. It is read as that too, for its lines.
         text = re.sub(r"(?i)\\ud[89a-f][0-9a-f]{2}", r"\\u0020", text.replace("\t", " "))
     try:
-        _check_limits(text, name)
+        check_limits(text, name)
         documents = [_build(node) for node in yaml.compose_all(text, _Loader)]
     except yaml.YAMLError as error:
         if "nesting depth" in str(error):  # A newer libyaml's own limit, which it may meet first.
@@ -110,7 +110,7 @@ def _likely_fix(text: str) -> str:
     return "Check the indentation there: it takes spaces, and no tabs."
 
 
-def _check_limits(text: str, name: str) -> None:
+def check_limits(text: str, name: str) -> None:
     """From the parser's events, before anything is built. An alias counts as what it repeats."""
     total = 0
     blocks: list[list[Any]] = [["", 0, 0]]  # Those that are open: anchor, start and height.
@@ -160,18 +160,18 @@ def _build(root: yaml.Node) -> Document:
             # A template's {{ name }} reads as a mapping inside a key.
             return "{{ ... }}"
         fields: Object = {}
-        merged: Object = {}
+        sources = []
         for key, value in node.value:
             if key.tag == f"{_TAG}merge":
                 for source in value.value if isinstance(value, yaml.SequenceNode) else [value]:
-                    inherited = build(source, where)
-                    merged = (inherited if isinstance(inherited, dict) else {}) | merged
+                    sources.append(build(source, where))
                 continue
             if key.value in fields:
                 document.repeated.append((*where, key.value))
             document.lines[(*where, key.value)] = key.start_mark.line + 1
             fields[key.value] = build(value, (*where, key.value))
-        return merged | fields
+        layers = [each for each in reversed(sources) if isinstance(each, dict)]
+        return {key: value for layer in (*layers, fields) for key, value in layer.items()}
 
     document.body = _without_nulls(build(root, ()))
     return document
@@ -197,12 +197,15 @@ def _unlisted(document: Document, name: str) -> list[Document]:
     if not isinstance(body, list) or not all(isinstance(item, dict) for item in body):
         raise _unreadable(name, f"what begins on line {document.lines[()]} is no Kubernetes object")
 
-    def inside(index: int) -> Document:
-        start = (*prefix, index)
-        lines = {w[len(start) :]: n for w, n in document.lines.items() if w[: len(start)] == start}
-        return Document(body[index], lines)
-
-    return [inside(index) for index in range(len(body))]
+    items = {(*prefix, index): Document(item) for index, item in enumerate(body)}
+    depth = len(prefix) + 1
+    for where, line in document.lines.items():
+        if item := items.get(where[:depth]):
+            item.lines[where[depth:]] = line
+    for where in document.repeated:
+        if item := items.get(where[:depth]):
+            item.repeated.append(where[depth:])
+    return list(items.values())
 
 
 def _unreadable(name: str, why: str) -> UsageError:

@@ -2,6 +2,7 @@
 
 import difflib
 import functools
+import itertools
 import json
 import unicodedata
 from collections.abc import Iterator
@@ -34,11 +35,18 @@ _PLAIN: dict[str, tuple[tuple[type, ...], str]] = {
 _CORE = ("ConfigMap", "PersistentVolume", "PersistentVolumeClaim", "Secret")
 _ROLES = ("master", "worker", "chief", "ps", "evaluator", "launcher")
 _SEARCH_DEPTH = 4
+# Finding where a field belongs takes long, and nobody reads more.
+MAX_FAULTS = 200
 
 
 @functools.cache
 def _table() -> dict[str, Any]:
     return dict(json.loads(Path(__file__).with_suffix(".json").read_text()))
+
+
+@functools.cache
+def _text_map() -> int:
+    return int(_table()["records"].index({"values": "s"}))
 
 
 def _record(shape: Any) -> dict[str, Any]:
@@ -70,7 +78,7 @@ def _check_metadata(document: Document) -> Iterator[Remark]:
             else choices(key, ["name", "namespace", "labels", "annotations"])
         )
         yield document.remark(ERROR, ("metadata", key), "There is no such field.", fix, spoils=True)
-    text_map = next(i for i, each in enumerate(_table()["records"]) if each == {"values": "s"})
+    text_map = _text_map()
     for key, shape in {
         "name": "s",
         "namespace": "s",
@@ -118,7 +126,7 @@ def _check_spec(document: Document, releases: dict[str, int]) -> Iterator[Remark
 
     def against(shape: int) -> list[Remark]:
         top = {"fields": dict.fromkeys(_TOP, "*") | {"spec": shape}, "required": ["spec"]}
-        return list(_Walk(document).block(document.body, top, (), []))
+        return list(itertools.islice(_Walk(document).block(document.body, top, (), []), MAX_FAULTS))
 
     results = {release: against(shape) for release, shape in sorted(releases.items(), reverse=True)}
     newest, best = next(iter(results)), min(results, key=lambda release: len(results[release]))

@@ -127,7 +127,8 @@ def _of_launcher(document: Document, kind: MPIJob, name: str) -> Iterator[Remark
         commands.line(container),
         kind.nodes(document.body) * spec.get("slotsPerWorker", 1),
     )
-    asked = re.search(r"\bmpi(?:run|exec)\b.*? --?np? +(\d+)", line)
+    calls = re.findall(r"\bmpi(?:run|exec)\b.*", line)
+    asked = next(filter(None, (re.search(r" --?np? +(\d{1,9})", call) for call in calls)), None)
     if asked and slots and int(asked[1]) > slots and "oversubscribe" not in line.lower():
         message = f"mpirun asks for {asked[1]} processes, and the workers have {slots} slots."
         yield document.remark(

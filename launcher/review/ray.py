@@ -6,12 +6,20 @@ from collections.abc import Iterator
 
 import yaml
 
+from kfp_trainjob.contract.errors import UsageError
 from kfp_trainjob.launcher import upgrade
 from kfp_trainjob.launcher.kinds import metadata
 from kfp_trainjob.launcher.kinds.kind import main
 from kfp_trainjob.launcher.kinds.ray import head_image
 from kfp_trainjob.launcher.objects import Object, dig
-from kfp_trainjob.launcher.review.document import ERROR, WARNING, Document, Remark, Where
+from kfp_trainjob.launcher.review.document import (
+    ERROR,
+    WARNING,
+    Document,
+    Remark,
+    Where,
+    check_limits,
+)
 
 
 def check(document: Document) -> Iterator[Remark]:
@@ -48,7 +56,11 @@ def _of_job(document: Document, spec: Object) -> Iterator[Remark]:
         else:
             yield remark(WARNING, field, "The cluster is never shut down.", fix, is_mended=True)
     try:
+        check_limits(spec.get("runtimeEnvYAML", ""), "runtimeEnvYAML")
         is_valid = isinstance(upgrade.runtime_env(spec), dict)
+    except UsageError as error:
+        is_valid = True
+        yield remark(ERROR, "runtimeEnvYAML", error.message, "Write its values out.")
     except (yaml.YAMLError, RecursionError, ValueError):
         is_valid = False
     if not is_valid:

@@ -1,7 +1,7 @@
 """The faults that a schema lets pass, and that any kind of document can have."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from kfp_trainjob.contract import env
@@ -11,12 +11,13 @@ from kfp_trainjob.launcher.review import containers, operators, ray, trainer
 from kfp_trainjob.launcher.review.document import ERROR, WARNING, Document, Remark, Where
 
 _PLACEHOLDER = re.compile(
-    r"<[A-Za-z][\w .-]*>|\{\{.*?\}\}|\$\{\w+\}|\b(REPLACE|CHANGE)[-_]?(ME|THIS|WITH)\w*"
+    r"<[A-Za-z][\w .-]*>|\{\{(?:(?!\{\{).)*?\}\}|\$\{\w+\}|\b(REPLACE|CHANGE)[-_]?(ME|THIS|WITH)\w*"
     r"|\bYOUR[-_][A-Z_-]+|^(TODO|FIXME)$|(?i:\b(replace|change)[-_]?me\b)"
 )
 # In a command line or a variable, the other forms may be meant for the program.
 _IN_A_COMMAND = re.compile(
-    r"(?:^|(?<=[ =]))<[A-Za-z]\w*[-_ ][\w -]+>|\b(REPLACE|CHANGE)_?ME\b|\bYOUR_[A-Z_]+"
+    r"(?:^|(?<=[ =]))<(?=[\w -]*>)[A-Za-z][^\W_]*[-_ ][\w -]+>"
+    r"|\b(REPLACE|CHANGE)_?ME\b|\bYOUR_[A-Z_]+"
 )
 _FREE_TEXT = {"command", "args", "value", "entrypoint", "annotations", "runtimeEnvYAML"}
 # What Kubernetes, an operator or we set, and a $(NAME) may therefore refer to.
@@ -49,7 +50,7 @@ def of_text(document: Document) -> Iterator[Remark]:
             yield document.remark(ERROR, where, message, "Put the real value in its place.")
 
 
-def of_meaning(document: Document, beside: list[Document]) -> Iterator[Remark]:
+def of_meaning(document: Document, own_runtimes: Mapping[str, Object]) -> Iterator[Remark]:
     name, longest = dig(document.body, "metadata").get("name"), _LONGEST_NAMES.get(document.kind)
     is_placeholder = name and _PLACEHOLDER.search(name)
     if (
@@ -77,7 +78,7 @@ def of_meaning(document: Document, beside: list[Document]) -> Iterator[Remark]:
             yield from containers.of_pod(document, where, value)
     yield from operators.check(document)
     yield from ray.check(document)
-    yield from trainer.check(document, beside)
+    yield from trainer.check(document, own_runtimes)
 
 
 def _of_variables(document: Document, where: Where, container: Object) -> Iterator[Remark]:

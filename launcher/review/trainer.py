@@ -1,7 +1,7 @@
 """The faults of a TrainJob and of a runtime."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 from kfp_trainjob.contract import env
 from kfp_trainjob.contract.catalog import framework_of
@@ -16,17 +16,18 @@ from kfp_trainjob.launcher.review.document import ERROR, WARNING, Document, Rema
 _JOBS = ("spec", "template", "spec", "replicatedJobs")
 
 
-def check(document: Document, beside: list[Document]) -> Iterator[Remark]:
+def runtimes_among(documents: list[Document]) -> dict[str, Object]:
+    """Return the first runtime of each name."""
+    found = (each.body for each in reversed(documents) if each.kind in runtimes.KINDS)
+    return {dig(body, "metadata").get("name"): body for body in found}
+
+
+def check(document: Document, own_runtimes: Mapping[str, Object]) -> Iterator[Remark]:
     if document.kind in runtimes.KINDS:
         yield from _of_runtime(document)
     if document.kind == "TrainJob":
         name = dig(document.body, "spec", "runtimeRef").get("name", "")
-        own = [
-            d
-            for d in beside
-            if d.kind in runtimes.KINDS and dig(d.body, "metadata").get("name") == name
-        ]
-        yield from _of_job(document, name, own[0].body if own else {})
+        yield from _of_job(document, name, own_runtimes.get(name, {}))
 
 
 def _of_runtime(document: Document) -> Iterator[Remark]:
@@ -106,8 +107,9 @@ def _of_job(document: Document, name: str, runtime: Object) -> Iterator[Remark]:
             yield document.remark(ERROR, (*top, "env", index), message, "Remove it.")
 
     where = ("spec", next((field for field in overrides.FIELDS if field in spec), ""))
+    jobs = runtime_jobs(runtime) if runtime else {}
     for job, changes in (pair for layer in overrides.read(spec)[0] for pair in layer.items()):
-        if runtime and job not in runtime_jobs(runtime):
+        if runtime and job not in jobs:
             yield document.remark(
                 ERROR, where, f"The runtime has no job {job}.", "Correct the name."
             )
