@@ -20,4 +20,9 @@ def _cell(value: Any) -> str:
         value = [f"{key}={item}" for key, item in value.items()]
     if isinstance(value, list):
         value = ", ".join(value)
-    return "-" if value in (None, "") else " ".join(str(value).split())
+    return "-" if value in (None, "") else _on_one_line(str(value))
+
+
+def _on_one_line(text: str) -> str:
+    """Spaces are kept, so that a path can be copied."""
+    return " ".join(text.replace("\t", " ").splitlines())

@@ -16,7 +16,7 @@ p { margin: 4px 0; overflow-wrap: anywhere } img { max-width: 100% }
 .wide { overflow-x: auto } table { border-collapse: collapse }
 th, td { padding: 3px 10px; text-align: left; vertical-align: top;
          border-bottom: 1px solid #e4e7eb }
-td { overflow-wrap: anywhere } th { font-weight: 600 }
+p, td { white-space: pre-wrap } td { overflow-wrap: anywhere } th { font-weight: 600 }
 .figures td, .figures thead th + th { text-align: right; font-variant-numeric: tabular-nums;
                                       white-space: nowrap }
 .matrix td { text-align: center; padding: 3px 6px; border: 1px solid #fff; font-size: 12px }

@@ -2,6 +2,7 @@
 
 import json
 import math
+import shlex
 import time
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -47,7 +48,7 @@ def training(request: Request, history: History, began: float) -> Page:
         page.heading("Data")
         for line in history.data:
             page.text(line)
-    work = spec.recipe or spec.function or spec.script or " ".join(spec.command)
+    work = spec.recipe or spec.function or spec.script or shlex.join(spec.command)
     given = {"Runs": work, "Arguments": spec.args, "Warm start": spec.warm_start}
     given |= {"Image": spec.image, "Run": spec.run_id}
     page.heading("Settings")
@@ -129,7 +130,7 @@ def export(exported: Committed) -> Page:
     classes = ", ".join(details.classes or [])
     _facts(page, facts | ({"classes": classes} if classes else {}))
     page.heading("Made from")
-    how = f"kfp-trainjob reproduce {exported.store.uri}"
+    how = shlex.join(["kfp-trainjob", "reproduce", exported.store.uri])
     _facts(page, {"Checkpoint": exported.source.uri, "Again": how, **details.versions})
     return page
 

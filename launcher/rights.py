@@ -10,6 +10,8 @@ from kfp_trainjob.launcher.objects import Object
 
 _GROUP = "rbac.authorization.k8s.io"
 _TRAINER = "trainer.kubeflow.org"
+# What PyYAML leaves unquoted and Go may read as a boolean or a number: y, 1e-4, 0o7, 0X1F, 08.
+_NO_TEXT_IN_GO = re.compile(r"[yYnN]|[-+._]*[0-9][-+._0-9a-fA-FoOxX]*")
 _DENIAL = re.compile(
     r'User "(?P<user>.*?)" cannot (?P<verb>\w+) resource "(?P<resource>.*?)" in API group '
     r'"(?P<group>.*?)" (?:in the namespace "(?P<namespace>.*?)"|at the cluster scope)'
@@ -124,6 +126,14 @@ class _Dumper(yaml.SafeDumper):
     def ignore_aliases(self, data: object) -> bool:
         return True
 
+    def represent_str(self, data: str) -> yaml.ScalarNode:
+        style = "'" if _NO_TEXT_IN_GO.fullmatch(data) else None
+        return self.represent_scalar("tag:yaml.org,2002:str", data, style)
+
+
+_Dumper.add_representer(str, _Dumper.represent_str)
+
 
 def as_yaml(objects: Iterable[Object]) -> str:
+    """Return YAML in which each string is a string for kubectl too."""
     return yaml.dump_all(objects, Dumper=_Dumper, sort_keys=False, explicit_start=True)
