@@ -1,5 +1,6 @@
 """Shows a step's log, with its progress lines as one bar when that is a terminal."""
 
+import contextlib
 import importlib.util
 import sys
 from pathlib import Path
@@ -19,7 +20,8 @@ class Display:
 
     def show(self, line: str) -> None:
         if not self._log.closed:
-            self._log.write(line + "\n")
+            with contextlib.suppress(OSError):  # On a full disk, the line is still to be shown.
+                self._log.write(line + "\n")
         if self._wants_bar and (progress := read_progress(line)):
             self._advance(progress)
         elif self._bar is not None:
@@ -29,7 +31,8 @@ class Display:
 
     def close(self) -> None:
         self._end_bar()
-        self._log.close()
+        with contextlib.suppress(OSError):
+            self._log.close()
 
     def _advance(self, progress: Progress) -> None:
         from tqdm import tqdm

@@ -10,7 +10,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from kfp_trainjob.contract.errors import Error, UsageError
+from kfp_trainjob.contract.errors import DiskFull, Error, UsageError, explaining_full_disk
 from kfp_trainjob.contract.log import say
 from kfp_trainjob.contract.python import module_command
 from kfp_trainjob.trainer import packages
@@ -60,7 +60,12 @@ def _main(folder: Path) -> None:
         logging.getLogger(noisy).setLevel(logging.WARNING)
     os.environ["_KFP_RUNTIME"] = "true"
     sys.argv[1:] = ["--component_module_path", str(folder / _SOURCE), *order["arguments"]]
-    runpy.run_module(_MODULE, run_name="__main__")
+    try:
+        with explaining_full_disk(folder):
+            runpy.run_module(_MODULE, run_name="__main__")
+    except DiskFull as error:
+        say(error.report())
+        sys.exit(error.exit_status)
 
 
 if __name__ == "__main__":

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from kfp_trainjob.cli.options import parser
 from kfp_trainjob.contract import env
-from kfp_trainjob.contract.errors import Error
+from kfp_trainjob.contract.errors import Error, explaining_full_disk
 from kfp_trainjob.contract.log import say
 
 
@@ -18,8 +18,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     if options.debug:
         os.environ[env.DEBUG] = "1"
     try:
-        importlib.import_module(f"kfp_trainjob.cli.{options.command}").main(options)
-        sys.stdout.flush()
+        with explaining_full_disk():
+            importlib.import_module(f"kfp_trainjob.cli.{options.command}").main(options)
+            sys.stdout.flush()
     except KeyboardInterrupt as interrupt:
         say(f"Interrupted. {interrupt}".strip())
         return 130

@@ -15,6 +15,7 @@ from kfp_trainjob.components.site import Site
 from kfp_trainjob.contract import params, records
 from kfp_trainjob.contract.errors import UsageError
 from kfp_trainjob.contract.log import say
+from kfp_trainjob.launcher import rights
 
 
 @dataclass(frozen=True)
@@ -76,9 +77,11 @@ class Package:
             namespace=namespace or None,
             include_pipeline_manifest=True,
         )
-        return to_yaml(
+        text = to_yaml(
             self.pipeline, kubernetes_manifest_options=options, kubernetes_manifest_format=True
         )
+        # The compiler leaves a default such as "1e-4" unquoted, which kubectl reads as a number.
+        return rights.as_yaml(yaml.load_all(text, getattr(yaml, "CSafeLoader", yaml.SafeLoader)))
 
 
 def to_yaml(pipeline: Any, **options: Any) -> str:

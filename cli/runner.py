@@ -29,7 +29,7 @@ from kfp.pipeline_spec.pipeline_spec_pb2 import ParameterType
 from kfp_trainjob.cli import control_flow, executor
 from kfp_trainjob.cli.display import Display
 from kfp_trainjob.contract import env, params
-from kfp_trainjob.contract.errors import Error, Stopped, revive
+from kfp_trainjob.contract.errors import DiskFull, Error, Stopped, is_full, revive
 from kfp_trainjob.contract.log import say
 from kfp_trainjob.launcher.guard import Guarded
 
@@ -180,8 +180,10 @@ class Runner:
             self._running.discard(process)
         if exit_code == 0:
             return None
-        if error_file.exists():
+        with contextlib.suppress(OSError, ValueError):  # A full disk leaves it empty.
             return revive(json.loads(error_file.read_text()))
+        if is_full(folder):
+            return DiskFull(f"The disk that holds {folder} is full.", fix="Free some space there.")
         return Error(f"Step {name} failed with exit code {exit_code}.", fix="Its output is above.")
 
 

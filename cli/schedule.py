@@ -3,6 +3,7 @@
 import argparse
 import datetime
 import json
+import shlex
 import zoneinfo
 from typing import Any
 
@@ -87,7 +88,9 @@ def _set(options: argparse.Namespace) -> None:
         shown["url"] = server.link(f"recurringrun/details/{made.recurring_run_id}")
         if not shown["active"]:
             times = []
-            say(f"note: It is paused, as it was. `kfp-trainjob schedule resume {name}` starts it.")
+            named = f"--name={name}" if name.startswith("-") else name
+            command = shlex.join(["kfp-trainjob", "schedule", "resume", named])
+            say(f"note: It is paused, as it was. To start it: {command}")
         elif trigger.seconds and shown["action"] == "unchanged":
             times = []  # They count from its last run.
     if options.json:

@@ -1,5 +1,6 @@
 """Checks of each step's arguments as a whole."""
 
+import math
 import re
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -22,6 +23,7 @@ Arguments = dict[str, Any]
 Check = Callable[[Any, str], Any]
 
 MAX_NODES = 10_000
+MAX_INPUT_VALUES = 2**28
 _positive = partial(_values.whole, least=1)
 _natural = partial(_values.whole, least=0)
 _packages = partial(_values.each, check=_values.requirement)
@@ -49,7 +51,10 @@ def _formats(value: Any, name: str) -> list[str]:
 
 @_values.when_known
 def _shape(value: Any, name: str) -> list[int]:
-    return [_positive(size, f"A size in {name}") for size in _values.sequence(value, name)]
+    sizes = [_positive(size, f"A size in {name}") for size in _values.sequence(value, name)]
+    if math.prod(size for size in sizes if size is not LATER) > MAX_INPUT_VALUES:
+        raise _values.wrong(name, value, f"One example may have {MAX_INPUT_VALUES:,} values.")
+    return sizes
 
 
 @_values.when_known
@@ -294,7 +299,7 @@ def _recipe_params(name: str, recipe: BuiltinRecipe, given: Arguments) -> Argume
         elif isinstance(spec.default, bool):
             _values.switch(value, key)
         elif isinstance(spec.default, int):
-            checked[key] = _values.whole(value, key, int(spec.minimum or 0), 2**53)
+            checked[key] = _values.whole(value, key, int(spec.minimum or 0), spec.maximum)
         elif type(value) not in (int, float) or value < spec.minimum:
             raise _values.wrong(key, value, f"Give a number, {spec.minimum} or more.")
     return checked

@@ -15,7 +15,7 @@ from kfp_trainjob.components import _checks, _preflight, _template
 from kfp_trainjob.components._bodies import Step
 from kfp_trainjob.components._context import Context
 from kfp_trainjob.contract import env, params
-from kfp_trainjob.contract.errors import Error, Stopped, UsageError
+from kfp_trainjob.contract.errors import Error, Stopped, UsageError, explaining_full_disk
 from kfp_trainjob.contract.log import say
 
 # Raise this, here and in each step's body, whenever what a compiled step passes changes.
@@ -32,16 +32,17 @@ def run_step(name: str, inputs: Mapping[str, Any], *, contract: int) -> tuple[An
         arguments = _checks.check(name, _template.fill(body, inputs))
         context = Context.read(inputs["site"], os.environ)
         os.environ[env.STORAGE] = str(context.storage)  # For alias://, in the user's code too.
-        _preflight.check(name, arguments, context)
-        module = importlib.import_module(f"kfp_trainjob.components._bodies.{name}")
-        return tuple(module.run(Step(inputs, arguments, context)))
+        with explaining_full_disk():
+            _preflight.check(name, arguments, context)
+            module = importlib.import_module(f"kfp_trainjob.components._bodies.{name}")
+            return tuple(module.run(Step(inputs, arguments, context)))
     except Error as error:
         if os.environ.get(env.DEBUG):
             traceback.print_exc()
-        if path := os.environ.get(env.ERROR_FILE):
+        try:
             # `kfp-trainjob run` shows it, as its own last words.
-            Path(path).write_text(json.dumps(error.as_dict()))
-        else:
+            Path(os.environ[env.ERROR_FILE]).write_text(json.dumps(error.as_dict()))
+        except (KeyError, OSError):
             say(error.report())
         sys.exit(error.exit_status)
 

@@ -5,7 +5,7 @@ import re
 from dataclasses import dataclass
 
 _PROGRESS = re.compile(
-    r"\bepoch (\d{1,9})/(\d{1,9})  step (\d{1,15})/(\d{1,15})  loss (-?(?:\d+\.?\d*|nan|inf))  "
+    r"\bepoch (\d{1,9})/(\d{1,9})  step (\d{1,15})/(\d{1,15})  loss (-?(?:\d+(?:\.\d*)?|nan|inf))  "
     r"(\d[\d,]{0,20}) examples/s  (\d{1,9}) s left"
 )
 _FIGURES = re.compile(r"(Metrics|Validation) at step (\d{1,15}): (.*)")

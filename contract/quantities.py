@@ -9,7 +9,7 @@ _UNITS |= {f"{unit}i": 1024 ** (power + 1) for power, unit in enumerate("KMGTPE"
 
 def read(given: object) -> float | None:
     """None for what Kubernetes would refuse."""
-    found = re.fullmatch(r"\+?(\d+\.?\d*|\.\d+)(?:([eE][-+]?\d{1,2})|([a-zA-Z]*))", str(given))
+    found = re.fullmatch(r"\+?(\d+(?:\.\d*)?|\.\d+)(?:([eE][-+]?\d{1,2})|([a-zA-Z]*))", str(given))
     if not found or (found[3] or "") not in _UNITS:
         return None
     return float(found[1] + (found[2] or "")) * _UNITS[found[3] or ""]

@@ -19,7 +19,7 @@ from kfp_trainjob.contract.params import map_leaves
 from kfp_trainjob.contract.slicing.stored import Stored
 from kfp_trainjob.storage.checkpoints import Committed
 from kfp_trainjob.trainer import generators
-from kfp_trainjob.trainer.scratch import cached
+from kfp_trainjob.trainer.cache import cached
 
 
 @dataclass(frozen=True)

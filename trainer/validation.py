@@ -77,7 +77,8 @@ class Validation:
         values = batches.as_array(parts[key])
         reading = task.read(values, answers, evidence)
         figures = scores.standard(reading, values, answers, self._classes).scores | {"loss": loss}
-        own = scores.of_user(recipe.metrics, parts[key], targets) if recipe.metrics else {}
+        classes = len(self._classes)
+        own = scores.of_user(recipe.metrics, parts[key], targets, classes) if recipe.metrics else {}
         return reading, figures | own
 
     def _predict(self, model: nn.Module) -> tuple[Any, Tensor]:

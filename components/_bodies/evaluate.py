@@ -3,6 +3,8 @@
 from kfp_trainjob.components import _pointers, _reports
 from kfp_trainjob.components._bodies import Step, model
 from kfp_trainjob.contract import records
+from kfp_trainjob.contract.log import say
+from kfp_trainjob.trainer.scoring import limits
 
 # Raise this when a built-in score changes its meaning, so that no stored score is reused.
 _SCORING = 2
@@ -12,7 +14,13 @@ def run(step: Step) -> tuple[dict[str, float], float]:
     source, code = model.source(step, "checkpoint"), step.inputs["code"]
     options = model.options(step, source)
     result = model.work("evaluate", options, code, step.context)
-    for name, value in result["scores"].items():
+    carried = limits.carried(result["scores"], result["main"])
+    if len(carried) < len(result["scores"]):
+        say(
+            f"KFP has room for {len(carried):,} of the {len(result['scores']):,} scores. The "
+            "artifact evaluation has them all, and promote can use any."
+        )
+    for name, value in carried.items():
         step.inputs["metrics"].log_metric(name, value)
     if confusion := result["confusion"]:
         matrix = step.inputs["confusion_matrix"]
@@ -30,4 +38,4 @@ def run(step: Step) -> tuple[dict[str, float], float]:
     tested = {f"test/{name}": value for name, value in result["scores"].items()}
     model.track(step.context, result["source"]["uri"], metrics=tested)
     _reports.write(step.inputs["report"], lambda: _reports.evaluation(result))
-    return result["scores"], result["scores"][result["main"]]
+    return carried, result["scores"][result["main"]]

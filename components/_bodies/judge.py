@@ -14,7 +14,7 @@ from kfp_trainjob.contract.errors import Error, Stopped, UsageError
 from kfp_trainjob.contract.log import say
 from kfp_trainjob.storage.aliases import Alias, Move, Scoring
 from kfp_trainjob.storage.checkpoints import Committed
-from kfp_trainjob.trainer.scoring import class_names
+from kfp_trainjob.trainer.scoring import class_names, limits
 
 _PREPARATION = ("data", "data_args", "output", "probabilities")
 
@@ -28,7 +28,8 @@ class Judge:
         self._evaluation = _pointers.read_evaluation(artifact) if artifact else {}
         self._options = dict(self._evaluation.get("options", {}))
         _check_belongs(exported, self._evaluation)
-        self.scores = _with_nan(step.arguments["scores"], self._evaluation)
+        given = {**self._evaluation.get("scores", {}), **step.arguments["scores"]}
+        self.scores = _with_nan(given, self._evaluation)
         self.rule = Rule.read(step.arguments, self.scores, self._evaluation.get("main"))
         self._basis = step.arguments.get("scored_on") or self._evaluation.get("basis")
         self.verdict = self._alone = self._by_thresholds()
@@ -41,11 +42,12 @@ class Judge:
             self.verdict = replace(self.verdict, champion=last.scores)
         if not self.verdict.passed:
             return None
+        finite = {name: value for name, value in self.scores.items() if math.isfinite(value)}
         return Move(
             model=self._alias.target(self._exported.reference),
             reason=self.verdict.reason,
             metric=self.rule.metric,
-            scores={name: value for name, value in self.scores.items() if math.isfinite(value)},
+            scores=limits.carried(finite, self.rule.metric),
             basis=self._basis,
             scoring=self._scoring if self._evaluation else None,
             run_id=self._step.inputs["run_id"],

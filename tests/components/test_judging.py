@@ -16,7 +16,9 @@ from sklearn import metrics
 
 from helpers import commit_folder
 from kfp_trainjob.components._steps import CONTRACT, run_step
+from kfp_trainjob.storage.aliases import Alias
 from kfp_trainjob.storage.checkpoints import Committed
+from kfp_trainjob.storage.store import open_store
 from kfp_trainjob.trainer import tasks
 from messages import assert_error, assert_names
 
@@ -288,3 +290,41 @@ def test_an_int8_file_must_pass_with_its_own_score(steps):
     assert steps.promote(alone, at_least=0.9)[0]
     # The same weights win as float32, since the int8 file's score is the one to beat.
     assert steps.promote(beside, at_least=0.9)[0]
+
+
+MANY_SCORES = """
+    import numpy
+
+    def load(folder):
+        return lambda batch: batch
+
+    def data():
+        return 2 * numpy.eye(8, 6000, dtype="float32"), numpy.arange(8)
+
+    def by_class(outputs, targets):
+        kinds = ("precision", "recall", "f1", "auc")
+        return {f"{kind}/a class with the number {n}": n / 7 for kind in kinds for n in range(6000)}
+
+    def by_customer(outputs, targets):
+        return {f"customer_{n}": 0.5 for n in range(80_000)}
+
+    if __name__ == "__main__":
+        pass
+"""
+
+
+def test_scores_of_thousands_of_classes_fit_the_next_step_and_the_alias(steps, capsys):
+    checkpoint = steps.checkpoint(MANY_SCORES, {"model.json": "{}"})
+    export = {"formats": ["native"], "input_shape": [6000]}
+    made = steps.made(checkpoint, export, load="m:load", metrics="m:by_class", task="multiclass")
+    assert made.scores["accuracy"] == 1
+    assert len(json.dumps(made.scores)) < 64 * 1024
+    last = "auc/a class with the number 5999"
+    assert last not in made.scores
+    assert steps.promote(made, metric=last, at_least=857)[0]
+    (move,) = (steps.folder / "storage/aliases/p").iterdir()
+    assert move.stat().st_size < 128 * 1024
+    assert Alias(open_store("alias://p")).current().scores[last] == 857
+    with pytest.raises(SystemExit):
+        steps.made(checkpoint, export, load="m:load", metrics="m:by_customer", task="multiclass")
+    assert_error(capsys.readouterr().err, "80,000", "10,000")
