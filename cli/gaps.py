@@ -8,10 +8,8 @@ from typing import Any
 
 from google.protobuf import json_format
 
-from kfp_trainjob.cli import plan
-from kfp_trainjob.components import _task
+from kfp_trainjob.components import _plan, _task
 from kfp_trainjob.contract import params, uris
-from kfp_trainjob.contract.log import looks_secret
 from kfp_trainjob.launcher.objects import dig
 
 # Argo keeps several copies of each trial's inputs in 1 MiB, and gzip finds only the near ones.
@@ -25,10 +23,6 @@ def find(pipeline: Any) -> list[str]:
     return sorted({*_in_inputs(spec), *_in_steps(spec), *_in_volumes(pipeline.platform_spec)})
 
 
-def _exposed(name: str) -> str:
-    return f"{name} looks like a secret, and is readable in the YAML. Use secret_env."
-
-
 def _in_inputs(spec: Any) -> Iterator[str]:
     inputs = spec.root.input_definitions
     for name in (name for name, each in inputs.artifacts.items() if not each.is_optional):
@@ -40,8 +34,6 @@ def _in_inputs(spec: Any) -> Iterator[str]:
         for source in task.inputs.parameters.values()
     }
     for name, each in inputs.parameters.items():
-        if each.default_value.string_value and looks_secret(name):
-            yield _exposed(name)
         if each.is_optional and not each.HasField("default_value") and name in in_groups:
             yield (
                 f"A KFP server fails a condition, a loop, retrain or sweep that gets {name} as "
@@ -53,7 +45,7 @@ def _in_steps(spec: Any) -> Iterator[str]:
     declared = spec.root.input_definitions.parameters
     empty = [name for name, each in declared.items() if not each.default_value.string_value]
     empty = [name for name in empty if declared[name].is_optional]
-    for step in plan.steps(spec, {}):
+    for step in _plan.steps(spec, {}):
         site = step.compiled_site()
         if not site.storage or uris.parse(site.storage).scheme == "folder":
             yield "A KFP server needs pvc:// or s3:// storage. Set storage in a --site file."
@@ -66,13 +58,9 @@ def _in_steps(spec: Any) -> Iterator[str]:
             )
         for name in (name for name in empty if f"'pipelinechannel--{name}'" in step.image):
             yield f"The {step.kind} step has no image while {name} is empty. Give it a default."
-        if step.kind not in ("train", "evaluate", "export"):
-            continue
-        arguments = step.arguments() or {}
-        variables = arguments["env"] if isinstance(arguments.get("env"), dict) else {}
-        yield from map(_exposed, filter(looks_secret, [*site.env, *variables]))
         if step.kind != "train":
             continue
+        arguments = step.arguments() or {}
         mounts = arguments["mounts"] if isinstance(arguments.get("mounts"), dict) else {}
         for path in _own_paths(arguments, [*site.mounts, *mounts]):
             yield f"{path} is on this computer, and no pod has it. Use mounts, or s3://."

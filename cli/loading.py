@@ -13,16 +13,18 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+import yaml
 from kfp import components
 from kfp.dsl.graph_component import GraphComponent
 
 from kfp_trainjob import pipelines
-from kfp_trainjob.components import Site
-from kfp_trainjob.contract import decoding, env
+from kfp_trainjob.components import Site, _compiled, _plan, _secrets
+from kfp_trainjob.contract import bundle, decoding, env
 from kfp_trainjob.contract.errors import Error, UsageError, choices
 
 # What a KFP server accepts.
 MAX_YAML_BYTES = 32 * 1024 * 1024
+MAX_YAML_DEPTH, MAX_REPEATED_VALUES = 100, 100_000
 
 
 def is_compiled(name: str) -> bool:
@@ -46,7 +48,12 @@ def load(name: str, site: str | None) -> Any:
     path = Path(source[1] if source else name).expanduser()
     if not path.is_file():
         raise UsageError(f"There is no file {path}.", fix="Correct the pipeline's path.")
-    return _choose(_import(path.resolve()), path, source[2]) if source else _from_yaml(path)
+    pipeline = _choose(_import(path.resolve()), path, source[2]) if source else _from_yaml(path)
+    _compiled.check(pipeline.pipeline_spec)
+    for step in () if source else _plan.steps(pipeline.pipeline_spec, {}):
+        step.compiled_site()  # Another release may have let a secret into these.
+        _secrets.check_files(bundle.read(step.code) if step.code else {})
+    return pipeline
 
 
 def _import(path: Path) -> ModuleType:
@@ -100,6 +107,7 @@ def _from_yaml(path: Path) -> Any:
         if "\nkind: PipelineVersion" in text:
             fix = "Apply it with kubectl, or compile it again without --manifests."
             raise ValueError("it holds Kubernetes manifests")
+        _check_growth(text)
         pipeline = components.load_component_from_text(text.replace("\r\n", "\n"))
         if not pipeline.pipeline_spec.root.dag.tasks:
             raise ValueError("it has no tasks")
@@ -109,3 +117,29 @@ def _from_yaml(path: Path) -> Any:
         detail = " ".join(str(error).split())[:200]
         raise UsageError(f"{path} is not a compiled pipeline: {detail}.", fix=fix) from error
     return pipeline
+
+
+def _check_growth(text: str) -> None:
+    """Count from the parser's events what the aliases repeat, before anything is built."""
+    total = repeated = 0
+    blocks: list[tuple[str | None, int]] = []  # Those that are open: anchor and start.
+    sizes: dict[str | None, int] = {}
+    for event in yaml.parse(text, getattr(yaml, "CSafeLoader", yaml.SafeLoader)):
+        if isinstance(event, yaml.CollectionStartEvent):
+            sizes.pop(event.anchor, None)
+            blocks.append((event.anchor, total))
+            total += 1
+        elif isinstance(event, yaml.CollectionEndEvent):
+            anchor, start = blocks.pop()
+            sizes[anchor] = total - start
+        elif isinstance(event, yaml.ScalarEvent):
+            sizes[event.anchor] = 1 + len(event.value) // 256
+            total += sizes[event.anchor]
+        elif isinstance(event, yaml.AliasEvent):
+            if event.anchor not in sizes:
+                raise ValueError("an alias in it is unknown, or inside itself")
+            total, repeated = total + sizes[event.anchor], repeated + sizes[event.anchor]
+        if len(blocks) > MAX_YAML_DEPTH:
+            raise ValueError(f"it is nested over the limit of {MAX_YAML_DEPTH} levels")
+        if repeated > MAX_REPEATED_VALUES:
+            raise ValueError(f"its aliases repeat over the limit of {MAX_REPEATED_VALUES:,} values")

@@ -10,7 +10,8 @@ from typing import Any
 import yaml
 from kfp import compiler
 
-from kfp_trainjob.cli import gaps, loading, plan
+from kfp_trainjob.cli import gaps, loading
+from kfp_trainjob.components import _plan
 from kfp_trainjob.components.site import Site
 from kfp_trainjob.contract import params, records
 from kfp_trainjob.contract.errors import UsageError
@@ -54,7 +55,7 @@ class Package:
     @functools.cached_property
     def site(self) -> Site:
         """The one that is compiled in."""
-        return next((step.compiled_site() for step in plan.steps(self.spec, {})), Site())
+        return next((step.compiled_site() for step in _plan.steps(self.spec, {})), Site())
 
     @functools.cached_property
     def steps(self) -> set[str]:

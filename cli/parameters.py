@@ -9,7 +9,7 @@ from typing import Any
 from google.protobuf import json_format
 from kfp.pipeline_spec.pipeline_spec_pb2 import ParameterType
 
-from kfp_trainjob.cli import plan
+from kfp_trainjob.components import _compiled, _plan, _secrets
 from kfp_trainjob.contract import macros, params
 from kfp_trainjob.contract.errors import UsageError, choices
 from kfp_trainjob.contract.log import say
@@ -31,6 +31,7 @@ def resolve(spec: Any, given: Sequence[str]) -> dict[str, Any]:
     values: dict[str, Any] = {}
     for assignment in given:
         name, (_, found, text) = _name(assignment, declared), assignment.partition("=")
+        _secrets.check({name: text}, "the parameter ")
         if not found:
             raise UsageError(f"-p {assignment} has no value.", fix="Write it as -p NAME=VALUE.")
         if name not in declared:
@@ -41,7 +42,9 @@ def resolve(spec: Any, given: Sequence[str]) -> dict[str, Any]:
         try:
             values[name] = parse(text, kind)
         except (ValueError, KeyError, RecursionError) as error:
-            raise UsageError(f"{name} is {text!r}.", fix=f"Give {_EXPECTED[kind]}.") from error
+            raise UsageError(
+                f"{name} is {text[:200]!r}.", fix=f"Give {_EXPECTED[kind]}."
+            ) from error
     for name in sorted(declared.keys() - values.keys()):
         if declared[name].HasField("default_value"):
             values[name] = json_format.MessageToDict(declared[name].default_value)
@@ -49,6 +52,8 @@ def resolve(spec: Any, given: Sequence[str]) -> dict[str, Any]:
             values[name] = None
         else:
             raise UsageError(f"The pipeline needs {name}.", fix=f"Add -p {name}=VALUE.")
+    _secrets.check(values, "the parameter ")
+    _compiled.check_values(spec, values)
     for name, value in values.items():
         params.map_leaves(value, functools.partial(macros.refuse_in_path, name=name))
     if needed := [name for name, artifact in inputs.artifacts.items() if not artifact.is_optional]:
@@ -62,7 +67,7 @@ def resolve(spec: Any, given: Sequence[str]) -> dict[str, Any]:
 def for_server(spec: Any, given: Sequence[str]) -> dict[str, Any]:
     """Those that were given, once each step has accepted them. A server checks only their types."""
     values = resolve(spec, given)
-    for step in plan.steps(spec, values):
+    for step in _plan.steps(spec, values):
         if not step.conditional:
             step.arguments()
     named = {_name(assignment, values) for assignment in given}

@@ -5,8 +5,8 @@ import json
 import os
 from typing import Any
 
-from kfp_trainjob.cli import loading, parameters, plan, target
-from kfp_trainjob.components import _preflight, _request
+from kfp_trainjob.cli import loading, parameters, target
+from kfp_trainjob.components import _plan, _preflight, _request
 from kfp_trainjob.components._context import Context
 from kfp_trainjob.components._values import LATER
 from kfp_trainjob.contract import params
@@ -25,7 +25,7 @@ from kfp_trainjob.launcher.runtimes import CLUSTER_WIDE
 def main(options: argparse.Namespace) -> None:
     target.tell_steps(options, on_cluster=True)
     spec = loading.load(options.pipeline, options.site).pipeline_spec
-    steps = plan.steps(spec, parameters.resolve(spec, options.param))
+    steps = _plan.steps(spec, parameters.resolve(spec, options.param))
     objects = [each for step in steps if step.kind == "train" for each in _render(step, options)]
     if not objects:
         raise UsageError(f"{options.pipeline} has no train step.", fix="Name a pipeline with one.")
@@ -35,7 +35,7 @@ def main(options: argparse.Namespace) -> None:
         print(rights.as_yaml(objects), end="")
 
 
-def _render(step: plan.PlannedStep, options: argparse.Namespace) -> list[Object]:
+def _render(step: _plan.PlannedStep, options: argparse.Namespace) -> list[Object]:
     arguments = step.arguments() or {}
     if unknown := [name for name, value in arguments.items() if _holds_later(value)]:
         say(f"note: Step {step.task} is shown without {', '.join(unknown)}, which the run decides.")

@@ -1,7 +1,6 @@
 """`kfp-trainjob reproduce`."""
 
 import argparse
-import contextlib
 import json
 import os
 import secrets
@@ -14,7 +13,7 @@ from typing import Any
 from kfp_trainjob.cli import target
 from kfp_trainjob.components import _checks, _job, _preflight, _request, _steps
 from kfp_trainjob.components._context import Context
-from kfp_trainjob.contract import catalog, env, layout, records, uris
+from kfp_trainjob.contract import bundle, catalog, env, layout, records, uris
 from kfp_trainjob.contract.details import Provenance
 from kfp_trainjob.contract.errors import Error, UsageError
 from kfp_trainjob.contract.log import say
@@ -35,16 +34,17 @@ def main(options: argparse.Namespace) -> None:
     original, expected = _original(given)
     recorded = given.manifest.details.provenance
     arguments = _arguments(original or given, on_cluster=options.cluster)
+    code = _code(original or given)
 
-    what = f"the code that is stored in {given.store.uri}"
-    if records.CODE not in (original or given).manifest.files:
+    what = f"the code that is stored in {(original or given).store.uri}"
+    if not code:
         what = f"what {given.store.uri} records: {json.dumps(recorded.work)}"
     say(f"This runs {what}. Reproduce only what you trust.")
     if unset := [name for name in recorded.variables if name not in os.environ]:
         say(f"note: It was trained with {', '.join(unset)} set. Values are never recorded.")
     _preflight.check("train", arguments, context)
     run_id = f"reproduce-{secrets.token_hex(4)}"
-    key, code = derive_key("train", run_id, given.store.uri), _code(original or given)
+    key = derive_key("train", run_id, given.store.uri)
     request = _request.build(arguments, context, key=key, run_id=run_id, code=code)
     spec = replace(request.spec, expected_data=_expected_data(original or given))
     _steps.stop_on_signals()
@@ -189,8 +189,19 @@ def _arguments(source: Committed, *, on_cluster: bool) -> dict[str, Any]:
 
 
 def _code(source: Committed) -> bytes:
-    with contextlib.suppress(KeyError), tempfile.TemporaryDirectory() as scratch:
-        return source.fetch([records.CODE], Path(scratch))[records.CODE].read_bytes()
+    """Return the job's code. An export may hold none, or that of its own step."""
+    code, digest = b"", source.manifest.details.provenance.code_digest
+    if records.CODE in source.manifest.files:
+        with tempfile.TemporaryDirectory() as scratch:
+            code = source.fetch([records.CODE], Path(scratch))[records.CODE].read_bytes()
+    if source.manifest.kind != "export" or (code and bundle.digest(code) == digest):
+        return code
+    if digest:
+        raise UsageError(
+            f"{source.store.uri} does not hold the code that trained it, and its checkpoint "
+            f"{source.source.uri} is gone.",
+            fix="Restore that checkpoint from a copy, or run its pipeline again.",
+        )
     return b""
 
 

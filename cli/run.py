@@ -13,10 +13,10 @@ from typing import Any
 
 from kfp import dsl
 
-from kfp_trainjob.cli import loading, parameters, plan, target
+from kfp_trainjob.cli import loading, parameters, target
 from kfp_trainjob.cli.options import FOR_HOST
 from kfp_trainjob.cli.runner import Runner
-from kfp_trainjob.components import _preflight
+from kfp_trainjob.components import _plan, _preflight
 from kfp_trainjob.components._context import Context
 from kfp_trainjob.contract import env, layout, params, uris
 from kfp_trainjob.contract.errors import Stopped, UsageError
@@ -87,7 +87,7 @@ def _choose_id(runs: Path, resumed: str | None) -> str:
 
 def _check_ahead(spec: Any, values: Mapping[str, Any]) -> uris.Location:
     """Refuses now what a later step would refuse after the training. Returns the storage."""
-    steps = plan.steps(spec, values)
+    steps = _plan.steps(spec, values)
     if not steps:
         return uris.parse(os.environ.get(env.STORAGE) or uris.DEFAULT_STORAGE)
     # Every argument first: that is instant, where the checks below may fetch data.

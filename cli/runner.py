@@ -28,6 +28,7 @@ from kfp.pipeline_spec.pipeline_spec_pb2 import ParameterType
 
 from kfp_trainjob.cli import control_flow, executor
 from kfp_trainjob.cli.display import Display
+from kfp_trainjob.components import _plan
 from kfp_trainjob.contract import env, params
 from kfp_trainjob.contract.errors import Error, Stopped, revive
 from kfp_trainjob.contract.log import say
@@ -115,8 +116,16 @@ class Runner:
         task = component_name.removeprefix("comp-")
         folder = Path(pipeline_root, pipeline_resource_name, task)
         folder.mkdir(parents=True, exist_ok=True)
-        message, inputs = _executor_input(component_spec, arguments, folder)
         container = executor_spec.container
+        kind = _plan.kind_of({"command": container.command})
+        try:
+            if kind:  # An earlier step's output is known only now, and step.json would keep it.
+                given = params.restore_ints(dict(arguments))
+                _plan.PlannedStep(task, kind, given, container.image, False).check_values()
+        except Error as refusal:
+            self._errors.append(refusal)
+            return {}, status.Status.FAILURE
+        message, inputs = _executor_input(component_spec, arguments, folder)
         step_arguments = placeholder_utils.replace_placeholders(
             full_command=list(container.args),
             executor_input_dict=inputs,
@@ -128,8 +137,7 @@ class Runner:
         command = executor.prepare(folder, list(container.command), step_arguments)
         variables = {v.name: v.value for v in container.env if v.name != env.S3_SECRET}
         name = folder.relative_to(self._root).as_posix()
-        trains = any('run_step("train"' in word for word in container.command)
-        grace = _TRAIN_GRACE_SECONDS if trains else _GRACE_SECONDS
+        grace = _TRAIN_GRACE_SECONDS if kind == "train" else _GRACE_SECONDS
         error = self._execute(name, command, variables, folder, grace)
         self._collect_reports(message)
         if error:

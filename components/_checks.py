@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
-from kfp_trainjob.components import _cluster, _resources, _search, _values
+from kfp_trainjob.components import _cluster, _resources, _search, _secrets, _values
 from kfp_trainjob.components._values import LATER
 from kfp_trainjob.contract import direction, env, macros, params, uris
 from kfp_trainjob.contract.catalog import (
@@ -179,9 +179,16 @@ _ARGUMENTS: dict[str, dict[str, Check]] = {
 STEPS = tuple(_ARGUMENTS)
 
 
+def check_values(given: Mapping[str, Any]) -> None:
+    """Refuse what no step may be given: too much, or a secret. Scores go to no job."""
+    params.check_size({name: value for name, value in given.items() if name != "scores"})
+    _secrets.check(given)
+
+
 def check(step: str, given: Mapping[str, Any]) -> Arguments:
     """The arguments in their usual forms. None and empty text mean "not given"."""
     known = _ARGUMENTS[step]
+    check_values(_values.table(given, step))
     arguments = {
         name: known[name](value, name)
         for name, value in _values.table(given, step, known).items()

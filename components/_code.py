@@ -7,16 +7,14 @@ from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from kfp_trainjob.components import _secrets, _values
-from kfp_trainjob.contract import bundle, decoding, uris
+from kfp_trainjob.components import _folder, _values
+from kfp_trainjob.components._folder import Selection
+from kfp_trainjob.contract import bundle, decoding
 from kfp_trainjob.contract.errors import UsageError, choices
 from kfp_trainjob.contract.slicing import names as python_names
 
 Files = dict[str, bytes]
 
-_SKIPPED_FOLDERS = ("__pycache__", "node_modules", uris.DEFAULT_STORAGE)
-_SKIPPED_SUFFIXES = (".pyc", ".pem", ".key", ".env", ".egg-info")
-_COMPILED_PIPELINE = b"# PIPELINE DEFINITION"
 _PACKAGE = Path(__file__).resolve().parents[1]
 
 
@@ -48,38 +46,24 @@ def _callers_folder() -> Path:
     return Path(file).parent if file else Path()
 
 
-def from_path(path: Path) -> Files:
-    """A folder whole, or a script with the modules beside it that it imports."""
-    if not path.is_dir():
-        return with_imports(path.parent, {path.name: read(path)})
-    found = dict(_walk(path))
-    sizes = {name: file.stat().st_size for name, file in found.items()}
+def from_path(path: Path, selection: Selection | None = None) -> Files:
+    """Return a folder's files, or a script with the modules beside it that it imports."""
+    selection, is_folder = selection or Selection(), path.is_dir()
+    root, found = path if is_folder else path.parent, {}
+    if is_folder or selection.include:
+        found = _folder.choose(root, selection, only_included=not is_folder)
+    sizes = {name: os.path.getsize(file) for name, file in found.items() if file.exists()}
     if sum(sizes.values()) > bundle.MAX_UNPACKED_BYTES:
-        raise bundle.too_large(sizes, f"{path} holds {sum(sizes.values()) >> 20} MiB")
+        raise bundle.too_large(sizes, f"{root} holds {sum(sizes.values()) >> 20} MiB")
     files = {name: read(file) for name, file in found.items()}
-    # Or each compile would carry the one before.
-    files = {name: data for name, data in files.items() if not data.startswith(_COMPILED_PIPELINE)}
-    return _secrets.without(files)
+    if is_folder:
+        return files
+    return files | less_excluded(with_imports(root, {path.name: read(path)}), selection)
 
 
-def _walk(root: Path) -> Iterator[tuple[str, Path]]:
-    def wanted(path: Path) -> bool:
-        # Hidden files and keys stay behind: the bundle ends up in the YAML.
-        unwanted = path.name.startswith(".") or path.name.lower().endswith(_SKIPPED_SUFFIXES)
-        return not (unwanted or path.name in _SKIPPED_FOLDERS or (path / "pyvenv.cfg").exists())
-
-    def leads_back(folder: Path) -> bool:
-        return any(folder.resolve() == parent.resolve() for parent in folder.parents)
-
-    for parent, folders, names in os.walk(root, followlinks=True):
-        folders[:] = [
-            name
-            for name in folders
-            if wanted(Path(parent, name)) and not leads_back(Path(parent, name))
-        ]
-        for path in (Path(parent, name) for name in names):
-            if wanted(path) and path.is_file():
-                yield path.relative_to(root).as_posix(), path
+def less_excluded(modules: Files, selection: Selection) -> Files:
+    """Return those of a script's or a function's modules that `exclude` does not name."""
+    return {name: content for name, content in modules.items() if not selection.excludes(name)}
 
 
 def read(path: Path) -> bytes:
@@ -107,7 +91,8 @@ def entry_point(files: Files, entry: Any) -> dict[str, str]:
         return {"function": target}
     name = PurePosixPath(os.fspath(entry).replace("\\", "/")).as_posix()
     if name not in files:
-        raise UsageError(f"There is no entry {name!r} in code=.", fix=choices(name, runnable))
+        fix = f"{choices(name, runnable)} If it was left out, see include= and exclude=."
+        raise UsageError(f"There is no entry {name!r} in code=.", fix=fix)
     if name.lower().endswith(".ipynb"):
         raise UsageError(
             f"{name} is a notebook.", fix="Save it as a .py script, or pass its function as code=."

@@ -11,6 +11,7 @@ from kfp_trainjob.components import (
     _definitions,
     _inheritance,
     _lineage,
+    _secrets,
     _task,
     _template,
     _values,
@@ -30,6 +31,7 @@ def create(
     body: Callable[..., Any], arguments: dict[str, Any], needs: Mapping[str, str]
 ) -> "PipelineTask":
     """`needs` has the arguments that only a recipe can do without, each with its fix."""
+    _secrets.check(arguments)
     checkpoint, code, image, resources, site = (
         arguments.pop(name) for name in ("checkpoint", "code", "image", "resources", "site")
     )
@@ -54,6 +56,8 @@ def create(
     )
     site = heir.site() if trainings and site is None else choose_site(site)
     image = heir.image() if trainings and image is None else image
+    named = [*site.secret_env, *pod["secret_env"]]
+    _secrets.check_files(files, named, way_out="Keep the file out of code= with .gitignore")
     made = _task.Made(arguments, files, site, image, {} if resources is None else resources, pod)
     return _task.create(body, made, artifacts)
 

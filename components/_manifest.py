@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from kfp_trainjob.components import _rehearsal
+from kfp_trainjob.components import _rehearsal, _secrets
 from kfp_trainjob.contract import bundle
 from kfp_trainjob.contract.catalog import framework_of
 from kfp_trainjob.contract.errors import UsageError
@@ -17,6 +17,8 @@ from kfp_trainjob.launcher.review.document import ERROR, WARNING
 def read(text: str, name: str, *, aloud: bool = False) -> list[Object]:
     """Its documents, with the job first."""
     documents = reading.parse(text, name)
+    for each in documents:
+        _secrets.check(each.body, f"in {name}, ")
     remarks = [remark for remark in review.review(documents) if not remark.is_mended]
     if errors := [remark for remark in remarks if remark.level == ERROR]:
         first = errors[0]

@@ -11,17 +11,16 @@ from pathlib import Path
 from typing import Any
 
 from kfp_trainjob.contract.errors import UsageError
-from kfp_trainjob.contract.log import looks_secret
 
 FORMAT_VERSION = 1
 _MAX_BYTES = 1024 * 1024
 
 
 def write(artifact: Any, kind: str, uri: str, variables: Mapping[str, str] | None = None) -> None:
-    """`variables` are the `env` that the model was made with."""
+    """`variables` are the `env` that the model was made with, which holds no secret."""
     pointer: dict[str, Any] = {"format_version": FORMAT_VERSION, "kind": kind, "uri": uri}
-    if public := {name: v for name, v in (variables or {}).items() if not looks_secret(name)}:
-        pointer["env"] = public
+    if variables:
+        pointer["env"] = dict(variables)
     Path(artifact.path).write_text(json.dumps(pointer) + "\n")
     artifact.metadata["location"] = uri
 

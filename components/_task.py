@@ -12,11 +12,11 @@ from kfp import dsl
 
 from kfp_trainjob.components import (
     _checks,
+    _compiled,
     _kind,
     _lineage,
     _nesting,
     _platform,
-    _secrets,
     _template,
 )
 from kfp_trainjob.components._lineage import Made as Made
@@ -80,6 +80,7 @@ def create(
     from kfp.dsl import pipeline_context, python_component, structures
 
     _nesting.correct()
+    _compiled.guard()
     plain, site = plain_component(body), made.site
     template = _template.Template(made.arguments, reserved=set(body.__annotations__))
     later = dict.fromkeys(template.inputs, LATER)
@@ -94,7 +95,6 @@ def create(
         **template.inputs,
     }
     if made.files:
-        _secrets.refuse(made.files)
         inputs["code"] = base64.b64encode(bundle.pack(made.files)).decode()
     if site != Site():  # Without a site, the step reads the one that its environment names.
         inputs["site"] = params.encode(params.plain(vars(site), "site"))

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Optional
 
 from kfp import dsl
 
-from kfp_trainjob.components import _downstream, _task
+from kfp_trainjob.components import _downstream, _secrets, _task
 from kfp_trainjob.components.site import Site, choose_site, image_for
 from kfp_trainjob.contract.catalog import EXPORT_FORMATS, LOSSY_FORMATS
 from kfp_trainjob.contract.errors import UsageError
@@ -77,6 +77,7 @@ def promote(
         A task with the outputs `promoted`, `reason`, `alias_uri` and `report`.
     """
     arguments = dict(locals())
+    _secrets.check(arguments)
     del arguments["model"], arguments["site"]
     artifacts = _downstream.take_source(arguments, "model", "export", model)
     if isinstance(scores, dsl.PipelineTask):

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from kfp import dsl
 
 from kfp_trainjob import components
-from kfp_trainjob.components import _cluster, _code, _definitions, _task, _values
+from kfp_trainjob.components import _cluster, _code, _definitions, _secrets, _task, _values
 from kfp_trainjob.components.site import Site, choose_site
 from kfp_trainjob.components.train import prepare
 from kfp_trainjob.contract import bundle, records
@@ -85,6 +85,7 @@ def retrain(
     Returns:
         The outputs `trained`, `promoted`, `reason`, and `model_uri`: what the alias names now.
     """
+    _secrets.check(dict(locals()))
     site = choose_site(site)
     steps = {"train": train, "evaluate": evaluate or {}, "export": export or {}, "promote": promote}
     for step, given in steps.items():

@@ -8,8 +8,8 @@ from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
-from kfp_trainjob.components import _cluster, _values
-from kfp_trainjob.contract import decoding, uris
+from kfp_trainjob.components import _cluster, _secrets, _values
+from kfp_trainjob.contract import decoding, params, uris
 from kfp_trainjob.contract import env as variables
 from kfp_trainjob.contract.catalog import STOCK_IMAGES
 from kfp_trainjob.contract.errors import UsageError, choices
@@ -26,6 +26,10 @@ __all__ = ["Site"]
 _FORMAT_VERSION = 1
 _MAX_BYTES = 64 * 1024
 _MIN_LEASE_SECONDS = 10
+# tomllib takes quadratic time and memory for one.
+_DEEP_KEY = re.compile(
+    rf"""(?:\.[ \t]*(?:[\w-]+|"(?:[^"\\\n]|\\.)*"|'[^'\n]*')[ \t]*){{{params.MAX_DEPTH}}}"""
+)
 _TABLES = {
     "images": ("launcher", "runtime", "tensorflow", "mpi", "ray"),
     "s3": ("endpoint", "region", "secret"),
@@ -76,6 +80,7 @@ class Site:
     patch: Mapping[str, Any] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
+        _secrets.check(vars(self))
         if isinstance(self.storage, os.PathLike):
             object.__setattr__(self, "storage", os.fspath(self.storage))
         for name in ("storage", "requirement", "pip_index"):
@@ -109,6 +114,8 @@ class Site:
             if len(content) > _MAX_BYTES:
                 raise ValueError(f"it is over the limit of {_MAX_BYTES // 1024} KiB")
             text = decoding.decode(content, str(path), among=decoding.WESTERN)
+            if _DEEP_KEY.search(text):
+                raise ValueError(f"a key in it has over the limit of {params.MAX_DEPTH} parts")
             settings = tomllib.loads(re.sub(r"\r\n?", "\n", text))
         except (OSError, ValueError, RecursionError) as error:
             raise UsageError(
@@ -133,6 +140,7 @@ def _check_api(api: Mapping[str, Any]) -> None:
 
 def from_settings(settings: Mapping[str, Any]) -> Site:
     given = _lowered(settings)
+    _secrets.check({name: value for name, value in given.items() if name != "api"})
     for table in _TABLES:
         if isinstance(given.get(table), dict):
             given[table] = _lowered(given[table])

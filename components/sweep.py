@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from kfp import dsl
 
 from kfp_trainjob import components
-from kfp_trainjob.components import _task, _values
+from kfp_trainjob.components import _secrets, _task, _values
 from kfp_trainjob.components.site import Site, choose_site
 from kfp_trainjob.components.train import prepare, train_step
 from kfp_trainjob.contract.errors import UsageError
@@ -74,6 +74,7 @@ def sweep(
     Returns:
         The winner's `checkpoint_uri`, for `evaluate` and `export`, its `params` and its `score`.
     """
+    _secrets.check(dict(locals()))
     site = choose_site(site)
     _values.table(train, "train", inspect.signature(components.train).parameters.keys() - {"site"})
     if type(max_parallel) is not int or max_parallel < 1:

@@ -8,7 +8,16 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from kfp import dsl
 
-from kfp_trainjob.components import _code, _definitions, _manifest, _task, _template, _values
+from kfp_trainjob.components import (
+    _code,
+    _definitions,
+    _manifest,
+    _secrets,
+    _task,
+    _template,
+    _values,
+)
+from kfp_trainjob.components._folder import Selection
 from kfp_trainjob.components.site import Site, choose_site
 from kfp_trainjob.contract.errors import UsageError
 from kfp_trainjob.launcher.review import document
@@ -46,6 +55,8 @@ def train(
     *,
     code: str | os.PathLike[str] | Callable[..., Any] | None = None,
     entry: str | None = None,
+    include: Sequence[str] | None = None,
+    exclude: Sequence[str] | None = None,
     command: Sequence[Any] | str | None = None,
     recipe: str | Callable[..., Any] | None = None,
     manifest: str | os.PathLike[str] | None = None,
@@ -95,11 +106,15 @@ def train(
     """Adds a step that runs a distributed job, streams its logs, and fails if the job does.
 
     What the job writes to `$KFP_TRAINJOB_OUTPUT_DIR` becomes the checkpoint. Except in `code`,
-    `entry`, `manifest` and `site`, a parameter or an earlier output may stand for any value.
+    `entry`, `include`, `exclude`, `manifest` and `site`, a parameter or an earlier output may
+    stand for any value.
 
     Args:
         code: A script, a folder or a function. At most 64 KiB, compressed and encoded.
         entry: What to run in a folder: `"train.py"` or `"module:function"`.
+        include: Patterns of files in `code` to ship although git ignores them, they are hidden,
+            or a link leads out of the folder. They have the syntax of `.gitignore`.
+        exclude: Patterns of files in `code` that stay behind. They win over `include`.
         command: A program to run instead, from the image or from `code`.
         recipe: `"fashion-mnist"`, or a function that returns a `Recipe`, or its `"module:name"`.
         manifest: A YAML file with a job of your own, to run as it is.
@@ -109,7 +124,7 @@ def train(
         model_args: Keyword arguments to build that class with.
         packages: pip requirements, installed beside the image's or this computer's packages.
         image: The job's image. By default the site's, else the runtime's.
-        env: Environment variables. They end up in the YAML, so keep secrets out.
+        env: Environment variables. They end up in the YAML, so a secret is refused.
         kind: `TrainJob`, `PyTorchJob`, `TFJob`, `MPIJob` or `RayJob`. By default the site's.
         runtime: The Trainer runtime. By default the site's, else `torch-distributed`.
         framework: `torch`, `mpi`, `jax` or `xgboost`, where the runtime's name does not say.
@@ -140,7 +155,7 @@ def train(
         service_account: The pods' account.
         pull_secrets: Secrets for the image's registry.
         mounts: Each path's `pvc://claim/folder`, `configmap://name` or `secret://name`.
-        secret_env: Each variable's `"secret/key"`.
+        secret_env: Each variable's `"secret/key"`. A local run takes it from the environment.
         labels: For the job and its pods.
         annotations: For the job and its pods.
         initializers: The `dataset` and `model` that the runtime's initializers download.
@@ -154,7 +169,9 @@ def train(
 
 
 def prepare(arguments: dict[str, Any]) -> _task.Made:
+    _secrets.check(arguments)
     code, entry, site = (arguments.pop(name, None) for name in ("code", "entry", "site"))
+    selection = Selection.read(arguments.pop("include", None), arguments.pop("exclude", None))
     for name in ("command", "args"):
         arguments[name] = _split(arguments.get(name), name)
     for name, value in arguments.items():
@@ -164,21 +181,26 @@ def prepare(arguments: dict[str, Any]) -> _task.Made:
     source: Any = arguments.get("warm_start")
     if _task.made_by(source) and f"{source.name}_uri" in source.task.outputs:
         arguments["warm_start"] = source.task.outputs[f"{source.name}_uri"]
-    return _task.Made(arguments, _collect(code, entry, arguments), choose_site(site))
+    files, site = _collect(code, entry, selection, arguments), choose_site(site)
+    named = [*site.secret_env, *_secrets.declared(arguments)]
+    _secrets.check_files(files, named, way_out="Leave the file behind with exclude=")
+    return _task.Made(arguments, files, site)
 
 
-def _collect(code: Any, entry: Any, arguments: dict[str, Any]) -> _code.Files:
+def _collect(code: Any, entry: Any, selection: Selection, arguments: dict[str, Any]) -> _code.Files:
     """Returns the files that travel, and puts what to run among them into `arguments`."""
     files: _code.Files = {}
     if code is None or callable(code):
         if entry is not None:
             raise UsageError("entry names a file in a folder.", fix="Pass the folder as code=.")
+        if selection.include:
+            raise UsageError("include names files in a folder.", fix="Pass the folder as code=.")
         arguments["function"] = code
     else:
         path = _code.locate(code)
         if path.suffix.lower() in (".yaml", ".yml") and not arguments.get("command"):
             raise UsageError(f"code is {path.name}, which is no program.", fix="Use manifest=.")
-        files = _code.from_path(path)
+        files = _code.from_path(path, selection)
         if entry is not None or all(
             arguments.get(n) is None for n in ("command", "recipe", "manifest")
         ):
@@ -190,7 +212,13 @@ def _collect(code: Any, entry: Any, arguments: dict[str, Any]) -> _code.Files:
         text, arguments["manifest"] = document.load(path), path.name
         _manifest.read(text, path.name)
         files[path.name] = text.encode()
-    files = _definitions.collect(arguments, ["function", "recipe", "model"]) | files
+    defined = _definitions.collect(arguments, ["function", "recipe", "model"])
+    kept = _code.less_excluded(defined, selection)
+    for name in ("function", "recipe", "model") if len(kept) < len(defined) else ():
+        module = str(_template.constant_or_later(arguments.get(name))).partition(":")[0]
+        if (file := f"{module.replace('.', '/')}.py") in defined.keys() - kept.keys():
+            raise UsageError(f"exclude names {file}, which the job runs.", fix="Take it out there.")
+    files = kept | files
     for name in ("recipe", "model"):
         _code.check_defined(files, arguments.get(name), name)
     return files

@@ -13,7 +13,10 @@ from kfp_trainjob.contract.uris import is_inside
 
 MAX_ENCODED_BYTES = 64 * 1024
 MAX_UNPACKED_BYTES = 16 * 1024 * 1024
-_FIX = "Give data by its path, or through mounts=. Put larger code in image= or packages=."
+_FIX = (
+    "Leave files behind with exclude=. Give data by its path, or through mounts=. "
+    "Put larger code in image= or packages=."
+)
 
 
 def too_large(sizes: Mapping[str, int], amount: str) -> UsageError:
@@ -27,6 +30,15 @@ def too_large(sizes: Mapping[str, int], amount: str) -> UsageError:
 
 
 def pack(files: Mapping[str, bytes]) -> bytes:
+    """Return an archive that fits into a pipeline."""
+    packed = archive_of(files)
+    if (encoded := -(-len(packed) // 3) * 4) > MAX_ENCODED_BYTES:
+        sizes = {name: len(content) for name, content in files.items()}
+        raise too_large(sizes, f"it takes {-(-encoded // 1024)} KiB")
+    return packed
+
+
+def archive_of(files: Mapping[str, bytes]) -> bytes:
     packed = io.BytesIO()
     with (
         gzip.GzipFile(fileobj=packed, mode="wb", mtime=0) as stream,
@@ -36,10 +48,6 @@ def pack(files: Mapping[str, bytes]) -> bytes:
             entry = tarfile.TarInfo(name)
             entry.size = len(content)
             archive.addfile(entry, io.BytesIO(content))
-    encoded = -(-packed.tell() // 3) * 4
-    if encoded > MAX_ENCODED_BYTES:
-        sizes = {name: len(content) for name, content in files.items()}
-        raise too_large(sizes, f"it takes {-(-encoded // 1024)} KiB")
     return packed.getvalue()
 
 

@@ -1,9 +1,10 @@
 """Log lines, and how they write counts, sizes and times."""
 
 import contextlib
-import re
 import sys
 import threading
+
+from kfp_trainjob.contract import secret_names
 
 _LOCK = threading.RLock()
 
@@ -16,9 +17,7 @@ def say(text: str) -> None:
 
 
 def looks_secret(name: str) -> bool:
-    return bool(
-        re.search(r"(?i)(^|_)(token|secret|passw(or)?d|(api|access|secret|private)_?key)$", name)
-    )
+    return secret_names.secrecy(name) is not secret_names.Secrecy.NONE
 
 
 def count(number: int, noun: str) -> str:

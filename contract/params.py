@@ -50,6 +50,21 @@ def encode(value: Mapping[str, Any]) -> str:
     return text
 
 
+def check_size(arguments: Mapping[str, Any]) -> None:
+    """Hold a step's arguments to the limit once the parameters' values are in them."""
+    sizes = {
+        name: len(json.dumps(value, separators=(",", ":"), default=lambda _: 0))
+        for name, value in arguments.items()
+    }
+    if (encoded := sum(sizes.values()) * 4 / 3) > MAX_ENCODED_BYTES:
+        raise UsageError(
+            f"With its parameters' values, the step's arguments take {math.ceil(encoded / 1024)} "
+            f"KiB encoded, and the limit is {MAX_ENCODED_BYTES // 1024} KiB. The largest is "
+            f"{max(sizes, key=sizes.__getitem__)}.",
+            fix="Put large values in a file in code=, or in storage.",
+        )
+
+
 def decode(text: str, what: str) -> dict[str, Any]:
     """Reads what `encode` wrote, and plain JSON from people who load a component's YAML."""
     text = text.strip()

@@ -9,7 +9,7 @@ from typing import Any
 import urllib3
 from kubernetes import client, config
 
-from kfp_trainjob.contract import decoding, env
+from kfp_trainjob.contract import decoding, env, transport
 from kfp_trainjob.contract.errors import UsageError
 from kfp_trainjob.launcher.request import Server
 
@@ -28,6 +28,8 @@ def connect(server: Server) -> Connection:
     settings = client.Configuration()
     settings.retries = False  # `Api.call` does that, for every kind of trouble.
     namespace = _from_site(settings, server) if server.url else _from_context(settings)
+    if settings.api_key:
+        transport.check(settings.host, "The token of your Kubernetes context")
     if server.insecure_skip_tls_verify:
         settings.verify_ssl = False
     if not settings.verify_ssl:  # Asked for, here or in the kubeconfig.

@@ -15,7 +15,7 @@ from kfp_trainjob.contract.errors import UsageError
 from kfp_trainjob.contract.failure import Failure
 from kfp_trainjob.contract.log import count, say
 from kfp_trainjob.contract.python import module_command
-from kfp_trainjob.launcher import rehearsal
+from kfp_trainjob.launcher import loopback, rehearsal
 from kfp_trainjob.launcher.guard import Guarded
 from kfp_trainjob.launcher.output import Output
 from kfp_trainjob.launcher.request import GRACE_SECONDS, Request
@@ -57,18 +57,18 @@ class LocalJob:
             # For a manifest's own mpirun.
             "OMPI_MCA_rmaps_base_oversubscribe": "1",
             "PRTE_MCA_rmaps_default_mapping_policy": ":oversubscribe",
-            "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
             **os.environ,
             **request.env,
             env.GRACE_SECONDS: str(grace),
             env.SCRIPT_GRACE_SECONDS: str(request.grace_period or _SCRIPT_GRACE_SECONDS),
         }
+        shared = loopback.confined(shared, folder / "loopback")
         if request.spec.image:
             say(f"The image {request.spec.image} is for clusters. This Python runs the job here.")
         if request.placement.mounts or request.placement.initializers:
             say("mounts and initializers are for clusters. The job sees this computer's files.")
         if unset := [name for name in request.placement.secret_env if name not in shared]:
-            say(f"secret_env is for clusters. If the job needs {', '.join(unset)}, export it here.")
+            say(f"note: secret_env comes from this environment, which lacks {', '.join(unset)}.")
         say(f"Starting job {self.name} on this computer: {request.size}")
         self._parts = rehearsal.parts(request)
         for index, part in enumerate(self._parts):

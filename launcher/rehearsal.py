@@ -29,7 +29,8 @@ def parts(request: Request) -> list[Part]:
     def wiring(node: str) -> dict[str, str]:
         if framework == "jax":
             size = {"JAX_NUM_PROCESSES": str(count), "JAX_PROCESS_ID": node}
-            return size | {"JAX_COORDINATOR_ADDRESS": f"{HOST}:{port}"}
+            names = ("JAX_COORDINATOR_ADDRESS", "JAX_COORDINATOR_BIND_ADDRESS")
+            return size | dict.fromkeys(names, f"{HOST}:{port}")
         if framework == "xgboost":
             size = {"DMLC_NUM_WORKER": str(count), "DMLC_TASK_ID": node}
             return size | {"DMLC_TRACKER_URI": HOST, "DMLC_TRACKER_PORT": port}

@@ -1,17 +1,18 @@
 """Exports a model, and commits the export only once its published copy behaves like the model."""
 
 import contextlib
+import hashlib
 import math
 import statistics
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Set
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy
 
-from kfp_trainjob.contract import records
+from kfp_trainjob.contract import bundle, records
 from kfp_trainjob.contract.catalog import EXPORT_FORMATS
 from kfp_trainjob.contract.details import Details, ExportedFormat, Source
 from kfp_trainjob.contract.errors import Error, UsageError, choices
@@ -19,7 +20,7 @@ from kfp_trainjob.contract.log import say
 from kfp_trainjob.contract.records import Manifest
 from kfp_trainjob.storage import checkpoints
 from kfp_trainjob.storage.store import Store
-from kfp_trainjob.trainer import provenance, quantize
+from kfp_trainjob.trainer import provenance, quantize, usercode
 from kfp_trainjob.trainer.families.subject import Array, Predict, Subject, output_names
 from kfp_trainjob.trainer.scoring import class_names
 
@@ -49,6 +50,7 @@ def export(found: Subject, options: Mapping[str, Any], target: Store, scratch: P
         raise Error(
             "The model's outputs are not numbers.", fix="Check whether its training diverged."
         )
+    in_use = usercode.in_use()
     classes = class_names.of_model(found.record, found.origin, scratch, options.get("classes"))
 
     formats = {}
@@ -79,8 +81,8 @@ def export(found: Subject, options: Mapping[str, Any], target: Store, scratch: P
             quality=kind.assess(reloaded) if kind.assess else {},
         )
 
-    if found.code:
-        (scratch / "code").write_bytes(found.code)
+    if code := _code_to_load(in_use, formats.keys(), found.origin.manifest):
+        (scratch / "code").write_bytes(code)
         entries |= checkpoints.publish(target, {records.CODE: scratch / "code"})
     outputs, stored = expected[-1], found.origin.manifest
     if records.TRAINED_ON in stored.files:
@@ -108,6 +110,16 @@ def export(found: Subject, options: Mapping[str, Any], target: Store, scratch: P
     manifest = Manifest("export", entries, details)
     checkpoints.commit(target, manifest)
     return manifest
+
+
+def _code_to_load(in_use: list[bytes], formats: Set[str], source: Manifest) -> bytes | None:
+    """Return what the export needs of the bundles that the model was built from."""
+    if formats.isdisjoint(records.LOADABLE) and (own := source.files.get(records.CODE)):
+        # Its files run without code, and we rebuild the model from its checkpoint, which has this.
+        in_use = [code for code in in_use if hashlib.sha256(code).hexdigest() != own.sha256]
+    if len(in_use) < 2:
+        return next(iter(in_use), None)
+    return bundle.archive_of({k: v for code in in_use for k, v in bundle.read(code).items()})
 
 
 def _latency(predict: Predict, example: Array) -> float:

@@ -11,9 +11,8 @@ from typing import Any
 
 import numpy
 
-from kfp_trainjob.contract import records
 from kfp_trainjob.contract.catalog import DATA_PARAMETERS, RECIPES
-from kfp_trainjob.contract.errors import Error, UsageError
+from kfp_trainjob.contract.errors import UsageError
 from kfp_trainjob.storage.checkpoints import Committed
 from kfp_trainjob.trainer import evaluation, families, predictions, usercode
 from kfp_trainjob.trainer.families.subject import Array, Subject
@@ -48,17 +47,11 @@ def compare(found: Subject, options: Mapping[str, Any], scratch: Path) -> dict[s
 def _opened(
     export: Committed, options: Mapping[str, Any], code: str, scratch: Path
 ) -> Iterator[Subject]:
-    """The export's own code may hold only the model's class, so its checkpoint's comes too."""
-    with contextlib.ExitStack() as stack:
-        with contextlib.suppress(Error):
-            source = export.relative(export.source)
-            if source.manifest.files.get(records.CODE) != export.manifest.files.get(records.CODE):
-                stack.enter_context(
-                    usercode.of_checkpoint(source, scratch / "old", "", None, options)
-                )
-        step_code = base64.b64decode(code) if code else None
-        rival = stack.enter_context(families.opened(export, options, scratch / "rival", step_code))
-        stack.enter_context(usercode.importable(step_code))
+    step_code = base64.b64decode(code) if code else None
+    with (
+        families.opened(export, options, scratch / "rival", step_code) as rival,
+        usercode.importable(step_code),
+    ):
         yield rival
 
 

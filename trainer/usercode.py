@@ -1,7 +1,7 @@
 """Finds the user's functions and classes by name: `module:name`."""
 
 import contextlib
-import importlib
+import importlib.util
 import inspect
 import itertools
 import json
@@ -39,10 +39,23 @@ class _Code:
     of_job: Mapping[str, bytes] = field(default_factory=dict)
     files: Mapping[str, bytes] = field(default_factory=dict)  # All that are on the path.
     imported: dict[str, _Import] = field(default_factory=dict)
+    lost: str = ""  # Why the job's code cannot be had, for an export that outlived its checkpoint.
+    model: str = ""  # The target that builds the model, which the export itself provides for.
+
+
+@dataclass(frozen=True)
+class _Layer:
+    """A bundle on the import path."""
+
+    code: bytes
+    folders: Sequence[Path]  # The last is its root.
+    names: Collection[str]  # Of its top-level modules.
+    shadowed: Mapping[str, Any]  # The modules that had those names before.
 
 
 # Like `sys.path`, which it describes, this is one for the process. The last one is in force.
 _OPEN: list[_Code] = []
+_LAYERS: list[_Layer] = []
 
 
 def _import(name: str) -> Any:
@@ -58,6 +71,7 @@ def _import(name: str) -> Any:
 
 def resolve(target: str) -> Any:
     module_name, _, name = target.partition(":")
+    _check_not_lost(target)
     try:
         found = _import(module_name)
     except ModuleNotFoundError as error:
@@ -75,6 +89,21 @@ def resolve(target: str) -> Any:
             raise UsageError(f"{module_name!r} has no {part!r}.", fix=choices(part, own))
         found = getattr(found, part)
     return found
+
+
+def _check_not_lost(target: str) -> None:
+    """A module of that name in the working folder need not be the one that the job had."""
+    code, top = _OPEN[-1] if _OPEN else _Code(), target.partition(":")[0].partition(".")[0]
+    if not code.lost or target == code.model or target not in code.targets:
+        return
+    spec = importlib.util.find_spec(top)
+    places = [spec.origin or "", *(spec.submodule_search_locations or [])] if spec else []
+    is_installed = any({"site-packages", "dist-packages"} & set(Path(p).parts) for p in places)
+    if not is_installed and not any(top in layer.names for layer in _LAYERS):
+        raise UsageError(
+            f"{target} is not in the export, which holds only the code that loads it. {code.lost}",
+            fix="Give that function itself, or its file as code=.",
+        )
 
 
 def call(target: str, params: Mapping[str, Any], argument: str = "params") -> Any:
@@ -126,20 +155,73 @@ def of_checkpoint(
     own_code: bytes | None,
     options: Mapping[str, Any],
 ) -> Iterator[bytes | None]:
-    """Its code, and ahead of that the step's own. Yields the bundle that defines `target`."""
-    code = None
-    if records.CODE in source.manifest.files:
-        code = source.fetch([records.CODE], scratch)[records.CODE].read_bytes()
-    files = bundle.read(code) if code else {}
-    provenance = source.manifest.details.provenance
+    """Its code, and ahead of that the step's own. Yields the bundle that is on top."""
     targets = [target, *(options.get(name) or "" for name in ("data", "metrics"))]
-    with (
-        _as_in_its_job(provenance, scratch / "output"),
-        _in_force(_Code(provenance.work, list(filter(None, targets)), files)),
-        importable(code),
-        importable(own_code),
-    ):
-        yield own_code or code
+    wants_more = any(options.get(name) for name in ("data", "metrics", "model", "load"))
+    stored, lost = _stored(source, scratch, wants_more=wants_more)
+    files = bundle.read(stored[0]) if stored else {}
+    provenance = source.manifest.details.provenance
+    code = _Code(provenance.work, list(filter(None, targets)), files, lost=lost, model=target)
+    with contextlib.ExitStack() as stack:
+        if lost:  # Or its modules would be those of the model that it is compared with.
+            stack.enter_context(_others_hidden())
+        stack.enter_context(_as_in_its_job(provenance, scratch / "output"))
+        stack.enter_context(_in_force(code))
+        for each in (*stored, own_code):
+            stack.enter_context(importable(each))
+        yield own_code or (stored[-1] if stored else None)
+
+
+def _stored(source: Committed, scratch: Path, *, wants_more: bool) -> tuple[list[bytes], str]:
+    """Return its bundles, with the job's first, and why the job's is not among them.
+
+    An export holds only the code that loads it. The rest is in its checkpoint.
+    """
+    own, details = [], source.manifest.details
+    if records.CODE in source.manifest.files:
+        own = [source.fetch([records.CODE], scratch)[records.CODE].read_bytes()]
+    of_job = details.provenance.code_digest
+    if details.source is None or of_job in map(bundle.digest, own):
+        return own, ""
+    if details.formats.keys() & records.LOADABLE and not wants_more:
+        return own, ""
+    try:
+        checkpoint = source.relative(details.source)
+    except UsageError as error:
+        return own, error.message if of_job else ""
+    earlier, lost = _stored(checkpoint, scratch / "earlier", wants_more=wants_more)
+    return list(dict.fromkeys([*earlier, *own])), lost
+
+
+def in_use() -> list[bytes]:
+    """Return the open bundles that anything was imported from, in the order of their opening."""
+    modules = [*sys.modules.values(), *(m for layer in _LAYERS for m in layer.shadowed.values())]
+    files = [str(getattr(module, "__dict__", {}).get("__file__")) for module in modules]
+    return list(
+        dict.fromkeys(
+            layer.code
+            for layer in _LAYERS
+            if any(file.startswith(f"{layer.folders[-1]}{os.sep}") for file in files)
+        )
+    )
+
+
+@contextlib.contextmanager
+def _others_hidden() -> Iterator[None]:
+    layers, path = list(_LAYERS), list(sys.path)
+    hidden = _take_out({name for layer in layers for name in layer.names})
+    folders = {str(folder) for layer in layers for folder in layer.folders}
+    sys.path[:], _LAYERS[:] = [each for each in path if each not in folders], []
+    try:
+        yield
+    finally:
+        sys.path[:], _LAYERS[:] = path, layers
+        sys.modules.update(hidden)
+
+
+def _take_out(names: Collection[str]) -> dict[str, Any]:
+    found = [key for key in sys.modules if key.partition(".")[0] in names]
+    return {key: sys.modules.pop(key) for key in found}
 
 
 @contextlib.contextmanager
@@ -192,18 +274,17 @@ def importable(code: bytes | None) -> Iterator[None]:
     own = bundle.read(code)
     files = {**outer.files, **own}
     stored = Stored(outer.of_job, outer.work, files)
-    if cuts := stored.cuts(outer.targets):
-        code = bundle.pack(own | cuts)
+    cuts = stored.cuts(outer.targets)
     with (
         _in_force(replace(outer, files=files, imported=dict(outer.imported))),
-        _on_path(code, stored.home),
+        _on_path(code, bundle.archive_of(own | cuts) if cuts else code, stored.home),
     ):
         yield
 
 
 @contextlib.contextmanager
-def _on_path(code: bytes, home: str) -> Iterator[None]:
-    root = cached(f"code/{bundle.digest(code)[-20:]}", lambda folder: bundle.unpack(code, folder))
+def _on_path(code: bytes, cut: bytes, home: str) -> Iterator[None]:
+    root = cached(f"code/{bundle.digest(cut)[-20:]}", lambda folder: bundle.unpack(cut, folder))
     folders = [folder for folder in dict.fromkeys([root / home, root]) if folder.is_dir()]
     provided = {
         path.stem
@@ -212,11 +293,8 @@ def _on_path(code: bytes, home: str) -> Iterator[None]:
         if path.suffix == ".py" or (path.is_dir() and any(path.glob("*.py")))
     } - set(sys.stdlib_module_names)
 
-    def take_out() -> dict[str, Any]:
-        names = [key for key in sys.modules if key.partition(".")[0] in provided]
-        return {key: sys.modules.pop(key) for key in names}
-
-    shadowed = take_out()
+    shadowed = _take_out(provided)
+    _LAYERS.append(_Layer(code, folders, provided, shadowed))
     sys.path[:0] = map(str, folders)
     importlib.invalidate_caches()
     try:
@@ -224,5 +302,6 @@ def _on_path(code: bytes, home: str) -> Iterator[None]:
     finally:
         for folder in folders:
             sys.path.remove(str(folder))
-        take_out()
+        _LAYERS.pop()
+        _take_out(provided)
         sys.modules.update(shadowed)

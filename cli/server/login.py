@@ -15,9 +15,8 @@ from kfp.client import (
 )
 from kfp.client.client import KF_PIPELINES_ENDPOINT_ENV
 
-from kfp_trainjob.contract import decoding, env, uris
+from kfp_trainjob.contract import decoding, env, transport, uris
 from kfp_trainjob.contract.errors import UsageError
-from kfp_trainjob.contract.log import say
 
 IN_CLUSTER = "http://ml-pipeline.kubeflow.svc.cluster.local:8888"
 HOW = (
@@ -50,7 +49,7 @@ def host(options: argparse.Namespace) -> str:
 def settings(url: str, options: argparse.Namespace) -> dict[str, Any]:
     """Arguments of the kfp client."""
     name = urlsplit(url).hostname or ""
-    is_inside = name.endswith((".svc", ".svc.cluster.local", ".kubeflow"))
+    is_inside = transport.is_service(name)
     found: dict[str, Any] = {}
     account = os.environ.get(KF_PIPELINES_SA_TOKEN_ENV)
     if options.token_file:
@@ -66,9 +65,8 @@ def settings(url: str, options: argparse.Namespace) -> dict[str, Any]:
                 f"${env.HOST_COOKIE} is not a cookie.",
                 fix="Write its name and value on one line, as in oauth2_proxy_kubeflow=VALUE.",
             )
-    is_near = is_inside or name in ("localhost", "127.0.0.1", "::1")
-    if found and url.startswith("http://") and not is_near:
-        say(f"warning: {name} is reached without TLS, so your credentials travel in the clear.")
+    if found:
+        transport.check(url, "Your cookie" if found.keys() == {"cookies"} else "Your token")
     if options.ca_file:
         found["ssl_ca_cert"] = _authority(os.path.expanduser(options.ca_file))
     return found

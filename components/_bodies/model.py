@@ -10,7 +10,6 @@ from kfp_trainjob.components._context import KUBERNETES, Context
 from kfp_trainjob.contract import variables
 from kfp_trainjob.contract.catalog import LOSSY_FORMATS, RECIPES, modules_of
 from kfp_trainjob.contract.errors import UsageError
-from kfp_trainjob.contract.log import looks_secret
 from kfp_trainjob.storage.checkpoints import Committed
 from kfp_trainjob.trainer import families, packages, scratch, tasks, tracking
 
@@ -43,8 +42,6 @@ def options(step: Step, stored: Committed) -> dict[str, Any]:
     given = {
         name: v for name, v in given.items() if name in own or not variables.is_placement(name)
     }
-    # The options are stored with the scores, so a credential reaches the process in another way.
-    os.environ.update({name: given.pop(name) for name in list(given) if looks_secret(name)})
     arguments = {k: v for k, v in step.arguments.items() if k not in ("env", "trained_env")}
     return {**arguments, "checkpoint": stored.store.uri, **({"env": given} if given else {})}
 

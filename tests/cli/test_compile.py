@@ -91,22 +91,19 @@ def test_a_components_yaml_works_alone_under_plain_kfp_local(tmp_path):
     assert [path.read_text() for path in tmp_path.glob("store/*/*/final/greeting")] == ["hi\n"]
 
 
-def test_what_a_person_could_not_fill_in_or_should_not_see_is_warned_of(tmp_path, call):
+def test_what_a_person_could_not_fill_in_is_warned_of(tmp_path, call):
     write(tmp_path, "site.toml", SITE)
     pipeline_file(
         tmp_path,
         """
         @dsl.pipeline
-        def p(data: dsl.Dataset, api_key: str = "s3cret", max_tokens: str = "9"):
-            train(command=["true"], env={"HF_TOKEN": "s3cret", "TOKENIZERS_PARALLELISM": 1})
+        def p(data: dsl.Dataset, api_key: str = "", max_tokens: str = "9"):
+            train(command=["true"], env={"HF_TOKEN": api_key, "TOKENIZERS_PARALLELISM": 1})
         """,
     )
     log = call("compile", "pipe.py", "-o", "out.yaml", "--site", "site.toml").err
-    assert len(log.splitlines()) == 3
-    for name in ("HF_TOKEN", "api_key"):
-        assert_line(log, WARNING, name, "secret_env")
+    assert len(log.splitlines()) == 1
     assert_line(log, WARNING, "data", "URI")
-    assert "s3cret" not in log
 
 
 @pytest.mark.parametrize("path", sorted(ROOT.glob("pipelines/*.yaml")), ids=lambda path: path.stem)

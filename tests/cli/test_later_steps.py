@@ -37,8 +37,10 @@ def test_the_branch_that_ran_is_scored_and_promoted_with_its_own_env(tmp_path):
         from typing import NamedTuple
 
         def trained(**env):
-            env |= {"OUT": "{{kfp_trainjob.output_dir}}/w.pt", "HF_TOKEN": "hunter" + "2"}
-            return train(code="fit.py", model="fit:Net", env=env).outputs["checkpoint"]
+            env |= {"OUT": "{{kfp_trainjob.output_dir}}/w.pt"}
+            secret = {"HF_TOKEN": "hub/token"}
+            made = train(code="fit.py", model="fit:Net", env=env, secret_env=secret)
+            return made.outputs["checkpoint"]
 
         @dsl.pipeline
         def scoring(checkpoint: dsl.Input[dsl.Model]) -> float:
@@ -66,7 +68,7 @@ def test_the_branch_that_ran_is_scored_and_promoted_with_its_own_env(tmp_path):
             return evaluate(checkpoint=uri, data="fit:rows", env=env).outputs["score"]
         """,
     )
-    outputs = run_json("pipe.py:flow", cwd=tmp_path)
+    outputs = run_json("pipe.py:flow", cwd=tmp_path, env={"HF_TOKEN": "hunter2"})
     assert outputs["score"] == 0.25  # With the sign turned, only the row -1 is of class 1.
     (move,) = tmp_path.glob("*/aliases/production/*.json")
     assert json.loads(move.read_text())["metric"] == "accuracy"  # It has found the evaluation.

@@ -7,8 +7,8 @@ from google.protobuf import json_format
 from kfp import dsl
 
 from helpers import compile_body, write
-from kfp_trainjob.cli import plan
 from kfp_trainjob.components import Site, evaluate, export, promote, sweep, train
+from kfp_trainjob.components import _plan as plan
 from kfp_trainjob.contract.errors import UsageError
 from messages import refused
 

@@ -1,6 +1,5 @@
 """Which variables the process that loads a model gets."""
 
-import os
 from types import SimpleNamespace
 
 import pytest
@@ -9,19 +8,22 @@ from kfp_trainjob.components import Site
 from kfp_trainjob.components._bodies import Step, model
 from kfp_trainjob.components._context import Context
 from kfp_trainjob.contract import uris
+from kfp_trainjob.contract.details import Details, Provenance
 
 
 @pytest.mark.parametrize(("backend", "of_site"), [("kubernetes", {"MODE": "a"}), ("local", {})])
 def test_the_variables_are_those_that_the_job_had(backend, of_site):
     site = Site(env={"MODE": "a", "SALT": "the site's", "NCCL_DEBUG": "INFO", "SIGN": "0"})
-    trained = {"SIGN": "-1", "SCALE": "2", "CUDA_VISIBLE_DEVICES": "3", "HF_TOKEN": "hunter2"}
+    trained = {"SIGN": "-1", "SCALE": "2", "CUDA_VISIBLE_DEVICES": "3", "ITEM_TOKEN": "<i>"}
     arguments = {"trained_env": [trained], "env": {"SCALE": "3"}}
     step = Step({}, arguments, Context(site, backend, True, uris.parse_storage("s3://models/a")))
-    details = {"provenance": {"variables": [*trained, "SALT"]}}  # SALT came from a Secret.
+    details = Details(
+        provenance=Provenance(variables=[*trained, "SALT"])
+    )  # SALT came from a Secret.
     stored = SimpleNamespace(
         manifest=SimpleNamespace(details=details), store=SimpleNamespace(uri="u")
     )
 
     options = model.options(step, stored)
-    assert options == {"checkpoint": "u", "env": {**of_site, "SIGN": "-1", "SCALE": "3"}}
-    assert os.environ["HF_TOKEN"] == "hunter2"
+    expected = {**of_site, "SIGN": "-1", "SCALE": "3", "ITEM_TOKEN": "<i>"}
+    assert options == {"checkpoint": "u", "env": expected}

@@ -13,6 +13,7 @@ import kfp_trainjob
 from testbed import install
 
 BASE = ["kfp", "kfp-kubernetes", "kubernetes", "boto3", "chardet", "cronsim", "leather", "tomli"]
+BASE += ["pathspec"]
 TORCH = ["torch", "torchvision", "numpy"]
 LOCAL = [*BASE, *TORCH, "safetensors", "onnx", "onnxscript", "onnxruntime", "pillow", "tqdm"]
 LAUNCHER_IMAGE = "images.example/kfp-trainjob-launcher:test"

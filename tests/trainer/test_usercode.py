@@ -14,6 +14,7 @@ import torch
 from sklearn.model_selection import train_test_split
 
 from kfp_trainjob.contract import bundle, env, records
+from kfp_trainjob.contract.details import Details, Provenance
 from kfp_trainjob.contract.errors import UsageError
 from kfp_trainjob.trainer import usercode
 from messages import refused
@@ -56,8 +57,8 @@ def stored(tmp_path):
         files = {"fit": HEAD + textwrap.dedent(source), **others}
         code = tmp_path / "code"
         code.write_bytes(bundle.pack({f"{name}.py": text.encode() for name, text in files.items()}))
-        provenance = {"work": work or {"script": "fit.py"}, "params": params}
-        manifest = SimpleNamespace(files=[records.CODE], details={"provenance": provenance})
+        provenance = Provenance(work=work or {"script": "fit.py"}, params=params or {})
+        manifest = SimpleNamespace(files=[records.CODE], details=Details(provenance=provenance))
         checkpoint = SimpleNamespace(manifest=manifest, fetch=lambda *_: {records.CODE: code})
         with usercode.of_checkpoint(checkpoint, tmp_path, "", None, {"data": target}):
             yield lambda: usercode.make_data(target, {}, is_seeded=False)

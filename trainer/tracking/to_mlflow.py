@@ -1,19 +1,24 @@
 """One MLflow run for a job, however often that starts."""
 
+import contextlib
 import json
+import netrc
 import os
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any
+from urllib.parse import urlsplit
 
-from kfp_trainjob.contract.log import looks_secret
+from kfp_trainjob.contract import transport
 
 _JOB = "kfp_trainjob.job"
+_LOGINS = ("TOKEN", "PASSWORD", "AUTH")
 _BATCH, _MAX_PARAMS, _MAX_VALUE = 900, 100, 500
 
 
 class Sink:
     def __init__(self, order: Mapping[str, Any]) -> None:
+        _keep_login_private(order["mlflow"]["uri"])
         # Its own retries would take minutes.
         os.environ.update(MLFLOW_HTTP_REQUEST_MAX_RETRIES="0", MLFLOW_HTTP_REQUEST_TIMEOUT="10")
         os.environ.update(
@@ -34,7 +39,7 @@ class Sink:
         params = [
             entities.Param(_key(key), (v if isinstance(v, str) else json.dumps(v))[:_MAX_VALUE])
             for key, v in order.get("params", {}).items()
-            if _key(key) not in run.data.params and not looks_secret(key)
+            if _key(key) not in run.data.params
         ]
         tags = [entities.RunTag(f"kfp_trainjob.{k}", v) for k, v in order.get("tags", {}).items()]
         client.log_batch(self._run, params=params[:_MAX_PARAMS], tags=tags)
@@ -47,6 +52,18 @@ class Sink:
             self._client.log_batch(self._run, metrics=metrics[start : start + _BATCH])
         if status:
             self._client.set_terminated(self._run, status)
+
+
+def _keep_login_private(uri: str) -> None:
+    host = urlsplit(uri).hostname or ""
+    has_login = any(os.environ.get(f"MLFLOW_TRACKING_{name}") for name in _LOGINS)
+    has_login |= os.path.exists(os.path.expanduser("~/.mlflow/credentials"))
+    with contextlib.suppress(OSError, netrc.NetrcParseError):  # requests reads that by itself.
+        has_login |= bool(netrc.netrc(os.environ.get("NETRC")).authenticators(host))
+    if has_login and uri.startswith("http://"):
+        transport.check(uri, "Your MLflow login")
+        direct = os.environ.get("no_proxy") or os.environ.get("NO_PROXY")
+        os.environ["no_proxy"] = ",".join(filter(None, [direct, host]))
 
 
 def _key(name: str) -> str:

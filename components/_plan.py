@@ -1,6 +1,8 @@
 """Finds our steps in a compiled pipeline, with as much of their arguments as is known."""
 
 import base64
+import itertools
+import json
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -12,7 +14,9 @@ from kfp_trainjob.components import _checks, _template
 from kfp_trainjob.components._values import LATER
 from kfp_trainjob.components.site import Site, from_settings
 from kfp_trainjob.contract import params
+from kfp_trainjob.contract.errors import UsageError
 
+_MAX_ITEMS = 1000  # Loops in loops multiply. A step checks its own item in any case.
 _RETRAINS = re.compile(
     r"!?\(?inputs\.parameter_values\['[\w-]*fingerprint(-\d+)?-changed'\] == true\)?"
 )
@@ -41,17 +45,37 @@ class PlannedStep:
 
     def arguments(self) -> _checks.Arguments | None:
         """Checked, with `LATER` for what an earlier step or a loop supplies."""
+        given = self._given()
+        return None if given is None else _checks.check(self.kind, given)
+
+    def check_values(self) -> None:
+        """Make the checks that hold even for a step that will not run."""
+        try:
+            given = self._given()
+        except (UsageError, TypeError, ValueError):
+            return  # A loop's item lacks a field, which matters only if the step runs.
+        _checks.check_values(given or {})
+
+    def _given(self) -> dict[str, Any] | None:
         text = self.inputs.get("arguments", "{}")
         if text is LATER or "{{$" in text:
             return None
-        return _checks.check(
-            self.kind, _template.fill(params.decode(text, "arguments"), self.inputs)
-        )
+        return _template.fill(params.decode(text, "arguments"), self.inputs)
 
 
-def steps(spec: Any, values: Mapping[str, Any]) -> list[PlannedStep]:
-    """Parameters that `values` lacks count as not known yet."""
+def kind_of(container: Mapping[str, Any]) -> str:
+    """Return which of our steps a container runs, if any."""
+    ours = re.search(r'run_step\("(\w+)"', " ".join(container.get("command", [])))
+    return ours[1] if ours else ""
+
+
+def steps(spec: Any, values: Mapping[str, Any], *, with_items: bool = False) -> list[PlannedStep]:
+    """Parameters that `values` lacks count as not known yet.
+
+    `with_items` lists a loop's steps again for each item that is known.
+    """
     executors = json_format.MessageToDict(spec.deployment_spec).get("executors", {})
+    listed = itertools.count()
 
     def walk(dag: Any, known: Mapping[str, Any], conditional: bool) -> Iterator[PlannedStep]:
         for name in sorted(dag.tasks):
@@ -63,13 +87,23 @@ def steps(spec: Any, values: Mapping[str, Any]) -> list[PlannedStep]:
             maybe = conditional or (bool(condition) and not _RETRAINS.fullmatch(condition))
             if component.HasField("dag"):
                 yield from walk(component.dag, inputs, maybe)
+                for item in _items(task, inputs) if with_items else ():
+                    if next(listed) < _MAX_ITEMS:
+                        own = {**inputs, task.parameter_iterator.item_input: item}
+                        yield from walk(component.dag, own, maybe)
                 continue
             container = executors[component.executor_label].get("container", {})
-            if ours := re.search(r'run_step\("(\w+)"', " ".join(container.get("command", []))):
-                yield PlannedStep(name, ours[1], inputs, container["image"], maybe)
+            if kind := kind_of(container):
+                yield PlannedStep(name, kind, inputs, container["image"], maybe)
 
     found = walk(spec.root.dag, values, False)
     return sorted(found, key=lambda step: step.kind != "train")
+
+
+def _items(task: Any, inputs: Mapping[str, Any]) -> list[Any]:
+    source = task.parameter_iterator.items
+    items = json.loads(source.raw) if source.raw else inputs.get(source.input_parameter)
+    return items if isinstance(items, list) else []
 
 
 def _value(source: Any, known: Mapping[str, Any]) -> Any:
