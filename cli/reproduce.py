@@ -36,7 +36,7 @@ def main(options: argparse.Namespace) -> None:
     arguments = _arguments(original or given, on_cluster=options.cluster)
     code = _code(original or given)
 
-    what = f"the code that is stored in {(original or given).store.uri}"
+    what = f"the code that is stored with {given.store.uri}"
     if not code:
         what = f"what {given.store.uri} records: {json.dumps(recorded.work)}"
     say(f"This runs {what}. Reproduce only what you trust.")

@@ -30,7 +30,8 @@ class Reason(enum.Enum):
     EXCLUDED = "by exclude="
     IGNORED = "as git ignores them"
     HIDDEN = "as they are hidden"
-    GENERATED = "as environments, caches or compiled pipelines"
+    GENERATED = "as environments or caches"
+    COMPILED = ""  # Unmentioned, or a second compile would say more than the first.
     DANGLING = "as links to what does not travel"
     KEYS = "as likely secrets"
 
@@ -226,7 +227,7 @@ class _Walk:
 
     def report(self) -> None:
         hint = " To ship one, name it in include=." if self._selection.is_offered else ""
-        for reason in (reason for reason in Reason if reason in self._left):
+        for reason in (reason for reason in Reason if reason.value and reason in self._left):
             line = f"Left out of {self._root}, {reason.value}: {_listed(self._left[reason])}."
             if reason is Reason.KEYS:
                 _say_once(f"warning: {line} Pass secrets with secret_env.{hint}")
@@ -251,7 +252,7 @@ def _by_content(path: Path) -> Reason | None:
     except OSError:
         return None  # Reading it for the bundle explains that.
     if head.startswith(_COMPILED_PIPELINE):  # Or each compile would carry the one before.
-        return Reason.GENERATED
+        return Reason.COMPILED
     is_named = looks_secret(path.stem) or any(
         word in _KEY_FILES for word in secret_names.words(path.stem)[-1:]
     )

@@ -13,7 +13,7 @@ from kfp_trainjob.contract import decoding
 from kfp_trainjob.contract.errors import UsageError
 
 if TYPE_CHECKING:
-    from pathspec import PathSpec
+    from pathspec import GitIgnoreSpec
 
 _GIT_SECONDS = 60
 
@@ -25,7 +25,7 @@ class Pattern:
     is_negated: bool
     is_for_folders: bool
     is_anchored: bool
-    parts: tuple["PathSpec | None", ...]  # One for each name in a path. None is `**`.
+    parts: tuple["GitIgnoreSpec | None", ...]  # One for each name in a path. None is `**`.
 
     @classmethod
     def read(cls, line: str) -> "Pattern | None":

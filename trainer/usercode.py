@@ -181,7 +181,7 @@ def _stored(source: Committed, scratch: Path, *, wants_more: bool) -> tuple[list
     if records.CODE in source.manifest.files:
         own = [source.fetch([records.CODE], scratch)[records.CODE].read_bytes()]
     of_job = details.provenance.code_digest
-    if details.source is None or of_job in map(bundle.digest, own):
+    if details.source is None or any(bundle.digest(code) == of_job for code in own):
         return own, ""
     if details.formats.keys() & records.LOADABLE and not wants_more:
         return own, ""

@@ -66,7 +66,7 @@ def test_deep_keys_and_nested_aliases_are_refused(tmp_path):
     keys = ["patch" + ".a" * 20_000 + "=1", "[patch" + ' . "a"' * 9_000 + "]"]
     sites = [write(tmp_path, f"{i}.toml", text).name for i, text in enumerate(keys)]
     nested = ["&a0 [x]", *(f"&a{i} [{','.join([f'*a{i - 1}'] * 9)}]" for i in range(1, 12))]
-    values = [f"[{', '.join(nested)}]", "&a [*a]", "[" * 50_000]
+    values = [f"[{', '.join(nested)}]", "&a [*a]", "[" * 500 + "]" * 500]
     text = (ROOT / "pipelines" / "classifier.yaml").read_text()
     files = [
         write(tmp_path, f"{i}.yaml", text.replace("defaultValue: ''", f"defaultValue: {v}", 1)).name
