@@ -10,7 +10,7 @@ from unittest import mock
 from kfp_trainjob.cli.main import main
 from kfp_trainjob.contract import records
 from kfp_trainjob.contract.details import Details, Provenance, Source
-from kfp_trainjob.storage import checkpoints, moves
+from kfp_trainjob.storage import checkpoints
 from kfp_trainjob.storage.aliases import Alias, Move
 from kfp_trainjob.storage.store import open_store
 
@@ -55,4 +55,5 @@ if __name__ == "__main__":
     turns = [[measure(runs) for runs in SIZES] for _ in range(TURNS)]
     for index, name in enumerate(("Seconds", "CPU seconds")):
         small, large = (statistics.median(turn[size][index] for turn in turns) for size in (0, 1))
-        print(f"{name} to prune 3,000 runs, against 300: {large:.2f} / {small:.2f} = {large / small:.1f} (at most 11)")
+        ratio = f"{large:.2f} / {small:.2f} = {large / small:.1f}"
+        print(f"{name} to prune 3,000 runs, against 300: {ratio} (at most 11)")

@@ -74,6 +74,7 @@ def build(arguments: Arguments, context: Context, *, key: str, run_id: str, code
         paths=_inputs.paths(arguments, site, relative=not code),
         resources=arguments.get("resources_per_node", {}),
         variables=sorted({*arguments.get("env", {}), *arguments.get("secret_env", {})}),
+        secret_variables=sorted(settings["secret_env"]),
         checkpoint_every=settings.pop("checkpoint_every"),
         keep_checkpoints=settings.pop("keep_checkpoints"),
         **{name: arguments[name] for name in _FOR_THE_NODES if name in arguments},

@@ -42,6 +42,7 @@ class JobSpec:
     checkpoint_every: int | str = "5m"
     keep_checkpoints: int = 3
     discard: list[str] = field(default_factory=list)  # Patterns, in the working folder.
+    secret_variables: list[str] = field(default_factory=list)  # The names in `secret_env`.
     tracking: dict[str, Any] = field(default_factory=dict)
     # What a resume compares: digests of the variables and the like, and words that may be paths.
     input_digests: dict[str, str] = field(default_factory=dict)

@@ -29,6 +29,7 @@ class Form(enum.Enum):
 class Found:
     what: str  # It completes "... holds", and has no part of the secret.
     line: int
+    is_certain: bool = False
 
 
 _SUFFIXES = {
@@ -95,7 +96,7 @@ def in_text(text: str, form: Form, variables: Mapping[str, str]) -> Found | None
     for name, value in variables.items():
         for spelling in (value, json.dumps(value)[1:-1]):
             if (start := text.find(spelling)) >= 0:
-                return Found(f"the value of ${name}", text.count("\n", 0, start) + 1)
+                return Found(f"the value of ${name}", text.count("\n", 0, start) + 1, True)
     for what, start in _suspects(text, form):
         rest_of_line = text[start : start + 1024].partition("\n")[0]
         if form is Form.ARGUMENT or ALLOWED not in rest_of_line:

@@ -1,6 +1,7 @@
 """Moves an alias: forward when a judge agrees, and back when a person says so."""
 
 import contextlib
+import shlex
 import tempfile
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -42,7 +43,7 @@ def rollback(alias: Alias, to: int | None = None) -> Move:
     if number is None or (earlier := alias.read(number)) is None:
         raise UsageError(
             f"The alias {alias.name} has no {'earlier model' if to is None else f'move {to}'}.",
-            fix=f"`kfp-trainjob checkpoints history {alias.name}` lists its moves, for --to.",
+            fix=f"`kfp-trainjob checkpoints history {shlex.quote(alias.store.uri)}` lists its moves, for --to.",
         )
     if earlier.model == last.model:
         return last

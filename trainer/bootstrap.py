@@ -18,7 +18,13 @@ from typing import Any
 
 from kfp_trainjob.contract import bundle, catalog, env, job, params, processes
 from kfp_trainjob.contract.details import Reference
-from kfp_trainjob.contract.errors import Error, Stopped, Superseded, UsageError
+from kfp_trainjob.contract.errors import (
+    Error,
+    Stopped,
+    Superseded,
+    UsageError,
+    explaining_full_disk,
+)
 from kfp_trainjob.contract.failure import Failure
 from kfp_trainjob.contract.job import JobSpec
 from kfp_trainjob.contract.log import say
@@ -55,7 +61,8 @@ def main(argv: list[str]) -> int:
     try:
         spec = JobSpec.loads((job_dir / job.SPEC_FILE).read_text())
         here = place.find(mode, spec)
-        failure = _run(mode, job_dir, spec, here)
+        with explaining_full_disk():
+            failure = _run(mode, job_dir, spec, here)
     except Error as error:
         who = f"{here.title or f'node {here.node}'} ".capitalize()
         failure = Failure(
@@ -102,7 +109,10 @@ def _run(mode: str, job_dir: Path, spec: JobSpec, here: Place) -> Failure | None
     if mode == "mpirun" and not torchrun.starts_ranks(spec.command):
         return mpi.launch(job_dir, spec)
     crew = mpi.Crew(spec, here.node) if mode == "mpi-rank" else None
-    with tempfile.TemporaryDirectory(dir=scratch.cache_dir() if spec.in_pod else None) as folder:
+    with (
+        tempfile.TemporaryDirectory(dir=scratch.cache_dir() if spec.in_pod else None) as folder,
+        explaining_full_disk(folder),
+    ):
         if crew and crew.index:
             command, cwd = crew.await_order()
             failure = torchrun.run(command, cwd=cwd, work=Path(folder)) if command else None
@@ -176,9 +186,9 @@ class _Node:
     def _working_folder(self) -> WorkingFolder | None:
         """Return None where the job's files outlive it, or it is a built-in recipe."""
         if self.code:
-            return WorkingFolder(self._code_folder, self.code, self.spec.discard)
+            return WorkingFolder(self._code_folder, self.code, self.spec)
         if self.spec.in_pod and not self.spec.recipe and working_folder.goes_with_pod(Path.cwd()):
-            return WorkingFolder(Path.cwd(), None, self.spec.discard)
+            return WorkingFolder(Path.cwd(), None, self.spec)
         return None
 
     @property
@@ -250,7 +260,8 @@ class _Node:
 
 def _commit(gathering: Gathering, working: WorkingFolder | None) -> None:
     try:
-        gathering.finish(gathering.parent(), working)
+        with explaining_full_disk():
+            gathering.finish(gathering.parent(), working)
     except (Stopped, Superseded):
         raise
     except Error:

@@ -12,9 +12,9 @@ from typing import Any
 
 import numpy
 
-from kfp_trainjob.contract import bundle, records
+from kfp_trainjob.contract import bundle, records, secret_tree
 from kfp_trainjob.contract.catalog import EXPORT_FORMATS
-from kfp_trainjob.contract.details import Details, ExportedFormat, Source
+from kfp_trainjob.contract.details import Details, ExportedFormat, Provenance, Source
 from kfp_trainjob.contract.errors import Error, UsageError, choices
 from kfp_trainjob.contract.log import say
 from kfp_trainjob.contract.records import Manifest
@@ -104,7 +104,7 @@ def export(found: Subject, options: Mapping[str, Any], target: Store, scratch: P
             sha256=records.results(stored),
             latency_ms=_latency(original, probes[0]),
         ),
-        provenance=stored.details.provenance,
+        provenance=_without_secrets(stored.details.provenance),
         versions=provenance.versions(p for name in formats for p in EXPORT_FORMATS[name]),
     )
     manifest = Manifest("export", entries, details)
@@ -120,6 +120,12 @@ def _code_to_load(in_use: list[bytes], formats: Set[str], source: Manifest) -> b
     if len(in_use) < 2:
         return next(iter(in_use), None)
     return bundle.archive_of({k: v for code in in_use for k, v in bundle.read(code).items()})
+
+
+def _without_secrets(made: Provenance) -> Provenance:
+    """Release 0.1.0 recorded any argument, and an export travels further than its checkpoint."""
+    cleaned = secret_tree.redacted({"work": made.work, "params": made.params})
+    return replace(made, work=cleaned["work"], params=cleaned["params"])
 
 
 def _latency(predict: Predict, example: Array) -> float:

@@ -19,7 +19,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from kfp_trainjob.contract import env
+from kfp_trainjob.contract import env, transport
+from kfp_trainjob.contract.errors import UsageError
 from kfp_trainjob.contract.log import say
 from kfp_trainjob.contract.progress import Progress, read_progress
 
@@ -93,7 +94,7 @@ def _posted(path: Path) -> Iterator[None]:
             try:
                 _post({"trainerStatus": trainer_status(progress)})
                 sent = progress
-            except (OSError, KeyError, ValueError, http.client.HTTPException) as error:
+            except (OSError, KeyError, ValueError, UsageError, http.client.HTTPException) as error:
                 if not warned:
                     say(f"warning: Progress does not reach Trainer: {type(error).__name__}.")
                 warned = True
@@ -108,6 +109,7 @@ def _posted(path: Path) -> Iterator[None]:
 
 
 def _post(body: dict[str, Any]) -> None:
+    transport.check(os.environ[_URL], "Trainer's token")
     # Read each time: the token is replaced within the hour.
     token = Path(os.environ[_TOKEN]).read_text().strip()
     headers = {"Authorization": f"Bearer {token}", "Content-Type": "application/json"}

@@ -2,14 +2,15 @@
 
 import contextlib
 import os
-import re
 import tempfile
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path, PurePosixPath
 
-from kfp_trainjob.contract import bundle
-from kfp_trainjob.contract.log import count, looks_secret, say, size
+from kfp_trainjob.contract import bundle, secret_search, secret_values
+from kfp_trainjob.contract.job import JobSpec
+from kfp_trainjob.contract.log import count, say, size
+from kfp_trainjob.contract.secret_search import Form
 from kfp_trainjob.trainer import scratch
 
 _CACHES = (
@@ -22,19 +23,18 @@ _CREDENTIALS = (
     *(".ssh", ".aws", ".azure", ".kube", ".docker", ".gnupg", ".huggingface", ".s3cfg", ".boto"),
     *(".config/gcloud", ".config/wandb", ".config/rclone", "kaggle.json", "kubeconfig"),
 )
-_PRIVATE_KEY = re.compile(rb"-----BEGIN [A-Z ]*PRIVATE KEY-----(\s|\\n)+[\w+/]{32}")
-# A shorter value could be a word that a vocabulary has anyway.
-_MIN_SECRET_LENGTH = 16
-_MAX_SEARCHED_BYTES = 16 * 2**20
+_SETTINGS = (".yaml", ".yml", ".toml", ".ini", ".cfg", ".conf", ".env")
+_MAX_PARSED_BYTES, _MAX_SEARCHED_BYTES = 2**18, 2**24
 _CLOCK_TICK_NS = 20 * 10**6  # A file's times come from a coarser clock than ours.
 
 
 class WorkingFolder:
     """Make it before the program starts. `code` is the bundle that is unpacked there, if any."""
 
-    def __init__(self, path: Path, code: Path | None, discard: Sequence[str]) -> None:
+    def __init__(self, path: Path, code: Path | None, spec: JobSpec) -> None:
         self.path, self._code = path.resolve(), code
-        self._unwanted = [*_CACHES, *map(_glob, discard)]
+        self._unwanted = [*_CACHES, *map(_glob, spec.discard)]
+        self._secrets = secret_values.of_environment(spec.secret_variables)
         self._began_ns = time.time_ns() - _CLOCK_TICK_NS
         self._passed: set[Path] = set()
         if code is None:  # The image's own folder, which may hold mounts, or be the root.
@@ -45,7 +45,7 @@ class WorkingFolder:
     def new_files(self) -> dict[str, Path]:
         """Return what is new or changed, less caches, secrets and what `discard` names."""
         shipped = bundle.read(self._code.read_bytes()) if self._code else {}
-        values, found, secret = _secret_values(), {}, []
+        found, secret = {}, []
         for name, path in self._walk():
             status = path.stat()
             if self._code is None and status.st_ctime_ns < self._began_ns:
@@ -53,7 +53,7 @@ class WorkingFolder:
             is_like_shipped = name in shipped and status.st_size == len(shipped[name])
             if is_like_shipped and path.read_bytes() == shipped[name]:
                 continue
-            if _is_credential(name) or _holds_secret(path, values):
+            if _is_credential(name) or _holds_secret(path, self._secrets):
                 secret.append(name)
             else:
                 found[name] = path
@@ -118,20 +118,15 @@ def _is_credential(name: str) -> bool:
     return any(_matches(each, _CREDENTIALS) for each in [path, *path.parents[:-1]])
 
 
-def _secret_values() -> list[bytes]:
-    values = (value.strip() for name, value in os.environ.items() if looks_secret(name))
-    # Some variables name the file that holds the secret.
-    return [
-        os.fsencode(each)
-        for each in values
-        if len(each) >= _MIN_SECRET_LENGTH and not os.path.exists(each)
-    ]
-
-
-def _holds_secret(path: Path, values: Sequence[bytes]) -> bool:
+def _holds_secret(path: Path, variables: Mapping[str, str]) -> bool:
     """Only text is searched, so that no trained weights are ever left out."""
     with contextlib.suppress(OSError), path.open("rb") as file:
-        if b"\0" not in (start := file.read(4096)):
-            content = start + file.read(_MAX_SEARCHED_BYTES)
-            return any(value in content for value in values) or bool(_PRIVATE_KEY.search(content))
+        if b"\0" in (start := file.read(4096)):
+            return False
+        content = start + file.read(_MAX_SEARCHED_BYTES)
+        if len(content) > _MAX_PARSED_BYTES:
+            return any(os.fsencode(value) in content for value in variables.values())
+        # A vocabulary has the word "password" too, so a name counts only in a file of settings.
+        form = Form.SETTINGS if path.suffix.lower() in _SETTINGS else Form.DATA
+        return bool(secret_search.in_text(content.decode(errors="replace"), form, variables))
     return False

@@ -161,7 +161,11 @@ def test_what_two_nodes_leave_behind_is_kept_and_never_changes(tmp_path):
     body = f'@dsl.pipeline\ndef p() -> str:\n    return {call}.outputs["checkpoint_uri"]'
     (tmp_path / "tmp").mkdir()
     done = cli(
-        "run", pipeline_file(tmp_path, body), "--json", cwd=tmp_path, env={"TMPDIR": tmp_path / "tmp"}
+        "run",
+        pipeline_file(tmp_path, body),
+        "--json",
+        cwd=tmp_path,
+        env={"TMPDIR": tmp_path / "tmp"},
     )
     stored = Committed.open(json.loads(done.stdout)["Output"])
     files = stored.fetch(stored.manifest.files, tmp_path)

@@ -50,7 +50,7 @@ def test_each_rollback_goes_further_back_and_the_history_stays(tmp_path, call):
     for expected in (exports[1], exports[0]):
         assert_line(call("checkpoints", "rollback", "production").out, "production", expected)
     log = call("checkpoints", "rollback", "production", status=2).err
-    assert_error(log, "kfp-trainjob checkpoints history production")
+    assert_error(log, f"kfp-trainjob checkpoints history {storage}/aliases/production")
     call("checkpoints", "rollback", f"{storage}/aliases/production", "--to", "3")
 
     history = json.loads(call("checkpoints", "history", "alias://Production", "--json").out)

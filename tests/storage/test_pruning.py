@@ -95,7 +95,8 @@ def test_the_save_that_another_job_started_from_stays(tmp_path, prune):
     assert prune(tmp_path, "--keep", 1) == [second.store.uri]
 
 
-def test_the_warm_start_of_an_unfinished_job_stays_though_its_alias_moves_on(uri, prune):
+def test_the_warm_start_of_an_unfinished_job_stays_though_its_alias_moves_on(tmp_path, prune):
+    uri = str(tmp_path)
     alias, job = Alias.named(open_store(uri), "a"), open_store(f"{uri}/checkpoints/train-queued")
     move_alias(alias, commit_export(uri, "start"))
     start = holds.warm_start_of(job, alias.store.uri).store.uri
@@ -181,7 +182,7 @@ def test_list_and_prune_see_what_failed_and_killed_runs_left(tmp_path, call, pru
     write(tmp_path, "checkpoints/train-failed/work/node-0/manifest.json", "12345")
     write(tmp_path, "exports/export-killed/model.onnx", "123")
     write(tmp_path, "checkpoints/train-done/work/node-0/model.pt", "1")
-    put(f"{tmp_path}/checkpoints/train-done/final", created=records.now())
+    put(f"{tmp_path}/checkpoints/train-done/final", created="2999-01-01T00:00:00+00:00")
     rows = json.loads(call("checkpoints", "list", tmp_path, "--json").out)
     left = {r["uri"]: (r["kind"], r["size"]) for r in rows if r["state"] != "committed"}
     work, job, export = (

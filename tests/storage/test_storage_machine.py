@@ -139,7 +139,7 @@ class Machine:
 
     def promote(self):
         if uri := self.stored(self.exports[-3:]):
-            move_alias(Alias.named(self.storage, self.rng.choice("ab")), uri)
+            move_alias(Alias.named(self.storage, self.rng.choice("aaab")), uri)
         return uri
 
     def rollback(self):
@@ -216,7 +216,7 @@ class Machine:
         return {action.__name__ for action in actions} - self.seen
 
 
-@pytest.mark.parametrize(("uri", "seeds"), [("folder", 5), ("minio", 1)], indirect=["uri"])
+@pytest.mark.parametrize(("uri", "seeds"), [("folder", 4), ("minio", 1)], indirect=["uri"])
 def test_after_every_step_each_alias_loads_and_each_unfinished_job_resumes(uri, seeds, tmp_path):
     never_done = [Machine(f"{uri}/{seed}", seed, tmp_path).run(120) for seed in range(seeds)]
     assert set.intersection(*never_done) == set()

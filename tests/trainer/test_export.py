@@ -11,9 +11,11 @@ from torch import nn
 from helpers import ROOT, commit_folder
 from kfp_trainjob import Error
 from kfp_trainjob.components import _pointers
+from kfp_trainjob.contract.details import Provenance
 from kfp_trainjob.contract.errors import UsageError
 from kfp_trainjob.storage.checkpoints import Committed
 from kfp_trainjob.trainer import load_model, tasks
+from kfp_trainjob.trainer.export import _without_secrets
 from kfp_trainjob.trainer.families.torch import Module
 from messages import refused
 
@@ -137,3 +139,11 @@ def test_the_golden_samples_open_whole(name, tmp_path):
 def test_the_golden_pointer_opens():
     artifact = argparse.Namespace(path=GOLDEN / "pointer-v1.json", uri="")
     assert _pointers.read(artifact) == json.loads(artifact.path.read_text())["uri"]
+
+
+def test_a_secret_that_an_old_checkpoint_recorded_does_not_reach_its_export():
+    args = ["--hf-token", "MADEUP8f14e45fceea167a", "--max-tokens", "512"]
+    made = Provenance(work={"args": args}, params={"db": {"url": "pg://u:MADEUP9x@db/x"}, "lr": 1})
+    cleaned = _without_secrets(made)
+    assert cleaned.work == {"args": ["--hf-token", "<secret>", "--max-tokens", "512"]}
+    assert cleaned.params == {"db": {"url": "<secret>"}, "lr": 1}

@@ -33,11 +33,14 @@ LINEAR = {"model": "train:net"}
 
 
 class Node:
-    def __init__(self, uri, scratch, node=0, nodes=1, discard=()):
+    def __init__(self, uri, scratch, node=0, nodes=1, discard=None):
         scratch = Path(tempfile.mkdtemp(dir=scratch))
         (code := scratch / "code.tar.gz").write_bytes(bundle.pack(SHIPPED))
-        self.cwd, spec = scratch / "code", JobSpec(str(uri), script="train.py")
-        self.folder = WorkingFolder(self.cwd, code, discard)
+        self.cwd, spec = (
+            scratch / "code",
+            JobSpec(str(uri), script="train.py", discard=discard or []),
+        )
+        self.folder = WorkingFolder(self.cwd, code, spec)
         bundle.unpack(code.read_bytes(), self.cwd)
         self.gathering = Gathering(spec, code, node, nodes)
         self.output = self.gathering.begin(scratch)
@@ -85,7 +88,7 @@ def test_new_and_changed_files_are_kept_whatever_their_names(uri, node, capsys):
 
 
 def test_caches_secrets_and_what_is_discarded_are_left_out(node, capsys):
-    os.environ["HF_TOKEN"] = token = "hf_MADEUPmadeupMADEUPmadeup"
+    os.environ["HF_TOKEN"] = token = "hf_MADEUPmadeupMADEUPmadeup0123456789"
     job = node(discard=["data/", "./raw/x", "*.tmp"])
     left = [
         "__pycache__/a.pyc",
@@ -99,7 +102,9 @@ def test_caches_secrets_and_what_is_discarded_are_left_out(node, capsys):
     for name in [*left, "database/a", "more/raw/x"]:
         write(job.cwd, name, "x")
     write(job.cwd, "logs/run.txt", f"logged in with {token}")
-    assert sorted(contents(job.finish())) == ["database/a", "more/raw/x"]
+    write(job.cwd, ".hydra/config.yaml", "api_key: 8f14e45fceea167a5a36dedd4bea2543")
+    write(job.cwd, "vocab.json", '{"password": 20786, "token": 19204}')
+    assert sorted(contents(job.finish())) == ["database/a", "more/raw/x", "vocab.json"]
     assert_line(capsys.readouterr().err, "logs/run.txt", ".netrc")
 
 
@@ -154,7 +159,7 @@ def test_in_an_image_s_own_folder_only_what_the_job_wrote_is_kept(tmp_path, monk
     write(tmp_path, "app/train.py", "old")
     changed = write(tmp_path, "app/settings", "old")
     monkeypatch.setattr("time.time_ns", lambda: changed.stat().st_ctime_ns + 20 * 10**6 + 1)
-    folder = WorkingFolder(tmp_path / "app", None, [])
+    folder = WorkingFolder(tmp_path / "app", None, JobSpec(""))
     began = changed.stat().st_ctime_ns
     while changed.stat().st_ctime_ns == began:
         changed.write_text("new")
