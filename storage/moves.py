@@ -43,7 +43,8 @@ def rollback(alias: Alias, to: int | None = None) -> Move:
     if number is None or (earlier := alias.read(number)) is None:
         raise UsageError(
             f"The alias {alias.name} has no {'earlier model' if to is None else f'move {to}'}.",
-            fix=f"`kfp-trainjob checkpoints history {shlex.quote(alias.store.uri)}` lists its moves, for --to.",
+            fix=f"`kfp-trainjob checkpoints history {shlex.quote(alias.store.uri)}` lists its "
+            "moves, for --to.",
         )
     if earlier.model == last.model:
         return last

@@ -154,7 +154,8 @@ def test_what_two_nodes_leave_behind_is_kept_and_never_changes(tmp_path):
         "src/go.sh",
         """
         mkdir out data; echo $RANK > out/$RANK.keras; echo $RANK > train.log; touch data/x
-        setsid sh -c 'while :; do date; sleep 0.1; done' > $KFP_TRAINJOB_OUTPUT_DIR/gpu-$RANK.log 2>&1 &
+        cd $KFP_TRAINJOB_OUTPUT_DIR
+        setsid sh -c 'while :; do date; sleep 0.1; done' > gpu-$RANK.log 2>&1 &
         """,
     )
     call = 'train(code="src", entry="go.sh", num_nodes=2, discard=["data/"])'

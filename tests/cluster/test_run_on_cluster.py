@@ -8,6 +8,7 @@ import time
 import pytest
 
 from helpers import COMMAND, cli, pipeline_file, write, write_subset
+from kfp_trainjob.contract import records
 from kfp_trainjob.storage.checkpoints import Committed
 from messages import INSTALLING, OWN_ERROR, assert_error, assert_line
 from testbed.servers import SECRET_KEY, until
@@ -46,7 +47,11 @@ def test_the_classifier_trains_as_a_trainjob_on_the_stock_image(
     outputs = json.loads(done.stdout)
     assert outputs["accuracy"] > 0.65
     assert {"manifest.json", "model.onnx"} <= set(minio.keys(outputs["model_uri"]))
-    assert minio.keys(outputs["checkpoint_uri"]) == ["manifest.json", "model.safetensors"]
+    assert minio.keys(outputs["checkpoint_uri"]) == [
+        records.TRAINED_ON,
+        "manifest.json",
+        "model.safetensors",
+    ]
     assert Committed.open(outputs["checkpoint_uri"]).manifest.details.step == 30
     assert_line(done.stderr, "[node 1]", INSTALLING, "safetensors", "boto3")
     assert "[node 0] epoch 2/2  step 30/30" in done.stderr

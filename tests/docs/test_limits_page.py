@@ -23,7 +23,7 @@ FIGURES = {
     "A site file": "components.site:_MAX_BYTES",
     "Files of a checkpoint": "contract.records:MAX_FILES, MAX_LISTED_BYTES",
     "A manifest of a checkpoint": "contract.records:MAX_MANIFEST_BYTES",
-    "A text file of a working folder": "trainer.working_folder:_MAX_PARSED_BYTES, _MAX_SEARCHED_BYTES",
+    "A text file": "trainer.working_folder:_MAX_PARSED_BYTES, _MAX_SEARCHED_BYTES",
     "A token file": "cli.server.login:_MAX_TOKEN_BYTES",
     "A schedule's": "cli.server.cron:_LEAST_SECONDS, _MOST_SECONDS / 86400",
     "A folder of data": "trainer.data.sources:MAX_NAMES, MAX_DEPTH",

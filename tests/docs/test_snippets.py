@@ -199,8 +199,9 @@ def test_the_calls_of_the_steps_compile(monkeypatch):
 def test_the_checkpointers_loop_trains_and_then_has_nothing_left_to_do(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     text, weights = snippet("docs/checkpoints.md", "ResumableLoader("), []
+    inputs = torch.rand(500, 1)
     for _ in range(2):
-        model, inputs = torch.nn.Linear(1, 1), torch.rand(500, 1)
+        model = torch.nn.Linear(1, 1)
         names = {"torch": torch, "model": model, "epochs": 2}
         names["data"] = torch.utils.data.TensorDataset(inputs, inputs)
         names["optimizer"] = torch.optim.SGD(model.parameters(), lr=0.1)

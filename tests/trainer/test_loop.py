@@ -17,24 +17,27 @@ RECIPE = """
     import json, os, torch
     from kfp_trainjob.trainer import Recipe
 
-    class Logged(torch.utils.data.Dataset):
+    class Points(torch.utils.data.Dataset):
         def __len__(self):
             return 12
 
         def __getitem__(self, i):
-            folder = os.environ["KFP_TRAINJOB_OUTPUT_DIR"]
-            with open(f"{folder}/seen-{os.environ['RANK']}", "a") as file:
-                print(i, file=file)
             return torch.tensor([i / 12]), torch.tensor([1.0])
+
+    def log(_, inputs):
+        folder = os.environ["KFP_TRAINJOB_OUTPUT_DIR"]
+        with open(f"{folder}/seen-{os.environ['RANK']}", "a") as file:
+            print(*(inputs[0].flatten() * 12).round().int().tolist(), file=file)
 
     def model():
         net = torch.nn.Linear(1, 1, bias=False)
         torch.nn.init.zeros_(net.weight)
+        net.register_forward_pre_hook(log)
         return net
 
     def recipe(lr):
         return Recipe(
-            model=model, train_data=Logged, test_data=lambda: 1 / 0, epochs=2, batch_size=6,
+            model=model, train_data=Points, test_data=lambda: 1 / 0, epochs=2, batch_size=6,
             loss=torch.nn.functional.mse_loss, optimizer=lambda p: torch.optim.SGD(p, lr=lr),
         )
 """
@@ -56,8 +59,7 @@ def pipeline(tmp_path):
 def test_ranks_share_each_reshuffled_epoch_and_average_their_gradients(pipeline, tmp_path):
     folder = Path(run_json(pipeline, "-p", "lr=0.5", "-p", "nodes=2", cwd=tmp_path)["Output"])
 
-    # After the two epochs, the examples are read for the record of what was trained on.
-    seen = [list(map(int, (folder / f"seen-{r}").read_text().split()))[:12] for r in (0, 1)]
+    seen = [list(map(int, (folder / f"seen-{r}").read_text().split())) for r in (0, 1)]
     first, second = seen[0][:6] + seen[1][:6], seen[0][6:] + seen[1][6:]
     assert sorted(first) == sorted(second) == list(range(12))
     assert first != second
