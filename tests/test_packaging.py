@@ -42,7 +42,7 @@ def test_an_install_outside_the_checkout_runs_the_classifier(
     if way == "git":
         source = f"kfp-trainjob[local] @ git+file://localhost{source_copy}"
     command = installed(tmp_path / "venv", images.LOCAL, source)
-    options = ["-p", "epochs=1", "-p", f"data_dir={small_data}"]
+    options = ["-p", "epochs=1", "-p", "num_nodes=1", "-p", f"data_dir={small_data}"]
     assert run_json("classifier", *options, cwd=tmp_path, command=command)["accuracy"] > 0.5
 
 

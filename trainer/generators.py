@@ -20,6 +20,10 @@ _OWN_GENERATOR = {
 }
 # It shuffles the examples that it has just made up.
 _SYNTHETIC = "sklearn.datasets._samples_generator"
+# The installed modules that refer to none of a set of functions, with the identity and size of their
+# namespaces. With Transformers loaded, searching all of them takes a quarter of a second.
+_WITHOUT: dict[frozenset[int], dict[str, tuple[int, int]]] = {}
+_INSTALLED = (sys.prefix, sys.base_prefix)
 
 
 def _controls() -> dict[str, tuple[Callable[..., Any], ...]]:
@@ -148,17 +152,37 @@ def refusing_splits(target: str, known: Collection[str]) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _replaced(pairs: Iterable[tuple[Any, Any]]) -> Iterator[None]:
-    def swap(replacements: Mapping[int, Any]) -> None:
-        # In every module, since `from random import shuffle` gives one its own reference.
-        for module in list(sys.modules.values()):
-            if issubclass(type(module), types.ModuleType):
-                space = object.__getattribute__(module, "__dict__")  # A lazy one stays asleep.
-                found = [name for name, value in list(space.items()) if id(value) in replacements]
-                space.update({name: replacements[id(space[name])] for name in found})
-
+    """In every module, since `from random import shuffle` gives one its own reference."""
     pairs = list(pairs)
-    swap({id(stock): watched for stock, watched in pairs})
+    forward = {id(stock): watched for stock, watched in pairs}
+    without = _WITHOUT.setdefault(frozenset(forward), {})
+    changed, before = [], dict(sys.modules)
+    for name, space in _spaces(before):
+        if without.get(name) != (id(space), len(space)):
+            if _swap(space, forward):
+                changed.append(space)
+            elif str(space.get("__file__")).startswith(_INSTALLED):
+                without[name] = id(space), len(space)
     try:
         yield
     finally:
-        swap({id(watched): stock for stock, watched in pairs})
+        back = {id(watched): stock for stock, watched in pairs}
+        new = {
+            name: each for name, each in dict(sys.modules).items() if before.get(name) is not each
+        }
+        for space in [*changed, *(space for _, space in _spaces(new))]:
+            _swap(space, back)
+
+
+def _spaces(modules: Mapping[str, Any]) -> Iterator[tuple[str, dict[str, Any]]]:
+    for name, module in modules.items():
+        if issubclass(type(module), types.ModuleType):
+            yield name, object.__getattribute__(module, "__dict__")  # A lazy one stays asleep.
+
+
+def _swap(space: dict[str, Any], replacements: Mapping[int, Any]) -> bool:
+    if replacements.keys().isdisjoint(map(id, list(space.values()))):
+        return False
+    found = [name for name, value in list(space.items()) if id(value) in replacements]
+    space.update({name: replacements[id(space[name])] for name in found})
+    return True

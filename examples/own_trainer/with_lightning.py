@@ -26,5 +26,5 @@ nodes = int(os.environ.get("GROUP_WORLD_SIZE", "1"))
 trainer = lightning.Trainer(
     max_epochs=10, num_nodes=nodes, callbacks=[LightningCallback()], **quiet
 )
-trainer.fit(Line(), torch.utils.data.DataLoader(torch.rand(4000, 2), batch_size=10))
+trainer.fit(Line(), torch.utils.data.DataLoader(torch.rand(1000, 2), batch_size=10))
 trainer.save_checkpoint(os.path.join(os.environ.get("KFP_TRAINJOB_OUTPUT_DIR", "."), "line.ckpt"))

@@ -30,6 +30,7 @@ def committed(namespace):
     }
 
 
+@pytest.mark.slow
 def test_the_classifier_runs_on_a_pytorchjob_with_one_line_in_the_site(
     namespace, minio, real_data, tmp_path
 ):

@@ -36,6 +36,7 @@ def on_claim(namespace, tmp_path):
 RUN = ("run", "--cluster", "--site", "site.toml")
 
 
+@pytest.mark.slow
 def test_the_classifier_trains_as_a_trainjob_on_the_stock_image(
     namespace, on_s3, minio, real_data, tmp_path
 ):

@@ -10,6 +10,7 @@ starts and exits, or what /proc says of its command line, so tests of those star
 import atexit
 import concurrent.futures.thread
 import contextlib
+import ctypes
 import functools
 import gc
 import importlib
@@ -33,16 +34,22 @@ LIBRARIES = """
     lightning peft pyarrow.parquet transformers.trainer
 """.split()  # noqa: SIM905
 _INSTALLED = (sys.prefix, sys.base_prefix)
+_PR_SET_NAME = 15
 _inherited = []  # Never freed in a fork, or their finalisers would clean up after the parent.
 
 
-def run(arguments, cwd, env):
-    """Runs `kfp-trainjob ARGUMENTS`, and returns what `subprocess.run` would."""
+def run(arguments, cwd, env, meanwhile=None):
+    """Runs `kfp-trainjob ARGUMENTS`, and returns what `subprocess.run` would.
+
+    `meanwhile` is called with the path of the log, and the id of a process above all of the run's.
+    """
     server = _server()
     with tempfile.TemporaryDirectory() as folder:
         order = {"arguments": arguments, "cwd": str(cwd), "env": env, "folder": folder}
         try:
             print(json.dumps(order), file=server.stdin, flush=True)
+            if meanwhile:
+                meanwhile(Path(folder, "err"), server.pid)
             status = int(server.stdout.readline())
         except BaseException:  # Such as the test's timeout. The next test gets another server.
             _stop(server)
@@ -112,6 +119,9 @@ def _become(words, env, base_path):
     try:
         _forget_the_parent(env)
         sys.path[:] = [*filter(None, env.get("PYTHONPATH", "").split(os.pathsep)), *base_path]
+        if module := next((w for w in words[:4] if w.startswith("kfp_trainjob.")), None):
+            # For `processes.name_of`, since a fork keeps its parent's command line.
+            ctypes.CDLL(None).prctl(_PR_SET_NAME, module.rpartition(".")[2].encode(), 0, 0, 0)
         _execute(words)
         status = 0
     except SystemExit as exit:

@@ -4,14 +4,14 @@ import json
 import os
 import re
 import signal
-import sys
-from pathlib import Path
 
 import pytest
 
 from helpers import ROOT
-from kfp_trainjob.contract.processes import descendants
+from kfp_trainjob.contract.processes import descendants, name_of
 from messages import RESUMED, STOPPED_AND_SAVED
+from testbed import preloaded
+from testbed.servers import until
 from testbed.snippets import snippet
 
 
@@ -21,21 +21,19 @@ from testbed.snippets import snippet
     [
         pytest.param("transformers", 1, 750, "model.safetensors", marks=pytest.mark.slow),
         ("transformers", 2, 375, "model.safetensors"),
-        ("lightning", 2, 2000, "line.ckpt"),
+        ("lightning", 2, 500, "line.ckpt"),
     ],
 )
-def test_a_preempted_script_resumes_and_finishes(library, nodes, last, result, start, tmp_path):
+def test_a_preempted_script_resumes_and_finishes(library, nodes, last, result, tmp_path):
+    def preempt(log, root):
+        until(lambda: log.exists() and log.read_text().count(" examples/s") > 1, 150)
+        os.kill(next(p for p in descendants(root) if name_of(p) == "bootstrap"), signal.SIGTERM)
+
     pipeline = f"{ROOT}/examples/own_trainer/pipelines.py:{library}"
-    running = start(
-        sys.executable, "-m", "kfp_trainjob.cli", "run", pipeline, "-p", f"num_nodes={nodes}"
-    )
-    running.expect(" examples/s", seconds=150, times=2)
-    for pid in descendants(running.process.pid):
-        words = Path(f"/proc/{pid}/cmdline").read_text().split("\0")
-        if "kfp_trainjob.trainer.bootstrap" in words[:4]:
-            os.kill(pid, signal.SIGTERM)
-            break
-    log = running.finish(0, 300)
+    words = ["run", pipeline, "-p", f"num_nodes={nodes}"]
+    done = preloaded.run(words, tmp_path, dict(os.environ), preempt)
+    log = done.stderr
+    assert done.returncode == 0, log
 
     (stopped,) = set(STOPPED_AND_SAVED.findall(log))
     _, resumed, after = RESUMED.split(log, 1)
