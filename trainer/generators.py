@@ -20,8 +20,8 @@ _OWN_GENERATOR = {
 }
 # It shuffles the examples that it has just made up.
 _SYNTHETIC = "sklearn.datasets._samples_generator"
-# The installed modules that refer to none of a set of functions, with the identity and size of their
-# namespaces. With Transformers loaded, searching all of them takes a quarter of a second.
+# The installed modules that refer to none of a set of functions, with the identity and size of
+# their namespaces. With Transformers loaded, searching all of them takes a quarter of a second.
 _WITHOUT: dict[frozenset[int], dict[str, tuple[int, int]]] = {}
 _INSTALLED = (sys.prefix, sys.base_prefix)
 
