@@ -12,7 +12,7 @@ import helpers
 from kfp_trainjob.cli.main import main
 from kfp_trainjob.contract import env
 from kfp_trainjob.launcher.guard import Guarded
-from testbed import browser, install, preloaded, servers
+from testbed import browser, install, preloaded, servers, shortcuts
 from testbed.cluster import Cluster, RealCluster
 from testbed.images import Images
 from testbed.kfp_api import KfpApi
@@ -86,6 +86,7 @@ def _nothing_of_the_user(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def _restored_environment():
     """Commands and steps set variables and handlers, and some tests call them in process."""
+    shortcuts.take()
     before = dict(os.environ)
     handlers = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
     yield

@@ -81,6 +81,8 @@ def _serve():
         for name in LIBRARIES:
             with contextlib.suppress(ImportError):  # It is then imported where it is used.
                 importlib.import_module(name)
+        if onnx := runpy.run_path(Path(__file__).with_name("shortcuts.py"))["take"]():
+            onnx.get_torchlib_ops()
     gc.freeze()
     _fork_in_place_of_python([path for path in sys.path if path.startswith(_INSTALLED)])
     for line in sys.stdin:
