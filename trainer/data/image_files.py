@@ -52,7 +52,7 @@ def raised_limit() -> Iterator[None]:
     """Put `MAX_PIXELS` in the place of Pillow's limit, which is below a phone's photos."""
     earlier, Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS, MAX_PIXELS
     # glibc keeps freed blocks of up to 32 MiB for the thread that had them, past any budget.
-    Image.core.set_block_size(64 * 2**20)
+    Image.core.set_block_size(64 * 2**20)  # type: ignore[attr-defined]
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("error", Image.DecompressionBombWarning)
