@@ -26,7 +26,8 @@ def prune(top: Store, searched: Sequence[Found], options: argparse.Namespace) ->
     for uri in _removals(top, searched, options):
         removed.append(uri)
         if not options.json:
-            print(f"{'Would remove' if options.dry_run else 'Removed'} {uri}", flush=True)
+            more = ", with any saves of its job" if uri.endswith(f"/{layout.FINAL}") else ""
+            print(f"{'Would remove' if options.dry_run else 'Removed'} {uri}{more}", flush=True)
     if options.json:
         print(json.dumps(removed))
     elif not removed:

@@ -41,7 +41,7 @@ def main(options: argparse.Namespace) -> None:
         what = f"what {given.store.uri} records: {json.dumps(recorded.work)}"
     say(f"This runs {what}. Reproduce only what you trust.")
     if unset := [name for name in recorded.variables if name not in os.environ]:
-        say(f"note: It was trained with {', '.join(unset)} set. Values are never recorded.")
+        say(f"note: Its job named {', '.join(unset)}, which are not set. No value is recorded.")
     _preflight.check("train", arguments, context)
     run_id = f"reproduce-{secrets.token_hex(4)}"
     key = derive_key("train", run_id, given.store.uri)

@@ -19,7 +19,7 @@ from kfp_trainjob.cli.runner import Runner
 from kfp_trainjob.components import _plan, _preflight
 from kfp_trainjob.components._context import Context
 from kfp_trainjob.contract import env, layout, params, uris
-from kfp_trainjob.contract.errors import Stopped, UsageError
+from kfp_trainjob.contract.errors import Error, Stopped, UsageError
 from kfp_trainjob.contract.log import say
 from kfp_trainjob.trainer.scratch import cache_dir
 
@@ -56,6 +56,10 @@ def main(options: argparse.Namespace) -> None:
         raise KeyboardInterrupt(how) from None
     except Stopped as error:
         raise Stopped(error.message, fix=how) from None
+    except Error as error:
+        if not isinstance(error, UsageError):
+            say(how)
+        raise
     finally:
         for report in runner.reports:
             say(f"Report: {report}")

@@ -56,10 +56,10 @@ def kill_descendants() -> None:
 
 
 def name_of(pid: int) -> str:
-    """Return the program's name and not its arguments, which may hold a secret."""
+    """Return the program's name, or nothing once it has ended. Its arguments may be secret."""
     with contextlib.suppress(OSError):
         return Path(f"/proc/{pid}/comm").read_text(errors="replace").strip()
-    return str(pid)
+    return ""
 
 
 def open_for_writing() -> set[str]:

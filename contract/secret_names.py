@@ -55,6 +55,8 @@ def secrecy(name: str) -> Secrecy:
     if not parts:
         return Secrecy.NONE
     last = parts.pop().rstrip("0123456789")
+    if last == "password" and parts[-1:] in (["forgot"], ["reset"], ["change"]):  # An intent.
+        return Secrecy.POSSIBLE
     if _JOINED.fullmatch(last) or last in ("password", "passwd", "passphrase"):
         return Secrecy.CERTAIN
     before = parts[-1] if parts else ""

@@ -49,6 +49,13 @@ _ISSUED = {
 PRIVATE_KEY = re.compile(r"-----BEGIN [A-Z ]{0,20}PRIVATE KEY-----(?:\s|\\n){1,80}[\w+/]{32}")
 _URL = re.compile(r"://([^/\s@:'\"]{0,256})(?::([^/\s@'\"]{1,512}))?@(?=[\w\[${])")
 _HEADER = re.compile(r"(?i)authorization['\"]?\]? ?[:=,] ?['\"]?(?:bearer|basic|token) ([^\s'\"]+)")
+# Where only what stands before it shows that a value is a credential.
+_IN_A_LOGIN = re.compile(
+    r"""(?:\blogin\(\s{0,40}(?:key ?= ?)?"""
+    r"""|"username": ?"[^"\n]{1,128}",\s{0,40}"key": ?"""
+    r"""|(?:\bauth ?= ?|\b\w{0,12}(?:Basic|Digest)Auth)\(\s{0,40}[^,()\n]{1,128},\s{0,40})"""
+    r"""["']([^"'\s]{1,256})["']"""
+)
 _ENDING = re.compile(rf"(?i)(?:{'|'.join(sorted(secret_names.ENDINGS))})(?:_?\d{{1,2}})?(?![\w-])")
 _NAME_BACKWARDS = re.compile(r"[\w.-]*")
 _VALUE = (
@@ -126,6 +133,9 @@ def _suspects(text: str, form: Form) -> Iterator[tuple[str, int]]:
     for match in _HEADER.finditer(text):
         if _counts("auth_token", match[1], form):
             yield "an Authorization header", match.start()
+    for match in _IN_A_LOGIN.finditer(text):
+        if secret_values.looks_random(match[1]) and _counts("password", match[1], form):
+            yield "the key of a login", match.start(1)
     for match in _ENDING.finditer(text):
         before = text[max(match.end() - 128, 0) : match.end()]
         backwards = _NAME_BACKWARDS.match(before[::-1])
@@ -149,6 +159,7 @@ def _has_literal(text: str, end: int, name: str, before: str, form: Form) -> boo
         return False  # A link in a file, such as that of a badge, is meant to be followed.
     patterns = [_ASSIGNED]
     patterns += [_AFTER_A_FLAG, _FLAGS_DEFAULT] if is_flag else []
+    patterns += [_AFTER_A_FLAG] if re.search(r"(?m)^[ \t]*(ENV|setenv)[ \t]+\Z", before) else []
     patterns += [_SECOND_ARGUMENT] if _LOOKUP.search(before) else []
     patterns += [_ITS_VALUE] if re.search(r"""name["']?: *["']?$""", before) else []
     for pattern in patterns:

@@ -135,7 +135,7 @@ class _Node:
 
     @property
     def _code_folder(self) -> Path:
-        return self.work / "code"
+        return working_folder.for_code(self.work)
 
     def run(self) -> Failure | None:
         spec, here = self.spec, self.here

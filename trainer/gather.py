@@ -130,7 +130,7 @@ class Gathering:
         plan = self._agree_on_names(list(files), working)
         own = {stored: working[name] for name, stored in plan.working[self._node].items()}
         if folder and self._code:  # An image's own folder is not ours to delete.
-            links |= job_files.linkable(own, folder.path, lambda _: True)
+            links |= job_files.linkable(own, folder.top, lambda _: True)
         files |= own
         entries = job_files.publish(final, files, links)
         if not is_first:

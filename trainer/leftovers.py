@@ -12,7 +12,7 @@ _PATIENCE_SECONDS, _GRACE_SECONDS = 2, 5
 def end() -> None:
     if not (left := processes.remaining_after(_PATIENCE_SECONDS)):
         return
-    names = ", ".join(sorted(set(map(processes.name_of, left))))
+    names = ", ".join(sorted(set(map(processes.name_of, left)) - {""}))
     say(
         f"Ending {count(len(left), 'process')} that the job left running: {names}. "
         "A script must wait for any whose work it needs."

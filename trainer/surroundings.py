@@ -9,6 +9,7 @@ from typing import Any
 from kfp_trainjob.contract import env, uris
 from kfp_trainjob.contract.details import Details
 from kfp_trainjob.contract.errors import UsageError
+from kfp_trainjob.trainer import working_folder
 
 
 @dataclass(frozen=True)
@@ -52,7 +53,8 @@ def location(uri: str | os.PathLike[str] | None, job: Job | None) -> str:
     if given is None or given.path == os.environ[env.OUTPUT_DIR]:
         return job.series_uri
     if given.scheme == "folder":
-        for own in filter(None, (os.environ[env.OUTPUT_DIR], job.code_folder)):
+        above = job.code_folder and str(working_folder.around(Path(job.code_folder)))
+        for own in filter(None, (os.environ[env.OUTPUT_DIR], job.code_folder, above)):
             if (path := Path(given.path).resolve()).is_relative_to(Path(own).resolve()):
                 return "-".join([job.series_uri, *path.relative_to(Path(own).resolve()).parts])
     return str(given)

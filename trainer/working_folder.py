@@ -5,7 +5,7 @@ import os
 import tempfile
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from pathlib import Path, PurePosixPath
+from pathlib import Path, PurePath, PurePosixPath
 
 from kfp_trainjob.contract import bundle, secret_search, secret_values
 from kfp_trainjob.contract.job import JobSpec
@@ -25,7 +25,17 @@ _CREDENTIALS = (
 )
 _SETTINGS = (".yaml", ".yml", ".toml", ".ini", ".cfg", ".conf", ".env")
 _MAX_PARSED_BYTES, _MAX_SEARCHED_BYTES = 2**18, 2**24
+_ABOVE, _LEVELS = "parent", 3
 _CLOCK_TICK_NS = 20 * 10**6  # A file's times come from a coarser clock than ours.
+
+
+def for_code(work: Path) -> Path:
+    """Return where to unpack the code: deep enough that `../models` is the job's own folder too."""
+    return work.joinpath(_ABOVE, *[_ABOVE] * (_LEVELS - 1), "code")
+
+
+def around(code_folder: Path) -> Path:
+    return code_folder.parents[_LEVELS - 1]
 
 
 class WorkingFolder:
@@ -33,6 +43,7 @@ class WorkingFolder:
 
     def __init__(self, path: Path, code: Path | None, spec: JobSpec) -> None:
         self.path, self._code = path.resolve(), code
+        self.top = around(self.path) if code else self.path
         self._unwanted = [*_CACHES, *map(_glob, spec.discard)]
         self._secrets = secret_values.of_environment(spec.secret_variables)
         self._began_ns = time.time_ns() - _CLOCK_TICK_NS
@@ -63,24 +74,35 @@ class WorkingFolder:
             total = size(sum(path.stat().st_size for path in found.values()))
             say(
                 f"Keeping {count(len(found), 'file')} ({total}) from the working folder. To leave "
-                'some out, such as a downloaded data set, give train discard=["data/"].'
+                "some out, such as a downloaded data set, name them in discard= of train."
             )
         return found
 
     def _walk(self) -> Iterator[tuple[str, Path]]:
+        """What is above the code's folder has its path without the `../`, if that is free."""
+        seen = set()
+        for root in [self.path, *self.path.parents[: _LEVELS if self._code else 0]]:
+            for name, path in self._walk_below(root):
+                while name in seen:
+                    name = f"{_ABOVE}/{name}"
+                seen.add(name)
+                yield name, path
+
+    def _walk_below(self, root: Path) -> Iterator[tuple[str, Path]]:
         """No link is followed: what it leads to is either found here too, or is not the job's."""
-        for parent, folders, names in os.walk(self.path):
-            if parent != str(self.path) and any(mark in names for mark in _CACHE_MARKS):
+
+        def is_wanted(path: Path) -> bool:
+            is_passed = path in self._passed or self.path.is_relative_to(path)
+            return not (is_passed or _matches("/" / path.relative_to(root), self._unwanted))
+
+        for parent, folders, names in os.walk(root):
+            if parent != str(root) and any(mark in names for mark in _CACHE_MARKS):
                 folders.clear()
                 continue
-            folders[:] = sorted(name for name in folders if self._is_wanted(Path(parent, name)))
+            folders[:] = sorted(name for name in folders if is_wanted(Path(parent, name)))
             for path in (Path(parent, name) for name in sorted(names)):
-                if self._is_wanted(path) and path.is_file() and not path.is_symlink():
-                    yield path.relative_to(self.path).as_posix(), path
-
-    def _is_wanted(self, path: Path) -> bool:
-        inside = PurePosixPath("/", path.relative_to(self.path))
-        return path not in self._passed and not _matches(inside, self._unwanted)
+                if is_wanted(path) and path.is_file() and not path.is_symlink():
+                    yield path.relative_to(root).as_posix(), path
 
 
 def goes_with_pod(path: Path) -> bool:
@@ -106,7 +128,7 @@ def _glob(pattern: str) -> str:
     return f"/{pattern.lstrip('/')}"
 
 
-def _matches(path: PurePosixPath, patterns: Sequence[str]) -> bool:
+def _matches(path: PurePath, patterns: Sequence[str]) -> bool:
     return any(map(path.match, patterns))
 
 

@@ -171,3 +171,20 @@ def test_any_text_gets_an_answer_without_the_secret(pieces):
     for form in Form:
         answer = secret_search.in_text("".join(pieces), form, {})
         assert answer is None or KEY not in answer.what
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "is_secret"),
+    [
+        ("Dockerfile", f"FROM a\nENV HF_TOKEN {KEY}\n", True),
+        ("Dockerfile", "ARG HF_TOKEN\nENV HF_TOKEN $HF_TOKEN\n", False),
+        ("a.py", f'wandb.login(key="{KEY}")', True),
+        ("a.py", 'ftp.login("anonymous")', False),
+        ("kaggle.json", f'{{"username":"bob","key":"{KEY}"}}', True),
+        ("a.py", f'requests.get(url, auth=("bob", "{KEY}"))', True),
+        ("a.py", 'requests.get(url, auth=(user, os.environ["A"]))', False),
+        ("intents.yaml", "forgot_password: account_help\n", False),
+    ],
+)
+def test_a_credential_that_only_its_place_shows(name, text, is_secret):
+    assert bool(found(name, text)) == is_secret

@@ -3,7 +3,7 @@
 Importing torch and kfp in each of its processes is nine tenths of a small pipeline's time. Here a
 server imports them once, and each Python process of the pipeline is a fork in place of an exec.
 They are still separate processes, with real signals, pipes, torchrun and gloo, and each imports
-this package and the user's code anew. A fork cannot show what a process imports, how Python
+most of this package and the user's code anew. A fork cannot show what a process imports, how Python
 starts and exits, or what /proc says of its command line, so tests of those start a new Python.
 """
 
@@ -34,6 +34,9 @@ LIBRARIES = """
     lightning peft pyarrow.parquet transformers.trainer
 """.split()  # noqa: SIM905
 _INSTALLED = (sys.prefix, sys.base_prefix)
+# Our modules that read nothing when they are imported, and keep nothing that a run changes.
+_OURS = "launcher.cluster launcher.local launcher.review contract.slicing.stored storage.pruning"
+_stateless = set()
 _PR_SET_NAME = 15
 _inherited = []  # Never freed in a fork, or their finalisers would clean up after the parent.
 
@@ -83,6 +86,9 @@ def _serve():
                 importlib.import_module(name)
         if onnx := runpy.run_path(Path(__file__).with_name("shortcuts.py"))["take"]():
             onnx.get_torchlib_ops()
+    for name in _OURS.split():
+        importlib.import_module(f"kfp_trainjob.{name}")
+    _stateless.update(name for name in sys.modules if name.partition(".")[0] == "kfp_trainjob")
     gc.freeze()
     _fork_in_place_of_python([path for path in sys.path if path.startswith(_INSTALLED)])
     for line in sys.stdin:
@@ -188,8 +194,13 @@ def _forget_the_parent(env):
     for name, module in list(sys.modules.items()):
         file = getattr(module, "__dict__", {}).get("__file__")
         is_own = isinstance(file, str) and os.path.isabs(file) and not file.startswith(_INSTALLED)
-        if is_own or name.partition(".")[0] == "kfp_trainjob":
+        is_ours = name.partition(".")[0] == "kfp_trainjob"
+        if (is_own or is_ours) and name not in _stateless:
             del sys.modules[name]
+            parent, _, child = name.rpartition(".")
+            if parent in _stateless:
+                vars(sys.modules[parent]).pop(child, None)
+    sys.modules["kfp_trainjob.contract.log"]._LOCK = threading.RLock()
     sys.path_importer_cache.clear()
     # Or code that sets no seed would get the same numbers in every process.
     numpy.random.seed()

@@ -22,7 +22,7 @@ from kfp_trainjob.storage import checkpoints, parallel
 from kfp_trainjob.storage.checkpoints import Committed
 from kfp_trainjob.storage.mirror import Mirror
 from kfp_trainjob.storage.store import open_store
-from kfp_trainjob.trainer import comparison, load_model, stored_names
+from kfp_trainjob.trainer import comparison, load_model, stored_names, working_folder
 from kfp_trainjob.trainer.gather import Gathering
 from kfp_trainjob.trainer.stored_names import Listing
 from kfp_trainjob.trainer.working_folder import WorkingFolder
@@ -37,7 +37,7 @@ class Node:
         scratch = Path(tempfile.mkdtemp(dir=scratch))
         (code := scratch / "code.tar.gz").write_bytes(bundle.pack(SHIPPED))
         self.cwd, spec = (
-            scratch / "code",
+            working_folder.for_code(scratch),
             JobSpec(str(uri), script="train.py", discard=discard or []),
         )
         self.folder = WorkingFolder(self.cwd, code, spec)
@@ -85,6 +85,18 @@ def test_new_and_changed_files_are_kept_whatever_their_names(uri, node, capsys):
     assert contents(stored) == dict.fromkeys([*kept, "history.pkl"], "x" * 1000)
     assert stored.manifest.details.working_files == sorted(kept)
     assert_line(capsys.readouterr().err, "6 kB", "discard=")
+
+
+def test_what_a_script_saves_above_its_folder_is_kept(node):
+    job = node()
+    for name in ("../models/model.joblib", "../../outputs/a", "../metrics.json", "metrics.json"):
+        write(job.cwd, name, name)
+    assert contents(job.finish()) == {
+        "models/model.joblib": "../models/model.joblib",
+        "outputs/a": "../../outputs/a",
+        "metrics.json": "metrics.json",
+        "parent/metrics.json": "../metrics.json",
+    }
 
 
 def test_caches_secrets_and_what_is_discarded_are_left_out(node, capsys):
