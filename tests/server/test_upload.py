@@ -18,11 +18,11 @@ def upload(call, api, *options, name="pipe.py", **expected):
     return call("upload", name, "--host", api.url, "--json", *options, **expected)
 
 
-@pytest.mark.parametrize("has_names", [True, False], ids=["2.14", "2.5"])
+@pytest.mark.parametrize("release", ["2.14.0", "2.5.0"])
 def test_the_same_content_twice_changes_nothing_and_a_change_adds_a_version(
-    has_names, api, call, edit
+    release, api, call, edit
 ):
-    api.has_names = has_names
+    api.release = release
     first, second = (json.loads(upload(call, api).out) for _ in range(2))
     call("compile", "pipe.py", "-o", "out.yaml")
     compiled = json.loads(upload(call, api, name="out.yaml").out)

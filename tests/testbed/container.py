@@ -1,7 +1,7 @@
 """One container of the stand-in kubelet: a process with a pod's view, through bubblewrap.
 
-It runs as PID 1 and uid 1000 with no passwd entry, on a read-only root that holds only the image,
-its mounts, /tmp and a 64 MiB /dev/shm.
+It runs as PID 1, with the ids that its pod or its image names and no passwd entry, on a read-only
+root that holds only the image, its mounts, /tmp and a 64 MiB /dev/shm.
 """
 
 import base64
@@ -17,7 +17,7 @@ import time
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from testbed import install
+from testbed import identity, install
 from testbed.logserver import Log
 from testbed.loop import now
 from testbed.servers import program
@@ -37,6 +37,11 @@ def expand(text, env):
     return re.sub(r"\$\$|\$\((\w+)\)", lambda m: env.get(m[1], m[0]) if m[1] else "$", text)
 
 
+def _parents(path):
+    """bubblewrap would make them for their owner alone."""
+    return [word for parent in reversed(Path(path).parents[:-1]) for word in ("--dir", parent)]
+
+
 class Container:
     def __init__(self, kubelet, pod, folder):
         self._kubelet, self._api, self._pod, self._folder = kubelet, kubelet.api, pod, folder
@@ -46,16 +51,23 @@ class Container:
         if not kubelet.images.find(spec["image"]):
             message = f'Failed to pull image "{spec["image"]}": not found'
             raise NotReady("ErrImagePull", message, "Failed")
+        user = identity.Identity.of(pod["spec"], spec, kubelet.images.user(spec["image"]))
+        context = {**pod["spec"].get("securityContext", {}), **spec.get("securityContext", {})}
+        if context.get("runAsNonRoot") and not user.uid:
+            message = "container has runAsNonRoot and image will run as root"
+            raise NotReady("CreateContainerConfigError", message, "Failed")
+        ids, switch = user.sandbox()
         env = self._environment(spec)
         command = [expand(word, env) for word in spec.get("command", []) + spec.get("args", [])]
         self.started, self.ended, self.reason = now(), None, None
         self._began = time.monotonic()
         self.message_file = folder / "termination-log"
         self.message_file.write_text("")
+        self.message_file.chmod(0o666)
         self.log = Log()
         read_end, write_end = os.pipe()
         self._process = subprocess.Popen(
-            [*self._sandbox(mounts, write_end), "--", *command],
+            [*self._sandbox(mounts, write_end), *ids, "--", *switch, *command],
             env={**kubelet.images.variables(spec["image"]), **env},
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
@@ -63,6 +75,7 @@ class Container:
             pass_fds=[write_end],
         )
         os.close(write_end)
+        os.fchmod(self._process.stdout.fileno(), 0o666)  # So that it can open /dev/stdout.
         with open(read_end) as info:
             self._pid = json.loads(info.read() or "{}").get("child-pid")
         threading.Thread(target=self._collect, daemon=True).start()
@@ -121,16 +134,17 @@ class Container:
         # No DNS, so that a name lookup never leaves this machine.
         (self._folder / "nsswitch").write_text("hosts: files\n")
         (self._folder / "tmp").mkdir(exist_ok=True)
-        command = [program("bwrap"), "--unshare-user", "--uid", "1000", "--gid", "1000"]
+        (self._folder / "tmp").chmod(0o1777)
+        command = [program("bwrap")]
         command += ["--unshare-pid", "--as-pid-1", "--unshare-uts", "--hostname", host[:63]]
         command += ["--die-with-parent", "--info-fd", str(info), "--proc", "/proc", "--dev", "/dev"]
-        command += ["--size", str(64 * 2**20), "--tmpfs", "/dev/shm"]
+        command += ["--perms", "1777", "--size", str(64 * 2**20), "--tmpfs", "/dev/shm"]
         command += ["--bind", self._folder / "tmp", "/tmp"]
         system = ["/usr", "/bin", "/lib", "/lib64", "/sys", "/etc/ld.so.cache", "/etc/alternatives"]
         image = [sys.base_prefix, sys.prefix, self._kubelet.images.folder, install.WHEELS]
         image += [install.FRAMEWORKS, install.POD_MPI]
         for path in system + image:
-            command += ["--ro-bind-try", path, path]
+            command += [*_parents(path), "--ro-bind-try", path, path]
         command += ["--ro-bind", self._folder / "hosts", "/etc/hosts"]
         command += ["--ro-bind", self._folder / "nsswitch", "/etc/nsswitch.conf"]
         command += ["--bind", self.message_file, "/dev/termination-log"]
@@ -141,7 +155,9 @@ class Container:
         options = []
         for mount in spec.get("volumeMounts", []):
             volume, folder = volumes[mount["name"]], self._folder / "volumes" / mount["name"]
-            folder.mkdir(parents=True, exist_ok=True)
+            if not folder.exists():
+                folder.mkdir(parents=True)
+                folder.chmod(0o777)
             if "persistentVolumeClaim" in volume:
                 claim = volume["persistentVolumeClaim"]["claimName"]
                 bound = self._api.get(f"{self._core}/persistentvolumeclaims/{claim}")
@@ -150,14 +166,20 @@ class Container:
             elif "emptyDir" not in volume:
                 for name, content in self._projected(volume).items():
                     (folder / name).write_bytes(content)
+            options += _parents(mount["mountPath"])
             if limit := volume.get("emptyDir", {}).get("sizeLimit"):
                 size = int(limit.removesuffix("Mi")) * 2**20
-                options += ["--size", str(size), "--tmpfs", mount["mountPath"]]
+                options += ["--perms", "1777", "--size", str(size), "--tmpfs", mount["mountPath"]]
                 continue
             writable = {"emptyDir", "persistentVolumeClaim"} & volume.keys()
             flag = "--bind" if writable and not mount.get("readOnly") else "--ro-bind"
-            if not (folder / mount.get("subPath", "")).exists():
-                (folder / mount["subPath"]).mkdir(parents=True)
+            if flag == "--bind":
+                identity.apply_fs_group(folder, self._pod["spec"].get("securityContext", {}))
+            part = folder
+            for name in Path(mount.get("subPath", "")).parts:
+                if not (part := part / name).exists():  # Root makes it, with the volume's mode.
+                    part.mkdir()
+                    part.chmod(folder.stat().st_mode)
             options += [flag, folder / mount.get("subPath", ""), mount["mountPath"]]
         return options
 
@@ -175,6 +197,8 @@ class Container:
             volume["configMap"]["name"] if kind == "configmap" else volume["secret"]["secretName"]
         )
         if (data := self._data(kind, name)) is None:
+            if volume.get("secret", {}).get("optional"):
+                return {}
             message = f'MountVolume.SetUp failed for volume "{volume["name"]}"'
             message += f' : {kind} "{name}" not found'
             raise NotReady("ContainerCreating", message, "FailedMount")

@@ -1,6 +1,7 @@
 """Stand-ins for container images: Python environments that hold only what the image would."""
 
 import importlib.metadata
+import re
 import shutil
 import sysconfig
 import venv
@@ -74,6 +75,7 @@ class Images:
 
     def __init__(self, folder):
         self.folder = folder
+        folder.chmod(0o755)
         self._by_prefix = {
             "pytorch/pytorch:": environment(folder / "torch", TORCH),
             "python:": environment(folder / "python", []),
@@ -87,6 +89,13 @@ class Images:
 
     def find(self, image):
         return next((env for name, env in self._by_prefix.items() if image.startswith(name)), None)
+
+    def user(self, image):
+        """Stock images run as root, and ours as their Containerfile says."""
+        if name := {LAUNCHER_IMAGE: "launcher", RUNTIME_IMAGE: "runtime"}.get(image):
+            recipe = (install.ROOT / "images" / f"{name}.Containerfile").read_text()
+            return re.findall(r"(?m)^USER (\S+)", recipe)[-1]
+        return "1000:1000" if image == FRAMEWORKS_IMAGE else "0"
 
     def variables(self, image):
         return {

@@ -12,10 +12,11 @@ from urllib.parse import parse_qsl, urlsplit
 
 import yaml
 
-from testbed import robfig, web
+from testbed import kfp_releases, robfig, web
 from testbed.swagger import Swagger
 
 LOGIN_PAGE, REDIRECT = "login page", "redirect"
+SLOW = "slow"  # The UI gives the API server a second for its health.
 _CODES = {400: 3, 401: 16, 403: 7, 404: 5, 409: 6, 500: 13, 503: 14}
 _TYPES = {"STRING": str, "BOOLEAN": bool, "LIST": list, "STRUCT": dict}
 
@@ -29,7 +30,8 @@ class KfpApi:
 
     def __init__(self, *, multi_user=False, token=None, cookie=None, context=None):
         self.multi_user, self.token, self.cookie = multi_user, token, cookie
-        self.page_size, self.has_names, self.profiles = 200, True, {"team-a"}
+        self.page_size, self.profiles = 200, {"team-a"}
+        self.release, self.is_ui, self.account = "2.17.0", False, None
         self.pipelines, self.versions, self.experiments = {}, {}, {}
         self.schedules, self.runs, self.files = {}, {}, {}
         self.faults, self.calls, self.errors = {}, [], []
@@ -98,6 +100,8 @@ class KfpApi:
                 self._authenticate(request.headers)
                 if isinstance(fault, int):
                     raise Failure(fault, "Failed as the test asked")
+                if name == "GetHealthz":  # It is written by hand, and departs from the Swagger file.
+                    return 200, {"apiServerReady": False} if fault == SLOW else self._health()
                 given = files or body
                 status, reply = 200, getattr(self, name)(*values, *[given] * bool(given), **query)
             except Failure as failure:
@@ -131,6 +135,8 @@ class KfpApi:
         return made
 
     def _page(self, field, items, page_token="", page_size="20", filter="", sort_by=""):
+        assert sort_by in ("", "created_at desc")
+        items = items[::-1] if sort_by else items
         for predicate in json.loads(filter or "{}").get("predicates", []):
             assert predicate["operation"] == 1
             key, value = predicate["key"], predicate["stringValue"]
@@ -148,10 +154,16 @@ class KfpApi:
 
     def _named(self, name, display_name=""):
         both = {"name": name, "display_name": display_name or name}
-        return both if self.has_names else {"display_name": display_name or name}
+        return both if kfp_releases.number(self.release) >= (2, 14) else {"display_name": display_name or name}
 
-    def GetHealthz(self):
-        return {"multi_user": True} if self.multi_user else {}
+    def _health(self):
+        number = kfp_releases.number(self.release)
+        # The images of the releases in between were built without their tag.
+        tag = "unknown" if (2, 5) <= number < (2, 16) else self.release
+        keys = ("apiServerTagName", "pipelineStore") if self.is_ui else ("tag_name", "pipeline_store")
+        reply = {keys[0]: tag, "multi_user": self.multi_user}
+        reply |= {keys[1]: "database"} if number >= (2, 14) else {}
+        return reply | ({"apiServerReady": True} if self.is_ui else {})
 
     def ListPipelines(self, namespace="", **query):
         found = self._within(self.pipelines, self._scope(namespace, may_be_shared=True))
@@ -205,7 +217,11 @@ class KfpApi:
         reference = body["pipeline_version_reference"]
         own = [k for k, e in self.versions.items() if e["pipeline_id"] == reference["pipeline_id"]]
         content = self.files[reference.get("pipeline_version_id") or own[-1]]
-        spec, *_ = yaml.load_all(content, yaml.CSafeLoader)
+        spec, *platform = yaml.load_all(content, yaml.CSafeLoader)
+        try:
+            kfp_releases.pod_settings(platform, self.release)
+        except ValueError as error:
+            raise Failure(500, f"Failed to compile job: {error}") from error
         declared = spec["root"].get("inputDefinitions", {}).get("parameters", {})
         given = body["runtime_config"].get("parameters", {})
         for name in given.keys() | declared.keys():
@@ -249,9 +265,11 @@ class KfpApi:
             period["interval_second"] = str(period["interval_second"])
         fields = {**body, "namespace": self._check_inputs(body), "status": f"{body['mode']}D"}
         fields["max_concurrency"] = str(body["max_concurrency"])
-        fields.setdefault(
-            "service_account", "default-editor" if self.multi_user else "pipeline-runner"
-        )
+        is_pinned = body["pipeline_version_reference"].get("pipeline_version_id")
+        is_ignored = (2, 14, 3) <= kfp_releases.number(self.release) < (2, 17)
+        if is_pinned and (is_ignored or not body.get("service_account")):
+            stock = "default-editor" if self.multi_user else "pipeline-runner"
+            fields["service_account"] = self.account or stock
         if not body.get("no_catchup"):
             fields.pop("no_catchup", None)
         if not body["runtime_config"].get("parameters"):

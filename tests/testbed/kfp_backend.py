@@ -1,7 +1,7 @@
 """Stands in for the KFP backend: runs each task of a compiled pipeline as a pod of the test bed.
 
-It follows the backend's driver and launcher, which are stricter than `kfp.local`. It runs
-conditions but no loops, and keeps artifacts in a folder that stands for KFP's object store.
+It follows the backend's driver and launcher of the release that it is given, which are stricter
+than `kfp.local`. Artifacts are kept in a folder that stands for KFP's object store.
 """
 
 import graphlib
@@ -10,9 +10,11 @@ import math
 import re
 import shutil
 import uuid
+from concurrent.futures import ThreadPoolExecutor
 
 import yaml
 
+from testbed import kfp_releases
 from testbed.namespace import ACCOUNT
 from testbed.servers import until
 
@@ -44,58 +46,86 @@ def through_protobuf(value):
 
 
 class Run:
-    def __init__(self, namespace, compiled, **parameters):
+    """Its records are by a task's name. In a loop that has the item's index, as in `train-0`."""
+
+    def __init__(self, namespace, compiled, release="2.16.0", /, **parameters):
         self._space, self.id = namespace, str(uuid.uuid4())
+        self._release = kfp_releases.number(release)
         self._spec, *platform = yaml.safe_load_all(compiled.read_text())
-        self._platform = {}
-        if platform:
-            self._platform = platform[0]["platforms"]["kubernetes"]["deploymentSpec"]["executors"]
+        self._platform = kfp_releases.pod_settings(platform, release)
         declared = self._spec["root"].get("inputDefinitions", {}).get("parameters", {})
         defaults = {name: entry.get("defaultValue") for name, entry in declared.items()}
         self._parameters = through_protobuf(defaults | parameters)
         self._store = namespace.folder / f"object-store-{self.id}"
         self._claim = f"pod-disk-{self.id[:8]}"
         namespace.add_claim(self._claim)
-        self._disk = namespace.claim_folder(self._claim)
         self.parameters, self.artifacts, self.logs, self.pods = {}, {}, {}, {}
 
     def execute(self):
         return self._run_dag(self._spec["root"]["dag"], self._parameters)
 
-    def _run_dag(self, dag, inputs):
+    def _run_dag(self, dag, inputs, suffix=""):
         graph = {name: task.get("dependentTasks", []) for name, task in dag["tasks"].items()}
         for name in graphlib.TopologicalSorter(graph).static_order():
             task = dag["tasks"][name]
             component = self._spec["components"][task["componentRef"]["name"]]
             sources = task.get("inputs", {}).get("parameters", {})
-            values = {key: self._resolve(source, inputs) for key, source in sources.items()}
+            values = {key: self._resolve(each, inputs, suffix) for key, each in sources.items()}
             if not _holds(task.get("triggerPolicy", {}).get("condition"), values):
                 continue
             # Before KFP 2.14, outputs are filed under the display name and looked for by the key.
-            shown = task["taskInfo"]["name"]
-            if "dag" in component:
-                self.parameters[shown] = self._run_dag(component["dag"], values)
+            shown = task["taskInfo"]["name"] + suffix
+            if "parameterIterator" in task:
+                self.parameters[shown] = self._run_loop(task, component["dag"], values, suffix)
+            elif "dag" in component:
+                self.parameters[shown] = self._run_dag(component["dag"], values, suffix)
             else:
-                self._run_task(shown, task, values)
+                self._run_task(shown, task, values, suffix)
 
         def output(source):
             refs = source.get("valueFromOneof", {}).get("parameterSelectors")
-            ran = [r for r in refs or [] if r["producerSubtask"] in self.parameters]
+            ran = [r for r in refs or [] if r["producerSubtask"] + suffix in self.parameters]
             (ref,) = ran if refs else [source["valueFromParameter"]]
-            return self.parameters[ref["producerSubtask"]][ref["outputParameterKey"]]
+            return self.parameters[ref["producerSubtask"] + suffix][ref["outputParameterKey"]]
 
         return {name: output(s) for name, s in dag.get("outputs", {}).get("parameters", {}).items()}
 
-    def _resolve(self, source, inputs=None):
+    def _run_loop(self, task, dag, values, suffix):
+        iterator, failures = task["parameterIterator"], []
+        source = iterator["items"]
+        items = json.loads(source["raw"]) if "raw" in source else values[source["inputParameter"]]
+
+        def iterate(index, item):
+            if failures:  # Those under way finish, and no other starts.
+                return None
+            own = {**values, iterator["itemInput"]: through_protobuf(item)}
+            try:
+                return self._run_dag(dag, own, f"{suffix}-{index}")
+            except StepFailed as failure:
+                return failures.append(failure)
+
+        limit = task.get("iteratorPolicy", {}).get("parallelismLimit") or len(items) or 1
+        with ThreadPoolExecutor(limit) as pool:
+            results = list(pool.map(iterate, range(len(items)), items))
+        if failures:
+            raise failures[0]
+        names = dag.get("outputs", {}).get("parameters", {})
+        if names and self._release < (2, 14):
+            raise StepFailed("the driver cannot collect a loop's outputs")
+        # The driver keeps no order.
+        return {name: [each[name] for each in reversed(results)] for name in names}
+
+    def _resolve(self, source, inputs=None, suffix=""):
+        assert "parameterExpressionSelector" not in source, "the stand-in has no CEL"
         if "componentInputParameter" in source:
             return inputs[source["componentInputParameter"]]
         if ref := source.get("taskOutputParameter"):
-            return self.parameters[ref["producerTask"]][ref["outputParameterKey"]]
+            return self.parameters[ref["producerTask"] + suffix][ref["outputParameterKey"]]
         constant = through_protobuf(source["runtimeValue"]["constant"])
         # Only as the whole value of a constant.
         return self.id if constant == "{{$.pipeline_job_uuid}}" else constant
 
-    def _run_task(self, name, task, values):
+    def _run_task(self, name, task, values, suffix):
         component = self._spec["components"][task["componentRef"]["name"]]
         values = {key: value for key, value in values.items() if value is not None}
         for key, declared in component["inputDefinitions"]["parameters"].items():
@@ -106,14 +136,14 @@ class Run:
                 )
 
         # Each pod starts with an empty disk, and its input artifacts are downloaded whole.
-        for entry in self._disk.iterdir():
-            shutil.rmtree(entry)
+        disk = self._space.claim_folder(self._claim) / name
+        disk.mkdir()
         inputs = {}
         for key, source in task["inputs"].get("artifacts", {}).items():
             ref = source["taskOutputArtifact"]
-            artifact = self.artifacts[ref["producerTask"]][ref["outputArtifactKey"]]
+            artifact = self.artifacts[ref["producerTask"] + suffix][ref["outputArtifactKey"]]
             assert artifact["uri"].startswith(ROOT), "the launcher cannot download this URI"
-            _copy(self._store, self._disk, artifact["uri"])
+            _copy(self._store, disk, artifact["uri"])
             inputs[key] = {"artifacts": [artifact]}
         prefix = f"{ROOT}/{self._spec['pipelineInfo']['name']}/{self.id}/{name}/{uuid.uuid4()}"
         outputs = {
@@ -127,16 +157,22 @@ class Run:
                 "outputFile": "/minio/outputs/output_metadata.json",
             },
         }
+        for path in (disk, *disk.rglob("*")):  # The launcher is the step's own user.
+            path.chmod(0o777)
         self._run_pod(name, component["executorLabel"], executor_input)
 
-        result = json.loads((self._disk / "outputs" / "output_metadata.json").read_text())
+        result = json.loads((disk / "outputs" / "output_metadata.json").read_text())
         self.parameters[name] = through_protobuf(result.get("parameterValues", {}))
         for key, artifact in outputs.items():
             written = result["artifacts"][key]["artifacts"][0]
+            # The launcher shares the container, and under IRSA or `fromEnv` reads these.
+            variables = self.pods[name]["spec"]["containers"][0].get("env", [])
+            if taken := [each["name"] for each in variables if each["name"].startswith("AWS_")]:
+                raise StepFailed(f"failed to upload output artifact {key} with {taken}")
             assert written["uri"] == artifact["uri"], "a changed URI fails here or in the consumer"
             assert None not in written["metadata"].values(), "metadata cannot hold None"
             artifact["metadata"] = through_protobuf(written["metadata"])
-            artifact["size"] = _copy(self._disk, self._store, artifact["uri"])
+            artifact["size"] = _copy(disk, self._store, artifact["uri"])
         self.artifacts[name] = outputs
 
     def _run_pod(self, name, label, executor_input):
@@ -153,16 +189,24 @@ class Run:
         assert len(filled.encode()) < 128 * 1024, "Argument list too long"
         args = [word.replace("{{$}}", filled.replace("$", "$$")) for word in container["args"]]
         platform = self._platform.get(label, {})
-        claims = {self._claim: "/minio"} | {
-            self._resolve(mount["pvcNameParameter"]): mount["mountPath"]
-            for mount in platform.get("pvcMount", [])
-        }
-        volumes = [{"name": c, "persistentVolumeClaim": {"claimName": c}} for c in claims]
-        mounts = [{"name": claim, "mountPath": path} for claim, path in claims.items()]
-        for secret in platform.get("secretAsVolume", []):
-            source = self._resolve(secret["secretNameParameter"])
-            volumes.append({"name": source, "secret": {"secretName": source}})
-            mounts.append({"name": source, "mountPath": secret["mountPath"]})
+        volumes, mounts = {}, []
+
+        def mount(volume, source, path, sub_path=""):
+            """A volume has the name of its source, and Argo merges those with one name."""
+            volumes[volume] = {**volumes.get(volume, {}), "name": volume, **source}
+            mounts.append({"name": volume, "mountPath": path, "subPath": sub_path})
+
+        mount(self._claim, {"persistentVolumeClaim": {"claimName": self._claim}}, "/minio", name)
+        for each in platform.get("pvcMount", []):
+            claim = self._resolve(each["pvcNameParameter"])
+            source = {"persistentVolumeClaim": {"claimName": claim}}
+            mount(claim, source, each["mountPath"], each.get("subPath", ""))
+        for each in platform.get("secretAsVolume", []):
+            secret = self._resolve(each["secretNameParameter"])
+            source = {"secret": {"secretName": secret, "optional": each.get("optional", False)}}
+            mount(secret, source, each["mountPath"])
+        for each in platform.get("emptyDirMounts", []):
+            mount(each["volumeName"], {"emptyDir": {}}, each["mountPath"])
         env = container.get("env", []) + [
             {
                 "name": entry["envVar"],
@@ -185,18 +229,26 @@ class Run:
             "env": env,
             "volumeMounts": mounts,
         }
+        if self._release >= (2, 16):
+            ids = {key: int(each) for key, each in platform.get("securityContext", {}).items()}
+            hardened = {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}}
+            main["securityContext"] = {**hardened, **ids}
         spec = {
             "restartPolicy": "Never",
             "serviceAccountName": ACCOUNT,
             "containers": [main],
-            "volumes": volumes,
+            "volumes": list(volumes.values()),
         }
         api, pods = self._space.api, f"{self._space.core}/pods"
         self.pods[name] = api.create(pods, {"metadata": {"generateName": f"{name}-"}, "spec": spec})
         path = f"{pods}/{self.pods[name]['metadata']['name']}"
 
         def final_phase():
-            phase = api.get(path)["status"]["phase"]
+            status = api.get(path)["status"]
+            for each in status.get("containerStatuses", []):
+                waiting = each["state"].get("waiting", {})
+                assert waiting.get("reason") != "CreateContainerConfigError", waiting
+            phase = status["phase"]
             return phase in ("Succeeded", "Failed") and phase
 
         phase = until(final_phase, 300, what=name)

@@ -65,8 +65,8 @@ class Namespace:
     def _cluster_binding(self):
         return f"{_RBAC}/clusterrolebindings/kfp-trainjob-runtimes.{self.name}.{ACCOUNT}"
 
-    def add_claim(self, name="models", mode="ReadWriteMany"):
-        """On a real cluster, from its default storage class."""
+    def add_claim(self, name="models", mode="ReadWriteMany", permissions=0o777):
+        """On a real cluster, from its default storage class. NFS's CSI driver gives 0o755."""
         size, volume = {"storage": "1Gi"}, f"{self.name}-{name}"
         claims = f"{self.core}/persistentvolumeclaims"
         claim = {"accessModes": [mode], "resources": {"requests": size}}
@@ -74,6 +74,7 @@ class Namespace:
             self.api.create(claims, {"metadata": {"name": name}, "spec": claim})
             return
         (self.folder / name).mkdir()
+        (self.folder / name).chmod(permissions)
         source = {"hostPath": {"path": str(self.folder / name)}}
         spec = {"capacity": size, "accessModes": [mode], **source}
         self.api.create("/api/v1/persistentvolumes", {"metadata": {"name": volume}, "spec": spec})
