@@ -7,9 +7,10 @@ import pytest
 
 from helpers import ROOT, cli, pipeline_file, write, write_subset
 from messages import EXPORTED, NOTHING_CHANGED, assert_error, assert_line, assert_names
+from testbed import snippets
 from testbed.images import LAUNCHER_IMAGE, RUNTIME_IMAGE
 from testbed.kfp_backend import Run, StepFailed
-from testbed.servers import SECRET_KEY, until
+from testbed.servers import ACCESS_KEY, SECRET_KEY, until
 
 IMAGES = f'[images]\nlauncher = "{LAUNCHER_IMAGE}"\nruntime = "{RUNTIME_IMAGE}"\n'
 
@@ -20,23 +21,35 @@ def compiled(folder, pipeline, site):
     return folder / "out.yaml"
 
 
-@pytest.mark.parametrize("storage", ["pvc", "s3"])
-def test_the_classifier_runs_step_by_step_as_pods(storage, namespace, real_data, request, tmp_path):
+def as_in_the_guide(namespace, folder):
+    """Installs the site of docs/cluster.md on a new claim, as NFS's CSI driver makes one."""
+    site = snippets.snippet("docs/cluster.md", "[images]").partition("[images]")[0]
+    site = site.replace("kubeflow", namespace.name) + IMAGES
+    namespace.apply(namespace.manifests("runtime", "--site", str(write(folder, "site.toml", site))))
+    namespace.add_claim(permissions=0o755)
+    return site
+
+
+@pytest.mark.parametrize(("storage", "release"), [("pvc", "2.15.0"), ("s3", "2.5.0")])
+def test_the_classifier_runs_step_by_step_as_pods(
+    storage, release, namespace, real_data, request, tmp_path
+):
     if storage == "pvc":
-        namespace.add_claim()
+        site = as_in_the_guide(namespace, tmp_path)
         write_subset(real_data, namespace.claim_folder() / "data", 3000, 500)
-        root, data = "pvc://models/team-a", "pvc://models/data"
-        site = f'storage = "{root}"\n{IMAGES}'
+        root, data = "pvc://models", "pvc://models/data"
     else:
         server = request.getfixturevalue("seaweedfs")
-        namespace.add_secret("mlpipeline-minio-artifact")
+        keys = {"AWS_ACCESS_KEY_ID": ACCESS_KEY, "AWS_SECRET_ACCESS_KEY": SECRET_KEY}
+        namespace.add_secret("connection", keys)
         root = server.new_uri()
         data = write_subset(real_data, namespace.cluster.kubelet.images.folder / "data", 3000, 500)
-        s3 = f'[s3]\nendpoint = "{server.endpoint}"\nsecret = "mlpipeline-minio-artifact"\n'
+        s3 = f'[s3]\nendpoint = "{server.endpoint}"\nsecret = "connection"\n'
         site = f'storage = "{root}"\n{IMAGES}{s3}'
     path = compiled(tmp_path, "classifier", site)
 
-    run = Run(namespace, path, epochs=2, data_dir=str(data), gpus=1, formats=["onnx", "pt2"])
+    given = {"epochs": 2, "data_dir": str(data), "gpus": 1, "formats": ["onnx", "pt2"]}
+    run = Run(namespace, path, release, **given)
     outputs = run.execute()
 
     assert outputs["accuracy"] > 0.65
@@ -81,7 +94,9 @@ def test_a_stock_image_says_what_it_lacks(namespace, tmp_path):
 
 
 def test_stock_images_install_the_sites_requirement(namespace, wheel, tmp_path):
-    namespace.add_claim()
+    """Their steps run as root without capabilities, and the job as another user."""
+    namespace.add_claim(permissions=0o755)
+    namespace.apply(namespace.manifests("runtime"))
     copy = namespace.cluster.kubelet.images.wheels / wheel.name
     copy.write_bytes(wheel.read_bytes())
     pipeline_file(
@@ -104,10 +119,11 @@ def test_stock_images_install_the_sites_requirement(namespace, wheel, tmp_path):
             ).outputs["model_uri"]
         """,
     )
-    path = compiled(tmp_path, "pipe.py", f'storage = "pvc://models"\nrequirement = "{copy}"\n')
+    site = f'storage = "pvc://models/team"\nruntime = "kfp-trainjob"\nrequirement = "{copy}"\n'
+    path = compiled(tmp_path, "pipe.py", f'{site}#KEY')
     run = Run(namespace, path)
 
-    assert run.execute()["Output"].startswith("pvc://models/exports/")
+    assert run.execute()["Output"].startswith("pvc://models/team/exports/")
     images = [pod["spec"]["containers"][0]["image"].partition(":")[0] for pod in run.pods.values()]
     assert images == ["python", "pytorch/pytorch"]
 
@@ -115,19 +131,21 @@ def test_stock_images_install_the_sites_requirement(namespace, wheel, tmp_path):
 def test_a_retraining_of_ones_own_recurs_as_pods_through_the_server(
     namespace, kfp_api, call, tmp_path
 ):
-    namespace.add_claim()
+    """On KFP 2.5, which cannot mount a claim's folder."""
+    site = as_in_the_guide(namespace, tmp_path)
     rows = [
         f"{x / 9 + (x > 4) - 1},{y / 9 - 0.5},{int(x > 4)}\n" for y in range(10) for x in range(10)
     ]
-    (namespace.claim_folder() / "table.csv").write_text("".join(rows * 3))
-    write(tmp_path, "site.toml", f'storage = "pvc://models/team"\n{IMAGES}')
+    write(namespace.claim_folder(), "tables/table.csv", "".join(rows * 3))
+    more = 'mounts = { "/data" = "pvc://models/tables" }\n'
+    write(tmp_path, "site.toml", more + site)
     api, results = kfp_api(), []
+    api.release = "2.5.0"
 
     def execute(run):
         content = api.files[run["pipeline_version_reference"]["pipeline_version_id"]]
-        pods = Run(
-            namespace, write(tmp_path, "got.yaml", content), **run["runtime_config"]["parameters"]
-        )
+        path = write(tmp_path, "got.yaml", content)
+        pods = Run(namespace, path, api.release, **run["runtime_config"]["parameters"])
         try:
             results.append(pods.execute()["Output"])
         except Exception as error:
@@ -137,13 +155,51 @@ def test_a_retraining_of_ones_own_recurs_as_pods_through_the_server(
     api.on_run = execute
     words = ["run", ROOT / "examples/own_retrain.py", "--site", "site.toml", "--host", api.url]
     for _ in range(2):
-        call(*words, "-p", "table=/kfp-trainjob/pvc/models/table.csv")
+        call(*words, "-p", "table=/data/table.csv")
 
     assert_names(results[0], "accuracy", 0.9)
     assert_names(results[1], NOTHING_CHANGED)
     assert len(namespace.jobs_ever()) == 1
-    mounted = namespace.claim_folder() / "team"
-    assert call("checkpoints", "verify", mounted / "aliases/points").out.startswith("ok")
+    alias = namespace.claim_folder() / "aliases/points"
+    assert call("checkpoints", "verify", alias).out.startswith("ok")
+
+
+@pytest.mark.slow
+def test_two_nights_of_retrain_on_two_machines(namespace, real_data, tmp_path):
+    path = compiled(tmp_path, "retrain", as_in_the_guide(namespace, tmp_path))
+    given = {"data_dir": "pvc://models/data", "at_least": 0.3, "formats": ["safetensors"]}
+    nights = []
+    for size in (1000, 2000):
+        write_subset(real_data, namespace.claim_folder() / "data", size, 200)
+        run = Run(namespace, path, "2.15.0", epochs=1, batch_size=25, **given)
+        nights.append(run.execute())
+
+    assert [(night["trained"], night["promoted"]) for night in nights] == [(True, True)] * 2
+    assert run.parameters["fingerprint"]["warm_start"] == nights[0]["model_uri"]
+    assert nights[1]["model_uri"] != nights[0]["model_uri"]
+    assert [job["spec"]["trainer"]["numNodes"] for job in namespace.jobs_ever()] == [2, 2]
+
+
+def test_a_sweep_runs_as_pods_and_outlives_a_trials_crash(namespace, tmp_path):
+    pipeline_file(
+        tmp_path,
+        """
+        from kfp_trainjob.components import sweep
+
+        def work(width):
+            import os
+            with open(os.environ["KFP_TRAINJOB_OUTPUT_DIR"] + "/score.json", "w") as file:
+                file.write('{"loss": %s}' % (1 / width))
+
+        @dsl.pipeline
+        def p() -> dict:
+            return sweep(train={"code": work}, space={"width": [0, 4]}).params
+        """,
+    )
+    run = Run(namespace, compiled(tmp_path, "pipe.py", as_in_the_guide(namespace, tmp_path)), "2.15.0")
+    assert run.execute()["Output"] == {"width": 4}
+    assert run.parameters["choose"]["score"] == 0.25
+    assert_line(run.logs["choose"], "Trial 1", "ZeroDivisionError")
 
 
 def test_the_gitops_manifests_pass_the_api_server(namespace, tmp_path):

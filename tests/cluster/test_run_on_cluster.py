@@ -65,6 +65,7 @@ def test_text_survives_kubernetes_and_pods_are_as_promised(namespace, on_claim, 
         import json, os, shutil, sys
         seen = {
             "args": sys.argv[1:], "env": os.environ["TEXT"], "uid": os.getuid(),
+            "sh": shutil.which("sh"), "tools": "/opt/tools" in os.get_exec_path(),
             "params": json.loads(os.environ["KFP_TRAINJOB_PARAMS"]),
             "shm": shutil.disk_usage("/dev/shm").total, "world": os.environ["WORLD_SIZE"],
         }
@@ -80,7 +81,8 @@ def test_text_survives_kubernetes_and_pods_are_as_promised(namespace, on_claim, 
         @dsl.pipeline
         def look(text: str) -> str:
             return train(
-                code="look.py", args=[text, {text!r}], env={{"TEXT": text}}, num_nodes=2,
+                code="look.py", args=[text, {text!r}], num_nodes=2,
+                env={{"TEXT": text, "PATH": "/opt/tools:$PATH"}},
                 params={{"n": 3, "none": None, "text": text}}, resources_per_node={{"cpu": 4}},
             ).outputs["checkpoint_uri"]
         """,
@@ -98,7 +100,9 @@ def test_text_survives_kubernetes_and_pods_are_as_promised(namespace, on_claim, 
         "args": [text, text],
         "env": text,
         "params": {"n": 3, "none": None, "text": text},
-        "uid": 1000,
+        "uid": 0,  # The stock runtime and its image name no user.
+        "sh": "/usr/bin/sh",
+        "tools": True,
         "world": "2",
     }
 

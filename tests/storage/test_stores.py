@@ -16,6 +16,7 @@ from messages import refused
 from testbed import controlplane
 from testbed.s3proxy import S3Proxy
 from testbed.servers import ACCESS_KEY, SECRET_KEY
+from testbed.web import HANG_UP
 
 LARGE = bytes(s3_transfer.PART_BYTES + 1)
 
@@ -77,6 +78,16 @@ def test_an_outage_that_lasts_is_an_error_and_not_a_missing_file(minio, monkeypa
         with pytest.raises(StorageError, match="SlowDown"):
             open_store(minio.new_uri()).read("file", 9)
         assert len(proxy.requests) > 2
+
+
+def test_a_server_that_has_answered_any_store_is_waited_for(minio, monkeypatch):
+    monkeypatch.setattr(s3_client, "PATIENCE_AT_FIRST", 0)
+    with contextlib.closing(S3Proxy(minio)) as proxy:
+        os.environ.update(minio.env, AWS_ENDPOINT_URL=proxy.endpoint)
+        uri, faults = minio.new_uri(), [HANG_UP] * 2
+        open_store(uri).write("before the training", b"x")
+        proxy.spoil = lambda *_: faults.pop() if faults else None
+        assert open_store(uri).read("before the training", 9) == b"x"
 
 
 def test_open_data_hubs_secret_with_its_own_ca(minio, tmp_path):
