@@ -37,6 +37,8 @@ _BROKEN = (
 ERRORS = (BotoCoreError, ClientError, OSError, UnicodeError, *_BROKEN)
 # Before the first answer, silence means a wrong address. After it, an outage to wait out.
 PATIENCE_AT_FIRST, PATIENCE_LATER = 4.0, 120.0
+# For the whole process, since a step opens its storage again after hours of training.
+_ANSWERED: set[str] = set()
 _PASSING = ("RequestTimeout", "ConditionalRequestConflict", "IncompleteBody", "BadDigest")
 # Shared, since reading S3's description is most of the cost of a client.
 _LOADER = botocore.loaders.create_loader()
@@ -62,7 +64,7 @@ class Connection:
     def __init__(self) -> None:
         self.client = _connect()
         self.client.meta.events.register("before-send.s3.PutObject", _expect_nothing_if_empty)
-        self._answered = False
+        self._server = self.client.meta.endpoint_url
 
     def patiently(self, call: Callable[[], Result]) -> Result:
         """boto3's own retries end within seconds, and do not cover a reply's body."""
@@ -71,14 +73,15 @@ class Connection:
             try:
                 result = call()
             except ERRORS as error:
-                self._answered |= isinstance(error, ClientError)
-                patience = PATIENCE_LATER if self._answered else PATIENCE_AT_FIRST
+                if isinstance(error, ClientError):
+                    _ANSWERED.add(self._server)
+                patience = PATIENCE_LATER if self._server in _ANSWERED else PATIENCE_AT_FIRST
                 if not _is_passing(error) or time.monotonic() - began > patience:
                     raise
                 time.sleep(pause * random.uniform(0.5, 1))
                 pause = min(pause * 2, 5)
             else:
-                self._answered = True
+                _ANSWERED.add(self._server)
                 return result
 
     def fix_for(self, error: Exception) -> str:
