@@ -12,7 +12,8 @@ RUN python3 -m pip install --no-cache-dir --constraint /opt/install/constraints.
 
 # Any uid may run it, as on OpenShift, so all that is written goes under /tmp.
 ENV HOME=/tmp USER=kfp-trainjob XDG_CACHE_HOME=/tmp/.cache PYTHONUNBUFFERED=1
-USER 1000
+# A uid alone would get group 0, which cannot write to a claim that a job's pods have mounted.
+USER 1000:1000
 WORKDIR /tmp
 ENTRYPOINT ["kfp-trainjob"]
 CMD ["--help"]

@@ -19,6 +19,11 @@ RUN micromamba create --yes --quiet --root-prefix /tmp/mamba --prefix /opt/env \
 
 # The CUDA and NCCL libraries come with torch, and the driver from the machine.
 FROM ${BASE} AS cuda
+# NCCL loads these for InfiniBand and RoCE, and without them falls back to TCP in silence.
+# hadolint ignore=DL3008
+RUN apt-get update \
+    && apt-get install --yes --no-install-recommends libibverbs1 ibverbs-providers librdmacm1 \
+    && rm -r /var/lib/apt/lists/*
 RUN python3 -m venv /opt/env \
     && /opt/env/bin/pip install --no-cache-dir torch==2.14.1 torchvision==0.29.1
 ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility \
@@ -35,7 +40,8 @@ RUN python3 -m pip install --no-cache-dir --constraint /opt/install/constraints.
 # Any uid may run it, as on OpenShift, so all that is written goes under /tmp.
 ENV HOME=/tmp USER=kfp-trainjob XDG_CACHE_HOME=/tmp/.cache PYTHONUNBUFFERED=1 \
     TRITON_CACHE_DIR=/tmp/.cache/triton TORCHINDUCTOR_CACHE_DIR=/tmp/.cache/inductor
-USER 1000
+# A uid alone would get group 0, which cannot write to a claim that a job's pods have mounted.
+USER 1000:1000
 WORKDIR /tmp
 ENTRYPOINT ["kfp-trainjob"]
 CMD ["--help"]
