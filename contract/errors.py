@@ -16,6 +16,7 @@ class Error(Exception):
     """The base of every error that kfp-trainjob raises on purpose."""
 
     exit_status = 1
+    is_the_clusters = False  # The cause is outside the job's program: a quota, an image, rights.
 
     def __init__(self, message: str, *, fix: str = "", evidence: str = "") -> None:
         super().__init__(message)
@@ -65,6 +66,15 @@ class Stopped(Error):
     """A signal asked this process to stop."""
 
     exit_status = 143
+
+
+@contextlib.contextmanager
+def blaming_the_cluster() -> Iterator[None]:
+    try:
+        yield
+    except Error as error:
+        error.is_the_clusters = True
+        raise
 
 
 def revive(fields: Mapping[str, Any]) -> Error:

@@ -29,6 +29,8 @@ _MAX_RETRY_AFTER = 30
 
 
 class ApiError(Error):
+    is_the_clusters = True
+
     def __init__(self, status: int, message: str, *, fix: str = "", evidence: str = "") -> None:
         super().__init__(message, fix=fix, evidence=evidence)
         self.status = status  # 0 when there was no answer.

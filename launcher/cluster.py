@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+from kfp_trainjob.contract.errors import blaming_the_cluster
 from kfp_trainjob.contract.log import say
 from kfp_trainjob.launcher import checks, control, kinds
 from kfp_trainjob.launcher.api import Api, ApiError
@@ -47,6 +48,7 @@ class ClusterJob:
     def _title(self) -> str:
         return f"{self._request.kind} {self._api.namespace}/{self.name}"
 
+    @blaming_the_cluster()
     def start(self) -> None:
         self._cluster = checks.before_job(self._api, self._request)
         self._attempts.kind, self._has_begun = self._cluster.kind, True
@@ -68,6 +70,7 @@ class ClusterJob:
             return State(Phase.DISRUPTED, _LAPSED)
         return state
 
+    @blaming_the_cluster()
     def restart(self) -> None:
         self._unfollow(succeeded=False)
         if self._lease.has_lapsed:

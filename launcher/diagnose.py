@@ -72,7 +72,9 @@ def explain(name: str, state: State) -> Error:
 
 
 def error(name: str, reason: Reason) -> Error:
-    return JobFailed(f"Job {name} failed: {reason.cause}.", fix=reason.fix, evidence=reason.seen)
+    failed = JobFailed(f"Job {name} failed: {reason.cause}.", fix=reason.fix, evidence=reason.seen)
+    failed.is_the_clusters = not reason.is_own
+    return failed
 
 
 def stall(output: Output, limits: Limits, *, fatal: bool) -> Reason:
@@ -87,6 +89,7 @@ def stall(output: Output, limits: Limits, *, fatal: bool) -> Reason:
         f"The last line was: {output.last_line}" if output.last_line else "",
         f"Look for a rank that waits for the others or for data. If it is only quiet, {setting}."
         + stop,
+        is_own=True,
     )
 
 

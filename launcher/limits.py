@@ -44,6 +44,7 @@ class Clock:
                 ": ".join(filter(None, [cause, seen.cause])),
                 seen.evidence,
                 f"{seen.fix} {fix}".strip(),
+                is_own=state.phase is Phase.RUNNING,
             )
 
         if state.phase is Phase.QUEUED:

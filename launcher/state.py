@@ -24,6 +24,7 @@ class Reason:
     fix: str = ""
     routine: bool = False  # Every healthy job passes through it.
     is_suspension: bool = False  # The job waits until someone resumes it.
+    is_own: bool = False  # The job's program is the cause, though no node has failed.
 
     def __str__(self) -> str:
         return " ".join(filter(None, [f"{self.cause}.", self.fix, self.seen]))
