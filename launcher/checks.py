@@ -58,6 +58,8 @@ class Cluster:
     def find_kind(self) -> None:
         if not isinstance(self.kind, trainjob.TrainJob):
             self.kind, self._is_served = served.one(self._api, self.kind.name), True
+            with ignoring(403, 404):
+                self.facts.assigns_ids = bool(self._api.call("GET", "/apis/security.openshift.io"))
             return
         self._is_served = True  # If its schema cannot be read, the newest is worth a strict try.
         with ignoring(404):

@@ -22,7 +22,18 @@ def _own(kind: Kind, request: Request, facts: Facts, name: str) -> list[Object]:
     ours = merge(metadata.of_job(request, name), {"labels": kind.labels(request)})
     job = {"apiVersion": kind.resource.api_version, "kind": kind.name, "metadata": ours}
     job["spec"] = kind.spec(request, name, facts)
+    if request.placement.group is not None and not facts.assigns_ids:
+        _share_claim(kind, job, request.placement.group)
     patched = merge(job, {k: v for k, v in request.placement.patch.items() if k != "pod"})
     # Whatever the patch did, the step has to find its job again.
     found_by = {"name": name, "labels": {metadata.KEY: request.key}}
     return [{**patched, "metadata": merge(patched.get("metadata"), found_by)}]
+
+
+def _share_claim(kind: Kind, job: Object, group: int) -> None:
+    shared: Object = {"fsGroup": group, "fsGroupChangePolicy": "OnRootMismatch"}
+    if kind.name == "MPIJob":  # fsGroup would let the group read the ssh key, which ssh refuses.
+        shared = {"supplementalGroups": [group]}
+    for template in kind.templates(job):
+        spec = template["spec"]
+        spec["securityContext"] = {**shared, **spec.get("securityContext", {})}

@@ -60,6 +60,7 @@ class Placement:
     keep_job: bool = False
     gang: str = ""
     ray_cluster: str = ""
+    group: int | None = None  # Shares the storage's claim. A TrainJob has its runtime's.
 
 
 @dataclass(frozen=True)
@@ -98,6 +99,8 @@ class Request:
     def size(self) -> str:
         nodes = count(self.num_nodes, "worker" if self.kind in ("TFJob", "RayJob") else "node")
         if self.kind == "Job":
+            if self.spec.command:
+                return "one pod, shaped like a step"
             return "it commits what the pods wrote, since this step mounts no claim"
         if self.parameter_servers:
             return f"a chief, {nodes} and {count(self.parameter_servers, 'parameter server')}"

@@ -20,6 +20,7 @@ class Facts:
     runtime: Object = field(default_factory=dict)
     ray_cluster: Object = field(default_factory=dict)
     has_kueue: bool = False
+    assigns_ids: bool = False  # OpenShift gives each pod an fsGroup, and refuses any other.
 
 
 class Kind(abc.ABC):
@@ -108,5 +109,5 @@ def main(template: Object, name: str = "") -> Object:
 
 def past_its_deadline(seen: str) -> State:
     fix = "Raise it, or use timeout, which leaves out the time in a queue."
-    reason = Reason("it passed its activeDeadlineSeconds", seen, fix)
+    reason = Reason("it passed its activeDeadlineSeconds", seen, fix, is_own=True)
     return State(Phase.FAILED, reason, is_settled=True)
