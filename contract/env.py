@@ -32,7 +32,11 @@ DEBUG = "KFP_TRAINJOB_DEBUG"
 # From `kfp-trainjob reproduce` to its job: the version of a built-in recipe's data preparation.
 PREPARATION = "KFP_TRAINJOB_PREPARATION"
 
+# From a compiled pipeline to a step's pod: the folders of claims that it is to have.
+SUBFOLDERS = "KFP_TRAINJOB_SUBFOLDERS"
+
 # From the launcher to a node, and from a node to its ranks.
+TO_EXPAND = "KFP_TRAINJOB_TO_EXPAND"
 REPORT_FILE = "KFP_TRAINJOB_REPORT_FILE"
 FAILURES_DIR = "KFP_TRAINJOB_FAILURES_DIR"
 NODE = "KFP_TRAINJOB_NODE"
@@ -81,4 +85,5 @@ SCRATCH_MOUNT = "/kfp-trainjob/scratch"
 OUTPUT_MOUNT = "/kfp-trainjob/output"
 PVC_MOUNTS = "/kfp-trainjob/pvc"
 API_SECRET_MOUNT = "/kfp-trainjob/api"
+S3_SECRET_MOUNT = "/kfp-trainjob/s3"
 TERMINATION_LOG = "/dev/termination-log"

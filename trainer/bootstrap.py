@@ -16,7 +16,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from kfp_trainjob.contract import bundle, catalog, env, job, params, processes
+from kfp_trainjob.contract import bundle, catalog, env, job, params, processes, references
 from kfp_trainjob.contract.details import Reference
 from kfp_trainjob.contract.errors import Error, Stopped, Superseded, UsageError
 from kfp_trainjob.contract.failure import Failure
@@ -95,6 +95,7 @@ def _finish_undisturbed() -> None:
 def _run(mode: str, job_dir: Path, spec: JobSpec, here: Place) -> Failure | None:
     code = job_dir / job.CODE_FILE if (job_dir / job.CODE_FILE).exists() else None
     scratch.adopt_user()
+    references.apply()
     processes.adopt_orphans()
     if mode == "commit":
         commit.commit(spec, code)

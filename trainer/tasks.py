@@ -16,6 +16,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from kfp_trainjob.contract import references
 from kfp_trainjob.contract.errors import DiskFull, Error, explaining_full_disk, is_full, revive
 from kfp_trainjob.contract.log import say
 from kfp_trainjob.contract.python import importing, module_command
@@ -48,10 +49,13 @@ def run(task: str, options: Mapping[str, Any], code: str) -> dict[str, Any]:
 
 
 def _environment(given: Mapping[str, str]) -> dict[str, str]:
-    variables = {**os.environ, **given}
+    variables = {**os.environ, **references.expand(given, os.environ)}
     # As in the job, this package and the installed ones come first.
     for name in given.keys() & os.environ.keys() & {"PATH", "PYTHONPATH"}:
-        variables[name] = os.pathsep.join([os.environ[name], given[name]])
+        first = os.environ[name]
+        if name == "PATH" and references.has_any(name, given[name]):
+            first = os.path.dirname(sys.executable)  # The value says where the rest belongs.
+        variables[name] = os.pathsep.join([first, variables[name]])
     return variables
 
 
