@@ -9,7 +9,7 @@ from typing import Any
 
 from kfp_trainjob.components import _values
 from kfp_trainjob.components._values import LATER, when_known, wrong
-from kfp_trainjob.contract import durations, env, params
+from kfp_trainjob.contract import durations, env, params, references
 from kfp_trainjob.contract.catalog import KINDS
 from kfp_trainjob.contract.errors import UsageError, choices
 from kfp_trainjob.launcher.kinds.merge import merge
@@ -116,10 +116,13 @@ def _initializer(value: Any, name: str) -> dict[str, Any]:
     uri = _values.public_text(fields.get("uri"), name)
     if uri is not LATER and not re.match(r"\w+://.", uri):
         raise wrong(name, uri, "Give a URI, such as hf://owner/name or s3://bucket/key.")
+    variables = _values.environment(fields.get("env") or {}, f"{name}['env']")
+    if variables is not LATER:
+        references.refuse({k: v for k, v in variables.items() if v is not LATER}, "an initializer")
     return {
         "uri": uri,
         "secret": _values.object_name(fields.get("secret") or "", f"{name}['secret']"),
-        "env": _values.environment(fields.get("env") or {}, f"{name}['env']"),
+        "env": variables,
     }
 
 

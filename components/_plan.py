@@ -29,6 +29,8 @@ class PlannedStep:
     inputs: Mapping[str, Any]
     image: str
     conditional: bool  # It may never run, and its values may be meant for that case.
+    executor: str = ""
+    variables: tuple[str, ...] = ()  # The names of those that its container is given.
 
     @property
     def site(self) -> str:
@@ -94,7 +96,9 @@ def steps(spec: Any, values: Mapping[str, Any], *, with_items: bool = False) -> 
                 continue
             container = executors[component.executor_label].get("container", {})
             if kind := kind_of(container):
-                yield PlannedStep(name, kind, inputs, container["image"], maybe)
+                names = tuple(each["name"] for each in container.get("env", []))
+                image, label = container["image"], component.executor_label
+                yield PlannedStep(name, kind, inputs, image, maybe, label, names)
 
     found = walk(spec.root.dag, values, False)
     return sorted(found, key=lambda step: step.kind != "train")

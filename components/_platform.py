@@ -1,20 +1,23 @@
 """Gives a step's own pod its mounts, Secrets and resources, through kfp-kubernetes."""
 
 import math
+import re
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from kfp import dsl
-
-from kfp_trainjob.components import _cluster, _resources, _template
+from kfp_trainjob.components import _cluster, _resources, _subfolders, _template
+from kfp_trainjob.components._subfolders import Subfolder
 from kfp_trainjob.components._values import LATER
-from kfp_trainjob.components.site import Site
-from kfp_trainjob.contract import env, quantities, uris
+from kfp_trainjob.components.site import Site, group_of, is_older_than
+from kfp_trainjob.contract import env, quantities, step_pod, uris
 from kfp_trainjob.contract.errors import UsageError
+from kfp_trainjob.launcher.request import Mount
 
 if TYPE_CHECKING:
     from kfp.dsl import PipelineTask
 
+VOLUME_NAME = re.compile(r"[-a-z0-9]{1,63}")
 _TEXT = ("String", "str")
 
 
@@ -25,13 +28,32 @@ def connect(task: "PipelineTask", site: Site, *, waits: bool) -> None:
     # The waiting step mounts no claim, so that it never holds one that the job needs.
     if not waits and storage and storage.scheme == "pvc":
         kubernetes.mount_pvc(task, storage.host, storage.mount)
+        if (group := group_of_steps(site)) is not None:
+            kubernetes.set_security_context(task, run_as_group=group)
     if waits and (secret := site.api.get("secret")):
         kubernetes.use_secret_as_volume(task, secret, env.API_SECRET_MOUNT)
     if secret := site.s3.get("secret"):
-        kubernetes.use_secret_as_env(task, secret, env.S3_SECRET_KEYS, optional=True)
+        # KFP names a volume after its source. Optional variables need KFP 2.15.
+        others = [m.name for m in _cluster.as_mounts(site.mounts) if m.kind != "secret"]
+        if VOLUME_NAME.fullmatch(secret) and secret not in [*others, _claim_of(site)]:
+            kubernetes.use_secret_as_volume(task, secret, env.S3_SECRET_MOUNT, optional=True)
+        else:
+            keys = {key: step_pod.hidden(name) for key, name in env.S3_SECRET_KEYS.items()}
+            kubernetes.use_secret_as_env(task, secret, keys, optional=True)
         task.set_env_variable(env.S3_SECRET, secret)
     if site.pull_secrets:
         kubernetes.set_image_pull_secrets(task, list(site.pull_secrets))
+
+
+def group_of_steps(site: Site) -> int | None:
+    """KFP 2.14 and 2.15 refuse a run that sets one, so the site has to ask for it."""
+    is_asked_for = site.kfp_version or site.group is not None
+    return group_of(site) if is_asked_for and not is_older_than(site, (2, 16)) else None
+
+
+def _claim_of(site: Site) -> str:
+    storage = uris.parse(site.storage or ".")
+    return storage.host if storage.scheme == "pvc" else ""
 
 
 def inherit(task: "PipelineTask", site: Site, trained_with: Mapping[str, Any]) -> None:
@@ -41,20 +63,39 @@ def inherit(task: "PipelineTask", site: Site, trained_with: Mapping[str, Any]) -
     names = ("mounts", "secret_env", "pull_secrets")
     constant = {name: found for name in names if (found := constants(trained_with, name))}
     settings = _cluster.combined(vars(site), constant)
-    for mount in _cluster.as_mounts(settings["mounts"]):
+    mounts = _cluster.as_mounts(settings["mounts"])
+    for mount in (mount for mount in mounts if not mount.sub_path):  # KFP cannot mount one key.
         if mount.kind == "pvc":
-            kubernetes.mount_pvc(task, mount.name, mount.path, mount.sub_path)
-        elif mount.sub_path:
-            continue  # KFP cannot mount a single key.
+            kubernetes.mount_pvc(task, mount.name, mount.path)
         elif mount.kind == "secret":
             kubernetes.use_secret_as_volume(task, mount.name, mount.path)
         else:
             kubernetes.use_config_map_as_volume(task, mount.name, mount.path)
+    _mount_folders(task, site, [each for each in mounts if each.kind == "pvc" and each.sub_path])
     for variable, source in settings["secret_env"].items():
         secret, _, key = source.partition("/")
-        kubernetes.use_secret_as_env(task, secret, {key: variable})
+        # With False, the field would be written, and KFP 2.14 refuses it.
+        kubernetes.use_secret_as_env(task, secret, {key: step_pod.hidden(variable)}, optional=None)
     if extra := settings["pull_secrets"][len(site.pull_secrets) :]:
         kubernetes.set_image_pull_secrets(task, extra)
+
+
+def _mount_folders(task: "PipelineTask", site: Site, mounts: list[Mount]) -> None:
+    """The whole claim is mounted too: to link to, or to tell that KFP has dropped the folder."""
+    from kfp import kubernetes
+
+    is_linked = is_older_than(site, (2, 16))
+    folders = [Subfolder(each.path, each.name, each.sub_path, is_linked) for each in mounts]
+    for index, folder in enumerate(folders):
+        if is_linked:
+            kubernetes.empty_dir_mount(task, f"kfp-trainjob-folder-{index}", folder.path)
+        else:
+            kubernetes.mount_pvc(task, folder.claim, folder.path, folder.folder)
+    for claim, path in {each.claim: each.location.mount for each in folders}.items():
+        if claim != _claim_of(site):
+            kubernetes.mount_pvc(task, claim, path)
+    if folders:
+        task.set_env_variable(env.SUBFOLDERS, _subfolders.encode(folders))
 
 
 def constants(settings: Mapping[str, Any], name: str) -> Any:

@@ -7,7 +7,7 @@ from kfp_trainjob.components import _kind
 from kfp_trainjob.components._checks import Arguments
 from kfp_trainjob.components._context import KUBERNETES, LOCAL, Context
 from kfp_trainjob.components._values import LATER
-from kfp_trainjob.contract import uris
+from kfp_trainjob.contract import step_pod, uris
 from kfp_trainjob.contract.catalog import EXPORT_FORMATS, RECIPES, image_set, modules_of
 from kfp_trainjob.contract.errors import UsageError
 from kfp_trainjob.storage.checkpoints import Committed
@@ -52,9 +52,18 @@ def check(step: str, arguments: Arguments, context: Context) -> None:
             family = family and _kind.of(arguments, context.site)[1]
         packages.require(modules_for(step, arguments, family), f"The {step} step")
     if step in ("export", "promote") or (step == "train" and context.reaches_storage):
-        check_writable(str(context.storage))
+        _check_writable(context)
     if step == "train" and runs_here:
         _check_data(arguments)
+
+
+def _check_writable(context: Context) -> None:
+    try:
+        check_writable(str(context.storage))
+    except UsageError as error:
+        if context.in_pod and context.storage.scheme == "pvc":
+            error.fix = f"{error.fix} {step_pod.sharing_fix()}"
+        raise
 
 
 def check_reachable(context: Context) -> None:

@@ -1,12 +1,13 @@
 """Turns the arguments of `train` and the site into the launcher's request."""
 
+import json
 from dataclasses import fields, replace
 
 from kfp_trainjob.components import _cluster, _inputs, _kind
 from kfp_trainjob.components._checks import Arguments
 from kfp_trainjob.components._context import KUBERNETES, Context
-from kfp_trainjob.components.site import Site, image_for
-from kfp_trainjob.contract import layout, uris
+from kfp_trainjob.components.site import Site, group_of, image_for
+from kfp_trainjob.contract import env, layout, references, uris
 from kfp_trainjob.contract.catalog import RECIPES
 from kfp_trainjob.contract.errors import UsageError
 from kfp_trainjob.contract.job import JobSpec
@@ -92,9 +93,13 @@ def build(arguments: Arguments, context: Context, *, key: str, run_id: str, code
         mounts=_cluster.as_mounts(settings.pop("mounts")),
         env={**context.s3_variables(for_pods=True), **site.env},
         s3_secret=site.s3.get("secret", ""),
-        initializers=arguments.get("initializers", {}),
+        initializers={
+            role: {**given, "env": references.expand(given["env"], {})}
+            for role, given in arguments.get("initializers", {}).items()
+        },
         ray_cluster=arguments.get("ray_cluster", ""),
         lease_seconds=site.lease_seconds,
+        group=group_of(site) if context.storage.scheme == "pvc" else None,
         **settings,
     )
     request = Request(
@@ -112,12 +117,29 @@ def build(arguments: Arguments, context: Context, *, key: str, run_id: str, code
         min_nodes=arguments.get("min_nodes", 0),
         parameter_servers=arguments.get("parameter_servers", 0),
     )
+    request = _with_references(request)
     if spec.manifest:
         from kfp_trainjob.components import _manifest
 
-        own = replace(placement, secret_env=arguments.get("secret_env", {}))
+        own = replace(request.placement, secret_env=arguments.get("secret_env", {}))
         return _manifest.as_request(replace(request, placement=own))
     return request
+
+
+def _with_references(request: Request) -> Request:
+    """A value such as `/opt/tools:$PATH` is set by the bootstrap, and not by the pod."""
+    placement, spec = request.placement, request.spec
+    (of_site, sites_later), (own, later) = map(references.split, (placement.env, request.env))
+    if spec.manifest or not request.has_bootstrap:
+        references.refuse(later, "pods that run a manifest's command, or torchtune")
+    elif spec.in_pod:
+        taken = {*request.env, *placement.secret_env}
+        later |= {name: value for name, value in sites_later.items() if name not in taken}
+        of_site = {name: value for name, value in of_site.items() if name not in later}
+    if request.kind == "RayJob":
+        references.refuse(later, "the workers of a RayJob")
+    own |= {env.TO_EXPAND: json.dumps(later)} if later else {}
+    return replace(request, env=own, placement=replace(placement, env=of_site))
 
 
 def server(site: Site) -> Server:

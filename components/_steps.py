@@ -11,10 +11,10 @@ from pathlib import Path
 from typing import Any
 
 from kfp_trainjob import __version__
-from kfp_trainjob.components import _checks, _preflight, _template
+from kfp_trainjob.components import _checks, _preflight, _subfolders, _template
 from kfp_trainjob.components._bodies import Step
 from kfp_trainjob.components._context import Context
-from kfp_trainjob.contract import env, params
+from kfp_trainjob.contract import env, params, step_pod
 from kfp_trainjob.contract.errors import Error, Stopped, UsageError, explaining_full_disk
 from kfp_trainjob.contract.log import say
 
@@ -28,11 +28,13 @@ def run_step(name: str, inputs: Mapping[str, Any], *, contract: int) -> tuple[An
     stop_on_signals()
     try:
         _check_contract(contract)
+        step_pod.reveal()
         body = params.decode(inputs["arguments"], "arguments")
         arguments = _checks.check(name, _template.fill(body, inputs))
         context = Context.read(inputs["site"], os.environ)
         os.environ[env.STORAGE] = str(context.storage)  # For alias://, in the user's code too.
-        with explaining_full_disk():
+        folders = _subfolders.of_this_pod() if context.in_pod else []
+        with explaining_full_disk(), _subfolders.provided(folders):
             _preflight.check(name, arguments, context)
             module = importlib.import_module(f"kfp_trainjob.components._bodies.{name}")
             return tuple(module.run(Step(inputs, arguments, context)))

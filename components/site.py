@@ -26,6 +26,7 @@ __all__ = ["Site"]
 _FORMAT_VERSION = 1
 _MAX_BYTES = 64 * 1024
 _MIN_LEASE_SECONDS = 10
+_GROUP = 1000  # That of our images.
 # tomllib takes quadratic time and memory for one.
 _DEEP_KEY = re.compile(
     rf"""(?:\.[ \t]*(?:[\w-]+|"(?:[^"\\\n]|\\.)*"|'[^'\n]*')[ \t]*){{{params.MAX_DEPTH}}}"""
@@ -48,6 +49,8 @@ class Site:
     lease_seconds: int = 300
     requirement: str = ""
     pip_index: str = ""
+    kfp_version: str = ""
+    group: int | bool | None = None
     env: Mapping[str, str] = field(default_factory=dict)
     images: Mapping[str, str] = field(default_factory=dict)
     s3: Mapping[str, str] = field(default_factory=dict)
@@ -86,6 +89,9 @@ class Site:
         for name in ("storage", "requirement", "pip_index"):
             _values.public_text(getattr(self, name), name)
         _values.object_name(self.namespace, "namespace")
+        kfp_release(self)
+        if self.group is not None and self.group is not False:
+            _values.whole(self.group, "group", 0)
         for name, check in {**_cluster.CHECKS, "env": _values.environment}.items():
             object.__setattr__(self, name, check(getattr(self, name), name))
         for table, known in _TABLES.items():
@@ -179,6 +185,29 @@ def choose_site(site: "Site | str | os.PathLike[str] | None") -> Site:
         return site
     path = site or os.environ.get(variables.SITE)
     return Site.load(path) if path else Site()
+
+
+def kfp_release(site: Site) -> tuple[int, int] | None:
+    if site.kfp_version == "":
+        return None
+    # As a number, 2.20 would be 2.2.
+    text = site.kfp_version.strip() if isinstance(site.kfp_version, str) else ""
+    if not (found := re.fullmatch(r"v?(2)\.(\d+)(\.\S+)?", text)):
+        fix = 'Give a release of KFP 2 in quotes, such as "2.15".'
+        raise _values.wrong("kfp_version", site.kfp_version, fix)
+    return int(found[1]), int(found[2])
+
+
+def is_older_than(site: Site, release: tuple[int, int]) -> bool:
+    """Say whether the site declares a KFP that is older."""
+    return (kfp_release(site) or release) < release
+
+
+def group_of(site: Site) -> int | None:
+    """Return the group through which pods share a claim, or None to leave their ids alone."""
+    if site.group is False:
+        return None
+    return _GROUP if site.group is None else int(site.group)
 
 
 def image_for(site: Site, role: str) -> str:

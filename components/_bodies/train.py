@@ -11,7 +11,7 @@ from typing import Any
 from kfp_trainjob.components import _job, _pointers, _reports, _request, _trial_scores
 from kfp_trainjob.components._bodies import Step
 from kfp_trainjob.contract import env, layout, params, records
-from kfp_trainjob.contract.errors import Error, Stopped, UsageError
+from kfp_trainjob.contract.errors import Error, Stopped, StorageError, UsageError
 from kfp_trainjob.contract.log import say
 from kfp_trainjob.launcher.request import Request, derive_key
 from kfp_trainjob.storage import holds
@@ -34,6 +34,10 @@ def run(step: Step) -> tuple[str]:
     except Stopped:
         raise
     except Error as error:
+        if error.is_the_clusters or isinstance(error, StorageError):
+            error.message = f"Trial {trial['number']} could not be run. {error.message}"
+            error.fix = f"{error.fix} The sweep fails, since this trial might have won.".strip()
+            raise
         say(f"{error.report()}\nTrial {trial['number']} has failed, and the sweep goes on.")
         trial["error"] = " ".join([error.message, *error.evidence.splitlines()[-1:]])[:400]
     if is_checked and "uri" in trial:
@@ -74,7 +78,9 @@ def _train(step: Step) -> str:
     if request.spec.warm_start and step.context.reaches_storage:
         _hold_warm_start(request)
     history = _job.perform(request, step.context)
-    _pointers.write(output, "checkpoint", request.spec.checkpoint_uri, request.env)
+    variables = {name: value for name, value in request.env.items() if name != env.TO_EXPAND}
+    variables |= step.arguments.get("env", {})  # Each later step expands them for itself.
+    _pointers.write(output, "checkpoint", request.spec.checkpoint_uri, variables)
     report = step.inputs["report"]
     # A resumed run finds its job finished, and the report from that time has the curves.
     if history.points or not os.path.exists(report.path):

@@ -120,7 +120,7 @@ def test_stock_images_install_the_sites_requirement(namespace, wheel, tmp_path):
         """,
     )
     site = f'storage = "pvc://models/team"\nruntime = "kfp-trainjob"\nrequirement = "{copy}"\n'
-    path = compiled(tmp_path, "pipe.py", f'{site}#KEY')
+    path = compiled(tmp_path, "pipe.py", f'{site}kfp_version = "2.16"')
     run = Run(namespace, path)
 
     assert run.execute()["Output"].startswith("pvc://models/team/exports/")
@@ -137,7 +137,7 @@ def test_a_retraining_of_ones_own_recurs_as_pods_through_the_server(
         f"{x / 9 + (x > 4) - 1},{y / 9 - 0.5},{int(x > 4)}\n" for y in range(10) for x in range(10)
     ]
     write(namespace.claim_folder(), "tables/table.csv", "".join(rows * 3))
-    more = 'mounts = { "/data" = "pvc://models/tables" }\n'
+    more = 'kfp_version = "2.5"\nmounts = { "/data" = "pvc://models/tables" }\n'
     write(tmp_path, "site.toml", more + site)
     api, results = kfp_api(), []
     api.release = "2.5.0"
@@ -196,7 +196,9 @@ def test_a_sweep_runs_as_pods_and_outlives_a_trials_crash(namespace, tmp_path):
             return sweep(train={"code": work}, space={"width": [0, 4]}).params
         """,
     )
-    run = Run(namespace, compiled(tmp_path, "pipe.py", as_in_the_guide(namespace, tmp_path)), "2.15.0")
+    run = Run(
+        namespace, compiled(tmp_path, "pipe.py", as_in_the_guide(namespace, tmp_path)), "2.15.0"
+    )
     assert run.execute()["Output"] == {"width": 4}
     assert run.parameters["choose"]["score"] == 0.25
     assert_line(run.logs["choose"], "Trial 1", "ZeroDivisionError")

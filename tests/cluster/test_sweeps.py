@@ -23,7 +23,9 @@ def trial(namespace, tmp_path):
         arguments = {"command": ["unused"], "patch": shell(script), **more}
         arguments["trial"] = params.encode({"number": 7, "params": {}})
         inputs = {"arguments": json.dumps(arguments), "code": "", "run_id": "a"}
-        inputs |= {name: dsl.Artifact(uri=str(tmp_path / name)) for name in ("checkpoint", "report")}
+        inputs |= {
+            name: dsl.Artifact(uri=str(tmp_path / name)) for name in ("checkpoint", "report")
+        }
         inputs["site"] = json.dumps({"storage": "pvc://models"})
         return params.decode(run_step("train", inputs, contract=CONTRACT)[0], "trial")
 

@@ -9,7 +9,8 @@ import yaml
 
 from helpers import ROOT, compile_body, pipeline_file, write
 from kfp_trainjob.components import Site, evaluate, train
-from kfp_trainjob.contract import env, uris
+from kfp_trainjob.components._subfolders import Subfolder, provided
+from kfp_trainjob.contract import env, step_pod, uris
 from kfp_trainjob.contract.errors import UsageError
 from kfp_trainjob.storage import fingerprint
 from messages import refused
@@ -68,13 +69,13 @@ def test_kfps_launcher_sees_none_of_our_aws_variables(secret):
 
 
 def test_the_step_itself_sees_them(tmp_path, monkeypatch):
-    from kfp_trainjob.contract import step_secrets
-
     monkeypatch.setattr(env, "S3_SECRET_MOUNT", str(tmp_path))
     write(tmp_path, "AWS_ACCESS_KEY_ID", "ours\n")
-    os.environ.update(AWS_ACCESS_KEY_ID="of KFP", AWS_SESSION_TOKEN="of KFP", **{env.S3_SECRET: "a"})
-    os.environ[step_secrets.hidden("AWS_REGION")] = "north"
-    step_secrets.reveal()
+    os.environ.update(
+        AWS_ACCESS_KEY_ID="of KFP", AWS_SESSION_TOKEN="of KFP", **{env.S3_SECRET: "a"}
+    )
+    os.environ[step_pod.hidden("AWS_REGION")] = "north"
+    step_pod.reveal()
     names = ("AWS_ACCESS_KEY_ID", "AWS_SESSION_TOKEN", "AWS_REGION")
     assert list(map(os.environ.get, names)) == ["ours", None, "north"]
 
@@ -89,8 +90,6 @@ def claim(tmp_path, monkeypatch):
 
 
 def test_a_linked_folder_reads_like_the_claims_and_keeps_what_is_written(claim, tmp_path):
-    from kfp_trainjob.components._subfolders import Subfolder, provided
-
     data, real = tmp_path / "data", claim / "pets"
     with provided([Subfolder(str(data), "sets", "pets", is_linked=True)]):
         assert sorted(path.name for path in data.rglob("*.png")) == ["1.png", "2.png"]
@@ -98,12 +97,13 @@ def test_a_linked_folder_reads_like_the_claims_and_keeps_what_is_written(claim, 
         assert first == second
         write(data, "cache/index", "new")
         write(data, "next.csv", "replaced").replace(data / "table.csv")
-    assert [(real / name).read_text() for name in ("cache/index", "table.csv")] == ["new", "replaced"]
+    assert [(real / name).read_text() for name in ("cache/index", "table.csv")] == [
+        "new",
+        "replaced",
+    ]
 
 
 def test_a_step_never_reads_the_wrong_folder(claim, tmp_path):
-    from kfp_trainjob.components._subfolders import Subfolder, provided
-
     # KFP 2.5 drops the folder, and mounts the whole claim.
     whole = Subfolder(str(claim), "sets", "pets", is_linked=False)
     with refused(UsageError, "pvc://sets/pets", "kfp_version"), provided([whole]):

@@ -6,7 +6,7 @@ import os
 import pytest
 
 from helpers import ROOT, cli, pipeline_file, write
-from kfp_trainjob.contract import variables
+from kfp_trainjob.contract import references
 from kfp_trainjob.contract.errors import UsageError
 from messages import assert_error, refused
 
@@ -26,26 +26,28 @@ AROUND = {"PATH": "/bin", "HOME": "/home/a", "USER": "a"}
     ],
 )
 def test_a_reference_gets_its_value(given, expected):
-    assert variables.expand(given, AROUND) == expected
+    assert references.expand(given, AROUND) == expected
 
 
 @pytest.mark.parametrize(
     "text", ["5 $USD", "^a+$", "pa$WORD", "$$", "${step}", "echo $HOME", "$ORIGIN/lib:/usr/$LIB"]
 )
 def test_other_text_stays_text(text):
-    assert variables.expand({"A": text}, AROUND) == {"A": text}
+    assert references.expand({"A": text}, AROUND) == {"A": text}
 
 
 @pytest.mark.parametrize("given", [{"A": "$TYPO/a"}, {"A": "$TYPO", "TYPO": "$A"}])
 def test_a_reference_without_a_value_is_named(given):
     with refused(UsageError, "A", "$TYPO", "$$TYPO"):
-        variables.expand(given, AROUND)
+        references.expand(given, AROUND)
 
 
 @pytest.mark.parametrize("how", ["command=['a'], kind='RayJob', image='a'", "manifest='job.yaml'"])
 def test_a_job_whose_pods_cannot_expand_it_is_refused(how, call, tmp_path):
     write(tmp_path, "job.yaml", (ROOT / "examples/kinds/job.yaml").read_text())
-    pipeline_file(tmp_path, f"@dsl.pipeline\ndef p():\n    train({how}, env={{'PATH': '/a:$PATH'}})")
+    pipeline_file(
+        tmp_path, f"@dsl.pipeline\ndef p():\n    train({how}, env={{'PATH': '/a:$PATH'}})"
+    )
     words = ["jobs", "render", "pipe.py", "--trainer", "v2.3", "--storage", "pvc://models"]
     assert_error(call(*words, status=2).err, "$PATH")
 
@@ -69,8 +71,8 @@ def test_the_job_and_a_later_step_find_their_own_tool_and_the_systems(tmp_path):
         def p() -> str:
             given = {"PATH": "$PLACE/tools:$PATH", "TOOL": "${PLACE}/tools/mine"}
             checkpoint = train(code=work, model=net, env=given).outputs["checkpoint"]
-            formats = ["safetensors"]
-            return export(checkpoint=checkpoint, formats=formats, input_shape=[3]).outputs["model_uri"]
+            exported = export(checkpoint=checkpoint, formats=["safetensors"], input_shape=[3])
+            return exported.outputs["model_uri"]
         """,
     )
     done = cli("run", "pipe.py", "--json", cwd=tmp_path, env={"PLACE": tmp_path})
