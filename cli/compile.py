@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from kfp_trainjob.cli import loading
+from kfp_trainjob.cli import gaps, loading
 from kfp_trainjob.cli.package import Package
 from kfp_trainjob.components import _values
 from kfp_trainjob.contract.errors import UsageError
@@ -16,6 +16,7 @@ def main(options: argparse.Namespace) -> None:
     if not options.manifests and (options.namespace or options.pipeline_name):
         raise UsageError("-n and --pipeline-name are for manifests.", fix="Add --manifests.")
     package = Package.load(options.pipeline, options.site, options.pipeline_name)
+    gaps.warn(package.pipeline)
     text = package.text
     if options.manifests:
         namespace = _values.object_name(options.namespace or package.site.namespace, "-n")

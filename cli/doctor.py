@@ -1,4 +1,4 @@
-"""`kfp-trainjob doctor`: the checks that a step makes before its job, all of them and no job."""
+"""`kfp-trainjob doctor`: the checks that a step makes before its job, and a probe if asked."""
 
 import argparse
 import base64
@@ -7,8 +7,8 @@ import os
 from collections.abc import Iterator
 from dataclasses import replace
 
-from kfp_trainjob.cli import target
-from kfp_trainjob.components import _checks, _preflight, _request
+from kfp_trainjob.cli import accounts, probe, target
+from kfp_trainjob.components import _checks, _preflight, _request, _values
 from kfp_trainjob.components._context import KUBERNETES, Context
 from kfp_trainjob.components.site import Site
 from kfp_trainjob.contract import env, uris
@@ -18,8 +18,11 @@ from kfp_trainjob.launcher.api import Api, ignoring
 from kfp_trainjob.launcher.checks import Cluster
 from kfp_trainjob.launcher.finding import Finding, Level
 from kfp_trainjob.launcher.objects import SECRETS, dig
+from kfp_trainjob.launcher.request import Request
 from kfp_trainjob.storage.store import check_writable
 
+_ACCOUNT = "--service-account"
+_SET_STORAGE = "Set storage in a --site file, or pass --storage."
 _REFUSALS = ("InvalidAccessKeyId", "SignatureDoesNotMatch", "AccessDenied", "ExpiredToken")
 
 
@@ -40,21 +43,39 @@ def main(options: argparse.Namespace) -> None:
 def _examine(site: Site, options: argparse.Namespace) -> Iterator[tuple[str, Finding]]:
     given = {"command": ["true"], "runtime": options.runtime, "num_nodes": options.num_nodes}
     arguments = _checks.check("train", given | {"kind": options.kind})
-    if arguments.get("kind", site.kind or "TrainJob") != "TrainJob":
-        arguments["image"] = "unused"  # Each step may bring its own.
+    is_trainjob = arguments.get("kind", site.kind or "TrainJob") == "TrainJob"
+    image = {} if is_trainjob else {"image": "unused"}  # Each step may bring its own.
     storage = options.storage or site.storage
+    if options.probe and not storage:
+        raise UsageError("--probe needs the storage.", fix=_SET_STORAGE)
     context = Context(site, KUBERNETES, in_pod=False, storage=uris.parse(storage or "."))
-    request = _request.build(arguments, context, key="train-doctor", run_id="", code=b"")
+    request = _request.build(arguments | image, context, key="train-doctor", run_id="", code=b"")
     api = target.api(site)
     version = api.call("GET", "/version")["gitVersion"]
     yield "cluster", Finding(Level.OK, f"Kubernetes {version} answers at {api.host}.")
+    names = accounts.of_steps(api, _values.object_name(options.service_account or "", _ACCOUNT))
+    has_failed = False
+    for name, finding in _check(api, request, context, names, has_storage=bool(storage)):
+        has_failed |= finding.level is Level.ERROR
+        yield name, finding
+    if options.probe and has_failed:
+        yield "probe", Finding(Level.SKIPPED, "It runs once the errors above are corrected.")
+    elif options.probe:
+        found = probe.run(arguments, context, names[-1] if names else "")
+        yield from (("probe", finding) for finding in found)
+
+
+def _check(
+    api: Api, request: Request, context: Context, names: list[str], *, has_storage: bool
+) -> Iterator[tuple[str, Finding]]:
     yield from Cluster(api, request.kind).check(request)
-    if storage:
+    if not context.site.api:  # With [api], the steps have that token and not their own account.
+        yield from (("account", finding) for finding in accounts.check(api, request, names))
+    if has_storage:
         yield from (("storage", finding) for finding in _try_storage(context))
         yield from (("s3", finding) for finding in _try_secret(api, context))
     else:
-        fix = "Set storage in a --site file, or pass --storage."
-        yield "storage", Finding(Level.SKIPPED, "No storage is set.", fix)
+        yield "storage", Finding(Level.SKIPPED, "No storage is set.", _SET_STORAGE)
 
 
 def _try_storage(context: Context) -> Iterator[Finding]:

@@ -1,15 +1,17 @@
 """What a compiled pipeline lacks to run on a KFP server, though it runs on this computer."""
 
-import os
-import re
 from collections.abc import Iterator, Mapping
-from pathlib import Path
+from dataclasses import dataclass
 from typing import Any
 
 from google.protobuf import json_format
 
-from kfp_trainjob.components import _plan, _task
-from kfp_trainjob.contract import params, uris
+from kfp_trainjob.cli import paths
+from kfp_trainjob.components import _plan, _platform, _task
+from kfp_trainjob.components._values import LATER
+from kfp_trainjob.contract import env, uris
+from kfp_trainjob.contract.errors import UsageError
+from kfp_trainjob.contract.log import say
 from kfp_trainjob.launcher.objects import dig
 
 # Argo keeps several copies of each trial's inputs in 1 MiB, and gzip finds only the near ones.
@@ -18,9 +20,32 @@ _VOLUMES = {"pvcMount": "pvcName", "secretAsVolume": "secretName"}
 _VOLUMES["configMapAsVolume"] = "configMapName"
 
 
-def find(pipeline: Any) -> list[str]:
-    spec = pipeline.pipeline_spec
-    return sorted({*_in_inputs(spec), *_in_steps(spec), *_in_volumes(pipeline.platform_spec)})
+@dataclass(frozen=True, order=True)
+class Gap:
+    text: str
+    is_certain: bool = False  # No run with these parameters can succeed.
+
+
+def warn(pipeline: Any) -> None:
+    """For a pipeline whose parameters are not known yet."""
+    for text in sorted({gap.text for gap in _find(pipeline, {})}):
+        say(f"warning: {text}")
+
+
+def refuse(pipeline: Any, values: Mapping[str, Any]) -> None:
+    """For a run or a schedule, with the values of all its parameters."""
+    found = sorted(set(_find(pipeline, values)))
+    if certain := [gap.text for gap in found if gap.is_certain]:
+        raise UsageError(certain[0], fix=" ".join(certain[1:]))
+    for gap in found:
+        say(f"warning: {gap.text}")
+
+
+def _find(pipeline: Any, values: Mapping[str, Any]) -> Iterator[Gap]:
+    spec, pods = pipeline.pipeline_spec, _pods(pipeline.platform_spec)
+    yield from map(Gap, [*_in_inputs(spec), *_in_steps(spec), *_in_volumes(pods)])
+    for step in _plan.steps(spec, values):
+        yield from _out_of_reach(step, pods.get(step.executor, {}))
 
 
 def _in_inputs(spec: Any) -> Iterator[str]:
@@ -47,8 +72,6 @@ def _in_steps(spec: Any) -> Iterator[str]:
     empty = [name for name in empty if declared[name].is_optional]
     for step in _plan.steps(spec, {}):
         site = step.compiled_site()
-        if not site.storage or uris.parse(site.storage).scheme == "folder":
-            yield "A KFP server needs pvc:// or s3:// storage. Set storage in a --site file."
         own = {site.images.get(_task.image_role(step.kind))}
         own |= {site.images.get("runtime")} if step.kind == "promote" else set()
         if not site.requirement and step.image not in own:
@@ -61,9 +84,6 @@ def _in_steps(spec: Any) -> Iterator[str]:
         if step.kind != "train":
             continue
         arguments = step.arguments() or {}
-        mounts = arguments["mounts"] if isinstance(arguments.get("mounts"), dict) else {}
-        for path in _own_paths(arguments, [*site.mounts, *mounts]):
-            yield f"{path} is on this computer, and no pod has it. Use mounts, or s3://."
         size = sum(len(value) for value in step.inputs.values() if isinstance(value, str))
         if "trial" in arguments and size > _TRIAL_BYTES:
             yield (
@@ -72,32 +92,55 @@ def _in_steps(spec: Any) -> Iterator[str]:
             )
 
 
-def _own_paths(arguments: Mapping[str, Any], mounted: list[str]) -> list[Path]:
-    """Only the user's: an image has its own /opt or /usr."""
-    words: list[Any] = []
-    params.map_leaves([arguments.get(name) for name in ("args", "params", "env")], words.append)
-    paths = (Path(word.rpartition("=")[2]) for word in words if isinstance(word, str))
-    homes = {Path.cwd(), Path(os.path.expanduser("~"))} - {Path("/")}
-    return [
-        path
-        for path in paths
-        if any(map(path.is_relative_to, homes))
-        and not any(map(path.is_relative_to, mounted))
-        and os.path.exists(path)
-    ]
+def _out_of_reach(step: _plan.PlannedStep, pod: Mapping[str, Any]) -> Iterator[Gap]:
+    if step.inputs.get("site") is LATER or {env.SITE, env.STORAGE} & {*step.variables}:
+        return  # Its storage is known only when it runs.
+    if uris.parse(step.compiled_site().storage or ".").scheme == "folder":
+        yield Gap("A KFP server needs pvc:// or s3:// storage. Set storage in a --site file.", True)
+        return
+    try:
+        arguments = step.arguments() or {}
+    except UsageError:
+        if step.conditional:  # These values may be meant for a run that skips it.
+            return
+        raise
+    volumes = {path: name for _, name, path in _volumes(pod)}
+    volumes |= {each["mountPath"]: "" for each in pod.get("emptyDirMounts", [])}
+    for each in paths.unreachable(step, arguments, volumes):
+        text = (
+            f"{each.path} is a path on this computer, and no pod has it. Put it in the storage and "
+            "give its pvc:// or s3:// URI, or use mounts."
+        )
+        if each.claim:
+            text = (
+                f"No pod mounts {each.path}: pvc:// reaches only the storage's claim. Add "
+                f'mounts={{"/data": "pvc://{each.claim}"}}, and give the path under /data.'
+            )
+        yield Gap(text, not step.conditional)
 
 
-def _in_volumes(platform: Any) -> Iterator[str]:
+def _pods(platform: Any) -> dict[str, dict[str, Any]]:
+    return {
+        executor: json_format.MessageToDict(settings)
+        for each in platform.platforms.values()
+        for executor, settings in each.deployment_spec.executors.items()
+    }
+
+
+def _volumes(pod: Mapping[str, Any]) -> Iterator[tuple[str, str, str]]:
+    """Yield the kind, the name if it is a constant, and the path of each mount."""
+    for kind, field in _VOLUMES.items():
+        for each in pod.get(kind, []):
+            name = dig(each, f"{field}Parameter", "runtimeValue").get("constant", "")
+            yield kind, name, each["mountPath"]
+
+
+def _in_volumes(pods: Mapping[str, Mapping[str, Any]]) -> Iterator[str]:
     """KFP gives a step's volume the name of its claim, Secret or ConfigMap."""
-    for each in platform.platforms.values():
-        for settings in map(json_format.MessageToDict, each.deployment_spec.executors.values()):
-            kinds: dict[str, str] = {}
-            for kind, field in _VOLUMES.items():
-                sources = (
-                    dig(e, f"{field}Parameter", "runtimeValue") for e in settings.get(kind, [])
-                )
-                for name in filter(None, (source.get("constant") for source in sources)):
-                    if not re.fullmatch(r"[-a-z0-9]{1,63}", name):
-                        yield f"KFP cannot mount {name}: it has a dot, or over 63 characters."
-                    if kinds.setdefault(name, kind) != kind:
-                        yield f"KFP cannot mount two things that are both named {name}."
+    for pod in pods.values():
+        kinds: dict[str, str] = {}
+        for kind, name, _ in _volumes(pod):
+            if name and not _platform.VOLUME_NAME.fullmatch(name):
+                yield f"KFP cannot mount {name}: it has a dot, or over 63 characters."
+            if name and kinds.setdefault(name, kind) != kind:
+                yield f"KFP cannot mount two things that are both named {name}."

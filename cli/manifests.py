@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from kfp_trainjob.cli import target
 from kfp_trainjob.components import _resources, _values
-from kfp_trainjob.components.site import Site, image_for
+from kfp_trainjob.components.site import Site, group_of, image_for
 from kfp_trainjob.contract import uris
 from kfp_trainjob.contract.errors import UsageError
 from kfp_trainjob.launcher import rights, runtimes
@@ -22,6 +22,8 @@ def main(options: argparse.Namespace) -> None:
     site = target.site(options)
     if options.multi_user and not site.namespace:
         raise UsageError("--multi-user needs the profile's namespace.", fix="Pass it with -n.")
+    if options.open_data_hub and not site.namespace:
+        raise UsageError("--open-data-hub needs the project's namespace.", fix="Pass it with -n.")
     namespace = site.namespace or "kubeflow"
     makers: dict[str, Callable[[], list[Object]]] = {
         "rbac": lambda: _rbac(namespace, options),
@@ -40,8 +42,10 @@ def main(options: argparse.Namespace) -> None:
 
 def _rbac(namespace: str, options: argparse.Namespace) -> list[Object]:
     stock = "default-editor" if options.multi_user else "pipeline-runner"
+    if options.open_data_hub:  # Its dashboard names a project's pipeline server dspa.
+        stock = "pipeline-runner-dspa"
     account = _values.object_name(options.service_account or stock, "--service-account")
-    users = [f"system:serviceaccount:{namespace}:{account}"]
+    users = [rights.user_of(namespace, account)]
     # A binding lists its subjects in full, so each account has its own and replaces no other's.
     role, binding = rights.grant(_NAME, rights.NAMESPACED, users, namespace)
     binding["metadata"]["name"] = f"{_NAME}-{account}"
@@ -51,9 +55,12 @@ def _rbac(namespace: str, options: argparse.Namespace) -> list[Object]:
 
 
 def _runtime(namespace: str, site: Site, options: argparse.Namespace) -> Object:
-    identity = (
-        {} if options.openshift else dict.fromkeys(["runAsUser", "runAsGroup", "fsGroup"], _UID)
-    )
+    identity: Object = {}
+    if not options.openshift and not options.open_data_hub:
+        identity["runAsUser"] = _UID
+        if (group := group_of(site)) is not None:
+            identity |= {"runAsGroup": group, "fsGroup": group}
+            identity["fsGroupChangePolicy"] = "OnRootMismatch"
     container = {
         "name": trainjob.CONTAINER,
         "image": image_for(site, "runtime"),
@@ -68,7 +75,6 @@ def _runtime(namespace: str, site: Site, options: argparse.Namespace) -> Object:
             "runAsNonRoot": True,
             "seccompProfile": {"type": "RuntimeDefault"},
             **identity,
-            **({"fsGroupChangePolicy": "OnRootMismatch"} if identity else {}),
         },
         "containers": [container],
     }

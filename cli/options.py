@@ -246,6 +246,14 @@ def _add_doctor(commands: Any) -> None:
     sub.add_argument(
         "--num-nodes", type=int, default=2, metavar="N", help="check for N nodes (default: 2)"
     )
+    sub.add_argument(
+        "--service-account", metavar="NAME", help="of KFP's steps (default: those that are found)"
+    )
+    sub.add_argument(
+        "--probe",
+        action="store_true",
+        help="also run a small job, and a pod shaped like a step, against the storage",
+    )
 
 
 def _add_manifests(commands: Any) -> None:
@@ -258,8 +266,14 @@ def _add_manifests(commands: Any) -> None:
         help="rbac, runtime, cluster-runtime, pvc (default: all)",
     )
     sub.add_argument("-n", "--namespace", help="default: the site's, else kubeflow")
-    sub.add_argument(
+    installation = sub.add_mutually_exclusive_group()
+    installation.add_argument(
         "--multi-user", action="store_true", help="for default-editor in a profile's namespace"
+    )
+    installation.add_argument(
+        "--open-data-hub",
+        action="store_true",
+        help="for pipeline-runner-dspa in a project's namespace; implies --openshift",
     )
     sub.add_argument("--service-account", metavar="NAME", help="default: pipeline-runner")
     sub.add_argument("--gang", choices=["coscheduling", "volcano"], help="start pods all at once")

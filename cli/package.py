@@ -8,14 +8,13 @@ from pathlib import Path
 from typing import Any
 
 import yaml
-from kfp import compiler
 
-from kfp_trainjob.cli import gaps, loading
+from kfp import compiler
+from kfp_trainjob.cli import loading
 from kfp_trainjob.components import _plan
 from kfp_trainjob.components.site import Site
 from kfp_trainjob.contract import params, records
 from kfp_trainjob.contract.errors import UsageError
-from kfp_trainjob.contract.log import say
 from kfp_trainjob.launcher import rights
 
 
@@ -39,10 +38,7 @@ class Package:
                 f"{name!r} cannot be the pipeline's name on a server.",
                 fix="Give --pipeline-name up to 110 lower-case letters, digits and dashes.",
             )
-        package = cls(pipeline, name, to_yaml(pipeline))
-        for gap in gaps.find(pipeline):
-            say(f"warning: {gap}")
-        return package
+        return cls(pipeline, name, to_yaml(pipeline))
 
     @property
     def spec(self) -> Any:

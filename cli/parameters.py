@@ -7,8 +7,9 @@ from collections.abc import Container, Sequence
 from typing import Any
 
 from google.protobuf import json_format
-from kfp.pipeline_spec.pipeline_spec_pb2 import ParameterType
 
+from kfp.pipeline_spec.pipeline_spec_pb2 import ParameterType
+from kfp_trainjob.cli import gaps
 from kfp_trainjob.components import _compiled, _plan, _secrets
 from kfp_trainjob.contract import macros, params
 from kfp_trainjob.contract.errors import UsageError, choices
@@ -64,12 +65,14 @@ def resolve(spec: Any, given: Sequence[str]) -> dict[str, Any]:
     return values
 
 
-def for_server(spec: Any, given: Sequence[str]) -> dict[str, Any]:
+def for_server(pipeline: Any, given: Sequence[str]) -> dict[str, Any]:
     """Those that were given, once each step has accepted them. A server checks only their types."""
+    spec = pipeline.pipeline_spec
     values = resolve(spec, given)
     for step in _plan.steps(spec, values):
         if not step.conditional:
             step.arguments()
+    gaps.refuse(pipeline, values)
     named = {_name(assignment, values) for assignment in given}
     for name in sorted(named):
         if macro := macros.find(json.dumps(values[name])):

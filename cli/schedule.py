@@ -54,7 +54,7 @@ def _set(options: argparse.Namespace) -> None:
     if not 1 <= options.max_concurrency <= 10:
         raise UsageError(f"--max-concurrency is {options.max_concurrency}.", fix="Give 1 to 10.")
     package = Package.load(options.pipeline, options.site, options.pipeline_name)
-    values = parameters.for_server(package.spec, options.param)
+    values = parameters.for_server(package.pipeline, options.param)
     name = (options.name or package.name).strip()
     shown: dict[str, Any] = {
         "name": name,
@@ -70,7 +70,7 @@ def _set(options: argparse.Namespace) -> None:
     }
     if not options.dry_run:
         server = Server(options, options.namespace or package.site.namespace)
-        done = uploads.upload(server, package)
+        done = uploads.upload(server, package, as_latest=options.latest)
         plan = Plan(
             trigger,
             done.pipeline_id,

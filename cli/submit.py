@@ -23,7 +23,7 @@ def main(options: argparse.Namespace) -> None:
         if getattr(options, name):
             raise UsageError(f"--{name} does not go with --host.", fix=fix)
     package = Package.load(options.pipeline, options.site, options.pipeline_name)
-    values = parameters.for_server(package.spec, options.param)
+    values = parameters.for_server(package.pipeline, options.param)
     server = Server(options, options.namespace or package.site.namespace)
     done = uploads.upload(server, package)
     run = server.call(

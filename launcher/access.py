@@ -1,12 +1,12 @@
 """Asks the cluster who this account is, and which of our rights it lacks."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from kfp_trainjob.contract.errors import UsageError
 from kfp_trainjob.launcher.api import Api, ignoring
 from kfp_trainjob.launcher.objects import Object, Resource, dig
-from kfp_trainjob.launcher.rights import Right
+from kfp_trainjob.launcher.rights import Right, user_of
 
 _REVIEWS = "/apis/authorization.k8s.io/v1"
 
@@ -43,12 +43,34 @@ def lacking(api: Api, rights: Sequence[Right], namespace: str) -> list[Right]:
         if any(_grants(rule, right, verb) for rule in rules):
             return True
         # The list of rules leaves out what a cloud's own authoriser allows.
-        resource, _, subresource = right.resource.partition("/")
-        what = {"group": right.group, "resource": resource, "subresource": subresource}
-        spec = {"resourceAttributes": {**what, "verb": verb, "namespace": namespace}}
+        spec = _question(right, verb, namespace)
         review = api.call("POST", f"{_REVIEWS}/selfsubjectaccessreviews", body={"spec": spec})
         return bool(review["status"]["allowed"])
 
+    return _cut(rights, may)
+
+
+def lacking_for(api: Api, rights: Sequence[Right], service_account: str) -> list[Right]:
+    """Return the same for another account, which a namespace's administrator may ask."""
+    groups = ["system:serviceaccounts", f"system:serviceaccounts:{api.namespace}"]
+    who = {"user": user_of(api.namespace, service_account)}
+    path = f"{_REVIEWS}/namespaces/{api.namespace}/localsubjectaccessreviews"
+
+    def may(right: Right, verb: str) -> bool:
+        spec = _question(right, verb, api.namespace) | who
+        spec["groups"] = [*groups, "system:authenticated"]
+        return bool(api.call("POST", path, body={"spec": spec})["status"]["allowed"])
+
+    return _cut(rights, may)
+
+
+def _question(right: Right, verb: str, namespace: str) -> Object:
+    resource, _, subresource = right.resource.partition("/")
+    what = {"group": right.group, "resource": resource, "subresource": subresource}
+    return {"resourceAttributes": {**what, "verb": verb, "namespace": namespace}}
+
+
+def _cut(rights: Sequence[Right], may: Callable[[Right, str], bool]) -> list[Right]:
     cut = (replace(r, verbs=[verb for verb in r.verbs if not may(r, verb)]) for r in rights)
     return [right for right in cut if right.verbs]
 

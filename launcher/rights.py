@@ -9,6 +9,8 @@ import yaml
 from kfp_trainjob.launcher.objects import Object
 
 _GROUP = "rbac.authorization.k8s.io"
+# Those of standalone KFP, of Open Data Hub, and of a profile in multi-user Kubeflow.
+STEP_ACCOUNT = re.compile(r"pipeline-runner(-.+)?|default-editor")
 _TRAINER = "trainer.kubeflow.org"
 # What PyYAML leaves unquoted and Go may read as a boolean or a number: y, 1e-4, 0o7, 0X1F, 08.
 _NO_TEXT_IN_GO = re.compile(r"[yYnN]|[-+._]*[0-9][-+._0-9a-fA-FoOxX]*")
@@ -96,6 +98,10 @@ class Denial:
         who = re.sub(r"[^a-z0-9]+", "-", self.user.lower().removeprefix("system:serviceaccount:"))
         name = f"kfp-trainjob-{first.verbs[0]}-{first.resource.replace('/', '-')}-{who}"
         return as_yaml(grant(name[:200].strip("-"), self.rights, [self.user], self.namespace))
+
+
+def user_of(namespace: str, account: str) -> str:
+    return f"system:serviceaccount:{namespace}:{account}"
 
 
 def grant(name: str, rights: Iterable[Right], users: Sequence[str], namespace: str) -> list[Object]:

@@ -11,14 +11,16 @@ from collections.abc import Callable, Iterator
 from typing import Any
 from urllib.parse import urlsplit
 
-import kfp
 import urllib3
 from kfp_server_api import ApiException
 
+import kfp
 from kfp_trainjob.cli.server import login
+from kfp_trainjob.cli.server.releases import Release
 from kfp_trainjob.contract.errors import Error, UsageError
 
 _TIMEOUT = urllib3.Timeout(connect=5, read=60)
+_HEALTH_PAUSES = (0.5, 1, 2, 4)
 _POD_NAMESPACE = "/var/run/secrets/kubernetes.io/serviceaccount/namespace"
 
 # The actions whose refusals have a fix of their own.
@@ -51,8 +53,10 @@ class Server:
             self.client = _Client(host=self.host, **login.settings(self.host, options))
         rest = self.client._run_api.api_client.rest_client
         self._pool, rest.pool_manager = rest.pool_manager, self
-        health = self.call(ANSWER, self.client.healthzs.healthz_service_get_healthz)
-        self.namespace = self._choose(namespace) if health.multi_user else None
+        self.doubt = ""  # What the pipeline needs and this server may lack, to explain a refusal.
+        health = self._health()
+        self.release = Release.read(health)
+        self.namespace = self._choose(namespace) if health.get("multi_user") else None
 
     def link(self, route: str) -> str:
         query = f"?ns={self.namespace}" if self.namespace else ""
@@ -104,6 +108,21 @@ class Server:
             )
         return reply
 
+    def _health(self) -> dict[str, Any]:
+        """The UI waits a second for the API server, and then answers without what it lacks."""
+        api = self.client.healthzs
+        for pause in (0, *_HEALTH_PAUSES):
+            time.sleep(pause)
+            self.call(ANSWER, api.healthz_service_get_healthz)
+            # The client's own type drops the release.
+            health: dict[str, Any] = json.loads(api.api_client.last_response.data)
+            if "multi_user" in health or "apiServerReady" not in health:
+                return health
+        raise Unreachable(
+            f"The UI at {self.host} gets no answer from KFP's API server in time.",
+            fix="Try again when it is back, or give the API server's own address.",
+        )
+
     def _choose(self, given: str) -> str:
         """Without one, the pipeline would be shared with every user."""
         chosen = given or self.client.get_user_namespace()
@@ -145,7 +164,8 @@ class Server:
             fixes[404] = "Give the address of KFP v2's UI. In Kubeflow it ends with /pipeline."
         if action == TAKE_PIPELINE:  # An upload that is not allowed gets a bare 400.
             fixes[400] = f"If that names no fault in the pipeline: {rights}"
-        return Refused(error.status, message, fixes.get(error.status, ""))
+        doubt = self.doubt if error.status in (400, 500) else ""
+        return Refused(error.status, message, f"{doubt} {fixes.get(error.status, '')}".strip())
 
 
 def equal(key: str, value: str) -> str:

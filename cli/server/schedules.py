@@ -12,9 +12,11 @@ from kfp_trainjob.cli.server.cron import Trigger
 from kfp_trainjob.contract import params
 from kfp_trainjob.contract.errors import Error, UsageError, choices
 from kfp_trainjob.contract.log import say
+from kfp_trainjob.launcher.rights import STEP_ACCOUNT
 
 # In the description, so that a swap that was killed can be told from a pause.
 _TAKES_OVER = "Takes over from the active schedule "
+_RUNS_AS = "Runs as "
 _PAUSES = (0.5, 1, 2, 4)
 
 
@@ -77,7 +79,9 @@ class Schedules:
             for change in _changes(plan_of(self.current(before)), plan) if before else ():
                 say(f"Changed: {change}")
             note = f" {_TAKES_OVER}{holder.recurring_run_id}" if holder else ""
-            chosen = self._create(name, plan, description + note, before)
+            asked = f" {_RUNS_AS}{plan.service_account}." if plan.service_account else ""
+            chosen = self._create(name, plan, description + asked + note, before)
+            self._check_account(chosen, plan)
         others = [each for each in before if each is not chosen]
         if holder or not before:
             self._swap(chosen, others, is_new=not same, fallback=holder)
@@ -159,6 +163,18 @@ class Schedules:
             error.fix = f"{error.fix} {'The old schedule is as it was.' * bool(before)}".strip()
             raise
 
+    def _check_account(self, made: Any, plan: Plan) -> None:
+        """For a pinned version, KFP 2.14.3 to 2.16.1 put their default in its place."""
+        if plan.service_account in ("", made.service_account):
+            return
+        self.set_active(made, False)
+        fate = "is not kept" if self.remove(made) else "is paused"
+        raise UsageError(
+            f"The server would run the schedule as {made.service_account} and not as "
+            f"{plan.service_account}, so the new schedule {fate}.",
+            fix="Add --latest, for which this release of KFP keeps the account, or use KFP 2.17.",
+        )
+
     def _swap(self, new: Any, others: list[Any], *, is_new: bool, fallback: Any) -> None:
         try:
             for old in filter(is_active, others):
@@ -226,10 +242,9 @@ def _note(schedule: Any) -> str:
 
 def _matches(schedule: Any, plan: Plan) -> bool:
     found, wanted = asdict(plan_of(schedule)), asdict(plan)
-    if not plan.service_account and found["service_account"] in (
-        "pipeline-runner",
-        "default-editor",
-    ):
+    was_asked_for = f"{_RUNS_AS}{found['service_account']}." in (schedule.description or "")
+    is_default = STEP_ACCOUNT.fullmatch(found["service_account"]) and not was_asked_for
+    if not plan.service_account and is_default:
         found["service_account"] = ""  # The server fills in its default.
     return found == wanted
 

@@ -1,12 +1,10 @@
 """`doctor` for the account and the pods of a real run, and the ids that those pods get."""
 
-import json
 import os
 
 import pytest
-import yaml
 
-from helpers import pipeline_file, write
+from helpers import write
 from messages import assert_line, lines_with
 from testbed import identity
 from testbed.images import LAUNCHER_IMAGE, RUNTIME_IMAGE

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from helpers import pipeline_file, write
-from kfp_trainjob.cli.server import connection
+from kfp_trainjob.cli.server import connection, uploads
 from messages import WARNING, assert_error, assert_line, lines_with
 from testbed.kfp_api import SLOW
 
@@ -60,7 +60,7 @@ def test_a_feature_of_the_users_own_steps_is_named_too(api, send, tmp_path):
 
 
 def test_a_slow_health_reply_never_shares_a_pipeline(kfp_api, edit, call, monkeypatch):
-    monkeypatch.setattr(connection, "_HEALTH_PAUSES", [0, 0], raising=False)
+    monkeypatch.setattr(connection, "_HEALTH_PAUSES", [0, 0])
     api = kfp_api(multi_user=True)
     api.is_ui, api.faults["GetHealthz"] = True, [SLOW] * 4
     words = ["upload", "pipe.py", "--host", api.url, "-n", "team-a"]
@@ -93,7 +93,8 @@ def test_open_data_hubs_default_account_is_no_change(api, call):
 
 
 @pytest.mark.parametrize("command", [["upload"], ["schedule", "--every=6h", "--latest"]])
-def test_going_back_to_older_code_makes_it_the_latest(command, api, call, edit):
+def test_going_back_to_older_code_makes_it_the_latest(command, api, call, edit, monkeypatch):
+    monkeypatch.setattr(uploads, "_CLOCK_SECONDS", 0)
     for word in ("1", "22", "1", "1", "22", "1"):
         edit(word)
         call(*command, "pipe.py", "--host", api.url)

@@ -100,7 +100,9 @@ class KfpApi:
                 self._authenticate(request.headers)
                 if isinstance(fault, int):
                     raise Failure(fault, "Failed as the test asked")
-                if name == "GetHealthz":  # It is written by hand, and departs from the Swagger file.
+                if (
+                    name == "GetHealthz"
+                ):  # It is written by hand, and departs from the Swagger file.
                     return 200, {"apiServerReady": False} if fault == SLOW else self._health()
                 given = files or body
                 status, reply = 200, getattr(self, name)(*values, *[given] * bool(given), **query)
@@ -154,13 +156,19 @@ class KfpApi:
 
     def _named(self, name, display_name=""):
         both = {"name": name, "display_name": display_name or name}
-        return both if kfp_releases.number(self.release) >= (2, 14) else {"display_name": display_name or name}
+        return (
+            both
+            if kfp_releases.number(self.release) >= (2, 14)
+            else {"display_name": display_name or name}
+        )
 
     def _health(self):
         number = kfp_releases.number(self.release)
         # The images of the releases in between were built without their tag.
         tag = "unknown" if (2, 5) <= number < (2, 16) else self.release
-        keys = ("apiServerTagName", "pipelineStore") if self.is_ui else ("tag_name", "pipeline_store")
+        keys = (
+            ("apiServerTagName", "pipelineStore") if self.is_ui else ("tag_name", "pipeline_store")
+        )
         reply = {keys[0]: tag, "multi_user": self.multi_user}
         reply |= {keys[1]: "database"} if number >= (2, 14) else {}
         return reply | ({"apiServerReady": True} if self.is_ui else {})

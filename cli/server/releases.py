@@ -1,0 +1,132 @@
+"""Which release of KFP a server is, and which one a compiled pipeline needs.
+
+KFP 2.5 drops a pod setting that it does not know, and later releases refuse the run for it.
+"""
+
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from google.protobuf import json_format
+from google.protobuf.message import Message
+
+from kfp.kubernetes import kubernetes_executor_config_pb2
+from kfp.pipeline_spec.pipeline_spec_pb2 import PipelineDeploymentConfig
+from kfp_trainjob.contract.errors import UsageError
+
+Number = tuple[int, int]
+
+_STRICT = (2, 14)  # The release that followed 2.5.
+_TELL_SITE = "Set kfp_version in the site file to the server's release."
+
+
+@dataclass(frozen=True, order=True)
+class Need:
+    since: Number
+    feature: str
+    way_round: str = ""
+    may_be_dropped: bool = False  # It has its default value.
+
+    def __str__(self) -> str:
+        return f"{self.feature} needs KFP {_shown(self.since)}"
+
+
+_RUN_ID = Need((2, 5), "a step's run id")
+_COLLECTED = Need((2, 14), "sweep, like any dsl.Collected,")
+# By the message and the field in KFP's schemas.
+_FIELDS = {
+    "NodeAffinityTerm.node_affinity_json": Need((2, 14), "a node affinity given as JSON"),
+    "PipelineConfig.workspace": Need((2, 15), "a workspace"),
+    "ImporterSpec.download_to_workspace": Need((2, 15), "an import into the workspace"),
+    "ComponentSpec.task_config_passthroughs": Need((2, 15), "dsl.TaskConfig"),
+    "ConfigMapAsEnv.optional": Need((2, 15), "the field optional of a ConfigMap as variables"),
+    "SecretAsEnv.optional": Need(
+        (2, 15),
+        "the field optional of a Secret as variables",
+        "The site's s3.secret has it only if its name has a dot, or is also a claim's.",
+    ),
+    "ParameterSpec.literals": Need((2, 16), "a Literal parameter"),
+    "PvcMount.sub_path": Need((2, 16), "a step's mount of a claim's folder", _TELL_SITE),
+    "KubernetesExecutorConfig.security_context": Need((2, 16), "a step's group", _TELL_SITE),
+    "CreatePvc.data_source": Need((2, 17), "a PVC's data source"),
+    "PipelineConfig.active_deadline_seconds": Need((2, 17), "a run's deadline"),
+    "PipelineConfig.resource_ttl_on_completion": Need((2, 17), "a run's TTL"),
+    "PipelineConfig.resource_ttl_on_failure": Need((2, 17), "a run's TTL"),
+    "PipelineConfig.resource_ttl_on_success": Need((2, 17), "a run's TTL"),
+    "KubernetesExecutorConfig.init_containers": Need((2, 18), "an init container"),
+}
+
+
+@dataclass(frozen=True)
+class Release:
+    name: str
+    least: Number
+    is_exact: bool = True
+
+    @classmethod
+    def read(cls, health: Mapping[str, Any]) -> "Release":
+        """The images of 2.5 to 2.15 do not know their tag, but from 2.14 on name their store."""
+        tag = str(health.get("tag_name") or health.get("apiServerTagName"))
+        if found := re.match(r"v?(2)\.(\d+)\b", tag):
+            return cls(tag, (int(found[1]), int(found[2])))
+        if health.get("pipeline_store") or health.get("pipelineStore"):
+            return cls(f"{_shown(_STRICT)} or later", _STRICT, is_exact=False)
+        return cls("2.5 or older", (2, 5))
+
+
+def check(pipeline: Any, release: Release, declared: Number | None, host: str) -> str:
+    """Refuse what the server is known to lack, and return a warning of what it may lack.
+
+    `declared` is the site's `kfp_version`.
+    """
+    least = release.least if release.is_exact else max(release.least, declared or _STRICT)
+    lacked = [need for need in needs(pipeline) if need.since > least]
+    lacked = [need for need in lacked if least >= _STRICT or not need.may_be_dropped]
+    if not lacked:
+        return ""
+    features = "; ".join(dict.fromkeys(map(str, lacked)))
+    ways = " ".join(dict.fromkeys(need.way_round for need in lacked if need.way_round))
+    if release.is_exact:
+        raise UsageError(
+            f"The KFP server at {host} is {release.name}, and {features}.",
+            fix=f"{ways} {'Otherwise upgrade' if ways else 'Upgrade'} the server.".strip(),
+        )
+    return f"The server says only that it is {release.name}, and {features}. {ways}".strip()
+
+
+def needs(pipeline: Any) -> list[Need]:
+    spec, platform = pipeline.pipeline_spec, pipeline.platform_spec
+    deployment = json_format.MessageToDict(spec.deployment_spec)
+    messages = [spec, platform, _parsed(deployment, PipelineDeploymentConfig())]
+    if "kubernetes" in platform.platforms:
+        for settings in platform.platforms["kubernetes"].deployment_spec.executors.values():
+            empty = kubernetes_executor_config_pb2.KubernetesExecutorConfig()
+            messages.append(_parsed(json_format.MessageToDict(settings), empty))
+    found = {_RUN_ID, *(need for message in messages for need in _in_fields(message))}
+    for component in (spec.root, *spec.components.values()):
+        for task in component.dag.tasks.values():
+            outputs = spec.components[task.component_ref.name].dag.outputs
+            if task.WhichOneof("iterator") and (outputs.parameters or outputs.artifacts):
+                found.add(_COLLECTED)
+    return sorted(found)
+
+
+def _parsed(fields: dict[str, Any], empty: Any) -> Any:
+    return json_format.ParseDict(fields, empty, ignore_unknown_fields=True)
+
+
+def _in_fields(message: Any) -> Iterator[Need]:
+    for field, value in message.ListFields():
+        if need := _FIELDS.get(f"{message.DESCRIPTOR.name}.{field.name}"):
+            yield replace(need, may_be_dropped=value is False)
+        if field.message_type is None or field.message_type.file.package == "google.protobuf":
+            continue
+        items = value.values() if isinstance(value, Mapping) else value
+        for item in [value] if isinstance(value, Message) else items:
+            if isinstance(item, Message) and item.DESCRIPTOR.file.package != "google.protobuf":
+                yield from _in_fields(item)
+
+
+def _shown(number: Number) -> str:
+    return ".".join(map(str, number))
