@@ -4,6 +4,11 @@ import contextlib
 import http.client
 from urllib.parse import urlsplit
 
+from botocore.auth import S3SigV4Auth
+from botocore.awsrequest import AWSRequest
+from botocore.credentials import Credentials
+
+from testbed.servers import ACCESS_KEY, SECRET_KEY
 from testbed.web import HANG_UP, LOSE_REPLY, Handler, serve
 
 CUT_REPLY = "cut the reply"
@@ -14,6 +19,7 @@ class S3Proxy:
     def __init__(self, server, context=None):
         self.target, self.requests = urlsplit(server.endpoint).netloc, []
         self.spoil = lambda method, path: None  # Returns a status, or a fault such as HANG_UP.
+        self.dropped_headers = ()  # Such as if-none-match, which old servers ignore.
         self._server = serve(_Handler, context)
         self._server.proxy = self
         self.endpoint = f"http{'s' * bool(context)}://127.0.0.1:{self._server.server_port}"
@@ -21,6 +27,14 @@ class S3Proxy:
     def close(self):
         self._server.shutdown()
         self._server.server_close()
+
+
+def _signed_without(proxy, method, path, body, headers):
+    unwanted = ("authorization", *proxy.dropped_headers)
+    kept = {name: value for name, value in headers.items() if name.lower() not in unwanted}
+    request = AWSRequest(method, f"{proxy.endpoint}{path}", kept, body)
+    S3SigV4Auth(Credentials(ACCESS_KEY, SECRET_KEY), "s3", "us-east-1").add_auth(request)
+    return dict(request.headers)
 
 
 class _Handler(Handler):
@@ -39,6 +53,8 @@ class _Handler(Handler):
             self._reply(fault, [("Content-Length", len(text))], text)
             return
         headers = {name: value for name, value in self.headers.items() if name != "Expect"}
+        if any(name.lower() in proxy.dropped_headers for name in headers):
+            headers = _signed_without(proxy, self.command, self.path, body, headers)
         with contextlib.closing(http.client.HTTPConnection(proxy.target)) as server:
             server.request(self.command, self.path, body, headers)
             reply = server.getresponse()
