@@ -24,7 +24,6 @@ class Fence:
         return self.generation
 
     def check(self) -> None:
-        # A listing, because NFS remembers for a minute that a name was missing.
         if newest(self._claims) > self.generation:
             raise self._superseded()
 

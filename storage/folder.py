@@ -10,12 +10,18 @@ import uuid
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TypeVar
 
 from kfp_trainjob.contract.errors import StorageError
 from kfp_trainjob.contract.records import PARTIAL
+from kfp_trainjob.storage import election
 
 PAGE_BYTES = 4096
 _DIRECT_FROM_BYTES, _BLOCK_BYTES = 2**20, 64 * 2**20
+_STALE_TRIES = 5
+_NOT_SUPPORTED = (errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP)
+
+Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
@@ -37,22 +43,25 @@ class FolderStore:
         )
 
     def read(self, name: str, limit: int) -> bytes | None:
-        with self._unless_missing("read", name), (self._root / name).open("rb") as file:
-            if os.fstat(file.fileno()).st_size > limit:
-                raise OSError(errno.EFBIG, f"It is over the limit of {limit:,} bytes")
-            return file.read()
-        return None
+        def read(path: Path) -> bytes:
+            with path.open("rb") as file:
+                if os.fstat(file.fileno()).st_size > limit:
+                    raise OSError(errno.EFBIG, f"It is over the limit of {limit:,} bytes")
+                return file.read()
+
+        return self._unless_missing("read", name, read)
 
     def read_into(self, name: str, buffer: memoryview) -> int | None:
-        with self._unless_missing("read", name), (self._root / name).open("rb") as file:
-            size = os.fstat(file.fileno()).st_size
-            return file.readinto(buffer) if size == len(buffer) else size
-        return None
+        def read(path: Path) -> int:
+            with path.open("rb") as file:
+                size = os.fstat(file.fileno()).st_size
+                return file.readinto(buffer) if size == len(buffer) else size
+
+        return self._unless_missing("read", name, read)
 
     def fetch(self, name: str, scratch: Path) -> Path | None:
-        with self._explained("read", name):
-            path = self._root / name
-            return path if path.is_file() else None
+        status = self._unless_missing("read", name, Path.stat)
+        return self._root / name if status and stat.S_ISREG(status.st_mode) else None
 
     def write(self, name: str, content: bytes | memoryview) -> None:
         with self._replacing(name) as partial, partial.open("wb") as file:
@@ -60,18 +69,25 @@ class FolderStore:
             file.write(content[written:])
 
     def create(self, name: str, content: bytes) -> bool:
+        def put(check_turn: Callable[[], None]) -> None:
+            def gate() -> None:
+                self._gate()
+                check_turn()
+
+            self.under("", gate).write(name, content)
+
         def place(partial: Path, target: Path) -> None:
-            with contextlib.suppress(FileExistsError):
-                try:
-                    os.link(partial, target)
-                except OSError:  # SMB and object stores have no links.
-                    with target.open("xb") as file:
-                        file.write(content)
+            try:
+                os.link(partial, target)
+            except FileExistsError:
+                pass
+            except OSError:  # SMB and object stores have no links.
+                election.create(self, name, put)
 
         with self._replacing(name, place) as partial:
             partial.write_bytes(content)
         # NFS can report a link that it has made as failed.
-        return self.read(name, 2**20) == content
+        return self.read(name, election.MAX_BYTES) == content
 
     def upload(self, name: str, source: Path, *, may_link: bool = False) -> None:
         with self._replacing(name) as partial:
@@ -79,9 +95,11 @@ class FolderStore:
                 _copy(source, partial)
 
     def children(self, folder: str = "") -> list[str]:
-        with self._unless_missing("list", folder), os.scandir(self._root / folder) as entries:
-            return sorted(e.name + "/" * e.is_dir(follow_symlinks=False) for e in entries)
-        return []
+        def names(path: Path) -> list[str]:
+            with os.scandir(path) as entries:
+                return sorted(e.name + "/" * e.is_dir(follow_symlinks=False) for e in entries)
+
+        return self._unless_missing("list", folder, names) or []
 
     def walk(self) -> list[str]:
         found = []
@@ -93,20 +111,17 @@ class FolderStore:
     def stat_all(self) -> dict[str, Stat]:
         found = {}
         for name in self.walk():
-            with self._unless_missing("read", name):
-                status = (self._root / name).lstat()
+            if status := self._unless_missing("read", name, Path.lstat):
                 found[name] = Stat(status.st_size, status.st_mtime)
         return found
 
     def delete(self, name: str) -> None:
         self._gate()
-        with self._unless_missing("delete", name):
-            (self._root / name).unlink()
+        self._unless_missing("delete", name, Path.unlink)
 
     def clear(self, folder: str) -> None:
         self._gate()
-        with self._explained("delete", folder), contextlib.suppress(FileNotFoundError):
-            shutil.rmtree(self._root / folder)
+        self._unless_missing("delete", folder, shutil.rmtree)
 
     def remove_empty_folders(self) -> None:
         for folder, _, _ in os.walk(self._root, topdown=False):
@@ -125,7 +140,12 @@ class FolderStore:
         if folder.is_dir():
             return
         self._make(folder.parent)
-        folder.mkdir(exist_ok=True)
+        try:
+            folder.mkdir()
+        except FileExistsError:
+            _refresh(folder)
+            if not folder.is_dir():
+                raise
         self._share(folder, stat.S_ISGID | 0o077)
         _sync_folder(folder.parent)
 
@@ -138,7 +158,7 @@ class FolderStore:
 
     @contextlib.contextmanager
     def _replacing(
-        self, name: str, place: Callable[[Path, Path], object] = os.replace
+        self, name: str, place: Callable[[Path, Path], object] = Path.replace
     ) -> Iterator[Path]:
         target = self._root / name
         partial = target.with_name(PARTIAL + uuid.uuid4().hex)
@@ -154,13 +174,22 @@ class FolderStore:
                 partial.unlink(missing_ok=True)
             _sync_folder(target.parent)
 
-    @contextlib.contextmanager
-    def _unless_missing(self, verb: str, name: str) -> Iterator[None]:
-        with (
-            self._explained(verb, name),
-            contextlib.suppress(FileNotFoundError, NotADirectoryError),
-        ):
-            yield
+    def _unless_missing(
+        self, verb: str, name: str, action: Callable[[Path], Result]
+    ) -> Result | None:
+        """On NFS, a miss may be out of date, and a file that was just replaced gives ESTALE."""
+        path, misses, stale = self._root / name, 0, 0
+        with self._explained(verb, name):
+            while True:
+                try:
+                    return action(path)
+                except (FileNotFoundError, NotADirectoryError):
+                    if (misses := misses + 1) == 2:
+                        return None
+                except OSError as error:
+                    if error.errno != errno.ESTALE or (stale := stale + 1) == _STALE_TRIES:
+                        raise
+                _refresh(path)
 
     @contextlib.contextmanager
     def _explained(self, verb: str, name: str) -> Iterator[None]:
@@ -169,11 +198,27 @@ class FolderStore:
         except OSError as error:
             if error.errno in (errno.ENOSPC, errno.EDQUOT):
                 fix = "Free some space there."
+            elif error.errno in _NOT_SUPPORTED:
+                fix = (
+                    "That file system cannot rename or change files, as with Mountpoint for S3. "
+                    "Use its bucket directly, as s3://BUCKET, or a volume such as NFS."
+                )
             else:
                 fix = f"Check that it is a folder that user {os.getuid()} may {verb} in."
             raise StorageError(
                 f"Cannot {verb} {self.uri}/{name}: {error.strerror or error}.", fix=fix
             ) from error
+
+
+def _refresh(path: Path) -> None:
+    """An NFS client remembers a missing name for up to a minute, until its folder is opened."""
+    try:
+        os.scandir(path.parent).close()
+    except OSError:
+        if path.parent != path:
+            _refresh(path.parent)
+            with contextlib.suppress(OSError):
+                os.scandir(path.parent).close()
 
 
 def _link(source: Path, target: Path) -> bool:

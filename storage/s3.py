@@ -12,7 +12,7 @@ from botocore.exceptions import ClientError, ParamValidationError
 from kfp_trainjob.contract.errors import StorageError
 from kfp_trainjob.contract.records import PARTIAL
 from kfp_trainjob.contract.uris import Location
-from kfp_trainjob.storage import parallel, s3_transfer
+from kfp_trainjob.storage import election, parallel, s3_transfer
 from kfp_trainjob.storage.folder import Stat
 from kfp_trainjob.storage.s3_client import ERRORS, Connection, code_of
 
@@ -73,24 +73,32 @@ class S3Store:
         self._send(name, len(content), lambda at, size: memoryview(content)[at : at + size])
 
     def create(self, name: str, content: bytes) -> bool:
-        def put(**condition: Any) -> None:
-            self._gate()
-            self._client.put_object(
-                Bucket=self._bucket, Key=self._key(name), Body=content, **condition
-            )
+        """No probe shows whether a server's `If-None-Match` is atomic, so it is not relied on.
 
-        with self._explained("write", name):
-            try:
-                self._link.patiently(lambda: put(IfNoneMatch="*"))
-            except (ClientError, ParamValidationError) as error:
-                code = code_of(error) if isinstance(error, ClientError) else "NotImplemented"
-                if code not in ("NotImplemented", "PreconditionFailed"):
-                    raise
-                # An older server or boto3 leaves a moment in which two callers can win.
-                if code == "NotImplemented" and self.read(name, 2**20) is None:
-                    self._link.patiently(put)
+        MinIO ignored it until May 2024, and SeaweedFS checked it apart from the write until 4.18.
+        """
+
+        def put(check_turn: Callable[[], None]) -> None:
+            def send(**condition: Any) -> None:
+                self._gate()
+                check_turn()
+                self._client.put_object(
+                    Bucket=self._bucket, Key=self._key(name), Body=content, **condition
+                )
+
+            with self._explained("write", name):
+                try:
+                    self._link.patiently(lambda: send(IfNoneMatch="*"))
+                except (ClientError, ParamValidationError) as error:
+                    code = code_of(error) if isinstance(error, ClientError) else "NotImplemented"
+                    if code == "NotImplemented":  # An older server or boto3.
+                        self._link.patiently(send)
+                    elif code != "PreconditionFailed":
+                        raise
+
+        election.create(self, name, put)
         # A try whose reply was lost makes the next one fail its condition.
-        return self.read(name, 2**20) == content
+        return self.read(name, election.MAX_BYTES) == content
 
     def upload(self, name: str, source: Path, *, may_link: bool = False) -> None:
         with self._explained("write", name), source.open("rb") as file:

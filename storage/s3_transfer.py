@@ -63,7 +63,12 @@ def send(
 
         link.patiently(put)
         return
-    upload = link.patiently(lambda: client.create_multipart_upload(Bucket=bucket, Key=key))
+    # Where boto3 adds a checksum to each part, the upload must declare it, and list it at the end.
+    adds = getattr(client.meta.config, "request_checksum_calculation", "") == "when_supported"
+    checksum: dict[str, Any] = {"ChecksumAlgorithm": "CRC32"} if adds else {}
+    upload = link.patiently(
+        lambda: client.create_multipart_upload(Bucket=bucket, Key=key, **checksum)
+    )
     target: dict[str, Any] = {"Bucket": bucket, "Key": key, "UploadId": upload["UploadId"]}
     marker = posixpath.join(posixpath.dirname(key), PARTIAL + uuid.uuid4().hex)
     each = max(PART_BYTES, math.ceil(size / _MAX_PARTS))
@@ -71,9 +76,12 @@ def send(
     def send_part(start: int) -> "CompletedPartTypeDef":
         number, content = start // each + 1, source(start, min(each, size - start))
         reply = link.patiently(
-            lambda: client.upload_part(**target, PartNumber=number, Body=_Body(content))  # type: ignore[arg-type]
+            lambda: client.upload_part(**target, **checksum, PartNumber=number, Body=_Body(content))  # type: ignore[arg-type]
         )
-        return {"PartNumber": number, "ETag": reply["ETag"]}
+        part: CompletedPartTypeDef = {"PartNumber": number, "ETag": reply["ETag"]}
+        if checksum and "ChecksumCRC32" in reply:
+            part["ChecksumCRC32"] = reply["ChecksumCRC32"]
+        return part
 
     def complete() -> None:
         gate()

@@ -6,6 +6,7 @@ import itertools
 import os
 import random
 import threading
+from types import SimpleNamespace
 
 import boto3
 import pytest
@@ -13,7 +14,7 @@ import torch
 
 from helpers import commit_export
 from kfp_trainjob.contract.errors import UsageError
-from kfp_trainjob.storage import moves, parallel, s3_transfer
+from kfp_trainjob.storage import election, moves, parallel, s3_transfer
 from kfp_trainjob.storage.aliases import Alias, Move
 from kfp_trainjob.storage.checkpoints import Committed
 from kfp_trainjob.storage.folder import FolderStore
@@ -134,7 +135,7 @@ class Turns:
     """Lets one thread make one call at a time, in a seeded order, and kills some for good."""
 
     def __init__(self, seed, threads):
-        self._rng, self._left = random.Random(seed), threads
+        self._rng, self._left, self._dead = random.Random(seed), threads, set()
         self._waiting, self._chosen, self._changed = set(), None, threading.Condition()
 
     def _choose(self):
@@ -149,7 +150,8 @@ class Turns:
             self._changed.wait_for(lambda: self._chosen == number)
             self._waiting.remove(number)
             self._chosen = None
-            if self._rng.random() < 0.02:
+            if number in self._dead or self._rng.random() < 0.03:
+                self._dead.add(number)
                 raise Killed
 
     def leave(self):
@@ -161,16 +163,21 @@ class Turns:
 def test_without_any_atomic_create_one_writer_wins_in_every_interleaving(tmp_path, monkeypatch):
     monkeypatch.setattr(os, "link", fail_with(errno.EPERM))
     monkeypatch.setattr(os, "fsync", lambda _: None)
-    monkeypatch.setattr("time.sleep", lambda _: None)
+    now = [0.0]
+    clock = SimpleNamespace(
+        monotonic=lambda: now[0], sleep=lambda s: now.__setitem__(0, now[0] + 9 * s)
+    )
+    monkeypatch.setattr(election, "time", clock)
     local, written = threading.local(), []
 
     def in_turn(real):
         def call(store, name="", *more):
             if hasattr(local, "turn"):
                 local.turn()
+            result = real(store, name, *more)
             if (real.__name__, name) == ("write", "record"):
                 written.append(more[0])
-            return real(store, name, *more)
+            return result
 
         return call
 
@@ -192,7 +199,7 @@ def test_without_any_atomic_create_one_writer_wins_in_every_interleaving(tmp_pat
 
         wins = parallel.each(contend, range(3), threads=3)
         store.create("record", b"late")  # The killed ones keep nobody out.
-        (value,) = set(written)
+        (value,) = written
         assert wins == [won if won is None else value == b"%d" % n for n, won in enumerate(wins)]
 
 
