@@ -15,11 +15,11 @@ from typing import Any
 from unittest import mock
 
 from google.protobuf import json_format
-
 from kfp.local import io
 from kfp.local.orchestrator import enhanced_dag_orchestrator as orchestrator
 from kfp.local.orchestrator import task_spec_utils
 from kfp.local.orchestrator.orchestrator_utils import OrchestratorUtils
+
 from kfp_trainjob.contract.errors import UsageError
 
 _INPUT = re.compile(r"inputs\.parameter_values\['([^']+)'\]")

@@ -14,9 +14,9 @@ from types import ModuleType
 from typing import Any
 
 import yaml
-
 from kfp import components
 from kfp.dsl.graph_component import GraphComponent
+
 from kfp_trainjob import pipelines
 from kfp_trainjob.components import Site, _compiled, _plan, _secrets
 from kfp_trainjob.contract import bundle, decoding, env

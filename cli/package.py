@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 import yaml
-
 from kfp import compiler
+
 from kfp_trainjob.cli import loading
 from kfp_trainjob.components import _plan
 from kfp_trainjob.components.site import Site

@@ -7,8 +7,8 @@ from collections.abc import Container, Sequence
 from typing import Any
 
 from google.protobuf import json_format
-
 from kfp.pipeline_spec.pipeline_spec_pb2 import ParameterType
+
 from kfp_trainjob.cli import gaps
 from kfp_trainjob.components import _compiled, _plan, _secrets
 from kfp_trainjob.contract import macros, params

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from kfp import dsl
+
 from kfp_trainjob.cli import loading, parameters, target
 from kfp_trainjob.cli.options import FOR_HOST
 from kfp_trainjob.cli.runner import Runner

@@ -20,12 +20,12 @@ from typing import Any
 from unittest import mock
 
 from google.protobuf import json_format
-
 from kfp import local
 from kfp.local import executor_input_utils, executor_output_utils, placeholder_utils, status, utils
 from kfp.local import task_dispatcher as dispatcher
 from kfp.local.orchestrator import enhanced_dag_orchestrator as orchestrator
 from kfp.pipeline_spec.pipeline_spec_pb2 import ParameterType
+
 from kfp_trainjob.cli import control_flow, executor
 from kfp_trainjob.cli.display import Display
 from kfp_trainjob.components import _plan

@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from kfp import dsl
+
 from kfp_trainjob.components import (
     _code,
     _definitions,

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from kfp import dsl
+
 from kfp_trainjob.components import _cluster, _kind, _platform, _template
 from kfp_trainjob.components._lineage import Made
 from kfp_trainjob.components._values import LATER

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 from kfp import dsl
+
 from kfp_trainjob.components import _code, _inner, _template
 from kfp_trainjob.components._values import LATER
 from kfp_trainjob.components.site import Site

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from kfp import dsl
+
 from kfp_trainjob.components import _cluster, _resources, _subfolders, _template
 from kfp_trainjob.components._subfolders import Subfolder
 from kfp_trainjob.components._values import LATER

@@ -9,6 +9,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from kfp import dsl
+
 from kfp_trainjob.components import (
     _checks,
     _compiled,

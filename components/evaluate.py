@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, Optional
 
 from kfp import dsl
+
 from kfp_trainjob.components import _downstream
 from kfp_trainjob.components.site import Site
 

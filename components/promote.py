@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NamedTuple, Optional
 
 from kfp import dsl
+
 from kfp_trainjob.components import _downstream, _secrets, _task
 from kfp_trainjob.components.site import Site, choose_site, image_for
 from kfp_trainjob.contract.catalog import EXPORT_FORMATS, LOSSY_FORMATS

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from kfp import dsl
+
 from kfp_trainjob import components
 from kfp_trainjob.components import _cluster, _code, _definitions, _secrets, _task, _values
 from kfp_trainjob.components.site import Site, choose_site

@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from kfp import dsl
+
 from kfp_trainjob.components import (
     _code,
     _definitions,

@@ -11,10 +11,10 @@ from collections.abc import Callable, Iterator
 from typing import Any
 from urllib.parse import urlsplit
 
+import kfp
 import urllib3
 from kfp_server_api import ApiException
 
-import kfp
 from kfp_trainjob.cli.server import login
 from kfp_trainjob.cli.server.releases import Release
 from kfp_trainjob.contract.errors import Error, UsageError

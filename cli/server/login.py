@@ -14,6 +14,7 @@ from kfp.client import (
     ServiceAccountTokenVolumeCredentials,
 )
 from kfp.client.client import KF_PIPELINES_ENDPOINT_ENV
+
 from kfp_trainjob.contract import decoding, env, transport, uris
 from kfp_trainjob.contract.errors import UsageError
 

@@ -10,9 +10,9 @@ from typing import Any
 
 from google.protobuf import json_format
 from google.protobuf.message import Message
-
 from kfp.kubernetes import kubernetes_executor_config_pb2
 from kfp.pipeline_spec.pipeline_spec_pb2 import PipelineDeploymentConfig
+
 from kfp_trainjob.contract.errors import UsageError
 
 Number = tuple[int, int]

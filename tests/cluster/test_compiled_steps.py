@@ -27,6 +27,7 @@ def as_in_the_guide(namespace, folder):
     site = site.replace("kubeflow", namespace.name) + IMAGES
     namespace.apply(namespace.manifests("runtime", "--site", str(write(folder, "site.toml", site))))
     namespace.add_claim(permissions=0o755)
+    namespace.cluster.kubelet.on_nfs.add(namespace.name)
     return site
 
 

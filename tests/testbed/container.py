@@ -219,6 +219,8 @@ class Container:
             "KUBERNETES_SERVICE_HOST": server.hostname,
             "KUBERNETES_SERVICE_PORT": str(server.port),
         }
+        if self._pod["metadata"]["namespace"] in self._kubelet.on_nfs:
+            env["TEST_NFS_ROOT"] = "/kfp-trainjob/pvc"
         for source in spec.get("envFrom", []):
             data = self._data("secret", source["secretRef"]["name"]) or {}
             env |= {key: value.decode() for key, value in data.items()}

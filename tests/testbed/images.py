@@ -11,7 +11,7 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 import kfp_trainjob
-from testbed import install
+from testbed import install, nfs
 
 BASE = ["kfp", "kfp-kubernetes", "kubernetes", "boto3", "chardet", "cronsim", "leather", "tomli"]
 BASE += ["pathspec"]
@@ -45,6 +45,7 @@ def environment(folder, distributions, with_package=False):
         script = f'#!/bin/sh\nexec {folder}/bin/python -m torch.distributed.run "$@"\n'
         (folder / "bin" / "torchrun").write_text(script)
         (folder / "bin" / "torchrun").chmod(0o755)
+    nfs.install(site)
     if with_package:
         source = Path(kfp_trainjob.__file__).parent
         (site / "kfp_trainjob").mkdir()

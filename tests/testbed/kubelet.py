@@ -28,6 +28,7 @@ class Kubelet(Controller):
         super().__init__(plane.admin)
         self.images, self._folder, self._node = images, folder, node
         self.pods = {}
+        self.on_nfs = set()  # The namespaces whose pods each see their claims as an NFS client.
         self._beat = 0
         self._server = logserver.serve(plane, self.find)
         labels = {"kubernetes.io/hostname": node}
