@@ -7,6 +7,7 @@ import importlib.util
 import os
 import pkgutil
 import re
+import runpy
 import sys
 import traceback
 from pathlib import Path
@@ -38,7 +39,8 @@ def load(name: str, site: str | None) -> Any:
         Site.load(os.environ[env.SITE])
     builtin = [module.name for module in pkgutil.iter_modules(pipelines.__path__)]
     if name in builtin:
-        return getattr(importlib.import_module(f"{pipelines.__name__}.{name}"), name)
+        # Not imported, since the site is fixed into it and an import would keep the first one.
+        return runpy.run_path(str(Path(pipelines.__path__[0], f"{name}.py")))[name]
     source = re.fullmatch(r"(?is)(.+\.py)(?::(\w+))?", name)
     if not source and not is_compiled(name):
         raise UsageError(

@@ -36,7 +36,7 @@ def test_other_text_stays_text(text):
     assert references.expand({"A": text}, AROUND) == {"A": text}
 
 
-@pytest.mark.parametrize("given", [{"A": "$TYPO/a"}, {"A": "$TYPO", "TYPO": "$A"}])
+@pytest.mark.parametrize("given", [{"A": "$TYPO/a"}, {"TYPO": "$A", "A": "$TYPO"}])
 def test_a_reference_without_a_value_is_named(given):
     with refused(UsageError, "A", "$TYPO", "$$TYPO"):
         references.expand(given, AROUND)
