@@ -12,6 +12,7 @@ folder are one client. In a test's own process, use `with client(root, state_fol
 import builtins
 import contextlib
 import errno
+import fcntl
 import functools
 import hashlib
 import io
@@ -39,6 +40,16 @@ class _Client:
             return None
         path = os.path.abspath(os.fsdecode(path))
         return path if f"{path}/".startswith(self._root) else None
+
+    @contextlib.contextmanager
+    def locked(self):
+        """As the kernel locks a folder, so that no miss is noted after the name has been made."""
+        with _open(f"{self._state}/lock", "w") as file:
+            fcntl.flock(file, fcntl.LOCK_EX)
+            try:
+                yield
+            finally:
+                fcntl.flock(file, fcntl.LOCK_UN)  # A forked child may have the descriptor too.
 
     def _note(self, kind, path):
         return f"{self._state}/{kind}-{hashlib.sha1(os.fsencode(path)).hexdigest()}"
@@ -92,9 +103,10 @@ def _wrappers(own):
         @functools.wraps(real)
         def wrapper(path=".", *more, **options):
             if shared := own.shared(path, options):
-                own.look_up(shared)
-                if note:
-                    note(shared)
+                with own.locked():
+                    own.look_up(shared)
+                    if note:
+                        note(shared)
             return real(path, *more, **options)
 
         return wrapper
@@ -103,11 +115,12 @@ def _wrappers(own):
         @functools.wraps(real)
         def wrapper(*arguments, **options):
             shared = [p for p in (own.shared(each, options) for each in arguments[:paths]) if p]
-            for path in shared:
-                own.look_up(os.path.dirname(path))
-            result = real(*arguments, **options)
-            for path in shared:
-                own.changed(path)
+            with own.locked() if shared else contextlib.nullcontext():
+                for path in shared:
+                    own.look_up(os.path.dirname(path))
+                result = real(*arguments, **options)
+                for path in shared:
+                    own.changed(path)
             return result
 
         return wrapper
