@@ -12,6 +12,10 @@ from kfp_trainjob.components import Site, evaluate, train
 from kfp_trainjob.components._subfolders import Subfolder, provided
 from kfp_trainjob.contract import env, step_pod, uris
 from kfp_trainjob.contract.errors import UsageError
+from kfp_trainjob.contract.job import JobSpec
+from kfp_trainjob.launcher import jobs, kinds
+from kfp_trainjob.launcher.kinds.kind import Facts
+from kfp_trainjob.launcher.request import Placement, Request
 from kfp_trainjob.storage import fingerprint
 from messages import refused
 
@@ -35,6 +39,17 @@ def test_every_kind_gets_the_claims_group(kind, setting, group, call, tmp_path):
 
     runtime = yaml.safe_load(call("manifests", "runtime", "--site", "site.toml").out)
     assert re.findall(r'"fsGroup": (\d+)', json.dumps(runtime)) == wanted[:1]
+
+
+def test_ssh_and_openshift_get_no_fs_group():
+    def built(kind, facts):
+        spec = JobSpec(folder="pvc://models/checkpoints/a", image="a", command=["a"])
+        request = Request("a", spec, placement=Placement(group=7), kind=kind)
+        return json.dumps(jobs.build(kinds.named(kind)[0], request, facts, "a-0"))
+
+    mpi = built("MPIJob", Facts())
+    assert ("fsGroup" in mpi, mpi.count('"supplementalGroups": [7]')) == (False, 2)
+    assert "securityContext" not in built("PyTorchJob", Facts(assigns_ids=True))
 
 
 @pytest.mark.parametrize(
