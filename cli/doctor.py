@@ -68,8 +68,12 @@ def _examine(site: Site, options: argparse.Namespace) -> Iterator[tuple[str, Fin
 def _check(
     api: Api, request: Request, context: Context, names: list[str], *, has_storage: bool
 ) -> Iterator[tuple[str, Finding]]:
-    yield from Cluster(api, request.kind).check(request)
-    if not context.site.api:  # With [api], the steps have that token and not their own account.
+    has_namespace = True
+    for name, finding in Cluster(api, request.kind).check(request):
+        has_namespace &= name != "cluster" or finding.level is not Level.ERROR
+        yield name, finding
+    # With [api], the steps have that token and not their own account.
+    if has_namespace and not context.site.api:
         yield from (("account", finding) for finding in accounts.check(api, request, names))
     if has_storage:
         yield from (("storage", finding) for finding in _try_storage(context))
