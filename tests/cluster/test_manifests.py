@@ -45,8 +45,6 @@ def test_upstreams_examples_are_accepted_with_our_additions(path, namespace, cal
     if "raycluster" in path.name:
         assert_names(call("jobs", "check", path).err, path)
         return
-    if "jobset" in path.name:
-        namespace.cluster.plane.install_crd("jobset-v0.12.0/jobset.x-k8s.io_jobsets.yaml")
     if "flux" in path.name:
         namespace.add_runtime("flux-distributed", lambda *_: None)
     write(tmp_path, "site.toml", 'storage = "pvc://models"')
@@ -55,11 +53,17 @@ def test_upstreams_examples_are_accepted_with_our_additions(path, namespace, cal
 
     assert job["metadata"]["name"].startswith("train-")
     assert "/kfp-trainjob/output" in json.dumps(job)
-    for each in (job, *beside):
+    created = []  # Trainer's webhook looks for the job's runtime.
+    for each in (*beside, job):
         root = f"/api{'s' * ('/' in each['apiVersion'])}/{each['apiVersion']}"
         scope = "" if each["kind"].startswith("Cluster") else f"/namespaces/{namespace.name}"
         url = f"{root}{scope}/{each['kind'].lower()}s"
-        namespace.api.call("POST", url, each, fieldValidation="Strict", dryRun="All")
+        if each["kind"].endswith("Runtime"):
+            created.append(f"{url}/{namespace.api.create(url, each)['metadata']['name']}")
+        else:
+            namespace.api.call("POST", url, each, fieldValidation="Strict", dryRun="All")
+    for url in created:
+        namespace.api.delete(url)
 
 
 def test_a_dry_run_finds_what_only_the_server_knows(namespace, call, tmp_path):

@@ -99,7 +99,9 @@ def add_initializers(spec, *_):
     jobs = spec["template"]["spec"]["replicatedJobs"]
     for name in ("model-initializer", "dataset-initializer"):
         command = ["sh", "-c", 'echo "$STORAGE_URI $token $REVISION"']
-        pod = {"containers": [{"name": name, "image": "python:3", "command": command}]}
+        container = {"name": name, "image": "python:3", "command": command}
+        container["volumeMounts"] = [{"name": "initializer", "mountPath": "/workspace"}]
+        pod = {"containers": [container], "volumes": [{"name": "initializer", "emptyDir": {}}]}
         labels = {"trainer.kubeflow.org/trainjob-ancestor-step": name}
         job = {"metadata": {"labels": labels}, "spec": {"template": {"spec": pod}}}
         jobs[0]["dependsOn"] = [{"name": name, "status": "Complete"}]

@@ -3,7 +3,8 @@
 import pytest
 from kubernetes import client, config
 
-from testbed.controlplane import Client, ControlPlane
+from testbed.admission import Webhooks
+from testbed.controlplane import Client, ControlPlane, upstream
 from testbed.kubelet import Kubelet
 from testbed.kuberay import KubeRay
 from testbed.kueue import Kueue
@@ -26,11 +27,30 @@ class Cluster:
         if tag == "v2.3.0":
             self.plane.install_crd("kueue-v0.19.2/kueue.x-k8s.io_workloads.yaml")
             self.kueue = Kueue(self.api)
+        self._install_jobset(tag)
+        self.trainer = TrainerController(self.api, tag, self.kueue)
+        self.webhooks, trainjobs = Webhooks(self.plane), "trainer.kubeflow.org/trainjobs"
+        name, always = "validator.trainjob.trainer.kubeflow.org", ["CREATE", "UPDATE"]
+        self.webhooks.add("validating", name, self.trainer.validate, [trainjobs], always)
+        if self.kueue:
+            queued = [trainjobs, "batch/jobs"]
+            self.webhooks.add("mutating", "mjob.kb.io", self.kueue.default, queued, ["CREATE"])
         self.plane.start_controllers()
         self.kubelet = Kubelet(self.plane, images, folder / "pods").start()
-        self.trainer = TrainerController(self.api, self.kueue).start()
+        self.trainer.start()
         self.seen, self.operators, self._mpi = {}, {}, None
         self.recorder = Recorder(self.api, self.seen).start()
+
+    def _install_jobset(self, tag):
+        """The older Trainers get it without its schema, which takes seconds to load."""
+        name = "jobset-v0.12.0/jobset.x-k8s.io_jobsets.yaml"
+        if tag != "v2.3.0":
+            crd = upstream(f"crds/{name}")
+            anything = {"type": "object", "x-kubernetes-preserve-unknown-fields": True}
+            for version in crd["spec"]["versions"]:
+                version["schema"] = {"openAPIV3Schema": anything}
+            self.api.create("/apis/apiextensions.k8s.io/v1/customresourcedefinitions", crd)
+        self.plane.install_crd(name)
 
     def serve_all_kinds(self, mpi="v2beta1"):
         """A cluster has one of the two MPIJobs, so this may replace the other."""
@@ -69,6 +89,7 @@ class Cluster:
         for part in (self.recorder, *self.operators.values(), self.trainer, self.kubelet):
             part.stop()
         self.plane.stop()
+        self.webhooks.stop()
 
 
 class RealCluster:

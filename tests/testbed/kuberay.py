@@ -5,6 +5,8 @@ the head's variables and volumes, where the real one would hand it to the head.
 """
 
 import copy
+import json
+import shlex
 import uuid
 
 import yaml
@@ -14,6 +16,10 @@ from testbed.loop import Controller, held, owned_by
 ROOT = "/apis/ray.io/v1"
 _FINALIZER = "ray.io/rayjob-finalizer"
 _SLEEP = ["sh", "-c", 'trap "exit 0" TERM; sleep 3600 & wait']
+_WITH_VARIABLES = (
+    'import json, os, sys; os.environ.update(json.loads(sys.argv[1])["env_vars"]); '
+    "os.execvp(sys.argv[2], sys.argv[2:])"
+)
 
 
 class KubeRay(Controller):
@@ -112,11 +118,14 @@ def _submitter(job, cluster):
     template = copy.deepcopy(spec.get("submitterPodTemplate", {"spec": {"containers": [default]}}))
     pod, runtime = template["spec"], yaml.safe_load(spec.get("runtimeEnvYAML", "{}"))
     container = pod["containers"][0]
-    given = [{"name": key, "value": value} for key, value in runtime.get("env_vars", {}).items()]
-    container["env"] = [*head["containers"][0].get("env", []), *given]
+    container["env"] = [*head["containers"][0].get("env", []), *container.get("env", [])]
     container.setdefault("volumeMounts", []).extend(head["containers"][0].get("volumeMounts", []))
     pod.setdefault("volumes", []).extend(head.get("volumes", []))
     script = f"cd {runtime.get('working_dir', '/')}; exec {spec['entrypoint']}"
-    container["command"], pod["restartPolicy"] = ["sh", "-c", script.replace("$", "$$")], "Never"
+    command = shlex.join(["sh", "-c", script]).replace("$", "$$")
+    if "env_vars" in runtime:
+        # KubeRay quotes the JSON for Go and hands it to bash, in a container's arguments.
+        command = f"python3 -c '{_WITH_VARIABLES}' {json.dumps(json.dumps(runtime))} {command}"
+    container["command"], pod["restartPolicy"] = ["bash", "-ce", "--", f"exec {command}"], "Never"
     meta = {"name": job["metadata"]["name"], "ownerReferences": owned_by(job)}
     return {"metadata": meta, "spec": {"backoffLimit": 0, "template": template}}

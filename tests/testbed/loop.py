@@ -68,13 +68,17 @@ def held(item):
     return {condition["type"] for condition in conditions if condition["status"] == "True"}
 
 
+def with_condition(item, kind, status, reason, message):
+    """The patch of its status. The other conditions stay."""
+    others = [c for c in item.get("status", {}).get("conditions", []) if c["type"] != kind]
+    new = {"type": kind, "status": status, "reason": reason, "message": message}
+    return {"status": {"conditions": [*others, {**new, "lastTransitionTime": now()}]}}
+
+
 def set_condition(api, path, item, kind, status, reason, message):
-    """The other conditions stay."""
     if (kind in held(item)) != (status == "True"):
-        others = [c for c in item.get("status", {}).get("conditions", []) if c["type"] != kind]
-        new = {"type": kind, "status": status, "reason": reason, "message": message}
-        conditions = [*others, {**new, "lastTransitionTime": now()}]
-        api.patch(f"{path}/status", {"status": {"conditions": conditions, "replicaStatuses": {}}})
+        changes = with_condition(item, kind, status, reason, message)["status"]
+        api.patch(f"{path}/status", {"status": {**changes, "replicaStatuses": {}}})
 
 
 def owned_by(owner):

@@ -146,7 +146,8 @@ class Namespace:
 
     def delete(self):
         # At once, or the pods would hold their GPUs into the next test.
-        for path in (*self._job_paths, f"{self.batch}/jobs", f"{self.core}/pods"):
+        jobsets = f"/apis/jobset.x-k8s.io/v1alpha2/namespaces/{self.name}/jobsets"
+        for path in (*self._job_paths, jobsets, f"{self.batch}/jobs", f"{self.core}/pods"):
             self.api.delete(path, gracePeriodSeconds=0)
         self.api.delete(self._cluster_binding)
         if self.cluster.is_real:  # In the test bed, that would only slow the next test down.
