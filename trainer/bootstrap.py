@@ -38,6 +38,7 @@ from kfp_trainjob.trainer import (
     torchrun,
     tracking,
     warm_start,
+    workers,
     working_folder,
 )
 from kfp_trainjob.trainer.gather import Gathering, PeerFailed
@@ -239,7 +240,10 @@ class _Node:
             if self.mode == "ray":
                 stack.enter_context(ray_driver.surrounded(spec, cwd if code else None))
             under = self.here if self.mode == "torchrun" and not spec.own_launcher else None
-            failure = torchrun.run(command, cwd=cwd, work=work, output=output, under=under)
+            starter = workers.wire(spec) if self.mode == "xgboost" else []
+            failure = torchrun.run(
+                command, cwd=cwd, work=work, output=output, under=under, starter=starter
+            )
             ending.status = "FAILED" if failure else "FINISHED"
         if failure is None:
             leftovers.end()

@@ -10,6 +10,7 @@ import subprocess
 import sys
 import threading
 import time
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -39,15 +40,19 @@ def run(
     work: Path,
     output: "OutputFolder | None" = None,
     under: "Place | None" = None,
+    starter: Sequence[str] = (),
 ) -> Failure | None:
-    """`under` is the node's place among those of torchrun, if that is to start the ranks."""
+    """`under` is the node's place among those of torchrun, if that is to start the ranks.
+
+    `starter` is the command of another program that starts them.
+    """
     # Each rank leaves PID.started here, RANK.json if it fails, and PID.listening if it can save.
     notes = work / "failures"
     notes.mkdir()
     # In a file, because torchrun would rewrite "${local_rank}" in the user's arguments.
     order = work / "command.json"
     order.write_text(json.dumps({"command": command, "cwd": str(cwd)}))
-    argv = [sys.executable, "-m", "kfp_trainjob.trainer.rank", str(order)]
+    argv = [*starter, sys.executable, "-m", "kfp_trainjob.trainer.rank", str(order)]
     is_elastic = bool(under and under.is_elastic)
     if under and is_elastic:
         # Waiting for another node must not end sooner than startup_timeout does.
