@@ -11,6 +11,7 @@ import os
 import re
 import shutil
 import signal
+import socket
 import subprocess
 import sys
 import time
@@ -62,13 +63,13 @@ def launch(job_dir: Path, spec: JobSpec) -> Failure | None:
         {f"{prefix}_MCA_odls_base_sigkill_timeout": grace for prefix in ("OMPI", "PRTE")}
     )
     os.environ[env.MPI_SESSION] = uuid.uuid4().hex
-    os.environ["MASTER_ADDR"] = Path(hostfile).read_text().split()[0] if hostfile else "127.0.0.1"
     os.environ.setdefault("MASTER_PORT", "29500")
     mpirun = ["mpirun", "--allow-run-as-root", "--bind-to", "none", "--map-by", "slot"]
     mpirun += ["-np", str(spec.nodes * spec.procs)]
     mpirun += ["--hostfile", hostfile] if hostfile else ["--oversubscribe"]
+    os.environ["MASTER_ADDR"] = "127.0.0.1"
     if hostfile:
-        _wait_for_workers(mpirun)
+        os.environ["MASTER_ADDR"] = _address_of(_wait_for_workers(mpirun), Path(hostfile))
     own = (*_NOT_PASSED, *["CUDA_VISIBLE_DEVICES"] * spec.in_pod)
     mpirun += [word for name in os.environ if not name.startswith(own) for word in ("-x", name)]
     return _relay(
@@ -76,11 +77,23 @@ def launch(job_dir: Path, spec: JobSpec) -> Failure | None:
     )
 
 
-def _wait_for_workers(mpirun: list[str]) -> None:
-    """The launcher may be up before a worker's name or its sshd is."""
+def _address_of(hostname: str, hostfile: Path) -> str:
+    """Return the name by which the other pods know a host."""
+    hosts = [line.split()[0] for line in hostfile.read_text().splitlines() if line.strip()]
+    # With hostNetwork no entry matches, since a pod then has its machine's name.
+    otherwise = hostname if hostname == socket.gethostname() else hosts[0]
+    return next((h for h in hosts if h.partition(".")[0] == hostname.partition(".")[0]), otherwise)
+
+
+def _wait_for_workers(mpirun: list[str]) -> str:
+    """Return the host name of rank 0, once every worker's name and its sshd are up.
+
+    Open MPI 4 puts rank 0 on the launcher if the hostfile lists it, and 5 on the first line.
+    """
+    command = [*mpirun, "sh", "-c", 'echo "rank $OMPI_COMM_WORLD_RANK is on $(uname -n)"']
     began, has_said = time.monotonic(), False
     patience = float(os.environ.get("PET_RDZV_CONF", "timeout=600").rpartition("=")[2])
-    while (probe := subprocess.run([*mpirun, "true"], capture_output=True, text=True)).returncode:
+    while (probe := subprocess.run(command, capture_output=True, text=True)).returncode:
         said = " ".join((probe.stderr or probe.stdout).replace("--", "").split())[:500]
         if time.monotonic() - began > patience:
             raise UsageError(
@@ -92,6 +105,8 @@ def _wait_for_workers(mpirun: list[str]) -> None:
             has_said = True
             say(f"Waiting: mpirun cannot reach the workers yet. Seen: {said}")
         time.sleep(min(1 + (time.monotonic() - began) / 10, 15))
+    found = re.search(r"\brank 0 is on (\S+)", probe.stdout)
+    return found[1] if found else ""
 
 
 def _relay(command: list[str]) -> Failure | None:
