@@ -4,6 +4,7 @@ import argparse
 import json
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
 from kfp_trainjob.cli import target
@@ -22,12 +23,13 @@ def main(options: argparse.Namespace) -> None:
     path = Path(options.file).expanduser()
     documents = reading.parse(reading.load(path), path.name)
     remarks = review.review(documents)
-    if not options.offline and not any(remark.level == ERROR for remark in remarks):
+    if not options.offline and not any(r.level == ERROR and r.is_certain for r in remarks):
         site = target.site(options)
         try:
             api = target.api(site)
             api.call("GET", "/version", patience=0)
-            remarks += [r for document in documents for r in _dry_run(api, document, documents)]
+            found = [r for document in documents for r in _dry_run(api, document, documents)]
+            remarks = [*remarks, *found] if found else list(map(_accepted, remarks))
         except Error as error:
             say(f"note: There was no dry run on a cluster. {error.message}")
     if options.json:
@@ -42,6 +44,16 @@ def main(options: argparse.Namespace) -> None:
         fix = "Correct them and check again, as a misplaced field hides other faults." * hides
         raise UsageError(f"{options.file} has {count(errors, 'error')}.", fix=fix)
     say(f"{options.file} has no errors{f', and {count(warnings, WARNING)}' if warnings else ''}.")
+
+
+def _accepted(remark: Remark) -> Remark:
+    """Return a finding as it stands once the cluster has accepted the whole file."""
+    if remark.level != ERROR:
+        return remark
+    if remark.spoils:
+        message = "This cluster accepts it, though the releases that are known here do not."
+        return replace(remark, level=NOTE, message=message, fix="")
+    return replace(remark, level=WARNING)
 
 
 def _dry_run(api: Api, document: Document, beside: list[Document]) -> Iterator[Remark]:

@@ -20,7 +20,9 @@ def read(text: str, name: str, *, aloud: bool = False) -> list[Object]:
     for each in documents:
         _secrets.check(each.body, f"in {name}, ")
     remarks = [remark for remark in review.review(documents) if not remark.is_mended]
-    if errors := [remark for remark in remarks if remark.level == ERROR]:
+    errors = [remark for remark in remarks if remark.level == ERROR]
+    # The others are left to the API server, which gets the job with strict validation.
+    if any(remark.is_certain for remark in errors):
         first = errors[0]
         raise UsageError(
             f"{name}, line {first.line}, {first.field}: {first.message}",
@@ -28,8 +30,9 @@ def read(text: str, name: str, *, aloud: bool = False) -> list[Object]:
             evidence="\n".join(f"{name}:{each.line}: {each}" for each in errors[1:]),
         )
     for remark in remarks:
-        if aloud and remark.level == WARNING:
-            say(f"warning: {name}, line {remark.line}: {remark.message} {remark.fix}")
+        if aloud and remark.level in (WARNING, ERROR):
+            place = f"{name}, line {remark.line}, {remark.field}"
+            say(f"warning: {place}: {remark.message} {remark.fix}")
     jobs = [each.body for each in documents if kinds.of(each.body)]
     beside = [each.body for each in documents if each.body not in jobs]
     for other in (each["kind"] for each in beside if each["kind"] not in BESIDE):

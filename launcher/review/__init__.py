@@ -1,6 +1,8 @@
 """Finds what makes a job's manifest fail or hang, without a cluster."""
 
+import copy
 from dataclasses import replace
+from typing import Any
 
 from kfp_trainjob.launcher.review import fields, rules, trainer
 from kfp_trainjob.launcher.review.document import ERROR, NOTE, Document, Remark
@@ -19,12 +21,28 @@ def review(documents: list[Document]) -> list[Remark]:
                 message = f"The check ends here, after {fields.MAX_FAULTS} errors."
                 last = replace(remark, level=NOTE, message=message, fix="")
                 return [*_in_order(remarks + found), last]
-        remarks += [*found, *rules.of_text(document)]
+        spoilers = [remark for remark in found if remark.spoils]
         # The rules count on the types, and would only repeat a block that is misplaced.
-        if not any(remark.spoils for remark in found):
+        if not spoilers:
             sound.append(document)
+        elif not any(each.is_certain for each in spoilers) and _fails_without(document, spoilers):
+            found = [replace(remark, is_certain=True) for remark in found]
+        remarks += [*found, *rules.of_text(document)]
     runtimes = trainer.runtimes_among(sound)
     return _in_order(remarks + [r for each in sound for r in rules.of_meaning(each, runtimes)])
+
+
+def _fails_without(document: Document, unknown: list[Remark]) -> bool:
+    """Return whether the document lacks something, so that its unknown fields are not new ones."""
+    body = copy.deepcopy(document.body)
+    for *path, key in {remark.where for remark in unknown}:
+        holder: Any = body
+        for part in path:
+            holder = holder[part]
+        if isinstance(holder, dict):
+            del holder[key]
+    found = rules.of_meaning(replace(document, body=body), {})
+    return any(each.level == ERROR and each.is_certain and not each.is_mended for each in found)
 
 
 def _in_order(remarks: list[Remark]) -> list[Remark]:

@@ -7,21 +7,29 @@ from kfp_trainjob.contract import quantities
 from kfp_trainjob.launcher.objects import Object, dig
 from kfp_trainjob.launcher.review.document import ERROR, WARNING, Document, Remark, Where
 
+# The volumes that each kind's operator adds to its pods.
+_RAY = ("shared-mem", "ray-logs", "ray-tls", "ray-token", "gcs-storage")
+_MPI = ("mpi-job-config", "mpi-job-kubectl", "ssh-auth")
+_ADDED = {"RayJob": _RAY, "RayCluster": _RAY, "MPIJob": _MPI}
+
 
 def of_pod(document: Document, where: Where, pod: Object) -> Iterator[Remark]:
     if any("/" in name for part in dig(pod, "resources").values() for name in part):
         message = "A pod's own resources hold no GPUs."
         yield document.remark(ERROR, (*where, "resources"), message, "Indent it under a container.")
     volumes = [volume["name"] for volume in pod.get("volumes", [])]
+    volumes += _ADDED.get(document.kind, ())
     for index, container in enumerate(pod["containers"]):
         at = (*where, "containers", index)
         if not container.get("image"):
-            yield document.remark(ERROR, (*at, "image"), "It is missing.", "Name the image.")
+            message, fix = "It is missing.", "Name the image."
+            yield document.remark(ERROR, (*at, "image"), message, fix, is_certain=False)
         yield from of_container(document, at, container, "resources")
         for number, mount in enumerate(container.get("volumeMounts", [])):
             if mount["name"] not in volumes and document.kind != "JobSet":
                 message, fix = f"The pod has no volume {mount['name']}.", "Add it to volumes."
-                yield document.remark(ERROR, (*at, "volumeMounts", number, "name"), message, fix)
+                name = (*at, "volumeMounts", number, "name")
+                yield document.remark(ERROR, name, message, fix, is_certain=False)
 
 
 def of_container(document: Document, at: Where, container: Object, key: str) -> Iterator[Remark]:
@@ -29,9 +37,13 @@ def of_container(document: Document, at: Where, container: Object, key: str) -> 
     if found := re.search(r"/([A-Z][A-Z_-]+)/", container.get("image", "")):
         message = f"The placeholder {found[1]} is still there."
         yield document.remark(ERROR, (*at, "image"), message, "Put the real value in its place.")
-    if " " in next(iter(container.get("command", [])), "").strip():
+    program = next(iter(container.get("command", [])), "").strip()
+    # KubeRay joins the command of a pod's first container into a shell's.
+    has_shell = document.kind.startswith("Ray") and at[-1] == 0 and "submitterPodTemplate" not in at
+    if " " in program and not has_shell:
         message = "No shell reads it, so all of its first item is taken for the program's name."
-        yield document.remark(ERROR, (*at, "command"), message, "Make each word an item.")
+        fix, is_certain = "Make each word an item.", not program.startswith("/")
+        yield document.remark(ERROR, (*at, "command"), message, fix, is_certain=is_certain)
     limits = dig(container, key, "limits")
     for part in ("requests", "limits"):
         for name, given in dig(container, key, part).items():

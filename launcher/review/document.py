@@ -31,6 +31,8 @@ class Remark:
     fix: str
     is_mended: bool = False  # `train(manifest=)` puts it right.
     spoils: bool = False  # The document lacks the shape that other checks count on.
+    is_certain: bool = True  # If not, a newer release or a webhook may make it right.
+    where: Where = ()
 
     def __str__(self) -> str:
         return f"{self.level}: {self.field}: {self.message} {self.fix}".rstrip()
@@ -49,7 +51,7 @@ class Document:
     def remark(self, level: str, where: Where, message: str, fix: str, **flags: bool) -> Remark:
         """At the line of the field or, if that is missing, of what should hold it."""
         nearest = next(where[:n] for n in range(len(where), -1, -1) if where[:n] in self.lines)
-        return Remark(level, self.lines[nearest], dotted(where), message, fix, **flags)
+        return Remark(level, self.lines[nearest], dotted(where), message, fix, where=where, **flags)
 
 
 def dotted(where: Where) -> str:

@@ -151,9 +151,11 @@ class _Walk:
             yield self._error(where, "It is still a template.", "Render it, as with helm template.")
         elif "choices" in record:
             if value not in record["choices"]:
-                yield self._error(
-                    where, f"It is {value!r}.", choices(value, map(str, record["choices"]))
-                )
+                known = [str(choice) for choice in record["choices"]]
+                # A newer release may have another choice, but not one of these in another case.
+                is_new = isinstance(value, str) and value.lower() not in map(str.lower, known)
+                is_new = is_new and where[-1] not in above[-1][1].get("required", [])
+                yield self._error(where, f"It is {value!r}.", choices(value, known), not is_new)
         elif isinstance(shape, list):
             if not isinstance(value, list):
                 yield self._error(
@@ -190,7 +192,7 @@ class _Walk:
             else:
                 yield self._unknown((*where, key), above)
         for key in record.get("required", []):
-            if key not in value:
+            if key not in value and not _is_filled_in(self._document.kind, (*where, key)):
                 yield self._error(
                     (*where, key), "It is missing.", "Add it, or indent what belongs under it."
                 )
@@ -207,12 +209,20 @@ class _Walk:
             message = f"It belongs under {home}, and has no effect here."
             if key == "workerGroupSpecs":
                 message = f"It belongs under {home}. Here the cluster would have no workers."
-            return self._error(where, message, "Move it there, with all that is under it.")
+            is_certain = key == "workerGroupSpecs" or key.lower() in _ROLES or len(where) == 1
+            fix = "Move it there, with all that is under it."
+            return self._error(where, message, fix, is_certain)
         fix = choices(key, own).partition("Choose")[0].strip() or "Remove it."
-        return self._error(where, "There is no such field here.", fix)
+        return self._error(where, "There is no such field here.", fix, len(where) == 1)
 
-    def _error(self, where: Where, message: str, fix: str) -> Remark:
-        return self._document.remark(ERROR, where, message, fix, spoils=True)
+    def _error(self, where: Where, message: str, fix: str, is_certain: bool = True) -> Remark:
+        return self._document.remark(ERROR, where, message, fix, spoils=True, is_certain=is_certain)
+
+
+def _is_filled_in(kind: str, where: Where) -> bool:
+    """Return whether a webhook sets this required field, which it does before the schema counts."""
+    names = tuple(part for part in where if isinstance(part, str))
+    return (kind, *names) == ("JobSet", "spec", "failurePolicy", "rules", "name")
 
 
 def _home(key: str, above: list[Any]) -> str:

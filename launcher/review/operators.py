@@ -1,5 +1,6 @@
 """The faults of a PyTorchJob, a TFJob and an MPIJob."""
 
+import collections
 import re
 from collections.abc import Iterator
 
@@ -97,9 +98,17 @@ def _of_endings(document: Document, kind: Replicas, policy: Object) -> Iterator[
 def _of_torch(document: Document, kind: PyTorchJob) -> Iterator[Remark]:
     spec = document.body["spec"]
     procs, has_master = spec.get("nprocPerNode", ""), "master" in kind.roles(document.body)
+    claims: collections.Counter[str] = collections.Counter()
+    for name, role in spec[kind.field].items():
+        claims[commands.fixed_node_rank(_container(kind, name, role)[1])] += role.get("replicas", 1)
     for name, role in spec[kind.field].items():
         at, container = _container(kind, name, role)
-        if odd := commands.disagreement(container, kind.nodes(document.body)):
+        rank, leads = commands.fixed_node_rank(container), name.lower() == "master"
+        if rank and claims[rank] > 1 and "elasticPolicy" not in spec:
+            yield document.remark(
+                WARNING, (*at, "command"), *commands.same_rank(rank, claims[rank])
+            )
+        if odd := commands.disagreement(container, kind.nodes(document.body), leads=leads):
             yield document.remark(WARNING, (*at, "command"), *odd)
         if not commands.is_plain_python(container):
             continue
@@ -125,12 +134,13 @@ def _of_launcher(document: Document, kind: MPIJob, name: str) -> Iterator[Remark
         yield document.remark(WARNING, (*at, "command"), message, "Put mpirun before it.")
     line, slots = (
         commands.line(container),
-        kind.nodes(document.body) * spec.get("slotsPerWorker", 1),
+        (kind.nodes(document.body) + spec.get("runLauncherAsWorker", False))
+        * spec.get("slotsPerWorker", 1),
     )
     calls = re.findall(r"\bmpi(?:run|exec)\b.*", line)
     asked = next(filter(None, (re.search(r" --?np? +(\d{1,9})", call) for call in calls)), None)
     if asked and slots and int(asked[1]) > slots and "oversubscribe" not in line.lower():
         message = f"mpirun asks for {asked[1]} processes, and the workers have {slots} slots."
-        yield document.remark(
-            ERROR, (*at, "command"), message, "Lower -np, or raise replicas or slotsPerWorker."
-        )
+        fix = "Lower -np, or raise replicas or slotsPerWorker."
+        # The command may bring hosts of its own, and another MPI oversubscribes unasked.
+        yield document.remark(ERROR, (*at, "command"), message, fix, is_certain=False)

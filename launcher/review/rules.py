@@ -7,19 +7,23 @@ from typing import Any
 from kfp_trainjob.contract import env
 from kfp_trainjob.contract.log import looks_secret
 from kfp_trainjob.launcher.objects import Object, dig
-from kfp_trainjob.launcher.review import containers, operators, ray, trainer
+from kfp_trainjob.launcher.review import commands, containers, operators, ray, trainer
 from kfp_trainjob.launcher.review.document import ERROR, WARNING, Document, Remark, Where
 
 _PLACEHOLDER = re.compile(
     r"<[A-Za-z][\w .-]*>|\{\{(?:(?!\{\{).)*?\}\}|\$\{\w+\}|\b(REPLACE|CHANGE)[-_]?(ME|THIS|WITH)\w*"
     r"|\bYOUR[-_][A-Z_-]+|^(TODO|FIXME)$|(?i:\b(replace|change)[-_]?me\b)"
 )
-# In a command line or a variable, the other forms may be meant for the program.
+# In a command line or a variable, any of them may be meant for the program. A tokenizer's tokens,
+# such as <mask> and <start_of_turn>, usually are.
 _IN_A_COMMAND = re.compile(
-    r"(?:^|(?<=[ =]))<(?=[\w -]*>)[A-Za-z][^\W_]*[-_ ][\w -]+>"
+    r"(?:^|(?<=[ =]))<(?=[\w -]*>)([A-Za-z][^\W_]*[- ]|(?i:your|my|path)_)[\w -]+>"
     r"|\b(REPLACE|CHANGE)_?ME\b|\bYOUR_[A-Z_]+"
 )
 _FREE_TEXT = {"command", "args", "value", "entrypoint", "annotations", "runtimeEnvYAML"}
+_FREE_TEXT |= {"rayStartParams"}
+# These name another object, which no placeholder can.
+_NAMES = ("name", "namespace", "image", "claimName", "secretName", "serviceAccountName")
 # What Kubernetes, an operator or we set, and a $(NAME) may therefore refer to.
 _PROVIDED = re.compile(
     r"(PET|JAX|DMLC|OMPI|KUBERNETES|KFP_TRAINJOB|RAY|MASTER)_\w+|RANK|WORLD_SIZE|TF_CONFIG"
@@ -44,10 +48,17 @@ def of_text(document: Document) -> Iterator[Remark]:
         if not isinstance(value, str) or where[0] in ("data", "stringData", "binaryData"):
             continue
         text = value.replace(env.OUTPUT_DIR_TOKEN, "")
-        found = (_IN_A_COMMAND if _FREE_TEXT & set(where) else _PLACEHOLDER).search(text)
-        if "\n" not in text.strip() and (found := found or re.fullmatch(r"<\w{4,}>", text)):
+        is_free = bool(_FREE_TEXT & set(where))
+        found = (_IN_A_COMMAND if is_free else _PLACEHOLDER).search(text)
+        if not found or "\n" in text.strip():
+            continue
+        if is_free:
+            message = f"{found[0]} looks like a placeholder."
+            yield document.remark(WARNING, where, message, "If it is, put the real value there.")
+        else:
             message = f"The placeholder {found[0]} is still there."
-            yield document.remark(ERROR, where, message, "Put the real value in its place.")
+            fix, is_certain = "Put the real value in its place.", where[-1] in _NAMES
+            yield document.remark(ERROR, where, message, fix, is_certain=is_certain)
 
 
 def of_meaning(document: Document, own_runtimes: Mapping[str, Object]) -> Iterator[Remark]:
@@ -90,6 +101,11 @@ def _of_variables(document: Document, where: Where, container: Object) -> Iterat
                 f"{variable['name']} looks like a secret, and all who see the job can read it."
             )
             yield document.remark(WARNING, (*where, "env", index), message, "Use secretKeyRef.")
+    if not document.kind.startswith("Ray"):  # KubeRay gives its containers a shell.
+        for word, found in commands.unexpanded(container):
+            message = f"No shell reads {found[0]}, so the program gets it as it is."
+            fix = f"Write $({found[1] or found[2]}), which Kubernetes expands."
+            yield document.remark(WARNING, (*where, *word), message, fix)
     parts = {key: container[key] for key in ("command", "args", "env") if key in container}
     for at, text in _walk(parts, where):
         for name in (

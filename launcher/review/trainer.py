@@ -14,6 +14,8 @@ from kfp_trainjob.launcher.review import commands, containers
 from kfp_trainjob.launcher.review.document import ERROR, WARNING, Document, Remark
 
 _JOBS = ("spec", "template", "spec", "replicatedJobs")
+_STEPS = ("trainer", "dataset-initializer", "model-initializer")
+_MANAGER = re.compile(r"[a-z0-9]([-a-z0-9.]*[a-z0-9])?/[-\w/.~%!$&'()*+,;=:]+")
 
 
 def runtimes_among(documents: list[Document]) -> dict[str, Object]:
@@ -54,6 +56,13 @@ def _of_runtime(document: Document) -> Iterator[Remark]:
             yield document.remark(
                 ERROR, (*where, "name"), message, "Use lower-case letters and dashes."
             )
+        replicas = dig(document.body, *_JOBS)[index].get("replicas", 1)
+        if replicas != 1 and dig(job, "metadata", "labels").get(runtimes.ANCESTOR) in _STEPS:
+            message, fix = (
+                f"Trainer refuses {replicas} replicas here.",
+                "Write 1, and use numNodes.",
+            )
+            yield document.remark(ERROR, (*where, "replicas"), message, fix)
         if name != trainer:
             continue
         if not labelled:
@@ -91,6 +100,15 @@ def _of_job(document: Document, name: str, runtime: Object) -> Iterator[Remark]:
     yield from containers.of_container(document, top, trainer, "resourcesPerNode")
     if "numNodes" in trainer and (odd := commands.disagreement(trainer, trainer["numNodes"])):
         yield document.remark(WARNING, (*top, "command"), *odd)
+    if (rank := commands.fixed_node_rank(trainer)) and trainer.get("numNodes", 1) > 1:
+        yield document.remark(
+            WARNING, (*top, "command"), *commands.same_rank(rank, trainer["numNodes"])
+        )
+    for index, patch in enumerate(spec.get("runtimePatches", [])):
+        if not _MANAGER.fullmatch(manager := patch["manager"]):
+            message = f"Trainer refuses the manager {manager}, which has no domain and path."
+            at = ("spec", "runtimePatches", index, "manager")
+            yield document.remark(ERROR, at, message, "Write it as in example.com/team.")
     procs = trainer.get("numProcPerNode")
     is_many = trainer.get("numNodes", 1) > 1 or (isinstance(procs, int) and procs > 1)
     if framework == "torch" and is_many and commands.is_plain_python(trainer):

@@ -7,7 +7,7 @@ import pytest
 import yaml
 
 from helpers import ROOT, pipeline_file, upstream_examples, write
-from messages import OBJECT_EXISTS, assert_error, assert_line, assert_names
+from messages import OBJECT_EXISTS, WARNING, assert_error, assert_line, assert_names
 from testbed.images import LAUNCHER_IMAGE
 from testbed.servers import until
 
@@ -71,6 +71,11 @@ def test_a_dry_run_finds_what_only_the_server_knows(namespace, call, tmp_path):
     write(tmp_path, "job.yaml", text.replace("count-ranks", "a\n  labels: {team: two words}"))
     call("jobs", "check", "job.yaml", "--offline")
     assert "error: metadata.labels: " in call("jobs", "check", "job.yaml", status=2).out
+    # The server judges what is not certain: it has no such field, and a webhook may add a volume.
+    write(tmp_path, "job.yaml", text.replace("  nprocPerNode:", "  future: 1\n  nprocPerNode:"))
+    assert 'unknown field "spec.future"' in call("jobs", "check", "job.yaml", status=2).out
+    write(tmp_path, "job.yaml", text.replace("volumes: [{name: script", "volumes: [{name: x"))
+    assert_line(call("jobs", "check", "job.yaml").out, WARNING, "volumeMounts", "script")
     assert namespace.jobs_ever() == []
 
 

@@ -11,9 +11,12 @@ import yaml
 
 from helpers import ROOT, upstream_examples
 from kfp_trainjob import Error
+from kfp_trainjob.components import _manifest
+from kfp_trainjob.contract.errors import UsageError
 from kfp_trainjob.launcher import review
 from kfp_trainjob.launcher.review import document
-from messages import EMPTY, assert_error, assert_names, names, suggests
+from messages import EMPTY, WARNING, assert_error, assert_names, names, refused, suggests
+from testbed.controlplane import upstream
 
 INPUTS = ROOT / "tests/inputs/manifests"
 
@@ -52,6 +55,10 @@ EXPECTED = {
         ],
     ),
     "trainjob-v2.1-with-script": ("note", [("podTemplateOverrides", "v2.1")]),
+    "jobset-rule-name": ("none", []),
+    "special-token-argument": ("none", []),
+    "pytorchjob-fixed-node-rank": ("warning", [("command", "node rank 0", 3)]),
+    "pytorchjob-variable-without-shell": ("warning", [("command[1]", "${RANK}", "$(RANK)")]),
 }
 
 
@@ -67,7 +74,8 @@ def test_each_vendors_fault_is_found_however_the_file_is_saved(path, check):
     level, expected = EXPECTED[path.stem]
     status, text = 2 * (level == "error"), path.read_text()
     found = check(path, status)
-    assert min((each["level"] for each in found), key=["error", "warning", "note"].index) == level
+    order = ["error", "warning", "note", "none"]
+    assert min([*(each["level"] for each in found), "none"], key=order.index) == level
     for finding in expected:
         assert_found(found, *finding)
     assert all(0 < each["line"] <= text.count("\n") and each["fix"] for each in found)
@@ -115,7 +123,7 @@ TORCH = (ROOT / "examples/kinds/job.yaml").read_text()
         (RAY, "2.43.0-gpu", "2.9.0", "error", ["image", "2.9.0", "rayVersion", "2.43.0"]),
         (RAY, "Finishes: true", "Finishes: false", "warning", ["shutdownAfterJobFinishes", "true"]),
         (RAY, "  rayClusterSpec:", "rayClusterSpec:", "error", ["rayClusterSpec", "spec"]),
-        (RAY, "python a.py", "python <your script>", "error", ["entrypoint", "<your script>"]),
+        (RAY, "python a.py", "python <your script>", "warning", ["entrypoint", "<your script>"]),
         (RAY, "ray.io/v1", "ray.io/v1alpha1", "error", ["apiVersion", "RayJob", "ray.io/v1"]),
         (RAY, "{name: a}", "{name: My_Job}", "error", ["metadata.name", 47]),
         (TORCH, 'nprocPerNode: "1"', "nprocPerNode: 1", "error", ["nprocPerNode", 1]),
@@ -133,6 +141,9 @@ TORCH = (ROOT / "examples/kinds/job.yaml").read_text()
         (TORCH, "Never", "never", "error", ["restartPolicy", suggests("Never")]),
         (TORCH, "run, ", "run, --standalone, ", "warning", ["command", "--standalone", 2]),
         (TORCH, "run, ", "run, --nnodes=3, ", "warning", ["command", "--nnodes", 3, 2]),
+        (TORCH, "run, ", "run, --master_addr=localhost, ", "warning", ["command", "localhost"]),
+        (TORCH, "run, ", "run, --rdzv-endpoint, '127.0.0.1:1', ", "warning", ["command", 2]),
+        (TORCH, "run, ", "run, --node-rank, '1', ", "warning", ["command", "node rank 1"]),
         (TORCH, "python3, -m,", "python3 -m,", "error", ["command"]),
         (TORCH, "image: pytorch/", "image: gcr.io/PROJECT_ID/", "error", ["image", "PROJECT_ID"]),
         (TORCH, "replicas: 1", "replicas: {{ .n }}", "error", ["replicas", "helm template"]),
@@ -156,6 +167,55 @@ def test_one_change_to_a_sound_manifest_is_one_kind_of_finding(
     assert check(text) == []
     found = check(text.replace(old, new), 2 * (level == "error"))
     assert_found([each for each in found if each["level"] == level], *expected)
+
+
+@pytest.mark.parametrize(
+    ("text", "old", "new"),
+    [
+        (RAY, "h, ", "h, command: [echo 123], "),
+        (RAY, "h, ", "h, volumeMounts: [{name: ray-token, mountPath: /token}], "),
+        (RAY, "a.py", "a.py --separator <end_of_turn> --name YOUR_TURN"),
+        (TORCH, "run, ", "run, '--node_rank=$(RANK)', '--master_addr=$(MASTER_ADDR)', "),
+        (TORCH, "run, ", "run, a.py, --node_rank=0, --master_addr=localhost, --standalone, "),
+    ],
+    ids=["ray's shell", "ray's volume", "tokens", "variables", "the script's options"],
+)
+def test_what_works_on_a_cluster_is_no_error(text, old, new, check):
+    assert old in text
+    found = check(text.replace(old, new))
+    assert not found or "YOUR_TURN" in new
+
+
+@pytest.mark.parametrize(
+    ("text", "old", "new"),
+    [
+        (RAY, "  entrypoint:", "  ofANewerRelease: {a: 1}\n  entrypoint:"),
+        (RAY, "  entrypoint:", "  entrypointNumTpus: 1\n  entrypoint:"),
+        (RAY, "ray:2.43.0-gpu", 'ray:2.43.0-gpu", ofANewerRelease: "1'),
+    ],
+    ids=["unknown", "like a typo", "in a container"],
+)
+def test_a_field_that_a_newer_release_may_have_is_left_to_the_server(text, old, new, capsys):
+    (job,) = _manifest.read(text.replace(old, new), "job.yaml", aloud=True)
+    assert job == yaml.safe_load(text.replace(old, new))
+    assert_names(capsys.readouterr().err, WARNING, re.compile("ofANewerRelease|entrypointNumTpus"))
+
+
+@pytest.mark.parametrize("name", [n for n, (level, _) in EXPECTED.items() if level == "error"])
+def test_a_certain_fault_blocks_train(name):
+    with refused(UsageError, "job.yaml", re.compile(r"line \d+")):
+        _manifest.read((INPUTS / f"{name}.yaml").read_text(), "job.yaml")
+
+
+def test_what_trainers_webhooks_refuse_is_found_offline(check):
+    runtime = upstream("runtimes/trainer-v2.3.0/torch_distributed.yaml")
+    runtime["spec"]["template"]["spec"]["replicatedJobs"][0]["replicas"] = 2
+    assert_found(check(json.dumps(runtime), 2), "replicatedJobs[0].replicas", 1)
+    job = yaml.safe_load((INPUTS / "special-token-argument.yaml").read_text())
+    job["spec"]["runtimePatches"] = [{"manager": "mine"}]
+    assert_found(check(json.dumps(job), 2), "runtimePatches[0].manager", "mine")
+    job["spec"]["runtimePatches"] = [{"manager": "example.com/mine"}]
+    assert check(json.dumps(job)) == []
 
 
 BOMB = "a0: &a0 [x, x, x, x, x, x, x, x, x]\n" + "".join(
@@ -194,7 +254,7 @@ def places(value):
 def test_no_damage_to_a_manifest_gives_a_traceback():
     rng, odd = random.Random(0), [None, "", "x", 0, -1, True, [], {}, ["x"], [{}], {"x": 1}]
     texts = [RAY, TORCH, *(path.read_text() for path in sorted(INPUTS.glob("*.yaml")))]
-    samples, refused = [list(yaml.safe_load_all(text)) for text in texts], 0
+    samples, blocked = [list(yaml.safe_load_all(text)) for text in texts], 0
     for _ in range(2000):
         bodies = copy.deepcopy(rng.choice(samples))
         holder, key = rng.choice(list(places(bodies)))
@@ -203,8 +263,8 @@ def test_no_damage_to_a_manifest_gives_a_traceback():
             found = review.review(document.parse(json.dumps(bodies), "job.json"))
         except Error:
             continue
-        refused += any(each.level == "error" for each in found)
-    assert refused > 1000
+        blocked += any(each.level == "error" for each in found)
+    assert blocked > 1000
 
 
 def test_the_shipped_fields_are_those_of_the_crds():
