@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from kfp_trainjob.cli import tables, target
 from kfp_trainjob.contract.errors import UsageError, choices
 from kfp_trainjob.contract.log import duration, say
-from kfp_trainjob.launcher import access, control, kinds, kueue, runtimes, served, summary
+from kfp_trainjob.launcher import access, control, kinds, kueue, lease, runtimes, served, summary
 from kfp_trainjob.launcher.api import Api, ApiError, ignoring
 from kfp_trainjob.launcher.kinds.kind import Kind
 from kfp_trainjob.launcher.logs import Logs
@@ -156,6 +156,7 @@ def _set_suspended(api: Api, options: argparse.Namespace) -> None:
 def _delete(api: Api, options: argparse.Namespace) -> None:
     kind, job = _find(api, options.name)
     api.delete(kind.resource, _name(job), kind.deletion)
+    lease.delete_if_kept(api, job)
     print(f"Deleted {options.name}")
 
 

@@ -11,6 +11,7 @@ from kfp_trainjob.contract.errors import Error
 from kfp_trainjob.launcher import kinds
 from kfp_trainjob.launcher import run as lifecycle
 from kfp_trainjob.launcher.history import History
+from kfp_trainjob.launcher.kinds import metadata
 from kfp_trainjob.launcher.kinds.kind import main
 from kfp_trainjob.launcher.kinds.merge import merge
 from kfp_trainjob.launcher.limits import Limits
@@ -66,7 +67,10 @@ def _commit(request: Request, context: Context) -> None:
     container = {"name": "node", "securityContext": main(theirs).get("securityContext")}
     pod = {"securityContext": dig(theirs, "spec").get("securityContext"), "containers": [container]}
     patch = merge({}, {"pod": {"spec": {**pod, "containers": [merge({}, container)]}}})
-    placement = replace(request.placement, queue="", priority="", gang="", keep_job=False)
+    # In the job's queue, since Kueue may hold every Job that names none.
+    sent = metadata.as_sent(request)
+    queue, priority = metadata.queue_of(sent), metadata.priority_of(sent)
+    placement = replace(request.placement, queue=queue, priority=priority, gang="", keep_job=False)
     placement = replace(placement, mounts=(), secret_env={}, patch=patch)
     image = image_for(context.site, "launcher")
     own = Request(

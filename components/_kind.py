@@ -8,7 +8,8 @@ from kfp_trainjob.components._values import LATER
 from kfp_trainjob.components.site import Site
 from kfp_trainjob.contract.catalog import framework_of
 from kfp_trainjob.contract.errors import UsageError
-from kfp_trainjob.launcher.request import TORCHTUNE
+from kfp_trainjob.launcher import sizing
+from kfp_trainjob.launcher.request import PER_DEVICE, TORCHTUNE
 
 _ONLY_FOR = {
     "runtime": "TrainJob",
@@ -68,16 +69,18 @@ def check(arguments: Mapping[str, Any], site: Site, *, may_be_remote: bool = Tru
         raise _values.wrong(
             "min_nodes", given["min_nodes"], f"It can be no more than num_nodes, {nodes}."
         )
-    if framework not in ("torch", "mpi"):
-        if given.get("procs_per_node", 1) > 1:
-            raise UsageError(
-                f"{framework} runs one process on each node.", fix="Remove procs_per_node."
-            )
-        if "recipe" in given:
-            raise UsageError(
-                f"A recipe is a torch training, and cannot run under {framework}.",
-                fix="Use a TrainJob or a PyTorchJob.",
-            )
+    if framework not in PER_DEVICE and given.get("procs_per_node", 1) > 1:
+        raise UsageError(
+            f"{framework} runs one process on each node.", fix="Remove procs_per_node."
+        )
+    if framework not in ("torch", "mpi") and "recipe" in given:
+        raise UsageError(
+            f"A recipe is a torch training, and cannot run under {framework}.",
+            fix="Use a TrainJob or a PyTorchJob.",
+        )
+    resources = given.get("resources_per_node", {})
+    if not arguments.get("procs_per_node") and LATER not in resources.values():
+        sizing.check(resources, framework, "resources_per_node")
     program = given.get("command", [""])[0]
     if (
         framework == "mpi"

@@ -8,6 +8,8 @@ from dataclasses import asdict, dataclass, replace
 
 # Begins the line in which a node that mpirun started reports its failure.
 REPORT_MARK = "kfp-trainjob report: "
+# Begins the line that says that one of several ranks has exited with success.
+FINISHED_MARK = "kfp-trainjob finished rank: "
 
 # A pod's containers share 12 KiB of termination messages equally. This allows for six.
 MAX_REPORT_BYTES = 2000
@@ -37,9 +39,12 @@ class Failure:
     part: str = ""  # What failed, where that is not a node.
 
     @property
+    def lost_peer(self) -> bool:
+        return bool(_LOST_PEER.search(self.evidence[-1500:]))
+
+    @property
     def is_follower(self) -> bool:
-        lost_peer = bool(_LOST_PEER.search(self.evidence[-1500:]))
-        return (self.followed or self.preempted or lost_peer) and not self.out_of_memory
+        return (self.followed or self.preempted or self.lost_peer) and not self.out_of_memory
 
     @property
     def who(self) -> str:

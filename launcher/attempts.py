@@ -17,29 +17,25 @@ from kfp_trainjob.launcher.objects import (
     PODS,
     Object,
     Resource,
-    dig,
     is_deleting,
     owner_uids,
-    timestamp,
 )
+from kfp_trainjob.launcher.pods import may_be_running
 from kfp_trainjob.launcher.request import Request
 from kfp_trainjob.launcher.state import Phase
 
-# The pods of a lost machine never go away, so the wait for them ends with their grace period.
-_LATE_SECONDS = 5
-_COLLECTOR_SECONDS = 60
 _ATTEMPTS_TO_LOOK_FOR = 8
 
 
 class Attempts:
     def __init__(self, api: Api, request: Request, lease: Lease, kind: Kind) -> None:
-        self._api, self._request, self._lease, self.kind = api, request, lease, kind
+        self._api, self.request, self._lease, self.kind = api, request, lease, kind
         self.name = ""  # Set before the job is created, so that a stop in between finds it.
         self._next = 0
 
     def adopt(self) -> Object | None:
         """The active or succeeded job of an earlier start. Any other is deleted, unless kept."""
-        selector = f"{metadata.KEY}={self._request.key}"
+        selector = f"{metadata.KEY}={self.request.key}"
         adopted = None
         found = self._api.list(self.kind.resource, labelSelector=selector)
         for job in sorted(found, key=_number)[::-1]:
@@ -54,11 +50,11 @@ class Attempts:
 
     def create(self, build: jobs.Build) -> Object:
         self._wait_for_old_pods()
-        self.name, self._next = f"{self._request.key}-{self._next}", self._next + 1
+        self.name, self._next = f"{self.request.key}-{self._next}", self._next + 1
         manifest, *beside = build(self.name)
-        contents = {**self._request.files(), files.LIBRARY_FILE: library.archive()}
+        contents = {**self.request.files(), files.LIBRARY_FILE: library.archive()}
         config_map = {
-            "metadata": {"name": self.name, "labels": metadata.own_labels(self._request)},
+            "metadata": {"name": self.name, "labels": metadata.own_labels(self.request)},
             "binaryData": {key: base64.b64encode(data).decode() for key, data in contents.items()},
             "immutable": True,
         }
@@ -72,7 +68,8 @@ class Attempts:
                 raise
             raise UsageError(
                 f"The cluster refused the job. {error.message}",
-                fix="Correct the setting that it names. `kfp-trainjob jobs render` shows the job.",
+                fix="Correct the setting that it names. "
+                f"`kfp-trainjob jobs render PIPELINE -n {self._api.namespace}` shows the job.",
             ) from error
 
     def discard(self, name: str, policy: str = "Background", patience: float | None = None) -> None:
@@ -83,7 +80,7 @@ class Attempts:
                 self._api.delete(CONFIG_MAPS, each, patience=patience)
 
     def config_maps(self, name: str) -> list[str]:
-        own = [d["metadata"]["name"] for d in self._request.documents if d["kind"] == "ConfigMap"]
+        own = [d["metadata"]["name"] for d in self.request.documents if d["kind"] == "ConfigMap"]
         return [name, *(own_manifest.renamed(each, name) for each in own)]
 
     def _create_beside(self, document: Object) -> None:
@@ -122,26 +119,17 @@ class Attempts:
         numbers = range(
             max(self._next - _ATTEMPTS_TO_LOOK_FOR, 0), self._next + _ATTEMPTS_TO_LOOK_FOR
         )
-        selector = self.kind.pod_selector([f"{self._request.key}-{number}" for number in numbers])
+        selector = self.kind.pod_selector([f"{self.request.key}-{number}" for number in numbers])
         began, pauses, said = time.monotonic(), backoff(), False
         while bodies := self._api.list(PODS, labelSelector=selector):
             self._next = max(self._next, *(self._number_of_pod(body) + 1 for body in bodies))
             waited = time.monotonic() - began
-            if not any(self._may_be_running(body, waited) for body in bodies):
+            if not any(may_be_running(body, self._api.now(), waited) for body in bodies):
                 return
             if waited > 3 and not said:
                 said = True
                 say("Waiting: the pods of an earlier attempt are still stopping.")
             time.sleep(min(next(pauses), 2))
-
-    def _may_be_running(self, body: Object, waited: float) -> bool:
-        if dig(body, "status").get("phase") in ("Succeeded", "Failed"):
-            return False
-        if is_deleting(body):  # Its deletionTimestamp is the end of its grace period.
-            return (
-                self._api.now() < timestamp(body["metadata"]["deletionTimestamp"]) + _LATE_SECONDS
-            )
-        return waited < _COLLECTOR_SECONDS
 
     def _number_of_pod(self, body: Object) -> int:
         return _number({"metadata": {"name": body["metadata"]["labels"][self.kind.pod_label]}})

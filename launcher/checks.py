@@ -2,12 +2,13 @@
 
 import ipaddress
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from urllib.parse import urlsplit
 
 from kfp_trainjob.contract import env, uris
 from kfp_trainjob.contract.errors import UsageError, choices
 from kfp_trainjob.contract.log import say
-from kfp_trainjob.launcher import access, fit, jobs, kinds, kueue, rights, runtimes, served
+from kfp_trainjob.launcher import access, fit, jobs, kinds, kueue, lease, rights, runtimes, served
 from kfp_trainjob.launcher.api import Api, ApiError, ignoring
 from kfp_trainjob.launcher.finding import Finding, Level
 from kfp_trainjob.launcher.kinds import ray, schema, trainjob
@@ -23,7 +24,7 @@ class Cluster:
 
     def __init__(self, api: Api, kind: str = "TrainJob") -> None:
         self._api = api
-        self.kind, self.facts = kinds.named(kind)[0], Facts()
+        self.kind, self.facts = kinds.named(kind)[0], Facts(namespace=api.namespace)
         self.workloads: Resource | None = None
         self._is_served = False
         self._namespace: Object = {}
@@ -106,6 +107,8 @@ class Cluster:
         unused["rayclusters"] = not request.placement.ray_cluster
         wanted = [*rights.BY_KIND[self.kind.name], *rights.SHARED]
         wanted = [right for right in wanted if not unused.get(right.resource)]
+        # No job starts without its lease, unless the site has turned that off.
+        wanted = [replace(r, without="") if r.resource == "jobs" else r for r in wanted]
         if not request.has_bootstrap and request.spec.folder.startswith("pvc:"):
             wanted += rights.TO_COMMIT
         namespace = self._api.namespace
@@ -115,10 +118,12 @@ class Cluster:
         denial = rights.Denial(access.account(self._api), lacked, namespace)
         if all(right.without for right in lacked):
             losses = ", and ".join(dict.fromkeys(right.without for right in lacked))
-            fix = "`kfp-trainjob manifests rbac` prints the Role."
+            fix = f"{self.facts.command('manifests rbac')} prints the Role."
             yield Finding(Level.WARNING, f"{denial} So {losses}.", fix, denial.remedy())
         else:
             fix = "Ask an administrator to apply the Role that is shown."
+            if request.placement.lease_seconds and any(r.resource == "jobs" for r in lacked):
+                fix += f" {lease.WITHOUT}"
             yield Finding(Level.ERROR, str(denial), fix, denial.remedy())
 
     def _check_runtime(self, request: Request) -> Iterator[Finding]:
@@ -168,15 +173,34 @@ class Cluster:
         names = {runtime["metadata"]["name"] for runtime in served.runtimes(self._api)[0]}
         raise UsageError(
             f"There is no runtime {name!r} in the namespace {self._api.namespace} or the cluster.",
-            fix=f"{choices(name, names)} `kfp-trainjob manifests runtime` prints one.",
+            fix=f"{choices(name, names)} {self.facts.command('manifests runtime')} prints one.",
         )
 
     def _check_settings(self, request: Request) -> Iterator[Finding]:
         if not self._is_served:
             return
+        if isinstance(self.kind, trainjob.TrainJob):
+            self.find_default_queue(request)
         self.objects(request, f"{request.key}-0")
         if isinstance(self.kind, trainjob.TrainJob):
             yield from fit.of_settings(request, self.facts)
+
+    def find_default_queue(self, request: Request) -> None:
+        """Ask Kueue's webhook whether it takes a job that names no queue, where that matters."""
+        facts = self.facts
+        matters = fit.asked_grace(request) or not facts.schema.has_pod_metadata
+        if not facts.has_kueue or facts.queues(request) or not matters:
+            return
+        job = {"apiVersion": trainjob.JOBS.api_version, "kind": self.kind.name}
+        spec = request.documents[0]["spec"] if request.documents else {}
+        reference = {"kind": facts.runtime_kind, "name": request.placement.runtime}
+        probe = {**job, "metadata": {"generateName": "kfp-trainjob-"}}
+        path, query = self._api.path(trainjob.JOBS), {"dryRun": "All"}
+        body = {**probe, "spec": {"runtimeRef": spec.get("runtimeRef", reference)}}
+        # Without an answer, a shorter grace period costs less than a job that never starts.
+        facts.queues_unasked = facts.schema.has_pod_metadata
+        with ignoring(400, 403, 422):
+            facts.queues_unasked = self.kind.is_suspended(self._api.call("POST", path, query, body))
 
     def _check_claims(self, request: Request) -> Iterator[Finding]:
         beside = [d for d in request.documents if d["kind"] == "PersistentVolumeClaim"]
@@ -189,7 +213,8 @@ class Cluster:
             return Finding(
                 Level.ERROR,
                 f"The PVC {name} does not exist in the namespace {self._api.namespace}.",
-                "Create it, or correct its name. `kfp-trainjob manifests pvc` prints one.",
+                "Create it, or correct its name. "
+                f"{self.facts.command('manifests pvc')} prints one.",
             )
         modes = dig(claim, "status").get("accessModes") or claim["spec"]["accessModes"]
         title = f"The PVC {name} is {' and '.join(modes)}"

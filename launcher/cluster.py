@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from kfp_trainjob.contract.log import say
-from kfp_trainjob.launcher import checks, control, kinds
+from kfp_trainjob.launcher import checks, control, kinds, sizing
 from kfp_trainjob.launcher.api import Api, ApiError
 from kfp_trainjob.launcher.attempts import Attempts
 from kfp_trainjob.launcher.kinds import metadata
@@ -18,6 +18,11 @@ from kfp_trainjob.launcher.view import DELETED, View
 _LAPSED = Reason(
     "Kubernetes deleted the job when its lease ran out",
     "This step could not renew it for longer than lease_seconds.",
+)
+_SUSPENDED = Reason("its lease was suspended, so the job could have outlived this step")
+_SWEPT = Reason(
+    "something deleted its lease, and Kubernetes deleted the job with it",
+    fix="Exempt Jobs with the label app.kubernetes.io/managed-by=kfp-trainjob from clean-ups.",
 )
 _LINGER_SECONDS = 60
 _STOP_PATIENCE, _HURRIED_PATIENCE = 60, 5
@@ -50,6 +55,8 @@ class ClusterJob:
     def start(self) -> None:
         self._cluster = checks.before_job(self._api, self._request)
         self._attempts.kind, self._has_begun = self._cluster.kind, True
+        self._request = sizing.with_runtime(self._request, self._cluster.facts)
+        self._attempts.request = self._request
         self._lease.take()
         if job := self._attempts.adopt():
             say(f"Adopted {self._title}, from an earlier start")
@@ -66,11 +73,16 @@ class ClusterJob:
         state = self._view.state()
         if state.reason is DELETED and self._lease.has_lapsed:
             return State(Phase.DISRUPTED, _LAPSED)
+        if state.reason is DELETED and self._lease.was_swept():
+            return State(Phase.DISRUPTED, _SWEPT)
+        is_over = state.failures or state.phase in (Phase.SUCCEEDED, Phase.FAILED)
+        if self._lease.is_suspended and not is_over:
+            return State(Phase.DISRUPTED, _SUSPENDED)
         return state
 
     def restart(self) -> None:
         self._unfollow(succeeded=False)
-        if self._lease.has_lapsed:
+        if self._lease.has_lapsed or self._lease.is_suspended or self._lease.was_swept():
             self._lease.release(_STOP_PATIENCE)
             self._lease.take()
         self._lease.record_spent()
@@ -138,12 +150,25 @@ class ClusterJob:
         if not self._request.placement.keep_job or not view or view.state().reason is DELETED:
             return False
         try:
-            control.keep(
-                self._api, view.kind, view.job, succeeded, self._attempts.config_maps(self.name)
-            )
+            self._detach(view, succeeded)
         except ApiError as error:
             say(f"warning: Job {self.name} cannot be kept. {error.message}")
             return False
         held = "" if view.kind.ending(view.job) else ", and suspended to free its resources"
-        say(f"The job is kept{held}. To remove it: kfp-trainjob jobs delete {self.name}")
+        command = f"kfp-trainjob jobs delete {self.name} -n {self._api.namespace}"
+        say(f"The job is kept{held}. To remove it: {command}")
         return True
+
+    def _detach(self, view: View, succeeded: bool) -> None:
+        config_maps = self._attempts.config_maps(self.name)
+        try:
+            control.keep(self._api, view.kind, view.job, succeeded, config_maps)
+        except ApiError as error:
+            # Trainer refuses every change to a job whose runtime has been deleted.
+            if error.is_passing or not view.kind.ending(view.job):
+                raise
+            job = self._api.get(view.kind.resource, self.name)
+            if job is None or control.kept_as(job):  # Then something else was refused.
+                raise
+            if self._lease.owners:
+                self._lease.keep()

@@ -1,10 +1,14 @@
 """What can be done to a job that exists: hold it, let it go on, and keep it."""
 
+import time
+
+from kfp_trainjob.contract.log import say
 from kfp_trainjob.launcher import kueue
 from kfp_trainjob.launcher.api import Api, ApiError, ignoring
 from kfp_trainjob.launcher.kinds import metadata
 from kfp_trainjob.launcher.kinds.kind import Kind
-from kfp_trainjob.launcher.objects import CONFIG_MAPS, Object, dig, owned_by
+from kfp_trainjob.launcher.objects import CONFIG_MAPS, PODS, Object, dig, owned_by
+from kfp_trainjob.launcher.pods import may_be_running
 
 KEPT = "kfp-trainjob/kept"
 
@@ -16,6 +20,8 @@ def set_suspended(api: Api, kind: Kind, job: Object, suspended: bool) -> bool:
     """
     if suspended and (why := kind.cannot_suspend(job)):
         raise ApiError(422, f"The job cannot be suspended: {why}.", fix="Delete it instead.")
+    if not suspended and kind.is_suspended(job):
+        _wait_for_old_pods(api, kind, job)
     resource = kueue.workloads(api) if metadata.queue_of(job) else None
     if resource and (found := api.list(resource, labelSelector=kueue.selector(job))):
         changed = [each for each in found if each["spec"].get("active", True) == suspended]
@@ -24,6 +30,22 @@ def set_suspended(api: Api, kind: Kind, job: Object, suspended: bool) -> bool:
         return bool(changed)
     api.patch(kind.resource, job["metadata"]["name"], kind.suspension(suspended))
     return kind.is_suspended(job) != suspended
+
+
+def _wait_for_old_pods(api: Api, kind: Kind, job: Object) -> None:
+    """Kubernetes would start the new pods at once, beside those that are still saving."""
+    began, has_said = time.monotonic(), False
+    while True:
+        waited = time.monotonic() - began
+        with ignoring(403):
+            bodies = api.list(PODS, labelSelector=kind.pods_of(job))
+            if any(may_be_running(body, api.now(), waited) for body in bodies):
+                if waited > 3 and not has_said:
+                    has_said = True
+                    say("Waiting: the job's pods are still stopping.")
+                time.sleep(min(0.2 + waited / 10, 2))
+                continue
+        return
 
 
 def keep(api: Api, kind: Kind, job: Object, succeeded: bool, config_maps: list[str]) -> None:

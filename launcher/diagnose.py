@@ -13,6 +13,10 @@ from kfp_trainjob.launcher.state import Phase, Reason, State
 _MORE_MEMORY = (
     "Raise memory in resources_per_node, or lower the batch size or the loader's workers."
 )
+_COLLECTIVE_TIMEOUT = (
+    r"Watchdog caught collective operation timeout|NCCL.* ran for \d+ milliseconds"
+    r"|collective operation timed out|Timed out waiting \d+ms for (recv|send)"
+)
 
 # What the failed rank printed, and what that means.
 _SIGNS = [
@@ -39,8 +43,7 @@ _SIGNS = [
         "init_process_group, and that no NetworkPolicy or sidecar is between the pods.",
     ),
     (
-        r"Watchdog caught collective operation timeout|NCCL.* ran for \d+ milliseconds"
-        r"|collective operation timed out|Timed out waiting \d+ms for (recv|send)",
+        _COLLECTIVE_TIMEOUT,
         "A collective operation timed out: another rank never reached it. Check that all ranks "
         "make the same calls. For NCCL's view of the network, set NCCL_DEBUG=INFO in env.",
     ),
@@ -61,6 +64,15 @@ def explain(name: str, state: State) -> Error:
     first = first_failure(state.failures)
     if first is None:
         return error(name, state.reason or Reason("nothing says why"))
+    is_deserted = first.lost_peer or re.search(_COLLECTIVE_TIMEOUT, first.evidence)
+    if state.finished and is_deserted and not first.out_of_memory:
+        return JobFailed(
+            f"Job {name} failed: {state.finished[0]} had already finished while other ranks "
+            "still needed it.",
+            fix="Every rank must make the same collective calls. Let all ranks stop early "
+            "together, and give each the same number of batches.",
+            evidence=first.evidence,
+        )
     fix = _meaning(first)
     if state.phase is Phase.STARTING and state.reason and not state.reason.routine:
         fix += f" Meanwhile, {state.reason}"

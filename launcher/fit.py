@@ -2,15 +2,16 @@
 
 from collections.abc import Iterator
 
-from kfp_trainjob.contract import uris
+from kfp_trainjob.contract import accelerators, uris
 from kfp_trainjob.contract.errors import UsageError
-from kfp_trainjob.launcher import runtimes
+from kfp_trainjob.contract.log import count, duration
+from kfp_trainjob.launcher import runtimes, sizing
 from kfp_trainjob.launcher.finding import Finding, Level
-from kfp_trainjob.launcher.kinds import metadata
+from kfp_trainjob.launcher.kinds import metadata, overrides
 from kfp_trainjob.launcher.kinds.kind import Facts, main
 from kfp_trainjob.launcher.kinds.overrides import GRACE
 from kfp_trainjob.launcher.objects import Object, dig
-from kfp_trainjob.launcher.request import Request, is_gpu
+from kfp_trainjob.launcher.request import Request
 
 
 def of_runtime(request: Request, facts: Facts, *, is_restricted: bool) -> Iterator[Finding]:
@@ -28,20 +29,21 @@ def of_runtime(request: Request, facts: Facts, *, is_restricted: bool) -> Iterat
     sizes_workers = mpi.get("runLauncherAsNode") and facts.schema.has_pod_metadata
     if request.spec.framework == "mpi" and request.gpus and not sizes_workers:
         faults.append("Trainer would give the GPUs to its launcher, and none to its workers")
+    held = request.gpus or accelerators.count(sizing.of_runtime(request, facts))
+    if not faults and mpi.get("runLauncherAsNode") and request.num_nodes == 1 and held:
+        raise UsageError(
+            f"{title} makes a worker even for one node, which would hold "
+            f"{count(held, 'GPU')} and do nothing.",
+            fix='For one node, use a torch runtime, on which DeepSpeed runs too, or kind="MPIJob".',
+        )
     if faults:
         raise UsageError(
             f"{title} cannot run this job: {'; '.join(faults)}.",
-            fix="Choose another runtime. `kfp-trainjob manifests runtime` prints one.",
+            fix=f"Choose another runtime. {facts.command('manifests runtime')} prints one.",
         )
     if is_restricted and not runtimes.may_be_restricted(runtime):
         message = f"{title} does not meet Pod Security `restricted`, which this namespace has."
-        yield Finding(Level.WARNING, message, "`kfp-trainjob manifests runtime` prints one.")
-    limits = dig(runtimes.node_container(runtime), "resources", "limits")
-    gpus = sum(int(amount) for name, amount in limits.items() if is_gpu(name))
-    is_unsaid = not request.gpus and not request.procs_per_node and request.has_bootstrap
-    if gpus > 1 and is_unsaid and request.spec.framework in ("torch", "mpi"):
-        message = f"{title} gives each node {gpus} GPUs, and the job starts one process there."
-        yield Finding(Level.WARNING, message, "Set gpu in resources_per_node, or procs_per_node.")
+        yield Finding(Level.WARNING, message, f"{facts.command('manifests runtime')} prints one.")
     if policy and not dig(runtimes.node_template(runtime), "spec").get("schedulerName"):
         yield Finding(
             Level.WARNING,
@@ -51,18 +53,31 @@ def of_runtime(request: Request, facts: Facts, *, is_restricted: bool) -> Iterat
     yield Finding(Level.OK, f"{title} can run it{f', as a {policy} gang' if policy else ''}.")
 
 
+def asked_grace(request: Request) -> int:
+    """Return the grace period that the job itself sets for a TrainJob's pods, or 0."""
+    if request.documents:
+        layers = overrides.read(request.documents[0]["spec"])[0]
+        pods = [pod for layer in layers for pod in layer.values()]
+    else:
+        pods = [{"spec": {GRACE: request.grace_period}}, dig(request.placement.patch, "pod")]
+    return int(next(filter(None, (dig(pod, "spec").get(GRACE) for pod in pods[::-1])), 0))
+
+
 def of_settings(request: Request, facts: Facts) -> Iterator[Finding]:
     if facts.runtime:
         runtimes.check_patch(facts.runtime, dig(request.placement.patch, "pod", "spec"))
-    is_queued = facts.has_kueue and request.placement.queue
+    is_queued = facts.has_kueue and facts.queues(request)
     if is_queued and not facts.schema.has_pod_metadata:
         raise UsageError(
             f"Trainer {facts.schema.release} cannot take Kueue's changes to a job beside ours.",
             fix='Upgrade Trainer, use kind="PyTorchJob", or remove queue.',
         )
     own_grace = dig(runtimes.node_template(facts.runtime), "spec").get(GRACE)
-    if is_queued and request.grace_period not in (0, own_grace):
-        message = "Kueue up to v0.19 drops a TrainJob's grace_period, and the job may never start."
+    if is_queued and asked_grace(request) not in (0, own_grace):
+        message = (
+            "grace_period is not sent, since Kueue queues this TrainJob and could not start it "
+            f"with one. Its pods get {duration(30 if own_grace is None else own_grace)} to stop."
+        )
         yield Finding(Level.WARNING, message, f"Set {GRACE} in the runtime instead.")
     if facts.schema.has_pod_metadata:
         return

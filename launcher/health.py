@@ -73,6 +73,12 @@ class Health:
         return list(self._failures.values())
 
     @property
+    def echoes(self) -> list[Failure]:
+        """The failures, if all that the cluster did was to delete pods after them."""
+        did_more = self.taken or self._deleted_first or self._out_of_reach
+        return [] if did_more else self.failures
+
+    @property
     def taken(self) -> Reason | None:
         """What the cluster says that it did, for a job that has failed."""
         unstarted = None if self._has_cause else self._taken_unstarted

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from kfp_trainjob.launcher import own_manifest
+from kfp_trainjob.launcher import own_manifest, sizing
 from kfp_trainjob.launcher.kinds import metadata
 from kfp_trainjob.launcher.kinds.kind import Facts, Kind
 from kfp_trainjob.launcher.kinds.merge import merge
@@ -14,8 +14,9 @@ Build = Callable[[str], list[Object]]
 
 
 def build(kind: Kind, request: Request, facts: Facts, name: str) -> list[Object]:
+    request = sizing.with_runtime(request, facts)
     job, *beside = (own_manifest.adapt if request.documents else _own)(kind, request, facts, name)
-    return [kind.finished(job), *beside]
+    return [kind.finished(kind.for_kueue(job) if facts.queues(request) else job), *beside]
 
 
 def _own(kind: Kind, request: Request, facts: Facts, name: str) -> list[Object]:

@@ -3,8 +3,9 @@
 import re
 
 from kfp_trainjob.launcher.api import Api, ignoring
+from kfp_trainjob.launcher.kinds import metadata
 from kfp_trainjob.launcher.objects import Object, Resource, condition, holds
-from kfp_trainjob.launcher.state import Reason
+from kfp_trainjob.launcher.state import Phase, Reason, State
 
 GROUP = "kueue.x-k8s.io"
 
@@ -26,7 +27,39 @@ def is_admitted(workload: Object) -> bool:
     return bool(is_active) and holds(workload, "Admitted")
 
 
-def explain(workload: Object, job_name: str) -> Reason:
+def resume_command(job: Object) -> str:
+    name, namespace = job["metadata"]["name"], job["metadata"]["namespace"]
+    return f"`kfp-trainjob jobs resume {name} -n {namespace}`"
+
+
+def without_workload(job: Object) -> Reason:
+    """Kueue tells only its own log why it makes none."""
+    fix = "If this lasts, check that Kueue is running and manages this kind of job."
+    if priority := metadata.priority_of(job):
+        fix = f"The likely cause is that there is no WorkloadPriorityClass {priority}. "
+        fix += "Check priority, and that Kueue is running."
+    cause = f"Kueue has made no Workload for the job, in the queue {metadata.queue_of(job)}"
+    return Reason(cause, fix=fix, routine=True)
+
+
+def state_of(workload: Object, job: Object) -> State:
+    """Return the state of a suspended job."""
+    evicted = condition(workload, "Evicted") if holds(workload, "Evicted") else {}
+    why, is_active = evicted.get("reason", ""), workload["spec"].get("active", True)
+    if not is_active and why.startswith("DeactivatedDueTo"):  # By Kueue, and not by a person.
+        seen = f"{why}: {evicted.get('message')}"
+        return State(Phase.FAILED, Reason("Kueue has given it up", seen, "Correct what it names."))
+    if not workload["spec"].get("queueName"):
+        cause = "Kueue holds every job in this namespace, and this one names no queue"
+        return State(Phase.STARTING, Reason(cause, fix="Set queue to one of its LocalQueues."))
+    if is_admitted(workload):
+        return State(Phase.STARTING, _explain(workload, job))
+    # Or a job that can never start would be evicted and admitted for ever.
+    is_still_starting = is_active and why in ("", "PodsReadyTimeout")
+    return State(Phase.QUEUED, _explain(workload, job), is_still_starting=is_still_starting)
+
+
+def _explain(workload: Object, job: Object) -> Reason:
     queue = f"the queue {workload['spec'].get('queueName')}"
     quota, evicted = condition(workload, "QuotaReserved"), condition(workload, "Evicted")
     message = quota.get("message", "")
@@ -34,7 +67,7 @@ def explain(workload: Object, job_name: str) -> Reason:
         return Reason(
             "the job is suspended: its Kueue Workload is deactivated",
             evicted.get("message", ""),
-            f"To go on, run `kfp-trainjob jobs resume {job_name}`.",
+            f"To go on, run {resume_command(job)}.",
             is_suspension=True,
         )
     if holds(workload, "Evicted"):

@@ -27,6 +27,8 @@ class Clock:
     def __init__(self, limits: Limits, spent: Spent, now: float) -> None:
         self._limits, self._spent, self._then = limits, spent, now
         self._phase, self._since = Phase.STARTING, now
+        self._obstacle: Reason | None = None  # The last thing that kept the job from starting.
+        self._before_eviction: Reason | None = None
 
     def quiet(self, now: float, last_sign: float) -> float:
         """For how long a running job has shown no progress."""
@@ -47,15 +49,22 @@ class Clock:
             )
 
         if state.phase is Phase.QUEUED:
-            spent.starting = 0
+            if not state.is_still_starting:
+                spent.starting, self._obstacle = 0, None
+            self._before_eviction = self._obstacle
         elif state.phase is Phase.STARTING:
             spent.starting += elapsed
+            if seen.cause and not seen.routine:
+                self._obstacle = seen
+            else:  # Its new pods have not yet come as far as the evicted ones did.
+                seen = self._before_eviction or seen
             if 0 < limits.startup_timeout < spent.starting:
                 return passed(
                     f"it did not start within {duration(limits.startup_timeout)}",
                     "To wait longer, raise startup_timeout.",
                 )
         elif state.phase is Phase.RUNNING:
+            self._obstacle = self._before_eviction = None
             spent.starting, spent.running = 0, spent.running + elapsed
             if 0 < limits.timeout < spent.running:
                 return passed(

@@ -5,6 +5,7 @@ import threading
 import time
 from collections.abc import Callable
 
+from kfp_trainjob.contract.failure import FINISHED_MARK
 from kfp_trainjob.contract.log import count, say
 from kfp_trainjob.contract.progress import DATA_SUMMARY, Progress, read_progress
 from kfp_trainjob.launcher.history import History
@@ -48,6 +49,7 @@ class Output:
         self.history.restart()
         self.progress: Progress | None = None
         self.last_line = ""
+        self.finished: list[str] = []  # The ranks that have exited with success, in that order.
         self._printed = self._stepped = self._clock()
 
     @property
@@ -60,6 +62,10 @@ class Output:
         return self._stepped if self.is_counting_steps else self._printed
 
     def lines(self, name: str, lines: list[str]) -> None:
+        if marks := [line for line in lines if line.startswith(FINISHED_MARK)]:
+            lines = [line for line in lines if not line.startswith(FINISHED_MARK)]
+            place = f" on {name}" if name.startswith("node ") else ""
+            self.finished += [f"rank {m.removeprefix(FINISHED_MARK)[:9]}{place}" for m in marks]
         if not lines:
             return
         with self._lock:

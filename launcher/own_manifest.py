@@ -147,21 +147,18 @@ def _add_to_trainjob(job: Object, request: Request, facts: Facts, name: str) -> 
     ]
     theirs, for_jobset = overrides.read(spec)
     layer: overrides.Layer = {}
-    for target in targets:
+    for target in dict.fromkeys([*targets, *known]):
         earlier = [dig(known, target, "spec", "template"), *(dig(each, target) for each in theirs)]
-        changes = layer.setdefault(target, {})
+        changes = layer[target] = trainjob.tied_to_lease(name, dig(known, target))
         if schema.has_pod_metadata:
             _label(changes, request, name, earlier)
-        if mount:
+        if mount and target in targets:
             volumes = [
                 volume for each in earlier for volume in dig(each, "spec").get("volumes", [])
             ]
             volume = _volume_of(claim, volumes if schema.has_pod_metadata else [])
-            container = {
-                "name": trainjob.CONTAINER,
-                "volumeMounts": [{"name": volume["name"], **mount}],
-            }
-            changes["spec"] = {"volumes": [copy.deepcopy(volume)], "containers": [container]}
+            changes["spec"]["volumes"].append(copy.deepcopy(volume))
+            main(changes)["volumeMounts"].append({"name": volume["name"], **mount})
     for_jobset = merge(metadata.of_children(request), for_jobset)
     if schema.has_pod_metadata:  # Theirs stay as they are written.
         added = overrides.write(schema, [layer], for_jobset, "manifest")
@@ -192,4 +189,7 @@ def _add_to_rayjob(
         uri = request.spec.output_uri.replace("pvc://", f"{env.PVC_MOUNTS}/", 1)
         values = {**request.env, env.OUTPUT_URI: uri, env.PARAMS: json.dumps(request.spec.params)}
         given = upgrade.runtime_env(spec)
+        submitter = dig(spec, "submitterPodTemplate")
+        if spec.get("submissionMode", "K8sJobMode") == "K8sJobMode":
+            values = ray.past_the_shell(values, submitter)
         spec["runtimeEnvYAML"] = json.dumps(merge(given, {"env_vars": values}))

@@ -17,6 +17,11 @@ _DISRUPTIONS = {
 }
 # The kubelet evicts for these too, but the same job would do it again.
 _OVER_ITS_LIMIT = re.compile(r"exceeds the (total )?limit|exceeded its local ephemeral")
+# The pods of a lost machine never go away, so the wait for them ends with their grace period.
+_LATE_SECONDS = 5
+_COLLECTOR_SECONDS = 60
+# Training Operator adds it to each worker. It gives up on the master's name after 200 s.
+AWAITS_MASTER = "init-pytorch"
 
 
 @dataclass(frozen=True)
@@ -105,6 +110,13 @@ class Pod:
             return None
         if (self.ended or {}).get("reason") == "Unknown":  # containerd's word after a reboot.
             return Reason(f"the machine of {self.mark} was restarted")
+        endings = (last_ending(s) for s in self.init_statuses if s["name"] == AWAITS_MASTER)
+        is_plain = self.phase == "Failed" and not status.get("reason") and not marked
+        if is_plain and any(ending and ending["exitCode"] for ending in endings):
+            return Reason(
+                f"{self.mark} gave up waiting for the master to start",
+                fix="With restartPolicy: OnFailure, a Worker waits for as long as that takes.",
+            )
         # A mark alone can be taken back, when the eviction does not go ahead.
         if marked.get("status") == "True" and (self.is_deleting or self.phase == "Failed"):
             status = marked
@@ -159,6 +171,15 @@ class Pod:
 
     def _named(self, entries: list[Object]) -> Object:
         return next((entry for entry in entries if entry["name"] == self.container), {})
+
+
+def may_be_running(body: Object, now: float, waited: float) -> bool:
+    """Return whether a pod that is to go may still run. `now` is the server's time."""
+    if body.get("status", {}).get("phase") in ("Succeeded", "Failed"):
+        return False
+    if is_deleting(body):  # Its deletionTimestamp is the end of its grace period.
+        return now < timestamp(body["metadata"]["deletionTimestamp"]) + _LATE_SECONDS
+    return waited < _COLLECTOR_SECONDS
 
 
 def last_ending(status: Object) -> Object | None:

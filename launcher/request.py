@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from kfp_trainjob.contract import job, uris
+from kfp_trainjob.contract import accelerators, job, uris
 from kfp_trainjob.contract.job import JobSpec
 from kfp_trainjob.contract.log import count
 from kfp_trainjob.launcher.limits import Limits
@@ -13,6 +13,8 @@ from kfp_trainjob.launcher.limits import Limits
 GRACE_SECONDS = 120
 # Trainer completes exactly this command, so nothing may be put before it.
 TORCHTUNE = ["tune", "run"]
+# These run a process for each accelerator. The others drive all of a node's from one.
+PER_DEVICE = ("torch", "mpi", "xgboost")
 
 
 @dataclass(frozen=True)
@@ -86,13 +88,14 @@ class Request:
 
     @property
     def gpus(self) -> int:
-        return sum(int(amount) for name, amount in self.resources.items() if is_gpu(name))
+        return sum(
+            int(amount) for name, amount in self.resources.items() if accelerators.is_gpu(name)
+        )
 
     @property
     def procs(self) -> int:
-        # The others drive all of a node's GPUs from one process.
-        for_gpus = self.gpus if self.spec.framework in ("torch", "mpi") else 0
-        return self.procs_per_node or for_gpus or 1
+        devices = accelerators.count(self.resources) if self.spec.framework in PER_DEVICE else 0
+        return self.procs_per_node or devices or 1
 
     @property
     def size(self) -> str:
@@ -103,7 +106,7 @@ class Request:
             return f"a chief, {nodes} and {count(self.parameter_servers, 'parameter server')}"
         if self.placement.ray_cluster and self.spec.in_pod:
             return f"on the RayCluster {self.placement.ray_cluster}"
-        if self.documents or self.spec.framework not in ("torch", "mpi"):
+        if self.documents or self.spec.framework not in PER_DEVICE:
             return nodes
         least = f"{self.min_nodes} to " if self.min_nodes else ""
         return f"{least}{nodes} with {count(self.procs, 'process')} each"
@@ -122,10 +125,6 @@ class Request:
         code = {job.CODE_FILE: self.code} if self.code else {}
         spec = replace(self.spec, nodes=self.num_nodes, procs=self.procs)
         return {job.SPEC_FILE: spec.dumps().encode(), **code}
-
-
-def is_gpu(resource: str) -> bool:
-    return resource.partition("/")[2] in ("gpu", "gpu.shared")
 
 
 def derive_key(prefix: str, run_id: str, output_uri: str) -> str:

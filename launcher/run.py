@@ -1,7 +1,7 @@
 """The one lifecycle of a job: start it, say why it waits, restart it, and always stop it."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Protocol
 
@@ -76,11 +76,14 @@ def _wait(backend: Backend, limits: Limits) -> State:
             return state
         # One failed node dooms the job. Kubernetes would restart it six times before saying so.
         if state.failures or state.phase in (Phase.FAILED, Phase.DISRUPTED):
+            state = _with_finished(state, backend.output.finished)
             troubled_at = now if troubled_at is None else troubled_at
             if now - troubled_at >= _patience(state):
                 return _as_disruption(state)
         else:
             troubled_at = None
+            if state.phase is Phase.QUEUED:  # Its next pods start from the beginning.
+                backend.output.finished.clear()
             if passed := clock.advance(state, now):
                 return State(Phase.FAILED, passed)
             quiet = clock.quiet(now, backend.output.last_sign)
@@ -90,6 +93,15 @@ def _wait(backend: Backend, limits: Limits) -> State:
                 state = replace(state, reason=diagnose.stall(backend.output, limits, fatal=False))
             narrator.tell(state, now)
         time.sleep(_TICK_SECONDS)
+
+
+def _with_finished(state: State, finished: Sequence[str]) -> State:
+    """A rank that has left explains a lost connection, so no other cause is awaited for long."""
+    first = first_failure(state.failures or state.echoes)
+    if not finished or first is None or not first.lost_peer or first.preempted:
+        return replace(state, finished=tuple(finished))
+    failures, patience = state.failures or state.echoes, min(state.echo_seconds, _ROUTINE_SECONDS)
+    return State(Phase.FAILED, None, failures, patience, finished=tuple(finished))
 
 
 def _as_disruption(state: State) -> State:

@@ -15,13 +15,13 @@ KINDS = {kind: BESIDE[kind] for kind in (NAMESPACED, CLUSTER_WIDE)}
 ANCESTOR = "trainer.kubeflow.org/trainjob-ancestor-step"
 
 
-def node_template(runtime: Object) -> Object:
-    template: Object = dig(jobs(runtime), CONTAINER, "spec", "template")
+def node_template(runtime: Object, job: str = CONTAINER) -> Object:
+    template: Object = dig(jobs(runtime), job, "spec", "template")
     return template
 
 
-def node_container(runtime: Object) -> Object:
-    containers = dig(node_template(runtime), "spec").get("containers") or []
+def node_container(runtime: Object, job: str = CONTAINER) -> Object:
+    containers = dig(node_template(runtime, job), "spec").get("containers") or []
     return next((container for container in containers if container["name"] == CONTAINER), {})
 
 

@@ -42,6 +42,11 @@ class State:
     echo_seconds: float = 0
     # The job's own verdict, which the deletion of its pods does not put in doubt.
     is_settled: bool = False
+    # It is queued as a part of starting, so the time that it has taken to start stays counted.
+    is_still_starting: bool = False
+    # The failures that came before a disruption and may have caused it, by ending the job.
+    echoes: Sequence[Failure] = ()
+    finished: Sequence[str] = ()  # The ranks that have exited with success.
 
 
 @dataclass
@@ -49,5 +54,5 @@ class Spent:
     """What a job has used of its limits. It outlives a restart of the step."""
 
     restarts: int = 0
-    starting: float = 0  # Seconds since it last left a queue or was restarted.
+    starting: float = 0  # Seconds since it last ran, or was preempted, suspended or restarted.
     running: float = 0  # Seconds, over all its attempts.

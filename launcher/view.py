@@ -41,7 +41,7 @@ class View:
         on_pods: Callable[[list[Pod]], None] = lambda _: None,
     ) -> None:
         self.kind, self.job, self._on_pods = kind, job, on_pods
-        self._api, self._has_ended = api, False
+        self._api, self._has_ended, self._has_had_pods = api, False, False
         self.pods: list[Pod] = []
         self._name, self._uid = job["metadata"]["name"], job["metadata"]["uid"]
         self._jobs = Watch(api, kind.resource, fieldSelector=f"metadata.name={self._name}")
@@ -93,6 +93,7 @@ class View:
         gone = [self.kind.pod(departed.popleft(), job) for _ in range(len(departed))]
         self.pods = sorted(present, key=lambda pod: (not pod.helper, pod.node, pod.mark))
         self._on_pods([*self.pods, *gone])
+        self._has_had_pods |= bool(present or gone)
 
         if ending and ending.phase is Phase.SUCCEEDED:
             return ending
@@ -112,7 +113,7 @@ class View:
         if not (ending and ending.is_settled):
             disruption = disruption or self._health.disruption
         if disruption:
-            return State(Phase.DISRUPTED, disruption)
+            return State(Phase.DISRUPTED, disruption, echoes=self._health.echoes)
         if not ending and (invalid := waiting.invalid(self._warnings())):
             return State(Phase.FAILED, invalid)
         if ending and ending.failures:
@@ -132,7 +133,8 @@ class View:
         if reason := waiting.explain(pods, expected, self._warnings(), self.kind.controller):
             if reason.routine and (error := self._events.error) and error.status == 403:
                 reason = replace(reason, evidence=f"Events may say more. {error.message}")
-            return State(Phase.QUEUED if waiting.is_gated(pods) else Phase.STARTING, reason)
+            phase = Phase.QUEUED if waiting.is_gated(pods) else Phase.STARTING
+            return State(phase, reason, is_still_starting=True)
         if lost := next((pod for pod in pods if pod.is_out_of_reach), None):
             cause = f"the machine of {lost.mark} has stopped reporting"
             fix = "The job is restarted if Kubernetes gives it up, usually after 5 min."
@@ -140,18 +142,17 @@ class View:
         return State(Phase.RUNNING)
 
     def _while_suspended(self) -> State:
-        queue = metadata.queue_of(self.job)
         if self._workloads:
             for workload in self._workloads.objects.values():
                 if not holds(workload, "Finished"):
-                    phase = Phase.STARTING if kueue.is_admitted(workload) else Phase.QUEUED
-                    return State(phase, kueue.explain(workload, self._name))
-            if queue:
-                error = self._workloads.error
-                seen = error.message if error else "Kueue has made no Workload for it."
+                    return kueue.state_of(workload, self.job)
+            if queue := metadata.queue_of(self.job):
                 cause = f"the job is suspended, in the queue {queue}"
-                return State(Phase.QUEUED, Reason(cause, seen, routine=True))
-        fix = f"To go on, run `kfp-trainjob jobs resume {self._name}`."
+                if error := self._workloads.error:
+                    return State(Phase.QUEUED, Reason(cause, error.message, routine=True))
+                if not self._has_had_pods:
+                    return State(Phase.STARTING, kueue.without_workload(self.job))
+        fix = f"To go on, run {kueue.resume_command(self.job)}."
         return State(Phase.QUEUED, Reason("the job is suspended", fix=fix))
 
     def _warnings(self) -> list[Object]:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator, Sequence
 
 from kfp_trainjob.launcher.objects import Object, condition, dig, timestamp
-from kfp_trainjob.launcher.pods import Pod, last_ending
+from kfp_trainjob.launcher.pods import AWAITS_MASTER, Pod, last_ending
 from kfp_trainjob.launcher.state import Reason
 
 _PULL_FAILURES = ("ErrImagePull", "ImagePullBackOff", "InvalidImageName", "ErrImageNeverPull")
@@ -87,14 +87,17 @@ def _for_refusal(event: Object) -> Reason:
             fix = "It needs every pod to state its resources: set them in resources_per_node."
         return Reason(f"the ResourceQuota {quota[2]} does not allow the job's pods", message, fix)
     if re.search(r"violates PodSecurity|security context constraint", message):
-        fix = "Use a runtime that complies, such as the one that `kfp-trainjob manifests` prints."
+        command = f"kfp-trainjob manifests runtime -n {event['metadata'].get('namespace')}"
+        fix = f"Use a runtime that complies, such as the one that `{command}` prints."
         return Reason("Pod Security refuses the job's pods", message, fix)
     if account := re.search(r'serviceaccount "(.*?)" not found', message):
         fix = "Create it, or correct service_account."
         return Reason(f"the ServiceAccount {account[1]} does not exist", message, fix)
+    fix = "Correct the runtime or the manifest, or what patch sets."
     if event["reason"] == "TrainJobResourcesCreationFailed":
-        fix = "Correct the runtime, or what patch sets."
         return Reason("Trainer cannot create the job's JobSet", message, fix)
+    if event["reason"] == "JobCreationFailed":
+        return Reason("JobSet cannot create one of the job's Jobs", message, fix)
     return Reason("the cluster refuses to create the job's pods", message, "Correct what it names.")
 
 
@@ -112,7 +115,7 @@ def _for_pod(pod: Pod, events: Sequence[Object]) -> Reason:
         )
     warnings = [event for event in events if event["involvedObject"].get("uid") == pod.uid]
     for status in [*pod.init_statuses, pod.status]:
-        if reason := _for_container(status, warnings):
+        if reason := _for_container(pod, status, warnings):
             return reason
     for event in warnings:
         if event.get("reason") in ("FailedMount", "FailedAttachVolume"):
@@ -151,7 +154,7 @@ def _unschedulable(pod: Pod, message: str, events: Sequence[Object]) -> Reason:
     return Reason(f"{cause}: {'; '.join(dict(signs))}", message, signs[0][1])
 
 
-def _for_container(status: Object, warnings: Sequence[Object]) -> Reason | None:
+def _for_container(pod: Pod, status: Object, warnings: Sequence[Object]) -> Reason | None:
     waiting = dig(status, "state", "waiting")
     reason, message = waiting.get("reason", ""), waiting.get("message", "")
     if reason in _PULL_FAILURES:
@@ -166,11 +169,18 @@ def _for_container(status: Object, warnings: Sequence[Object]) -> Reason | None:
         return _missing(message) or Reason(
             "a container of the job cannot be created", message, "Correct what is named."
         )
-    if (ended := last_ending(status)) and ended["exitCode"]:
+    ended = last_ending(status)
+    if status.get("name") == AWAITS_MASTER and status.get("state"):
+        state = status["state"]
+        if "running" in state or (ended and ended["exitCode"]):
+            return Reason("the workers wait for the master to start", routine=True)
+    if ended and ended["exitCode"]:
+        namespace = pod.body["metadata"].get("namespace")
+        command = f"kubectl logs {pod.name} -c {status['name']} -n {namespace}"
         return Reason(
             f"the init container {status['name']} fails",
             f"Exit code {ended['exitCode']}. {ended.get('message', '')}",
-            "It comes from the runtime: read its log with kubectl.",
+            f"It comes from the runtime or the manifest. Read its log with `{command}`.",
         )
     return None
 

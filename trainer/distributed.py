@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import torch
 import torch.distributed as dist
 
-from kfp_trainjob.contract import env
+from kfp_trainjob.contract import accelerators, env
 from kfp_trainjob.contract.errors import UsageError
 from kfp_trainjob.contract.log import count
 from kfp_trainjob.trainer import surroundings
@@ -46,7 +46,7 @@ def take_device() -> torch.device:
     processes = int(os.environ["LOCAL_WORLD_SIZE"])
     device = pick_device(int(os.environ["LOCAL_RANK"]), processes)
     job = surroundings.job()
-    asked = job and any("gpu" in name for name in job.details.provenance.resources)
+    asked = job and accelerators.any_among(job.details.provenance.resources)
     if device.type == "cuda":
         torch.cuda.set_device(device)
     elif asked and os.environ.get("CUDA_VISIBLE_DEVICES") != "":  # So on a laptop without one.

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from kfp_trainjob import __version__
-from kfp_trainjob.contract import bundle, catalog
+from kfp_trainjob.contract import accelerators, bundle, catalog
 from kfp_trainjob.contract.details import Details, ModelRecord, Provenance, Reference
 from kfp_trainjob.contract.job import JobSpec
 
@@ -48,7 +48,7 @@ def describe(spec: JobSpec, code: Path | None) -> Details:
         launch=spec.launch,
         resources=spec.resources,
         variables=spec.variables,
-        hardware=_hardware(with_gpus=any("gpu" in name for name in spec.resources)),
+        hardware=_hardware(with_gpus=accelerators.any_among(spec.resources)),
         versions=versions([*named, *_FRAMEWORKS.get(spec.framework, ())]),
     )
     # The digests are not in the provenance, which travels on with every export.

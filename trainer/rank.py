@@ -19,9 +19,10 @@ from dataclasses import replace
 from pathlib import Path
 
 from kfp_trainjob.contract import env, lines
-from kfp_trainjob.contract.failure import Failure
+from kfp_trainjob.contract.failure import FINISHED_MARK, Failure
 from kfp_trainjob.contract.job import STOPPED_EXIT_CODE
 from kfp_trainjob.contract.progress import read_figures, read_progress
+from kfp_trainjob.trainer import network
 from kfp_trainjob.trainer.torchrun import CODE_PATH, FIRST_RANK, is_native_frame
 
 _TORCH_PREFIX = re.compile(r"^\[rank\d+\]: ?")
@@ -29,6 +30,7 @@ _NCCL_TIMEOUT = re.compile(r"collective operation time(out|d out)")
 _CHAINED = ("During handling of the above", "The above exception was the direct cause")
 # An older traceback was caught and logged, and is not why the process ended.
 _RECENT_SECONDS = 30
+_PEER_SECONDS = 3
 
 Stamped = tuple[float, str]
 
@@ -67,6 +69,10 @@ def main(order_file: str) -> int:
         if exit_code == 0 and any(folder.glob("*.why")):
             exit_code = STOPPED_EXIT_CODE
         if exit_code == 0:
+            if "LOCAL_RANK" in os.environ and os.environ.get("WORLD_SIZE", "1") != "1":
+                # If another rank now loses its connection, the launcher knows why.
+                with contextlib.suppress(OSError):
+                    os.write(1, f"{FINISHED_MARK}{rank}\n".encode() * (not stopped_at))
             return 0
         ended = stopped_at[0] if stopped_at else time.time()
         traceback = last_traceback([entry for entry in errors if entry[0] <= ended])
@@ -84,7 +90,18 @@ def main(order_file: str) -> int:
         if env.NODE in os.environ and any(_NCCL_TIMEOUT.search(line) for _, line in errors):
             failure = replace(failure, followed=True)
     _record(failure)
+    if failure.lost_peer and env.NODE not in os.environ:
+        _let_the_peer_end(folder, stopped_at)
     return failure.exit_code if failure.exit_code > 0 else 128 - failure.exit_code
+
+
+def _let_the_peer_end(folder: Path, stopped_at: list[float]) -> None:
+    """torchrun stops a node's other ranks when this one exits, which would hide how they ended."""
+    deadline, size = time.monotonic() + _PEER_SECONDS, int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+    while not stopped_at and time.monotonic() < deadline:
+        if len(list(folder.glob("*.started"))) < size or len(list(folder.glob("*.json"))) >= size:
+            return
+        time.sleep(0.05)
 
 
 def _begin_round(folder: Path, *, is_first: bool) -> None:
@@ -110,7 +127,7 @@ def _run(
     command: list[str], cwd: str, prefix: str, stopped_at: list[float]
 ) -> tuple[int, list[Stamped]]:
     errors: collections.deque[Stamped] = collections.deque(maxlen=300)
-    variables = dict(os.environ)
+    variables = {**network.for_gloo(os.environ), **os.environ}
     if code := variables.pop(CODE_PATH, ""):
         path = [code, variables.get("PYTHONPATH")]
         variables["PYTHONPATH"] = os.pathsep.join(filter(None, path))

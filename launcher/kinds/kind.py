@@ -4,6 +4,7 @@ import abc
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
+from kfp_trainjob.launcher.kinds import metadata
 from kfp_trainjob.launcher.kinds import schema as trainer
 from kfp_trainjob.launcher.objects import Object, Resource, condition, dig, holds
 from kfp_trainjob.launcher.pods import Pod
@@ -19,7 +20,17 @@ class Facts:
     runtime_kind: str = "ClusterTrainingRuntime"
     runtime: Object = field(default_factory=dict)
     ray_cluster: Object = field(default_factory=dict)
-    has_kueue: bool = False
+    has_kueue: bool | None = None  # None where there is no cluster to ask.
+    queues_unasked: bool = False  # Kueue takes this job although it names no queue.
+    namespace: str = ""
+
+    def queues(self, request: Request) -> bool:
+        is_named = bool(metadata.queue_for(request)) and self.has_kueue is not False
+        return is_named or self.queues_unasked
+
+    def command(self, words: str) -> str:
+        """Return a command of ours, as a message shows it."""
+        return f"`kfp-trainjob {words}{f' -n {self.namespace}' * bool(self.namespace)}`"
 
 
 class Kind(abc.ABC):
@@ -55,6 +66,10 @@ class Kind(abc.ABC):
         """As it is sent, once a patch or a user's manifest has had its say."""
         return job
 
+    def for_kueue(self, job: Object) -> Object:
+        """Return the job without what would keep Kueue from starting it."""
+        return job
+
     def nodes(self, job: Object) -> int:
         return self.pod_count(job)
 
@@ -72,7 +87,9 @@ class Kind(abc.ABC):
         seen = f"{failed.get('reason')}: {failed.get('message')}"
         if "deadline" in seen.lower():
             return past_its_deadline(seen)
-        fix = "Look at its events with kubectl. keep_job=True keeps it for that."
+        name, namespace = job["metadata"]["name"], job["metadata"].get("namespace")
+        command = f"kubectl describe {self.name.lower()} {name} -n {namespace}"
+        fix = f"Look at its events with `{command}`. keep_job=True keeps it for that."
         return State(
             Phase.FAILED,
             Reason(f"{self.product} reports it failed, and no pod says why", seen, fix),

@@ -32,6 +32,21 @@ def queue_of(job: Object) -> str:
     return str(dig(job, "metadata", "labels").get(f"{_KUEUE}queue-name", ""))
 
 
+def priority_of(job: Object) -> str:
+    return str(dig(job, "metadata", "labels").get(f"{_KUEUE}priority-class", ""))
+
+
+def as_sent(request: Request) -> Object:
+    """Return an object with the labels that the job gets, where its manifest's own win."""
+    own = request.documents[0] if request.documents else request.placement.patch
+    labels = {**of_job(request, "")["labels"], **dig(own, "metadata", "labels")}
+    return {"metadata": {"labels": {key: value for key, value in labels.items() if value}}}
+
+
+def queue_for(request: Request) -> str:
+    return queue_of(as_sent(request))
+
+
 def of_children(request: Request) -> Object:
     return {"labels": own_labels(request), "annotations": dict(request.placement.annotations)}
 

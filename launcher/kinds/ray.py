@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 from kfp_trainjob.contract import env
 from kfp_trainjob.contract import job as files
@@ -21,6 +21,7 @@ SUBMITTER = "ray-job-submitter"
 CLUSTER_LABEL = "ray.io/cluster"
 # The step deletes the job sooner. This is for one that is kept, once its logs have been read.
 _SHUTDOWN_SECONDS = 30
+_SIGNS = {"$": "KFP_TRAINJOB_DOLLAR", "`": "KFP_TRAINJOB_BACKTICK"}
 
 
 class RayJob(Kind):
@@ -60,7 +61,7 @@ class RayJob(Kind):
         submitter = self.submitter(request, name, image)
         submitter["spec"]["volumes"] = [{"name": "job", "configMap": {"name": name}}]
         main(submitter)["volumeMounts"] = [{"name": "job", "mountPath": env.JOB_MOUNT}]
-        variables = {**request.placement.env, **request.env}
+        variables = past_the_shell({**request.placement.env, **request.env}, submitter)
         return {
             "entrypoint": f"python3 {files.LIBRARY_FILE} {request.spec.mode} .",
             "runtimeEnvYAML": json.dumps({"working_dir": env.JOB_MOUNT, "env_vars": variables}),
@@ -152,6 +153,28 @@ class RayJob(Kind):
                 Phase.FAILED, Reason("KubeRay reports it failed", seen, "See the logs above.")
             )
         return State(Phase.FAILED, reason, is_settled=True)
+
+
+def past_the_shell(variables: Mapping[str, str], submitter: Object) -> dict[str, str]:
+    """Return values that reach Ray unchanged, and give the submitter what they need for that.
+
+    KubeRay puts them between double quotes in a bash script, and doubles every backslash. So a
+    character that bash acts on can come only from a variable, whose value bash leaves alone.
+    """
+    container = main(submitter)
+    used = {sign: name for sign, name in _SIGNS.items() if sign in "".join(variables.values())}
+    if not used or container.get("command"):
+        return dict(variables)
+    if not container:
+        name = next(name for name, value in variables.items() if used.keys() & set(value))
+        raise UsageError(
+            f"KubeRay's shell would change the $ or ` in {name}.",
+            fix="Give the manifest a submitterPodTemplate, through which the value can travel.",
+        )
+    own = [{"name": name, "value": pods.literal(sign)} for sign, name in used.items()]
+    container["env"] = [*container.get("env", []), *own]
+    table = {ord(sign): f"${{{name}}}" for sign, name in used.items()}
+    return {name: value.translate(table) for name, value in variables.items()}
 
 
 def head_image(cluster: Object) -> str:

@@ -97,7 +97,12 @@ class PyTorchJob(Replicas):
         own: Object = {"nprocPerNode": str(request.procs)}
         if not request.min_nodes:
             roles = {"Master": (1, template), "Worker": (request.num_nodes - 1, template)}
-            return own | self._spec(request, roles)
+            spec = own | self._spec(request, roles)
+            if workers := spec[self.field].get("Worker"):
+                # Or the job would fail when the operator's init container gives up on a master
+                # that is still pulling its image. The step ends the job at its first crash.
+                workers["restartPolicy"] = "OnFailure"
+            return spec
         index = {"fieldPath": f"metadata.labels['{_LABELS}/replica-index']"}
         main(template, self.container)["env"].append(
             {"name": env.NODE, "valueFrom": {"fieldRef": index}}

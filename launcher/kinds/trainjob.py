@@ -7,10 +7,9 @@ from kfp_trainjob.contract import env
 from kfp_trainjob.contract.errors import UsageError
 from kfp_trainjob.launcher.kinds import batch, metadata, overrides
 from kfp_trainjob.launcher.kinds import pod as template
-from kfp_trainjob.launcher.kinds.kind import Facts, Kind
+from kfp_trainjob.launcher.kinds.kind import Facts, Kind, main
 from kfp_trainjob.launcher.kinds.merge import merge
 from kfp_trainjob.launcher.kinds.overrides import GRACE, Layer
-from kfp_trainjob.launcher.kinds.schema import Schema
 from kfp_trainjob.launcher.objects import Object, Resource, dig
 from kfp_trainjob.launcher.pods import Pod
 from kfp_trainjob.launcher.request import GRACE_SECONDS, Request
@@ -33,13 +32,13 @@ class TrainJob(Kind):
     def spec(self, request: Request, name: str, facts: Facts) -> Object:
         placement, schema, grace = request.placement, facts.schema, request.grace_period
         own = dig(runtime_jobs(facts.runtime), CONTAINER, "spec", "template", "spec").get(GRACE)
-        # Kueue up to v0.19 drops this field as it admits a job, which JobSet then refuses. A
-        # LocalQueue named "default" takes jobs that name none.
-        may_be_queued = facts.has_kueue or placement.queue
+        may_be_queued = facts.has_kueue or facts.queues(request)
         if not grace and own is None and GRACE in schema.pod_fields and not may_be_queued:
             grace = GRACE_SECONDS
-        layers = _layers(request, name, schema, 0 if grace == own else grace)
+        layers = _layers(request, name, facts, 0 if grace == own else grace)
         _keep_tolerations(layers[0], facts.runtime)
+        if facts.queues(request):
+            layers = _without_grace(layers)
         grace = layers[0][CONTAINER]["spec"].get(
             GRACE, _KUBERNETES_GRACE_SECONDS if own is None else own
         )
@@ -52,6 +51,9 @@ class TrainJob(Kind):
 
     def finished(self, job: Object) -> Object:
         return {**job, "spec": _without_empties(job["spec"])}
+
+    def for_kueue(self, job: Object) -> Object:
+        return {**job, "spec": _without_grace(job["spec"])}
 
     def templates(self, job: Object) -> Iterator[Object]:
         return iter(())  # They are the runtime's.
@@ -66,10 +68,10 @@ class TrainJob(Kind):
     def pod(self, body: Object, job: Object) -> Pod:
         role = dig(body, "metadata", "labels").get(f"{batch.JOBSET}/replicatedjob-name", CONTAINER)
         names = [container["name"] for container in body["spec"]["containers"]]
-        main = next((name for name in (role, CONTAINER) if name in names), names[0])
+        own = next((name for name in (role, CONTAINER) if name in names), names[0])
         if role == LAUNCHER:
-            return Pod(body, 0, main, title=role, leads=True)
-        return Pod(body, batch.index_of(body), main, helper="" if role == CONTAINER else role)
+            return Pod(body, 0, own, title=role, leads=True)
+        return Pod(body, batch.index_of(body), own, helper="" if role == CONTAINER else role)
 
 
 def runtime_jobs(runtime: Object) -> dict[str, Object]:
@@ -87,6 +89,27 @@ def _without_empties(value: Any) -> Any:
         key: item if key in _FREE_FORM else _without_empties(item)
         for key, item in value.items()
         if key not in _OMITTED or item
+    }
+
+
+def _without_grace(value: Any) -> Any:
+    """Kueue up to v0.19 drops this field as it admits a job, which JobSet then refuses."""
+    if isinstance(value, dict):
+        return {key: _without_grace(item) for key, item in value.items() if key != GRACE}
+    return list(map(_without_grace, value)) if isinstance(value, list) else value
+
+
+def tied_to_lease(name: str, template_of_job: Object) -> Object:
+    """Return the change that keeps a pod from starting once the job's ConfigMap has gone.
+
+    When a lease runs out, Trainer makes the JobSet again for as long as the deletion takes.
+    """
+    container = main(dig(template_of_job, "spec", "template"), CONTAINER).get("name", CONTAINER)
+    volume = "kfp-trainjob-job"
+    mounts = [{"name": volume, "mountPath": env.JOB_MOUNT}]
+    volumes = [{"name": volume, "configMap": {"name": name}}]
+    return {
+        "spec": {"volumes": volumes, "containers": [{"name": container, "volumeMounts": mounts}]}
     }
 
 
@@ -135,7 +158,8 @@ def _initializer(given: Mapping[str, Any]) -> Object:
     return fields
 
 
-def _layers(request: Request, name: str, schema: Schema, grace: int) -> list[Layer]:
+def _layers(request: Request, name: str, facts: Facts, grace: int) -> list[Layer]:
+    schema = facts.schema
     shared: Object = {"spec": template.scheduling(request)}
     if schema.has_pod_metadata:
         shared["metadata"] = metadata.of_pods(request, name)
@@ -165,5 +189,9 @@ def _layers(request: Request, name: str, schema: Schema, grace: int) -> list[Lay
             fix="Use env or secret_env, or patch spec.trainer.env.",
         )
     jobs = [CONTAINER, *[LAUNCHER] * (request.spec.framework == "mpi")]
+    # Trainer runs all of a runtime's jobs, whether or not `initializers` names them.
     helpers = {f"{role}-initializer": shared for role in request.placement.initializers}
+    for job, theirs in runtime_jobs(facts.runtime).items():
+        if job not in jobs:
+            helpers[job] = merge(shared, tied_to_lease(name, theirs))
     return [dict.fromkeys(jobs, node) | helpers, *(dict.fromkeys(jobs, other) for other in others)]

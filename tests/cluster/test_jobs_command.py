@@ -83,7 +83,8 @@ def test_a_queued_job_is_suspended_through_its_workload(namespace, step, jobs):
 
     namespace.api.write_kubeconfig(namespace.kubeconfig, namespace=namespace.name)
     jobs("suspend", name)
-    running.expect(waiting(SUSPENDED, "Workload", f"kfp-trainjob jobs resume {name}"), 10)
+    resume = f"kfp-trainjob jobs resume {name} -n {namespace.name}"
+    running.expect(waiting(SUSPENDED, "Workload", resume), 10)
     assert jobs("status", name, "--json")["state"] == "Suspended"
     until(lambda: not namespace.pods(), 20)
     namespace.open_gate()

@@ -117,9 +117,10 @@ def test_an_existing_ray_cluster_is_checked_used_and_left(namespace, step):
     assert_error(error_of("other"), "RayCluster", "other", namespace.name)
     assert_error(error_of("bare"), "RayCluster", "bare", "/kfp-trainjob/pvc/models")
 
-    assert "[driver] job.json" in step(
-        "ls *.json", kind="RayJob", ray_cluster="team"
-    ).start().finish(0)
+    text = 'pa$$word 5$ `echo run` $(echo run) "a\\b"'
+    script = "ls *.json; printenv TEXT"
+    log = step(script, kind="RayJob", ray_cluster="team", env={"TEXT": text}).start().finish(0)
+    assert f"[driver] job.json\n[driver] {text}\n" in log
     until(lambda: not namespace.leftovers(lease=False), 20)
     assert len(namespace.api.items(clusters)) == 2
 

@@ -9,9 +9,7 @@ from messages import (
     ALREADY_DONE,
     DELETED,
     JOB_ADOPTED,
-    NO_LEASE,
     SUSPENDED,
-    WARNING,
     assert_error,
     assert_line,
     assert_names,
@@ -105,7 +103,7 @@ def test_a_job_that_someone_deleted_fails_the_step(namespace, step):
 def test_a_kept_job_outlives_its_lease_and_takes_its_code_when_it_goes(namespace, step):
     log = step("echo done", keep_job=True, site={"lease_seconds": 10}).start().finish(0)
     (name,) = names(namespace.jobs())
-    assert f"kfp-trainjob jobs delete {name}" in log
+    assert f"kfp-trainjob jobs delete {name} -n {namespace.name}" in log
     namespace.api.delete(f"{namespace.batch}/jobs/{name[:-1]}lease", propagationPolicy="Foreground")
     until(lambda: namespace.leftovers() == namespace.leftovers(lease=False), 30)
     assert namespace.leftovers().count(name) == 2
@@ -126,7 +124,9 @@ def test_a_kept_failure_holds_no_pods_and_is_never_adopted(namespace, step):
     assert [name[-2:] for name in names(namespace.jobs())] == ["-0", "-1"]
 
 
-def test_without_the_right_to_a_lease_the_job_runs_and_the_log_warns(namespace, step):
+def test_without_the_right_to_a_lease_no_job_starts_unless_the_site_wants_none(namespace, step):
     namespace.revoke("jobs")
-    assert_line(step("true").start().finish(0), WARNING, NO_LEASE, "jobs.batch")
+    assert_error(step("true").start().finish(2), "jobs.batch", "lease_seconds")
+    assert namespace.jobs_ever() == []
+    step("true", site={"lease_seconds": 0}).start().finish(0)
     until(lambda: not namespace.leftovers(), 20)

@@ -1,4 +1,4 @@
-"""What the real Trainer and Kueue need of a TrainJob, which their stand-ins do not show."""
+"""What the real Trainer and Kueue need of a TrainJob."""
 
 import json
 
@@ -10,8 +10,12 @@ from kfp_trainjob.launcher import fit, jobs, kueue, runtimes
 from kfp_trainjob.launcher.kinds import overrides, schema
 from kfp_trainjob.launcher.kinds.kind import Facts
 from kfp_trainjob.launcher.kinds.trainjob import TrainJob
+from kfp_trainjob.launcher.limits import Clock, Limits
 from kfp_trainjob.launcher.request import Placement, Request
+from kfp_trainjob.launcher.state import Phase, Spent
 from messages import assert_names, refused
+from testbed import trainer_plugins
+from testbed.controlplane import upstream
 
 GPUS = {"nvidia.com/gpu": "8"}
 
@@ -71,6 +75,36 @@ def test_the_startup_limit_runs_from_admission(held, active, expected):
     assert kueue.is_admitted(workload) is expected
 
 
+@pytest.mark.parametrize(
+    ("why", "active", "phase", "counted"),
+    [
+        ("PodsReadyTimeout", True, Phase.QUEUED, 20),
+        ("Preempted", True, Phase.QUEUED, 0),
+        ("Deactivated", False, Phase.QUEUED, 0),
+        ("DeactivatedDueToRequeuingLimitExceeded", False, Phase.FAILED, 20),
+    ],
+)
+def test_only_an_eviction_for_not_starting_keeps_the_startup_time(why, active, phase, counted):
+    evicted = {"type": "Evicted", "status": "True", "reason": why, "message": ""}
+    workload = {"spec": {"active": active, "queueName": "a"}, "status": {"conditions": [evicted]}}
+    state = kueue.state_of(workload, {"metadata": {"name": "a-0", "namespace": "team"}})
+    spent = Spent(starting=20)
+    Clock(Limits(), spent, 0).advance(state, 100)
+    assert (state.phase, spent.starting) == (phase, counted)
+
+
+def test_a_queued_job_loses_a_grace_period_from_a_patch_or_a_manifest_too():
+    pod = {"spec": {overrides.GRACE: 300}}
+    patched = request(placement={"queue": "a", "patch": {"pod": pod}})
+    spec = overrides.write(schema.NEWEST, [{"node": pod}], {}, "") | {"runtimeRef": {"name": "a"}}
+    labels = {"labels": {"kueue.x-k8s.io/queue-name": "a"}}
+    own = request(documents=[{"kind": "TrainJob", "metadata": labels, "spec": spec}])
+    for asked in (patched, own):
+        assert overrides.GRACE not in json.dumps(built(asked, has_kueue=True)[0])
+        assert_names(next(fit.of_settings(asked, Facts(has_kueue=True))), overrides.GRACE)
+        assert built(asked, has_kueue=False)[1][overrides.GRACE] == 300
+
+
 def test_the_runtimes_tolerations_stay():
     theirs, ours = {"key": "gpu"}, {"key": "spot"}
     asked = request(placement={"tolerations": [ours]})
@@ -96,9 +130,31 @@ def test_gpus_that_would_sit_idle_are_named():
         return list(fit.of_runtime(asked, Facts(runtime=found), is_restricted=False))
 
     own = runtime({"resources": {"limits": GPUS}})
-    assert_names(findings(request(), own)[0], "8 GPUs", "procs_per_node")
+    assert built(request(), runtime=own)[0]["trainer"]["numProcPerNode"] == 8
+    assert built(request(procs_per_node=1), runtime=own)[0]["trainer"]["numProcPerNode"] == 1
     with refused(UsageError, "GPUs", "launcher", "workers"):
         findings(request("mpi", resources=GPUS), runtime(policy={"mpi": {}}))
-    assert findings(
-        request("mpi", resources=GPUS), runtime(None, {"mpi": {"runLauncherAsNode": True}})
-    )
+    as_node = runtime(None, {"mpi": {"runLauncherAsNode": True}})
+    assert findings(request("mpi", resources=GPUS, num_nodes=2), as_node)
+
+
+def test_one_mpi_node_is_refused_where_its_idle_worker_would_hold_gpus():
+    facts = Facts(runtime=runtime(None, {"mpi": {"runLauncherAsNode": True}}))
+    assert list(fit.of_runtime(request("mpi"), facts, is_restricted=False))
+    with refused(UsageError, "8 GPUs", "worker", "MPIJob"):
+        list(fit.of_runtime(request("mpi", resources=GPUS), facts, is_restricted=False))
+
+
+def test_every_pod_of_the_runtime_gets_the_settings():
+    tune = upstream("runtimes/trainer-v2.3.0/torchtune/llama3_2/llama3_2_1B.yaml")
+    settings = {"tolerations": [{"key": "spot"}], "service_account": "trainer"}
+    asked = request(placement={**settings, "initializers": {"model": {"uri": "hf://a/b"}}})
+    job = jobs.build(TrainJob(), asked, Facts(runtime=tune), "a-0")[0]
+    job["metadata"]["uid"] = "1"
+    trainer_plugins.validate(job, tune, "v2.3.0")
+    made = trainer_plugins.jobset_of(job, tune)["spec"]["replicatedJobs"]
+    assert len(made) == 3
+    for pod in map(trainer_plugins.pod_of, made):
+        assert pod["spec"].get("tolerations") == [{"key": "spot"}]
+        assert pod["spec"]["serviceAccountName"] == "trainer"
+        assert pod["metadata"]["labels"]["sidecar.istio.io/inject"] == "false"
