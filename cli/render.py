@@ -66,6 +66,7 @@ def _render(step: _plan.PlannedStep, options: argparse.Namespace) -> list[Object
         cluster.find_kueue()
         with ignoring(403):
             cluster.look_up(request)
+        cluster.find_default_queue(request)
         objects = cluster.objects(request, f"{key}-0")
     else:
         kind = kinds.of(request.documents[0]) if request.documents else None

@@ -179,14 +179,15 @@ class Cluster:
     def _check_settings(self, request: Request) -> Iterator[Finding]:
         if not self._is_served:
             return
-        if isinstance(self.kind, trainjob.TrainJob):
-            self.find_default_queue(request)
+        self.find_default_queue(request)
         self.objects(request, f"{request.key}-0")
         if isinstance(self.kind, trainjob.TrainJob):
             yield from fit.of_settings(request, self.facts)
 
     def find_default_queue(self, request: Request) -> None:
         """Ask Kueue's webhook whether it takes a job that names no queue, where that matters."""
+        if not isinstance(self.kind, trainjob.TrainJob):
+            return
         facts = self.facts
         matters = fit.asked_grace(request) or not facts.schema.has_pod_metadata
         if not facts.has_kueue or facts.queues(request) or not matters:
