@@ -8,6 +8,7 @@ import yaml
 
 from helpers import ROOT, pipeline_file, upstream_examples, write
 from messages import OBJECT_EXISTS, WARNING, assert_error, assert_line, assert_names
+from testbed.controlplane import TRAINER, upstream
 from testbed.images import LAUNCHER_IMAGE
 from testbed.servers import until
 
@@ -45,15 +46,22 @@ def test_upstreams_examples_are_accepted_with_our_additions(path, namespace, cal
     if "raycluster" in path.name:
         assert_names(call("jobs", "check", path).err, path)
         return
+    created = []  # Trainer's webhook looks for the job's runtime.
     if "flux" in path.name:
-        namespace.add_runtime("flux-distributed", lambda *_: None)
+        flux = upstream("runtimes/trainer-v2.3.0/torch_distributed.yaml")
+        flux["metadata"] = {"name": "flux-distributed"}
+        namespace.api.create(f"{TRAINER}/clustertrainingruntimes", flux)
+        created.append(f"{TRAINER}/clustertrainingruntimes/flux-distributed")
     write(tmp_path, "site.toml", 'storage = "pvc://models"')
     pipeline_file(tmp_path, f"@dsl.pipeline\ndef p():\n    train(manifest={str(path)!r})")
     job, *beside = yaml.safe_load_all(call("jobs", "render", "pipe.py", "--site", "site.toml").out)
 
     assert job["metadata"]["name"].startswith("train-")
     assert "/kfp-trainjob/output" in json.dumps(job)
-    created = []  # Trainer's webhook looks for the job's runtime.
+    if "multi-step" in path.name:  # It lacks the mount that the webhook of its own release wants.
+        first = beside[0]["spec"]["template"]["spec"]["replicatedJobs"][0]
+        (container,) = first["template"]["spec"]["template"]["spec"]["containers"]
+        container["volumeMounts"] = [{"name": "initializer", "mountPath": "/workspace"}]
     for each in (*beside, job):
         root = f"/api{'s' * ('/' in each['apiVersion'])}/{each['apiVersion']}"
         scope = "" if each["kind"].startswith("Cluster") else f"/namespaces/{namespace.name}"
