@@ -132,7 +132,7 @@ def train(
         min_nodes: Makes a PyTorchJob elastic: it goes on with as few nodes as this.
         parameter_servers: For a TFJob, which then also has a chief.
         ray_cluster: An existing RayCluster for a RayJob. It is never deleted.
-        procs_per_node: By default one for each GPU, or one.
+        procs_per_node: By default one for each accelerator, or one.
         own_launcher: The program starts torchrun itself, and so runs once on each node.
         resources_per_node: `gpu`, `cpu`, `memory`, or any Kubernetes resource name.
         timeout: The longest that it may run, such as `"2h"`. Time in a queue does not count.

@@ -62,7 +62,7 @@ SHARED = [
     Right("", "pods/log", ["get"], "the job's logs are not shown"),
     Right("", "events", ["list", "watch"], "some reasons for waiting are not shown"),
     Right("", "persistentvolumeclaims", ["get"], "claims are not checked"),
-    Right("batch", "jobs", ["create", "get", "patch", "delete"], "a job can outlive its run"),
+    Right("batch", "jobs", ["create", "get", "patch", "delete"]),  # The lease.
     Right("kueue.x-k8s.io", "workloads", ["list", "watch"], "a queue's reasons are not shown"),
 ]
 # On a claim, what a manifest's pods wrote is committed by a Job.

@@ -45,6 +45,11 @@ def environment(folder, distributions, with_package=False):
         script = f'#!/bin/sh\nexec {folder}/bin/python -m torch.distributed.run "$@"\n'
         (folder / "bin" / "torchrun").write_text(script)
         (folder / "bin" / "torchrun").chmod(0o755)
+        # torchrun's agent computes nothing, and these take a quarter of its start.
+        (site / "quick_agent.pth").write_text(
+            "import sys; 'kfp_trainjob.trainer.agent' in sys.orig_argv and sys.modules.update("
+            "{'torch._meta_registrations': type(sys)('unused')})\n"
+        )
     nfs.install(site)
     if with_package:
         source = Path(kfp_trainjob.__file__).parent

@@ -18,6 +18,8 @@ from kfp_trainjob.trainer import Recipe, evaluation
 from kfp_trainjob.trainer.families.loaded import Loaded
 from kfp_trainjob.trainer.families.torch import Module
 from kfp_trainjob.trainer.scoring import hashes
+from kfp_trainjob.trainer.scoring.task import Evidence
+from kfp_trainjob.trainer.scoring.task import read as read_task
 from messages import EMPTY, assert_names, refused, suggests
 
 LABELS = torch.tensor([0, 0, 0, 1, 1, 2])
@@ -302,3 +304,9 @@ def test_the_hashes_that_checkpoints_store_never_change():
     expected = [bytes.fromhex(text) for text in ("ba7816bf8f01cfea", "e00e5eb9444182f3")]
     found = [hashes.of_contents([b"abc"]), hashes.of_rows(numpy.ones((1, 1)))]
     assert [each.tobytes() for each in found] == expected
+
+
+def test_predicted_labels_of_three_classes_are_multiclass_though_the_data_has_two():
+    labels = numpy.array([0, 1, 1])
+    reading = read_task(labels, labels, Evidence(classes=3))
+    assert (reading.task, reading.width) == ("multiclass", 3)

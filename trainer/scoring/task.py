@@ -113,6 +113,8 @@ def _task(outputs: Array, targets: Array, evidence: Evidence) -> str:
 
 
 def _task_of_one_column(outputs: Array, targets: Array, evidence: Evidence) -> str:
+    if evidence.classes > 2 and _is_whole(targets) and _is_whole(outputs):
+        return "multiclass"  # Even if the data has only the first two of them.
     if _is_among(targets, 0, 1) and not _counts_beyond_one(outputs):
         return "binary"
     if _is_among(targets, -1, 1):
