@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 WORKERS ?= 2
-FOLDERS := cli components contract launcher pipelines storage trainer
+FOLDERS := client components contract launcher pipelines storage trainer
 BENCHMARKS := $(addprefix bench-,startup series launcher checkpoints scaling pruning)
 
 export AWS_EC2_METADATA_DISABLED := true
@@ -85,10 +85,7 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/lint-imports --no-logo
-	@# The root is the package, and mypy takes a package's name from its folder.
-	link=$$(mktemp -d) && trap 'rm -r "$$link"' EXIT && ln -s "$(CURDIR)" "$$link/kfp_trainjob" && \
-	cd "$$link" && "$(abspath $(BIN))/mypy" --config-file "$(CURDIR)/pyproject.toml" \
-		--cache-dir "$(CURDIR)/.mypy_cache" $(FOLDERS:%=-p kfp_trainjob.%)
+	$(BIN)/mypy
 
 format: $(VENV)/.dev
 	$(BIN)/ruff format .

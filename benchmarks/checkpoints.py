@@ -16,8 +16,8 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from kfp_trainjob.storage import checkpoints
-from kfp_trainjob.storage.store import open_store
+from kfp_trainjob.storage.backends.base import open_store
+from kfp_trainjob.storage.checkpoints import commit_protocol
 from kfp_trainjob.trainer import Checkpointer
 from measure import in_turns, report, timed
 from testbed.servers import S3
@@ -93,7 +93,7 @@ def on_s3(size: int, folder: Path) -> None:
         actions = {
             "up": lambda: store.write("file", view),
             "plain up": upload,
-            "hashed": lambda: checkpoints.publish(store, {"file": view}),
+            "hashed": lambda: commit_protocol.publish(store, {"file": view}),
             "down": lambda: store.read_into("file", view),
             "plain down": download,
         }

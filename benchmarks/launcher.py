@@ -17,7 +17,7 @@ from unittest import mock
 
 import measure
 from helpers import Running
-from kfp_trainjob.contract.processes import descendants
+from kfp_trainjob.contract.util.processes import descendants
 from measure import BASELINES, report
 from testbed import kubelet
 from testbed.cluster import Cluster

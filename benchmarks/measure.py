@@ -11,7 +11,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 BASELINES = Path(__file__).with_name("baselines")
-COMMAND = [sys.executable, "-m", "kfp_trainjob.cli"]
+COMMAND = [sys.executable, "-m", "kfp_trainjob.client.cli"]
 
 
 def timed(action: Callable[[], object]) -> float:

@@ -7,21 +7,23 @@ import tempfile
 import time
 from unittest import mock
 
-from kfp_trainjob.cli.main import main
-from kfp_trainjob.contract import records
-from kfp_trainjob.contract.details import Details, Provenance, Source
-from kfp_trainjob.storage import checkpoints
-from kfp_trainjob.storage.aliases import Alias, Move
-from kfp_trainjob.storage.store import open_store
+from kfp_trainjob.client.cli.main import main
+from kfp_trainjob.contract import checkpoint_manifest
+from kfp_trainjob.contract.manifest_details import Details, Provenance, Source
+from kfp_trainjob.storage.backends.base import open_store
+from kfp_trainjob.storage.checkpoints import commit_protocol
+from kfp_trainjob.storage.registry.aliases import Alias, Move
 
 SIZES, TURNS = (300, 3000), 3
 
 
 def put(store, kind, **details):
-    files = checkpoints.publish(store, {"rank-00000.json": memoryview(store.uri.encode())})
-    made = records.Manifest(kind, files, Details(created="2020-01-01T00:00:00+00:00", **details))
-    checkpoints.commit(store, made)
-    return checkpoints.Committed(store, made)
+    files = commit_protocol.publish(store, {"rank-00000.json": memoryview(store.uri.encode())})
+    made = checkpoint_manifest.Manifest(
+        kind, files, Details(created="2020-01-01T00:00:00+00:00", **details)
+    )
+    commit_protocol.commit(store, made)
+    return commit_protocol.Committed(store, made)
 
 
 def fill(storage, runs):

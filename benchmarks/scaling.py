@@ -31,7 +31,8 @@ def make(kind, count, folder):
 
 
 def measure(kind, folder):
-    from kfp_trainjob.trainer.data import columns, images, texts
+    from kfp_trainjob.trainer.data.image import images
+    from kfp_trainjob.trainer.data.text import columns, texts
 
     began = time.process_time()
     if kind == "texts":

@@ -14,13 +14,15 @@ import torch
 from torch import nn
 
 import measure
-from kfp_trainjob.cli.main import main
-from kfp_trainjob.contract.records import MAX_MANIFEST_BYTES, File, Manifest
-from kfp_trainjob.storage import checkpoints, parallel, series
-from kfp_trainjob.storage.checkpoints import Committed
-from kfp_trainjob.storage.store import open_store
+from kfp_trainjob.client.cli.main import main
+from kfp_trainjob.contract.checkpoint_manifest import MAX_MANIFEST_BYTES, File, Manifest
+from kfp_trainjob.storage import parallel
+from kfp_trainjob.storage.backends.base import open_store
+from kfp_trainjob.storage.checkpoints import commit_protocol, series
+from kfp_trainjob.storage.checkpoints.commit_protocol import Committed
 from kfp_trainjob.trainer import Checkpointer
-from kfp_trainjob.trainer.resume import objects, staging
+from kfp_trainjob.trainer.checkpoint import stateful
+from kfp_trainjob.trainer.checkpoint.tensors import staging
 from measure import in_turns, report, timed
 from testbed.s3proxy import S3Proxy
 from testbed.servers import S3
@@ -34,7 +36,7 @@ def filled(uri: str, count: int) -> str:
         checkpointer.save(count)
     store, manifest = open_store(uri), Committed.open(uri).manifest
     folders = [store.under(series.Entry(1, step).name) for step in range(1, count)]
-    parallel.each(lambda folder: checkpoints.commit(folder, manifest), folders, threads=16)
+    parallel.each(lambda folder: commit_protocol.commit(folder, manifest), folders, threads=16)
     return uri
 
 
@@ -84,7 +86,7 @@ def ranks(folder: Path) -> None:
     with Checkpointer(folder / "one", state) as checkpointer:
         checkpointer.save(1)
     details = Committed.open(folder / "one").manifest.details
-    state[objects.RANDOM] = objects.Random()
+    state[stateful.RANDOM] = stateful.Random()
     replicated = [name for rank in range(RANKS) for name in staging.Stage(rank, RANKS).fill(state)]
     # FSDP adds a part for each 128 MiB of a rank's shard: here 1 GiB, and 4 TiB in all.
     parts = [("model", n) for n in range(3)] + [("optimizer", n) for n in range(5)]

@@ -11,15 +11,24 @@ from pathlib import Path
 from typing import Any
 
 from kfp_trainjob import __version__
-from kfp_trainjob.components import _checks, _preflight, _subfolders, _template
-from kfp_trainjob.components._bodies import Step
-from kfp_trainjob.components._context import Context
-from kfp_trainjob.contract import env, params, step_pod
+from kfp_trainjob.components.config import argument_template, step_arguments
+from kfp_trainjob.components.steps import Step
+from kfp_trainjob.components.steps.common import preflight, subfolder_mounts
+from kfp_trainjob.components.steps.common.context import Context
+from kfp_trainjob.contract import env, params
 from kfp_trainjob.contract.errors import Error, Stopped, UsageError, explaining_full_disk
-from kfp_trainjob.contract.log import say
+from kfp_trainjob.contract.pod import step_pod
+from kfp_trainjob.contract.util.log import say
 
 # Raise this, here and in each step's body, whenever what a compiled step passes changes.
 CONTRACT = 2
+
+_MODULES = {
+    "fingerprint": "retrain_check",
+    "conclude": "retrain_record",
+    "trials": "sweep_plan",
+    "choose": "sweep_select",
+}
 
 
 def run_step(name: str, inputs: Mapping[str, Any], *, contract: int) -> tuple[Any, ...]:
@@ -30,13 +39,15 @@ def run_step(name: str, inputs: Mapping[str, Any], *, contract: int) -> tuple[An
         _check_contract(contract)
         step_pod.reveal()
         body = params.decode(inputs["arguments"], "arguments")
-        arguments = _checks.check(name, _template.fill(body, inputs))
+        arguments = step_arguments.check(name, argument_template.fill(body, inputs))
         context = Context.read(inputs["site"], os.environ)
         os.environ[env.STORAGE] = str(context.storage)  # For alias://, in the user's code too.
-        folders = _subfolders.of_this_pod() if context.in_pod else []
-        with explaining_full_disk(), _subfolders.provided(folders):
-            _preflight.check(name, arguments, context)
-            module = importlib.import_module(f"kfp_trainjob.components._bodies.{name}")
+        folders = subfolder_mounts.of_this_pod() if context.in_pod else []
+        with explaining_full_disk(), subfolder_mounts.provided(folders):
+            preflight.check(name, arguments, context)
+            module = importlib.import_module(
+                f"kfp_trainjob.components.steps.{_MODULES.get(name, name)}"
+            )
             return tuple(module.run(Step(inputs, arguments, context)))
     except Error as error:
         if os.environ.get(env.DEBUG):

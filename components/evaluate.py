@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Optional
 
 from kfp import dsl
 
-from kfp_trainjob.components import _downstream
-from kfp_trainjob.components.site import Site
+from kfp_trainjob.components._dsl import model_task
+from kfp_trainjob.components.config.site import Site
 
 if TYPE_CHECKING:
     from kfp.dsl import PipelineTask
@@ -97,4 +97,4 @@ def evaluate(
     """
     arguments = dict(locals())
     needs = {"data": 'Pass a function that returns the test data, such as data="train:test_data".'}
-    return _downstream.create(evaluate_step, arguments, needs)
+    return model_task.create(evaluate_step, arguments, needs)

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Optional
 
 from kfp import dsl
 
-from kfp_trainjob.components import _downstream
-from kfp_trainjob.components.site import Site
+from kfp_trainjob.components._dsl import model_task
+from kfp_trainjob.components.config.site import Site
 
 if TYPE_CHECKING:
     from kfp.dsl import PipelineTask
@@ -81,4 +81,4 @@ def export(
     """
     arguments = dict(locals())
     needs = {"input_shape": "Pass one example's shape, such as input_shape=[3, 224, 224]."}
-    return _downstream.create(export_step, arguments, needs)
+    return model_task.create(export_step, arguments, needs)

@@ -6,10 +6,11 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Optional
 
 from kfp import dsl
 
-from kfp_trainjob.components import _downstream, _secrets, _task
-from kfp_trainjob.components.site import Site, choose_site, image_for
+from kfp_trainjob.components._dsl import model_task, task
+from kfp_trainjob.components.config.site import Site, choose_site, image_for
 from kfp_trainjob.contract.catalog import EXPORT_FORMATS, LOSSY_FORMATS
 from kfp_trainjob.contract.errors import UsageError
+from kfp_trainjob.contract.secrets import secret_guard
 
 if TYPE_CHECKING:
     from kfp.dsl import PipelineTask
@@ -77,28 +78,28 @@ def promote(
         A task with the outputs `promoted`, `reason`, `alias_uri` and `report`.
     """
     arguments = dict(locals())
-    _secrets.check(arguments)
+    secret_guard.check(arguments)
     del arguments["model"], arguments["site"]
-    artifacts = _downstream.take_source(arguments, "model", "export", model)
+    artifacts = model_task.take_source(arguments, "model", "export", model)
     if isinstance(scores, dsl.PipelineTask):
         raise UsageError("scores is a task.", fix='Pass evaluate(...).outputs["scores"].')
-    evaluated, exported = None, _downstream.export_behind(model)
-    if found := _downstream.evaluation_behind(scores):
+    evaluated, exported = None, model_task.export_behind(model)
+    if found := model_task.evaluation_behind(scores):
         evaluated, arguments["scores"], artifacts["evaluation"] = found
         if metric is None:  # So that its direction is checked before the training.
             arguments["metric"] = evaluated.arguments.get("score")
     upstream = exported or evaluated
-    made = _task.Made(
+    made = task.Made(
         arguments, {}, upstream.site if upstream and site is None else choose_site(site)
     )
     if evaluated and (beat_current is not False or _may_be_lossy(exported)):
         # It may have to score a model, so it gets the pod of `evaluate`.
         image = image_for(made.site, "runtime") if evaluated.image is None else evaluated.image
         made = replace(evaluated, arguments=arguments, files={}, site=made.site, image=image)
-    return _task.create(promote_step, made, artifacts)
+    return task.create(promote_step, made, artifacts)
 
 
-def _may_be_lossy(exported: _task.Made | None) -> bool:
+def _may_be_lossy(exported: task.Made | None) -> bool:
     formats = (exported.arguments.get("formats") or []) if exported else None
     exact = EXPORT_FORMATS.keys() - LOSSY_FORMATS
     is_known = isinstance(formats, list | tuple) and all(type(name) is str for name in formats)

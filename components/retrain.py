@@ -8,18 +8,20 @@ from typing import Any, NamedTuple
 from kfp import dsl
 
 from kfp_trainjob import components
-from kfp_trainjob.components import _cluster, _code, _definitions, _secrets, _task, _values
-from kfp_trainjob.components.site import Site, choose_site
+from kfp_trainjob.components._dsl import bundle_files, bundle_functions, task
+from kfp_trainjob.components.config import job_options, validators
+from kfp_trainjob.components.config.site import Site, choose_site
 from kfp_trainjob.components.train import prepare
-from kfp_trainjob.contract import bundle, records
+from kfp_trainjob.contract import bundle, checkpoint_manifest
 from kfp_trainjob.contract.errors import UsageError
+from kfp_trainjob.contract.secrets import secret_guard
 
 __all__ = ["retrain"]
 
 # The arguments that `retrain` sets itself.
 _OWN = {"warm_start", "checkpoint", "scores", "alias", "site"}
 # The limits and the cluster settings, less those that decide what the job sees.
-_NO_BEARING = {*_cluster.CHECKS, "resources"} - {"mounts", "secret_env", "patch", "runtime"}
+_NO_BEARING = {*job_options.CHECKS, "resources"} - {"mounts", "secret_env", "patch", "runtime"}
 
 
 class Retraining(NamedTuple):
@@ -85,12 +87,12 @@ def retrain(
     Returns:
         The outputs `trained`, `promoted`, `reason`, and `model_uri`: what the alias names now.
     """
-    _secrets.check(dict(locals()))
+    secret_guard.check(dict(locals()))
     site = choose_site(site)
     steps = {"train": train, "evaluate": evaluate or {}, "export": export or {}, "promote": promote}
     for step, given in steps.items():
         known = inspect.signature(getattr(components, step)).parameters.keys() - _OWN
-        _values.table(given, step, known - ({"model"} if step == "promote" else set()))
+        validators.table(given, step, known - ({"model"} if step == "promote" else set()))
     if data is None:
         raise UsageError("retrain was given no data.", fix="Name its folder, or give [] for none.")
 
@@ -98,8 +100,8 @@ def retrain(
     code, settings = _identity(training, steps)
     asked: dict[str, Any] = {"alias": alias, "data": data, "force": force, "warm_start": warm_start}
     asked |= {"code": code, "settings": settings}
-    checked = _task.create(
-        fingerprint_step, _task.Made(asked, {}, site, None, {}, training.arguments)
+    checked = task.create(
+        fingerprint_step, task.Made(asked, {}, site, None, {}, training.arguments)
     ).outputs
 
     # Without names: before KFP 2.14, the outputs of a named group are not found.
@@ -113,22 +115,24 @@ def retrain(
         result = {name: judged[name] for name in ("promoted", "reason")}
         result |= {"alias": alias, "keep": keep, "model": exported["model_uri"]}
         result["fingerprint"] = checked["fingerprint"]
-        done = _task.create(conclude_step, _task.Made(result, {}, site)).outputs
+        done = task.create(conclude_step, task.Made(result, {}, site)).outputs
     with dsl.Else():
-        skipped = _task.create(conclude_step, _task.Made({"alias": alias}, {}, site)).outputs
+        skipped = task.create(conclude_step, task.Made({"alias": alias}, {}, site)).outputs
     either = (dsl.OneOf(done[name], skipped[name]) for name in Retraining._fields[1:])
     return Retraining(checked["changed"], *either)
 
 
 def _identity(
-    training: _task.Made, steps: Mapping[str, Mapping[str, Any]]
+    training: task.Made, steps: Mapping[str, Mapping[str, Any]]
 ) -> tuple[str, dict[str, Any]]:
     """The code's digest, and the arguments that bear on the result. A queue or a limit does not."""
     files, settings = [training.files], {}
     for step, given in {**steps, "train": training.arguments}.items():
         own = {name: given[name] for name in given.keys() - _NO_BEARING}
         if (code := own.pop("code", None)) is not None:
-            files.append(_code.from_path(_code.locate(code)))
-        files.append(_definitions.collect(own, ["model", "load", "data", "metrics"]))
+            files.append(bundle_files.from_path(bundle_files.locate(code)))
+        files.append(bundle_functions.collect(own, ["model", "load", "data", "metrics"]))
         settings[step] = {name: own[name] for name in sorted(own) if own[name] is not None}
-    return records.digest_of([bundle.digest(bundle.pack(each)) for each in files]), settings
+    return checkpoint_manifest.digest_of(
+        [bundle.digest(bundle.pack(each)) for each in files]
+    ), settings

@@ -8,10 +8,12 @@ from typing import Any, NamedTuple
 from kfp import dsl
 
 from kfp_trainjob import components
-from kfp_trainjob.components import _secrets, _task, _values
-from kfp_trainjob.components.site import Site, choose_site
+from kfp_trainjob.components._dsl import task
+from kfp_trainjob.components.config import validators
+from kfp_trainjob.components.config.site import Site, choose_site
 from kfp_trainjob.components.train import prepare, train_step
 from kfp_trainjob.contract.errors import UsageError
+from kfp_trainjob.contract.secrets import secret_guard
 
 __all__ = ["sweep"]
 
@@ -74,17 +76,19 @@ def sweep(
     Returns:
         The winner's `checkpoint_uri`, for `evaluate` and `export`, its `params` and its `score`.
     """
-    _secrets.check(dict(locals()))
+    secret_guard.check(dict(locals()))
     site = choose_site(site)
-    _values.table(train, "train", inspect.signature(components.train).parameters.keys() - {"site"})
+    validators.table(
+        train, "train", inspect.signature(components.train).parameters.keys() - {"site"}
+    )
     if type(max_parallel) is not int or max_parallel < 1:
         raise UsageError("max_parallel is no constant above 0.", fix="Give one, such as 2.")
     search = {"space": space, "trials": trials, "seed": seed, "higher_is_better": higher_is_better}
-    planned = _task.create(trials_step, _task.Made(search, {}, site)).outputs["trials"]
+    planned = task.create(trials_step, task.Made(search, {}, site)).outputs["trials"]
     with dsl.ParallelFor(planned, parallelism=max_parallel) as trial:
         training = prepare({**train, "site": site, "trial": trial})
-        result = _task.create(train_step, training).outputs["checkpoint_uri"]
-    rule = _task.Made({"higher_is_better": higher_is_better}, {}, site)
-    chosen = _task.create(choose_step, rule, {"results": dsl.Collected(result)})
-    _task.pass_on(chosen, training)
+        result = task.create(train_step, training).outputs["checkpoint_uri"]
+    rule = task.Made({"higher_is_better": higher_is_better}, {}, site)
+    chosen = task.create(choose_step, rule, {"results": dsl.Collected(result)})
+    task.pass_on(chosen, training)
     return Best(*(chosen.outputs[name] for name in Best._fields))

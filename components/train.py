@@ -8,19 +8,14 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from kfp import dsl
 
-from kfp_trainjob.components import (
-    _code,
-    _definitions,
-    _manifest,
-    _secrets,
-    _task,
-    _template,
-    _values,
-)
-from kfp_trainjob.components._folder import Selection
-from kfp_trainjob.components.site import Site, choose_site
+from kfp_trainjob.components._dsl import bundle_files, bundle_functions, task
+from kfp_trainjob.components._dsl.bundle_selection import Selection
+from kfp_trainjob.components.config import argument_template, validators
+from kfp_trainjob.components.config.site import Site, choose_site
 from kfp_trainjob.contract.errors import UsageError
-from kfp_trainjob.launcher.review import document
+from kfp_trainjob.contract.secrets import secret_guard
+from kfp_trainjob.launcher.manifests import user_manifest
+from kfp_trainjob.launcher.manifests.lint import document
 
 if TYPE_CHECKING:
     from kfp.dsl import PipelineTask
@@ -165,11 +160,11 @@ def train(
     Returns:
         A task with the outputs `checkpoint`, `checkpoint_uri` and `report`.
     """
-    return _task.create(train_step, prepare(dict(locals())))
+    return task.create(train_step, prepare(dict(locals())))
 
 
-def prepare(arguments: dict[str, Any]) -> _task.Made:
-    _secrets.check(arguments)
+def prepare(arguments: dict[str, Any]) -> task.Made:
+    secret_guard.check(arguments)
     code, entry, site = (arguments.pop(name, None) for name in ("code", "entry", "site"))
     selection = Selection.read(arguments.pop("include", None), arguments.pop("exclude", None))
     for name in ("command", "args"):
@@ -179,17 +174,19 @@ def prepare(arguments: dict[str, Any]) -> _task.Made:
             arguments[name] = f"{value.total_seconds():f}s"
     # A job cannot read a KFP artifact, and each of ours has its URI beside it.
     source: Any = arguments.get("warm_start")
-    if _task.made_by(source) and f"{source.name}_uri" in source.task.outputs:
+    if task.made_by(source) and f"{source.name}_uri" in source.task.outputs:
         arguments["warm_start"] = source.task.outputs[f"{source.name}_uri"]
     files, site = _collect(code, entry, selection, arguments), choose_site(site)
-    named = [*site.secret_env, *_secrets.declared(arguments)]
-    _secrets.check_files(files, named, way_out="Leave the file behind with exclude=")
-    return _task.Made(arguments, files, site)
+    named = [*site.secret_env, *secret_guard.declared(arguments)]
+    secret_guard.check_files(files, named, way_out="Leave the file behind with exclude=")
+    return task.Made(arguments, files, site)
 
 
-def _collect(code: Any, entry: Any, selection: Selection, arguments: dict[str, Any]) -> _code.Files:
+def _collect(
+    code: Any, entry: Any, selection: Selection, arguments: dict[str, Any]
+) -> bundle_files.Files:
     """Returns the files that travel, and puts what to run among them into `arguments`."""
-    files: _code.Files = {}
+    files: bundle_files.Files = {}
     if code is None or callable(code):
         if entry is not None:
             raise UsageError("entry names a file in a folder.", fix="Pass the folder as code=.")
@@ -197,30 +194,30 @@ def _collect(code: Any, entry: Any, selection: Selection, arguments: dict[str, A
             raise UsageError("include names files in a folder.", fix="Pass the folder as code=.")
         arguments["function"] = code
     else:
-        path = _code.locate(code)
+        path = bundle_files.locate(code)
         if path.suffix.lower() in (".yaml", ".yml") and not arguments.get("command"):
             raise UsageError(f"code is {path.name}, which is no program.", fix="Use manifest=.")
-        files = _code.from_path(path, selection)
+        files = bundle_files.from_path(path, selection)
         if entry is not None or all(
             arguments.get(n) is None for n in ("command", "recipe", "manifest")
         ):
-            arguments |= _code.entry_point(
+            arguments |= bundle_files.entry_point(
                 files, path.name if path.is_file() and not entry else entry
             )
     if arguments.get("manifest") is not None:
-        path = _code.locate(arguments["manifest"], "manifest")
+        path = bundle_files.locate(arguments["manifest"], "manifest")
         text, arguments["manifest"] = document.load(path), path.name
-        _manifest.read(text, path.name)
+        user_manifest.read(text, path.name)
         files[path.name] = text.encode()
-    defined = _definitions.collect(arguments, ["function", "recipe", "model"])
-    kept = _code.less_excluded(defined, selection)
+    defined = bundle_functions.collect(arguments, ["function", "recipe", "model"])
+    kept = bundle_files.less_excluded(defined, selection)
     for name in ("function", "recipe", "model") if len(kept) < len(defined) else ():
-        module = str(_template.constant_or_later(arguments.get(name))).partition(":")[0]
+        module = str(argument_template.constant_or_later(arguments.get(name))).partition(":")[0]
         if (file := f"{module.replace('.', '/')}.py") in defined.keys() - kept.keys():
             raise UsageError(f"exclude names {file}, which the job runs.", fix="Take it out there.")
     files = kept | files
     for name in ("recipe", "model"):
-        _code.check_defined(files, arguments.get(name), name)
+        bundle_files.check_defined(files, arguments.get(name), name)
     return files
 
 
@@ -228,9 +225,9 @@ def _split(line: Any, name: str) -> Any:
     """Splits a command line now, so that a parameter in it stays one word whatever it holds."""
     if not isinstance(line, str):
         return line
-    parts = _template.REFERENCE.split(line)
+    parts = argument_template.REFERENCE.split(line)
     masked = "".join(f"\ue000{i}\ue000" if i % 2 else part for i, part in enumerate(parts))
     return [
         re.sub("\ue000(\\d+)\ue000", lambda match: parts[int(match[1])], word)
-        for word in _values.words(masked, name)
+        for word in validators.words(masked, name)
     ]

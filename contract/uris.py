@@ -4,8 +4,9 @@ import os
 import re
 from dataclasses import dataclass
 
-from kfp_trainjob.contract import env, layout, macros
+from kfp_trainjob.contract import env, layout
 from kfp_trainjob.contract.errors import UsageError
+from kfp_trainjob.contract.util import kfp_macros
 
 DEFAULT_STORAGE = "kfp-trainjob-runs"
 _ALIAS = re.compile(r"[a-z0-9]([a-z0-9._-]{0,61}[a-z0-9])?")
@@ -42,7 +43,7 @@ def parse(uri: str | os.PathLike[str], storage: Location | None = None) -> Locat
     text = os.fspath(uri).strip()
     if not text or "\0" in text:
         raise UsageError(f"{text!r} is not a storage location.", fix=_FORMS)
-    macros.refuse(text, "The storage location")
+    kfp_macros.refuse(text, "The storage location")
     scheme, found, rest = text.partition("://")
     scheme = scheme.lower()
     if not found and re.match(r"(?i)(s3|pvc|alias):", text):

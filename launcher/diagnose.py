@@ -5,9 +5,9 @@ import signal
 
 from kfp_trainjob.contract.errors import Error, JobFailed, UsageError
 from kfp_trainjob.contract.failure import Failure, first_failure
-from kfp_trainjob.contract.log import duration
+from kfp_trainjob.contract.util.log import duration
 from kfp_trainjob.launcher.limits import Limits
-from kfp_trainjob.launcher.output import Output
+from kfp_trainjob.launcher.log_throttle import Output
 from kfp_trainjob.launcher.state import Phase, Reason, State
 
 _MORE_MEMORY = (

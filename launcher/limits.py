@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from kfp_trainjob.contract.log import duration
+from kfp_trainjob.contract.util.log import duration
 from kfp_trainjob.launcher.state import Phase, Reason, Spent, State
 
 _OUTAGE_SECONDS = 1800

@@ -5,9 +5,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from kfp_trainjob.contract import accelerators, job, uris
-from kfp_trainjob.contract.job import JobSpec
-from kfp_trainjob.contract.log import count
+from kfp_trainjob.contract import job_spec, uris
+from kfp_trainjob.contract.job_spec import JobSpec
+from kfp_trainjob.contract.pod import accelerators
+from kfp_trainjob.contract.util.log import count
 from kfp_trainjob.launcher.limits import Limits
 
 GRACE_SECONDS = 120
@@ -125,9 +126,9 @@ class Request:
         return [*own, *self.placement.mounts]
 
     def files(self) -> dict[str, bytes]:
-        code = {job.CODE_FILE: self.code} if self.code else {}
+        code = {job_spec.CODE_FILE: self.code} if self.code else {}
         spec = replace(self.spec, nodes=self.num_nodes, procs=self.procs)
-        return {job.SPEC_FILE: spec.dumps().encode(), **code}
+        return {job_spec.SPEC_FILE: spec.dumps().encode(), **code}
 
 
 def derive_key(prefix: str, run_id: str, output_uri: str) -> str:

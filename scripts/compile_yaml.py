@@ -6,8 +6,8 @@ import pkgutil
 from pathlib import Path
 
 from kfp_trainjob import components, pipelines
-from kfp_trainjob.cli.package import to_yaml
-from kfp_trainjob.components._task import plain_component
+from kfp_trainjob.client.compiled_pipeline import to_yaml
+from kfp_trainjob.components._dsl.task import plain_component
 from kfp_trainjob.contract import env
 
 

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from kfp_trainjob import pipelines
-from kfp_trainjob.cli.options import parser
+from kfp_trainjob.client.cli.options import parser
 
 PAGE = Path(__file__).resolve().parents[1] / "docs" / "options.md"
 _HEAD = """# Options and parameters

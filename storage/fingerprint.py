@@ -5,11 +5,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from kfp_trainjob.contract import records, uris
+from kfp_trainjob.contract import checkpoint_manifest, uris
+from kfp_trainjob.contract.checkpoint_manifest import File
 from kfp_trainjob.contract.errors import UsageError
-from kfp_trainjob.contract.records import File
-from kfp_trainjob.storage import checkpoints, parallel
-from kfp_trainjob.storage.store import mounted_path
+from kfp_trainjob.storage import parallel
+from kfp_trainjob.storage.backends.base import mounted_path
+from kfp_trainjob.storage.checkpoints import commit_protocol
 
 # What a file manager leaves behind after a look at the folder.
 _LITTER = ("__macosx", "thumbs.db", "desktop.ini", "__pycache__")
@@ -27,19 +28,19 @@ def take(locations: Sequence[uris.Location]) -> Fingerprint:
     found = [_files(location) for location in locations]
     listed = [{name: vars(file) for name, file in files.items()} for files in found]
     sizes = [file.size for files in found for file in files.values()]
-    return Fingerprint(records.digest_of(listed), len(sizes), sum(sizes))
+    return Fingerprint(checkpoint_manifest.digest_of(listed), len(sizes), sum(sizes))
 
 
 def _files(location: uris.Location) -> dict[str, File]:
     if location.scheme == "s3":
-        from kfp_trainjob.storage.s3 import S3Store
+        from kfp_trainjob.storage.backends.s3 import S3Store
 
         tagged = S3Store(location).tagged()
         files = {name: File(*tag) for name, tag in tagged.items() if counts(*name.split("/"))}
     else:
         root = mounted_path(location)
         paths = [root] if root.is_file() else list(walk(root))
-        measured = parallel.each(checkpoints.measure, paths, threads=8)
+        measured = parallel.each(commit_protocol.measure, paths, threads=8)
         files = {str(p.relative_to(root)): file for p, file in zip(paths, measured, strict=True)}
     if not files:
         raise UsageError(

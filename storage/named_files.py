@@ -8,10 +8,11 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
-from kfp_trainjob.contract import records, uris
+from kfp_trainjob.contract import checkpoint_manifest, uris
 from kfp_trainjob.contract.errors import StorageError, UsageError
-from kfp_trainjob.storage import checkpoints, fingerprint, parallel
-from kfp_trainjob.storage.store import mounted_path
+from kfp_trainjob.storage import fingerprint, parallel
+from kfp_trainjob.storage.backends.base import mounted_path
+from kfp_trainjob.storage.checkpoints import commit_protocol
 
 # A job reads at most this much of one path before it starts.
 _MAX_BYTES, _MAX_FILES = 2**30, 10_000
@@ -37,7 +38,9 @@ def bounded(word: str, storage: str, *, with_times: bool) -> str | None:
         if len(sizes) <= _MAX_FILES and sum(sizes.values()) <= _MAX_BYTES:
             return _whole(files)
         chosen = list(files)[:: -(-len(files) // _SAMPLED_FILES)]
-        digest = records.digest_of([sizes, [_sample(files[name], sizes[name]) for name in chosen]])
+        digest = checkpoint_manifest.digest_of(
+            [sizes, [_sample(files[name], sizes[name]) for name in chosen]]
+        )
         return f"{digest} {_times(files)}" if with_times else digest
 
     return _digest(word, storage, take)
@@ -73,10 +76,10 @@ def _digest(word: str, storage: str, take: Callable[[Files], str]) -> str | None
 def _in_s3(location: uris.Location) -> str | None:
     if importlib.util.find_spec("boto3") is None:
         raise StorageError("Listing S3 needs boto3.")
-    from kfp_trainjob.storage.s3 import S3Store
+    from kfp_trainjob.storage.backends.s3 import S3Store
 
     tags = S3Store(location).tagged()
-    return records.digest_of(tags) if tags else None
+    return checkpoint_manifest.digest_of(tags) if tags else None
 
 
 def _files(root: Path, storage: Path | None) -> Files:
@@ -95,13 +98,15 @@ def _files(root: Path, storage: Path | None) -> Files:
 
 
 def _whole(files: Files) -> str:
-    measured = parallel.each(checkpoints.measure, list(files.values()), threads=8)
-    return records.digest_of([list(files), [file.sha256 for file in measured]])
+    measured = parallel.each(commit_protocol.measure, list(files.values()), threads=8)
+    return checkpoint_manifest.digest_of([list(files), [file.sha256 for file in measured]])
 
 
 def _times(files: Files) -> str:
     stats = ((name, path.stat()) for name, path in files.items())
-    return records.digest_of([(name, stat.st_size, stat.st_mtime_ns) for name, stat in stats])
+    return checkpoint_manifest.digest_of(
+        [(name, stat.st_size, stat.st_mtime_ns) for name, stat in stats]
+    )
 
 
 def _sample(path: Path, size: int) -> str:

@@ -9,9 +9,9 @@ import kfp
 import pytest
 
 import helpers
-from kfp_trainjob.cli.main import main
+from kfp_trainjob.client.cli.main import main
 from kfp_trainjob.contract import env
-from kfp_trainjob.launcher.guard import Guarded
+from kfp_trainjob.launcher.local.process_guard import Guarded
 from testbed import browser, install, preloaded, servers, shortcuts
 from testbed.cluster import Cluster, RealCluster
 from testbed.images import Images

@@ -17,12 +17,13 @@ import pytest
 import yaml
 from kfp import dsl
 
-from kfp_trainjob.cli.package import to_yaml
-from kfp_trainjob.contract import bundle, records
-from kfp_trainjob.contract.details import Details, ModelRecord, Provenance, Source
-from kfp_trainjob.storage import checkpoints, moves
-from kfp_trainjob.storage.aliases import Move
-from kfp_trainjob.storage.store import open_store
+from kfp_trainjob.client.compiled_pipeline import to_yaml
+from kfp_trainjob.contract import bundle, checkpoint_manifest
+from kfp_trainjob.contract.manifest_details import Details, ModelRecord, Provenance, Source
+from kfp_trainjob.storage.backends.base import open_store
+from kfp_trainjob.storage.checkpoints import commit_protocol
+from kfp_trainjob.storage.registry import promotion
+from kfp_trainjob.storage.registry.aliases import Move
 from testbed import install, preloaded
 from testbed.servers import until
 
@@ -158,13 +159,17 @@ def commit_folder(folder, uri, code=None, script="train.py", model=None):
     """Commits a folder's files as a script's job would."""
     files = {p.relative_to(folder).as_posix(): p for p in folder.rglob("*") if p.is_file()}
     if code is not None:
-        files[records.CODE] = folder.with_name(f"{folder.name}.tar.gz")
-        files[records.CODE].write_bytes(bundle.pack({script: textwrap.dedent(code).encode()}))
+        files[checkpoint_manifest.CODE] = folder.with_name(f"{folder.name}.tar.gz")
+        files[checkpoint_manifest.CODE].write_bytes(
+            bundle.pack({script: textwrap.dedent(code).encode()})
+        )
     store = open_store(uri)
     made = Provenance(work={"script": script})
     details = Details(model=ModelRecord(**model or {}), provenance=made)
-    manifest = records.Manifest("checkpoint", checkpoints.publish(store, files), details)
-    checkpoints.commit(store, manifest)
+    manifest = checkpoint_manifest.Manifest(
+        "checkpoint", commit_protocol.publish(store, files), details
+    )
+    commit_protocol.commit(store, manifest)
     return store.uri
 
 
@@ -176,20 +181,20 @@ def commit_export(storage, name, parent=None, created="2020-01-01T00:00:00+00:00
         ("export", f"exports/export-{name}", "model.onnx"),
     ):
         store = open_store(f"{storage}/{folder}")
-        files = checkpoints.publish(store, {file: memoryview(name.encode())})
-        manifest = records.Manifest(
+        files = commit_protocol.publish(store, {file: memoryview(name.encode())})
+        manifest = checkpoint_manifest.Manifest(
             kind, files, Details(created=created, provenance=made, source=source)
         )
-        checkpoints.commit(store, manifest)
+        commit_protocol.commit(store, manifest)
         source = Source(uri=store.uri, digest=manifest.digest)
     return store.uri
 
 
 def move_alias(alias, uri, **fields):
     """Promote an export with no judging."""
-    export = checkpoints.Committed.open(uri)
+    export = commit_protocol.Committed.open(uri)
     proposed = Move(model=alias.target(export.reference), **fields)
-    return moves.promote(alias, export, lambda _: proposed)
+    return promotion.promote(alias, export, lambda _: proposed)
 
 
 def steps_made(log):

@@ -7,11 +7,11 @@ import zipfile
 
 import pytest
 
-from helpers import cli, run_json
+from helpers import ROOT, cli, run_json
 from messages import assert_error
 from testbed import images
 
-NOT_SHIPPED = {"tests", "benchmarks", "docs", "examples", "scripts", "build"}
+NOT_SHIPPED = {".ci", "setup.py", "tests", "benchmarks", "docs", "examples", "scripts", "build"}
 
 
 def installed(folder, distributions, source):
@@ -31,6 +31,8 @@ def test_the_wheel_holds_every_subpackage_and_data_file_and_nothing_else(wheel, 
     with zipfile.ZipFile(wheel) as archive:
         assert {name for name in archive.namelist() if ".dist-info/" not in name} == expected
     assert "kfp_trainjob/pipelines/classifier.yaml" in expected
+    for_type_checkers = {path.name for path in (ROOT / ".ci/imports/kfp_trainjob").iterdir()}
+    assert for_type_checkers == {name.split("/")[1] for name in expected}
 
 
 @pytest.mark.process
@@ -55,14 +57,14 @@ def test_the_base_install_compiles_without_torch_and_names_the_extra(wheel, tmp_
 
 
 def test_a_step_loads_no_client_that_it_does_not_use():
-    check = "import sys, kfp_trainjob.components._steps, kfp_trainjob.components._bodies.train"
+    check = "import sys, kfp_trainjob.components._steps, kfp_trainjob.components.steps.train"
     check += "; print(sorted({'kubernetes', 'torch', 'boto3'} & set(sys.modules)))"
     as_a_step = {**os.environ, "_KFP_RUNTIME": "true"}
     assert subprocess.check_output([sys.executable, "-c", check], env=as_a_step) == b"[]\n"
 
 
 @pytest.mark.parametrize(
-    "module", ["kfp_trainjob", "kfp_trainjob.trainer", "kfp_trainjob.cli.main"]
+    "module", ["kfp_trainjob", "kfp_trainjob.trainer", "kfp_trainjob.client.cli.main"]
 )
 def test_importing_loads_neither_kfp_nor_torch(module):
     check = f"import sys, {module}; print(sorted({{'kfp', 'torch', 'boto3'}} & set(sys.modules)))"

@@ -7,8 +7,8 @@ import re
 import write_options
 from helpers import ROOT, compile_body
 from kfp_trainjob import components
-from kfp_trainjob.cli.options import parser
-from kfp_trainjob.components import site
+from kfp_trainjob.client.cli.options import parser
+from kfp_trainjob.components.config import site
 from kfp_trainjob.contract import catalog, env
 
 PINNED = ROOT / "tests/golden/public.txt"

@@ -3,12 +3,12 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from kfp_trainjob.trainer.packages import require
+from kfp_trainjob.trainer.runtime.pip_install import require
 
 if TYPE_CHECKING:
-    from kfp_trainjob.trainer.checkpointer import Checkpointer
-    from kfp_trainjob.trainer.loader import ResumableLoader
-    from kfp_trainjob.trainer.models import load_model
+    from kfp_trainjob.trainer.checkpoint.checkpointer import Checkpointer
+    from kfp_trainjob.trainer.data.resumable_loader import ResumableLoader
+    from kfp_trainjob.trainer.models.loading import load_model
     from kfp_trainjob.trainer.recipe import Recipe
 
 # Without the two callbacks, which `import *` would need their libraries for.
@@ -16,12 +16,12 @@ __all__ = ["Checkpointer", "Recipe", "ResumableLoader", "load_model"]
 
 # Loaded on first use: the bootstrap lives in this package and runs before anything is installed.
 _MODULES = {
-    "Checkpointer": "checkpointer",
-    "LightningCallback": "callbacks.for_lightning",
-    "TransformersCallback": "callbacks.for_transformers",
+    "Checkpointer": "checkpoint.checkpointer",
+    "LightningCallback": "callbacks.lightning",
+    "TransformersCallback": "callbacks.transformers",
     "Recipe": "recipe",
-    "ResumableLoader": "loader",
-    "load_model": "models",
+    "ResumableLoader": "data.resumable_loader",
+    "load_model": "models.loading",
 }
 
 

@@ -11,12 +11,13 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import Dataset
 
-from kfp_trainjob.contract import direction
+from kfp_trainjob.contract import metric_direction
 from kfp_trainjob.contract.catalog import RECIPES, TASKS
-from kfp_trainjob.contract.details import ModelRecord
 from kfp_trainjob.contract.errors import UsageError, check_whole, choices
-from kfp_trainjob.trainer import preparation, usercode
-from kfp_trainjob.trainer.preparation import Preparation
+from kfp_trainjob.contract.manifest_details import ModelRecord
+from kfp_trainjob.trainer.data import preparation
+from kfp_trainjob.trainer.data.preparation import Preparation
+from kfp_trainjob.trainer.runtime import user_code
 
 Metrics = Callable[[Tensor, Tensor], Mapping[str, Any] | float | Tensor]
 PRECISIONS = ("float32", "bfloat16", "float16")
@@ -125,7 +126,7 @@ class PreparedRecipe(Recipe):
 def wants_higher(recipe: Recipe) -> bool:
     """Without validation data nothing is monitored, so any name will do."""
     is_monitored = recipe.validation_data is not None
-    return is_monitored and direction.settle(recipe.monitor, recipe.higher_is_better)
+    return is_monitored and metric_direction.settle(recipe.monitor, recipe.higher_is_better)
 
 
 def seed_everything(seed: int) -> None:
@@ -169,13 +170,13 @@ def build(target: str, params: Mapping[str, Any], stored: ModelRecord | None = N
         if "data" in builtin.parameters:
             prepared = preparation.of_job() if stored is None else Preparation.of(stored)
             params = {**params, "classes": stored and stored.classes, "prepared": prepared}
-    found = usercode.resolve(target)
+    found = user_code.resolve(target)
     if isinstance(found, Recipe) and params:
         raise UsageError(
             f"{target} is a finished Recipe, so params= cannot reach it.",
             fix="Name a function that takes the parameters and returns a Recipe.",
         )
-    recipe = usercode.call(target, params) if callable(found) else found
+    recipe = user_code.call(target, params) if callable(found) else found
     if not isinstance(recipe, Recipe):
         raise UsageError(
             f"{target} gave a {type(recipe).__name__}.",

@@ -9,10 +9,11 @@ import json
 import torch.distributed as dist
 import wiring
 
-from kfp_trainjob.trainer import ResumableLoader, devices, recipe
-from kfp_trainjob.trainer.distributed import World
-from kfp_trainjob.trainer.schedules import Schedule
-from kfp_trainjob.trainer.stepping import Stepper
+from kfp_trainjob.trainer import ResumableLoader, recipe
+from kfp_trainjob.trainer.loop import performance
+from kfp_trainjob.trainer.loop.distributed import World
+from kfp_trainjob.trainer.loop.lr_schedule import Schedule
+from kfp_trainjob.trainer.loop.train_step import Stepper
 
 parser = wiring.parser(__doc__)
 parser.add_argument("--recipe", default="fashion-mnist")
@@ -21,7 +22,7 @@ parser.add_argument("--batches", type=int, help="Hold only this many, and repeat
 options = parser.parse_args()
 
 device = wiring.join(options.device)
-devices.tune(device)
+performance.tune(device)
 plan = recipe.build(options.recipe, options.params)
 loader = ResumableLoader(plan.train_data(), plan.batch_size, epochs=plan.epochs)
 steps, steps_an_epoch = len(loader), len(loader) // plan.epochs

@@ -50,7 +50,7 @@ def _run(rows: list[str], size: str, table: Path, scratch: Path) -> bool:
     machine.require(modules)
     machine.prepare(scratch)
     # kfp may have been carried here without all of its own dependencies.
-    found = machine.examine(["kfp_trainjob.cli.run"] if "kfp" in modules else [])
+    found = machine.examine(["kfp_trainjob.client.cli.commands.run"] if "kfp" in modules else [])
     if found.device != "cuda" and size != "tiny":
         raise machine.Refusal(
             f"There is no CUDA device for {sys.executable} ({found.software}). Check nvidia-smi "

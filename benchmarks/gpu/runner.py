@@ -11,7 +11,7 @@ from typing import TextIO
 
 from gpu import results
 from gpu.results import Findings, Outcome
-from kfp_trainjob.launcher.guard import Guarded
+from kfp_trainjob.launcher.local.process_guard import Guarded
 
 LIMIT_SECONDS = 8 * 60
 FINDINGS = "findings.json"

@@ -9,12 +9,12 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
-from kfp_trainjob.contract import variables
-from kfp_trainjob.contract.log import looks_secret
+from kfp_trainjob.contract.pod import env_relevance
 from kfp_trainjob.contract.slicing import libraries, names
 from kfp_trainjob.contract.slicing.libraries import ANY
 from kfp_trainjob.contract.slicing.names import Aliases, Changes, Function, Links
 from kfp_trainjob.contract.slicing.program import Module, Target
+from kfp_trainjob.contract.util.log import looks_secret
 
 _CLOCKS = ("time", "datetime", "os.urandom", "os.getpid", "secrets", "uuid")
 _CONSTRUCTORS = ("__new__", "__init__", "__post_init__")
@@ -177,7 +177,7 @@ class Scope:
 
     def _set_variable(self, name: str, found: Effects) -> None:
         is_for_kfp = name.startswith(("KFP_", "KF_")) or name == "KUBECONFIG"
-        found.is_setting |= not is_for_kfp and variables.can_change_a_model(name)
+        found.is_setting |= not is_for_kfp and env_relevance.can_change_a_model(name)
         found.secret = name if looks_secret(name) else found.secret
 
     def _change(self, node: ast.expr, found: Effects, *, is_deep: bool = False) -> None:

@@ -1,9 +1,9 @@
 """One adapter for each kind of job: data and pure functions, no API calls. Private."""
 
-from kfp_trainjob.launcher.kinds.batch import Commit, JobSet
-from kfp_trainjob.launcher.kinds.kind import Kind
-from kfp_trainjob.launcher.kinds.ray import RayJob
-from kfp_trainjob.launcher.kinds.replicas import MPIJob, PyTorchJob, TFJob
+from kfp_trainjob.launcher.kinds.base import Kind
+from kfp_trainjob.launcher.kinds.jobset import Commit, JobSet
+from kfp_trainjob.launcher.kinds.rayjob import RayJob
+from kfp_trainjob.launcher.kinds.training_operator import MPIJob, PyTorchJob, TFJob
 from kfp_trainjob.launcher.kinds.trainjob import TrainJob
 
 __all__: list[str] = []

@@ -5,13 +5,12 @@ from typing import Any
 
 from kfp_trainjob.contract import env
 from kfp_trainjob.contract.errors import UsageError
-from kfp_trainjob.launcher.kinds import batch, metadata, overrides
-from kfp_trainjob.launcher.kinds import pod as template
-from kfp_trainjob.launcher.kinds.kind import Facts, Kind, main
+from kfp_trainjob.launcher.kinds import job_labels, jobset, pod_template, trainjob_overrides
+from kfp_trainjob.launcher.kinds.base import Facts, Kind, main
 from kfp_trainjob.launcher.kinds.merge import merge
-from kfp_trainjob.launcher.kinds.overrides import GRACE, Layer
-from kfp_trainjob.launcher.objects import Object, Resource, dig
-from kfp_trainjob.launcher.pods import Pod
+from kfp_trainjob.launcher.kinds.trainjob_overrides import GRACE, Layer
+from kfp_trainjob.launcher.kube.objects import Object, Resource, dig
+from kfp_trainjob.launcher.monitor.pod_status import Pod
 from kfp_trainjob.launcher.request import GRACE_SECONDS, Request
 
 JOBS = Resource("trainer.kubeflow.org/v1alpha1", "trainjobs")
@@ -26,7 +25,7 @@ _FREE_FORM = ("labels", "annotations", "nodeSelector")
 class TrainJob(Kind):
     name, resource, succeeded = "TrainJob", JOBS, "Complete"
     product, controller = "Kubeflow Trainer v2", "the Trainer and JobSet controllers"
-    pod_label = batch.JobSet.pod_label
+    pod_label = jobset.JobSet.pod_label
     deletion = "Background"  # Trainer makes a job's children again for as long as the job exists.
 
     def spec(self, request: Request, name: str, facts: Facts) -> Object:
@@ -47,7 +46,9 @@ class TrainJob(Kind):
         if placement.initializers:
             spec["initializer"] = {k: _initializer(v) for k, v in placement.initializers.items()}
         # Volcano reads its queue on the JobSet.
-        return spec | overrides.write(schema, layers, metadata.of_children(request), "patch")
+        return spec | trainjob_overrides.write(
+            schema, layers, job_labels.of_children(request), "patch"
+        )
 
     def finished(self, job: Object) -> Object:
         return {**job, "spec": _without_empties(job["spec"])}
@@ -66,12 +67,12 @@ class TrainJob(Kind):
         return {resource: amount for resource, amount in limits.items() if "/" in resource}
 
     def pod(self, body: Object, job: Object) -> Pod:
-        role = dig(body, "metadata", "labels").get(f"{batch.JOBSET}/replicatedjob-name", CONTAINER)
+        role = dig(body, "metadata", "labels").get(f"{jobset.JOBSET}/replicatedjob-name", CONTAINER)
         names = [container["name"] for container in body["spec"]["containers"]]
         own = next((name for name in (role, CONTAINER) if name in names), names[0])
         if role == LAUNCHER:
             return Pod(body, 0, own, title=role, leads=True)
-        return Pod(body, batch.index_of(body), own, helper="" if role == CONTAINER else role)
+        return Pod(body, jobset.index_of(body), own, helper="" if role == CONTAINER else role)
 
 
 def runtime_jobs(runtime: Object) -> dict[str, Object]:
@@ -126,10 +127,10 @@ def _trainer(request: Request, grace: int, facts: Facts) -> Object:
     # A runtime that cannot be read may have GPUs.
     others = [facts.runtime.get("spec", "gpu"), request.resources]
     trainer: Object = {
-        "command": template.COMMAND,
+        "command": pod_template.COMMAND,
         # Set even so: a new command would otherwise keep the runtime's arguments.
         "args": [request.spec.mode, env.JOB_MOUNT],
-        "env": template.variables(request, grace, others),
+        "env": pod_template.variables(request, grace, others),
         "numNodes": request.num_nodes,
         # Left to Trainer, `cpu: 4` would start four processes.
         "numProcPerNode": request.procs,
@@ -137,35 +138,37 @@ def _trainer(request: Request, grace: int, facts: Facts) -> Object:
     if not request.has_bootstrap:
         trainer["command"], trainer["args"] = (
             request.spec.command,
-            [*map(template.literal, request.spec.args)],
+            [*map(pod_template.literal, request.spec.args)],
         )
-        trainer["env"] = template.output(request, _TORCHTUNE_OUTPUT)[0]
+        trainer["env"] = pod_template.output(request, _TORCHTUNE_OUTPUT)[0]
         if not request.resources and not request.procs_per_node:  # It counts the runtime's GPUs.
             del trainer["numProcPerNode"]
     if request.spec.image:
         trainer["image"] = request.spec.image
     if request.resources:
-        trainer["resourcesPerNode"] = template.exactly(request.resources)
+        trainer["resourcesPerNode"] = pod_template.exactly(request.resources)
     return trainer
 
 
 def _initializer(given: Mapping[str, Any]) -> Object:
-    fields: Object = {"storageUri": template.literal(given["uri"])}
+    fields: Object = {"storageUri": pod_template.literal(given["uri"])}
     if given.get("secret"):
         fields["secretRef"] = {"name": given["secret"]}
     if variables := given.get("env"):
-        fields["env"] = [{"name": k, "value": template.literal(v)} for k, v in variables.items()]
+        fields["env"] = [
+            {"name": k, "value": pod_template.literal(v)} for k, v in variables.items()
+        ]
     return fields
 
 
 def _layers(request: Request, name: str, facts: Facts, grace: int) -> list[Layer]:
     schema = facts.schema
-    shared: Object = {"spec": template.scheduling(request)}
+    shared: Object = {"spec": pod_template.scheduling(request)}
     if schema.has_pod_metadata:
-        shared["metadata"] = metadata.of_pods(request, name)
-    volumes, mounts = template.volumes(request, name)
+        shared["metadata"] = job_labels.of_pods(request, name)
+    volumes, mounts = pod_template.volumes(request, name)
     if not request.has_bootstrap:  # Trainer lets no job choose torchtune's output_dir.
-        target = template.output(request, _TORCHTUNE_OUTPUT)[2] or {}
+        target = pod_template.output(request, _TORCHTUNE_OUTPUT)[2] or {}
         storage = request.mounts[0].path
         mounts = [each | target if each["mountPath"] == storage else each for each in mounts]
     # The mounts of one change are keyed by volume, so a second mount of it needs a second change.
@@ -179,7 +182,7 @@ def _layers(request: Request, name: str, facts: Facts, grace: int) -> list[Layer
         for taken in rounds
     )
     if others and schema.override == "podSpecOverrides":
-        raise overrides.refused(schema, "mount one claim twice (mounts, with the storage)")
+        raise trainjob_overrides.refused(schema, "mount one claim twice (mounts, with the storage)")
 
     node = merge(merge(shared, first), {"spec": {"volumes": volumes, GRACE: grace or None}})
     node = merge(node, request.placement.patch.get("pod") or {})

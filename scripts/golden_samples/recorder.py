@@ -13,7 +13,7 @@ from pathlib import Path
 from golden_samples import outputs
 from kfp_trainjob.trainer import load_model
 
-COMMAND = [sys.executable, "-m", "kfp_trainjob.cli"]
+COMMAND = [sys.executable, "-m", "kfp_trainjob.client.cli"]
 OUTPUTS = {"train": "checkpoint_uri", "evaluate": "scores", "export": "model_uri"}
 
 

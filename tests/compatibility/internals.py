@@ -10,12 +10,13 @@ from unittest import mock
 from kfp import dsl
 from kfp.dsl.executor_main import executor_main
 
-from kfp_trainjob.cli.runner import Runner
+from kfp_trainjob.client.local.runner import Runner
 from kfp_trainjob.components._steps import CONTRACT, run_step
 from kfp_trainjob.contract import env
 from kfp_trainjob.contract.errors import UsageError, revive
-from kfp_trainjob.storage.checkpoints import Committed
-from kfp_trainjob.trainer import tasks, warm_start
+from kfp_trainjob.storage.checkpoints.commit_protocol import Committed
+from kfp_trainjob.trainer.models import worker
+from kfp_trainjob.trainer.node import warm_start
 
 __all__ = ["UsageError", "fetch_warm_start", "keep_steps_in_process", "promote_artifacts"]
 
@@ -23,7 +24,7 @@ __all__ = ["UsageError", "fetch_warm_start", "keep_steps_in_process", "promote_a
 def keep_steps_in_process(monkeypatch):
     """Spare each step's start of Python, kfp and torch. A training job keeps its own processes."""
     monkeypatch.setattr(Runner, "_execute", _execute_step)
-    monkeypatch.setattr(tasks, "run", _run_task)
+    monkeypatch.setattr(worker, "run", _run_task)
     # Freezing would keep every earlier test's garbage for good.
     monkeypatch.setattr("gc.freeze", lambda: None)
 
@@ -45,7 +46,7 @@ def _execute_step(_runner, _name, _command, variables, folder, _grace):
 
 def _run_task(task, options, code):
     with tempfile.TemporaryDirectory() as scratch:
-        return json.loads(json.dumps(tasks._perform(task, options, code, Path(scratch))))
+        return json.loads(json.dumps(worker._perform(task, options, code, Path(scratch))))
 
 
 def fetch_warm_start(uri, folder):

@@ -5,10 +5,11 @@ import sys
 
 import pytest
 
-from kfp_trainjob.components import Site, _code
-from kfp_trainjob.contract import decoding
+from kfp_trainjob.components import Site
+from kfp_trainjob.components._dsl import bundle_files
 from kfp_trainjob.contract.errors import UsageError
-from kfp_trainjob.launcher.review import document
+from kfp_trainjob.contract.util import decoding
+from kfp_trainjob.launcher.manifests.lint import document
 from messages import refused
 
 
@@ -35,10 +36,12 @@ def test_a_manifest_in_a_code_page_is_refused_with_its_line(word, encoding, tmp_
 
 def test_a_shell_script_from_powershell_travels_as_utf_8():
     files = {"go.sh": "echo é\r\n".encode("utf-16")}
-    _code.entry_point(files, "go.sh")
+    bundle_files.entry_point(files, "go.sh")
     assert files == {"go.sh": "echo é\n".encode()}
 
 
 def test_an_ascii_file_loads_no_detector():
-    code = "from kfp_trainjob.contract.decoding import decode; decode(b'a = 1', 'f'); import sys;"
+    code = (
+        "from kfp_trainjob.contract.util.decoding import decode; decode(b'a = 1', 'f'); import sys;"
+    )
     subprocess.run([sys.executable, "-c", f"{code} sys.exit('chardet' in sys.modules)"], check=True)

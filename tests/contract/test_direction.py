@@ -1,6 +1,6 @@
 import pytest
 
-from kfp_trainjob.contract import direction
+from kfp_trainjob.contract import metric_direction
 from kfp_trainjob.contract.errors import UsageError
 from messages import refused
 
@@ -13,7 +13,7 @@ UNKNOWN = "score power lossless terror glossary support/error neg_log_loss accur
 
 @pytest.mark.parametrize(("names", "expected"), [(LOWER, False), (HIGHER, True), (UNKNOWN, None)])
 def test_only_whole_words_of_the_metrics_own_name_count(names, expected):
-    assert {name: direction.by_name(name) for name in names.split()} == dict.fromkeys(
+    assert {name: metric_direction.by_name(name) for name in names.split()} == dict.fromkeys(
         names.split(), expected
     )
 
@@ -28,7 +28,7 @@ def test_only_whole_words_of_the_metrics_own_name_count(names, expected):
     ],
 )
 def test_the_setting_comes_first_then_the_name_then_a_lone_threshold(metric, given, expected):
-    assert direction.settle(metric, **given) is expected
+    assert metric_direction.settle(metric, **given) is expected
 
 
 @pytest.mark.parametrize(
@@ -42,4 +42,4 @@ def test_the_setting_comes_first_then_the_name_then_a_lone_threshold(metric, giv
 )
 def test_what_nothing_settles_or_what_contradicts_itself_is_refused(metric, given):
     with refused(UsageError, metric, "higher_is_better"):
-        direction.settle(metric, **given)
+        metric_direction.settle(metric, **given)

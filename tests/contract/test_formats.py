@@ -11,11 +11,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from kfp_trainjob import Error
-from kfp_trainjob.contract import bundle, lines, progress, uris
-from kfp_trainjob.contract.details import Details, Provenance
+from kfp_trainjob.contract import bundle, events, uris
+from kfp_trainjob.contract.checkpoint_manifest import File, Manifest
 from kfp_trainjob.contract.errors import IntegrityError, UsageError
 from kfp_trainjob.contract.failure import Failure, first_failure
-from kfp_trainjob.contract.records import File, Manifest
+from kfp_trainjob.contract.manifest_details import Details, Provenance
+from kfp_trainjob.contract.util import line_reader
 from messages import UPGRADE, refused
 
 MANIFEST = Manifest(
@@ -90,18 +91,18 @@ def test_a_uri_is_refused_or_stable_and_inside_its_root(scheme, rest):
 )
 def test_lines_come_out_whole_however_the_bytes_arrive(texts, size):
     data = "".join(text + ("\r\n" if i % 2 else "\n") for i, text in enumerate(texts)).encode()
-    assert list(lines.split(data[i : i + size] for i in range(0, len(data), size))) == texts
+    assert list(line_reader.split(data[i : i + size] for i in range(0, len(data), size))) == texts
 
 
 def test_a_progress_bar_is_thinned_out_and_an_endless_line_is_cut():
-    assert list(lines.split([b"\r1%\r2%\r3%\r100%\n"])) == ["1%", "100%"]
-    assert max(map(len, lines.split([b"x" * 65536] * 4))) == lines.MAX_LINE_CHARS
+    assert list(line_reader.split([b"\r1%\r2%\r3%\r100%\n"])) == ["1%", "100%"]
+    assert max(map(len, line_reader.split([b"x" * 65536] * 4))) == line_reader.MAX_LINE_CHARS
 
 
 def test_a_progress_line_reads_back():
-    line = progress.Progress(epoch=1, epochs=3, step=5, steps=90, loss=0.5, rate=1200, left=7)
+    line = events.Progress(epoch=1, epochs=3, step=5, steps=90, loss=0.5, rate=1200, left=7)
     assert str(line) == "epoch 1/3  step 5/90  loss 0.5000  1,200 examples/s  7 s left"
-    assert progress.read_progress(f"[node 0] {line}") == line
+    assert events.read_progress(f"[node 0] {line}") == line
 
 
 @given(st.text(max_size=20), st.integers(0, 3000))

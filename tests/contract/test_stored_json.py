@@ -8,11 +8,11 @@ from dataclasses import replace
 import pytest
 
 from helpers import ROOT
-from kfp_trainjob.contract.details import Details
-from kfp_trainjob.contract.records import Manifest
-from kfp_trainjob.contract.typed_json import ShapeError
-from kfp_trainjob.storage.aliases import Move
-from kfp_trainjob.storage.retrainings import Retraining
+from kfp_trainjob.contract.checkpoint_manifest import Manifest
+from kfp_trainjob.contract.manifest_details import Details
+from kfp_trainjob.contract.util.typed_json import ShapeError
+from kfp_trainjob.storage.registry.aliases import Move
+from kfp_trainjob.storage.registry.retrain_history import Retraining
 
 GOLDEN = ROOT / "tests/golden"
 

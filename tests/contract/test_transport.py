@@ -7,12 +7,12 @@ import socket
 import pytest
 
 from helpers import write
-from kfp_trainjob.cli.server import login
-from kfp_trainjob.contract import transport
+from kfp_trainjob.client.server import auth as login
 from kfp_trainjob.contract.errors import UsageError
-from kfp_trainjob.launcher import connection
+from kfp_trainjob.contract.secrets import transport
+from kfp_trainjob.launcher.kube import auth
 from kfp_trainjob.launcher.request import Server
-from kfp_trainjob.trainer.tracking import to_mlflow
+from kfp_trainjob.trainer.tracking import mlflow
 from messages import refused
 
 OPTIONS = argparse.Namespace(token_file=None, ca_file=None)
@@ -60,10 +60,10 @@ def test_a_pod_asks_its_dns_whether_a_short_name_is_a_service(monkeypatch, tmp_p
 @pytest.mark.parametrize("way", ["MLFLOW_TRACKING_TOKEN", "MLFLOW_TRACKING_PASSWORD", "NETRC"])
 def test_an_mlflow_login_needs_tls(way, tmp_path):
     os.environ["HOME"] = str(tmp_path)
-    to_mlflow._keep_login_private("http://mlflow.example.com")
+    mlflow._keep_login_private("http://mlflow.example.com")
     os.environ[way] = str(write(tmp_path, "netrc", "machine mlflow.example.com login a password b"))
     with refused(UsageError, "MLflow", "mlflow.example.com"):
-        to_mlflow._keep_login_private("http://mlflow.example.com")
+        mlflow._keep_login_private("http://mlflow.example.com")
 
 
 def test_a_kubeconfigs_token_needs_tls(tmp_path):
@@ -75,4 +75,4 @@ def test_a_kubeconfigs_token_needs_tls(tmp_path):
     """
     os.environ["KUBECONFIG"] = str(write(tmp_path, "config", text))
     with refused(UsageError, "api.example.com", "https://"):
-        connection.connect(Server())
+        auth.connect(Server())

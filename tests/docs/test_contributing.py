@@ -8,15 +8,16 @@ import pytest
 import torch
 
 from helpers import commit_folder, pipeline_file
-from kfp_trainjob.components import _checks
+from kfp_trainjob.components.config import step_arguments
 from kfp_trainjob.contract import catalog
 from kfp_trainjob.launcher import kinds
-from kfp_trainjob.storage.checkpoints import Committed
-from kfp_trainjob.storage.store import open_store
-from kfp_trainjob.trainer import export, families, recipe
-from kfp_trainjob.trainer.distributed import World
-from kfp_trainjob.trainer.families.torch import Module
-from kfp_trainjob.trainer.stepping import Stepper
+from kfp_trainjob.storage.backends.base import open_store
+from kfp_trainjob.storage.checkpoints.commit_protocol import Committed
+from kfp_trainjob.trainer import models, recipe
+from kfp_trainjob.trainer.export import export
+from kfp_trainjob.trainer.loop.distributed import World
+from kfp_trainjob.trainer.loop.train_step import Stepper
+from kfp_trainjob.trainer.models.torch import Module
 from testbed.snippets import snippet
 
 
@@ -46,7 +47,7 @@ def test_a_recipe(module, monkeypatch):
     module(snippet("CONTRIBUTING.md", "def recipe("))
     entry = catalog.BuiltinRecipe("added:recipe", {"epochs": catalog.Parameter(3, minimum=1)})
     monkeypatch.setitem(catalog.RECIPES, "line", entry)
-    checked = _checks.check("train", {"recipe": "line", "params": {"epochs": 2}})
+    checked = step_arguments.check("train", {"recipe": "line", "params": {"epochs": 2}})
     torch.manual_seed(0)
     plan = recipe.build("line", checked["params"])
     stepper = Stepper(plan, World(0, 1, torch.device("cpu")))
@@ -63,7 +64,7 @@ def test_an_export_format(module, monkeypatch, tmp_path):
     torch.save(torch.nn.Linear(2, 3).state_dict(), tmp_path / "job/model.pt")
     record = {"factory": "torch.nn:Linear", "params": {"in_features": 2, "out_features": 3}}
     source = Committed.open(commit_folder(tmp_path / "job", tmp_path / "in", model=record))
-    options = _checks.check("export", {"formats": ["npz"], "input_shape": [2]})
-    with families.opened(source, options, tmp_path / "scratch") as found:
+    options = step_arguments.check("export", {"formats": ["npz"], "input_shape": [2]})
+    with models.opened(source, options, tmp_path / "scratch") as found:
         made = export.export(found, options, open_store(tmp_path / "out"), tmp_path / "scratch")
     assert made.details.formats["npz"].files == ["model.npz"]

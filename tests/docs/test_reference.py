@@ -9,10 +9,11 @@ import pytest
 import write_options
 from helpers import ROOT
 from kfp_trainjob import components
-from kfp_trainjob.cli.options import parser
-from kfp_trainjob.components import Site, site
+from kfp_trainjob.client.cli.options import parser
+from kfp_trainjob.components import Site
+from kfp_trainjob.components.config import site
 from kfp_trainjob.contract import catalog, env
-from kfp_trainjob.launcher import rights
+from kfp_trainjob.launcher.kube import rbac
 from kfp_trainjob.trainer import Checkpointer, Recipe, ResumableLoader
 from testbed import snippets
 
@@ -87,7 +88,7 @@ def test_every_link_leads_somewhere(page):
 def test_every_message_on_the_troubleshooting_page_is_in_the_source():
     paths = [
         p
-        for f in ("launcher", "components", "trainer", "storage", "contract", "cli")
+        for f in ("launcher", "components", "trainer", "storage", "contract", "client")
         for p in ROOT.glob(f"{f}/**/*.py")
     ]
     source = "".join(path.read_text() for path in paths)
@@ -99,6 +100,4 @@ def test_every_message_on_the_troubleshooting_page_is_in_the_source():
 
 def test_the_rights_in_the_docs_are_the_shipped_ones():
     page = (ROOT / "docs/cluster.md").read_text()
-    assert [
-        r for r in rights.NAMESPACED + rights.CLUSTER_WIDE if f"`{r.resource}" not in page
-    ] == []
+    assert [r for r in rbac.NAMESPACED + rbac.CLUSTER_WIDE if f"`{r.resource}" not in page] == []

@@ -14,11 +14,12 @@ import torch
 
 from helpers import ROOT, commit_export, compile_body, move_alias, write, write_subset
 from kfp_trainjob import components
-from kfp_trainjob.components import Site, _pointers
-from kfp_trainjob.contract import progress
-from kfp_trainjob.storage.aliases import Alias
-from kfp_trainjob.storage.store import open_store
-from kfp_trainjob.trainer.data.pixels import square
+from kfp_trainjob.components import Site
+from kfp_trainjob.components.steps.common import artifacts
+from kfp_trainjob.contract import events
+from kfp_trainjob.storage.backends.base import open_store
+from kfp_trainjob.storage.registry.aliases import Alias
+from kfp_trainjob.trainer.data.image.pixels import square
 from kfp_trainjob.trainer.recipes.images import _crop
 from testbed import pictures, servers
 from testbed.images import LAUNCHER_IMAGE, RUNTIME_IMAGE
@@ -225,9 +226,9 @@ def test_the_loader_for_xgboost_is_that_of_the_tested_example():
 
 
 def test_the_lines_and_the_pointer_are_read(tmp_path):
-    assert progress.read_progress(snippet("docs/jobs.md", "examples/s")).rate == 4100
-    figures = progress.read_figures(snippet("docs/experiments.md", "Metrics at step"))
+    assert events.read_progress(snippet("docs/jobs.md", "examples/s")).rate == 4100
+    figures = events.read_figures(snippet("docs/experiments.md", "Metrics at step"))
     assert figures == (120, {"grad_norm": 0.53, "learning_rate": 2e-4})
     pointer = snippet("docs/formats.md", "format_version")
     artifact = SimpleNamespace(path=write(tmp_path, "pointer", pointer))
-    assert _pointers.read(artifact) == json.loads(pointer)["uri"]
+    assert artifacts.read(artifact) == json.loads(pointer)["uri"]

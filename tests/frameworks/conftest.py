@@ -13,7 +13,7 @@ def command(tmp_path):
     """The command, in the environment that has the frameworks."""
     python = servers.installed(install.FRAMEWORKS) / "bin" / "python"
     os.environ["PATH"] += f"{os.pathsep}{install.MPI / 'bin'}"
-    return functools.partial(cli, "-m", "kfp_trainjob.cli", cwd=tmp_path, command=python)
+    return functools.partial(cli, "-m", "kfp_trainjob.client.cli", cwd=tmp_path, command=python)
 
 
 @pytest.fixture

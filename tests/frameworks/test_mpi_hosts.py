@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from helpers import write
-from kfp_trainjob.contract.job import SPEC_FILE, JobSpec
+from kfp_trainjob.contract.job_spec import SPEC_FILE, JobSpec
 from testbed import install, servers
 
 HOSTS = ["a-node-0-0", "a-node-0-1", "a-launcher-0-0"]
@@ -34,7 +34,7 @@ def test_master_addr_is_the_host_of_rank_0(listed, tmp_path):
         "OMPI_MCA_plm_rsh_agent": str(agent),
         "PET_RDZV_CONF": "timeout=5",
     }
-    bootstrap = [sys.executable, "-m", "kfp_trainjob.trainer.bootstrap", "mpirun", tmp_path]
+    bootstrap = [sys.executable, "-m", "kfp_trainjob.trainer.node.bootstrap", "mpirun", tmp_path]
     # In a network of its own, which has only loopback.
     command = [*as_host.split(), HOSTS[-1], "--unshare-net", *bootstrap]
     subprocess.run(command, env={**os.environ, **variables}, check=True, timeout=120)

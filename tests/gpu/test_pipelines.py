@@ -13,7 +13,7 @@ import torch
 from gpu.sizes import SIZES
 
 from kfp_trainjob.trainer import load_model
-from kfp_trainjob.trainer.recipes import named_images
+from kfp_trainjob.trainer.data.builtin import named_datasets
 from measure import COMMAND
 from messages import assert_line
 
@@ -64,7 +64,7 @@ def classifier(data, gpus, tmp_path_factory):
 @pytest.fixture(scope="module")
 def predicted(classifier, data, device):
     """The test images, their labels, and the logits that the checkpoint gives on the device."""
-    pixels, labels = named_images.from_idx("test", str(data))
+    pixels, labels = named_datasets.from_idx("test", str(data))
     model = load_model(classifier[0]["checkpoint_uri"]).to(device)
     with torch.no_grad():
         return pixels / 255, labels, model((pixels / 255).to(device)).cpu()

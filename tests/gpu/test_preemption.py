@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from kfp_trainjob.contract.processes import descendants
+from kfp_trainjob.contract.util.processes import descendants
 from measure import COMMAND
 from messages import RESTARTING, RESUMED, lines_with
 
@@ -31,7 +31,7 @@ def preempt(root):
     """Signal the node as the kubelet would. Its guard has the same words later in its command."""
     for pid in descendants(root):
         words = Path(f"/proc/{pid}/cmdline").read_text().split("\0")
-        if "kfp_trainjob.trainer.bootstrap" in words[:4]:
+        if "kfp_trainjob.trainer.node.bootstrap" in words[:4]:
             return os.kill(pid, signal.SIGTERM)
     raise AssertionError("The run has no node.")
 

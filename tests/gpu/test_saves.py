@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from kfp_trainjob.trainer import Checkpointer
-from kfp_trainjob.trainer.resume import copying
+from kfp_trainjob.trainer.checkpoint.tensors import device_to_host
 
 pytestmark = pytest.mark.gpu
 
@@ -32,7 +32,7 @@ torch.save(model.weight, sys.argv[2])
 def test_a_save_holds_its_own_step_whatever_the_next_one_does(
     has_room, device, keep_busy, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(copying, "_has_room", lambda *_: has_room)
+    monkeypatch.setattr(device_to_host, "_has_room", lambda *_: has_room)
     extra = {"nested": [torch.zeros(2**24, device=device)]}
     with Checkpointer(tmp_path, {"extra": extra}) as checkpointer:
         checkpointer.save(0)  # Allocating pinned buffers would wait for the GPU, and hide a race.

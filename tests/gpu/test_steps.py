@@ -6,9 +6,10 @@ import pytest
 import torch
 from torch import nn
 
-from kfp_trainjob.trainer import Recipe, devices
-from kfp_trainjob.trainer.distributed import World
-from kfp_trainjob.trainer.stepping import Stepper
+from kfp_trainjob.trainer import Recipe
+from kfp_trainjob.trainer.loop import performance
+from kfp_trainjob.trainer.loop.distributed import World
+from kfp_trainjob.trainer.loop.train_step import Stepper
 
 pytestmark = pytest.mark.gpu
 
@@ -43,7 +44,7 @@ def failing_if_the_host_waits(device):
 def tuned(device):
     """The device with the loop's settings. Those of the CPU would last for the whole process."""
     if device.type == "cuda":
-        devices.tune(device)
+        performance.tune(device)
         assert torch.backends.cuda.matmul.allow_tf32
     yield device
     torch.set_float32_matmul_precision("highest")
@@ -80,7 +81,7 @@ def test_the_device_learns_what_plain_torch_does_on_the_cpu(compiled, tuned):
 
 
 def test_batches_that_travel_beside_a_busy_device_arrive_unmixed(device, keep_busy):
-    feeder, sums = devices.Feeder(device), []
+    feeder, sums = performance.Feeder(device), []
     for number in range(20):
         (batch,) = feeder.send(torch.full([2**20], number))
         keep_busy(10**7)

@@ -8,16 +8,16 @@ import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 
-from kfp_trainjob.components._cluster import seconds
+from kfp_trainjob.components.config.job_options import seconds
 from kfp_trainjob.contract.errors import UsageError
 from kfp_trainjob.contract.failure import Failure, first_failure
-from kfp_trainjob.contract.log import duration
-from kfp_trainjob.launcher.health import Health
+from kfp_trainjob.contract.util.log import duration
 from kfp_trainjob.launcher.kinds.merge import merge
+from kfp_trainjob.launcher.kube.rbac import Denial
 from kfp_trainjob.launcher.limits import Clock, Limits
-from kfp_trainjob.launcher.output import Output
-from kfp_trainjob.launcher.pods import Pod
-from kfp_trainjob.launcher.rights import Denial
+from kfp_trainjob.launcher.log_throttle import Output
+from kfp_trainjob.launcher.monitor.disruptions import Health
+from kfp_trainjob.launcher.monitor.pod_status import Pod
 from kfp_trainjob.launcher.state import Phase, Spent, State
 from messages import EVICTED, LINES_LEFT_OUT, REBOOTED, assert_names
 

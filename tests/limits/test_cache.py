@@ -9,7 +9,7 @@ import sys
 import pytest
 
 from kfp_trainjob.contract.errors import DiskFull, UsageError
-from kfp_trainjob.trainer import cache
+from kfp_trainjob.trainer.runtime import cache
 from messages import refused
 from testbed.own_data import examples, read_texts, table
 

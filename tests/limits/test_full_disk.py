@@ -9,10 +9,10 @@ from types import SimpleNamespace
 import pytest
 
 from helpers import commit_export, write
-from kfp_trainjob.cli.display import Display
-from kfp_trainjob.cli.main import main
-from kfp_trainjob.components import _reports
+from kfp_trainjob.client.cli.main import main
+from kfp_trainjob.client.local.step_log import Display
 from kfp_trainjob.components._steps import CONTRACT, run_step
+from kfp_trainjob.components.steps.reports import pages
 from kfp_trainjob.contract.errors import explaining_full_disk
 from messages import FREE_SPACE, assert_error
 from testbed import servers
@@ -68,12 +68,14 @@ def test_a_job_that_fills_a_real_disk(work, facts, on_small_disk, tmp_path):
     write(tmp_path, "work.py", WORK)
     variables = {"DATA": str(table(tmp_path / "a.csv", "x" * 10**5, 40))}
     variables |= {"KFP_TRAINJOB_PARAMS": "{}", "KFP_TRAINJOB_FAILURES_DIR": "/dev/full"}
-    log = on_small_disk("-m", "kfp_trainjob.trainer.call", "function", f"work:{work}", **variables)
+    log = on_small_disk(
+        "-m", "kfp_trainjob.trainer.node.entrypoint", "function", f"work:{work}", **variables
+    )
     assert_error(log, tmp_path / "disk", FREE_SPACE, *facts)
 
 
 def test_a_command(monkeypatch, capsys):
-    monkeypatch.setattr("kfp_trainjob.cli.manifests.main", overflow)
+    monkeypatch.setattr("kfp_trainjob.client.cli.commands.manifests.main", overflow)
     assert main(["manifests"]) == 1
     assert_error(capsys.readouterr().err, FREE_SPACE)
 
@@ -81,7 +83,7 @@ def test_a_command(monkeypatch, capsys):
 def test_a_step_that_cannot_even_write_its_error(tmp_path, monkeypatch, capsys):
     os.environ.update(KFP_TRAINJOB_BACKEND="local", KFP_TRAINJOB_STORAGE=str(tmp_path))
     os.environ["KFP_TRAINJOB_ERROR_FILE"] = "/dev/full"
-    monkeypatch.setattr(_reports, "write", overflow)
+    monkeypatch.setattr(pages, "write", overflow)
     arguments = {"model": commit_export(tmp_path, "a"), "scores": {"accuracy": 1}, "alias": "p"}
     inputs = {"arguments": json.dumps(arguments | {"at_least": 0}), "site": "", "run_id": "r"}
     inputs |= {"model": None, "evaluation": None, "report": SimpleNamespace()}

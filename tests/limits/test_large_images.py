@@ -8,9 +8,10 @@ import numpy
 import pytest
 from PIL import ExifTags, Image, ImageOps
 
-from kfp_trainjob.components import _checks
+from kfp_trainjob.components.config import step_arguments
 from kfp_trainjob.contract.errors import UsageError
-from kfp_trainjob.trainer.data import image_files, packs, pixels, version_1
+from kfp_trainjob.trainer.data import record_cache, version_1
+from kfp_trainjob.trainer.data.image import image_files, pixels
 from messages import refused
 from testbed.capped import capped
 from testbed.own_data import folders
@@ -66,18 +67,18 @@ def test_a_model_of_the_first_release_still_leaves_out_what_pillow_refuses(data)
 
 def test_image_size_has_a_maximum():
     with refused(UsageError, "image_size", "4,096"):
-        _checks.check("train", {"recipe": "images", "params": {"image_size": 22400}})
+        step_arguments.check("train", {"recipe": "images", "params": {"image_size": 22400}})
 
 
 def test_input_shape_has_a_maximum():
     with refused(UsageError, "input_shape", "268,435,456"):
-        _checks.check("export", {"input_shape": [3, 22400, 22400]})
+        step_arguments.check("export", {"input_shape": [3, 22400, 22400]})
 
 
 def test_an_images_key_is_that_of_its_bytes(data):
     path = data / "a/0.png"
     ((key, _),) = image_files.decoded([path], 8, pixels.square)
-    assert key == packs.key_of(path.read_bytes())
+    assert key == record_cache.key_of(path.read_bytes())
 
 
 @pytest.mark.parametrize("size", [(301, 200), (90, 333), (1500, 9)])

@@ -9,7 +9,8 @@ import pyarrow.parquet
 import pytest
 
 from kfp_trainjob.contract.errors import UsageError
-from kfp_trainjob.trainer.data import sources, tables, text_files
+from kfp_trainjob.trainer.data import sources
+from kfp_trainjob.trainer.data.text import tables, text_files
 from messages import assert_line, refused
 from testbed.capped import capped
 from testbed.own_data import examples, folders, json_lines, read_texts, summary_of
@@ -126,7 +127,7 @@ def test_links_in_an_archive_get_their_files_without_a_search_for_each(tmp_path)
 
 
 def test_many_classes_with_folders_inside_are_placed_in_linear_time():
-    setup = "from kfp_trainjob.trainer.data.class_folders import places"
+    setup = "from kfp_trainjob.trainer.data.image.class_folders import places"
     labels = "len({p.label for p in places([f'n{n}/x/a.png' for n in range(40_000)], '').values()})"
     assert capped(setup, labels, megabytes=150) == 40_000
 

@@ -7,13 +7,13 @@ import pytest
 from sklearn import metrics
 
 from kfp_trainjob.contract.errors import UsageError
-from kfp_trainjob.trainer.scoring import limits
+from kfp_trainjob.trainer.evaluation import score_limits
 from messages import refused
 from testbed.capped import capped
 
 SETUP = """
 import numpy
-from kfp_trainjob.trainer.scoring import scores, task
+from kfp_trainjob.trainer.evaluation import scores, task
 
 def scored(outputs, targets, given=""):
     outputs, targets = numpy.asarray(outputs), numpy.asarray(targets)
@@ -61,7 +61,7 @@ def test_scores_for_each_of_21_000_classes_are_ordinary():
 
 def test_the_main_and_the_general_scores_are_carried_first():
     scores = {f"f1/猫 {n}": n / 7 for n in range(5000)} | {"loss": 0.25}
-    carried = limits.carried(scores, "f1/猫 4999")
+    carried = score_limits.carried(scores, "f1/猫 4999")
     assert carried.items() < scores.items()
     assert carried.keys() > {"loss", "f1/猫 0", "f1/猫 4999"}
     assert 47 * 1024 < len(json.dumps(carried)) <= 48 * 1024

@@ -6,11 +6,11 @@ import re
 import pytest
 from hypothesis import given, strategies
 
-from kfp_trainjob.contract import lines
+from kfp_trainjob.contract.util import line_reader
 from testbed.capped import capped
 
 REVIEW = """
-from kfp_trainjob.launcher.review import document, review
+from kfp_trainjob.launcher.manifests.lint import document, review
 
 def check(text):
     return [[r.level, r.line, r.field] for r in review(document.parse(text, "a.yaml"))]
@@ -18,7 +18,7 @@ def check(text):
 
 
 def test_a_flood_of_carriage_returns():
-    setup = "from kfp_trainjob.contract.lines import split"
+    setup = "from kfp_trainjob.contract.util.line_reader import split"
     flood = r"list(split([b'a', *[b'\r' * 65536] * 200, b'\nb']))"
     assert capped(setup, flood, megabytes=20) == ["a", "b"]
 
@@ -26,13 +26,13 @@ def test_a_flood_of_carriage_returns():
 @given(strategies.lists(strategies.text("a\r\n", max_size=5)))
 def test_where_the_chunks_end_changes_no_line(chunks):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(lines, "_REDRAW_SECONDS", 0)
-        found = list(lines.split(chunk.encode() for chunk in chunks))
+        patch.setattr(line_reader, "_REDRAW_SECONDS", 0)
+        found = list(line_reader.split(chunk.encode() for chunk in chunks))
     assert list(filter(None, found)) == re.findall("a+", "".join(chunks))
 
 
 def test_a_progress_line_with_endless_digits():
-    setup = "from kfp_trainjob.contract.progress import read_progress"
+    setup = "from kfp_trainjob.contract.events import read_progress"
     line = "read_progress('epoch 1/1  step 1/1  loss ' + '1' * 10**6)"
     assert capped(setup, line, megabytes=100) is None
 

@@ -11,11 +11,11 @@ import pytest
 import yaml
 
 from helpers import commit_export, pipeline_file
-from kfp_trainjob.cli import tables
-from kfp_trainjob.cli.main import main
-from kfp_trainjob.components import _reports
-from kfp_trainjob.launcher import rights
-from kfp_trainjob.storage.checkpoints import Committed
+from kfp_trainjob.client.cli import tables
+from kfp_trainjob.client.cli.main import main
+from kfp_trainjob.components.steps.reports import pages
+from kfp_trainjob.launcher.kube import rbac
+from kfp_trainjob.storage.checkpoints.commit_protocol import Committed
 
 TRICKY = ["y", "N", "1e-4", "1234e56", "0o7", "0O7", "0X1F", "0B1", "-0b1", "08", "1_0e3", "+.5"]
 TRICKY += ["1.E3", "-_1", "on", "~", "", "<<", "=", ".Inf", "2001-1-1", "1:2", "a: b", "é\x85\n "]
@@ -35,7 +35,7 @@ def test_kubectl_reads_each_string_as_that_string():
     words = [*TRICKY, *map("".join, itertools.chain(*short))]
     spec = {"values": [*words, 1, 1e-4, True], "keys": {word: word for word in words}}
     body = {"apiVersion": "example.com/v1", "kind": "Sample", "metadata": {"name": "a"}}
-    text = rights.as_yaml([body | {"spec": spec}])
+    text = rbac.as_yaml([body | {"spec": spec}])
     assert yaml.safe_load(text)["spec"] == spec
     assert read_by_kubectl(text)[0]["spec"] == spec
 
@@ -63,7 +63,7 @@ def test_rendered_jobs_and_compiled_manifests_quote_what_go_would_convert(
 
 def test_the_command_in_a_report_can_be_pasted(tmp_path):
     uri = commit_export(tmp_path / "my  runs' $HOME;", "a")
-    page = bytes(_reports.export(Committed.open(uri))).decode()
+    page = bytes(pages.export(Committed.open(uri))).decode()
     command = html.unescape(re.search("kfp-trainjob (reproduce[^<]*)", page)[1])
     words = subprocess.check_output(["sh", "-c", f"printf '%s\\n' {command}"], text=True)
     assert words.splitlines() == ["reproduce", uri]

@@ -15,7 +15,9 @@ os.environ.update(HF_HOME=str(install.HUB), HF_HUB_OFFLINE="1", MLFLOW_DISABLE_T
 
 @pytest.fixture
 def command(tmp_path):
-    return functools.partial(cli, "-m", "kfp_trainjob.cli", cwd=tmp_path, command=sys.executable)
+    return functools.partial(
+        cli, "-m", "kfp_trainjob.client.cli", cwd=tmp_path, command=sys.executable
+    )
 
 
 @pytest.fixture

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from helpers import ROOT
-from kfp_trainjob.storage.store import open_store
+from kfp_trainjob.storage.backends.base import open_store
 from kfp_trainjob.trainer import recipe
 from messages import assert_line
 from testbed import pictures

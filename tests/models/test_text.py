@@ -9,7 +9,7 @@ import transformers
 import testbed.reviews
 from helpers import ROOT
 from kfp_trainjob.trainer import load_model
-from kfp_trainjob.trainer.data import columns, texts
+from kfp_trainjob.trainer.data.text import columns, texts
 from testbed import install
 
 BERT, CHAT = install.PRETRAINED[1:]

@@ -7,7 +7,7 @@ import requests
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from helpers import ROOT, pipeline_file, write
-from kfp_trainjob.launcher.guard import Guarded
+from kfp_trainjob.launcher.local.process_guard import Guarded
 from testbed.servers import free_ports, until
 
 WORK = """

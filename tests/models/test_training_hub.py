@@ -65,7 +65,7 @@ def test_it_prepares_the_chats_and_starts_the_ranks_once(method, tmp_path):
     write(tmp_path, "site/flash_attn.py", "")
     env["HF_DATASETS_CACHE"] = str(tmp_path / "datasets")
     done = cli(
-        *[*own_shm, python, "-m", "kfp_trainjob.cli", *words],
+        *[*own_shm, python, "-m", "kfp_trainjob.client.cli", *words],
         cwd=tmp_path,
         env=env,
         command=servers.program("bwrap"),

@@ -13,7 +13,7 @@ from helpers import ROOT, cli, run_json
 @pytest.mark.timeout(1200)
 def test_four_nights(real_data):
     sizes = json.dumps({"train": [30_000, 60_000], "test": [8000, 10_000]})
-    command = [sys.executable, "-m", "pytest", "-qs", ROOT / "tests/cli/test_retrain.py"]
+    command = [sys.executable, "-m", "pytest", "-qs", ROOT / "tests/pipelines/test_retrain.py"]
     assert subprocess.call(command, env={**os.environ, "NIGHTS": sizes}) == 0
 
 

@@ -6,18 +6,19 @@ import shutil
 
 from helpers import ROOT, commit_export, flip_a_byte
 from kfp_trainjob.contract.errors import IntegrityError, UsageError
-from kfp_trainjob.storage import holds, moves, parallel, retrainings
-from kfp_trainjob.storage.aliases import Alias, Move
-from kfp_trainjob.storage.checkpoints import Committed
-from kfp_trainjob.storage.pruning import Pruner
-from kfp_trainjob.storage.store import open_store
+from kfp_trainjob.storage import parallel
+from kfp_trainjob.storage.backends.base import open_store
+from kfp_trainjob.storage.checkpoints.commit_protocol import Committed
+from kfp_trainjob.storage.registry import holds, promotion, retrain_history
+from kfp_trainjob.storage.registry.aliases import Alias, Move
+from kfp_trainjob.storage.registry.pruning import Pruner
 from messages import assert_error, assert_line, refused, suggests
 
 
 def move(storage, uri, score=1.0, name="production"):
     alias, export = Alias.named(open_store(storage), name), Committed.open(uri)
     proposed = Move(model=alias.target(export.reference), metric="s", scores={"s": score})
-    return moves.promote(
+    return promotion.promote(
         alias, export, lambda last: proposed if last is None or score >= last.scores["s"] else None
     )
 
@@ -105,7 +106,7 @@ def test_pruning_spares_what_an_alias_names_with_all_that_it_was_made_from(uri):
     assert [name for name in store.walk() if "unwanted" in name] == [
         "exports/export-unwanted/notes.txt"
     ]
-    moves.rollback(Alias.named(store, "production"))
+    promotion.rollback(Alias.named(store, "production"))
     assert Committed.open(named(uri)).with_weights().store.uri.endswith("train-earlier/final")
 
 
@@ -149,7 +150,7 @@ def test_the_golden_alias_and_record_of_runs_open():
     alias = Alias.named(storage, "production")
     assert [alias.read(n).action for n in alias.numbers()] == ["promote", "promote", "rollback"]
     assert named(storage.uri) == f"{storage.uri}/exports/export-a"
-    assert retrainings.of(storage, "production").last().fingerprint.keys() == {
+    assert retrain_history.of(storage, "production").last().fingerprint.keys() == {
         "code",
         "data",
         "parameters",

@@ -8,9 +8,9 @@ import pytest
 from helpers import commit_folder, write
 from kfp_trainjob.contract import env
 from kfp_trainjob.contract.errors import IntegrityError, StorageError, UsageError
-from kfp_trainjob.storage import checkpoints
-from kfp_trainjob.storage.checkpoints import Committed
-from kfp_trainjob.storage.store import check_writable, open_store
+from kfp_trainjob.storage.backends.base import check_writable, open_store
+from kfp_trainjob.storage.checkpoints import commit_protocol
+from kfp_trainjob.storage.checkpoints.commit_protocol import Committed
 from messages import BAD_DIGEST, FREE_SPACE, MISSING, refused
 
 BIG = random.Random(0).randbytes(17 * 2**20)  # Large enough for a multipart upload.
@@ -40,7 +40,7 @@ def test_what_was_committed_comes_back(uri, files, tmp_path):
 
 
 def test_files_without_a_manifest_are_no_checkpoint(uri, files):
-    checkpoints.publish(open_store(uri), {"weights": files / "weights"})
+    commit_protocol.publish(open_store(uri), {"weights": files / "weights"})
     with refused(UsageError, uri, "manifest.json"):
         Committed.open(uri)
 

@@ -3,7 +3,7 @@ import os
 from kfp_trainjob.contract import uris
 from kfp_trainjob.contract.errors import UsageError
 from kfp_trainjob.storage import fingerprint
-from kfp_trainjob.storage.store import open_store
+from kfp_trainjob.storage.backends.base import open_store
 from messages import refused
 
 

@@ -9,14 +9,15 @@ import pytest
 import torch
 
 from helpers import commit_export, flip_a_byte, move_alias, write
-from kfp_trainjob.contract import records
-from kfp_trainjob.contract.details import Details, Provenance, Source
+from kfp_trainjob.contract import checkpoint_manifest
 from kfp_trainjob.contract.errors import IntegrityError, StorageError
-from kfp_trainjob.storage import checkpoints, holds, marks, series
-from kfp_trainjob.storage.aliases import Alias
-from kfp_trainjob.storage.checkpoints import Committed
-from kfp_trainjob.storage.pruning import Pruner
-from kfp_trainjob.storage.store import open_store
+from kfp_trainjob.contract.manifest_details import Details, Provenance, Source
+from kfp_trainjob.storage.backends.base import open_store
+from kfp_trainjob.storage.checkpoints import commit_protocol, series
+from kfp_trainjob.storage.checkpoints.commit_protocol import Committed
+from kfp_trainjob.storage.registry import holds, prune_lock
+from kfp_trainjob.storage.registry.aliases import Alias
+from kfp_trainjob.storage.registry.pruning import Pruner
 from kfp_trainjob.trainer import Checkpointer, load_model
 from messages import WARNING, assert_error, assert_line, refused
 
@@ -25,13 +26,13 @@ OLD = "2020-01-01T00:00:00+00:00"
 
 def put(uri, kind="checkpoint", created=OLD, parent=None, source=None):
     store = open_store(uri)
-    files = checkpoints.publish(store, {"rank-00000.json": memoryview(store.uri.encode())})
+    files = commit_protocol.publish(store, {"rank-00000.json": memoryview(store.uri.encode())})
     source = source and Source(uri=source.store.uri, digest=source.manifest.digest)
     made = Provenance(parent=parent and parent.reference)
-    manifest = records.Manifest(
+    manifest = checkpoint_manifest.Manifest(
         kind, files, Details(created=created, provenance=made, source=source)
     )
-    checkpoints.commit(store, manifest)
+    commit_protocol.commit(store, manifest)
     return Committed(store, manifest)
 
 
@@ -91,7 +92,7 @@ def test_a_plain_script_keeps_a_save_that_was_exported_to_a_storage(tmp_path, pr
 
 def test_the_save_that_another_job_started_from_stays(tmp_path, prune):
     first, second, _ = saves(tmp_path)
-    put(f"{tmp_path}/checkpoints/train-2/final", created=records.now(), parent=first)
+    put(f"{tmp_path}/checkpoints/train-2/final", created=checkpoint_manifest.now(), parent=first)
     assert prune(tmp_path, "--keep", 1) == [second.store.uri]
 
 
@@ -110,7 +111,7 @@ def test_the_warm_start_of_an_unfinished_job_stays_though_its_alias_moves_on(tmp
 
 def test_a_chain_of_warm_starts_is_kept_one_link_back(tmp_path, prune):
     made = [None]
-    for number, created in enumerate([OLD, OLD, records.now()]):
+    for number, created in enumerate([OLD, OLD, checkpoint_manifest.now()]):
         made.append(
             put(f"{tmp_path}/checkpoints/train-{number}/final", "checkpoint", created, made[-1])
         )
@@ -121,7 +122,7 @@ def test_a_chain_of_warm_starts_is_kept_one_link_back(tmp_path, prune):
 def test_a_job_goes_whole_and_only_once_none_of_its_saves_is_needed(tmp_path, prune):
     first, *_ = saves(tmp_path)
     final = put(f"{tmp_path}/checkpoints/train-1/final")
-    export = put(f"{tmp_path}/exports/export-1", "export", records.now(), source=first)
+    export = put(f"{tmp_path}/exports/export-1", "export", checkpoint_manifest.now(), source=first)
     assert prune(tmp_path, "--older-than", "1d") == []
     export.store.clear("")
     assert prune(tmp_path, "--older-than", "1d") == [final.store.uri]
@@ -160,7 +161,7 @@ def test_the_mark_of_a_killed_step_expires(tmp_path, prune, monkeypatch):
     shutil.copytree(tmp_path / "left", tmp_path / "aliases", dirs_exist_ok=True)
     assert prune(tmp_path, "--older-than", "1d") == []
     now = time.time
-    monkeypatch.setattr(time, "time", lambda: now() + marks.LIFE_SECONDS + 1)
+    monkeypatch.setattr(time, "time", lambda: now() + prune_lock.LIFE_SECONDS + 1)
     assert prune(tmp_path, "--older-than", "1d") == [final.store.uri]
     assert os.listdir(tmp_path / "aliases/.marks") == []
 
@@ -170,12 +171,12 @@ def test_a_pruner_that_was_frozen_past_its_mark_deletes_nothing_more(tmp_path, m
     monkeypatch.setattr(time, "time", lambda: now() + late[0])
 
     def is_expendable(_):
-        late[0] = marks.LIFE_SECONDS * bool(open_store(tmp_path).children("aliases/.marks"))
+        late[0] = prune_lock.LIFE_SECONDS * bool(open_store(tmp_path).children("aliases/.marks"))
         return True
 
     with refused(StorageError):
         list(Pruner(open_store(tmp_path)).prune([], is_expendable))
-    assert checkpoints.read_manifest(final.store)
+    assert commit_protocol.read_manifest(final.store)
 
 
 def test_list_and_prune_see_what_failed_and_killed_runs_left(tmp_path, call, prune):
@@ -209,7 +210,8 @@ def test_a_row_that_cannot_be_read_does_not_end_the_listing(tmp_path, call):
     for name in "abc":
         put(f"{tmp_path}/checkpoints/train-{name}/final")
     os.truncate(
-        tmp_path / "checkpoints/train-b/final/manifest.json", records.MAX_MANIFEST_BYTES + 1
+        tmp_path / "checkpoints/train-b/final/manifest.json",
+        checkpoint_manifest.MAX_MANIFEST_BYTES + 1,
     )
     rows = json.loads(call("checkpoints", "list", tmp_path, "--json").out)
     assert [row["state"] for row in rows] == ["committed", "unreadable", "committed"]

@@ -3,8 +3,8 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from kfp_trainjob.storage.retention import Standing, expendable
-from kfp_trainjob.storage.series import Entry
+from kfp_trainjob.storage.checkpoints.retention import Standing, expendable
+from kfp_trainjob.storage.checkpoints.series import Entry
 
 ENTRIES = st.builds(Entry, st.integers(1, 3), st.integers(0, 6))
 SCORES, DIRECTIONS = st.none() | st.integers(0, 3), st.none() | st.booleans()

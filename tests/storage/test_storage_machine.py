@@ -12,18 +12,21 @@ import pytest
 import torch
 
 from helpers import move_alias, write
-from kfp_trainjob.cli.main import main
-from kfp_trainjob.contract import env, records
-from kfp_trainjob.contract.details import Details, Source
-from kfp_trainjob.contract.job import JobSpec
-from kfp_trainjob.storage import aliases, checkpoints, holds, moves
-from kfp_trainjob.storage.aliases import Alias
-from kfp_trainjob.storage.checkpoints import Committed
-from kfp_trainjob.storage.folder import FolderStore
-from kfp_trainjob.storage.s3 import S3Store
-from kfp_trainjob.storage.store import open_store
-from kfp_trainjob.trainer import Checkpointer, bootstrap, provenance, surroundings
-from kfp_trainjob.trainer.gather import Gathering
+from kfp_trainjob.client.cli.main import main
+from kfp_trainjob.contract import checkpoint_manifest, env
+from kfp_trainjob.contract.job_spec import JobSpec
+from kfp_trainjob.contract.manifest_details import Details, Source
+from kfp_trainjob.storage.backends.base import open_store
+from kfp_trainjob.storage.backends.folder import FolderStore
+from kfp_trainjob.storage.backends.s3 import S3Store
+from kfp_trainjob.storage.checkpoints import commit_protocol
+from kfp_trainjob.storage.checkpoints.commit_protocol import Committed
+from kfp_trainjob.storage.registry import aliases, holds, promotion
+from kfp_trainjob.storage.registry.aliases import Alias
+from kfp_trainjob.trainer import Checkpointer
+from kfp_trainjob.trainer.node import bootstrap
+from kfp_trainjob.trainer.node.output.commit_output import Gathering
+from kfp_trainjob.trainer.runtime import job_context, provenance
 
 
 class Killed(BaseException):
@@ -43,7 +46,7 @@ class Job:
         with mock.patch.dict(os.environ, {env.OUTPUT_DIR: str(output.path)}):
             parent = bootstrap._fetch_warm_start(self.spec, work / "warm-start")
             details = provenance.with_parent(gathering.details, parent)
-            surroundings.Job(self.spec.series_uri, 0, 1, {}, details, "", "").publish(work)
+            job_context.Job(self.spec.series_uri, 0, 1, {}, details, "", "").publish(work)
             checkpointer = Checkpointer(state={"value": self.value})
             assert (checkpointer.restore() or 0, self.value.item()) == (self.step, self.step)
         self.attempt = gathering, output, checkpointer, parent
@@ -75,7 +78,7 @@ class Machine:
         self.exports, self.seen = [], set()
 
     def stored(self, uris):
-        there = [uri for uri in uris if checkpoints.read_manifest(open_store(uri))]
+        there = [uri for uri in uris if commit_protocol.read_manifest(open_store(uri))]
         return self.rng.choice(there) if there else None
 
     def running(self):
@@ -121,7 +124,7 @@ class Machine:
             source = stack.enter_context(holds.opened(self.storage, uri))
             target = self.storage.under(f"exports/export-{next(self.numbers)}")
             stack.enter_context(holds.held(self.storage, target.uri))
-            files = checkpoints.publish(target, {"model.onnx": memoryview(uri.encode())})
+            files = commit_protocol.publish(target, {"model.onnx": memoryview(uri.encode())})
             self.exporting.append((stack, source, target, files))
         return uri
 
@@ -132,8 +135,8 @@ class Machine:
         with stack:
             self.verify(source)
             made_from = Source(uri=source.store.uri, digest=source.manifest.digest)
-            details = Details(created=records.now(), source=made_from)
-            checkpoints.commit(target, records.Manifest("export", files, details))
+            details = Details(created=checkpoint_manifest.now(), source=made_from)
+            commit_protocol.commit(target, checkpoint_manifest.Manifest("export", files, details))
         self.exports.append(target.uri)
         return True
 
@@ -145,7 +148,7 @@ class Machine:
     def rollback(self):
         for alias in aliases.all_in(self.storage):
             if alias.current().previous:
-                return moves.rollback(alias)
+                return promotion.rollback(alias)
         return False
 
     def kill(self):

@@ -10,8 +10,9 @@ import pytest
 
 from kfp_trainjob.contract import env
 from kfp_trainjob.contract.errors import StorageError
-from kfp_trainjob.storage import parallel, s3_client, s3_transfer
-from kfp_trainjob.storage.store import open_store
+from kfp_trainjob.storage import parallel
+from kfp_trainjob.storage.backends import s3_client, s3_transfer
+from kfp_trainjob.storage.backends.base import open_store
 from messages import refused
 from testbed import controlplane
 from testbed.s3proxy import S3Proxy

@@ -14,12 +14,15 @@ import torch
 
 from helpers import commit_export
 from kfp_trainjob.contract.errors import UsageError
-from kfp_trainjob.storage import election, moves, parallel, s3_transfer
-from kfp_trainjob.storage.aliases import Alias, Move
-from kfp_trainjob.storage.checkpoints import Committed
-from kfp_trainjob.storage.folder import FolderStore
-from kfp_trainjob.storage.store import check_writable, open_store
-from kfp_trainjob.trainer import Checkpointer, warm_start
+from kfp_trainjob.storage import parallel
+from kfp_trainjob.storage.backends import election, s3_transfer
+from kfp_trainjob.storage.backends.base import check_writable, open_store
+from kfp_trainjob.storage.backends.folder import FolderStore
+from kfp_trainjob.storage.checkpoints.commit_protocol import Committed
+from kfp_trainjob.storage.registry import promotion
+from kfp_trainjob.storage.registry.aliases import Alias, Move
+from kfp_trainjob.trainer import Checkpointer
+from kfp_trainjob.trainer.node import warm_start
 from messages import names, refused
 from testbed import nfs
 from testbed.s3proxy import S3Proxy
@@ -223,7 +226,7 @@ def test_on_s3_that_ignores_if_none_match_each_move_has_one_winner(minio):
                     together.wait()
                 return Move(model=alias.target(export.reference))
 
-            return moves.promote(alias, export, judge)
+            return promotion.promote(alias, export, judge)
 
         made = parallel.each(promote, exports, threads=4)
         assert sorted(made, key=lambda move: move.number) == list(map(alias.read, range(1, 5)))

@@ -15,10 +15,11 @@ import torch
 import torch.distributed as dist
 
 from kfp_trainjob import Error
-from kfp_trainjob.storage import s3_transfer, series
-from kfp_trainjob.storage.store import open_store
+from kfp_trainjob.storage.backends import s3_transfer
+from kfp_trainjob.storage.backends.base import open_store
+from kfp_trainjob.storage.checkpoints import series
 from kfp_trainjob.trainer import Checkpointer
-from kfp_trainjob.trainer.resume import staging
+from kfp_trainjob.trainer.checkpoint.tensors import staging
 from messages import FREE_SPACE
 from testbed.s3proxy import CUT_REPLY, S3Proxy
 from testbed.web import HANG_UP, LOSE_REPLY
@@ -28,7 +29,9 @@ ON_S3 = [*ON_FOLDER, "503", "dropped"]
 _SIZES, _BYTES = (1_500_000, 400_000, 7), 7_600_000
 
 _PROCESSES = multiprocessing.get_context("forkserver")
-_PROCESSES.set_forkserver_preload([__name__, "kfp_trainjob.trainer.checkpointer", "boto3"])
+_PROCESSES.set_forkserver_preload(
+    [__name__, "kfp_trainjob.trainer.checkpoint.checkpointer", "boto3"]
+)
 
 
 def weights_at(step):

@@ -21,7 +21,7 @@ LAUNCHER_IMAGE = "images.example/kfp-trainjob-launcher:test"
 RUNTIME_IMAGE = "images.example/kfp-trainjob-runtime:test"
 FRAMEWORKS_IMAGE = "images.example/frameworks:test"
 _FOLDERS = (
-    "cli",
+    "client",
     "components",
     "contract",
     "launcher",
@@ -47,8 +47,8 @@ def environment(folder, distributions, with_package=False):
         (folder / "bin" / "torchrun").chmod(0o755)
         # torchrun's agent computes nothing, and these take a quarter of its start.
         (site / "quick_agent.pth").write_text(
-            "import sys; 'kfp_trainjob.trainer.agent' in sys.orig_argv and sys.modules.update("
-            "{'torch._meta_registrations': type(sys)('unused')})\n"
+            "import sys; 'kfp_trainjob.trainer.node.torchrun_main' in sys.orig_argv "
+            "and sys.modules.update({'torch._meta_registrations': type(sys)('unused')})\n"
         )
     nfs.install(site)
     if with_package:

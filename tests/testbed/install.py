@@ -182,7 +182,7 @@ def install_upstream():
 
 
 def install_data():
-    from kfp_trainjob.trainer.recipes import fashion_mnist_data
+    from kfp_trainjob.trainer.data.builtin import fashion_mnist_data
 
     if not (CACHE / "fashion-mnist").exists():
         shutil.copytree(fashion_mnist_data.locate(), CACHE / "fashion-mnist")

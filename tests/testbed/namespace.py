@@ -6,7 +6,7 @@ import uuid
 
 import yaml
 
-from kfp_trainjob.cli.main import main
+from kfp_trainjob.client.cli.main import main
 from testbed.controlplane import TRAINER
 from testbed.servers import ACCESS_KEY, SECRET_KEY, until
 

@@ -6,8 +6,9 @@ import json
 import numpy
 from PIL import Image
 
-from kfp_trainjob.trainer.data import images, texts
-from kfp_trainjob.trainer.data.columns import Wanted
+from kfp_trainjob.trainer.data.image import images
+from kfp_trainjob.trainer.data.text import texts
+from kfp_trainjob.trainer.data.text.columns import Wanted
 
 
 def table(path, tag, size, labels="ab", encoding="utf-8"):

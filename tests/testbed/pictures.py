@@ -4,7 +4,7 @@ import unicodedata
 
 from PIL import Image
 
-from kfp_trainjob.trainer.recipes import fashion_mnist_data
+from kfp_trainjob.trainer.data.builtin import fashion_mnist_data
 
 CLASSES = {1: "pantalón", 7: "sneaker", 8: "bag"}
 _TURNED = Image.Exif()

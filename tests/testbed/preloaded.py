@@ -35,7 +35,10 @@ LIBRARIES = """
 """.split()  # noqa: SIM905
 _INSTALLED = (sys.prefix, sys.base_prefix)
 # Our modules that read nothing when they are imported, and keep nothing that a run changes.
-_OURS = "launcher.cluster launcher.local launcher.review contract.slicing.stored storage.pruning"
+_OURS = """
+    launcher.cluster.backend launcher.local.backend launcher.manifests.lint contract.slicing.stored
+    storage.registry.pruning
+"""
 _stateless = set()
 _PR_SET_NAME = 15
 _inherited = []  # Never freed in a fork, or their finalisers would clean up after the parent.
@@ -93,7 +96,7 @@ def _serve():
     _fork_in_place_of_python([path for path in sys.path if path.startswith(_INSTALLED)])
     for line in sys.stdin:
         order = json.loads(line)
-        program = "import sys; from kfp_trainjob.cli.main import main; sys.exit(main())"
+        program = "import sys; from kfp_trainjob.client.cli.main import main; sys.exit(main())"
         program = f"import sys; sys.path.remove(''); {program}"
         with open(f"{order['folder']}/out", "w") as out, open(f"{order['folder']}/err", "w") as err:
             status = subprocess.call(
@@ -200,7 +203,7 @@ def _forget_the_parent(env):
             parent, _, child = name.rpartition(".")
             if parent in _stateless:
                 vars(sys.modules[parent]).pop(child, None)
-    sys.modules["kfp_trainjob.contract.log"]._LOCK = threading.RLock()
+    sys.modules["kfp_trainjob.contract.util.log"]._LOCK = threading.RLock()
     sys.path_importer_cache.clear()
     # Or code that sets no seed would get the same numbers in every process.
     numpy.random.seed()

@@ -11,7 +11,7 @@ import pytest
 from botocore.config import Config
 from botocore.exceptions import BotoCoreError, ClientError
 
-from kfp_trainjob.launcher.guard import Guarded
+from kfp_trainjob.launcher.local.process_guard import Guarded
 from testbed import install
 
 ACCESS_KEY, SECRET_KEY = "testkey", "not-in-any-log"

@@ -54,7 +54,7 @@ def shell(text, cwd, *, smaller="", python=sys.executable, instead=None):
     """Returns what it printed. `smaller` is added to each `run`; `instead` replaces addresses."""
     for example, real in (instead or {}).items():
         text = text.replace(example, str(real))
-    command = f"{shlex.quote(str(python))} -m kfp_trainjob.cli"
+    command = f"{shlex.quote(str(python))} -m kfp_trainjob.client.cli"
     start = f'kfp-trainjob() {{ {command} "$@" $([ "$1" != run ] || echo {smaller}); }}'
     done = subprocess.run(
         ["bash", "-euo", "pipefail", "-c", f"{start}\n{text}"],

@@ -1,3 +1,3 @@
-"""Reads users' images and tables as they have them. No torch."""
+"""Datasets: how they are fetched, split, cached and loaded."""
 
 __all__: list[str] = []

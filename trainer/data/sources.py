@@ -13,16 +13,17 @@ from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import IO
 
-from kfp_trainjob.contract import decoding, env, layout, records, uris
+from kfp_trainjob.contract import checkpoint_manifest, env, layout, uris
 from kfp_trainjob.contract.errors import StorageError, UsageError
-from kfp_trainjob.contract.log import count, say, size
+from kfp_trainjob.contract.util import decoding
+from kfp_trainjob.contract.util.log import count, say, size
 from kfp_trainjob.storage import parallel
+from kfp_trainjob.storage.backends.base import mounted_path
 from kfp_trainjob.storage.fingerprint import counts
-from kfp_trainjob.storage.store import mounted_path
-from kfp_trainjob.trainer import cache
-from kfp_trainjob.trainer.data import hub
 from kfp_trainjob.trainer.data.summary import Summary
-from kfp_trainjob.trainer.scratch import cache_dir
+from kfp_trainjob.trainer.data.text import hub
+from kfp_trainjob.trainer.runtime import cache
+from kfp_trainjob.trainer.runtime.writable_dirs import cache_dir
 
 MAX_NAMES, MAX_DEPTH = 20_000_000, 100
 _ARCHIVES = (".zip", ".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
@@ -123,7 +124,9 @@ def check(uri: str) -> None:
 def stamp(paths: list[Path], *more: object) -> str:
     """Changes when one of the files does."""
     stats = ((str(path), path.stat()) for path in paths)
-    return records.digest_of([more, [(n, s.st_size, s.st_mtime_ns) for n, s in stats]])[7:31]
+    return checkpoint_manifest.digest_of([more, [(n, s.st_size, s.st_mtime_ns) for n, s in stats]])[
+        7:31
+    ]
 
 
 def shared_cache() -> Path:
@@ -152,7 +155,7 @@ def _absent(location: uris.Location) -> UsageError:
 
 
 def _from_s3(location: uris.Location) -> Path:
-    from kfp_trainjob.storage.s3 import S3Store
+    from kfp_trainjob.storage.backends.s3 import S3Store
 
     tags = {n: tag for n, tag in S3Store(location).tagged().items() if counts(*n.split("/"))}
     if not tags:

@@ -4,8 +4,8 @@ import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from kfp_trainjob.contract.log import count, say
-from kfp_trainjob.contract.progress import DATA_SUMMARY
+from kfp_trainjob.contract.events import DATA_SUMMARY
+from kfp_trainjob.contract.util.log import count, say
 
 _NAMED = 5
 

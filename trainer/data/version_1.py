@@ -18,9 +18,10 @@ import numpy
 
 from kfp_trainjob.contract.errors import UsageError
 from kfp_trainjob.storage.fingerprint import counts, walk
-from kfp_trainjob.trainer.data import columns, hub, sources, splits, tables, texts
-from kfp_trainjob.trainer.data.packs import About, Layout, Pack, Writer, key_of
+from kfp_trainjob.trainer.data import sources, splits
+from kfp_trainjob.trainer.data.record_cache import About, Layout, Pack, Writer, key_of
 from kfp_trainjob.trainer.data.splits import Array
+from kfp_trainjob.trainer.data.text import columns, hub, tables, texts
 
 _SPLITS = ("train(ing)?", "val(id(ation)?)?|dev|eval", "test(ing)?")
 _IMAGES = {".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".ppm"}
@@ -79,7 +80,7 @@ def _split_of(name: str) -> int | None:
 
 
 def image_pack(uri: str, side: int, seed: int) -> Pack:
-    from kfp_trainjob.trainer.data import image_files
+    from kfp_trainjob.trainer.data.image import image_files
 
     root = _inner(_fetch(uri))
     tops = {folder: _split_of(folder.name) for folder in _folders(root)}
@@ -117,7 +118,7 @@ def _inner(folder: Path) -> Path:
 def _square(opened: Any, side: int) -> bytes:
     from PIL import Image, ImageOps
 
-    from kfp_trainjob.trainer.data import pixels
+    from kfp_trainjob.trainer.data.image import pixels
 
     image = ImageOps.exif_transpose(opened)
     if image.mode.startswith("I"):

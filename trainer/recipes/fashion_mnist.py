@@ -5,9 +5,9 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.utils.data import TensorDataset
 
+from kfp_trainjob.trainer.data.builtin import fashion_mnist_data, named_datasets
+from kfp_trainjob.trainer.loop.lr_schedule import warm_up_and_decay
 from kfp_trainjob.trainer.recipe import Recipe
-from kfp_trainjob.trainer.recipes import fashion_mnist_data, named_images
-from kfp_trainjob.trainer.schedules import warm_up_and_decay
 
 _MEAN, _STD = 0.2860, 0.3530  # Of the training images.
 
@@ -47,5 +47,5 @@ def recipe(epochs: int, batch_size: int, learning_rate: float, seed: int, data_d
 
 
 def _dataset(split: str, data_dir: str) -> TensorDataset:
-    pixels, labels = named_images.from_idx(split, data_dir)
+    pixels, labels = named_datasets.from_idx(split, data_dir)
     return TensorDataset(pixels.float().div_(255), labels)

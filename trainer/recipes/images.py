@@ -13,13 +13,15 @@ from torch import Tensor, nn
 from torch.utils.data import Dataset, TensorDataset
 
 from kfp_trainjob.contract.catalog import image_set
-from kfp_trainjob.trainer import devices
-from kfp_trainjob.trainer.data import images, packs, pixels, sources, splits, summary, version_1
-from kfp_trainjob.trainer.packed import Packed
-from kfp_trainjob.trainer.preparation import Preparation
+from kfp_trainjob.trainer.data import record_cache, sources, splits, summary, version_1
+from kfp_trainjob.trainer.data.builtin import named_datasets
+from kfp_trainjob.trainer.data.image import images, pixels
+from kfp_trainjob.trainer.data.preparation import Preparation
+from kfp_trainjob.trainer.data.record_dataset import Packed
+from kfp_trainjob.trainer.loop import performance
+from kfp_trainjob.trainer.loop.lr_schedule import warm_up_and_decay
 from kfp_trainjob.trainer.recipe import PreparedRecipe, Recipe
-from kfp_trainjob.trainer.recipes import fashion_mnist, image_models, named_images
-from kfp_trainjob.trainer.schedules import warm_up_and_decay
+from kfp_trainjob.trainer.recipes import fashion_mnist, image_models
 
 _MARGIN = 8 / 7  # Training takes a random crop of an image this much larger.
 
@@ -46,17 +48,17 @@ def recipe(
     is_small = not arch and named.endswith("mnist")
     arch, batch_size = arch or "resnet18", batch_size or (100 if is_small else 32)
     side = 28 if is_small else image_size or image_models.settings(arch)["input_size"][-1]
-    source = named_images.Source(named, data_dir, seed if stored.version == 1 else None)
+    source = named_datasets.Source(named, data_dir, seed if stored.version == 1 else None)
 
     @functools.cache
-    def pack() -> packs.Pack:
+    def pack() -> record_cache.Pack:
         if stored.version == 1:
             return version_1.image_pack(data, round(side * _MARGIN), seed)
         return images.pack(data, round(side * _MARGIN), encoding)
 
     if is_new and not named:
         pack().announce("image")
-    names = classes or (named_images.CLASSES[named] if named else pack().classes)
+    names = classes or (named_datasets.CLASSES[named] if named else pack().classes)
 
     def preparation() -> Preparation:
         ranges = {} if named else pack().about.ranges | stored.ranges
@@ -71,11 +73,11 @@ def recipe(
         values, labels = source.load(part)
         if is_small:
             return TensorDataset(values / 255, labels)
-        return named_images.Enlarged(source, values, labels, side)
+        return named_datasets.Enlarged(source, values, labels, side)
 
     if is_new and named:
         sizes = [len(source.load(part)[1]) for part in range(len(splits.PURPOSES))]
-        summary.log([f"The data is {named}.", packs.sizes_line(sizes, "image", len(names))])
+        summary.log([f"The data is {named}.", record_cache.sizes_line(sizes, "image", len(names))])
 
     def model() -> nn.Module:
         if is_small:
@@ -100,7 +102,7 @@ def recipe(
         batch_size=batch_size,
         seed=seed,
         channels_last=True,
-        workers=0 if is_small else devices.loader_workers(),
+        workers=0 if is_small else performance.loader_workers(),
         drop_last=is_new and _ends_with_one(dataset(splits.TRAIN), batch_size),
     )
 
@@ -113,7 +115,7 @@ def _ends_with_one(data: Any, batch_size: int) -> bool:
 
 
 def _crop(
-    content: bytes, label: int, *, side: int, ranges: packs.Ranges, at_random: bool = False
+    content: bytes, label: int, *, side: int, ranges: record_cache.Ranges, at_random: bool = False
 ) -> tuple[Tensor, int]:
     with Image.open(io.BytesIO(content)) as image:
         spare = image.width - side

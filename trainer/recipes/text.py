@@ -10,14 +10,15 @@ import torch
 from torch import Tensor
 
 from kfp_trainjob.contract.errors import UsageError
-from kfp_trainjob.trainer.data import sources, splits, texts, version_1
-from kfp_trainjob.trainer.data.columns import Wanted
-from kfp_trainjob.trainer.data.packs import Pack
-from kfp_trainjob.trainer.packed import Packed
-from kfp_trainjob.trainer.preparation import Preparation
+from kfp_trainjob.trainer.data import sources, splits, version_1
+from kfp_trainjob.trainer.data.preparation import Preparation
+from kfp_trainjob.trainer.data.record_cache import Pack
+from kfp_trainjob.trainer.data.record_dataset import Packed
+from kfp_trainjob.trainer.data.text import texts
+from kfp_trainjob.trainer.data.text.columns import Wanted
+from kfp_trainjob.trainer.loop.lr_schedule import warm_up_and_decay
 from kfp_trainjob.trainer.recipe import PreparedRecipe, Recipe
 from kfp_trainjob.trainer.recipes import text_models, tokenizing
-from kfp_trainjob.trainer.schedules import warm_up_and_decay
 
 _RATES = {"full": 5e-5, "lora": 3e-4, "osft": 1e-4}
 

@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kfp_trainjob.contract import env, records
+from kfp_trainjob.contract import checkpoint_manifest, env
 from kfp_trainjob.contract.errors import UsageError
-from kfp_trainjob.storage.checkpoints import Committed
-from kfp_trainjob.trainer import preparation
-from kfp_trainjob.trainer.data.texts import BETWEEN_TEXTS
-from kfp_trainjob.trainer.preparation import Preparation
+from kfp_trainjob.storage.checkpoints.commit_protocol import Committed
+from kfp_trainjob.trainer.data import preparation
+from kfp_trainjob.trainer.data.preparation import Preparation
+from kfp_trainjob.trainer.data.text.texts import BETWEEN_TEXTS
 from kfp_trainjob.trainer.recipes.text_models import PAD, from_pretrained
 
 _SAMPLE = "A Text,  with Ünïcode:\n\t12345 isn't 猫 unbelievably https://a.b/c 🙂"
@@ -51,7 +51,7 @@ def load(name: str) -> Any:
 def digest_of(tokenizer: Any) -> str:
     """Return a digest of what a tokenizer does. Its files change with the library's release."""
     ids = tokenizer(_SAMPLE, _SAMPLE)["input_ids"], tokenizer.eos_token_id, tokenizer.pad_token_id
-    return records.digest_of([tokenizer.get_vocab(), ids, tokenizer.chat_template])
+    return checkpoint_manifest.digest_of([tokenizer.get_vocab(), ids, tokenizer.chat_template])
 
 
 def of_model(base: str, prepared: Preparation) -> Any:

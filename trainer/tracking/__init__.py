@@ -11,10 +11,10 @@ from pathlib import Path
 from typing import Any
 
 from kfp_trainjob.contract import env, layout
-from kfp_trainjob.contract.job import JobSpec
-from kfp_trainjob.contract.log import say
-from kfp_trainjob.contract.python import module_command
-from kfp_trainjob.trainer.place import Place
+from kfp_trainjob.contract.job_spec import JobSpec
+from kfp_trainjob.contract.util.log import say
+from kfp_trainjob.contract.util.subprocesses import module_command
+from kfp_trainjob.trainer.node.topology import Place
 
 __all__: list[str] = []
 
@@ -57,7 +57,7 @@ def note(settings: Mapping[str, Any], checkpoint_uri: str, *, in_pod: bool, **fa
 def _follower(order: Mapping[str, Any], folder: Path, ending: Ending) -> Iterator[None]:
     (folder / "order.json").write_text(json.dumps(order))
     (folder / "lines").touch()
-    command = module_command(f"{__name__}.follower", str(folder))
+    command = module_command(f"{__name__}.uploader", str(folder))
     with subprocess.Popen(command, stdin=subprocess.PIPE, text=True) as process:
         try:
             yield

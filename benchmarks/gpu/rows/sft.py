@@ -4,7 +4,7 @@ import synthetic
 
 from gpu.bench import Bench, why_skipped
 from gpu.results import Comparison, Findings
-from kfp_trainjob.contract.progress import report_interval
+from kfp_trainjob.contract.events import report_interval
 
 
 def run(bench: Bench) -> Findings:

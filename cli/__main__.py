@@ -1,5 +1,0 @@
-import sys
-
-from kfp_trainjob.cli.main import main
-
-sys.exit(main())

@@ -1,0 +1,3 @@
+"""What runs on the user's computer: the `Client`, and the command that calls it."""
+
+__all__: list[str] = []

@@ -1,0 +1,5 @@
+import sys
+
+from kfp_trainjob.client.cli.main import main
+
+sys.exit(main())

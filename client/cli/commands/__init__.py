@@ -1,0 +1,3 @@
+"""One module for each command of `kfp-trainjob`."""
+
+__all__: list[str] = []

@@ -1,0 +1,89 @@
+"""`kfp-trainjob jobs render`: the jobs that a pipeline's train steps would create."""
+
+import argparse
+import json
+import os
+from typing import Any
+
+from kfp_trainjob.client import load_pipeline, parameters
+from kfp_trainjob.client.cli import common
+from kfp_trainjob.components._dsl import inspect_pipeline
+from kfp_trainjob.components.config.validators import LATER
+from kfp_trainjob.components.steps.common import build_request, preflight
+from kfp_trainjob.components.steps.common.context import Context
+from kfp_trainjob.contract import params
+from kfp_trainjob.contract.errors import UsageError, choices
+from kfp_trainjob.contract.util.log import say
+from kfp_trainjob.launcher import kinds
+from kfp_trainjob.launcher.cluster import render
+from kfp_trainjob.launcher.kinds import trainjob_schema
+from kfp_trainjob.launcher.kinds.base import Facts
+from kfp_trainjob.launcher.kinds.trainjob_runtimes import CLUSTER_WIDE
+from kfp_trainjob.launcher.kube import rbac
+from kfp_trainjob.launcher.kube.client import ignoring
+from kfp_trainjob.launcher.kube.objects import Object
+from kfp_trainjob.launcher.preflight.checks import Cluster
+from kfp_trainjob.launcher.request import derive_key
+
+
+def main(options: argparse.Namespace) -> None:
+    common.tell_steps(options, on_cluster=True)
+    spec = load_pipeline.load(options.pipeline, options.site).pipeline_spec
+    steps = inspect_pipeline.steps(spec, parameters.resolve(spec, options.param))
+    objects = [each for step in steps if step.kind == "train" for each in _render(step, options)]
+    if not objects:
+        raise UsageError(f"{options.pipeline} has no train step.", fix="Name a pipeline with one.")
+    if options.json:
+        print(json.dumps(objects))
+    else:
+        print(rbac.as_yaml(objects), end="")
+
+
+def _render(step: inspect_pipeline.PlannedStep, options: argparse.Namespace) -> list[Object]:
+    arguments = step.arguments() or {}
+    if unknown := [name for name, value in arguments.items() if _holds_later(value)]:
+        say(f"note: Step {step.task} is shown without {', '.join(unknown)}, which the run decides.")
+    context = Context.read(step.site, os.environ)
+    preflight.check_reachable(context)
+    known = {name: value for name, value in arguments.items() if name not in unknown}
+    key = derive_key("train", "", step.task)
+    request = build_request.build(known, context, key=key, run_id="RUN-ID", code=step.code)
+    site = context.site
+
+    release = options.trainer and f"v{options.trainer.lower().lstrip('v')[:3]}"
+    if release and release not in trainjob_schema.RELEASES:
+        fix = choices(options.trainer, trainjob_schema.RELEASES)
+        raise UsageError(f"There is no Trainer {options.trainer!r}.", fix=fix)
+    found = trainjob_schema.RELEASES[release] if release else trainjob_schema.NEWEST
+    try:
+        api = None if release else common.api(site)
+    except UsageError as error:
+        api = None
+        if request.kind == "TrainJob":
+            say(
+                f"note: This is for Trainer {found.release}; --trainer names another. "
+                f"{error.message}"
+            )
+    if api:
+        cluster = Cluster(api, request.kind)
+        cluster.find_kind()
+        cluster.find_kueue()
+        with ignoring(403):
+            cluster.look_up(request)
+        cluster.find_default_queue(request)
+        objects = cluster.objects(request, f"{key}-0")
+    else:
+        kind = kinds.of(request.documents[0]) if request.documents else None
+        objects = render.build(
+            kind or kinds.named(request.kind)[0], request, Facts(found), f"{key}-0"
+        )
+    for each in objects:
+        if (namespace := api.namespace if api else site.namespace) and each["kind"] != CLUSTER_WIDE:
+            each["metadata"]["namespace"] = namespace
+    return objects
+
+
+def _holds_later(value: Any) -> bool:
+    leaves: list[Any] = []
+    params.map_leaves(value, leaves.append)
+    return any(leaf is LATER for leaf in leaves)

@@ -1,0 +1,38 @@
+"""Runs a command. A command's module, and kfp with it, loads only when it is chosen."""
+
+import importlib
+import os
+import sys
+import traceback
+from collections.abc import Sequence
+
+from kfp_trainjob.client.cli.options import parser
+from kfp_trainjob.contract import env
+from kfp_trainjob.contract.errors import Error, explaining_full_disk
+from kfp_trainjob.contract.util.log import say
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    options = parser().parse_args(argv)
+    options.argv = list(sys.argv[1:] if argv is None else argv)
+    if options.debug:
+        os.environ[env.DEBUG] = "1"
+    try:
+        with explaining_full_disk():
+            name = f"kfp_trainjob.client.cli.commands.{options.command}"
+            importlib.import_module(name).main(options)
+            sys.stdout.flush()
+    except KeyboardInterrupt as interrupt:
+        say(f"Interrupted. {interrupt}".strip())
+        return 130
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 1
+    except Exception as error:
+        if options.debug:
+            traceback.print_exc()
+        if not isinstance(error, Error):
+            error = Error(f"{type(error).__name__}: {error}", fix="(--debug shows where.)")
+        say(error.report())
+        return error.exit_status
+    return 0

@@ -1,0 +1,150 @@
+"""Finds the pipeline that a command line names."""
+
+import contextlib
+import importlib
+import importlib.machinery
+import importlib.util
+import os
+import pkgutil
+import re
+import runpy
+import sys
+import traceback
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import yaml
+from kfp import components
+from kfp.dsl.graph_component import GraphComponent
+
+from kfp_trainjob import pipelines
+from kfp_trainjob.components import Site
+from kfp_trainjob.components._dsl import inspect_pipeline, pipeline_secret_scan
+from kfp_trainjob.contract import bundle, env
+from kfp_trainjob.contract.errors import Error, UsageError, choices
+from kfp_trainjob.contract.secrets import secret_guard
+from kfp_trainjob.contract.util import decoding
+
+# What a KFP server accepts.
+MAX_YAML_BYTES = 32 * 1024 * 1024
+MAX_YAML_DEPTH, MAX_REPEATED_VALUES = 100, 100_000
+
+
+def is_compiled(name: str) -> bool:
+    return name.lower().endswith((".yaml", ".yml"))
+
+
+def load(name: str, site: str | None) -> Any:
+    if site:
+        os.environ[env.SITE] = os.path.abspath(os.path.expanduser(site))
+    if os.environ.get(env.SITE):
+        Site.load(os.environ[env.SITE])
+    builtin = [module.name for module in pkgutil.iter_modules(pipelines.__path__)]
+    if name in builtin:
+        # Not imported, since the site is fixed into it and an import would keep the first one.
+        return runpy.run_path(str(Path(pipelines.__path__[0], f"{name}.py")))[name]
+    source = re.fullmatch(r"(?is)(.+\.py)(?::(\w+))?", name)
+    if not source and not is_compiled(name):
+        raise UsageError(
+            f"There is no built-in pipeline {name!r}.",
+            fix=f"{choices(name, builtin)} Or name file.py, file.py:function or file.yaml.",
+        )
+    path = Path(source[1] if source else name).expanduser()
+    if not path.is_file():
+        raise UsageError(f"There is no file {path}.", fix="Correct the pipeline's path.")
+    pipeline = _choose(_import(path.resolve()), path, source[2]) if source else _from_yaml(path)
+    pipeline_secret_scan.check(pipeline.pipeline_spec)
+    for step in () if source else inspect_pipeline.steps(pipeline.pipeline_spec, {}):
+        step.compiled_site()  # Another release may have let a secret into these.
+        secret_guard.check_files(bundle.read(step.code) if step.code else {})
+    return pipeline
+
+
+def _import(path: Path) -> ModuleType:
+    name = path.stem if path.stem not in sys.modules else f"_pipeline_{path.stem}"
+    loader = importlib.machinery.SourceFileLoader(name, str(path))
+    spec = importlib.util.spec_from_file_location(name, path, loader=loader)
+    assert spec is not None
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    sys.path.insert(0, str(path.parent))
+    try:
+        with contextlib.redirect_stdout(sys.stderr):
+            loader.exec_module(module)
+    except (Exception, SystemExit) as error:
+        frames = traceback.extract_tb(error.__traceback__)
+        own = [frame for frame in frames if frame.filename.startswith(str(path.parent))]
+        own = [frame for frame in own if "site-packages" not in frame.filename]
+        line = next((f.lineno for f in reversed(frames) if f.filename == str(path)), None)
+        where = path.name + (f", line {line}" if line else "")
+        if isinstance(error, Error):
+            raise type(error)(f"{where}: {error.message}", fix=error.fix) from error
+        shown = [*traceback.format_list(own), *traceback.format_exception_only(error)]
+        raise UsageError(
+            f"Cannot load {where}.", fix="Correct the error above.", evidence="".join(shown)
+        ) from error
+    return module
+
+
+def _choose(module: ModuleType, path: Path, function: str | None) -> Any:
+    found = {key: value for key, value in vars(module).items() if isinstance(value, GraphComponent)}
+    if not found:
+        raise UsageError(f"{path} has no pipeline.", fix="Decorate a function with @dsl.pipeline.")
+    if function:
+        if function not in found:
+            raise UsageError(f"{path} has no pipeline {function!r}.", fix=choices(function, found))
+        return found[function]
+    own = {k: v for k, v in found.items() if v.pipeline_func.__module__ == module.__name__} or found
+    if len(own) > 1:
+        raise UsageError(
+            f"{path} has several pipelines: {', '.join(own)}.",
+            fix=f"Name one, as in {path}:{list(own)[-1]}.",
+        )
+    return next(iter(own.values()))
+
+
+def _from_yaml(path: Path) -> Any:
+    fix = "Give a file that `kfp-trainjob compile` or the KFP compiler wrote."
+    if path.stat().st_size > MAX_YAML_BYTES:
+        raise UsageError(f"{path} is over the limit of {MAX_YAML_BYTES >> 20} MiB.", fix=fix)
+    try:
+        text = decoding.decode(path.read_bytes(), path.name, among=decoding.UNICODE)
+        if "\nkind: PipelineVersion" in text:
+            fix = "Apply it with kubectl, or compile it again without --manifests."
+            raise ValueError("it holds Kubernetes manifests")
+        _check_growth(text)
+        pipeline = components.load_component_from_text(text.replace("\r\n", "\n"))
+        if not pipeline.pipeline_spec.root.dag.tasks:
+            raise ValueError("it has no tasks")
+    except Error:
+        raise
+    except Exception as error:  # kfp raises whatever its parsers do.
+        detail = " ".join(str(error).split())[:200]
+        raise UsageError(f"{path} is not a compiled pipeline: {detail}.", fix=fix) from error
+    return pipeline
+
+
+def _check_growth(text: str) -> None:
+    """Count from the parser's events what the aliases repeat, before anything is built."""
+    total = repeated = 0
+    blocks: list[tuple[str | None, int]] = []  # Those that are open: anchor and start.
+    sizes: dict[str | None, int] = {}
+    for event in yaml.parse(text, getattr(yaml, "CSafeLoader", yaml.SafeLoader)):
+        if isinstance(event, yaml.CollectionStartEvent):
+            sizes.pop(event.anchor, None)
+            blocks.append((event.anchor, total))
+            total += 1
+        elif isinstance(event, yaml.CollectionEndEvent):
+            anchor, start = blocks.pop()
+            sizes[anchor] = total - start
+        elif isinstance(event, yaml.ScalarEvent):
+            sizes[event.anchor] = 1 + len(event.value) // 256
+            total += sizes[event.anchor]
+        elif isinstance(event, yaml.AliasEvent):
+            if event.anchor not in sizes:
+                raise ValueError("an alias in it is unknown, or inside itself")
+            total, repeated = total + sizes[event.anchor], repeated + sizes[event.anchor]
+        if len(blocks) > MAX_YAML_DEPTH:
+            raise ValueError(f"it is nested over the limit of {MAX_YAML_DEPTH} levels")
+        if repeated > MAX_REPEATED_VALUES:
+            raise ValueError(f"its aliases repeat over the limit of {MAX_REPEATED_VALUES:,} values")

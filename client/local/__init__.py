@@ -1,0 +1,3 @@
+"""Runs a compiled pipeline on this computer."""
+
+__all__: list[str] = []

@@ -1,0 +1,58 @@
+"""Shows a step's log, with its progress lines as one bar when that is a terminal."""
+
+import contextlib
+import importlib.util
+import sys
+from pathlib import Path
+from typing import Any
+
+from kfp_trainjob.contract.events import Progress, read_progress
+from kfp_trainjob.contract.util.log import say
+
+
+class Display:
+    def __init__(self, step: str, log: Path, *, prefixed: bool) -> None:
+        self._prefix = f"[{step}] " if prefixed else ""
+        self._log = log.open("a", encoding="utf-8", buffering=1)
+        self._bar: Any = None
+        has_tqdm = importlib.util.find_spec("tqdm") is not None
+        self._wants_bar = sys.stderr.isatty() and has_tqdm and not prefixed
+
+    def show(self, line: str) -> None:
+        if not self._log.closed:
+            with contextlib.suppress(OSError):  # On a full disk, the line is still to be shown.
+                self._log.write(line + "\n")
+        if self._wants_bar and (progress := read_progress(line)):
+            self._advance(progress)
+        elif self._bar is not None:
+            self._bar.write(line, file=sys.stderr)
+        else:
+            say(self._prefix + line)
+
+    def close(self) -> None:
+        self._end_bar()
+        with contextlib.suppress(OSError):
+            self._log.close()
+
+    def _advance(self, progress: Progress) -> None:
+        from tqdm import tqdm
+
+        epoch = f"epoch {progress.epoch}/{progress.epochs}"
+        if self._bar is None:
+            self._bar = tqdm(
+                desc=epoch,
+                total=progress.steps,
+                initial=progress.step,
+                unit="step",
+                dynamic_ncols=True,
+            )
+        self._bar.set_description(epoch, refresh=False)
+        self._bar.set_postfix_str(f"loss {progress.loss:.4f}", refresh=False)
+        self._bar.update(progress.step - self._bar.n)
+        if progress.step == progress.steps:
+            self._end_bar()
+
+    def _end_bar(self) -> None:
+        if self._bar is not None:
+            self._bar.close()
+            self._bar = None

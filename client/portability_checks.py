@@ -1,0 +1,146 @@
+"""What a compiled pipeline lacks to run on a KFP server, though it runs on this computer."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from google.protobuf import json_format
+
+from kfp_trainjob.client import unreachable_paths
+from kfp_trainjob.components._dsl import inspect_pipeline, pod_settings, task
+from kfp_trainjob.components.config.validators import LATER
+from kfp_trainjob.contract import env, uris
+from kfp_trainjob.contract.errors import UsageError
+from kfp_trainjob.contract.util.log import say
+from kfp_trainjob.launcher.kube.objects import dig
+
+# Argo keeps several copies of each trial's inputs in 1 MiB, and gzip finds only the near ones.
+_TRIAL_BYTES = 20 * 1024
+_VOLUMES = {"pvcMount": "pvcName", "secretAsVolume": "secretName"}
+_VOLUMES["configMapAsVolume"] = "configMapName"
+
+
+@dataclass(frozen=True, order=True)
+class Gap:
+    text: str
+    is_certain: bool = False  # No run with these parameters can succeed.
+
+
+def warn(pipeline: Any) -> None:
+    """For a pipeline whose parameters are not known yet."""
+    for text in sorted({gap.text for gap in _find(pipeline, {})}):
+        say(f"warning: {text}")
+
+
+def refuse(pipeline: Any, values: Mapping[str, Any]) -> None:
+    """For a run or a schedule, with the values of all its parameters."""
+    found = sorted(set(_find(pipeline, values)))
+    if certain := [gap.text for gap in found if gap.is_certain]:
+        raise UsageError(certain[0], fix=" ".join(certain[1:]))
+    for gap in found:
+        say(f"warning: {gap.text}")
+
+
+def _find(pipeline: Any, values: Mapping[str, Any]) -> Iterator[Gap]:
+    spec, pods = pipeline.pipeline_spec, _pods(pipeline.platform_spec)
+    yield from map(Gap, [*_in_inputs(spec), *_in_steps(spec), *_in_volumes(pods)])
+    for step in inspect_pipeline.steps(spec, values):
+        yield from _out_of_reach(step, pods.get(step.executor, {}))
+
+
+def _in_inputs(spec: Any) -> Iterator[str]:
+    inputs = spec.root.input_definitions
+    for name in (name for name, each in inputs.artifacts.items() if not each.is_optional):
+        yield f"Nobody can fill in the artifact {name} in the UI. Make it a URI in text."
+    in_groups = {
+        source.component_input_parameter
+        for task in spec.root.dag.tasks.values()
+        if task.trigger_policy.condition or task.HasField("parameter_iterator")
+        for source in task.inputs.parameters.values()
+    }
+    for name, each in inputs.parameters.items():
+        if each.is_optional and not each.HasField("default_value") and name in in_groups:
+            yield (
+                f"A KFP server fails a condition, a loop, retrain or sweep that gets {name} as "
+                'None. Give it a default such as "" or 0.'
+            )
+
+
+def _in_steps(spec: Any) -> Iterator[str]:
+    declared = spec.root.input_definitions.parameters
+    empty = [name for name, each in declared.items() if not each.default_value.string_value]
+    empty = [name for name in empty if declared[name].is_optional]
+    for step in inspect_pipeline.steps(spec, {}):
+        site = step.compiled_site()
+        own = {site.images.get(task.image_role(step.kind))}
+        own |= {site.images.get("runtime")} if step.kind == "promote" else set()
+        if not site.requirement and step.image not in own:
+            yield (
+                "A step's image may lack kfp-trainjob, and then fails on a KFP server. "
+                "Set [images] or requirement in a --site file."
+            )
+        for name in (name for name in empty if f"'pipelinechannel--{name}'" in step.image):
+            yield f"The {step.kind} step has no image while {name} is empty. Give it a default."
+        if step.kind != "train":
+            continue
+        arguments = step.arguments() or {}
+        size = sum(len(value) for value in step.inputs.values() if isinstance(value, str))
+        if "trial" in arguments and size > _TRIAL_BYTES:
+            yield (
+                f"Each trial carries {size // 1024} KiB, and with over {_TRIAL_BYTES // 1024} a "
+                "few trials can pass Argo's limit for a run. Put the code in image= or packages=."
+            )
+
+
+def _out_of_reach(step: inspect_pipeline.PlannedStep, pod: Mapping[str, Any]) -> Iterator[Gap]:
+    if step.inputs.get("site") is LATER or {env.SITE, env.STORAGE} & {*step.variables}:
+        return  # Its storage is known only when it runs.
+    if uris.parse(step.compiled_site().storage or ".").scheme == "folder":
+        yield Gap("A KFP server needs pvc:// or s3:// storage. Set storage in a --site file.", True)
+        return
+    try:
+        arguments = step.arguments() or {}
+    except UsageError:
+        if step.conditional:  # These values may be meant for a run that skips it.
+            return
+        raise
+    volumes = {path: name for _, name, path in _volumes(pod)}
+    volumes |= {each["mountPath"]: "" for each in pod.get("emptyDirMounts", [])}
+    for each in unreachable_paths.unreachable(step, arguments, volumes):
+        text = (
+            f"{each.path} is a path on this computer, and no pod has it. Put it in the storage and "
+            "give its pvc:// or s3:// URI, or use mounts."
+        )
+        if each.claim:
+            text = (
+                f"No pod mounts {each.path}: pvc:// reaches only the storage's claim. Add "
+                f'mounts={{"/data": "pvc://{each.claim}"}}, and give the path under /data.'
+            )
+        yield Gap(text, not step.conditional)
+
+
+def _pods(platform: Any) -> dict[str, dict[str, Any]]:
+    return {
+        executor: json_format.MessageToDict(settings)
+        for each in platform.platforms.values()
+        for executor, settings in each.deployment_spec.executors.items()
+    }
+
+
+def _volumes(pod: Mapping[str, Any]) -> Iterator[tuple[str, str, str]]:
+    """Yield the kind, the name if it is a constant, and the path of each mount."""
+    for kind, field in _VOLUMES.items():
+        for each in pod.get(kind, []):
+            name = dig(each, f"{field}Parameter", "runtimeValue").get("constant", "")
+            yield kind, name, each["mountPath"]
+
+
+def _in_volumes(pods: Mapping[str, Mapping[str, Any]]) -> Iterator[str]:
+    """KFP gives a step's volume the name of its claim, Secret or ConfigMap."""
+    for pod in pods.values():
+        kinds: dict[str, str] = {}
+        for kind, name, _ in _volumes(pod):
+            if name and not pod_settings.VOLUME_NAME.fullmatch(name):
+                yield f"KFP cannot mount {name}: it has a dot, or over 63 characters."
+            if name and kinds.setdefault(name, kind) != kind:
+                yield f"KFP cannot mount two things that are both named {name}."

@@ -1,0 +1,273 @@
+"""Chooses the files of a code folder that travel, and says which stay behind."""
+
+import enum
+import functools
+import os
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from kfp_trainjob.components._dsl import gitignore
+from kfp_trainjob.components._dsl.gitignore import Pattern, Rules
+from kfp_trainjob.components.config import argument_template
+from kfp_trainjob.contract import uris
+from kfp_trainjob.contract.errors import UsageError
+from kfp_trainjob.contract.secrets import secret_names, secret_search
+from kfp_trainjob.contract.util.log import looks_secret, say
+
+_UNMENTIONED = (".git", "__pycache__")
+_MADE_BY_TOOLS = ("node_modules", uris.DEFAULT_STORAGE)
+_COMPILED_PIPELINE = b"# PIPELINE DEFINITION"
+_KEY_SUFFIXES = (".pem", ".key", ".env")
+_SETTINGS = ("", ".txt", ".json", ".yaml", ".yml", ".toml", ".ini", ".cfg", ".conf", ".csv")
+_KEY_FILES = ("credentials", "secrets", "kubeconfig")
+_HEAD_BYTES, _SHOWN = 16 * 1024, 12
+
+_Names = tuple[str, ...]
+
+
+class Reason(enum.Enum):
+    EXCLUDED = "by exclude="
+    IGNORED = "as git ignores them"
+    HIDDEN = "as they are hidden"
+    GENERATED = "as environments or caches"
+    COMPILED = ""  # Unmentioned, or a second compile would say more than the first.
+    DANGLING = "as links to what does not travel"
+    KEYS = "as likely secrets"
+
+
+@dataclass(frozen=True)
+class Selection:
+    """The `include` and `exclude` of `train`. Other steps have neither."""
+
+    include: list[Pattern] = field(default_factory=list)
+    exclude: list[Pattern] = field(default_factory=list)
+    is_offered: bool = False
+
+    @classmethod
+    def read(cls, include: Any, exclude: Any) -> "Selection":
+        return cls(_patterns(include, "include"), _patterns(exclude, "exclude"), is_offered=True)
+
+    def excludes(self, name: str) -> bool:
+        """Say whether a file, or a folder above it, is excluded."""
+        names = tuple(name.split("/"))
+        return any(
+            gitignore.is_matched(self.exclude, names[:depth], is_folder=depth < len(names))
+            for depth in range(1, len(names) + 1)
+        )
+
+
+def _patterns(given: Any, name: str) -> list[Pattern]:
+    given = [] if given is None else [given] if isinstance(given, str | os.PathLike) else given
+    is_list = isinstance(given, list | tuple)
+    if not is_list or not all(
+        isinstance(each, str | os.PathLike) and not argument_template.REFERENCE.search(str(each))
+        for each in given
+    ):
+        raise UsageError(
+            f"{name} must be a list of patterns that is known when the pipeline is compiled.",
+            fix='Give constants in the syntax of .gitignore, such as ["data/", "*.csv"].',
+        )
+    found = []
+    for each in given:
+        # As Windows and a shell write a path. A backslash before a wildcard still escapes it.
+        line = re.sub(r"\\(?![*?\[\]!# ])", "/", os.fspath(each))
+        pattern = Pattern.read(re.sub(r"^(!?)\./", r"\1/", line))
+        if pattern is None or ".." in line.split("/"):
+            raise UsageError(
+                f"{name} has {str(each)!r}, which can match nothing in code=.",
+                fix='Give a path inside that folder, or a pattern such as "*.csv".',
+            )
+        found.append(pattern)
+    return found
+
+
+def choose(root: Path, selection: Selection, *, only_included: bool = False) -> dict[str, Path]:
+    """Return the files under `root` that travel, each by its name in the bundle."""
+    walk = _Walk(root, selection)
+    held = Reason.EXCLUDED if only_included else None
+    walk.folder(root, (), _Place(Rules.above(root), (root,), held=held))
+    walk.follow_inner_links()
+    if not only_included:
+        walk.report()
+    return walk.files
+
+
+@dataclass(frozen=True)
+class _Place:
+    """What the walk knows on entering a folder."""
+
+    rules: Rules
+    bounds: tuple[Path, ...]  # The code folder, and the targets of the included links on the way.
+    held: Reason | None = None  # Why all in it stays behind, unless something says otherwise.
+    is_included: bool = False
+
+
+class _Walk:
+    def __init__(self, root: Path, selection: Selection) -> None:
+        self._root, self._selection = root, selection
+        self.files: dict[str, Path] = {}
+        self._links: dict[str, Path] = {}  # Each with its target.
+        self._left: dict[Reason, list[str]] = {}
+        self._lacks_git = False
+
+    def folder(self, folder: Path, names: _Names, place: _Place) -> None:
+        try:
+            entries = sorted(folder.iterdir())
+        except OSError as error:
+            if place.held:
+                return
+            raise UsageError(
+                f"Cannot read {folder}: {error.strerror}.", fix=f"Make it readable. {self._ignore}"
+            ) from error
+        rules = place.rules.inside(folder)
+        self._lacks_git |= rules.lacks_git
+        here = _Place(rules, place.bounds, place.held, place.is_included)
+        for path in entries:
+            if path.name not in _UNMENTIONED:
+                self._entry(path, (*names, path.name), here)
+
+    def _entry(self, path: Path, names: _Names, place: _Place) -> None:
+        is_folder, include = os.path.isdir(path), self._selection.include
+        name = "/".join(names)
+        if gitignore.is_matched(self._selection.exclude, names, is_folder=is_folder):
+            self._leave(Reason.EXCLUDED, name + "/" * is_folder)
+            return
+        is_named = gitignore.is_matched(include, names, is_folder=is_folder)
+        reason = None if is_named else self._reason(path, place, is_folder=is_folder)
+        inside = [p for p in include if is_folder and p.may_match_inside(names)]
+        # A pattern that spells out a path leads anywhere, and `*.csv` not into a `.venv`.
+        is_sought = any(p.is_anchored and p.parts[0] is not None for p in inside)
+        bounds = place.bounds
+        if path.is_symlink():
+            target = Path(os.path.realpath(path))
+            is_loop = is_folder and any(
+                Path(os.path.realpath(self._root.joinpath(*names[:depth]))).is_relative_to(target)
+                for depth in range(len(names))
+            )
+            is_inner = any(map(target.is_relative_to, bounds))
+            is_followed = (is_named or is_sought) and not (is_loop and is_inner)
+            if not is_followed or (is_inner and not is_named):
+                self._link(name, target, reason, place)
+            if not is_followed:
+                return
+            bounds = (*bounds, target)
+            reason = reason or (None if is_named else Reason.DANGLING)
+        if is_folder:
+            has_tracked = reason is Reason.IGNORED and path in place.rules.tracked
+            is_searched = is_sought or (inside and reason in (Reason.IGNORED, Reason.EXCLUDED))
+            before = len(self.files)
+            if reason is None or has_tracked or is_searched:
+                inner = _Place(place.rules, bounds, reason, place.is_included or is_named)
+                self.folder(path, names, inner)
+            if reason and not place.held:
+                self._leave(reason, f"{name}/" if len(self.files) == before else f"some of {name}/")
+        elif reason is None and (os.path.isfile(path) or not os.path.exists(path)):
+            self.files[name] = path
+        elif reason and reason is not place.held:
+            self._leave(reason, name)
+
+    def _reason(self, path: Path, place: _Place, *, is_folder: bool) -> Reason | None:
+        """Return why it stays behind, if it does."""
+        is_tracked = path in place.rules.tracked
+        if place.held and not (place.held is Reason.IGNORED and is_tracked):
+            return place.held
+        if path.name.startswith("."):
+            return Reason.HIDDEN
+        is_made = path.name in _MADE_BY_TOOLS or path.suffix.lower() in (".pyc", ".egg-info")
+        marks = ("pyvenv.cfg", "conda-meta") if is_folder else ()
+        if is_made or any(os.path.exists(path / mark) for mark in marks):
+            return Reason.GENERATED
+        # A tracked folder may be ignored, and hold both kinds of file.
+        is_exempt = place.is_included or (is_tracked and (path.is_symlink() or not is_folder))
+        if not is_exempt and (place.held or place.rules.ignores(path, is_folder=is_folder)):
+            return Reason.IGNORED
+        return None if is_folder else _by_content(path)
+
+    def _link(self, name: str, target: Path, reason: Reason | None, place: _Place) -> None:
+        if reason:
+            if reason is not place.held:
+                self._leave(reason, name)
+        elif any(map(target.is_relative_to, place.bounds)):
+            self._links[name] = target
+        else:
+            ship = f"Ship what it leads to with include={[name]}, or leave it behind with exclude=."
+            raise UsageError(
+                f"{name} is a link to {target}, which is outside of {self._root}.",
+                fix=ship if self._selection.is_offered else f"Replace it by a copy. {self._ignore}",
+            )
+
+    def follow_inner_links(self) -> None:
+        """A link brings only what travels anyway, so it cannot uncover an ignored file."""
+        if not self._links:
+            return
+        real = {Path(os.path.realpath(path)): path for path in self.files.values()}
+        folders = {name: target for name, target in self._links.items() if target not in real}
+        self.files |= {n: real[target] for n, target in self._links.items() if n not in folders}
+        under: dict[Path, dict[str, Path]] = {target: {} for target in folders.values()}
+        for name, path in self.files.items():
+            place = Path(os.path.realpath((self._root / name).parent), name.rpartition("/")[2])
+            for parent in under.keys() & set(place.parents):
+                under[parent][place.relative_to(parent).as_posix()] = path
+        for name, target in folders.items():
+            home = Path(os.path.realpath((self._root / name).parent))
+            if home.is_relative_to(target) or not under[target]:
+                self._leave(Reason.DANGLING, name)
+                continue
+            found = {f"{name}/{rest}": path for rest, path in under[target].items()}
+            self.files |= {n: path for n, path in found.items() if not self._selection.excludes(n)}
+
+    @property
+    def _ignore(self) -> str:
+        way = "exclude=" if self._selection.is_offered else ".gitignore"
+        return f"To leave it behind, name it in {way}."
+
+    def _leave(self, reason: Reason, name: str) -> None:
+        self._left.setdefault(reason, []).append(name)
+
+    def report(self) -> None:
+        hint = " To ship one, name it in include=." if self._selection.is_offered else ""
+        for reason in (reason for reason in Reason if reason.value and reason in self._left):
+            line = f"Left out of {self._root}, {reason.value}: {_listed(self._left[reason])}."
+            if reason is Reason.KEYS:
+                _say_once(f"warning: {line} Pass secrets with secret_env.{hint}")
+            else:
+                _say_once(f"note: {line}{hint * (reason in (Reason.IGNORED, Reason.HIDDEN))}")
+        if self._lacks_git and Reason.IGNORED in self._left:
+            _say_once(
+                f"warning: git cannot list what it tracks in {self._root}, so a tracked file that "
+                f"an ignore file matches is left out too.{hint}"
+            )
+
+
+def _by_content(path: Path) -> Reason | None:
+    suffix = path.suffix.lower()
+    if path.name.lower().endswith(_KEY_SUFFIXES):
+        return Reason.KEYS
+    if suffix not in _SETTINGS or not os.path.isfile(path):
+        return None
+    try:
+        with path.open("rb") as file:
+            head = file.read(_HEAD_BYTES)
+    except OSError:
+        return None  # Reading it for the bundle explains that.
+    if head.startswith(_COMPILED_PIPELINE):  # Or each compile would carry the one before.
+        return Reason.COMPILED
+    is_named = looks_secret(path.stem) or any(
+        word in _KEY_FILES for word in secret_names.words(path.stem)[-1:]
+    )
+    has_key = secret_search.PRIVATE_KEY.search(head.decode(errors="replace"))
+    return Reason.KEYS if (is_named or has_key) and not head.startswith(b"#!") else None
+
+
+def _listed(names: Iterable[str]) -> str:
+    ordered = sorted(names, key=lambda name: (name.count("/") - name.endswith("/"), name))
+    more = len(ordered) - _SHOWN
+    return ", ".join(ordered[:_SHOWN]) + (f" and {more:,} more" if more > 0 else "")
+
+
+@functools.cache  # However many steps carry that folder.
+def _say_once(line: str) -> None:
+    say(line)

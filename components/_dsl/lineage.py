@@ -1,0 +1,244 @@
+"""Finds which of our steps a value comes from, also through `dsl.OneOf` and inner pipelines."""
+
+import functools
+import weakref
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any
+
+from kfp import dsl
+
+from kfp_trainjob.components._dsl import bundle_files, inner_pipelines
+from kfp_trainjob.components.config import argument_template
+from kfp_trainjob.components.config.site import Site
+from kfp_trainjob.components.config.validators import LATER
+
+if TYPE_CHECKING:
+    from kfp.dsl import PipelineTask
+
+# The outputs of `evaluate` that `promote` reads, whichever one it was given.
+_OF_EVALUATE = ("scores", "evaluation")
+_INHERITED = ("env", "trained_env", "image", "mounts", "secret_env", "pull_secrets", "score")
+
+
+@dataclass(frozen=True)
+class Made:
+    """What a task was given, for the tasks that follow it."""
+
+    arguments: Mapping[str, Any]
+    files: bundle_files.Files
+    site: Site
+    image: Any = None
+    resources: Mapping[str, Any] | None = None  # None for a step that reads no data or model.
+    trained_with: Mapping[str, Any] = field(default_factory=dict)  # For its mounts and Secrets.
+    step: str = ""  # Such as "train", once the task exists.
+
+
+@dataclass
+class _Inputs:
+    """What is known of one pipeline's inputs."""
+
+    asked: set[str] = field(default_factory=set)  # Those whose origin one of its steps needs.
+    origins: dict[str, list[Made | None]] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class _Call:
+    """One use of an inner pipeline, with what has been added to it for that use."""
+
+    graph: Any
+    origins: Mapping[str, list[Made | None]]  # Of its inputs, in the outer pipeline's terms.
+    inputs: Mapping[str, Any]
+    outputs: tuple[tuple[str, str], ...] = ()  # An output, and the one to bring out beside it.
+
+
+_MADE: "weakref.WeakKeyDictionary[PipelineTask, Made]" = weakref.WeakKeyDictionary()
+_CALLS: "weakref.WeakKeyDictionary[PipelineTask, _Call]" = weakref.WeakKeyDictionary()
+_INPUTS: "weakref.WeakKeyDictionary[Any, _Inputs]" = weakref.WeakKeyDictionary()
+
+
+def remember(task: "PipelineTask", made: Made) -> None:
+    _follow_inner_pipelines()
+    _MADE[task] = _translated(made, lambda channel: channel)
+
+
+def _task_of(value: Any) -> Any:
+    task = value.task if isinstance(value, dsl.pipeline_channel.PipelineChannel) else None
+    return task if isinstance(task, dsl.PipelineTask) else None
+
+
+def made_by(value: Any) -> Made | None:
+    """Return what a task of ours was given, if the value comes straight from one."""
+    task = _task_of(value)
+    return None if task is None else _MADE.get(task)
+
+
+def origins(value: Any) -> list[Made | None]:
+    """Return each step that may give this value, and None for any that is not ours.
+
+    Their settings are in this pipeline's terms. What it cannot refer to has become `LATER`.
+    """
+    if isinstance(value, dsl.pipeline_channel.OneOfMixin):
+        return [
+            made and _translated(made, _out_of_a_branch)
+            for channel in value.channels
+            for made in origins(channel)
+        ]
+    if _is_input(value):
+        inputs = _INPUTS.setdefault(_current(), _Inputs())
+        inputs.asked.add(value.name)
+        return inputs.origins.get(value.name, [None])
+    task = _task_of(value)
+    if task is not None and (inner := inner_pipelines.built(task.component_spec)):
+        outward = functools.partial(_out_of_a_pipeline, task)
+        found = (made for channel in inner.outputs[value.name] for made in origins(channel))
+        return [made and _translated(made, outward) for made in found]
+    return [made_by(value)]
+
+
+def is_evaluation(found: list[Made | None]) -> bool:
+    return all(made and made.step == "evaluate" for made in found)
+
+
+def beside(value: Any, key: str) -> Any:
+    """Return another output of the step that gives this value, which `origins` has found."""
+    if isinstance(value, dsl.pipeline_channel.OneOfMixin):
+        return dsl.OneOf(*(beside(channel, key) for channel in value.channels))
+    name = _added_name(value.name, key)
+    if _is_input(value):
+        kind = "Dict" if key == "scores" else "system.Artifact@0.0.1"
+        return dsl.pipeline_channel.create_pipeline_channel(name, kind)
+    task = value.task
+    if task not in _CALLS:
+        return task.outputs[key]
+    if (value.name, key) not in _CALLS[task].outputs:
+        _CALLS[task] = replace(_CALLS[task], outputs=(*_CALLS[task].outputs, (value.name, key)))
+        # The task's `outputs` stay as the user knows them, so that its `output` still works.
+        graph = _build(_CALLS[task])
+        task.component_spec, task.pipeline_spec = graph.component_spec, graph.pipeline_spec
+    kind = task.component_spec.outputs[name].type
+    return dsl.pipeline_channel.create_pipeline_channel(name, kind, task_name=task.name)
+
+
+def _added_name(name: str, key: str) -> str:
+    return f"kfp_trainjob_{key}_of_{name.lower()}"
+
+
+def _current() -> Any:
+    return dsl.pipeline_context.Pipeline.get_default_pipeline()
+
+
+def _is_input(value: Any) -> bool:
+    channels = dsl.pipeline_channel
+    is_plain = type(value) in (channels.PipelineParameterChannel, channels.PipelineArtifactChannel)
+    return is_plain and not value.task_name
+
+
+@functools.cache
+def _follow_inner_pipelines() -> None:
+    from kfp.dsl import graph_component
+
+    inner_pipelines.record()
+    stock = graph_component.GraphComponent.__call__
+
+    def call(graph: Any, *args: Any, **given: Any) -> Any:
+        if (inner := inner_pipelines.built(graph.component_spec)) is None:
+            return stock(graph, *args, **given)
+        use = _plan(graph, _INPUTS.get(inner.pipeline, _Inputs()).asked, given)
+        task = stock(_build(use) if use.origins else graph, *args, **given, **use.inputs)
+        _CALLS[task] = use
+        return task
+
+    graph_component.GraphComponent.__call__ = call
+
+
+def _plan(graph: Any, asked: set[str], given: Mapping[str, Any]) -> _Call:
+    found = {name: origins(given[name]) for name in sorted(asked & given.keys())}
+    found = {name: each for name, each in found.items() if any(each)}
+    inputs: dict[str, Any] = {}
+    for name in (name for name in found if is_evaluation(found[name])):
+        inputs |= {_added_name(name, key): beside(given[name], key) for key in _OF_EVALUATE}
+    for made in (made for each in found.values() for made in each if made):
+        _translated(made, functools.partial(_add_input, inputs))
+    return _Call(graph, found, inputs)
+
+
+def _add_input(inputs: dict[str, Any], channel: Any) -> str:
+    known = (name for name, each in inputs.items() if each.pattern == channel.pattern)
+    name = next(known, f"kfp_trainjob_setting_{len(inputs) + 1}")
+    inputs[name] = channel
+    return name
+
+
+def _build(use: _Call) -> Any:
+    def inward(channel: Any) -> Any:
+        name = _add_input(dict(use.inputs), channel)
+        return dsl.pipeline_channel.create_pipeline_channel(name, channel.channel_type)
+
+    def before() -> None:
+        found = {
+            name: [made and _translated(made, inward) for made in each]
+            for name, each in use.origins.items()
+        }
+        _INPUTS[_current()] = _Inputs(origins=found)
+
+    def more_outputs(own: Mapping[str, Any]) -> dict[str, Any]:
+        return {_added_name(name, key): beside(own[name], key) for name, key in use.outputs}
+
+    inner_pipelines.check_repeatable(use.graph)
+    return inner_pipelines.again(use.graph, use.inputs, before, more_outputs)
+
+
+def _out_of_a_pipeline(task: "PipelineTask", channel: Any) -> Any:
+    if not _is_input(channel):
+        return LATER
+    return task.inputs.get(channel.name, task.component_spec.inputs[channel.name].default)
+
+
+def _out_of_a_branch(channel: Any) -> Any:
+    """KFP gives no task an output from inside a branch that the task is not in."""
+    task = _task_of(channel)
+    return channel if task is None or task.parent_task_group in channel.pipeline.groups else LATER
+
+
+def _translated(made: Made, translate: Callable[[Any], Any]) -> Made:
+    """Return it with another value for each pipeline parameter that a later step may need."""
+
+    def each(value: Any) -> Any:
+        if isinstance(value, dsl.pipeline_channel.PipelineChannel):
+            return translate(value)
+        if isinstance(value, _Text):
+            return _joined([p if type(p) is str else each(p) for p in value.parts])
+        if isinstance(value, str) and len(parts := argument_template.split(value)) > 1:
+            return _joined([part if isinstance(part, str) else each(part) for part in parts])
+        if isinstance(value, Mapping):
+            return {key: each(item) for key, item in value.items()}
+        return list(map(each, value)) if isinstance(value, list | tuple) else value
+
+    def inherited(arguments: Mapping[str, Any]) -> dict[str, Any]:
+        return {
+            name: each(value) if name in _INHERITED else argument_template.constant_or_later(value)
+            for name, value in arguments.items()
+        }
+
+    return replace(
+        made,
+        arguments=inherited(made.arguments),
+        image=each(made.image),
+        resources=each(made.resources),
+        trained_with=inherited(made.trained_with),
+    )
+
+
+class _Text(str):
+    """An f-string that keeps its parameters, which its text names only inside one pipeline."""
+
+    parts: list[Any]
+
+
+def _joined(parts: list[Any]) -> Any:
+    if any(part is LATER or isinstance(part, dsl.pipeline_channel.OneOfMixin) for part in parts):
+        return LATER
+    text = _Text("".join(map(argument_template.as_text, parts)))
+    text.parts = parts
+    return text if argument_template.REFERENCE.search(text) else str(text)

@@ -1,0 +1,149 @@
+"""Gives a step's own pod its mounts, Secrets and resources, through kfp-kubernetes."""
+
+import math
+import re
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from kfp import dsl
+
+from kfp_trainjob.components.config import argument_template, job_options
+from kfp_trainjob.components.config import resources as _resources
+from kfp_trainjob.components.config.site import Site, group_of, is_older_than
+from kfp_trainjob.components.config.validators import LATER
+from kfp_trainjob.components.steps.common import subfolder_mounts
+from kfp_trainjob.components.steps.common.subfolder_mounts import Subfolder
+from kfp_trainjob.contract import env, uris
+from kfp_trainjob.contract.errors import UsageError
+from kfp_trainjob.contract.pod import step_pod
+from kfp_trainjob.contract.util import quantities
+from kfp_trainjob.launcher.request import Mount
+
+if TYPE_CHECKING:
+    from kfp.dsl import PipelineTask
+
+VOLUME_NAME = re.compile(r"[-a-z0-9]{1,63}")
+_TEXT = ("String", "str")
+
+
+def connect(task: "PipelineTask", site: Site, *, waits: bool) -> None:
+    from kfp import kubernetes
+
+    storage = uris.parse(site.storage) if site.storage else None
+    # The waiting step mounts no claim, so that it never holds one that the job needs.
+    if not waits and storage and storage.scheme == "pvc":
+        kubernetes.mount_pvc(task, storage.host, storage.mount)
+        if (group := group_of_steps(site)) is not None:
+            kubernetes.set_security_context(task, run_as_group=group)
+    if waits and (secret := site.api.get("secret")):
+        kubernetes.use_secret_as_volume(task, secret, env.API_SECRET_MOUNT)
+    if secret := site.s3.get("secret"):
+        # KFP names a volume after its source. Optional variables need KFP 2.15.
+        others = [m.name for m in job_options.as_mounts(site.mounts) if m.kind != "secret"]
+        if VOLUME_NAME.fullmatch(secret) and secret not in [*others, _claim_of(site)]:
+            kubernetes.use_secret_as_volume(task, secret, env.S3_SECRET_MOUNT, optional=True)
+        else:
+            keys = {key: step_pod.hidden(name) for key, name in env.S3_SECRET_KEYS.items()}
+            kubernetes.use_secret_as_env(task, secret, keys, optional=True)
+        task.set_env_variable(env.S3_SECRET, secret)
+    if site.pull_secrets:
+        kubernetes.set_image_pull_secrets(task, list(site.pull_secrets))
+
+
+def group_of_steps(site: Site) -> int | None:
+    """KFP 2.14 and 2.15 refuse a run that sets one, so the site has to ask for it."""
+    is_asked_for = site.kfp_version or site.group is not None
+    return group_of(site) if is_asked_for and not is_older_than(site, (2, 16)) else None
+
+
+def _claim_of(site: Site) -> str:
+    storage = uris.parse(site.storage or ".")
+    return storage.host if storage.scheme == "pvc" else ""
+
+
+def inherit(task: "PipelineTask", site: Site, trained_with: Mapping[str, Any]) -> None:
+    """The user's code needs the same data and tokens when it is evaluated. KFP takes constants."""
+    from kfp import kubernetes
+
+    names = ("mounts", "secret_env", "pull_secrets")
+    constant = {name: found for name in names if (found := constants(trained_with, name))}
+    settings = job_options.combined(vars(site), constant)
+    mounts = job_options.as_mounts(settings["mounts"])
+    for mount in (mount for mount in mounts if not mount.sub_path):  # KFP cannot mount one key.
+        if mount.kind == "pvc":
+            kubernetes.mount_pvc(task, mount.name, mount.path)
+        elif mount.kind == "secret":
+            kubernetes.use_secret_as_volume(task, mount.name, mount.path)
+        else:
+            kubernetes.use_config_map_as_volume(task, mount.name, mount.path)
+    _mount_folders(task, site, [each for each in mounts if each.kind == "pvc" and each.sub_path])
+    for variable, source in settings["secret_env"].items():
+        secret, _, key = source.partition("/")
+        # With False, the field would be written, and KFP 2.14 refuses it.
+        kubernetes.use_secret_as_env(task, secret, {key: step_pod.hidden(variable)}, optional=None)
+    if extra := settings["pull_secrets"][len(site.pull_secrets) :]:
+        kubernetes.set_image_pull_secrets(task, extra)
+
+
+def _mount_folders(task: "PipelineTask", site: Site, mounts: list[Mount]) -> None:
+    """The whole claim is mounted too: to link to, or to tell that KFP has dropped the folder."""
+    from kfp import kubernetes
+
+    is_linked = is_older_than(site, (2, 16))
+    folders = [Subfolder(each.path, each.name, each.sub_path, is_linked) for each in mounts]
+    for index, folder in enumerate(folders):
+        if is_linked:
+            kubernetes.empty_dir_mount(task, f"kfp-trainjob-folder-{index}", folder.path)
+        else:
+            kubernetes.mount_pvc(task, folder.claim, folder.path, folder.folder)
+    for claim, path in {each.claim: each.location.mount for each in folders}.items():
+        if claim != _claim_of(site):
+            kubernetes.mount_pvc(task, claim, path)
+    if folders:
+        task.set_env_variable(env.SUBFOLDERS, subfolder_mounts.encode(folders))
+
+
+def constants(settings: Mapping[str, Any], name: str) -> Any:
+    """Return those entries of a list or a dict that are constants, in their usual form."""
+    given = argument_template.constant_or_later(settings.get(name))
+    if isinstance(given, dict):
+        given = {
+            key: value for key, value in given.items() if not argument_template.has_later(value)
+        }
+    elif isinstance(given, list):
+        given = [value for value in given if value is not LATER]
+    return {} if given is None or given is LATER else job_options.CHECKS[name](given, name)
+
+
+def request_resources(task: "PipelineTask", site: Site, given: Mapping[str, Any]) -> None:
+    """For the step's own pod, through the few resources that KFP can express."""
+    from kfp import kubernetes
+
+    channel = dsl.pipeline_channel.PipelineChannel
+    if not isinstance(given, Mapping):
+        raise UsageError("resources must be a dict.", fix="Its values may be pipeline parameters.")
+    dynamic = {key: value for key, value in given.items() if isinstance(value, channel)}
+    for key in (key for key, value in dynamic.items() if value.channel_type not in _TEXT):
+        raise UsageError(
+            f"resources[{key!r}] is a parameter that is no str, and KFP would read it as empty.",
+            fix='Declare it as text, such as gpus: str = "1", which train takes too.',
+        )
+    resources = _resources.check({**given, **dict.fromkeys(dynamic, LATER)}, "resources")
+    resources |= {_resources.GPU if key == "gpu" else key: value for key, value in dynamic.items()}
+    task.set_cpu_request(resources.pop("cpu", "500m"))
+    memory = resources.pop("memory", None)
+    if isinstance(memory, str):
+        memory = f"{math.ceil((quantities.read(memory) or 0) / 2**20)}Mi"
+    task.set_memory_request("1Gi" if memory is None else memory)
+    if memory is not None:
+        task.set_memory_limit(memory)
+    if len(resources) > 1 or any("/" not in name for name in resources):
+        raise UsageError(
+            f"A KFP step cannot ask for {' and '.join(resources)}.",
+            fix="Keep resources to cpu, memory and one kind of accelerator.",
+        )
+    for name, amount in resources.items():
+        task.set_accelerator_type(name).set_accelerator_limit(amount)
+        for toleration in map(dict, site.tolerations):
+            seconds = toleration.pop("tolerationSeconds", None)
+            kubernetes.add_toleration(task, **toleration, toleration_seconds=seconds)

@@ -1,0 +1,3 @@
+"""What several steps share when they run."""
+
+__all__: list[str] = []

@@ -1,0 +1,149 @@
+"""Turns the arguments of `train` and the site into the launcher's request."""
+
+import json
+from dataclasses import fields, replace
+
+from kfp_trainjob.components.config import job_options, kind_rules
+from kfp_trainjob.components.config.site import Site, group_of, image_for
+from kfp_trainjob.components.config.step_arguments import Arguments
+from kfp_trainjob.components.steps.common import job_inputs
+from kfp_trainjob.components.steps.common.context import KUBERNETES, Context
+from kfp_trainjob.contract import env, layout, uris
+from kfp_trainjob.contract.catalog import RECIPES
+from kfp_trainjob.contract.errors import UsageError
+from kfp_trainjob.contract.job_spec import JobSpec
+from kfp_trainjob.contract.pod import env_references
+from kfp_trainjob.launcher.limits import Limits
+from kfp_trainjob.launcher.request import Placement, Request, Server
+
+# What `reproduce` needs, to start it in the same way.
+_LAUNCH = ("runtime", "framework", "parameter_servers", "own_launcher", "discard")
+# A resume compares these too. `model` and `model_args` decide what later steps build.
+_ALSO_COMPARED = ("packages", "initializers", "model", "model_args")
+_FOR_THE_NODES = (
+    "command",
+    "script",
+    "function",
+    "recipe",
+    "manifest",
+    "own_launcher",
+    "args",
+    "model",
+    "model_args",
+    "packages",
+    "discard",
+)
+
+
+def build(arguments: Arguments, context: Context, *, key: str, run_id: str, code: bytes) -> Request:
+    site, on_cluster = context.site, context.backend == KUBERNETES
+    params = arguments.get("params", {})
+    if recipe := RECIPES.get(arguments.get("recipe", "")):
+        # In full, so that a later release's defaults do not change what a checkpoint means.
+        params = recipe.with_defaults(params)
+    settings = job_options.combined(vars(site), arguments)
+    kind_rules.check(arguments, site, may_be_remote=on_cluster)
+    (kind, framework), image = kind_rules.of(arguments, site), kind_rules.image(arguments, site)
+    if kind == "PyTorchJob":
+        image = image or image_for(site, "runtime")
+    needs_one = kind != "TrainJob" and not arguments.keys() & {"manifest", "ray_cluster"}
+    if on_cluster and needs_one and not image:
+        raise UsageError(
+            f"A {kind} has no runtime to take its image from.",
+            fix=f"Pass image=, or set images.{framework} in the site file.",
+        )
+    launch = {name: arguments[name] for name in _LAUNCH if arguments.get(name)}
+    launch |= {"kind": kind} if framework != "torch" else {}
+    if "ray_cluster" in arguments:  # The site's are for clusters that Kueue can start and stop.
+        settings |= {"queue": "", "priority": "", "gang": ""}
+    del settings["kind"]
+    start = arguments.get("warm_start", "")
+    start = start and str(uris.parse(start, context.storage))
+    others = {name: arguments.get(name) for name in _ALSO_COMPARED}
+    others["warm_start"] = start.removeprefix(f"{context.storage}/")  # The storage may be moved.
+    digests = {name: job_inputs.digest(name, value) for name, value in others.items() if value}
+    spec = JobSpec(
+        folder=str(context.storage / layout.CHECKPOINTS / key),
+        params=params,
+        pip_index=site.pip_index,
+        image=image if on_cluster else arguments.get("image", ""),
+        framework=framework,
+        launch=launch,
+        tracking=context.tracking,
+        run_id=run_id,
+        in_pod=on_cluster,
+        warm_start=start,
+        input_digests=job_inputs.environment(arguments, site) | digests,
+        paths=job_inputs.paths(arguments, site, relative=not code),
+        resources=arguments.get("resources_per_node", {}),
+        variables=sorted({*arguments.get("env", {}), *arguments.get("secret_env", {})}),
+        secret_variables=sorted(settings["secret_env"]),
+        checkpoint_every=settings.pop("checkpoint_every"),
+        keep_checkpoints=settings.pop("keep_checkpoints"),
+        **{name: arguments[name] for name in _FOR_THE_NODES if name in arguments},
+    )
+    grace_period = settings.pop("grace_period")
+    limits = Limits(**{limit.name: settings.pop(limit.name) for limit in fields(Limits)})
+    if on_cluster and settings["priority"] and not settings["queue"]:
+        raise UsageError(
+            "priority names a Kueue priority class, and the job is in no queue.",
+            fix="Set queue too. A pod's own priorityClassName belongs in the runtime.",
+        )
+    placement = Placement(
+        server=server(site),
+        namespace=site.namespace,
+        runtime=settings.pop("runtime") or Placement.runtime,
+        mounts=job_options.as_mounts(settings.pop("mounts")),
+        env={**context.s3_variables(for_pods=True), **site.env},
+        s3_secret=site.s3.get("secret", ""),
+        initializers={
+            role: {**given, "env": env_references.expand(given["env"], {})}
+            for role, given in arguments.get("initializers", {}).items()
+        },
+        ray_cluster=arguments.get("ray_cluster", ""),
+        lease_seconds=site.lease_seconds,
+        group=group_of(site) if context.storage.scheme == "pvc" else None,
+        **settings,
+    )
+    request = Request(
+        key=key,
+        spec=spec,
+        code=code,
+        num_nodes=arguments.get("num_nodes", 1),
+        procs_per_node=arguments.get("procs_per_node"),
+        resources=arguments.get("resources_per_node", {}),
+        env=arguments.get("env", {}),
+        placement=placement,
+        limits=limits,
+        grace_period=grace_period,
+        kind=kind,
+        min_nodes=arguments.get("min_nodes", 0),
+        parameter_servers=arguments.get("parameter_servers", 0),
+    )
+    request = _with_references(request)
+    if spec.manifest:
+        from kfp_trainjob.launcher.manifests import user_manifest
+
+        own = replace(request.placement, secret_env=arguments.get("secret_env", {}))
+        return user_manifest.as_request(replace(request, placement=own))
+    return request
+
+
+def _with_references(request: Request) -> Request:
+    """A value such as `/opt/tools:$PATH` is set by the bootstrap, and not by the pod."""
+    placement, spec = request.placement, request.spec
+    (of_site, sites_later), (own, later) = map(env_references.split, (placement.env, request.env))
+    if spec.manifest or not request.has_bootstrap:
+        env_references.refuse(later, "pods that run a manifest's command, or torchtune")
+    elif spec.in_pod:
+        taken = {*request.env, *placement.secret_env}
+        later |= {name: value for name, value in sites_later.items() if name not in taken}
+        of_site = {name: value for name, value in of_site.items() if name not in later}
+    if request.kind == "RayJob":
+        env_references.refuse(later, "the workers of a RayJob")
+    own |= {env.TO_EXPAND: json.dumps(later)} if later else {}
+    return replace(request, env=own, placement=replace(placement, env=of_site))
+
+
+def server(site: Site) -> Server:
+    return Server(**{key: value for key, value in site.api.items() if key != "secret"})

@@ -1,0 +1,99 @@
+"""Hands a step's work on a model to a process that has the model's packages."""
+
+import contextlib
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from kfp_trainjob.components.steps import Step
+from kfp_trainjob.components.steps.common import artifacts, preflight
+from kfp_trainjob.components.steps.common.context import KUBERNETES, Context
+from kfp_trainjob.contract.catalog import LOSSY_FORMATS, RECIPES, modules_of
+from kfp_trainjob.contract.errors import UsageError
+from kfp_trainjob.contract.pod import env_relevance
+from kfp_trainjob.storage.backends.base import Store, open_store
+from kfp_trainjob.storage.checkpoints.commit_protocol import Committed
+from kfp_trainjob.storage.registry import holds
+from kfp_trainjob.trainer import models, tracking
+from kfp_trainjob.trainer.models import worker
+from kfp_trainjob.trainer.runtime import pip_install, writable_dirs
+
+
+def source(step: Step, name: str) -> contextlib.AbstractContextManager[Committed]:
+    """Open the input artifact or the URI of that name, and keep it from being pruned meanwhile.
+
+    An alias is followed once, as it may move.
+    """
+    if step.inputs.get(name) is not None:
+        return holds.opened(storage(step), artifacts.read(step.inputs[name]))
+    if name not in step.arguments:
+        raise UsageError(f"The step was given no {name}.", fix="Pass a step's output, or a URI.")
+    return holds.opened(storage(step), step.arguments[name])
+
+
+def storage(step: Step) -> Store:
+    return open_store(str(step.context.storage))
+
+
+def environment(step: Step) -> dict[str, str]:
+    """Return the `env` of the training, with the step's own on top of it."""
+    pointer = step.inputs.get("checkpoint")
+    layers = [artifacts.read_env(pointer)] if pointer is not None else []
+    layers += [*step.arguments.get("trained_env", []), step.arguments.get("env", {})]
+    return {name: value for layer in layers for name, value in layer.items()}
+
+
+def options(step: Step, stored: Committed) -> dict[str, Any]:
+    """Return the step's arguments for `work`. Their `env` has all that the model is to see."""
+    # The site's variables are for pods, and a job on a laptop has not had them.
+    of_site = step.context.site.env if step.context.backend == KUBERNETES else {}
+    overridden = stored.manifest.details.provenance.variables
+    of_site = {name: value for name, value in of_site.items() if name not in overridden}
+    own = step.arguments.get("env", {})
+    given = {**of_site, **environment(step)}
+    given = {
+        name: v for name, v in given.items() if name in own or not env_relevance.is_placement(name)
+    }
+    arguments = {k: v for k, v in step.arguments.items() if k not in ("env", "trained_env")}
+    return {**arguments, "checkpoint": stored.store.uri, **({"env": given} if given else {})}
+
+
+def _check_variables(stored: Committed, options: Mapping[str, Any]) -> None:
+    """A checkpoint has the names of its job's variables, and never their values."""
+    details = stored.manifest.details
+    is_built_in = details.model.recipe in RECIPES
+    if options.get("has_secret_env") or (is_built_in and not options.keys() & {"data", "metrics"}):
+        return
+    names = filter(env_relevance.can_change_a_model, details.provenance.variables)
+    if absent := [name for name in names if name not in {**os.environ, **options.get("env", {})}]:
+        raise UsageError(
+            f"{stored.store.uri} was trained with the variables {', '.join(absent)}, which this "
+            "step lacks, so its model may not be the one that was trained.",
+            fix="Give their values in env= of evaluate and export, or in the site's secret_env.",
+        )
+
+
+def work(task: str, options: Mapping[str, Any], code: str, context: Context) -> dict[str, Any]:
+    stored = Committed.open(options["checkpoint"])
+    _check_variables(stored, options)
+    others = [options["rival"]["uri"]] if "rival" in options else []
+    others += [options["export"]] if "export" in options else []
+    writable_dirs.adopt_user()
+    modules = preflight.modules_for(task, dict(options), models.of(stored, options))
+    wanted = options.get("packages", stored.manifest.details.provenance.packages)
+    for details in (each.manifest.details for each in [stored, *map(Committed.open, others)]):
+        modules += modules_of(details.model.recipe, details.model.params)
+        modules += ["onnxruntime"] if LOSSY_FORMATS & details.formats.keys() else []
+    pip_install.provide(
+        list(dict.fromkeys(modules)),
+        wanted,
+        purpose=f"The {task} step",
+        in_pod=context.in_pod,
+        index=context.site.pip_index,
+    )
+    return worker.run(task, options, code)
+
+
+def track(context: Context, checkpoint_uri: str, **facts: Any) -> None:
+    index = context.site.pip_index
+    tracking.note(context.tracking, checkpoint_uri, in_pod=context.in_pod, index=index, **facts)

@@ -1,0 +1,33 @@
+"""Exports a model, once."""
+
+import json
+
+from kfp_trainjob.components.steps import Step
+from kfp_trainjob.components.steps.common import artifacts, model_worker
+from kfp_trainjob.components.steps.reports import pages
+from kfp_trainjob.contract import layout
+from kfp_trainjob.contract.util.log import say
+from kfp_trainjob.launcher.request import derive_key
+from kfp_trainjob.storage.backends.base import open_store
+from kfp_trainjob.storage.checkpoints.commit_protocol import Committed, read_manifest
+from kfp_trainjob.storage.registry import holds
+
+
+def run(step: Step) -> tuple[str]:
+    output, code = step.inputs["model"], step.inputs["code"]
+    asked = json.dumps([step.arguments, code], sort_keys=True)  # For --resume.
+    key = derive_key("export", step.inputs["run_id"], f"{output.uri} {asked}")
+    uri = str(step.context.storage / layout.EXPORTS / key)
+    # A step that is started again must not write over what it has committed.
+    if read_manifest(open_store(uri)) is None:
+        storage = model_worker.storage(step)
+        with model_worker.source(step, "checkpoint") as source, holds.held(storage, uri):
+            holds.pin(storage, source, uri)
+            options = {**model_worker.options(step, source), "target": uri}
+            model_worker.work("export", options, code, step.context)
+    say(f"The export is in {uri}")
+    artifacts.write(output, "export", uri, model_worker.environment(step))
+    exported = Committed.open(uri)
+    model_worker.track(step.context, exported.source.uri, tags={"model_uri": uri})
+    pages.write(step.inputs["report"], lambda: pages.export(exported))
+    return (uri,)

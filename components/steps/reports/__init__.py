@@ -1,0 +1,3 @@
+"""The HTML reports of the steps."""
+
+__all__: list[str] = []

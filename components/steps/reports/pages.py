@@ -1,0 +1,208 @@
+"""What each step's HTML report says."""
+
+import json
+import math
+import shlex
+import time
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from kfp_trainjob.components.steps.common.promotion_rule import Rule, Verdict
+from kfp_trainjob.components.steps.reports.html import Page, add
+from kfp_trainjob.contract.util.log import count, duration, say, size
+from kfp_trainjob.launcher.metric_history import History
+from kfp_trainjob.launcher.request import Request
+from kfp_trainjob.storage.checkpoints.commit_protocol import Committed
+from kfp_trainjob.storage.registry.aliases import Move
+
+_MAX_ROWS = 100
+_MAX_MATRIX = 40
+
+
+def write(artifact: Any, build: Callable[[], Page]) -> None:
+    """The step's work is done by now, and is not to be lost over its report."""
+    try:
+        Path(artifact.path).write_bytes(bytes(build()))
+    except (ArithmeticError, ImportError, LookupError, OSError, TypeError, ValueError) as error:
+        say(f"warning: There is no report. {type(error).__name__}: {error}")
+
+
+def training(request: Request, history: History, began: float) -> Page:
+    page, spec = Page("Training"), request.spec
+    page.text(spec.checkpoint_uri, "note")
+    figures = {"Time": duration(time.monotonic() - began), "Size": request.size}
+    if last := history.last:
+        figures |= {"Steps": f"{last.step:,}", "Last loss": _figure(last.loss)}
+    page.tiles(figures | {"Saves": history.saves.count, "Restarts": history.restarts.count})
+    if history.points:
+        from kfp_trainjob.components.steps.reports import charts
+
+        page.heading("Loss")
+        page.drawing(charts.curve(history, "loss", "loss"), "The loss at each step")
+        page.heading("Throughput")
+        page.drawing(charts.curve(history, "rate", "examples/s"), "Examples a second")
+    else:
+        page.text("There are no curves, as this step saw no progress lines from the job.", "note")
+    if history.data:
+        page.heading("Data")
+        for line in history.data:
+            page.text(line)
+    work = spec.recipe or spec.function or spec.script or shlex.join(spec.command)
+    given = {"Runs": work, "Arguments": spec.args, "Warm start": spec.warm_start}
+    given |= {"Image": spec.image, "Run": spec.run_id}
+    page.heading("Settings")
+    _facts(page, {name: value for name, value in given.items() if value})
+    if spec.params:
+        page.heading("Parameters")
+        _facts(page, spec.params)
+    return page
+
+
+def evaluation(result: Mapping[str, Any]) -> Page:
+    page, scores, confusion = Page("Evaluation"), result["scores"], result["confusion"]
+    page.text(result["source"]["uri"], "note")
+    page.text(result["reading"], "note")
+    if result["moved"]:
+        left_out = count(result["moved"], "test example")
+        page.text(f"Left out {left_out}, which moved there from the training data.", "note")
+    general = {name: _figure(value) for name, value in scores.items() if "/" not in name}
+    page.tiles({**dict(list(general.items())[:_MAX_ROWS]), "examples": f"{result['examples']:,}"})
+    if result["mistakes"]:
+        page.heading("The worst mistakes")
+        gallery = add(page.body, "div", kind="gallery")
+        for each in result["mistakes"]:
+            figure, name = add(gallery, "figure"), f"example {each['index']:,}"
+            if each["png"]:
+                add(figure, "img", src=f"data:image/png;base64,{each['png']}", alt=name)
+            caption = add(figure, "figcaption")
+            add(caption, "div", f"is {each['label']}", kind="good")
+            add(caption, "div", f"said {each['predicted']}, {each['confidence']:.0%}", kind="bad")
+            add(caption, "div", name, kind="note")
+    if confusion:
+        _confusion(page, confusion["classes"], confusion["matrix"])
+        page.heading("Each class")
+        keys = ("precision", "recall", "f1", "support")
+        rows = [[c, *(_figure(scores[f"{k}/{c}"]) for k in keys)] for c in confusion["classes"]]
+        page.table(["class", *keys], rows)
+    return page
+
+
+def _confusion(page: Page, classes: list[str], matrix: list[list[int]]) -> None:
+    page.heading("Confusion matrix")
+    errors = [sum(matrix[i]) + sum(r[i] for r in matrix) - 2 * r[i] for i, r in enumerate(matrix)]
+    shown = sorted(sorted(range(len(classes)), key=lambda i: -errors[i])[:_MAX_MATRIX])
+    page.text("Rows are true classes, and columns are predictions.", "note")
+    if len(shown) < len(classes):
+        page.text(f"These {len(shown)} of {len(classes)} classes have the most mistakes.", "note")
+
+    def cell(row: list[int], column: int) -> tuple[int, str]:
+        return row[column], f"s{math.ceil(10 * row[column] / max(sum(row), 1))}"
+
+    rows = [[classes[i], *(cell(matrix[i], j) for j in shown)] for i in shown]
+    page.table(["", *(classes[i] for i in shown)], rows, "matrix")
+
+
+def export(exported: Committed) -> Page:
+    from kfp_trainjob.components.steps.reports import charts
+
+    page, details = Page("Export"), exported.manifest.details
+    page.text(exported.store.uri, "note")
+    page.text("Each format was reloaded from storage, and agrees with the model.", "good")
+    rows, latencies = [], {"original": exported.source.latency_ms}
+    for name, each in details.formats.items():
+        total = sum(exported.manifest.files[file].size for file in each.files)
+        latencies[name], gap = each.latency_ms, each.parity["max_abs_difference"]
+        rows.append([name, size(total), f"{latencies[name]:.3g} ms", f"{gap:.1e}"])
+    page.table(["format", "size", "latency", "largest difference"], rows)
+    for name, each in details.formats.items():
+        if "score" in (cost := each.quality):
+            scores = f"{_figure(cost['exported'])}, and the model's {_figure(cost['original'])}"
+            page.text(
+                f"On {cost['examples']:,} examples, the {cost['score']} of {name} is {scores}."
+            )
+    page.heading("Latency")
+    page.text("The median for one example, on this step's CPU.", "note")
+    page.drawing(charts.bars(latencies, "ms"), "Each format's latency")
+    page.heading("Interface")
+    tensors = [*details.inputs, *details.outputs]
+    facts = {each["name"]: f"{each['dtype']} {each['shape']}" for each in tensors}
+    classes = ", ".join(details.classes or [])
+    _facts(page, facts | ({"classes": classes} if classes else {}))
+    page.heading("Made from")
+    how = shlex.join(["kfp-trainjob", "reproduce", exported.store.uri])
+    _facts(page, {"Checkpoint": exported.source.uri, "Again": how, **details.versions})
+    return page
+
+
+def promotion(alias: str, uri: str, rule: Rule, verdict: Verdict, moves: list[Move]) -> Page:
+    from kfp_trainjob.components.steps.reports import charts
+
+    page = Page(f"{'Promoted' if verdict.passed else 'Not promoted'} to {alias}")
+    page.text(uri, "note")
+    page.text(verdict.reason, "good" if verdict.passed else "bad")
+    sides = {"challenger": verdict.challenger}
+    if verdict.champion is not None:
+        sides["champion"] = verdict.champion
+    drawn = {
+        name: scores.get(rule.metric, math.nan) for name, scores in sides.items()
+    } | rule.bounds
+    page.heading("Champion against challenger" if len(sides) > 1 else "The challenger")
+    if drawn := {name: value for name, value in drawn.items() if math.isfinite(value)}:
+        page.drawing(charts.bars(drawn, rule.metric), f"Their {rule.metric}")
+    names = [name for name in verdict.challenger if "/" not in name or name.startswith("f1/")]
+    names = list(dict.fromkeys([rule.metric, *names]))
+    rows = []
+    for name in names[:_MAX_ROWS]:
+        values = [scores.get(name, math.nan) for scores in sides.values()]
+        gaps = [values[0] - other for other in values[1:]]
+        change = [f"{gap:+.4f}" if math.isfinite(gap) else "-" for gap in gaps]
+        rows.append([name, *map(_figure, values), *change])
+    page.table(["score", *sides, *["difference"] * (len(sides) - 1)], rows)
+    if moves:
+        page.heading(f"The last {count(len(moves), 'move')} of {alias}")
+        rows = [[str(m.number), m.created, m.model.path, m.reason] for m in moves]
+        page.table(["move", "time", "model", "reason"], rows, "")
+    return page
+
+
+def sweep(trials: list[dict[str, Any]], best: dict[str, Any] | None, higher: bool) -> Page:
+    from kfp_trainjob.components.steps.reports import charts
+
+    page = Page("Sweep")
+    scored = sorted((t for t in trials if "score" in t), key=lambda t: t["score"], reverse=higher)
+    page.tiles({"Trials": len(trials), "Failed": len(trials) - len(scored)})
+    if best:
+        page.text(
+            f"Trial {best['number']} is the best on the validation data: {best['uri']}", "good"
+        )
+        page.heading(f"Validation scores: {'higher' if higher else 'lower'} is better")
+        bars = {f"trial {each['number']}": each["score"] for each in scored[:_MAX_MATRIX]}
+        page.drawing(charts.bars(bars, "score"), "Each trial's score")
+    names = list(trials[0]["params"])
+    rows = [
+        [
+            each["number"],
+            *(json.dumps(each["params"][name], ensure_ascii=False) for name in names),
+            _figure(each["score"]) if "score" in each else (each["error"], "bad"),
+        ]
+        for each in [*scored, *(each for each in trials if "score" not in each)]
+    ]
+    page.table(["trial", *names, "score"], rows, "")
+    return page
+
+
+def _facts(page: Page, facts: Mapping[str, Any]) -> None:
+    rows = [
+        [name, value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)]
+        for name, value in facts.items()
+    ]
+    page.table([], rows[:_MAX_ROWS], "")
+
+
+def _figure(value: float) -> str:
+    if not math.isfinite(value):
+        return "-"
+    if float(value).is_integer() and 1 < abs(value) < 1e15:
+        return f"{value:,.0f}"
+    return f"{value:.4f}" if value == 0 or 1e-3 <= abs(value) < 1e6 else f"{value:.3e}"

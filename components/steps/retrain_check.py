@@ -1,0 +1,105 @@
+"""Decides whether anything has changed since the last finished retraining for an alias."""
+
+import json
+import uuid
+from typing import Any
+
+from kfp_trainjob import __version__
+from kfp_trainjob.components.config import job_options, validators
+from kfp_trainjob.components.steps import Step
+from kfp_trainjob.components.steps.common import job_inputs
+from kfp_trainjob.contract import checkpoint_manifest, uris
+from kfp_trainjob.contract.errors import StorageError, UsageError
+from kfp_trainjob.contract.util.log import count, say, size
+from kfp_trainjob.launcher.request import Placement
+from kfp_trainjob.storage import fingerprint, named_files
+from kfp_trainjob.storage.backends.base import open_store
+from kfp_trainjob.storage.checkpoints.commit_protocol import Committed
+from kfp_trainjob.storage.registry import retrain_history
+from kfp_trainjob.storage.registry.aliases import Alias
+
+
+def run(step: Step) -> tuple[bool, str, str]:
+    arguments, home = step.arguments, step.context.storage
+    locations = [uris.parse(uri) for uri in arguments.get("data", []) if uri]
+    for location in locations:
+        if f"{home}/".startswith(f"{str(location).rstrip('/')}/"):
+            raise UsageError(
+                f"The data at {location} holds the storage, so every run would change it.",
+                fix="Name the data's own folder.",
+            )
+    for uri, location in zip(filter(None, arguments.get("data", [])), locations, strict=True):
+        if location.scheme == "folder" and not uri.startswith(("/", "~", "file:")):
+            say(f"note: The job runs in another folder, so its code must read {uri} as {location}")
+    data = fingerprint.take(locations)
+    if locations:
+        say(f"The data is {count(data.files, 'file')}, {size(data.size)}: {data.digest}")
+    # A built-in recipe's code is this package's.
+    code = [arguments.get("code"), step.context.site.images.get("runtime"), __version__]
+    now = {"code": checkpoint_manifest.digest_of(code), "data": data.digest}
+    now |= _settings(step, [str(location) for location in locations])
+
+    storage = open_store(str(home))
+    last = retrain_history.of(storage, arguments["alias"]).last()
+    before = last.fingerprint if last else {}
+    changed = [name for name in {**now, **before} if before.get(name) != now.get(name)]
+    if last is None:
+        say("Training: this is the first run.")
+    elif changed:
+        say(f"Training: the {' and the '.join(changed[:10])} changed since {last.created}.")
+    elif arguments.get("force"):
+        say("Training: nothing has changed, but force is set.")
+    else:
+        say(f"Not training: code, parameters and inputs are those of the run of {last.created}.")
+        return False, json.dumps(now), ""
+
+    alias, start = Alias.named(storage, arguments["alias"]), ""
+    move = alias.last()
+    if move and move.run_id == step.inputs["run_id"]:  # This run is resumed after its own move.
+        move = alias.read(move.previous) if move.previous else None
+    if arguments.get("warm_start", True) and move:
+        # The export itself, since the alias may move while the job waits in a queue.
+        start = Committed.named_by(alias, move).store.uri
+    say(f"It starts from {f'{alias.name}: {start}' if start else 'scratch'}")
+    return True, json.dumps(now), start
+
+
+def _settings(step: Step, data: list[str]) -> dict[str, str]:
+    """Return digests of the steps' arguments, and of all else that reaches the job."""
+    site, steps = step.context.site, dict(step.arguments["settings"])
+    given = {name: value for name, value in steps["train"].items() if value is not None}
+    checks = {"env": validators.environment, **job_options.CHECKS}
+    apart: dict[str, Any] = {
+        name: checks[name](given[name], name) for name in given.keys() & checks.keys()
+    }
+    steps["train"] = {name: value for name, value in steps["train"].items() if name not in checks}
+    found = {
+        "parameters": checkpoint_manifest.digest_of(steps),
+        **job_inputs.environment(apart, site),
+    }
+    if (runtime := apart.get("runtime") or site.runtime) not in ("", Placement.runtime):
+        found["runtime"] = runtime
+    if images := {k: v for k, v in site.images.items() if k not in ("launcher", "runtime")}:
+        found["images"] = checkpoint_manifest.digest_of(images)
+
+    has_code = given.keys() & {"script", "function", "manifest"} or ":" in given.get("recipe", "")
+    paths = job_inputs.paths({**given, **apart}, site, relative=not has_code)
+    for name in ("evaluate", "export"):
+        named = {key: steps[name].get(key) for key in ("model_args", "data_args")}
+        own = job_inputs.paths(named, site, relative=False)
+        paths |= {f"{name}.{label}": word for label, word in own.items()}
+    seen = set(data)  # The data has been read already.
+    for label, word in paths.items():
+        if word not in seen:
+            seen.add(word)
+            if digest := _content(label, word, str(step.context.storage)):
+                found[f"files of {label}"] = digest
+    return found
+
+
+def _content(label: str, word: str, storage: str) -> str | None:
+    try:
+        return named_files.content(word, storage)
+    except StorageError as error:
+        say(f"What {label} names cannot be read here, so it counts as changed. {error}")
+        return uuid.uuid4().hex

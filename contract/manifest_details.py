@@ -1,0 +1,137 @@
+"""What a manifest says besides its list of files. docs/formats.md describes each field."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from kfp_trainjob.contract.util.typed_json import JsonObject
+
+
+@dataclass(frozen=True, kw_only=True)
+class Reference(JsonObject):
+    """A checkpoint or an export, by its location and the digest of its manifest."""
+
+    uri: str
+    digest: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Source(Reference):
+    """The checkpoint that an export was made from."""
+
+    weights: str | None = None  # Which of its saved states was exported.
+    sha256: dict[str, str] = field(default_factory=dict)  # Of the files that its job wrote.
+    latency_ms: float = 0.0
+
+    ALWAYS_WRITTEN = ("weights", "sha256", "latency_ms")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelRecord(JsonObject):
+    """How to build a stored model again, and what it takes and gives."""
+
+    recipe: str = ""
+    factory: str = ""
+    load: str = ""
+    family: str = ""
+    params: dict[str, Any] = field(default_factory=dict)
+    input: dict[str, Any] | None = None
+    classes: list[str] | None = None
+    preparation: dict[str, Any] | None = None
+
+    def to_json(self) -> dict[str, Any]:
+        is_called = self._stored is None and (self.recipe or self.factory or self.load)
+        return super().to_json() | ({"params": self.params} if is_called else {})
+
+
+@dataclass(frozen=True, kw_only=True)
+class Provenance(JsonObject):
+    """How a checkpoint was made. It holds no variable's value, since that may be secret."""
+
+    run_id: str = ""
+    work: dict[str, Any] = field(
+        default_factory=dict
+    )  # The arguments of `train` that say what ran.
+    code_digest: str | None = None
+    params: dict[str, Any] = field(default_factory=dict)
+    packages: list[str] = field(default_factory=list)
+    image: str | None = None
+    num_nodes: int | None = None
+    procs_per_node: int | None = None
+    launch: dict[str, Any] = field(default_factory=dict)
+    resources: dict[str, str] = field(default_factory=dict)
+    variables: list[str] = field(default_factory=list)
+    seed: int | None = None
+    data_fingerprint: str | None = None
+    device: str | None = None
+    parent: Reference | None = None
+    hardware: dict[str, Any] = field(default_factory=dict)
+    versions: dict[str, str] = field(default_factory=dict)
+
+    ALWAYS_WRITTEN = (
+        *("run_id", "work", "code_digest", "params", "packages", "image", "num_nodes"),
+        *("procs_per_node", "launch", "resources", "variables", "seed", "data_fingerprint"),
+        *("device", "parent", "hardware", "versions"),
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class ResumeState(JsonObject):
+    """What a save of a series adds, so that a training can continue from it."""
+
+    version: int
+    world_size: int = 1
+    modules: list[str] = field(default_factory=list)
+    identity: dict[str, Any] | None = None
+    setup: dict[str, Any] = field(default_factory=dict)
+
+    ALWAYS_WRITTEN = ("world_size", "modules", "identity", "setup")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExportedFormat(JsonObject):
+    files: list[str] = field(default_factory=list)
+    parity: dict[str, Any] = field(default_factory=dict)
+    latency_ms: float = 0.0
+    quality: dict[str, Any] = field(default_factory=dict)  # Of a lossy format, on real data.
+
+    ALWAYS_WRITTEN = ("files", "parity", "latency_ms")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Details(JsonObject):
+    created: str = ""
+    model: ModelRecord = field(default_factory=ModelRecord)
+    provenance: Provenance = field(default_factory=Provenance)
+
+    # A checkpoint has these.
+    step: int | None = None
+    score: float | None = None
+    metric: str | None = None
+    higher_is_better: bool | None = None
+    direction_known: bool = False
+    input_digests: dict[str, str] | None = None  # Release 0.1.0 wrote none.
+    file_digests: dict[str, str | None] = field(default_factory=dict)
+    resume: ResumeState | None = None
+    working_files: list[str] = field(default_factory=list)  # Those not from the output folder.
+
+    # An export has these.
+    formats: dict[str, ExportedFormat] = field(default_factory=dict)
+    inputs: list[dict[str, Any]] = field(default_factory=list)
+    outputs: list[dict[str, Any]] = field(default_factory=list)
+    classes: list[str] | None = None
+    source: Source | None = None
+    versions: dict[str, str] = field(default_factory=dict)
+
+    # The copy of an output folder has these.
+    modified: dict[str, int] = field(default_factory=dict)
+    links: dict[str, str] = field(default_factory=dict)
+    folders: list[str] = field(default_factory=list)  # The empty ones.
+
+    ALWAYS_WRITTEN = ("model", "provenance")
+
+    @property
+    def direction(self) -> bool | None:
+        """Whether a higher score is the better one, or None if nobody has said."""
+        # A Checkpointer of 0.1.0 wrote False by default.
+        is_known = self.higher_is_better or self.direction_known or self.model.recipe
+        return self.higher_is_better if is_known else None

@@ -1,0 +1,3 @@
+"""Rules for a pod's resources and environment, which the launcher and a node both apply."""
+
+__all__: list[str] = []

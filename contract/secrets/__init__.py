@@ -1,0 +1,3 @@
+"""Keeps secrets out of YAML files, logs and stored records."""
+
+__all__: list[str] = []

@@ -1,0 +1,3 @@
+"""Helpers that need only the standard library."""
+
+__all__: list[str] = []

@@ -1,0 +1,3 @@
+"""The Kubernetes backend, which creates a job and ties it to a lease."""
+
+__all__: list[str] = []

@@ -1,0 +1,141 @@
+"""Makes sure that a step has exactly one job: the one that it left, or else a new one."""
+
+import base64
+import time
+
+from kfp_trainjob.contract import job_spec
+from kfp_trainjob.contract.errors import UsageError
+from kfp_trainjob.contract.util.log import say
+from kfp_trainjob.launcher.cluster import library_zip, render, suspend
+from kfp_trainjob.launcher.cluster.lease import Lease
+from kfp_trainjob.launcher.kinds import job_labels
+from kfp_trainjob.launcher.kinds.base import Kind
+from kfp_trainjob.launcher.kube.client import Api, ApiError, backoff, ignoring
+from kfp_trainjob.launcher.kube.objects import (
+    BESIDE,
+    CONFIG_MAPS,
+    PODS,
+    Object,
+    Resource,
+    is_deleting,
+    owner_uids,
+)
+from kfp_trainjob.launcher.manifests import adapt
+from kfp_trainjob.launcher.monitor.pod_status import may_be_running
+from kfp_trainjob.launcher.request import Request
+from kfp_trainjob.launcher.state import Phase
+
+_ATTEMPTS_TO_LOOK_FOR = 8
+
+
+class Attempts:
+    def __init__(self, api: Api, request: Request, lease: Lease, kind: Kind) -> None:
+        self._api, self.request, self._lease, self.kind = api, request, lease, kind
+        self.name = ""  # Set before the job is created, so that a stop in between finds it.
+        self._next = 0
+
+    def adopt(self) -> Object | None:
+        """The active or succeeded job of an earlier start. Any other is deleted, unless kept."""
+        selector = f"{job_labels.KEY}={self.request.key}"
+        adopted = None
+        found = self._api.list(self.kind.resource, labelSelector=selector)
+        for job in sorted(found, key=_number)[::-1]:
+            if (name := job["metadata"]["name"]) == self._lease.name:
+                continue
+            self._next = max(self._next, _number(job) + 1)
+            if adopted is None and self._can_adopt(job):
+                adopted, self.name = job, name
+            elif not suspend.kept_as(job):
+                self.discard(name)
+        return adopted
+
+    def create(self, build: render.Build) -> Object:
+        self._wait_for_old_pods()
+        self.name, self._next = f"{self.request.key}-{self._next}", self._next + 1
+        manifest, *beside = build(self.name)
+        contents = {**self.request.files(), job_spec.LIBRARY_FILE: library_zip.archive()}
+        config_map = {
+            "metadata": {"name": self.name, "labels": job_labels.own_labels(self.request)},
+            "binaryData": {key: base64.b64encode(data).decode() for key, data in contents.items()},
+            "immutable": True,
+        }
+        self._create_owned(CONFIG_MAPS, config_map)
+        try:
+            for document in beside:
+                self._create_beside(document)
+            return self._create_owned(self.kind.resource, manifest)
+        except ApiError as error:
+            if error.status not in (400, 422) and "denied the request" not in error.message:
+                raise
+            raise UsageError(
+                f"The cluster refused the job. {error.message}",
+                fix="Correct the setting that it names. "
+                f"`kfp-trainjob jobs render PIPELINE -n {self._api.namespace}` shows the job.",
+            ) from error
+
+    def discard(self, name: str, policy: str = "Background", patience: float | None = None) -> None:
+        with ignoring(403):  # The lease will do it.
+            self._api.delete(self.kind.resource, name, policy, patience)
+        for each in self.config_maps(name):
+            with ignoring(403):
+                self._api.delete(CONFIG_MAPS, each, patience=patience)
+
+    def config_maps(self, name: str) -> list[str]:
+        own = [d["metadata"]["name"] for d in self.request.documents if d["kind"] == "ConfigMap"]
+        return [name, *(adapt.renamed(each, name) for each in own)]
+
+    def _create_beside(self, document: Object) -> None:
+        name, resource = document["metadata"]["name"], BESIDE[document["kind"]]
+        if resource is CONFIG_MAPS and name in self.config_maps(self.name):
+            self._create_owned(resource, document)
+        # A claim holds data and a runtime serves other jobs, so neither is changed or deleted.
+        elif self._api.get(resource, name):
+            say(f"The {document['kind']} {name} exists, and is used as it is.")
+        else:
+            self._api.create(resource, document)
+            say(f"Created the {document['kind']} {name}, which stays after the job.")
+
+    def _can_adopt(self, job: Object) -> bool:
+        ending = self.kind.ending(job)
+        has_failed = suspend.kept_as(job) == "failed" or (ending and ending.phase is Phase.FAILED)
+        # One that points at an earlier lease is about to be deleted, whatever its state.
+        return not has_failed and not is_deleting(job) and owner_uids(job) <= self._our_uids
+
+    @property
+    def _our_uids(self) -> set[str]:
+        return {owner["uid"] for owner in self._lease.owners}
+
+    def _create_owned(self, resource: Resource, body: Object) -> Object:
+        body = {**body, "metadata": {**body["metadata"], "ownerReferences": self._lease.owners}}
+        pauses = backoff()
+        while True:
+            found = self._api.create(resource, body)
+            if not is_deleting(found) and owner_uids(found) <= self._our_uids:
+                return found
+            self._api.delete(resource, body["metadata"]["name"])
+            time.sleep(next(pauses))
+
+    def _wait_for_old_pods(self) -> None:
+        """They hold GPUs, and write to the same storage. They may outlive their job."""
+        numbers = range(
+            max(self._next - _ATTEMPTS_TO_LOOK_FOR, 0), self._next + _ATTEMPTS_TO_LOOK_FOR
+        )
+        selector = self.kind.pod_selector([f"{self.request.key}-{number}" for number in numbers])
+        began, pauses, said = time.monotonic(), backoff(), False
+        while bodies := self._api.list(PODS, labelSelector=selector):
+            self._next = max(self._next, *(self._number_of_pod(body) + 1 for body in bodies))
+            waited = time.monotonic() - began
+            if not any(may_be_running(body, self._api.now(), waited) for body in bodies):
+                return
+            if waited > 3 and not said:
+                said = True
+                say("Waiting: the pods of an earlier attempt are still stopping.")
+            time.sleep(min(next(pauses), 2))
+
+    def _number_of_pod(self, body: Object) -> int:
+        return _number({"metadata": {"name": body["metadata"]["labels"][self.kind.pod_label]}})
+
+
+def _number(job: Object) -> int:
+    suffix = job["metadata"]["name"].rpartition("-")[2]
+    return int(suffix) if suffix.isdecimal() else -1

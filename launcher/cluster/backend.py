@@ -1,0 +1,179 @@
+"""The Kubernetes backend: a job, the ConfigMap with its code, and the lease that owns both."""
+
+from collections.abc import Callable
+
+from kfp_trainjob.contract.errors import blaming_the_cluster
+from kfp_trainjob.contract.util.log import say
+from kfp_trainjob.launcher import kinds
+from kfp_trainjob.launcher.cluster import suspend
+from kfp_trainjob.launcher.cluster.attempts import Attempts
+from kfp_trainjob.launcher.cluster.lease import Lease
+from kfp_trainjob.launcher.kinds import job_labels
+from kfp_trainjob.launcher.kube.client import Api, ApiError
+from kfp_trainjob.launcher.kube.objects import Object
+from kfp_trainjob.launcher.log_throttle import Output
+from kfp_trainjob.launcher.monitor.job_watcher import DELETED, View
+from kfp_trainjob.launcher.monitor.logs import Logs
+from kfp_trainjob.launcher.preflight import accelerator_use, checks
+from kfp_trainjob.launcher.request import Request
+from kfp_trainjob.launcher.state import Phase, Reason, State
+
+_LAPSED = Reason(
+    "Kubernetes deleted the job when its lease ran out",
+    "This step could not renew it for longer than lease_seconds.",
+)
+_SUSPENDED = Reason("its lease was suspended, so the job could have outlived this step")
+_SWEPT = Reason(
+    "something deleted its lease, and Kubernetes deleted the job with it",
+    fix="Exempt Jobs with the label app.kubernetes.io/managed-by=kfp-trainjob from clean-ups.",
+)
+_LINGER_SECONDS = 60
+_STOP_PATIENCE, _HURRIED_PATIENCE = 60, 5
+
+
+class ClusterJob:
+    """With `linger`, a success stays on record for a minute, for a step that is then restarted."""
+
+    def __init__(self, request: Request, is_done: Callable[[], bool], *, linger: bool) -> None:
+        self._request, self._is_done, self._linger = request, is_done, linger
+        placement = request.placement
+        self._api = Api(placement.namespace, placement.server)
+        self._lease = Lease(
+            self._api, request.key, placement.lease_seconds, job_labels.own_labels(request)
+        )
+        self._attempts = Attempts(self._api, request, self._lease, kinds.named(request.kind)[0])
+        self.output, self.spent = Output(request.num_nodes), self._lease.spent
+        self._logs = Logs(self._api, self.output.lines)
+        self._view: View | None = None
+        self._has_begun = False
+
+    @property
+    def name(self) -> str:
+        return self._attempts.name or self._request.key
+
+    @property
+    def _title(self) -> str:
+        return f"{self._request.kind} {self._api.namespace}/{self.name}"
+
+    @blaming_the_cluster()
+    def start(self) -> None:
+        self._cluster = checks.before_job(self._api, self._request)
+        self._attempts.kind, self._has_begun = self._cluster.kind, True
+        self._request = accelerator_use.with_runtime(self._request, self._cluster.facts)
+        self._attempts.request = self._request
+        self._lease.take()
+        if job := self._attempts.adopt():
+            say(f"Adopted {self._title}, from an earlier start")
+            self._follow(job)
+            self._charge_unseen_time()
+        elif self._lease.succeeded or self._is_done():
+            say("The job of an earlier start of this step has already succeeded.")
+        else:
+            self._create()
+
+    def state(self) -> State:
+        if self._view is None:
+            return State(Phase.SUCCEEDED)
+        state = self._view.state()
+        if state.reason is DELETED and self._lease.has_lapsed:
+            return State(Phase.DISRUPTED, _LAPSED)
+        if state.reason is DELETED and self._lease.was_swept():
+            return State(Phase.DISRUPTED, _SWEPT)
+        is_over = state.failures or state.phase in (Phase.SUCCEEDED, Phase.FAILED)
+        if self._lease.is_suspended and not is_over:
+            return State(Phase.DISRUPTED, _SUSPENDED)
+        return state
+
+    @blaming_the_cluster()
+    def restart(self) -> None:
+        self._unfollow(succeeded=False)
+        if self._lease.has_lapsed or self._lease.is_suspended or self._lease.was_swept():
+            self._lease.release(_STOP_PATIENCE)
+            self._lease.take()
+        self._lease.record_spent()
+        self._attempts.discard(self.name)
+        self._create()
+
+    def stop(self, succeeded: bool | None) -> None:
+        """A step that is being terminated has under a second, and spends it on the delete."""
+        try:
+            if succeeded is not None:
+                self._unfollow(succeeded)
+                if succeeded and self._view:
+                    say(f"{self._title} succeeded")
+        finally:
+            try:
+                if self._has_begun:
+                    self._clean_up(succeeded)
+            except ApiError as error:
+                fate = "its lease will" if self._lease.owners else "you have to"
+                say(f"warning: Job {self.name} was not deleted, so {fate} do it. {error.message}")
+            if succeeded is None:
+                self._unfollow(None)
+
+    def _create(self) -> None:
+        request = self._request
+        job = self._attempts.create(lambda name: self._cluster.objects(request, name))
+        say(f"Created {self._title}: {request.size}")
+        self._follow(job)
+
+    def _follow(self, job: Object) -> None:
+        cluster = self._cluster
+        self.output.forget()
+        self._logs = Logs(self._api, self.output.lines)
+        self._view = View(self._api, cluster.kind, job, cluster.workloads, self._logs.update)
+        self._view.wait_until_ready()
+
+    def _unfollow(self, succeeded: bool | None) -> None:
+        if succeeded is not None:
+            self._logs.drain(everything=False)
+        self._logs.close()
+        self.output.flush(everything=True)
+        if self._view:
+            self._view.close()
+
+    def _charge_unseen_time(self) -> None:
+        """The job ran on while no step was counting."""
+        assert self._view is not None
+        if self._view.state().phase is Phase.RUNNING:
+            since = max((pod.started_at or 0 for pod in self._view.pods), default=0)
+            self.spent.running = max(self.spent.running, self._api.now() - since if since else 0)
+
+    def _clean_up(self, succeeded: bool | None) -> None:
+        patience = _HURRIED_PATIENCE if succeeded is None else _STOP_PATIENCE
+        lingers = bool(succeeded and self._linger and self._lease.owners)
+        if lingers:
+            self._lease.record_success(_LINGER_SECONDS)
+        if self._attempts.name and (succeeded is None or not self._keep(succeeded)):
+            policy = "Background" if succeeded else self._attempts.kind.deletion
+            self._attempts.discard(self.name, policy, patience)
+        if not lingers:
+            self._lease.release(patience)
+
+    def _keep(self, succeeded: bool) -> bool:
+        view = self._view
+        if not self._request.placement.keep_job or not view or view.state().reason is DELETED:
+            return False
+        try:
+            self._detach(view, succeeded)
+        except ApiError as error:
+            say(f"warning: Job {self.name} cannot be kept. {error.message}")
+            return False
+        held = "" if view.kind.ending(view.job) else ", and suspended to free its resources"
+        command = f"kfp-trainjob jobs delete {self.name} -n {self._api.namespace}"
+        say(f"The job is kept{held}. To remove it: {command}")
+        return True
+
+    def _detach(self, view: View, succeeded: bool) -> None:
+        config_maps = self._attempts.config_maps(self.name)
+        try:
+            suspend.keep(self._api, view.kind, view.job, succeeded, config_maps)
+        except ApiError as error:
+            # Trainer refuses every change to a job whose runtime has been deleted.
+            if error.is_passing or not view.kind.ending(view.job):
+                raise
+            job = self._api.get(view.kind.resource, self.name)
+            if job is None or suspend.kept_as(job):  # Then something else was refused.
+                raise
+            if self._lease.owners:
+                self._lease.keep()

@@ -1,0 +1,33 @@
+"""The part of this package that travels to a job's pods, so that a stock image needs no rebuild."""
+
+import io
+import zipfile
+from pathlib import Path
+
+_ROOT = Path(__file__).resolve().parents[2]
+_FOLDERS = ("contract", "storage", "trainer")
+_MAIN = """\
+import sys
+if sys.version_info < (3, 10):
+    sys.exit("error: The image has Python %d.%d, and needs 3.10 or later." % sys.version_info[:2])
+import os, signal
+signal.signal(signal.SIGTERM, lambda *_: os._exit(143))  # PID 1 would ignore it.
+sys.path[0] = os.path.abspath(sys.path[0])
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [sys.path[0], os.getenv("PYTHONPATH")]))
+from kfp_trainjob.trainer.node.bootstrap import main
+sys.exit(main(sys.argv[1:]))
+"""
+
+
+def archive() -> bytes:
+    """A zip file that Python can run: it starts the bootstrap."""
+    sources = [path for folder in _FOLDERS for path in (_ROOT / folder).rglob("*.py")]
+    files = {
+        f"kfp_trainjob/{path.relative_to(_ROOT).as_posix()}": path.read_bytes()
+        for path in [_ROOT / "__init__.py", *sources]
+    }
+    packed = io.BytesIO()
+    with zipfile.ZipFile(packed, "w") as zipped:
+        for name, content in sorted({**files, "__main__.py": _MAIN.encode()}.items()):
+            zipped.writestr(zipfile.ZipInfo(name), content, zipfile.ZIP_DEFLATED)
+    return packed.getvalue()

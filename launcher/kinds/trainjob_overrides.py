@@ -1,0 +1,78 @@
+"""Changes to a TrainJob's pods, in each of the three ways that Trainer's releases write them."""
+
+from collections.abc import Iterator, Sequence
+
+from kfp_trainjob.contract.errors import UsageError
+from kfp_trainjob.launcher.kinds.merge import merge
+from kfp_trainjob.launcher.kinds.trainjob_schema import Schema
+from kfp_trainjob.launcher.kube.objects import Object, dig
+
+FIELDS = ("podSpecOverrides", "podTemplateOverrides", "runtimePatches")
+GRACE = "terminationGracePeriodSeconds"
+_SETTINGS = {
+    "imagePullSecrets": "imagePullSecrets (pull_secrets)",
+    GRACE: f"{GRACE} (grace_period)",
+}
+
+# One change to pods: the template to lay over each of the runtime's jobs, by name.
+Layer = dict[str, Object]
+
+
+def read(spec: Object) -> tuple[list[Layer], Object]:
+    """The layers in any of the three forms, and the metadata for the JobSet."""
+    layers: list[Layer] = []
+    for_jobset = {part: spec[part] for part in ("labels", "annotations") if spec.get(part)}
+    for field in FIELDS[:2]:
+        for entry in spec.get(field) or []:
+            changes = {key: value for key, value in entry.items() if key != "targetJobs"}
+            changes = {"spec": changes} if field == FIELDS[0] else changes
+            layers.append({job["name"]: changes for job in entry["targetJobs"]})
+    for patch in spec.get(FIELDS[2]) or []:
+        jobset = dig(patch, "trainingRuntimeSpec", "template")
+        for_jobset = merge(for_jobset, dig(jobset, "metadata"))
+        jobs = dig(jobset, "spec").get("replicatedJobs") or []
+        layers.append({job["name"]: dig(job, "template", "spec", "template") for job in jobs})
+    return [layer for layer in layers if layer], for_jobset
+
+
+def write(schema: Schema, layers: Sequence[Layer], for_jobset: Object, source: str) -> Object:
+    """The fields of a TrainJob's spec. `source` is what the user would have to change."""
+    for changes in (changes for layer in layers for changes in layer.values()):
+        if unknown := sorted(dig(changes, "spec").keys() - schema.pod_fields):
+            named = (_SETTINGS.get(f, f if f == "affinity" else f"{f} ({source})") for f in unknown)
+            raise refused(schema, f"set {' or '.join(named)} on a job's pods")
+        if changes.get("metadata") and not schema.has_pod_metadata:
+            raise refused(schema, f"set labels or annotations ({source}) on a job's pods")
+    if schema.override == "runtimePatches":
+        patches = [_as_patch(index, layer) for index, layer in enumerate(layers)]
+        patches[0]["trainingRuntimeSpec"]["template"]["metadata"] = for_jobset
+        return {"runtimePatches": patches}
+    return {**for_jobset, schema.override: list(_as_overrides(schema, layers))}
+
+
+def refused(schema: Schema, what: str) -> UsageError:
+    return UsageError(
+        f"Trainer {schema.release} cannot {what}.",
+        fix="Remove that setting and put it in a runtime of your own.",
+    )
+
+
+def _as_patch(index: int, layer: Layer) -> Object:
+    jobs = [{"name": job, "template": {"spec": {"template": pod}}} for job, pod in layer.items()]
+    return {
+        "manager": f"kfp-trainjob/launcher{f'-{index}' if index else ''}",
+        "trainingRuntimeSpec": {"template": {"spec": {"replicatedJobs": jobs}}},
+    }
+
+
+def _as_overrides(schema: Schema, layers: Sequence[Layer]) -> Iterator[Object]:
+    if schema.has_pod_metadata:
+        for layer in layers:
+            yield from (
+                {"targetJobs": [{"name": job}], **changes} for job, changes in layer.items()
+            )
+        return
+    joined: Layer = {}  # v2.0 takes one override for each job.
+    for job, changes in (pair for layer in layers for pair in layer.items()):
+        joined[job] = merge(joined.get(job), dig(changes, "spec"))
+    yield from ({"targetJobs": [{"name": job}], **fields} for job, fields in joined.items())

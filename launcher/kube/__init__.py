@@ -1,0 +1,3 @@
+"""Access to the Kubernetes API."""
+
+__all__: list[str] = []

@@ -1,0 +1,239 @@
+"""Calls to the Kubernetes API, as plain JSON, that ride out its bad moments."""
+
+import contextlib
+import email.utils
+import http.client
+import json
+import os
+import random
+import time
+from collections.abc import Iterator, Mapping
+from urllib.parse import quote
+
+import urllib3
+from kubernetes.client.exceptions import ApiException
+
+from kfp_trainjob.contract import env
+from kfp_trainjob.contract.errors import Error
+from kfp_trainjob.contract.util.log import say
+from kfp_trainjob.launcher.kube.auth import connect
+from kfp_trainjob.launcher.kube.objects import Object, Resource
+from kfp_trainjob.launcher.kube.rbac import Denial
+from kfp_trainjob.launcher.request import Server
+
+# Before the first answer, silence means a wrong address. After it, a restart to wait out.
+_PATIENCE_AT_FIRST, _PATIENCE_LATER = 8.0, 300.0
+_SAY_AFTER_SECONDS = 5.0
+_CONNECT_SECONDS, _READ_SECONDS = 5, 30
+_MAX_RETRY_AFTER = 30
+
+
+class ApiError(Error):
+    is_the_clusters = True
+
+    def __init__(self, status: int, message: str, *, fix: str = "", evidence: str = "") -> None:
+        super().__init__(message, fix=fix, evidence=evidence)
+        self.status = status  # 0 when there was no answer.
+        self.retry_after = 0.0
+
+    @property
+    def is_passing(self) -> bool:
+        # A token that has expired is about to be replaced.
+        return self.status in (0, 401, 408, 429) or self.status >= 500
+
+
+class Api:
+    def __init__(self, namespace: str = "", server: Server | None = None) -> None:
+        self._server = server or Server()
+        self._connection = connect(self._server)
+        self.namespace = namespace or self._connection.namespace
+        self._answered = False
+        self._clock_offset = 0.0
+
+    @property
+    def host(self) -> str:
+        return str(self._connection.client.configuration.host)
+
+    def now(self) -> float:
+        """The server's time, to within a second. Its clock decides when a lease ends."""
+        return time.time() + self._clock_offset  # The monotonic clock stops while a laptop sleeps.
+
+    def path(self, resource: Resource, name: str = "") -> str:
+        scope = f"/namespaces/{quote(self.namespace, safe='')}" if resource.namespaced else ""
+        return f"{resource.root}{scope}/{resource.plural}/{quote(name, safe='')}".rstrip("/")
+
+    def get(self, resource: Resource, name: str) -> Object | None:
+        with ignoring(404):
+            return self.call("GET", self.path(resource, name))
+        return None
+
+    def list(self, resource: Resource, **query: str) -> list[Object]:
+        return list(self.call("GET", self.path(resource), query)["items"])
+
+    def create(self, resource: Resource, body: Object) -> Object:
+        """Names are derived, so one that exists is ours: the reply to an earlier try was lost."""
+        pauses = backoff()
+        while True:
+            with ignoring(409):
+                # Without Strict, a field that this server does not know is dropped in silence.
+                return self.call("POST", self.path(resource), {"fieldValidation": "Strict"}, body)
+            if found := self.get(resource, body["metadata"]["name"]):
+                return found
+            time.sleep(next(pauses))
+
+    def patch(
+        self, resource: Resource, name: str, changes: Object, patience: float | None = None
+    ) -> Object:
+        return self.call("PATCH", self.path(resource, name), body=changes, patience=patience)
+
+    def delete(
+        self,
+        resource: Resource,
+        name: str,
+        policy: str = "Background",
+        patience: float | None = None,
+    ) -> None:
+        with ignoring(404):
+            body = {"propagationPolicy": policy}
+            self.call("DELETE", self.path(resource, name), body=body, patience=patience)
+
+    def call(
+        self,
+        method: str,
+        path: str,
+        query: Mapping[str, str] | None = None,
+        body: Object | None = None,
+        patience: float | None = None,
+    ) -> Object:
+        started, pauses, said = time.monotonic(), backoff(), False
+        while True:
+            try:
+                response = self.open(method, path, query, body)
+                with self._translated():
+                    reply: Object = json.loads(response.read())
+                return reply
+            except ApiError as error:
+                waited = time.monotonic() - started
+                if not error.is_passing or waited >= self._patience(error, patience):
+                    raise
+                if waited > _SAY_AFTER_SECONDS and self._answered and not said:
+                    said = True
+                    say(f"Waiting: the Kubernetes API is in trouble. Seen: {error.message}")
+                time.sleep(max(next(pauses), error.retry_after))
+
+    def _patience(self, error: ApiError, given: float | None) -> float:
+        if given is not None:
+            return given
+        if self._answered or error.status >= 408:
+            return _PATIENCE_LATER
+        return 0 if error.status == 401 or "certificate" in error.fix else _PATIENCE_AT_FIRST
+
+    def open(
+        self,
+        method: str,
+        path: str,
+        query: Mapping[str, str] | None = None,
+        body: Object | None = None,
+        silence: int = _READ_SECONDS,
+    ) -> urllib3.HTTPResponse:
+        """One try, and the reply unread. `silence` is how long it may send nothing."""
+        kind = "application/merge-patch+json" if method == "PATCH" else "application/json"
+
+        def send() -> urllib3.HTTPResponse:
+            with self._translated():
+                response: urllib3.HTTPResponse = self._connection.client.call_api(
+                    path,
+                    method,
+                    query_params=list((query or {}).items()),
+                    header_params={"Accept": "application/json, */*", "Content-Type": kind},
+                    body=body,
+                    auth_settings=["BearerToken"],
+                    _return_http_data_only=True,
+                    _preload_content=False,
+                    _request_timeout=(_CONNECT_SECONDS, silence),
+                )
+            return response
+
+        try:
+            response = send()
+        except ApiError as error:
+            if error.status != 401:
+                raise
+            # The token may have been replaced since it was read, or be half written.
+            with contextlib.suppress(Error):
+                self._connection = connect(self._server)
+            response = send()
+        self._answered = True
+        with contextlib.suppress(ValueError, KeyError):
+            date = email.utils.parsedate_to_datetime(response.headers["Date"])
+            self._clock_offset = date.timestamp() - time.time()
+        return response
+
+    def chunks(self, response: urllib3.HTTPResponse) -> Iterator[bytes]:
+        with self._translated(), contextlib.closing(response):
+            yield from iter(lambda: response.read1(65536), b"")
+
+    @contextlib.contextmanager
+    def _translated(self) -> Iterator[None]:
+        try:
+            yield
+        except ApiException as error:
+            if not error.status:  # How the client reports a TLS failure.
+                raise self._unreachable(str(error.reason)) from error
+            raise _refusal(error) from error
+        except (
+            urllib3.exceptions.HTTPError,
+            http.client.HTTPException,
+            OSError,
+            ValueError,
+        ) as error:
+            raise self._unreachable(str(getattr(error, "reason", None) or error)) from error
+
+    def _unreachable(self, cause: str) -> ApiError:
+        fix = "Check the current context, as `kubectl cluster-info` does."
+        if self._server.url:
+            fix = "Check api.url in the site file."
+        if "CERTIFICATE_VERIFY_FAILED" in cause or "X509" in cause:
+            fix = "Its certificate is not trusted: give its CA in the kubeconfig or as api.ca_file."
+        detail = " ".join(cause.split()).rpartition(": ")[2]
+        return ApiError(0, f"Kubernetes at {self.host} cannot be reached: {detail}.", fix=fix)
+
+
+def _refusal(error: ApiException) -> ApiError:
+    try:
+        message = json.loads(error.body)["message"]
+    except (ValueError, KeyError, TypeError):
+        message = " ".join(str(error.reason).split())
+    if error.status == 403 and (denial := Denial.read(message)):
+        fix = "Ask an administrator to apply the Role above."
+        return ApiError(403, str(denial), fix=fix, evidence=denial.remedy())
+    fix = "Log in to the cluster again, or renew the token." if error.status == 401 else ""
+    if error.status == 401 and os.environ.get(env.API_TOKEN):
+        fix += f" With [api], ${env.API_TOKEN} wins over its token_file."
+    if error.status == 404 and message.startswith("namespaces "):
+        fix = "Correct namespace in the site file, or the context's."
+    if "exceeded quota" in message:
+        fix = "Delete what you no longer need, or ask for a larger ResourceQuota."
+    refusal = ApiError(
+        error.status, f"Kubernetes answered {error.status}: {message.rstrip('.')}.", fix=fix
+    )
+    with contextlib.suppress(ValueError, KeyError, TypeError):
+        refusal.retry_after = min(int(error.headers["Retry-After"]), _MAX_RETRY_AFTER)
+    return refusal
+
+
+@contextlib.contextmanager
+def ignoring(*statuses: int) -> Iterator[None]:
+    try:
+        yield
+    except ApiError as error:
+        if error.status not in statuses:
+            raise
+
+
+def backoff() -> Iterator[float]:
+    """With jitter, so that the steps of a whole cluster do not return at the same moment."""
+    pause = 0.2
+    while True:
+        yield pause * random.uniform(0.5, 1)
+        pause = min(pause * 2, 4)

@@ -1,0 +1,160 @@
+"""The local backend: a real process for each of the job's pods."""
+
+import functools
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from dataclasses import replace
+from pathlib import Path
+
+from kfp_trainjob.contract import env
+from kfp_trainjob.contract.errors import UsageError
+from kfp_trainjob.contract.failure import Failure
+from kfp_trainjob.contract.util.log import count, say
+from kfp_trainjob.contract.util.subprocesses import module_command
+from kfp_trainjob.launcher.local import loopback, process_layout
+from kfp_trainjob.launcher.local.process_guard import Guarded
+from kfp_trainjob.launcher.log_throttle import Output
+from kfp_trainjob.launcher.request import GRACE_SECONDS, Request
+from kfp_trainjob.launcher.state import Phase, Spent, State
+
+MAX_PROCESSES = 64
+# Ctrl-C must not seem to hang, so only a job that is known to be saving gets the full period.
+_SCRIPT_GRACE_SECONDS = 5
+# A node keeps to its grace period by itself, and then copies its output folder.
+_EXTRA_SECONDS = 120
+_ECHO_SECONDS = 10.0
+
+
+class LocalJob:
+    def __init__(self, request: Request) -> None:
+        self.name, self._request = request.key, request
+        self.output, self.spent = Output(), Spent()
+        self._folder = tempfile.TemporaryDirectory(prefix="kfp-trainjob-")
+        self._parts: list[process_layout.Part] = []
+        self._nodes: list[Guarded] = []
+        self._failures: dict[int, Failure] = {}
+
+    def start(self) -> None:
+        request, folder = self._request, Path(self._folder.name)
+        devices = _share_gpus(request)
+        if not devices[0]:
+            request = replace(request, resources={})
+        total = request.procs * request.num_nodes
+        if total > MAX_PROCESSES:
+            raise UsageError(
+                f"The job has {total} processes, and one computer runs {MAX_PROCESSES} at most.",
+                fix="Lower num_nodes or procs_per_node here, or pass --cluster.",
+            )
+        for name, content in request.files().items():
+            (folder / name).write_bytes(content)
+        grace = request.grace_period or GRACE_SECONDS
+        shared = {
+            "OMP_NUM_THREADS": str(max(1, _cores() // total)),
+            # For a manifest's own mpirun.
+            "OMPI_MCA_rmaps_base_oversubscribe": "1",
+            "PRTE_MCA_rmaps_default_mapping_policy": ":oversubscribe",
+            **os.environ,
+            **request.env,
+            env.GRACE_SECONDS: str(grace),
+            env.SCRIPT_GRACE_SECONDS: str(request.grace_period or _SCRIPT_GRACE_SECONDS),
+        }
+        shared = loopback.confined(shared, folder / "loopback")
+        if request.spec.image:
+            say(f"The image {request.spec.image} is for clusters. This Python runs the job here.")
+        if request.placement.mounts or request.placement.initializers:
+            say("mounts and initializers are for clusters. The job sees this computer's files.")
+        if unset := [name for name in request.placement.secret_env if name not in shared]:
+            say(f"note: secret_env comes from this environment, which lacks {', '.join(unset)}.")
+        say(f"Starting job {self.name} on this computer: {request.size}")
+        self._parts = process_layout.parts(request)
+        for index, part in enumerate(self._parts):
+            own = {
+                # A pod sees only the GPUs that it asked for.
+                "CUDA_VISIBLE_DEVICES": ",".join(
+                    gpu for node in part.nodes for gpu in devices[node]
+                ),
+                env.REPORT_FILE: str(self._report(index)),
+            }
+            process = Guarded(
+                module_command(
+                    "kfp_trainjob.trainer.node.bootstrap", request.spec.mode, str(folder)
+                ),
+                env=shared | part.variables | own,
+                grace=grace + _EXTRA_SECONDS,
+                on_line=functools.partial(self._log, part.mark),
+            )
+            self._nodes.append(process)
+
+    def state(self) -> State:
+        statuses = [process.poll() for process in self._nodes]
+        if all(s == 0 for s, part in zip(statuses, self._parts, strict=True) if part.leads):
+            return State(Phase.SUCCEEDED)
+        for node, status in enumerate(statuses):
+            if status and node not in self._failures:
+                report = self._report(node)
+                found = Failure.loads(report.read_text()) if report.exists() else None
+                self._failures[node] = found or _unreported(node, self._parts[node].mark, status)
+        phase = Phase.RUNNING if None in statuses else Phase.FAILED
+        echo_seconds = _ECHO_SECONDS if None in statuses else 0
+        return State(phase, None, list(self._failures.values()), echo_seconds)
+
+    def restart(self) -> None:
+        self._end_nodes()
+        self._nodes, self._failures = [], {}
+        self.output.forget()
+        self.start()
+
+    def stop(self, succeeded: bool | None) -> None:
+        self._end_nodes()
+        self._folder.cleanup()
+
+    def _end_nodes(self) -> None:
+        for process in self._nodes:
+            process.terminate()
+        for node, process in enumerate(self._nodes):
+            process.wait()
+            self._report(node).unlink(missing_ok=True)
+
+    def _log(self, mark: str, line: str) -> None:
+        self.output.lines(mark, [line])
+
+    def _report(self, node: int) -> Path:
+        return Path(self._folder.name, f"report-{node}")
+
+
+def _unreported(node: int, mark: str, status: int) -> Failure:
+    """SIGTERM can come before the node has its handler."""
+    return Failure(node, status, time.time(), preempted=status == -signal.SIGTERM, part=mark)
+
+
+def _share_gpus(request: Request) -> list[list[str]]:
+    """Each node's GPUs: all that it asked for, or none, since NCCL cannot share one."""
+    each, nodes = request.gpus, request.num_nodes
+    present = _gpus() if each else []
+    if each * nodes <= len(present):
+        return [present[node * each : (node + 1) * each] for node in range(nodes)]
+    say(
+        f"The job asks for {count(each * nodes, 'GPU')} and this computer has "
+        f"{len(present) or 'none'}, so it trains on the CPU."
+    )
+    return [[] for _ in range(nodes)]
+
+
+def _gpus() -> list[str]:
+    try:
+        query = ["nvidia-smi", "--query-gpu=index", "--format=csv,noheader"]
+        found = subprocess.run(query, capture_output=True, text=True, timeout=20, check=True)
+    except (OSError, subprocess.SubprocessError):
+        return []
+    present = found.stdout.split()
+    if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is None:
+        return present
+    return [name for name in visible.split(",") if name in present or name.startswith("GPU-")]
+
+
+def _cores() -> int:
+    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1

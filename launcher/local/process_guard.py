@@ -1,0 +1,94 @@
+"""Runs a command so that neither it nor anything that it starts outlives its owner.
+
+The guard is a small process in a session of its own. Its standard input is a pipe that only the
+owner holds, so it closes however the owner dies, SIGKILL included.
+"""
+
+import contextlib
+import functools
+import os
+import queue
+import signal
+import subprocess
+import sys
+import threading
+from collections.abc import Callable, Mapping, Sequence
+
+from kfp_trainjob.contract.util import line_reader, processes
+from kfp_trainjob.contract.util.subprocesses import module_command
+
+
+class Guarded:
+    """A running command. Its output and errors go to `on_line`, from another thread."""
+
+    def __init__(
+        self,
+        command: Sequence[str],
+        *,
+        env: Mapping[str, str],
+        grace: float,
+        on_line: Callable[[str], None],
+    ) -> None:
+        self._process = subprocess.Popen(
+            module_command("kfp_trainjob.launcher.local.process_guard", str(grace), *command),
+            env=env,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            start_new_session=True,
+        )
+        self._reader = threading.Thread(target=self._relay, args=[on_line], daemon=True)
+        self._reader.start()
+
+    def poll(self) -> int | None:
+        """The exit status, negative for a signal, or None while it runs."""
+        return self._process.poll()
+
+    def terminate(self) -> None:
+        """SIGTERM now, and SIGKILL after the grace period."""
+        assert self._process.stdin is not None
+        self._process.stdin.close()
+
+    def kill(self) -> None:
+        """With no grace period."""
+        processes.signal_all(processes.descendants(self._process.pid), signal.SIGKILL)
+
+    def wait(self) -> int:
+        status = self._process.wait()
+        self._reader.join(timeout=5)
+        self.terminate()
+        return status
+
+    def _relay(self, on_line: Callable[[str], None]) -> None:
+        assert self._process.stdout is not None
+        with self._process.stdout as output:
+            for line in line_reader.split(line_reader.chunks(output.fileno())):
+                on_line(line)
+
+
+def _guard(grace: float, command: list[str]) -> int:
+    processes.adopt_orphans()
+    news: queue.SimpleQueue[object] = queue.SimpleQueue()  # A signal handler may put into it.
+    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+        signal.signal(number, lambda *_: news.put(None))
+    child = subprocess.Popen(command, stdin=subprocess.DEVNULL)
+    for wait in (child.wait, functools.partial(os.read, 0, 1)):
+        threading.Thread(target=lambda wait=wait: news.put(wait()), daemon=True).start()
+    while news.empty():  # Only this thread runs the handlers, and another may get the signal.
+        with contextlib.suppress(queue.Empty):
+            news.put(news.get(timeout=0.5))
+    child.terminate()
+    with contextlib.suppress(subprocess.TimeoutExpired):
+        child.wait(grace)
+    processes.kill_descendants()
+    return child.wait()
+
+
+if __name__ == "__main__":
+    status = _guard(float(sys.argv[1]), sys.argv[2:])
+    if status < 0:
+        # Dying the same way is how the owner learns the signal.
+        with contextlib.suppress(OSError):
+            signal.signal(-status, signal.SIG_DFL)
+        os.kill(os.getpid(), -status)
+    sys.exit(status)

@@ -1,0 +1,3 @@
+"""Jobs that come from a user's own Kubernetes manifest."""
+
+__all__: list[str] = []

@@ -1,0 +1,3 @@
+"""The checks that run before a job is created, and that `doctor` shows."""
+
+__all__: list[str] = []

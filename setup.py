@@ -1,0 +1,6 @@
+"""Finds the packages. The repository's root is the package, which pyproject.toml cannot search."""
+
+from setuptools import find_packages, setup
+
+found = find_packages(exclude=["tests*", "benchmarks*", "scripts*", "examples*", "build*"])
+setup(packages=["kfp_trainjob", *(f"kfp_trainjob.{name}" for name in found)])

@@ -1,0 +1,134 @@
+"""Moves one large object in parts, side by side.
+
+boto3's managed transfer copies every part, cannot run while Python exits, and leaves nothing by
+which an upload that was killed can be found on every server.
+"""
+
+import contextlib
+import io
+import json
+import math
+import posixpath
+import uuid
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from botocore.exceptions import ClientError
+
+from kfp_trainjob.contract.checkpoint_manifest import PARTIAL
+from kfp_trainjob.storage import parallel
+from kfp_trainjob.storage.backends.s3_client import ERRORS, Connection, code_of
+
+if TYPE_CHECKING:
+    from mypy_boto3_s3.type_defs import CompletedPartTypeDef
+
+PART_BYTES = 16 * 2**20
+_MAX_PARTS = 10_000
+_THREADS = 8
+_BLOCK_BYTES = 2**20
+
+Source = Callable[[int, int], bytes | memoryview]  # Of an offset and a length.
+Sink = Callable[[int, bytes], object]
+
+
+class _Body(io.RawIOBase):
+    """Lets boto3 read memory without copying it."""
+
+    def __init__(self, content: bytes | memoryview) -> None:
+        self._content, self._at = memoryview(content), 0
+
+    def __len__(self) -> int:
+        return len(self._content)
+
+    def read(self, size: int = -1) -> Any:
+        block = self._content[self._at : None if size < 0 else self._at + size]
+        self._at += len(block)
+        return block or b""
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        self._at = offset + (0, self._at, len(self))[whence]
+        return self._at
+
+
+def send(
+    link: Connection, bucket: str, key: str, size: int, source: Source, gate: Callable[[], None]
+) -> None:
+    client = link.client
+    if size <= PART_BYTES:
+        content = bytes(source(0, size))
+
+        def put() -> None:
+            gate()
+            client.put_object(Bucket=bucket, Key=key, Body=content)
+
+        link.patiently(put)
+        return
+    # Where boto3 adds a checksum to each part, the upload must declare it, and list it at the end.
+    adds = getattr(client.meta.config, "request_checksum_calculation", "") == "when_supported"
+    checksum: dict[str, Any] = {"ChecksumAlgorithm": "CRC32"} if adds else {}
+    upload = link.patiently(
+        lambda: client.create_multipart_upload(Bucket=bucket, Key=key, **checksum)
+    )
+    target: dict[str, Any] = {"Bucket": bucket, "Key": key, "UploadId": upload["UploadId"]}
+    marker = posixpath.join(posixpath.dirname(key), PARTIAL + uuid.uuid4().hex)
+    each = max(PART_BYTES, math.ceil(size / _MAX_PARTS))
+
+    def send_part(start: int) -> "CompletedPartTypeDef":
+        number, content = start // each + 1, source(start, min(each, size - start))
+        reply = link.patiently(
+            lambda: client.upload_part(**target, **checksum, PartNumber=number, Body=_Body(content))  # type: ignore[arg-type]
+        )
+        part: CompletedPartTypeDef = {"PartNumber": number, "ETag": reply["ETag"]}
+        if checksum and "ChecksumCRC32" in reply:
+            part["ChecksumCRC32"] = reply["ChecksumCRC32"]
+        return part
+
+    def complete() -> None:
+        gate()
+        try:
+            client.complete_multipart_upload(**target, MultipartUpload={"Parts": parts})
+        except ClientError as error:
+            # The reply to an earlier try was lost, or the upload was aborted.
+            if code_of(error) != "NoSuchUpload" or size_of(link, bucket, key) != size:
+                raise
+
+    try:
+        note = json.dumps({"name": posixpath.basename(key), "upload": upload["UploadId"]}).encode()
+        link.patiently(lambda: client.put_object(Bucket=bucket, Key=marker, Body=note))
+        parts = parallel.each(send_part, range(0, size, each), _THREADS)
+        link.patiently(complete)
+    except BaseException:
+        with contextlib.suppress(*ERRORS):
+            client.abort_multipart_upload(**target)
+            client.delete_object(Bucket=bucket, Key=marker)
+        raise
+    link.patiently(lambda: client.delete_object(Bucket=bucket, Key=marker))
+
+
+def abort(link: Connection, bucket: str, marker: str, note: bytes) -> None:
+    """Ends the upload that a marker stands for."""
+    with contextlib.suppress(ClientError, ValueError, KeyError, TypeError):
+        fields = json.loads(note)
+        key, upload = posixpath.join(posixpath.dirname(marker), fields["name"]), fields["upload"]
+        link.patiently(
+            lambda: link.client.abort_multipart_upload(Bucket=bucket, Key=key, UploadId=upload)
+        )
+
+
+def size_of(link: Connection, bucket: str, key: str) -> int:
+    return link.patiently(lambda: link.client.head_object(Bucket=bucket, Key=key))["ContentLength"]
+
+
+def receive(link: Connection, bucket: str, key: str, size: int, sink: Sink) -> None:
+    def receive_part(start: int) -> None:
+        end = min(start + PART_BYTES, size)
+        reply = link.client.get_object(Bucket=bucket, Key=key, Range=f"bytes={start}-{end - 1}")
+        with contextlib.closing(reply["Body"]) as body:
+            while start < end and (block := body.read(min(_BLOCK_BYTES, end - start))):
+                sink(start, block)
+                start += len(block)
+        if start < end:
+            raise ConnectionError("The reply was cut short")
+
+    starts = range(0, size, PART_BYTES)
+    parallel.each(lambda start: link.patiently(lambda: receive_part(start)), starts, _THREADS)

@@ -1,0 +1,3 @@
+"""The commit protocol of checkpoints, and the series that a training saves."""
+
+__all__: list[str] = []

@@ -1,0 +1,149 @@
+"""Keeps a copy of a folder that a running script writes to, for the attempt that follows.
+
+Each version of a file is an object of its own, and an index that is written last names them. So a
+kill at any moment leaves the previous copy whole.
+"""
+
+import contextlib
+import os
+import shutil
+import time
+import uuid
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from kfp_trainjob.contract.checkpoint_manifest import File, Manifest
+from kfp_trainjob.contract.errors import StorageError
+from kfp_trainjob.contract.manifest_details import Details
+from kfp_trainjob.contract.uris import is_inside
+from kfp_trainjob.contract.util import processes
+from kfp_trainjob.storage import parallel
+from kfp_trainjob.storage.backends.base import Store
+from kfp_trainjob.storage.checkpoints import commit_protocol
+
+Stamp = tuple[int, int]  # Size, and modification time in nanoseconds.
+_SMALL_BYTES = 16 * 2**20
+
+
+@dataclass
+class _Shape:
+    """What a folder holds besides its files."""
+
+    links: dict[str, str] = field(default_factory=dict)
+    empty_folders: list[str] = field(default_factory=list)
+
+
+class Mirror:
+    def __init__(self, folder: Path, store: Store) -> None:
+        self._folder, self._store = folder, store
+        # By the name in the folder: the object, its digest, and the stamp of what was copied.
+        self._copies: dict[str, tuple[str, File, Stamp]] = {}
+        self._restless: set[str] = set()
+        self._shape = _Shape()
+        self.synced_at = time.monotonic()
+
+    def restore(self) -> int:
+        """Returns the number of files."""
+        if (manifest := commit_protocol.read_manifest(self._store)) is None:
+            return 0
+        scratch = self._folder.with_name(f"{self._folder.name}.incoming")
+        paths = commit_protocol.fetch_verified(self._store, manifest.files, scratch)
+        for stored, entry in manifest.files.items():
+            # Its name there is "VERSION/NAME", which the manifest's own check keeps inside.
+            name, changed = stored.partition("/")[2], manifest.details.modified[stored]
+            path = self._folder / name
+            path.parent.mkdir(parents=True, exist_ok=True)
+            (shutil.move if paths[stored].is_relative_to(scratch) else shutil.copy)(
+                paths[stored], path
+            )
+            os.utime(path, ns=(changed, changed))  # Scripts find their newest file by this.
+            self._copies[name] = (stored, entry, (entry.size, path.stat().st_mtime_ns))
+        self._shape = _Shape(manifest.details.links, manifest.details.folders)
+        self._restore_shape()
+        return len(paths)
+
+    def _restore_shape(self) -> None:
+        """The links come last, and none is made through another, so all stays inside."""
+        for name in filter(is_inside, self._shape.empty_folders):
+            (self._folder / name).mkdir(parents=True, exist_ok=True)
+        for name in filter(is_inside, self._shape.links):
+            path = self._folder / name
+            is_direct = path.parent.resolve() == (self._folder.resolve() / name).parent
+            if is_direct and not os.path.lexists(path):
+                path.parent.mkdir(parents=True, exist_ok=True)
+                path.symlink_to(self._shape.links[name])
+
+    def sync(self, settle: float) -> None:
+        """A file that is open, or changes within `settle` seconds, waits for the next call."""
+        (stamps, shape), self.synced_at = self._survey(), time.monotonic()
+        changed = [n for n in stamps if n not in self._copies or self._copies[n][2] != stamps[n]]
+        if not changed and stamps.keys() == self._copies.keys() and shape == self._shape:
+            return
+        time.sleep(settle)
+        version, in_use = uuid.uuid4().hex[:12], processes.open_for_writing() if settle else set()
+
+        def copy(name: str) -> tuple[str, File, Stamp] | None:
+            stored, path = f"{version}/{name}", self._folder / name
+            if _stamp(path) != stamps[name] or os.path.realpath(path) in in_use:
+                return None
+            try:
+                # A small file may change faster than it can be sent.
+                held = memoryview(path.read_bytes()) if stamps[name][0] < _SMALL_BYTES else None
+                is_whole = held is not None and _stamp(path) == stamps[name]
+                source = path if held is None else held
+                entry = commit_protocol.publish(self._store, {stored: source})[stored]
+                if is_whole or _stamp(path) == stamps[name]:
+                    return stored, entry, stamps[name]
+            except (StorageError, OSError):
+                if _stamp(path) == stamps[name]:
+                    raise
+            return None
+
+        made = dict(zip(changed, parallel.each(copy, changed, threads=4), strict=True))
+        restless = {name for name, result in made.items() if result is None}
+        # A new file may be replacing a deleted one. A log, which never rests, is not.
+        keeps_deleted = bool(restless - self._restless)
+        copies = {n: each for n, each in self._copies.items() if n in stamps or keeps_deleted}
+        copies |= {name: result for name, result in made.items() if result}
+        files = {stored: entry for stored, entry, _ in copies.values()}
+        modified = {stored: stamp[1] for stored, _, stamp in copies.values()}
+        # A link may lead to a file that is not copied yet, so it moves when that has come to rest.
+        links = {**shape.links, **self._shape.links} if keeps_deleted else shape.links
+        details = Details(modified=modified, links=links, folders=shape.empty_folders)
+        commit_protocol.commit(self._store, Manifest("mirror", files, details))
+        self._copies, self._restless = copies, restless
+        self._shape = _Shape(links, shape.empty_folders)
+        commit_protocol.remove_strays(self._store, files)
+
+    def _survey(self) -> tuple[dict[str, Stamp], _Shape]:
+        stamps, shape = {}, _Shape()
+        for top, folders, names in os.walk(self._folder):
+            if not folders and not names and top != str(self._folder):
+                shape.empty_folders.append(Path(top).relative_to(self._folder).as_posix())
+            for path in (Path(top, name) for name in [*folders, *names]):
+                name = path.relative_to(self._folder).as_posix()
+                if target := self._link_target(path):
+                    shape.links[name] = target
+                elif stamp := _stamp(path):
+                    stamps[name] = stamp
+        shape.empty_folders.sort()
+        return stamps, shape
+
+    def _link_target(self, path: Path) -> str | None:
+        """A file elsewhere may go with the pod, so a link to one is copied as a file."""
+        with contextlib.suppress(OSError):
+            target = os.readlink(path)
+            if Path(os.path.realpath(path)).is_relative_to(self._folder.resolve()):
+                # The next attempt's folder has another path.
+                is_own = Path(target).is_relative_to(self._folder)
+                return os.path.relpath(target, path.parent) if is_own else target
+            return None if path.is_file() else target
+        return None
+
+
+def _stamp(path: Path) -> Stamp | None:
+    with contextlib.suppress(OSError):
+        if path.is_file():
+            status = path.stat()
+            return status.st_size, status.st_mtime_ns
+    return None

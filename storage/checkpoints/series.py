@@ -1,0 +1,72 @@
+"""The checkpoints that one training saves as it goes: their names, their order and their files."""
+
+import re
+from dataclasses import dataclass
+
+from kfp_trainjob.contract import checkpoint_manifest, layout
+from kfp_trainjob.storage import parallel
+from kfp_trainjob.storage.backends.base import Store
+
+_NAME = re.compile(r"step-(\d{9,18})-g(\d{1,9})/")
+_OURS = re.compile(
+    rf"rank-\d+\.json|[\w-]+\.rank-\d+\.part-\d+\.safetensors|{re.escape(checkpoint_manifest.CODE)}"
+    rf"|({re.escape(checkpoint_manifest.OWN_FOLDER)}/)?{re.escape(checkpoint_manifest.PARTIAL)}[0-9a-f]+"
+)
+
+
+@dataclass(frozen=True, order=True)
+class Entry:
+    """A folder that holds a checkpoint, or was meant to. No two saves ever share one.
+
+    A later generation is newer whatever its step, as it may have gone back past a damaged one.
+    """
+
+    generation: int
+    step: int
+
+    @property
+    def name(self) -> str:
+        return f"step-{self.step:09}-g{self.generation}"
+
+
+def entries(store: Store) -> list[Entry]:
+    """The newest first."""
+    return entries_among(store.children())
+
+
+def entries_among(names: list[str]) -> list[Entry]:
+    found = (Entry(int(m[2]), int(m[1])) for m in map(_NAME.fullmatch, names) if m)
+    return sorted(found, reverse=True)
+
+
+def of_job(job: Store) -> list[Store]:
+    names = [name[:-1] for name in job.children() if name.endswith("/")]
+    return [job.under(name) for name in names if layout.is_series(name)]
+
+
+def is_pinned(folder: Store) -> bool:
+    return layout.PIN in folder.children()
+
+
+def index_name(rank: int) -> str:
+    return f"rank-{rank:05}.json"
+
+
+def part_name(key: str, rank: int, number: int) -> str:
+    return f"{key}.rank-{rank:05}.part-{number}.safetensors"
+
+
+def own_files(folder: Store) -> list[str]:
+    """By their names, since the manifest may be missing or damaged."""
+    return [
+        name
+        for name in folder.walk()
+        if name == checkpoint_manifest.MANIFEST or _OURS.fullmatch(name)
+    ]
+
+
+def remove(folder: Store) -> None:
+    # The manifest first, so that no reader takes the rest for a damaged checkpoint.
+    folder.delete(checkpoint_manifest.MANIFEST)
+    parallel.each(folder.delete, own_files(folder), threads=8)
+    folder.remove_empty_folders()

@@ -1,0 +1,3 @@
+"""Aliases with their history, and the pruning of what no alias or job needs."""
+
+__all__: list[str] = []

@@ -1,0 +1,94 @@
+"""Tells pruners what a step or a job uses: for a while with a mark, or for good with a record."""
+
+import contextlib
+import json
+import time
+from collections.abc import Iterator
+
+from kfp_trainjob.contract import checkpoint_manifest, layout
+from kfp_trainjob.contract.errors import IntegrityError, StorageError, UsageError
+from kfp_trainjob.contract.manifest_details import Reference
+from kfp_trainjob.contract.util.log import say
+from kfp_trainjob.storage.backends.base import Store, open_store
+from kfp_trainjob.storage.checkpoints import commit_protocol
+from kfp_trainjob.storage.checkpoints.commit_protocol import Committed
+from kfp_trainjob.storage.registry import prune_lock
+
+_MAX_RECORD_BYTES = 2**16
+_TRIES = 5
+
+
+@contextlib.contextmanager
+def held(storage: Store, *uris: str) -> Iterator[None]:
+    """Nothing prunes these from `storage` meanwhile. Check afterwards that they are still there."""
+    positions = (layout.locate(uri) for uri in uris)
+    paths = {each.path for each in positions if each and each.storage == storage.uri}
+    with contextlib.ExitStack() as stack:
+        if paths:
+            with contextlib.suppress(StorageError):  # A step that only reads may have no rights.
+                stack.enter_context(prune_lock.Mark(storage, prune_lock.HELD, paths))
+            _await_pruners(storage, paths)
+        yield
+
+
+def _await_pruners(storage: Store, paths: set[str]) -> None:
+    around, has_said = {folder for path in paths for folder in layout.enclosing(path)}, False
+    while doomed := around & prune_lock.paths(storage, prune_lock.DOOMED):
+        if not has_said:
+            say(f"Waiting: another run may be pruning {storage.uri}/{min(doomed)}")
+        has_said = True
+        time.sleep(0.2)
+
+
+@contextlib.contextmanager
+def opened(storage: Store, uri: str) -> Iterator[Committed]:
+    """Open a checkpoint or an export, and hold it. A series or an alias may move meanwhile."""
+    for _ in range(_TRIES):
+        found = Committed.open(uri)
+        with held(storage, found.store.uri):
+            if commit_protocol.read_manifest(found.store):
+                yield found
+                return
+    raise UsageError(f"{uri} is pruned faster than it can be opened.", fix="Keep more saves.")
+
+
+def pin(storage: Store, save: Committed, export_uri: str) -> None:
+    """Say in a save's own folder that it is needed, if its pruner does not see this storage."""
+    position = layout.locate(save.store.uri)
+    if save.manifest.details.resume and not (position and position.storage == storage.uri):
+        try:
+            save.store.write(layout.PIN, f"{export_uri}\n".encode())
+        except StorageError as error:
+            say(f"warning: Its training may prune {save.store.uri}. {error.message}")
+
+
+def warm_start_of(job: Store, given: str) -> Committed:
+    """Return a job's warm start, and record it so that it stays while the job is unfinished.
+
+    The first caller's is that of all nodes and attempts, though `given` may be an alias that moves.
+    """
+    storage = open_store(layout.storage_of_job(job.uri))
+    name = layout.warm_start_record(
+        checkpoint_manifest.digest_of(given.removeprefix(f"{storage.uri}/"))[-16:]
+    )
+    if (recorded := _read(job, name)) is None:
+        with opened(storage, given) as found:
+            recorded = found.with_weights().reference
+            content = json.dumps({"format_version": 1, **recorded.to_json()}).encode()
+            if not job.create(name, content):
+                recorded = _read(job, name) or recorded
+    return Committed.at(recorded, storage.uri)
+
+
+def warm_starts(job: Store) -> list[Reference]:
+    """Return all that a job has recorded."""
+    names = (f"{layout.WORK}/{name}" for name in job.children(layout.WORK))
+    return list(filter(None, (_read(job, name) for name in names if layout.is_warm_start(name))))
+
+
+def _read(job: Store, name: str) -> Reference | None:
+    try:
+        content = job.read(name, _MAX_RECORD_BYTES)
+        return None if content is None else Reference.from_json(json.loads(content))
+    except ValueError as error:
+        raise IntegrityError(f"{job.uri}/{name} is damaged.", fix="Delete it.") from error

@@ -1,0 +1,89 @@
+"""What of a storage is needed. Every pruner asks this one graph.
+
+The roots are aliases, steps under way, and every job and export that the pruner's own rule keeps.
+An export needs its checkpoint, and so on. A root also needs its warm start, for a resume or to be
+reproduced, but not the warm start of that: a chain of retrainings would otherwise never end.
+"""
+
+import math
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+
+from kfp_trainjob.contract import checkpoint_manifest, layout
+from kfp_trainjob.contract.errors import StorageError, UsageError
+from kfp_trainjob.storage.registry import aliases, prune_lock
+from kfp_trainjob.storage.registry.inventory import Inventory, Item
+
+# A manifest's time and a file's come from different clocks.
+_CLOCK_SECONDS = 300
+
+
+@dataclass
+class Needs:
+    paths: set[str] = field(default_factory=set)  # With the folders that enclose them.
+    # What cannot be read may need anything that existed when it was written.
+    horizon: float = -math.inf
+    problems: list[str] = field(default_factory=list)
+    damaged_aliases: list[str] = field(default_factory=list)  # Each may name any export.
+
+    def covers(self, path: str, created: float | None) -> bool:
+        is_older = bool(self.problems) and (created is None or created <= self.horizon)
+        return is_older or path in self.paths
+
+    def add_unreadable(self, problem: str, written_at: float) -> None:
+        self.problems.append(problem)
+        self.horizon = max(self.horizon, written_at + _CLOCK_SECONDS)
+
+
+def needs(inventory: Inventory, is_expendable: Callable[[Item], bool]) -> Needs:
+    """Read the storage's present state into `inventory`, and return what must stay."""
+    found = Needs()
+    # In this order: a step lets go only after it has moved an alias, or stored what needs more.
+    roots = prune_lock.paths(inventory.storage, prune_lock.HELD)
+    named = _named(inventory, found)
+    inventory.refresh()
+    items = inventory.items
+    for item in items.values():
+        if item.problem:
+            found.add_unreadable(item.problem, item.written_at)
+        elif item.is_unfinished and item.path in named:
+            problem = f"{inventory.storage.uri}/{item.path} has an alias, and no manifest."
+            found.add_unreadable(problem, named[item.path])
+    roots |= named.keys()
+    roots |= {item.path for item in items.values() if found.damaged_aliases and not item.is_job}
+    roots |= {item.path for item in items.values() if item.problem or not is_expendable(item)}
+
+    def with_sources(paths: Iterable[str]) -> set[str]:
+        reached, pending = set(), list(paths)
+        while pending:
+            if (path := pending.pop()) not in reached:
+                reached.add(path)
+                source = items[path].source if path in items else None
+                pending += _paths([source.uri] if source else [])
+        return reached
+
+    kept = with_sources(roots)
+    owners = {folder for path in kept for folder in layout.enclosing(path)} & items.keys()
+    kept |= with_sources(_paths(each.uri for path in owners for each in items[path].warm_starts))
+    found.paths = {folder for path in kept for folder in layout.enclosing(path)}
+    return found
+
+
+def _named(inventory: Inventory, found: Needs) -> dict[str, float]:
+    """Return the exports that aliases protect, each with the time of its move."""
+    named: dict[str, float] = {}
+    for alias in aliases.all_in(inventory.storage):
+        try:
+            moves = alias.protected_moves()
+        except (StorageError, UsageError) as error:
+            found.damaged_aliases.append(error.message)
+            continue
+        for move in moves:
+            at = checkpoint_manifest.seconds_of(move.created) or math.inf
+            named |= dict.fromkeys(_paths([alias.uri_of(move)]), at)
+    return named
+
+
+def _paths(uris: Iterable[str]) -> list[str]:
+    """Whatever storage a URI names, since this one may have been moved or mounted elsewhere."""
+    return [position.path for position in map(layout.locate, uris) if position]

@@ -1,0 +1,60 @@
+"""The finished retrainings for an alias: what each was given, and what it left in the storage."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+
+from kfp_trainjob.contract import layout
+from kfp_trainjob.storage.backends.base import Store
+from kfp_trainjob.storage.checkpoints import series
+from kfp_trainjob.storage.checkpoints.commit_protocol import Committed
+from kfp_trainjob.storage.registry import pruning
+from kfp_trainjob.storage.registry.ledger import Ledger, Record
+from kfp_trainjob.storage.registry.pruning import Pruner
+
+
+@dataclass(frozen=True, kw_only=True)
+class Retraining(Record):
+    fingerprint: dict[str, str]  # Digests of all that reached its job.
+    promoted: bool = False
+    results: list[str] = field(default_factory=list)  # Digests of its export and its checkpoint.
+
+    KIND = "run"
+    ALWAYS_WRITTEN = ("run_id", "reason", "promoted", "results")
+
+
+def of(storage: Store, alias: str) -> Ledger[Retraining]:
+    return Ledger(storage.under(f"{layout.RETRAININGS}/{alias}"), Retraining)
+
+
+def record(storage: Store, alias: str, exported: Committed, run: Retraining) -> None:
+    ledger, source = of(storage, alias), exported.source
+    run = replace(run, results=[exported.manifest.digest, source.digest])
+    while True:
+        last = ledger.last()
+        if (last and last.results == run.results) or ledger.add(last, run):
+            break
+
+
+def prune(storage: Store, alias: str, keep: int, newest: Committed) -> Iterator[str]:
+    """Remove the results of these runs before the last `keep`, and the saves of the newest.
+
+    Other pipelines may share the storage, so nothing else is given up.
+    """
+    ledger, pruner = of(storage, alias), Pruner(storage)
+    older = list(filter(None, map(ledger.read, ledger.numbers()[:-keep])))
+    unwanted = {digest for run in older for digest in run.results}
+    position = layout.locate(newest.source.uri)
+    is_final = position and position.path.endswith(f"/{layout.FINAL}")
+    job = storage.under(position.path.rpartition("/")[0]) if position and is_final else None
+    saves = pruning.all_saves(job) if job else []
+    quiet = {save.folder.uri for save in saves}
+    removed = pruner.prune(saves, lambda item: item.digest in unwanted)
+    yield from (uri for uri in removed if uri not in quiet)
+    for store in series.of_job(job) if job else []:
+        if not series.entries(store):
+            store.clear(layout.CLAIMS)
+            store.remove_empty_folders()
+    left = {item.digest for item in pruner.items}
+    for run in older:
+        if left.isdisjoint(run.results) and not any(item.problem for item in pruner.items):
+            ledger.delete(run.number)

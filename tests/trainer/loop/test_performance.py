@@ -1,0 +1,84 @@
+"""What the loop does for speed. The tests of its CUDA paths are in tests/gpu."""
+
+import pytest
+import torch
+from torch import nn
+
+from kfp_trainjob.contract import env
+from kfp_trainjob.contract.errors import UsageError
+from kfp_trainjob.contract.manifest_details import Details, Provenance
+from kfp_trainjob.trainer import Checkpointer, Recipe
+from kfp_trainjob.trainer.loop import distributed
+from kfp_trainjob.trainer.loop.distributed import World
+from kfp_trainjob.trainer.loop.train_step import Stepper
+from kfp_trainjob.trainer.runtime import job_context
+from messages import assert_names
+
+CPU = torch.device("cpu")
+
+
+def net():
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Conv2d(2, 3, 3), nn.ReLU(), nn.Flatten(), nn.Linear(12, 2))
+
+
+def trained(device, **options):
+    recipe = Recipe(model=net, train_data=list, channels_last=True, **options)
+    stepper, generator = Stepper(recipe, World(0, 1, device)), torch.Generator().manual_seed(1)
+    for _ in range(5):
+        stepper.step(torch.rand(8, 2, 4, 4, generator=generator), torch.arange(8) % 2)
+    return stepper
+
+
+def weights(stepper):
+    return torch.cat([each.detach().cpu().flatten() for each in stepper.model.parameters()])
+
+
+@pytest.mark.parametrize("precision", ["float32", "float16"])
+def test_adam_is_fused_and_learns_the_same_unless_the_recipe_says_otherwise(precision):
+    fused = trained(CPU, precision=precision)
+    plain = trained(CPU, precision=precision, optimizer=lambda p: torch.optim.AdamW(p, fused=False))
+    assert [each.optimizer.param_groups[0]["fused"] for each in (fused, plain)] == [True, False]
+    assert torch.allclose(weights(fused), weights(plain), atol=1e-5)
+
+    fused.optimizer.load_state_dict(plain.optimizer.state_dict())
+    assert fused.step(torch.rand(8, 2, 4, 4), torch.arange(8) % 2).isfinite()
+
+
+def test_compiling_without_a_compiler_is_refused(monkeypatch):
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    with pytest.raises(UsageError) as caught:
+        trained(CPU, compile=True)
+    assert_names(caught.value.report(), "compile", "CXX")
+
+
+@pytest.mark.slow
+def test_a_compiled_recipe_learns_the_same():
+    assert torch.allclose(weights(trained(CPU, compile=True)), weights(trained(CPU)), atol=1e-4)
+
+
+def test_a_job_does_not_hold_gpus_that_it_cannot_use(monkeypatch, tmp_path):
+    details = Details(provenance=Provenance(resources={"nvidia.com/gpu": "1"}))
+    job_context.Job("", 0, 1, {}, details, "", "").publish(tmp_path)
+    for name, value in {"LOCAL_RANK": "0", "LOCAL_WORLD_SIZE": "99"}.items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    with pytest.raises(UsageError) as caught:
+        distributed.take_device()
+    assert_names(caught.value.report(), "GPU", "CPU", 99)
+    monkeypatch.delenv(env.JOB_FILE)
+    assert distributed.take_device() == CPU
+
+
+def test_the_first_step_gets_the_buffers_of_the_first_save_ready(tmp_path):
+    model = net()
+    with Checkpointer(tmp_path, {"model": model}) as checkpointer:
+        checkpointer.step(1)
+        checkpointer._stage._reserving.join()
+        reserved, kept = dict(checkpointer._stage._parts), nn.init.uniform_(model[0].bias).clone()
+        checkpointer.save(1)
+        assert reserved
+        assert checkpointer._stage._parts == reserved
+        nn.init.zeros_(model[0].bias)
+        assert checkpointer.restore() == 1
+    assert torch.equal(model[0].bias, kept)

@@ -1,0 +1,131 @@
+"""Keeps another library's own checkpoint files through a Checkpointer."""
+
+import math
+import os
+import tempfile
+import time
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from kfp_trainjob.contract.events import Progress, report_interval
+from kfp_trainjob.contract.util.log import say
+from kfp_trainjob.trainer.checkpoint import signals, weight_checks
+from kfp_trainjob.trainer.checkpoint.checkpointer import Checkpointer
+from kfp_trainjob.trainer.loop import distributed
+from kfp_trainjob.trainer.runtime import job_context
+
+
+class Keeper:
+    def __init__(
+        self,
+        uri: str | os.PathLike[str] | None,
+        save: Callable[[Path], None],
+        model: nn.Module,
+        describe: Callable[[], Mapping[str, Any]],
+    ) -> None:
+        """`save` has the library write to a folder, and is called on all ranks together.
+
+        `describe` gives the settings that a resume must match outside a job.
+        """
+        self._save, self._model, self._is_training, self._step = save, model, False, 0
+        self._scratch = tempfile.TemporaryDirectory()
+        self._restored: Mapping[str, Tensor] = {}
+        self._since: tuple[float, int] | None = None
+        # Outside a job and without a URI, the user's script runs as it did before.
+        has_a_place = uri is not None or job_context.job() is not None
+        self._checkpointer = Checkpointer(uri, state={"files": self}) if has_a_place else None
+        rank, size = distributed.rank_and_size()
+        if self._checkpointer and rank == 0:
+            # These libraries count their place in the data in steps of all processes.
+            own = {} if job_context.job() else describe()
+            self._checkpointer._archive.setup = {**own, "processes": size}
+
+    def state_dict(self) -> dict[str, Tensor]:
+        if not self._is_training:  # The Checkpointer's first look.
+            return {}
+        for name, parameter in self._model.named_parameters():  # The files are only bytes to us.
+            if not weight_checks.is_finite(parameter):
+                raise weight_checks.diverged(name, self._step)
+        with tempfile.TemporaryDirectory() as folder:
+            self._save(Path(folder))
+            files = sorted(path for path in Path(folder).rglob("*") if path.is_file())
+            return {
+                path.relative_to(folder).as_posix(): torch.from_numpy(numpy.fromfile(path, "uint8"))
+                for path in files
+            }
+
+    def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
+        self._restored = state
+
+    def restore(self) -> Path | None:
+        """A folder with the files of the last save. Those that rank 0 wrote are for all."""
+        if self._checkpointer is None:
+            return None
+        step = self._checkpointer.restore()
+        self._checkpointer._begin(step or 0, to_ctrl_c=False)
+        self._is_training = True
+        signals.release(self._checkpointer)  # Until the first step, there is nothing to save.
+        if step is None:
+            return None
+        for name, content in {**_of_rank_0(self._restored), **self._restored}.items():
+            (path := Path(self._scratch.name, name)).parent.mkdir(parents=True, exist_ok=True)
+            content.numpy().tofile(path)
+        self._restored = {}
+        return Path(self._scratch.name)
+
+    def check(self, describe: Callable[[], Mapping[str, Any]]) -> None:
+        """Compare and record settings that the library has built only after the restore."""
+        if self._checkpointer and job_context.job() is None:
+            self._checkpointer._archive.add_setup(describe)
+
+    def step(self, step: int) -> None:
+        self._step = step
+        if self._checkpointer:
+            self._checkpointer.step(step)
+
+    def report(
+        self, epoch: int, epochs: int, step: int, steps: int, loss: float, batch: int
+    ) -> None:
+        """`batch` is the examples of one step on all ranks."""
+        then, before = self._since or (math.inf, step)
+        self._since = time.monotonic(), step
+        rate = max((step - before) / (self._since[0] - then), 0)
+        left = max(steps - step, 0) / rate if rate else 0
+        if distributed.rank_and_size()[0] == 0:
+            say(str(Progress(epoch, epochs, step, max(steps, step), loss, abs(rate) * batch, left)))
+
+    def report_metrics(self, step: int, metrics: Mapping[str, Any]) -> None:
+        numbers = [f"{k} {float(v):.6g}" for k, v in metrics.items() if isinstance(v, int | float)]
+        if numbers and distributed.rank_and_size()[0] == 0:
+            say(f"Metrics at step {step}: {', '.join(numbers)}")
+
+    def close(self) -> None:
+        """With no last save: the script stores its own result."""
+        if self._checkpointer:
+            self._checkpointer.wait()
+            self._checkpointer._release()
+        self._scratch.cleanup()
+
+
+def is_due(step: int, steps: int) -> bool:
+    return step % report_interval(steps) == 0 or step == steps
+
+
+def _of_rank_0(files: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
+    rank, size = distributed.rank_and_size()
+    if size == 1:
+        return files
+    group: Any = dist.new_group(backend="gloo")
+    sizes: list[Any] = [{name: len(content) for name, content in files.items()}]
+    dist.broadcast_object_list(sizes, 0, group)
+    if rank:
+        files = {name: torch.empty(length, dtype=torch.uint8) for name, length in sizes[0].items()}
+    for content in files.values():
+        dist.broadcast(content, 0, group)
+    return files

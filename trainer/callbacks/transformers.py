@@ -1,0 +1,73 @@
+"""The callback for Transformers' `Trainer`."""
+
+import functools
+import math
+import os
+from pathlib import Path
+from typing import Any
+
+from transformers import TrainerCallback
+
+from kfp_trainjob.trainer.callbacks.base import Keeper, is_due
+from kfp_trainjob.trainer.checkpoint import training_signature
+
+_SETTINGS = """
+    learning_rate weight_decay adam_beta1 adam_beta2 adam_epsilon max_grad_norm optim optim_args
+    lr_scheduler_type warmup_steps warmup_ratio seed per_device_train_batch_size
+    gradient_accumulation_steps
+"""
+
+
+class TransformersCallback(TrainerCallback):
+    """Reports progress, saves when the job is stopped, and makes `trainer.train()` resume.
+
+    Args:
+        trainer: The one that it is added to. A callback alone could not make that resume.
+        uri: Where the saves go. By default the job's own place, and outside a job nowhere.
+    """
+
+    def __init__(self, trainer: Any, uri: str | os.PathLike[str] | None = None) -> None:
+        self._trainer, train = trainer, trainer.train
+
+        @functools.wraps(train)
+        def resuming(resume_from_checkpoint: Any = None, *others: Any, **named: Any) -> Any:
+            self._keeper = Keeper(uri, self._save, trainer.model, self._describe)
+            if folder := self._keeper.restore():
+                resume_from_checkpoint = str(next(folder.iterdir()))
+            result = train(resume_from_checkpoint, *others, **named)
+            self._keeper.close()
+            return result
+
+        trainer.train = resuming
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        control.should_log |= is_due(state.global_step, state.max_steps)
+        self._keeper.step(state.global_step)
+
+    def on_log(self, args: Any, state: Any, control: Any, logs: Any = None, **_: Any) -> None:
+        if not hasattr(self, "_keeper"):  # It is only evaluating.
+            return
+        if "loss" in logs:
+            batch = args.train_batch_size * args.gradient_accumulation_steps * args.world_size
+            epochs = math.ceil(state.epoch or 1), int(state.num_train_epochs)
+            steps = state.global_step, state.max_steps
+            self._keeper.report(*epochs, *steps, float(logs["loss"]), batch)
+        others = {name: value for name, value in logs.items() if name not in ("loss", "epoch")}
+        self._keeper.report_metrics(state.global_step, others)
+
+    def _describe(self) -> dict[str, Any]:
+        args, data = self._trainer.args, self._trainer.train_dataset
+        settings = {name: getattr(args, name, None) for name in _SETTINGS.split()}
+        examples = training_signature.of_data(data, args.dataloader_num_workers, "train_dataset")
+        return training_signature.settings("args", settings) | examples
+
+    def _save(self, folder: Path) -> None:
+        """Apart from the user's own checkpoints, which it must neither replace nor rotate away."""
+        args = self._trainer.args
+        ours = {"output_dir": str(folder), "push_to_hub": False, "save_only_model": False}
+        theirs = {name: getattr(args, name) for name in ours}
+        vars(args).update(ours)
+        try:
+            self._trainer._save_checkpoint(self._trainer.model_wrapped, None)
+        finally:
+            vars(args).update(theirs)

@@ -1,0 +1,81 @@
+"""A job's first weights, from a warm start, and its last, for the steps that follow."""
+
+import json
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor, nn
+
+from kfp_trainjob.contract import checkpoint_manifest, env
+from kfp_trainjob.contract.errors import IntegrityError, UsageError
+from kfp_trainjob.contract.util.log import say
+from kfp_trainjob.storage.backends.base import Store
+from kfp_trainjob.storage.checkpoints.commit_protocol import Committed
+from kfp_trainjob.trainer.checkpoint import series_io, stateful, weight_checks, weights
+from kfp_trainjob.trainer.checkpoint.tensors.reader import Reader
+from kfp_trainjob.trainer.runtime import provenance
+
+
+def model_key(items: Mapping[str, Any]) -> str | None:
+    keys = [key for key, item in items.items() if isinstance(item, nn.Module)]
+    return "model" if "model" in keys else next(iter(keys), None)
+
+
+def warm_start(items: Mapping[str, Any], folder: Path, *, is_first: bool) -> None:
+    if (main := model_key(items)) is None:  # The user's code, or its library, has the model.
+        return
+    source = Committed.open(folder)
+    stored = resume.modules if (resume := source.manifest.details.resume) else []
+    models = {key: item for key, item in items.items() if isinstance(item, nn.Module)}
+    # An average or a reference that began as a copy of the model must go on being one.
+    copies = [key for key in models if key == main or _is_copy(models[key], models[main])]
+    for key in models:
+        outcome = "is left as it is, since the source has no such model"
+        if key in copies or key in stored:
+            choice = next((name for name in (key, main) if name in stored), "")
+            try:
+                name = weights.load(stateful.bare(items[key]), source, folder, choice)
+            except UsageError as error:
+                error.fix = "The warm start must be of the same model. Else, start without it."
+                raise
+            outcome = f"is loaded from the source's {name}"
+        if is_first:
+            say(f"Warm start: {key} {outcome}.")
+
+
+def _is_copy(model: nn.Module, of: nn.Module) -> bool:
+    own, other = stateful.state_of(model), stateful.state_of(of)
+    return own.keys() == other.keys() and all(
+        not nn.parameter.is_lazy(value) and weight_checks.are_equal(value, other[name])
+        for name, value in own.items()
+        if isinstance(value, Tensor)
+    )
+
+
+def leave_weights(
+    store: Store, items: Mapping[str, Any], *, best: bool, higher_is_better: bool | None
+) -> None:
+    """From the storage, where a sharded model is whole without any rank gathering it."""
+    if (key := model_key(items)) is None:
+        return
+    folder = Path(os.environ[env.OUTPUT_DIR])
+    (folder / checkpoint_manifest.LAST_WEIGHTS).mkdir(parents=True, exist_ok=True)
+    for source in series_io.by_preference(
+        store, best=best, higher_is_better=bool(higher_is_better)
+    ):
+        details = source.manifest.details
+        try:
+            weights.save(Reader(source).weights(key), folder / checkpoint_manifest.LAST_WEIGHTS)
+        except IntegrityError as error:
+            if not best:
+                raise
+            say(f"Skipped: {error.message}")
+            continue
+        if best and details.score is not None:
+            say(f"The best weights are those of step {details.step}: {details.score:.4f}")
+        facts = {**provenance.facts_of(details), "higher_is_better": higher_is_better}
+        (folder / checkpoint_manifest.FACTS).write_text(json.dumps(facts))
+        return
+    raise IntegrityError(f"{store.uri} has no checkpoint that verifies.", fix="Check the storage.")

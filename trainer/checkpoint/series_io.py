@@ -1,0 +1,191 @@
+"""One training's series of checkpoints, as all its ranks write to it and read from it."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from kfp_trainjob.contract import layout
+from kfp_trainjob.contract.checkpoint_manifest import File, Manifest
+from kfp_trainjob.contract.errors import Error, IntegrityError, UsageError
+from kfp_trainjob.contract.manifest_details import Details
+from kfp_trainjob.contract.util.log import count, say
+from kfp_trainjob.storage.backends.base import Store
+from kfp_trainjob.storage.checkpoints import commit_protocol, fence, retention, series
+from kfp_trainjob.storage.checkpoints.commit_protocol import Committed
+from kfp_trainjob.storage.checkpoints.retention import Standing
+from kfp_trainjob.storage.checkpoints.series import Entry
+from kfp_trainjob.storage.registry import pruning
+from kfp_trainjob.storage.registry.pruning import Pruner
+from kfp_trainjob.trainer.checkpoint import signals, training_signature
+from kfp_trainjob.trainer.checkpoint.collectives import Peers
+from kfp_trainjob.trainer.checkpoint.tensors.reader import Reader
+from kfp_trainjob.trainer.runtime import resume_guard
+
+
+class Archive:
+    """Every method is collective. Rank 0 alone lists, claims, commits and prunes."""
+
+    def __init__(self, store: Store, peers: Peers, keep: int, own: dict[str, Any] | None) -> None:
+        self.store, self._peers, self._keep, self._identity = store, peers, keep, own
+        self.setup: dict[str, Any] = {}  # Rank 0's is stored and compared, as the identity is.
+        self._stored_setup: dict[str, Any] = {}
+        self._standings: dict[Entry, Standing] = {}
+        self.generation = 0  # Claimed at the first step, so that a reader fences nobody.
+        self._has_restored = False
+        self._pruner = Pruner.of_series(store)
+        peers.from_first(self._look)
+
+    def _look(self) -> list[tuple[int, int]]:
+        entries = series.entries(self.store)
+        if not entries and commit_protocol.read_manifest(self.store):
+            raise UsageError(
+                f"{self.store.uri} is one checkpoint, and a Checkpointer keeps a folder of them.",
+                fix="Give the folder above it. To read its weights, use load_model or warm_start.",
+            )
+        floor = entries[0].generation if entries else 0
+        self._fence = fence.Fence(self.store.under(layout.CLAIMS), floor)
+        return [(entry.generation, entry.step) for entry in entries]
+
+    def add_setup(self, describe: Callable[[], Mapping[str, Any]]) -> None:
+        """For what is known only after the restore."""
+
+        def add() -> None:
+            self.setup |= (more := describe())
+            resume_guard.refuse(
+                self.store.uri, training_signature.changes(self._stored_setup, more)
+            )
+
+        self._peers.from_first(add)
+
+    def claim(self, step: int) -> None:
+        def take() -> int:
+            if not self._has_restored and not self.generation:
+                self._check_nothing_is_lost(step)
+            return self._fence.claim()
+
+        def look_for_it() -> None:
+            if self.store.read(f"{layout.CLAIMS}/{fence.name_of(generation)}", 100) is None:
+                raise UsageError(
+                    f"Rank {self._peers.rank} does not see the same {self.store.uri} as rank 0.",
+                    fix="Use S3, or a volume that all nodes mount.",
+                )
+
+        generation = self._peers.from_first(take)
+        self._peers.together(look_for_it)
+        self.generation = generation
+
+    def _check_nothing_is_lost(self, step: int) -> None:
+        for entry in series.entries(self.store):
+            if retention.look(self.store, entry).state == "unfinished":
+                continue
+            if entry.step > step:
+                raise UsageError(
+                    f"{self.store.uri} holds a training at step {entry.step}, and this one is at "
+                    f"step {step} and would prune it.",
+                    fix="Call restore() to continue it, or use another location.",
+                )
+            return
+
+    def write(self, step: int, files: Mapping[str, Path | memoryview], details: Details) -> str:
+        folder = self.store.under(Entry(self.generation, step).name)
+        has_begun_to_commit = False
+
+        def publish() -> dict[str, Any]:
+            return {
+                name: vars(entry) for name, entry in commit_protocol.publish(folder, files).items()
+            }
+
+        def commit(reports: list[dict[str, Any]]) -> None:
+            nonlocal has_begun_to_commit
+            entries = {name: File(**entry) for each in reports for name, entry in each.items()}
+            assert details.resume is not None
+            resume = replace(details.resume, identity=self._identity, setup=self.setup)
+            manifest = Manifest("checkpoint", entries, replace(details, resume=resume))
+            self._fence.check()
+            has_begun_to_commit = True
+            commit_protocol.commit(folder, manifest)
+            self._prune()
+
+        try:
+            self._peers.together(publish, commit)
+        except Error:
+            if self._peers.rank == 0 and not has_begun_to_commit:
+                with contextlib.suppress(Error):  # It may be what has filled the disk.
+                    series.remove(folder)
+            raise
+        return folder.uri
+
+    def _prune(self) -> None:
+        if signals.received():  # The grace period is for saving.
+            return
+        try:
+            self._standings = retention.survey(self.store, self._standings)
+            if entries := retention.expendable(self._standings, self._keep, self.generation):
+                self._fence.check()
+                fenced = self.store.under("", self._fence.check)
+                list(self._pruner.prune(pruning.saves_of(fenced, self._standings, entries)))
+        except Error as error:
+            say(f"warning: Older checkpoints were not pruned. {error}")
+
+    def newest(self, items: Mapping[str, Any]) -> tuple[Committed, dict[str, Any]] | None:
+        """The newest checkpoint that verifies on every rank, and this rank's state from it."""
+        damaged, unfinished = 0, []
+        for entry in (Entry(*pair) for pair in self._peers.from_first(self._look)):
+            try:
+                if found := self._read(entry, items):
+                    self._has_restored, self.generation = True, 0
+                    return found
+                why = "its save did not finish."
+                unfinished.append(entry.generation)
+            except IntegrityError as error:
+                why = error.message.replace(self.store.under(entry.name).uri, "it")
+                damaged, self._standings[entry] = damaged + 1, Standing("damaged")
+            if self._peers.rank == 0:
+                say(f"Skipped {self.store.uri}/{entry.name}: {why[0].lower()}{why[1:]}")
+        # A writer that is killed leaves one. Several have lost their manifests, as in a bad copy.
+        damaged += sum(unfinished.count(generation) > 1 for generation in unfinished)
+        if damaged:
+            raise IntegrityError(
+                f"{self.store.uri} has {count(damaged, 'checkpoint')}, and none verifies.",
+                fix="Restore one from a copy. To start from the beginning, move that folder away.",
+            )
+        self._has_restored, self.generation = True, 0
+        return None
+
+    def _read(
+        self, entry: Entry, items: Mapping[str, Any]
+    ) -> tuple[Committed, dict[str, Any]] | None:
+        folder, peers, state = self.store.under(entry.name), self._peers, {}
+
+        def fetch_manifest() -> str | None:
+            manifest = commit_protocol.read_manifest(folder)
+            if manifest and (about := manifest.details.resume):
+                stored = {"processes": about.world_size, **about.setup}
+                changes = resume_guard.changes(about.identity, self._identity)
+                resume_guard.refuse(
+                    folder.uri, changes + training_signature.changes(stored, self.setup)
+                )
+                self._stored_setup = stored
+            return manifest.dumps().decode() if manifest else None
+
+        if (text := peers.from_first(fetch_manifest)) is None:
+            return None
+        source = Committed(folder, Manifest.loads(text.encode(), folder.uri))
+        peers.together(
+            lambda: state.update(Reader(source, peers.rank, peers.size).state_for(items))
+        )
+        return source, state
+
+
+def by_preference(store: Store, *, best: bool, higher_is_better: bool) -> Iterator[Committed]:
+    """For one process: the best first, or the newest."""
+    entries = series.entries(store)
+    if best:
+        standings = retention.survey(store, {})
+        entries = retention.by_merit(standings, higher_is_better=higher_is_better) or entries
+    for entry in entries:
+        with contextlib.suppress(IntegrityError):
+            if manifest := commit_protocol.read_manifest(store.under(entry.name)):
+                yield Committed(store.under(entry.name), manifest)

@@ -1,0 +1,85 @@
+"""A safetensors file that is laid out in memory, so that saving it takes one copy and no more.
+
+The safetensors package would build the file's bytes anew, and a job's image may lack it.
+"""
+
+import json
+import struct
+from collections.abc import Mapping
+
+import numpy
+import torch
+from torch import Tensor
+
+from kfp_trainjob.storage.backends.folder import PAGE_BYTES
+from kfp_trainjob.trainer.checkpoint.tensors.state_codec import dtype_name
+
+_CODES = {
+    **{f"float{bits}": f"F{bits}" for bits in (16, 32, 64)},
+    **{f"int{bits}": f"I{bits}" for bits in (8, 16, 32, 64)},
+    **{f"uint{bits}": f"U{bits}" for bits in (8, 16, 32, 64)},
+    "bfloat16": "BF16",
+    "bool": "BOOL",
+    "float8_e4m3fn": "F8_E4M3",
+    "float8_e5m2": "F8_E5M2",
+}
+_ALIGNMENT = 64
+
+
+class Part:
+    def __init__(
+        self, tensors: Mapping[str, Tensor], metadata: Mapping[str, str] | None = None
+    ) -> None:
+        """Only their shapes and types are used."""
+        entries: dict[str, object] = {"__metadata__": {"format": "pt", **(metadata or {})}}
+        spans, end = {}, 0
+        # The widest first: the format allows no gaps, and each must be aligned.
+        for name in sorted(tensors, key=lambda name: -tensors[name].element_size()):
+            tensor = tensors[name]
+            spans[name], end = (end, end + tensor.nbytes), end + tensor.nbytes
+            code = _CODES.get(dtype_name(tensor.dtype))
+            shape = list(tensor.shape) if code else [tensor.nbytes]
+            entries[name] = {"dtype": code or "U8", "shape": shape, "data_offsets": spans[name]}
+        header = json.dumps(entries, separators=(",", ":")).encode()
+        header += b" " * (-(len(header) + 8) % _ALIGNMENT)
+        gpu = next((tensor.device for tensor in tensors.values() if tensor.is_cuda), None)
+        self._buffer = allocate(8 + len(header) + end, pinned_for=gpu)
+        self.content[: 8 + len(header)] = struct.pack("<Q", len(header)) + header
+        data = self._buffer[8 + len(header) :]
+        self.slots = {
+            name: data[slice(*spans[name])].view(tensor.dtype).view(tensor.shape)
+            for name, tensor in tensors.items()
+        }
+
+    @property
+    def content(self) -> memoryview:
+        return as_memory(self._buffer)
+
+    def touch(self) -> None:
+        """The kernel hands out a page at its first write, which takes longer than the copy."""
+        self._buffer.numpy()[::PAGE_BYTES] |= 0
+
+
+def allocate(size: int, *, pinned_for: torch.device | None = None) -> Tensor:
+    """It begins on a page, so that a disk can take it directly."""
+    if pinned_for is None:  # NumPy asks for huge pages, and torch does not.
+        memory = torch.from_numpy(numpy.empty(size + PAGE_BYTES, numpy.uint8))
+    else:
+        with torch.cuda.device(pinned_for):  # In a new thread, GPU 0 would get a context.
+            memory = torch.empty(
+                size + PAGE_BYTES, dtype=torch.uint8, device="cpu", pin_memory=True
+            )
+    return memory[-memory.data_ptr() % PAGE_BYTES :][:size]
+
+
+def as_memory(buffer: Tensor) -> memoryview:
+    return buffer.numpy().data
+
+
+def contents(buffer: Tensor) -> dict[str, Tensor]:
+    """Each tensor's bytes, in place."""
+    memory = as_memory(buffer)
+    start = 8 + struct.unpack("<Q", memory[:8])[0]
+    entries = json.loads(bytes(memory[8:start]))
+    entries.pop("__metadata__", None)
+    return {name: buffer[start:][slice(*entry["data_offsets"])] for name, entry in entries.items()}

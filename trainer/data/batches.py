@@ -1,0 +1,175 @@
+"""Batches from a dataset, and what a manifest says about that dataset."""
+
+import hashlib
+import sys
+from collections.abc import Iterable, Iterator, Sequence, Sized
+from typing import Any
+
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from torch.utils import _pytree as pytree
+from torch.utils.data import (
+    DataLoader,
+    Dataset,
+    IterableDataset,
+    RandomSampler,
+    SequentialSampler,
+    TensorDataset,
+    default_collate,
+)
+
+from kfp_trainjob.contract.errors import UsageError
+from kfp_trainjob.trainer.data.record_dataset import Packed
+from kfp_trainjob.trainer.models.base import is_pair
+
+Batch = tuple[Tensor, Tensor]
+
+
+def size(dataset: object, role: str = "training") -> int:
+    if isinstance(dataset, IterableDataset | DataLoader) or not isinstance(dataset, Sized):
+        raise UsageError(
+            f"The {role} data is a {type(dataset).__name__}.",
+            fix="Return a map-style dataset, with __len__ and __getitem__, for ranks to share.",
+        )
+    if len(dataset) == 0:
+        raise UsageError(f"The {role} data is empty.", fix="Check where it is read from.")
+    return len(dataset)
+
+
+def in_order(
+    dataset: Dataset[Any], order: list[int], batch_size: int, workers: int = 0
+) -> Iterator[Batch]:
+    # Data held as tensors is indexed a batch at a time, which skips the work for each example.
+    if type(dataset) is TensorDataset:
+        for rows in torch.tensor(order).split(batch_size):  # type: ignore[no-untyped-call]
+            yield pair([tensor[rows] for tensor in dataset.tensors])
+    else:
+        yield from map(pair, DataLoader(dataset, batch_size, sampler=order, **in_workers(workers)))
+
+
+def in_workers(count: int) -> dict[str, Any]:
+    """A DataLoader's options. From Python 3.14 it would pickle the dataset, closures and all."""
+    forks = count and sys.platform == "linux"
+    return {"num_workers": count, "multiprocessing_context": "fork" if forks else None}
+
+
+def whole(data: Any, batch_size: int) -> Iterator[Batch]:
+    """One pass over a dataset, a pair of tensors, or any iterable of batches."""
+    if is_pair(data):
+        data = _as_dataset(*data)
+    elif isinstance(data, list | tuple) and data and _is_one_example(data[0]):
+        return in_order(data, list(range(len(data))), batch_size)  # type: ignore[arg-type]
+    if isinstance(data, IterableDataset):
+        return map(pair, DataLoader(data, batch_size))
+    if isinstance(data, Dataset) or (
+        hasattr(data, "__getitem__") and not hasattr(data, "__iter__")
+    ):
+        return in_order(data, list(range(len(data))), batch_size) if len(data) else iter(())
+    if isinstance(data, Iterable):
+        return map(pair, data)
+    raise UsageError(
+        f"The data function returned a {type(data).__name__}.",
+        fix="Return a Dataset, a DataLoader or a pair of tensors.",
+    )
+
+
+def _as_dataset(inputs: Any, targets: Any) -> TensorDataset:
+    if len(inputs) != len(targets):
+        raise UsageError(
+            f"The data has {len(inputs):,} inputs and {len(targets):,} targets.",
+            fix="Give one target for each input.",
+        )
+    try:
+        return TensorDataset(_as_tensor(inputs), _as_tensor(targets))
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise UsageError(
+            f"The data's inputs and targets cannot become tensors: {error}",
+            fix="Give numbers of one shape, with each label as its class's index.",
+        ) from error
+
+
+def _as_tensor(values: Any) -> Tensor:
+    if isinstance(values, list | tuple) and values and hasattr(values[0], "shape"):
+        return torch.stack([torch.as_tensor(each) for each in values])
+    return torch.as_tensor(values.to_numpy() if hasattr(values, "to_numpy") else values)
+
+
+def _is_one_example(item: Any) -> bool:
+    """A batch has a row of targets, and an example may have a lone number."""
+    is_two = isinstance(item, list | tuple) and len(item) == 2
+    return is_two and (isinstance(item[1], int | float) or getattr(item[1], "shape", None) == ())
+
+
+def unloaded(data: Any) -> Any:
+    """Return the dataset of a plain DataLoader, whose examples then have a known order."""
+    if type(data) is not DataLoader or data.collate_fn is not default_collate:
+        return data
+    is_whole = type(data.sampler) in (SequentialSampler, RandomSampler) and data.batch_size
+    return data.dataset if is_whole and len(data.sampler) == len(data.dataset) else data  # type: ignore[arg-type]
+
+
+def pair(batch: Any) -> Batch:
+    is_two = isinstance(batch, list | tuple) and len(batch) == 2
+    if not is_two or not all(isinstance(part, Tensor) for part in batch):
+        raise UsageError(
+            "The data does not give (input, target) pairs of tensors or numbers.",
+            fix="Return one input tensor and one target for each example.",
+        )
+    return batch[0], batch[1]
+
+
+def fingerprint(dataset: Dataset[Any]) -> str | None:
+    """Of data held as tensors. Other datasets may be too large or too random to read for it."""
+    if type(dataset) is not TensorDataset:
+        return dataset.fingerprint if isinstance(dataset, Packed) else None
+    digest = hashlib.sha256()
+    for tensor in dataset.tensors:
+        digest.update(f"{tensor.dtype}{list(tensor.shape)}".encode())
+        digest.update(tensor.detach().cpu().contiguous().view(torch.uint8).numpy().data)
+    return f"sha256:{digest.hexdigest()}"
+
+
+def lengths(dataset: Dataset[Any]) -> Tensor | None:
+    """Of examples whose cost grows with their length."""
+    known = dataset.lengths if isinstance(dataset, Packed) else None
+    return None if known is None else torch.from_numpy(known)
+
+
+def describe(tensor: Tensor) -> dict[str, Any]:
+    """A batch's type and shape, as manifests give them."""
+    return {
+        "dtype": str(tensor.dtype).removeprefix("torch."),
+        "shape": ["batch", *tensor.shape[1:]],
+    }
+
+
+def join(parts: Sequence[Any]) -> Any:
+    """Join batches that are each a tensor, or the same nesting of tensors."""
+    is_nested = not isinstance(parts[0], Tensor)
+
+    def leaf(*own: Any) -> Any:
+        if not isinstance(own[0], Tensor):
+            return own[0]
+        if is_nested and not any(each.dim() for each in own):  # Such as an auxiliary loss.
+            return torch.stack(own).float().mean()
+        # A model that squeezes its output gives no batch dimension for a batch of one.
+        return torch.cat([each if each.dim() else each[None] for each in own])
+
+    return pytree.tree_map(leaf, *parts)
+
+
+def take(batch: Any, kept: Tensor) -> Any:
+    """Keep the rows that a mask says, in each tensor that has a row for each example."""
+    return pytree.tree_map_only(
+        Tensor, lambda each: each[kept] if each.shape[:1] == kept.shape else each, batch
+    )
+
+
+def on_cpu(batch: Any) -> Any:
+    return pytree.tree_map_only(Tensor, Tensor.cpu, batch)
+
+
+def as_array(tensor: Tensor) -> NDArray[Any]:
+    """NumPy has no bfloat16."""
+    return (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).detach().cpu().numpy()

@@ -1,0 +1,3 @@
+"""The datasets that are known by name."""
+
+__all__: list[str] = []

@@ -1,0 +1,122 @@
+"""The small image sets that are known by name, held as tensors."""
+
+import functools
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy
+import torch
+from torch import Tensor, nn
+from torch.utils.data import Dataset
+
+from kfp_trainjob.contract.errors import UsageError
+from kfp_trainjob.trainer.data import record_cache, sources, splits, version_1
+from kfp_trainjob.trainer.data.builtin import fashion_mnist_data
+from kfp_trainjob.trainer.data.splits import Array
+from kfp_trainjob.trainer.evaluation import example_hashes
+from kfp_trainjob.trainer.runtime.cache import cached
+
+CLASSES = {
+    "fashion-mnist": list(fashion_mnist_data.CLASSES),
+    "mnist": list("0123456789"),
+    "cifar-10": "airplane automobile bird cat deer dog frog horse ship truck".split(),  # noqa: SIM905
+}
+
+
+@dataclass
+class Source:
+    name: str
+    data_dir: str
+    version_1_seed: int | None  # That version drew the validation images by their rows and a seed.
+
+    def load(self, part: int) -> tuple[Tensor, Tensor]:
+        """Return bytes of shape (count, channels, side, side), and labels."""
+        if part == splits.TEST:
+            return _whole(self.name, is_test=True, data_dir=self.data_dir)
+        pixels, labels, parts = self._training
+        return pixels[parts == part], labels[parts == part]
+
+    @functools.cached_property
+    def _training(self) -> tuple[Tensor, Tensor, Array]:
+        pixels, labels = _whole(self.name, is_test=False, data_dir=self.data_dir)
+        # One more example stands for the test images, so that none are drawn.
+        given = numpy.append(numpy.full(len(labels), splits.TRAIN), splits.TEST)
+        classes = numpy.append(labels.numpy(), 0)
+        if self.version_1_seed is None:
+            keys = example_hashes.of_contents(image.tobytes() for image in pixels.numpy())
+            parts = splits.by_content(given, classes, numpy.append(keys, 0))
+        else:
+            rows = numpy.array([version_1.hash_of(str(row)) for row in range(len(given))])
+            parts = version_1.divide(given, classes, rows, self.version_1_seed)
+        return pixels, labels, parts[:-1]
+
+
+class Enlarged(Dataset[Any]):
+    def __init__(self, source: Source, pixels: Tensor, labels: Tensor, side: int) -> None:
+        self._source, self._pixels, self._labels, self._side = source, pixels, labels, side
+
+    def __len__(self) -> int:
+        return len(self._labels)
+
+    def __getitem__(self, index: int) -> tuple[Tensor, Tensor]:
+        image = self._pixels[index, None] / 255
+        image = nn.functional.interpolate(image, self._side, mode="bilinear")
+        return image[0].expand(3, -1, -1), self._labels[index]
+
+    @functools.cached_property
+    def example_keys(self) -> Array:
+        return _keys(self._pixels)
+
+    def select(self, keys: Array) -> "Enlarged":
+        """Return the examples with these keys, from any split."""
+        parts = map(self._source.load, (splits.TEST, splits.VALIDATION, splits.TRAIN))
+        pixels, labels = map(torch.cat, zip(*parts, strict=True))
+        rows = record_cache.positions(keys, _keys(pixels))
+        return Enlarged(self._source, pixels[rows], labels[rows], self._side)
+
+
+def _keys(pixels: Tensor) -> Array:
+    """These equal the hashes of the tensors that the small CNN gets for the same images."""
+    starts = range(0, len(pixels), 1024)
+    parts = (
+        example_hashes.of_rows((pixels[start : start + 1024] / 255).numpy()) for start in starts
+    )
+    return numpy.concatenate([example_hashes.NONE, *parts])
+
+
+def _whole(name: str, *, is_test: bool, data_dir: str) -> tuple[Tensor, Tensor]:
+    if name == "cifar-10":
+        found = _from_torchvision("CIFAR10", data_dir, is_test)
+        return torch.tensor(found.data).permute(0, 3, 1, 2), torch.tensor(found.targets)
+    if name == "mnist" and not data_dir:
+        found = _from_torchvision("MNIST", "", is_test)
+        return found.data[:, None], found.targets
+    return from_idx("test" if is_test else "train", data_dir)
+
+
+def from_idx(split: str, data_dir: str) -> tuple[Tensor, Tensor]:
+    contents = fashion_mnist_data.load(split, data_dir)
+    pixels, labels = (torch.frombuffer(bytearray(each), dtype=torch.uint8) for each in contents)
+    return pixels.reshape(-1, 1, 28, 28), labels.long()
+
+
+def _from_torchvision(title: str, data_dir: str, is_test: bool) -> Any:
+    from torchvision import datasets
+
+    kind = getattr(datasets, title)
+
+    def download(folder: Path) -> None:
+        kind(folder, download=True)
+
+    try:
+        return kind(
+            sources.fetch(data_dir) if data_dir else cached(f"data/{title}", download),
+            train=not is_test,
+        )
+    except (OSError, RuntimeError) as error:
+        raise UsageError(
+            f"{title} could not be {'read' if data_dir else 'fetched'}.",
+            fix="Put its files in a folder, or on the storage claim, and pass that as data_dir.",
+            evidence=str(error)[:500],
+        ) from error

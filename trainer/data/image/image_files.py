@@ -1,0 +1,121 @@
+"""Decodes image files side by side, in memory that does not grow with the number of threads."""
+
+import contextlib
+import hashlib
+import os
+import threading
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import TypeVar
+
+from PIL import Image
+
+from kfp_trainjob.contract.errors import Error, UsageError
+from kfp_trainjob.contract.util.log import count, say
+from kfp_trainjob.storage import parallel
+from kfp_trainjob.trainer.data.image import pixels
+from kfp_trainjob.trainer.data.summary import printable
+
+MAX_PIXELS = 250_000_000
+# For all threads together. An image that needs more is decoded alone.
+DECODING_BYTES = 2**30
+TOO_LARGE = (Image.DecompressionBombError, Image.DecompressionBombWarning)
+_AT_A_TIME, _PIXELS_AT_A_TIME = 256, 2**26
+# The decoders of other formats keep a few copies of their own.
+_STREAMED = ("JPEG", "MPO", "PNG", "BMP", "GIF", "PPM")
+
+Result = TypeVar("Result")
+
+
+class _Budget:
+    def __init__(self) -> None:
+        self._taken, self._changed, self._turn = 0, threading.Condition(), threading.Lock()
+
+    @contextlib.contextmanager
+    def taking(self, amount: int) -> Iterator[None]:
+        with self._turn, self._changed:  # In turn, or small images would keep a large one waiting.
+            self._changed.wait_for(
+                lambda: not self._taken or self._taken + amount <= DECODING_BYTES
+            )
+            self._taken += amount
+        try:
+            yield
+        finally:
+            with self._changed:
+                self._taken -= amount
+                self._changed.notify_all()
+
+
+@contextlib.contextmanager
+def raised_limit() -> Iterator[None]:
+    """Put `MAX_PIXELS` in the place of Pillow's limit, which is below a phone's photos."""
+    earlier, Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS, MAX_PIXELS
+    # glibc keeps freed blocks of up to 32 MiB for the thread that had them, past any budget.
+    Image.core.set_block_size(64 * 2**20)  # type: ignore[attr-defined]
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("error", Image.DecompressionBombWarning)
+            yield
+    finally:
+        Image.MAX_IMAGE_PIXELS = earlier
+
+
+def decoded(
+    paths: Sequence[Path],
+    side: int,
+    decode: Callable[[Image.Image, int], Result],
+    *,
+    is_version_1: bool = False,
+) -> Iterator[tuple[int, Result | None]]:
+    """Yield each file's key, and what `decode` makes of it, or None if it cannot be read.
+
+    Version 1 copies whole images, and takes one that is too large for one that cannot be read.
+    """
+    budget = _Budget()
+
+    def read(path: Path) -> tuple[int, Result | None]:
+        digest, result = hashlib.sha256(), None
+        try:
+            with path.open("rb") as file:
+                while block := file.read(2**20):
+                    digest.update(block)
+                file.seek(0)
+                image = Image.open(file)
+                needed = _draft(image, side, is_version_1)
+                with budget.taking(needed), contextlib.closing(image):
+                    result = decode(image, side)
+        except TOO_LARGE as error:
+            if not is_version_1:
+                raise UsageError(
+                    f"{printable(path.name)} in {printable(str(path.parent))} has over "
+                    f"{MAX_PIXELS:,} pixels, which is the limit.",
+                    fix="Scale it down, cut it into tiles, or remove it.",
+                ) from error
+        except MemoryError as error:
+            raise Error(
+                f"There is not enough memory to decode {printable(str(path))}.",
+                fix="Give the job more memory, or scale the image down.",
+            ) from error
+        except Exception:  # Pillow's decoders raise anything.
+            pass
+        # As `packs.key_of` gives it.
+        return int.from_bytes(digest.digest()[:8], "little", signed=True), result
+
+    say(f"Reading {count(len(paths), 'image')}")
+    threads = int(os.environ.get("OMP_NUM_THREADS") or os.cpu_count() or 1)
+    step = max(min(_AT_A_TIME, _PIXELS_AT_A_TIME // side**2), 1)
+    for start in range(0, len(paths), step):
+        yield from parallel.each(read, paths[start : start + step], threads=threads)
+
+
+def _draft(image: Image.Image, side: int, copies_whole: bool) -> int:
+    """Have a JPEG decoded no larger than needed, and return about how many bytes that will take."""
+    # libjpeg holds all coefficients of a progressive file, at whatever size it is decoded.
+    held = 2 * len(image.getbands()) * image.width * image.height
+    held *= bool(image.info.get("progressive"))
+    image.draft("RGB", (side, side))
+    area = image.width * image.height
+    copied = area if copies_whole else min(area, pixels.TILE**2)
+    narrowed = side * (min(image.size) + side)
+    return held + (4 if image.format in _STREAMED else 16) * area + 24 * copied + 16 * narrowed

@@ -1,0 +1,114 @@
+"""Class folders of images, decoded once into a pack of upright squares."""
+
+import collections
+import dataclasses
+from collections.abc import Sequence
+from pathlib import Path
+
+from PIL import Image
+
+from kfp_trainjob.contract.errors import UsageError
+from kfp_trainjob.contract.util.log import count
+from kfp_trainjob.trainer.data import sources, splits
+from kfp_trainjob.trainer.data.image import class_folders, image_files, pixels
+from kfp_trainjob.trainer.data.image.class_folders import Folder, Place
+from kfp_trainjob.trainer.data.record_cache import Layout, Pack, Writer
+from kfp_trainjob.trainer.data.summary import Summary, some
+from kfp_trainjob.trainer.data.text import text_files
+
+MAX_UNREADABLE = 0.05
+# A file with one of these is meant as an image, so it counts as damaged if it cannot be read.
+_SUFFIXES = {".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".ppm"}
+_SUFFIXES |= {".pgm", ".pbm", ".avif", ".heic", ".heif", ".jp2", ".jxl", ".tga", ".dcm", ".svg"}
+# Any other file is an image if it begins like one of these.
+_FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM", "JPEG2000")
+
+
+def pack(uri: str, side: int, encoding: str = "") -> Pack:
+    text_files.check_encoding(encoding)
+    listing = sources.listed(sources.fetch(uri, encoding))
+
+    def read(writer: Writer) -> Layout:
+        with image_files.raised_limit():
+            return _read(listing, uri, side, encoding, writer)
+
+    return Pack(sources.key(uri, side, encoding), listing.stamp(), read)
+
+
+def _read(listing: sources.Listing, uri: str, side: int, encoding: str, writer: Writer) -> Layout:
+    summary = Summary()
+    files = _placed(listing, encoding, summary)
+    if not files:
+        raise UsageError(
+            f"{uri} has no class folders with images.",
+            fix=class_folders.LAYOUT,
+            evidence="\n".join(summary.lines()),
+        )
+    deep, unreadable, read = [], [], set()
+    squares = image_files.decoded([listing.root / name for name in files], side, pixels.square)
+    for (name, place), (key, square) in zip(files.items(), squares, strict=True):
+        if square:
+            writer.add(place.part, place.label, key, square.content)
+            read.add(place)
+            deep += [dataclasses.replace(square, content=b"")] if square.kind else []
+            continue
+        unreadable.append(name)
+        summary.leave_out("image", "cannot be read", name)
+        if len(unreadable) > max(MAX_UNREADABLE * len(files), 1):
+            raise _unreadable(f"Over {MAX_UNREADABLE:.0%} of the {len(files):,} images", unreadable)
+    for place in (place for place in files.values() if place not in read):
+        which = f"The images of the class {place.label} for {splits.PURPOSES[place.part]}"
+        raise _unreadable(which, [name for name in unreadable if files[name] == place])
+    ranges = pixels.ranges_of(deep)
+    for kind, (low, high) in ranges.items():
+        summary.notes.append(f"In {kind} images, {low:g} is black and {high:g} is white.")
+    layout = writer.lay_out({label: label for label in writer.spellings}, "image", summary)
+    layout.about.ranges = ranges
+    return layout
+
+
+def _placed(listing: sources.Listing, encoding: str, summary: Summary) -> dict[str, Place]:
+    """Return the place of each image in a class's folder, and count all other files."""
+    # A link to an image that is gone is an image that cannot be read.
+    gone = [name for name in listing.broken if Path(name).suffix.lower() in _SUFFIXES]
+    rest = dataclasses.replace(listing, broken=sorted(set(listing.broken) - set(gone)))
+    rest.count_passed_over(summary)
+    images = list(gone)
+    for name, path in listing.files.items():
+        if _is_image(path):
+            images.append(name)
+        else:
+            summary.leave_out("file", "not an image", name)
+    places, files = class_folders.places(images, encoding), {}
+    homes: dict[int, collections.Counter[Folder]] = collections.defaultdict(collections.Counter)
+    for name in sorted(images):
+        parts = tuple(name.split("/"))
+        if folder := next((parts[:n] for n in range(len(parts)) if parts[:n] in places), None):
+            files[name] = places[folder]
+            homes[places[folder].part][folder[:-1]] += 1
+        else:
+            summary.leave_out("image", "not in a class's folder", name)
+    for part, own in sorted(homes.items()):
+        names = [
+            f"{'/'.join(h) or listing.root.name} ({count(n, 'image')})" for h, n in own.items()
+        ]
+        summary.notes.append(f"Given for {splits.PURPOSES[part]}: {some(names, most=20)}.")
+    return files
+
+
+def _is_image(path: Path) -> bool:
+    if path.suffix.lower() in _SUFFIXES:
+        return True
+    try:
+        with Image.open(path, formats=_FORMATS):
+            return True
+    except Exception as error:
+        return isinstance(error, image_files.TOO_LARGE)
+
+
+def _unreadable(which: str, names: Sequence[str]) -> UsageError:
+    return UsageError(
+        f"{which} cannot be read.",
+        fix="Copy them again, convert them to JPEG or PNG, or remove them.",
+        evidence=some(names),
+    )

@@ -1,0 +1,203 @@
+"""A data set's examples in one file of the cache, so that only their index is in memory."""
+
+import array
+import collections
+import contextlib
+import dataclasses
+import hashlib
+import json
+import os
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import BinaryIO
+
+import numpy
+
+from kfp_trainjob.contract.errors import UsageError
+from kfp_trainjob.contract.util.log import count
+from kfp_trainjob.trainer.data import labels, splits, summary
+from kfp_trainjob.trainer.data.splits import Array
+from kfp_trainjob.trainer.data.summary import Summary, some
+from kfp_trainjob.trainer.evaluation import example_hashes
+from kfp_trainjob.trainer.runtime import cache
+
+# The values that are black and white, for each kind of image that has more than 8 bits.
+Ranges = dict[str, list[float]]
+
+
+@dataclass
+class About:
+    classes: list[str]
+    digest: str
+    lines: list[str]  # The summary.
+    left_out: dict[str, int] = field(default_factory=dict)  # By noun.
+    ranges: Ranges = field(default_factory=dict)
+    is_paired: bool = False
+
+
+@dataclass(frozen=True)
+class Layout:
+    about: About
+    labels: Array
+    parts: Array
+
+
+class Writer:
+    """Takes the examples as they are read. Their classes and splits are decided afterwards."""
+
+    def __init__(self, file: BinaryIO) -> None:
+        self._file, self._index, self.end = file, array.array("q"), 0
+        self._numbers: dict[str, int] = {}
+        self.spellings: collections.Counter[str] = collections.Counter()
+
+    def add(self, part: int, label: str, key: int, content: bytes) -> None:
+        self.end += self._file.write(content)
+        self.spellings[label] += 1
+        number = self._numbers.setdefault(label, len(self._numbers))
+        self._index.extend([self.end, part, key, number])
+
+    def columns(self) -> Array:
+        """Return each example's end in the file, given split, key and number of its spelling."""
+        return numpy.array(self._index, numpy.int64).reshape(-1, 4).T
+
+    def numbered(self, class_of: Mapping[str, str], classes: Sequence[str]) -> Array:
+        """Return each example's index in `classes`, or -1."""
+        index = {name: number for number, name in enumerate(classes)}
+        known = [index.get(class_of[s], -1) if s in class_of else -1 for s in self._numbers]
+        return numpy.asarray(numpy.array(known, numpy.int64)[self.columns()[3]])
+
+    def lay_out(self, class_of: Mapping[str, str], noun: str, account: Summary) -> Layout:
+        """Split the examples. A spelling that `class_of` lacks stands for an empty cell."""
+        _, given, keys, _ = self.columns()
+        classes = labels.in_order(set(class_of.values()))
+        numbers = self.numbered(class_of, classes)
+        for spelling in (each for each in self.spellings if each not in class_of):
+            reason = f"the label {spelling} stands for an empty cell"
+            account.leave_out(noun, reason, number=self.spellings[spelling])
+        given = numpy.where(numbers < 0, splits.LEFT_OUT, given)
+        given = splits.without_unlabelled(given, numbers, classes, noun, account)
+        given = splits.without_copies(given, keys, noun, account)
+
+        classes = [classes[number] for number in numpy.unique(numbers[given >= 0])]
+        numbers = self.numbered(class_of, classes)
+        parts = splits.by_content(given, numbers, keys)
+        digest = hashlib.sha256(json.dumps(classes).encode())
+        digest.update(numpy.stack([keys, numbers, parts])[:, parts >= 0].astype("<i8").tobytes())
+        lines = [*account.lines(), _sources_of_splits(given)]
+        about = About(classes, f"sha256:{digest.hexdigest()}", lines)
+        for entry in account.left_out.values():
+            about.left_out[entry.noun] = about.left_out.get(entry.noun, 0) + entry.number
+        return Layout(about, numbers, parts)
+
+
+def key_of(raw: bytes) -> int:
+    return int(example_hashes.of_contents([raw])[0])
+
+
+def _sources_of_splits(given: Array) -> str:
+    has_test, has_validation = ((given == p).any() for p in (splits.TEST, splits.VALIDATION))
+    if has_test and has_validation:
+        return "The splits are the data's own."
+    if has_test:
+        return "A tenth of the training data is held out for validation."
+    if has_validation:
+        return (
+            "There is no labelled test split, so testing uses the validation split, and a tenth "
+            "of the training data is held out for validation."
+        )
+    return "A tenth is held out for testing, and another for validation."
+
+
+class Pack:
+    def __init__(self, source: str, stamp: str, read: Callable[[Writer], Layout]) -> None:
+        """`stamp` changes with the data. The pack replaces those of `source` with other stamps."""
+        held = contextlib.ExitStack()
+        weakref.finalize(self, held.close)
+        entry = cache.using(f"packs/2-{source}", lambda folder: _write(folder, read), stamp)
+        folder = held.enter_context(entry)
+        self.about = About(**json.loads((folder / "about.json").read_text()))
+        self.classes = self.about.classes
+        index = numpy.load(folder / "index.npy")
+        self._ends, self._given, self.keys, self.labels, self.parts = index
+        self._file = os.open(folder / "records", os.O_RDONLY)
+        held.callback(os.close, self._file)
+
+    def content(self, row: int) -> bytes:
+        start = int(self._ends[row - 1]) if row else 0
+        return os.pread(self._file, int(self._ends[row]) - start, start)
+
+    def sizes(self) -> Array:
+        return numpy.asarray(numpy.diff(self._ends, prepend=0))
+
+    def rows(self, part: int) -> Array:
+        return numpy.flatnonzero(self.parts == part)
+
+    def find(self, keys: Array) -> Array:
+        """Return the row of each key. Of copies, those that were given for testing come first."""
+        rows = numpy.flatnonzero(self.labels >= 0)
+        rows = rows[numpy.argsort(-self._given[rows], kind="stable")]
+        return numpy.asarray(rows[positions(keys, self.keys[rows])])
+
+    def labels_for(self, rows: Array, classes: Sequence[str]) -> Array:
+        """Return the rows' labels as indexes of `classes`, which a model was made for."""
+        index = {name: number for number, name in enumerate(classes or [""])}
+        known = labels.match(self.classes, index)
+        numbers = numpy.array([index[known[n]] if n in known else -1 for n in self.classes])
+        own = self.labels[rows]
+        if len(lacking := own[numbers[own] < 0]):
+            names = some([self.classes[number] for number in numpy.unique(lacking)])
+            raise UsageError(
+                f"The model lacks the classes {names}, which {count(len(lacking), 'example')} of "
+                f"the data have. Its classes are {some(classes)}.",
+                fix="Give data with the model's own classes, or train a model on this data.",
+            )
+        return numpy.asarray(numbers[own])
+
+    def announce(self, noun: str) -> None:
+        """Refuse data that cannot be trained on, and log the summary of any other."""
+        sizes = [len(self.rows(part)) for part in range(len(splits.PURPOSES))]
+        if not all(sizes):
+            raise UsageError(
+                f"The data has {count(sum(sizes), noun)}, and none is left for "
+                f"{splits.PURPOSES[sizes.index(0)]}.",
+                fix="Give at least 3 different examples of each class.",
+                evidence="\n".join(self.about.lines),
+            )
+        if self.classes != [""] and len(self.classes) < 2:
+            raise UsageError(f"The data has one class: {self.classes[0]}.", fix="Give two or more.")
+        lines = list(self.about.lines)
+        for part, purpose in enumerate(splits.PURPOSES):
+            present = set(numpy.unique(self.labels[self.parts == part]).tolist())
+            if absent := [name for i, name in enumerate(self.classes) if i not in present]:
+                lines.append(f"There is no {noun} for {purpose} of {some(absent)}.")
+        summary.log([*lines, sizes_line(sizes, noun, len(self.classes))])
+
+
+def sizes_line(sizes: Sequence[int], noun: str, classes: int) -> str:
+    shares = ", ".join(f"{n:,} for {p}" for n, p in zip(sizes, splits.PURPOSES, strict=True))
+    kinds = f" in {count(classes, 'class')}" if classes > 1 else ""
+    return f"The data has {count(sum(sizes), noun)}{kinds}: {shares}."
+
+
+def positions(wanted: Array, keys: Array) -> Array:
+    """Return where each wanted key is. A key that is wanted again gets its next copy."""
+    wanted, order = numpy.asarray(wanted, numpy.int64), numpy.argsort(keys, kind="stable")
+    first = numpy.searchsorted(keys[order], wanted, "left")
+    copies = numpy.searchsorted(keys[order], wanted, "right") - first
+    if missing := int((copies == 0).sum()):
+        raise UsageError(
+            f"The data, as this model reads it, lacks {missing:,} of the "
+            f"{count(len(wanted), 'example')} to score."
+        )
+    by_key, repeat = numpy.argsort(wanted, kind="stable"), numpy.empty_like(wanted)
+    repeat[by_key] = numpy.arange(len(wanted)) - numpy.searchsorted(wanted[by_key], wanted[by_key])
+    return numpy.asarray(order[first + repeat % copies])
+
+
+def _write(folder: Path, read: Callable[[Writer], Layout]) -> None:
+    with (folder / "records").open("wb") as file:
+        layout = read(writer := Writer(file))
+    numpy.save(folder / "index.npy", [*writer.columns()[:3], layout.labels, layout.parts])
+    (folder / "about.json").write_text(json.dumps(dataclasses.asdict(layout.about)))

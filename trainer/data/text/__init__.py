@@ -1,0 +1,3 @@
+"""Reads tables of texts and chats as users have them."""
+
+__all__: list[str] = []

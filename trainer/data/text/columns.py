@@ -1,0 +1,94 @@
+"""Chooses the columns of a table that hold its examples."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+
+from kfp_trainjob.contract.errors import UsageError, choices
+from kfp_trainjob.trainer.data.summary import some
+from kfp_trainjob.trainer.data.text import tables
+
+TEXTS = ("text", "sentence", "review", "content", "comment", "message")
+LABELS = ("label", "labels", "class", "category", "sentiment", "target")
+PROMPTS = ("prompt", "instruction", "question")
+COMPLETIONS = ("completion", "response", "output", "answer")
+CHATS = ("messages", "conversations")
+SYSTEM = ("system", "system prompt")
+CONTEXT = ("input", "context")
+_PAIRS = [
+    *((f"{stem}{gap}{a}", f"{stem}{gap}{b}") for stem in ("sentence", "text", "question")
+      for gap, a, b in (("", 1, 2), (" ", 1, 2), (" ", "a", "b"))),
+    *((first, text) for first in ("question", "context", "system") for text in TEXTS),
+    *((first, second) for first in ("question", "query") for second in ("passage", "answer")),
+    ("premise", "hypothesis"), ("claim", "evidence"), ("text", "text pair"),
+    ("question", "context"), ("prompt", "response"),
+]  # fmt: skip
+_SHOWN = 30
+
+
+@dataclass(frozen=True)
+class Choice:
+    texts: tuple[str, ...]  # A text or a pair of texts. For sft, a prompt or a chat.
+    label: str  # For sft, the completion. A chat has none.
+    beside: tuple[str, ...] = ()  # For sft, the system prompt and the context.
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return (*self.texts, *self.beside, *filter(None, [self.label]))
+
+
+@dataclass(frozen=True)
+class Wanted:
+    """The recipe's `task`, `text_column` and `label_column`."""
+
+    task: str
+    text: str = ""
+    label: str = ""
+
+    def texts_among(self, names: Collection[str]) -> list[tuple[str, ...]]:
+        """Return each way to read the texts that no other one includes."""
+        if text := tables.column(self.text):
+            given = (text,) if text in names else tuple(map(tables.column, text.split(",")))
+            return [given] if len(given) <= 2 and all(name in names for name in given) else []
+        names = set(names) - {tables.column(self.label)}
+        if self.task == "sft":
+            return [(name,) for name in PROMPTS if name in names]
+        pairs: list[tuple[str, ...]] = [pair for pair in _PAIRS if names.issuperset(pair)]
+        alone = names.difference(*pairs)
+        return [*pairs, *((name,) for name in TEXTS if name in alone)]
+
+    def labels_among(self, names: Collection[str]) -> list[str]:
+        known = COMPLETIONS if self.task == "sft" else LABELS
+        found = [n for n in ([tables.column(self.label)] if self.label else known) if n in names]
+        return found[:1] if found[:1] in (["label"], ["labels"]) else found
+
+    def options(self, names: Collection[str]) -> list[Choice]:
+        texts, is_sft = self.texts_among(names), self.task == "sft"
+        found = [(t, label) for t in texts for label in self.labels_among(names) if label not in t]
+        if is_sft and not self.label:
+            named = [t for t in texts if self.text and (not found or t[0] in CHATS)]
+            chats = named if self.text else [(name,) for name in CHATS if name in names]
+            found = [*([] if named else found), *((chat, "") for chat in chats if len(chat) == 1)]
+        beside = [name for name in (*SYSTEM, *CONTEXT) if is_sft and name in names]
+        return [
+            Choice(t, label, tuple(name for name in beside if name not in (*t, label)))
+            for t, label in found
+        ]
+
+    def is_header(self, names: Sequence[str]) -> bool:
+        return bool(self.options(names))
+
+    def choose(self, names: Sequence[str], where: str) -> Choice:
+        if len(found := self.options(names)) == 1:
+            return found[0]
+        for given, present in ((self.text, self.texts_among), (self.label, self.labels_among)):
+            if given and not present(names):
+                raise UsageError(
+                    f"{where} has no column {given!r}.", fix=choices(given, names[:_SHOWN])
+                )
+        what = "prompt and the answer" if self.task == "sft" else "text and the label"
+        raise UsageError(
+            f"{where}: it is not clear which columns hold the {what}. "
+            f"It has {some([name[:40] for name in names], most=_SHOWN)}.",
+            fix='Name them with text_column and label_column, and a pair as text_column="a,b". '
+            "The table needs a header row.",
+        )

@@ -1,0 +1,35 @@
+"""The splits of a data set on the Hugging Face hub, as tables."""
+
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+from kfp_trainjob.contract.errors import UsageError
+from kfp_trainjob.trainer.data.text import tables
+
+SCHEME = "hf://"
+
+
+def load(uri: str) -> tuple[str, list[tables.Table]]:
+    """Return a stamp that changes with the data, and a table for each split."""
+    import datasets
+
+    name, _, config = uri.removeprefix(SCHEME).partition(":")
+    try:
+        loaded = datasets.load_dataset(name, config or None)
+    except Exception as error:  # It raises whatever the hub's client does.
+        raise UsageError(
+            f"Cannot load {uri}: {str(error)[:500]}",
+            fix="Write hf://OWNER/NAME or hf://OWNER/NAME:CONFIG. A private one needs $HF_TOKEN.",
+        ) from error
+    found = [
+        tables.of_features(
+            str(split), data.column_names, functools.partial(_items, data), data.features.to_dict()
+        )
+        for split, data in loaded.items()
+    ]
+    return str([data._fingerprint for data in loaded.values()]), found
+
+
+def _items(data: Any, names: list[str]) -> Iterator[dict[str, Any]]:
+    return iter(data.select_columns(names)) if names else ({} for _ in range(len(data)))

@@ -1,0 +1,142 @@
+"""Labelled texts, chats, and prompts with their completions, from tables or from the hub."""
+
+import dataclasses
+import json
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+
+from kfp_trainjob.contract.errors import UsageError
+from kfp_trainjob.contract.util.log import count
+from kfp_trainjob.trainer.data import labels, sources
+from kfp_trainjob.trainer.data.record_cache import Layout, Pack, Writer, key_of
+from kfp_trainjob.trainer.data.summary import Summary
+from kfp_trainjob.trainer.data.text import chats, hub, table_files, tables, text_files
+from kfp_trainjob.trainer.data.text.columns import Choice, Wanted
+from kfp_trainjob.trainer.data.text.table_files import Source
+
+BETWEEN_TEXTS = b"\xff"  # No UTF-8 text holds this byte.
+MAX_CLASSES = 10_000
+_LINES_THAT_ARE_ROWS, _SHARE_THAT_ARE_ROWS = 5, 0.75
+
+
+@dataclass(frozen=True)
+class Fit:
+    """Says whether an example is too long for a model, and refuses one that it cannot take."""
+
+    is_cut: Callable[[bytes], bool]
+    key: str  # It changes when the answers of `is_cut` may.
+
+
+def pack(uri: str, wanted: Wanted, encoding: str = "", fit: Fit | None = None) -> Pack:
+    text_files.check_encoding(encoding)
+    if uri.startswith(hub.SCHEME):
+        listing, (stamp, found) = None, hub.load(uri)
+    else:
+        # No result depends on the tables' own names, so a zip's default encoding will do.
+        listing = sources.listed(sources.fetch(uri, "cp437"))
+        stamp = listing.stamp()
+
+    def read(writer: Writer) -> Layout:
+        summary = Summary()
+        own = table_files.opened(listing, wanted, encoding, summary) if listing else found
+        if not own:
+            raise UsageError(
+                f"{uri} holds no table.",
+                fix=f"Give {', '.join(tables.SUFFIXES)} files.",
+                evidence="\n".join(summary.lines()),
+            )
+        return _read(table_files.sources_of(own, wanted, summary), wanted, fit, writer, summary)
+
+    source = sources.key(uri, dataclasses.astuple(wanted), encoding, fit and fit.key)
+    return Pack(source, sources.stamp([], stamp), read)
+
+
+def columns_read(choice: Choice, task: str) -> set[str]:
+    """Return the columns that `content_of` and the label need."""
+    return {*choice.names, *(chats.UNUSED_COLUMNS if task == "sft" else ())}
+
+
+def content_of(row: tables.Row, choice: Choice, task: str) -> bytes | None:
+    """Return an example without its label, or None if a cell that it needs is empty."""
+    if task == "sft":
+        exchange = chats.exchange_of(row, choice)
+        return None if exchange is None else json.dumps(exchange).encode()
+    cells = [row.cells.get(name) for name in choice.texts]
+    if all(map(chats.is_empty, cells)):
+        return None
+    texts = ("" if chats.is_empty(c) else chats.text_of(c, row.where).strip() for c in cells)
+    return BETWEEN_TEXTS.join(text.encode(errors="replace") for text in texts)
+
+
+def _read(
+    found: list[Source], wanted: Wanted, fit: Fit | None, writer: Writer, summary: Summary
+) -> Layout:
+    is_sft, cut = wanted.task == "sft", 0
+    untyped: set[str] = set()
+    joined: list[tuple[tables.Row, Source]] = []
+    for source in found:
+        for row in source.table.rows(columns_read(source.choice, wanted.task)):
+            if row.lines:
+                joined.append((dataclasses.replace(row, cells={}), source))
+            _check_lengths(row, source.choice)
+            content = content_of(row, source.choice, wanted.task)
+            label = "" if is_sft else labels.of_cell(row.cells.get(source.choice.label), row.where)
+            if content is None or not (label or is_sft):
+                what = "label" if content else "prompt or answer" if is_sft else "text"
+                summary.leave_out("row", f"no {what}", row.where)
+                continue
+            try:
+                cut += bool(fit and fit.is_cut(content))
+            except UsageError as error:
+                raise UsageError(f"{row.where}: {error.message}", fix=error.fix) from error
+            writer.add(source.part, label, key_of(content), content)
+            if not source.table.is_typed:
+                untyped.add(label)
+    for row, source in joined:
+        _check_quotes(row, source, () if is_sft else writer.spellings)
+    if cut:
+        summary.notes.append(f"{count(cut, 'row')} will be cut to max_length.")
+
+    rows = writer.spellings.total()
+    class_of = {"": ""} if is_sft else labels.of_table(writer.spellings, untyped, summary)
+    if (classes := len(set(class_of.values()))) > min(max(rows // 2, 20), MAX_CLASSES):
+        raise UsageError(
+            f"The {rows:,} rows have {classes:,} different labels.",
+            fix="Name the column of the classes with label_column. There may be one class for "
+            f"every two rows, and {MAX_CLASSES:,} at most.",
+        )
+    layout = writer.lay_out(class_of, "row", summary)
+    layout.about.is_paired = not is_sft and len(found[0].choice.texts) > 1
+    return layout
+
+
+def _check_lengths(row: tables.Row, choice: Choice) -> None:
+    for name in choice.names:
+        if isinstance(cell := row.cells.get(name), str) and len(cell) > tables.MAX_CELL:
+            raise UsageError(
+                f"{row.where}, has {len(cell):,} characters in its column {name}, and the limit "
+                f"is {tables.MAX_CELL >> 20} Mi.",
+                fix="Shorten it, as a model reads only max_length tokens of it.",
+            )
+
+
+def _check_quotes(row: tables.Row, source: Source, known: Collection[str]) -> None:
+    """Refuse a cell of several lines that are each a row, as two stray quotes make one."""
+    names = source.table.columns
+    if known:
+        place = names.index(source.choice.label)
+        # A text may hold the delimiter, so count from the label's own side.
+        place -= len(names) if place > names.index(source.choice.texts[0]) else 0
+        labelled = sum(cells[place].strip('"') in known for cells in row.lines)
+        are_rows = labelled >= _SHARE_THAT_ARE_ROWS * len(row.lines)
+    else:
+        are_rows = len(row.lines) >= _LINES_THAT_ARE_ROWS and all(
+            len(cells) == len(names) and not any(cell.startswith(" ") for cell in cells)
+            for cells in row.lines
+        )
+    if are_rows:
+        raise UsageError(
+            f"{row.where}, has a quote that joins {len(row.lines):,} lines, which look like rows.",
+            fix="Put each text that holds a quote in quotes, and double the quotes inside it. If "
+            "it is one text, save the table as JSON Lines.",
+        )

@@ -1,0 +1,69 @@
+"""Chooses the output to score, of a model that has several."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy
+
+from kfp_trainjob.contract.errors import UsageError, choices
+from kfp_trainjob.trainer.evaluation.metrics import Array
+
+Key = str | int
+
+
+def named(outputs: Any) -> dict[Key, Any]:
+    """Return each output by its key, or else by its position."""
+    if hasattr(outputs, "_asdict"):
+        outputs = outputs._asdict()
+    if isinstance(outputs, Mapping):
+        return dict(outputs)
+    return dict(enumerate(outputs if isinstance(outputs, list | tuple) else [outputs]))
+
+
+def by_name(outputs: Mapping[Key, Any], wanted: Key | None) -> Key | None:
+    """Return the key that `output=` or the name `logits` settles, if one of them does."""
+    keys = list(outputs)
+    if wanted is None:
+        return "logits" if "logits" in keys else None
+    if isinstance(wanted, int) and -len(keys) <= wanted < len(keys):
+        wanted = keys[wanted]
+    if wanted not in keys or not hasattr(outputs[wanted], "shape"):
+        known = [str(key) for key in keys if hasattr(outputs[key], "shape")]
+        raise UsageError(
+            f"output is {wanted!r}, and the model has no such tensor.", fix=choices(wanted, known)
+        )
+    return wanted
+
+
+def choose(outputs: Mapping[Key, Any], targets: Array, classes: int, wanted: Key | None) -> Key:
+    """`classes` is the number of class names, where those are known."""
+    if (key := by_name(outputs, wanted)) is not None:
+        return key
+    shapes = {key: tuple(each.shape) for key, each in outputs.items() if hasattr(each, "shape")}
+    widths = _widths(targets, classes)
+    fitting = [
+        key
+        for key, shape in shapes.items()
+        if len(shapes) == 1 or (shape[:1] == targets.shape[:1] and _width(shape) in widths)
+    ]
+    if len(fitting) != 1:
+        listed = ", ".join(f"{key!r} of shape {list(shape)}" for key, shape in shapes.items())
+        raise UsageError(
+            f"It is not clear which of the model's outputs to score: {listed or 'it has none'}.",
+            fix="Give its index or key as output=, or return a dict that has it as 'logits'.",
+        )
+    return fitting[0]
+
+
+def _widths(targets: Array, classes: int) -> set[int]:
+    """How many values an output may have for each example, to be a prediction of these targets."""
+    if _width(targets.shape) > 1 or targets.dtype.kind not in "fiub":
+        return {_width(targets.shape)}
+    if not (targets.astype(float) % 1 == 0).all():
+        return {1}
+    classes = classes or max(int(targets.max()) + 1, 2)
+    return {classes, 1} if classes == 2 else {classes}
+
+
+def _width(shape: tuple[int, ...]) -> int:
+    return int(numpy.prod(shape[1:]))

@@ -1,0 +1,138 @@
+"""Runs a model over held-out data, and keeps what scoring needs."""
+
+import collections
+import hashlib
+import tempfile
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy
+
+from kfp_trainjob.contract.catalog import LOSSY_FORMATS
+from kfp_trainjob.contract.errors import UsageError
+from kfp_trainjob.storage.checkpoints.commit_protocol import Committed
+from kfp_trainjob.trainer.evaluation import class_names, example_hashes, output_selection
+from kfp_trainjob.trainer.evaluation.error_analysis import Mistakes
+from kfp_trainjob.trainer.evaluation.output_selection import Key
+from kfp_trainjob.trainer.models.base import Array, Predict, Subject, read_onnx
+
+_BATCH_SIZE = 256
+
+
+@dataclass(frozen=True)
+class Predictions:
+    model: Subject
+    outputs: Any  # All that the model gave, in its framework's types.
+    targets: Any
+    key: Key  # Of the output to score.
+    classes: list[str]
+    inputs: Array  # A hash of each example as the model got it,
+    sources: Array | None  # and of its file or record, where the data has those.
+    rows: Array  # Each example's place in the data.
+    first_batch: Any
+    mistakes: Mistakes
+
+    @property
+    def output(self) -> Any:
+        return output_selection.named(self.outputs)[self.key]
+
+    @property
+    def examples(self) -> Array:
+        """The hashes that a record of training data would have."""
+        return self.inputs if self.sources is None else self.sources
+
+    @property
+    def pairs(self) -> Array:
+        """A hash of each input with its target."""
+        return example_hashes.combined(
+            [self.inputs, example_hashes.of_rows(self.model.as_array(self.targets))]
+        )
+
+    @property
+    def fingerprint(self) -> str:
+        return f"sha256:{hashlib.sha256(numpy.sort(self.pairs).tobytes()).hexdigest()}"
+
+    def only(self, kept: Array) -> "Predictions":
+        """`kept` says for each example whether it stays."""
+        if kept.all():
+            return self
+        return replace(
+            self,
+            outputs=self.model.take(self.outputs, kept),
+            targets=self.model.take(self.targets, kept),
+            inputs=self.inputs[kept],
+            sources=None if self.sources is None else self.sources[kept],
+            rows=self.rows[kept],
+        )
+
+
+def of_own_data(model: Subject, options: Mapping[str, Any]) -> Predictions:
+    model.prepare()
+    if (data := model.held_out(options)) is None:
+        raise UsageError(
+            "There is no data to evaluate on.",
+            fix='Pass data="module:function", or give the recipe test_data.',
+        )
+    return predict(model, data, options)
+
+
+def predict(
+    model: Subject, data: Any, options: Mapping[str, Any], reader: Subject | None = None
+) -> Predictions:
+    """`reader` is the model whose data it is, if that is another one."""
+    reader, served = reader or model, _served(model, options)
+    with tempfile.TemporaryDirectory() as scratch:
+        own = class_names.of_model(
+            model.record, model.origin, Path(scratch), options.get("classes")
+        )
+    classes = class_names.agreed(
+        {"the model or classes=": own, "the data": class_names.of_data(data)}
+    )
+    data, sources = reader.with_sources(data)
+    mistakes: dict[Key, Mistakes] = collections.defaultdict(Mistakes)
+    given, wanted, seen, first_batch, start = [], [], [], None, 0
+    for inputs, targets in reader.batches(data, options.get("batch_size") or _BATCH_SIZE):
+        plain, result = reader.as_arrays(inputs), model.predict(inputs)
+        if served:
+            result = model.like(result, served(plain[0]))
+        parts = output_selection.named(result)
+        if (key := output_selection.by_name(parts, options.get("output"))) is not None:
+            parts = {key: parts[key]}
+            result = result if model.has_own_loss else parts  # The others may be far larger.
+        for key, part in parts.items():
+            if hasattr(part, "shape"):
+                mistakes[key].add(start, plain[0], model.as_array(part), reader.as_array(targets))
+        first_batch = inputs if first_batch is None else first_batch
+        given.append(result)
+        wanted.append(targets)
+        seen.append(example_hashes.combined(list(map(example_hashes.of_rows, plain))))
+        start += len(seen[-1])
+    if not start:
+        raise UsageError("The data to evaluate on is empty.", fix="Check where it is read from.")
+    result, targets = model.join(given), reader.join(wanted)
+    if len(targets) != start:
+        raise UsageError(
+            f"The data has {start:,} inputs and {len(targets):,} targets.",
+            fix="Give one target for each input, with the examples along the first dimension.",
+        )
+    parts = output_selection.named(result)
+    asked = options.get("output") if len(parts) > 1 else None
+    key = output_selection.choose(parts, reader.as_array(targets), len(classes), asked)
+    inputs, rows = numpy.concatenate(seen), numpy.arange(start)
+    found = model, result, targets, key, classes, inputs, sources, rows
+    return Predictions(*found, first_batch, mistakes[key])
+
+
+def _served(model: Subject, options: Mapping[str, Any]) -> Predict | None:
+    """Return the lossy file that is scored in the model's place, if there is one."""
+    stored = Committed.open(options["export"]) if "export" in options else model.export
+    formats = stored.manifest.details.formats if stored else {}
+    has_only_lossy = formats and formats.keys() <= LOSSY_FORMATS
+    if stored is None or not (name := options.get("format") or (has_only_lossy and min(formats))):
+        return None
+    with tempfile.TemporaryDirectory() as scratch:
+        (path,) = stored.fetch(formats[name].files, Path(scratch)).values()
+        session = read_onnx(path.parent, path.name)
+    return lambda batch: session(batch.astype(stored.manifest.details.inputs[0]["dtype"]))

@@ -1,0 +1,299 @@
+"""Says what a model's outputs and targets are, from the evidence, or refuses to."""
+
+import enum
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import numpy
+
+from kfp_trainjob.contract.errors import UsageError
+from kfp_trainjob.trainer.evaluation.metrics import MAX_LISTED_CLASSES, Array
+
+_NAME_IT = 'Set task=, or pass metrics= with task="custom".'
+
+
+class Form(enum.Enum):
+    LOGITS = "logits"
+    PROBABILITIES = "probabilities"
+    RANKS = "class scores"  # The largest is the prediction, and they give no loss.
+    LABELS = "predicted labels"
+    VALUES = "values"
+
+
+class Loss(enum.Enum):
+    """The kind of a well-known loss that was given the model's outputs as they are."""
+
+    CLASSES = enum.auto()
+    BINARY_LOGITS = enum.auto()
+    BINARY_PROBABILITIES = enum.auto()
+    DISTANCE = enum.auto()
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """What is known beside the numbers."""
+
+    task: str = ""
+    probabilities: bool | None = None
+    classes: int = 0  # How many names there are.
+    loss: Loss | None = None
+    # Whether the model ends in a sigmoid or a softmax (True) or in a linear layer (False).
+    squashes: Callable[[], bool | None] = lambda: None
+    has_own_scores: bool = False  # The user's metrics or loss can score it without a task.
+
+
+@dataclass(frozen=True)
+class Reading:
+    task: str
+    form: Form = Form.VALUES
+    width: int = 0  # The number of classes.
+    why: str = ""  # Of a task that is custom because nothing settled another.
+    # Of predicted labels that are too many to list, those that occur. They may be ids in millions.
+    labels: tuple[int, ...] = field(default=(), compare=False, repr=False)
+
+    def __str__(self) -> str:
+        if self.task == "custom":
+            return f"The task is custom. {self.why}".rstrip()
+        return f"The task is {self.task}, and the outputs are {self.form.value}."
+
+
+class _Unclear(UsageError):
+    """The numbers allow no built-in metric, or several readings with different scores."""
+
+
+def read(outputs: Array, targets: Array, evidence: Evidence) -> Reading:
+    """`outputs` and `targets` are all of the data, so that the batch size decides nothing."""
+    if evidence.task == "custom":
+        return Reading("custom")
+    try:
+        outputs, targets = columns(outputs), columns(targets)
+        task = evidence.task or _task(outputs, targets, evidence)
+        if not _are_numbers(outputs, targets):
+            raise _no_fit(outputs, targets, task)
+        return _READERS[task](outputs, targets, evidence)
+    except _Unclear as error:
+        if evidence.task or not evidence.has_own_scores:
+            raise UsageError(error.message, fix=error.fix) from None
+        return Reading("custom", why=f"{error.message} {error.fix}")
+
+
+def columns(values: Array) -> Array:
+    """Give one value for each example the shape (examples, 1), whatever shape it came in."""
+    return values.reshape(-1, 1) if values.ndim and values.size == len(values) else values
+
+
+def labels_of(targets: Array) -> Array:
+    """Return class indexes, from those or from one-hot rows."""
+    targets = columns(targets)
+    return (targets.argmax(1) if targets.shape[1] > 1 else targets[:, 0]).astype(int)
+
+
+def _task(outputs: Array, targets: Array, evidence: Evidence) -> str:
+    if not _are_numbers(outputs, targets):
+        raise _no_fit(outputs, targets)
+    if evidence.loss is Loss.DISTANCE:
+        return "regression"
+    if outputs.shape[1:] == targets.shape[1:] == (1,):
+        return _task_of_one_column(outputs, targets, evidence)
+    if outputs.ndim == 2 and targets.shape[1:] == (1,) and _is_whole(targets):
+        return "multiclass"
+    if outputs.size != targets.size:
+        raise _no_fit(outputs, targets)
+    is_flat = outputs.ndim == 2 and outputs.shape == targets.shape
+    if is_flat and _is_among(targets, 0, 1):
+        is_binary_loss = evidence.loss in (Loss.BINARY_LOGITS, Loss.BINARY_PROBABILITIES)
+        return "multiclass" if _sums_to_one(targets) and not is_binary_loss else "multilabel"
+    if evidence.loss or _is_among(targets, 0, 1) or (is_flat and _sums_to_one(targets)):
+        raise _Unclear(
+            f"Targets of shape {list(targets.shape)} look like soft labels or masks, which no "
+            "built-in metric scores.",
+            fix=_NAME_IT,
+        )
+    return "regression"
+
+
+def _task_of_one_column(outputs: Array, targets: Array, evidence: Evidence) -> str:
+    if evidence.classes > 2 and _is_whole(targets) and _is_whole(outputs):
+        return "multiclass"  # Even if the data has only the first two of them.
+    if _is_among(targets, 0, 1) and not _counts_beyond_one(outputs):
+        return "binary"
+    if _is_among(targets, -1, 1):
+        return "binary"
+    if _is_whole(targets) and _is_whole(outputs) and _are_labels(outputs, targets, evidence):
+        return "multiclass"
+    values = numpy.unique(targets)
+    if evidence.loss or (len(values) == 2 and len(targets) >= 10 and _is_whole(values)):
+        raise _Unclear(
+            f"The model has one output, and the targets run from {values[0]:g} to {values[-1]:g}. "
+            "They may be labels or amounts.",
+            fix='Give labels as 0 and 1, or set task="regression".',
+        )
+    return "regression"
+
+
+def _regression(outputs: Array, targets: Array, evidence: Evidence) -> Reading:
+    if outputs.squeeze().shape != targets.squeeze().shape and 2 not in (outputs.ndim, targets.ndim):
+        raise _no_fit(outputs, targets, "regression")
+    if outputs.size != targets.size:
+        raise _no_fit(outputs, targets, "regression")
+    return Reading("regression")
+
+
+def _multiclass(outputs: Array, targets: Array, evidence: Evidence) -> Reading:
+    is_one_hot = targets.shape[1] > 1 and _is_among(targets, 0, 1) and _sums_to_one(targets)
+    if outputs.ndim != 2 or not (is_one_hot or (targets.shape[1:] == (1,) and _is_whole(targets))):
+        raise _no_fit(outputs, targets, "multiclass")
+    labels, width = labels_of(targets), outputs.shape[1]
+    if width == 1 and _is_whole(outputs):
+        both = numpy.append(labels, outputs.astype(int))
+        width = evidence.classes or int(both.max()) + 1
+        _check_range(both, width, UsageError)
+        is_listed = evidence.classes or width <= MAX_LISTED_CLASSES
+        occurring = () if is_listed else tuple(numpy.unique(both).tolist())
+        return Reading("multiclass", Form.LABELS, width, labels=occurring)
+    if width == 1:
+        raise _no_fit(outputs, targets, "multiclass")
+    is_chance = _is_chance(outputs) and _sums_to_one(outputs)
+    is_known = evidence.task or evidence.loss is Loss.CLASSES or is_chance
+    _check_range(labels, width, UsageError if is_known else _Unclear)
+    if evidence.classes not in (0, width):
+        raise (UsageError if is_known else _Unclear)(
+            f"The model has {width} outputs, and classes has {evidence.classes} names.",
+            fix="Give one name for each of the model's outputs, in their order.",
+        )
+    has_spare_columns = not evidence.classes and labels.max() + 1 < width and not is_one_hot
+    if has_spare_columns and not is_known and _mean_recall(outputs.argmax(1), labels) <= 0.6:
+        raise _Unclear(
+            f"The model has {width} outputs for labels up to {labels.max()}, and its largest "
+            "output does not follow the label. They may be embeddings.",
+            fix='If they are class scores, set task="multiclass" or classes=. Else pass metrics=.',
+        )
+    if evidence.probabilities is False or not (_is_chance(outputs) or evidence.probabilities):
+        return Reading("multiclass", Form.LOGITS, width)
+    if is_chance:
+        return Reading("multiclass", Form.PROBABILITIES, width)
+    _check_chances(outputs, evidence)
+    is_linear = not evidence.probabilities and evidence.squashes() is False
+    return Reading("multiclass", Form.LOGITS if is_linear else Form.RANKS, width)
+
+
+def _binary(outputs: Array, targets: Array, evidence: Evidence) -> Reading:
+    if outputs.shape[1:] == (2,):
+        return Reading("binary", _multiclass(outputs, targets, evidence).form, 2)
+    is_coded = _is_among(targets, 0, 1) or _is_among(targets, -1, 1)
+    if not (outputs.shape[1:] == targets.shape[1:] == (1,) and is_coded):
+        raise _no_fit(outputs, targets, "binary")
+    return Reading("binary", _form(outputs, targets, evidence), 2)
+
+
+def _multilabel(outputs: Array, targets: Array, evidence: Evidence) -> Reading:
+    if not (outputs.ndim == 2 and outputs.shape == targets.shape and _is_among(targets, 0, 1)):
+        raise _no_fit(outputs, targets, "multilabel")
+    return Reading("multilabel", _form(outputs, targets, evidence), outputs.shape[1])
+
+
+def _form(outputs: Array, targets: Array, evidence: Evidence) -> Form:
+    """Of outputs that each answer yes or no: a logit says yes above 0, a probability above 0.5."""
+    if outputs.dtype.kind != "f" and (_is_among(outputs, 0, 1) or _is_among(outputs, -1, 1)):
+        return Form.LABELS
+    by_loss = {Loss.BINARY_LOGITS: False, Loss.BINARY_PROBABILITIES: True, None: None}
+    said = by_loss.get(evidence.loss) if evidence.probabilities is None else evidence.probabilities
+    if said is not None:
+        _check_chances(outputs, evidence)
+        return Form.PROBABILITIES if said else Form.LOGITS
+    is_chance = _is_chance(outputs)
+    squashes = evidence.squashes() if is_chance else False
+    # Logits that fill so much of 0..1, or come so close to 0, would also have left it.
+    if squashes or (squashes is None and (numpy.ptp(outputs) >= 0.25 or outputs.min() < 0.01)):
+        return Form.PROBABILITIES
+    if squashes is None or _estimates_its_targets(outputs, targets):
+        raise _Unclear(
+            f"The outputs run from {outputs.min():.3g} to {outputs.max():.3g}, and may be logits "
+            "or probabilities. The two give different scores.",
+            fix="Set probabilities= to True or False.",
+        )
+    return Form.LOGITS
+
+
+def _estimates_its_targets(outputs: Array, targets: Array) -> bool:
+    """A linear output that was fitted to 0 and 1 by squared error says yes above 0.5."""
+    if targets.min() < 0 or outputs.min() < -1 or outputs.max() > 2:
+        return False
+    at_zero, at_half = (((outputs > edge) == (targets > 0)).mean() for edge in (0, 0.5))
+    return bool(abs(outputs.mean() - targets.mean()) < 0.1 and at_half > at_zero + 0.05)
+
+
+def _check_chances(outputs: Array, evidence: Evidence) -> None:
+    """A linear estimate of a probability overshoots a little, and logits by much."""
+    if evidence.probabilities and (outputs.min() < -1 or outputs.max() > 2):
+        raise UsageError(
+            f"probabilities is True, and the outputs run from {outputs.min():.3g} to "
+            f"{outputs.max():.3g}.",
+            fix="If they are logits, set it to False or leave it out.",
+        )
+
+
+def _check_range(labels: Array, width: int, kind: type[UsageError]) -> None:
+    if labels.min() < 0 or labels.max() >= width:
+        raise kind(
+            f"The labels run from {labels.min()} to {labels.max()}, and the model has "
+            f"{width} classes or outputs.",
+            fix=f"Number the classes from 0 to {width - 1}. If they are no classes, pass metrics= "
+            'with task="custom".',
+        )
+
+
+def _no_fit(outputs: Array, targets: Array, task: str = "") -> _Unclear:
+    shapes = [f"{each.dtype} of shape {list(each.shape)}" for each in (outputs, targets)]
+    return _Unclear(
+        f"The outputs are {shapes[0]} and the targets {shapes[1]}, which fit "
+        f"{f'no {task} task' if task else 'no built-in task'}.",
+        fix=_NAME_IT,
+    )
+
+
+def _are_labels(outputs: Array, targets: Array, evidence: Evidence) -> bool:
+    """Labels are few and leave no wide gaps, unlike whole prices or counts."""
+    values = numpy.unique(numpy.append(outputs, targets))
+    is_dense = 2 * len(values) > values[-1] and len(values) <= max(20, len(targets) // 2)
+    return bool(values[0] >= 0 and (evidence.classes or is_dense))
+
+
+def _counts_beyond_one(outputs: Array) -> bool:
+    """Whether they are predicted labels, of more classes than these targets happen to have."""
+    return bool(outputs.dtype.kind in "iu" and outputs.min() >= 0 and outputs.max() > 1)
+
+
+def _mean_recall(predicted: Array, labels: Array) -> float:
+    support = numpy.bincount(labels)
+    right = numpy.bincount(labels, predicted == labels)
+    return float((right[support > 0] / support[support > 0]).mean())
+
+
+def _are_numbers(outputs: Array, targets: Array) -> bool:
+    kinds = {outputs.dtype.kind, targets.dtype.kind}
+    return kinds <= set("fiub") and outputs.shape[:1] == targets.shape[:1] != ()
+
+
+def _is_whole(values: Array) -> bool:
+    return values.dtype.kind != "f" or bool((values % 1 == 0).all())
+
+
+def _is_among(values: Array, *allowed: int) -> bool:
+    return bool(numpy.isin(values, allowed).all())
+
+
+def _is_chance(values: Array) -> bool:
+    return bool(values.min() >= 0 and values.max() <= 1)
+
+
+def _sums_to_one(values: Array) -> bool:
+    return bool(values.min() >= 0 and numpy.allclose(values.sum(1, dtype=float), 1, atol=1e-2))
+
+
+_READERS = {
+    "regression": _regression,
+    "multiclass": _multiclass,
+    "binary": _binary,
+    "multilabel": _multilabel,
+}

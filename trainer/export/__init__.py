@@ -1,0 +1,3 @@
+"""Writes a model in each export format, and verifies the result."""
+
+__all__: list[str] = []

@@ -1,0 +1,104 @@
+"""ONNX with 8-bit weights and activations, calibrated and then scored on real data."""
+
+import contextlib
+import functools
+import itertools
+import logging
+import math
+import tempfile
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy
+
+from kfp_trainjob.contract.errors import Error, UsageError
+from kfp_trainjob.contract.util.log import say
+from kfp_trainjob.trainer.evaluation import output_selection, scores, task
+from kfp_trainjob.trainer.models.base import Array, Format, Predict, Subject, read_onnx
+
+FILE = "model.int8.onnx"
+CALIBRATION_EXAMPLES, _BATCH_SIZE = 500, 20
+# Beyond these it is another model, and not a smaller one.
+MAX_ACCURACY_LOST, MAX_RELATIVE_ERROR = 0.05, 0.1
+
+
+def as_int8(found: Subject, onnx: Format, options: Mapping[str, Any], dtype: str) -> Format:
+    def held_out() -> Any:
+        """Anew for each pass, as it may be an iterator."""
+        found.prepare_data()
+        if (data := found.held_out(options)) is None:
+            raise UsageError(
+                "onnx-int8 needs data, to be calibrated and scored on.",
+                fix="Give export data=, as for evaluate.",
+            )
+        return data
+
+    def batches(data: Any) -> Iterator[tuple[Array, Array]]:
+        for inputs, targets in found.batches(data, _BATCH_SIZE):
+            yield found.as_array(inputs).astype(dtype), found.as_array(targets)
+
+    def write(example: Array, folder: Path) -> None:
+        sample = None if options.get("data") else found.own_sample(CALIBRATION_EXAMPLES)
+        inputs = (batch for batch, _ in batches(held_out() if sample is None else sample))
+        with tempfile.TemporaryDirectory() as scratch:
+            onnx.write(example, Path(scratch))
+            first = itertools.islice(inputs, CALIBRATION_EXAMPLES // _BATCH_SIZE)
+            _quantize(Path(scratch, "model.onnx"), folder / FILE, first)
+
+    def assess(reloaded: Predict) -> dict[str, Any]:
+        rows = [(found.outputs(x), reloaded(x), [y]) for x, y in batches(held_out())]
+        before, after, (targets,) = (
+            [numpy.concatenate(each) for each in zip(*side, strict=True)]
+            for side in zip(*rows, strict=True)
+        )
+        return _judge(before, after, targets, found.own_task())
+
+    return Format(write, functools.partial(read_onnx, name=FILE), math.inf, assess)
+
+
+def _quantize(source: Path, target: Path, inputs: Iterator[Array]) -> None:
+    import onnx
+    from onnxruntime import quantization
+
+    model = onnx.load(source)
+    name = model.graph.input[0].name
+
+    class Reader(quantization.CalibrationDataReader):  # type: ignore[misc]
+        def get_next(self) -> dict[str, Array] | None:
+            return next(({name: batch} for batch in inputs), None)
+
+    logging.getLogger().addFilter(lambda record: "pre-process" not in str(record.msg).lower())
+    # 7-bit weights, or CPUs without VNNI overflow.
+    options = {"activation_type": quantization.QuantType.QUInt8, "reduce_range": True}
+    quantization.quantize_static(model, target, Reader(), per_channel=True, **options)
+
+
+def _judge(
+    before: list[Array], after: list[Array], targets: Array, known_task: str
+) -> dict[str, Any]:
+    was: dict[str, float] = {}
+    with contextlib.suppress(UsageError):  # Where the task is not clear, the outputs are compared.
+        key = int(output_selection.choose(dict(enumerate(before)), targets, 0, None))
+        reading = task.read(before[key], targets, task.Evidence(known_task))
+        was, now = (scores.standard(reading, x[key], targets, []).scores for x in (before, after))
+    error = max(
+        float(numpy.linalg.norm(new.astype(float) - old) / (numpy.linalg.norm(old) + 1e-30))
+        for old, new in zip(before, after, strict=True)
+    )
+    result: dict[str, Any] = {"examples": len(targets), "relative_error": error}
+    said = f"its outputs are off by {error:.1%}"
+    if name := next((name for name in ("accuracy", "loss") if name in was), None):
+        result |= {"score": name, "original": was[name], "exported": now[name]}
+        said = f"its {name} is {now[name]:.4f}, and the model's {was[name]:.4f}"
+    if name == "accuracy":
+        is_close = was[name] - now[name] <= MAX_ACCURACY_LOST
+    else:
+        is_close = error <= MAX_RELATIVE_ERROR
+    if not is_close:
+        raise Error(
+            f"The onnx-int8 export was not committed: {said}.",
+            fix="This model does not bear 8 bits. Export it as onnx.",
+        )
+    say(f"Exported onnx-int8: reloaded, {said}")
+    return result

@@ -1,0 +1,3 @@
+"""The training loop that runs every recipe."""
+
+__all__: list[str] = []

@@ -1,0 +1,82 @@
+"""Joins the process group that torchrun describes."""
+
+import datetime
+import os
+import time
+from dataclasses import dataclass
+
+import torch
+import torch.distributed as dist
+
+from kfp_trainjob.contract import env
+from kfp_trainjob.contract.errors import UsageError
+from kfp_trainjob.contract.pod import accelerators
+from kfp_trainjob.contract.util.log import count
+from kfp_trainjob.trainer.runtime import job_context
+
+
+@dataclass(frozen=True)
+class World:
+    rank: int
+    size: int
+    device: torch.device
+
+    @property
+    def backend(self) -> str:
+        return "nccl" if self.device.type == "cuda" else "gloo"
+
+
+def rank_and_size() -> tuple[int, int]:
+    """Outside a process group, a process is the only rank."""
+    return (dist.get_rank(), dist.get_world_size()) if _is_joined() else (0, 1)
+
+
+def _is_joined() -> bool:
+    return dist.is_available() and dist.is_initialized()
+
+
+def pick_device(local_rank: int = 0, local_size: int = 1) -> torch.device:
+    # NCCL cannot share one GPU between ranks.
+    if torch.cuda.is_available() and torch.cuda.device_count() >= local_size:
+        return torch.device("cuda", local_rank)
+    return torch.device("cpu")
+
+
+def take_device() -> torch.device:
+    """Before the user's code runs, so that its `.cuda()` means this rank's GPU."""
+    processes = int(os.environ["LOCAL_WORLD_SIZE"])
+    device = pick_device(int(os.environ["LOCAL_RANK"]), processes)
+    job = job_context.job()
+    asked = job and accelerators.any_among(job.details.provenance.resources)
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    elif asked and os.environ.get("CUDA_VISIBLE_DEVICES") != "":  # So on a laptop without one.
+        usable = torch.cuda.device_count() * torch.cuda.is_available()
+        raise UsageError(
+            f"The job holds GPUs, and would train on the CPU: torch {torch.__version__} can use "
+            f"{usable} for {count(processes, 'process')}.",
+            fix="Give each process a GPU, and use an image whose CUDA the driver supports.",
+        )
+    return device
+
+
+def join(device: torch.device) -> World:
+    world = World(int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]), device)
+    # NCCL's own 10 minutes are short for a download. An elastic job finds a lost node by them.
+    patience = None if env.NODE in os.environ else datetime.timedelta(minutes=30)
+    bound = device if device.type == "cuda" else None
+    dist.init_process_group(world.backend, timeout=patience, device_id=bound)
+    return world
+
+
+def leave() -> None:
+    """Only after success: a failing rank must print its traceback before its peers notice."""
+    dist.barrier()
+    close_group()
+
+
+def close_group() -> None:
+    """gloo can abort a process that exits with its group open, or hang if it closes too soon."""
+    if _is_joined():
+        time.sleep(0.02)  # Its threads need the GIL to free the last call's tensors.
+        dist.destroy_process_group()

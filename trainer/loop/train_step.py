@@ -1,0 +1,132 @@
+"""One optimiser step of a recipe: parallelism, precision, accumulation and clipping."""
+
+import contextlib
+import copy
+import os
+import shutil
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from kfp_trainjob.contract.errors import UsageError
+from kfp_trainjob.trainer.checkpoint import stateful
+from kfp_trainjob.trainer.loop import performance
+from kfp_trainjob.trainer.loop.distributed import World
+from kfp_trainjob.trainer.recipe import Recipe
+
+
+class Stepper:
+    def __init__(self, recipe: Recipe, world: World) -> None:
+        self._recipe, self._world = recipe, world
+        self._is_sharded = bool(recipe.fsdp) and world.size > 1
+        self._channels_last = recipe.channels_last and not self._is_sharded
+        self.model = self._parallel = recipe.model()
+        if self._is_sharded:  # It moves each unit to the device as it shards it.
+            _shard(self.model, recipe, world)
+        else:
+            self.model.to(world.device)
+            if self._channels_last:
+                self.model.to(memory_format=torch.channels_last)
+            if world.size > 1:
+                self._parallel = DistributedDataParallel(self.model, gradient_as_bucket_view=True)
+        self._parallel.train()
+        self._forward = _compiled(self._parallel, world) if recipe.compile else self._parallel
+        self._loss = recipe.loss
+        if isinstance(recipe.loss, nn.Module) and world.device.type != "cpu":
+            # A copy, as validation calls it on the CPU.
+            self._loss = copy.deepcopy(recipe.loss).to(world.device)
+        self._feeder = performance.Feeder(world.device)
+        self.optimizer = recipe.optimizer(self.model.parameters())
+        performance.fuse(self.optimizer)
+        self._is_scaled = recipe.precision == "float16"
+        self._scaler = torch.amp.GradScaler(world.device.type, enabled=self._is_scaled)
+
+    @property
+    def state(self) -> dict[str, Any]:
+        scaler = {"scaler": self._scaler} if self._is_scaled else {}
+        return {"model": self.model, "optimizer": self.optimizer, **scaler}
+
+    def step(self, inputs: Tensor, targets: Tensor) -> Tensor:
+        loss = self._backward(inputs, targets)
+        if self._recipe.clip_norm:
+            self._scaler.unscale_(self.optimizer)
+            nn.utils.clip_grad_norm_(self.model.parameters(), self._recipe.clip_norm)
+        self._scaler.step(self.optimizer)
+        self._scaler.update()
+        return loss
+
+    @property
+    def needs_rehearsal(self) -> bool:
+        """DDP orders its buckets anew after a first pass, and on 3 ranks that changes the sums."""
+        return self._world.size > 2 and not self._is_sharded
+
+    def rehearse(self, inputs: Tensor, targets: Tensor) -> None:
+        """A pass that leaves no trace."""
+        buffers = [buffer.clone() for buffer in self.model.buffers()]
+        self._backward(inputs, targets)
+        for buffer, kept in zip(self.model.buffers(), buffers, strict=True):
+            stateful.put_back(buffer, kept)
+
+    def _backward(self, inputs: Tensor, targets: Tensor) -> Tensor:
+        recipe, (inputs, targets) = self._recipe, self._feeder.send(inputs, targets)
+        if self._channels_last and inputs.dim() == 4:
+            inputs = inputs.contiguous(memory_format=torch.channels_last)
+        self.optimizer.zero_grad()
+        losses = []
+        for start in range(0, len(inputs), recipe.batch_size):
+            rows = slice(start, start + recipe.batch_size)
+            with self._reducing(rows.stop >= len(inputs)):
+                with self._mixed():
+                    loss = self._loss(self._forward(inputs[rows]), targets[rows])
+                if len(inputs) > recipe.batch_size:
+                    loss = loss * (len(inputs[rows]) / len(inputs))
+                self._scaler.scale(loss).backward()  # type: ignore[no-untyped-call]
+            losses.append(loss.detach())
+        return losses[0] if len(losses) == 1 else torch.stack(losses).sum()
+
+    def _mixed(self) -> contextlib.AbstractContextManager[Any]:
+        if self._recipe.precision == "float32":
+            return contextlib.nullcontext()
+        return torch.autocast(self._world.device.type, getattr(torch, self._recipe.precision))
+
+    @contextlib.contextmanager
+    def _reducing(self, is_last: bool) -> Iterator[None]:
+        """FSDP reduces every batch: holding the gradients back would keep them whole."""
+        if is_last or not isinstance(self._parallel, DistributedDataParallel):
+            yield
+        else:
+            with self._parallel.no_sync():
+                yield
+
+
+def _compiled(model: nn.Module, world: World) -> Any:
+    variable, usual = ("CC", ["gcc", "clang"]) if world.device.type == "cuda" else ("CXX", ["g++"])
+    if not any(map(shutil.which, [os.environ[variable]] if variable in os.environ else usual)):
+        raise UsageError(
+            "Recipe's compile needs a compiler, and there is none where the job runs.",
+            fix=f"Install {usual[0]} there or name one in ${variable}, or turn compile off.",
+        )
+    return torch.compile(model)
+
+
+def _shard(model: nn.Module, recipe: Recipe, world: World) -> None:
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import fully_shard
+
+    if world.device.type == "cpu" and not hasattr(torch.cpu.Stream, "record_event"):
+        raise UsageError(
+            f"torch {torch.__version__} cannot shard a model on the CPU.",
+            fix="Upgrade torch, or turn fsdp off where there is no GPU.",
+        )
+    if isinstance(recipe.fsdp, bool):
+        lists = [each for each in model.modules() if isinstance(each, nn.ModuleList)]
+        holders = (nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict)
+        units = [unit for each in lists for unit in each if not isinstance(unit, holders)]
+    else:
+        units = [each for each in model.modules() if isinstance(each, tuple(recipe.fsdp))]
+    mesh = init_device_mesh(world.device.type, (world.size,))
+    for unit in [*reversed([unit for unit in dict.fromkeys(units) if unit is not model]), model]:
+        fully_shard(unit, mesh=mesh)

@@ -1,0 +1,108 @@
+"""Scores a recipe's model while it trains, and says when more training no longer helps."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from kfp_trainjob.contract.errors import UsageError, choices
+from kfp_trainjob.contract.util.log import count, say
+from kfp_trainjob.trainer.data import batches
+from kfp_trainjob.trainer.evaluation import output_selection, scores, task
+from kfp_trainjob.trainer.loop.distributed import World
+from kfp_trainjob.trainer.models import torch_evidence
+from kfp_trainjob.trainer.recipe import Recipe, wants_higher
+
+
+class Validation:
+    def __init__(self, recipe: Recipe, data: Any, world: World, classes: Sequence[str]) -> None:
+        self._recipe, self._data, self._world, self._classes = recipe, data, world, classes
+        self._reading: task.Reading | None = None
+        self._size = batches.size(data, "validation")
+        self.record: dict[str, Any] = {"best": None, "since": 0}  # Saved with the training.
+
+    @property
+    def has_stalled(self) -> bool:
+        return self._recipe.patience is not None and self.record["since"] >= self._recipe.patience
+
+    def run(self, model: nn.Module, step: int) -> tuple[float, bool]:
+        """The monitored score, the same on every rank, and whether it is the best so far."""
+        recipe, record = self._recipe, self.record
+        modes = [(module, module.training) for module in model.modules()]
+        reading, figures = self._score(model.eval())
+        for module, mode in modes:
+            module.training = mode
+        if reading != self._reading and self._world.rank == 0:
+            say(str(reading))
+        self._reading = reading
+        if recipe.monitor not in figures:
+            raise UsageError(
+                f"There is no score {recipe.monitor!r} to monitor. {reading}",
+                fix=choices(recipe.monitor, [name for name in figures if "/" not in name]),
+            )
+        score = figures[recipe.monitor]
+        merit = score if wants_higher(recipe) else -score
+        is_best = math.isfinite(merit) and (record["best"] is None or merit > record["best"])
+        record.update({"best": merit, "since": 0} if is_best else {"since": record["since"] + 1})
+        if self._world.rank == 0:
+            say(f"Validation at step {step}: {scores.headline(figures)}{' (best)' * is_best}")
+            if self.has_stalled:
+                tries = count(record["since"], "validation")
+                say(f"Stopping early: {recipe.monitor} has not improved for {tries}.")
+        return score, is_best
+
+    @torch.no_grad()
+    def _score(self, model: nn.Module) -> tuple[task.Reading, dict[str, float]]:
+        recipe = self._recipe
+        whole, targets = self._predict(model)
+        parts, answers = output_selection.named(whole), batches.as_array(targets)
+        try:
+            key = output_selection.choose(parts, answers, len(self._classes), None)
+        except UsageError as error:
+            if recipe.metrics or recipe.task not in (None, "custom"):
+                raise
+            why = f"{error.message} {error.fix}"
+            return task.Reading("custom", why=why), {"loss": float(recipe.loss(whole, targets))}
+
+        def squashes() -> bool | None:
+            first, _ = next(batches.in_order(self._data, list(range(min(self._size, 8))), 8))
+            return torch_evidence.squashes(
+                lambda: output_selection.named(model(first.to(self._world.device)))[key].cpu()
+            )
+
+        loss, kind = torch_evidence.measured(lambda: recipe.loss(whole, targets), parts[key])
+        evidence = task.Evidence(recipe.task or "", None, len(self._classes), kind, squashes, True)
+        values = batches.as_array(parts[key])
+        reading = task.read(values, answers, evidence)
+        figures = scores.standard(reading, values, answers, self._classes).scores | {"loss": loss}
+        classes = len(self._classes)
+        own = scores.of_user(recipe.metrics, parts[key], targets, classes) if recipe.metrics else {}
+        return reading, figures | own
+
+    def _predict(self, model: nn.Module) -> tuple[Any, Tensor]:
+        world, recipe = self._world, self._recipe
+        for buffer in model.buffers() if world.size > 1 else ():
+            dense = buffer.contiguous()  # NCCL takes no other.
+            dist.broadcast(dense, 0)  # Rank 0's are the ones that are saved.
+            if not torch.equal(buffer, dense):  # An expanded one cannot be written to.
+                buffer.copy_(dense)
+        # Equal shares, since a sharded model needs every rank in every forward pass.
+        each = math.ceil(self._size / world.size)
+        rows = [row % self._size for row in range(world.rank * each, (world.rank + 1) * each)]
+        pairs = [
+            (batches.on_cpu(model(inputs.to(world.device))), targets.cpu())
+            for inputs, targets in batches.in_order(
+                self._data, rows, recipe.batch_size, recipe.workers
+            )
+        ]
+        shares: list[Any] = [None] * world.size
+        dist.all_gather_object(shares, _joined(pairs))
+        whole, targets = batches.take(_joined(shares), torch.arange(each * world.size) < self._size)
+        return whole, targets
+
+
+def _joined(pairs: Sequence[Sequence[Any]]) -> list[Any]:
+    return [batches.join(part) for part in zip(*pairs, strict=True)]

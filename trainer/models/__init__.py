@@ -1,0 +1,39 @@
+"""A model of any framework, as `evaluate` and `export` see it. One module for each family."""
+
+import contextlib
+import importlib
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from kfp_trainjob.storage.checkpoints.commit_protocol import Committed
+
+if TYPE_CHECKING:
+    from kfp_trainjob.trainer.models.base import Subject
+
+__all__: list[str] = []
+
+KERAS_FILES = (".keras", ".h5", "saved_model.pb")
+
+
+def of(source: Committed, options: Mapping[str, Any]) -> str:
+    record = source.manifest.details.model
+    if options.get("load") or (record.load and not options.get("model")):
+        return "custom"
+    if record.recipe == "text" and not options.get("model"):
+        return "transformers"
+    if options.get("model") or record.factory or record.recipe:
+        return "torch"
+    has_keras = any(name.lower().endswith(KERAS_FILES) for name in source.manifest.files)
+    return "keras" if has_keras or record.family == "keras" else "torch"
+
+
+@contextlib.contextmanager
+def opened(
+    source: Committed, options: Mapping[str, Any], scratch: Path, step_code: bytes | None = None
+) -> Iterator["Subject"]:
+    """With the stored code importable for as long as it is in use."""
+    module = importlib.import_module(f"{__name__}.{of(source, options)}")
+    with module.opened(source, options, scratch, step_code) as found:
+        found.export = source if source.manifest.kind == "export" else None
+        yield found

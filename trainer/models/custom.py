@@ -1,0 +1,118 @@
+"""A model of any framework, which a function of the user's loads from the checkpoint's folder."""
+
+import contextlib
+import functools
+import os
+import shutil
+import traceback
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy
+
+from kfp_trainjob.contract import checkpoint_manifest
+from kfp_trainjob.contract.errors import UsageError, choices
+from kfp_trainjob.contract.manifest_details import ModelRecord
+from kfp_trainjob.storage.checkpoints.commit_protocol import Committed
+from kfp_trainjob.trainer.evaluation.output_selection import Key, named
+from kfp_trainjob.trainer.models.base import Array, Format, Predict, Subject
+from kfp_trainjob.trainer.runtime import user_code
+
+_METHODS = ("predict_proba", "inplace_predict", "predict")
+_RETURN = "Return a function from a batch of inputs to their outputs, or a model with predict."
+
+
+@contextlib.contextmanager
+def opened(
+    source: Committed, options: Mapping[str, Any], scratch: Path, step_code: bytes | None
+) -> Iterator["Loaded"]:
+    record = source.manifest.details.model
+    params = {**record.params, **(options.get("model_args") or {})}
+    record = replace(record, load=options.get("load") or record.load, params=params)
+    folder = scratch / "files"
+    source.copy_to(
+        folder, [name for name in source.manifest.files if name != checkpoint_manifest.CODE]
+    )
+    (folder / checkpoint_manifest.MANIFEST).unlink()
+    own_code = step_code if options.get("model_in_step_code") else None
+    with user_code.of_checkpoint(source, scratch, record.load, own_code, options) as code:
+        function, labels = _load(record, folder)
+        record = replace(record, classes=list(map(str, labels)) or record.classes)
+        yield Loaded(record, source, "its files", code, folder, function, labels)
+
+
+@dataclass
+class Loaded(Subject):
+    folder: Path
+    function: Callable[[Any], Any]
+    labels: list[Any]  # Of a classifier that has its own, in the order of its columns.
+
+    def predict(self, inputs: Any) -> Any:
+        return self._call(self.function, inputs)
+
+    def squashes(self, inputs: Any, key: Key) -> bool | None:
+        return getattr(self.function, "__name__", "") == "predict_proba" or None
+
+    def batches(self, data: Any, size: int) -> Iterator[tuple[Any, Any]]:
+        return ((inputs, self._indexes(each)) for inputs, each in super().batches(data, size))
+
+    def _call(self, function: Callable[[Any], Any], inputs: Any) -> Any:
+        with _blamed(f"What {self.record.load} returned cannot take a batch.", _RETURN):
+            result = function(inputs)
+            if _are_several(result, len(self.as_arrays(inputs)[0])):
+                return {key: self.as_array(each) for key, each in named(result).items()}
+            outputs = self.as_array(result)
+        return self._indexes(outputs) if getattr(function, "__name__", "") == "predict" else outputs
+
+    def _indexes(self, labels: Array) -> Array:
+        if not self.labels or labels.size != len(labels):
+            return labels
+        known = {label: index for index, label in enumerate(self.labels)}
+        for odd in set(labels.ravel().tolist()) - known.keys():
+            raise UsageError(f"The model has no class {odd!r}.", fix=choices(odd, map(str, known)))
+        return numpy.array([known[label] for label in labels.ravel().tolist()])
+
+    def formats(self) -> Mapping[str, Format]:
+        def write(_: Array, folder: Path) -> None:
+            shutil.copytree(self.folder, folder, dirs_exist_ok=True)
+
+        def read(folder: Path) -> Predict:
+            return functools.partial(outputs, _load(self.record, folder)[0])
+
+        def outputs(function: Callable[[Any], Any], batch: Array) -> list[Array]:
+            return list(named(self._call(function, batch)).values())
+
+        return {"native": Format(write, read, tolerance=1e-6)}
+
+
+def _are_several(result: Any, examples: int) -> bool:
+    """A list is the model's outputs if each item has a row for each example, and else its rows."""
+    if not isinstance(result, list):
+        return isinstance(result, Mapping | tuple)
+    shapes = [getattr(item, "shape", ()) for item in result]
+    has_all_rows = bool(shapes) and all(shape[:1] == (examples,) for shape in shapes)
+    return has_all_rows and (len(result) != examples or any(len(shape) > 1 for shape in shapes))
+
+
+def _load(record: ModelRecord, folder: Path) -> tuple[Callable[[Any], Any], list[Any]]:
+    load, files = user_code.resolve(record.load), ", ".join(sorted(os.listdir(folder))[:20])
+    fix = f"It gets the checkpoint's folder, which holds {files or 'nothing'}, and model_args."
+    with _blamed(f"{record.load} has failed.", fix):
+        loaded = load(folder, **record.params)
+    methods = (getattr(loaded, name, None) for name in _METHODS)
+    if function := next(filter(callable, [loaded, *methods]), None):
+        labels = getattr(getattr(function, "__self__", None), "classes_", [])
+        return function, numpy.asarray(labels).tolist()
+    raise UsageError(f"{record.load} returned a {type(loaded).__name__}.", fix=_RETURN)
+
+
+@contextlib.contextmanager
+def _blamed(message: str, fix: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        frames = traceback.format_exception(error)
+        own = [frame for frame in frames if __file__ not in frame]
+        raise UsageError(message, fix=fix, evidence="".join(own)[-3000:].rstrip()) from error

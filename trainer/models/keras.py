@@ -1,0 +1,174 @@
+"""A Keras model or a SavedModel that takes one tensor."""
+
+import contextlib
+import io
+import os
+import posixpath
+import shutil
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy
+
+from kfp_trainjob.contract import checkpoint_manifest
+from kfp_trainjob.contract.errors import UsageError, choices
+from kfp_trainjob.storage.checkpoints.commit_protocol import Committed
+from kfp_trainjob.trainer import models
+from kfp_trainjob.trainer.evaluation.output_selection import Key
+from kfp_trainjob.trainer.models import base
+from kfp_trainjob.trainer.models.base import Array, Format, Predict, Subject
+from kfp_trainjob.trainer.runtime import user_code
+
+_GRAPH = "saved_model.pb"
+
+os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+
+
+@contextlib.contextmanager
+def opened(
+    source: Committed, options: Mapping[str, Any], scratch: Path, step_code: bytes | None
+) -> Iterator["Model"]:
+    origin = source
+    if not _candidates(source.manifest.files):  # An export as ONNX alone.
+        origin = source.relative(source.source)
+        options = {"weights": source.source.weights, **options}
+    name = _choose(origin, options.get("weights") or "")
+    inside = [n for n in origin.manifest.files if name in (n, ".") or n.startswith(f"{name}/")]
+    origin.copy_to(scratch / "files", inside)
+    path = scratch / "files" / name
+    with user_code.of_checkpoint(source, scratch, "", step_code, options) as code:
+        model, spec = _load(path)
+        record = replace(source.manifest.details.model, family="keras")
+        if spec is not None and None not in tuple(spec.shape[1:]):
+            dtype = getattr(spec.dtype, "name", spec.dtype)
+            found = {"dtype": dtype, "shape": ["batch", *spec.shape[1:]]}
+            record = replace(record, input=record.input or found)
+        yield Model(record, origin, name, code, path, model, _by_key(model, spec))
+
+
+@dataclass
+class Model(Subject):
+    path: Path
+    model: Any
+    function: Callable[[Any], dict[Key, Array]]
+
+    def predict(self, inputs: Any) -> dict[Key, Array]:
+        return self.function(inputs)
+
+    def squashes(self, inputs: Any, key: Key) -> bool | None:
+        last = getattr(self.model, "layers", [None])[-1]
+        activation = getattr(getattr(last, "activation", None), "__name__", "")
+        is_alone = len(getattr(self.model, "outputs", None) or [None]) == 1
+        known = {"sigmoid": True, "softmax": True, "linear": False}
+        return known.get(activation) if is_alone else None
+
+    def formats(self) -> Mapping[str, Format]:
+        saved = {"savedmodel": Format(self._write_graph, _reader("savedmodel"), tolerance=1e-5)}
+        if self.path.is_dir():  # A graph cannot become a Keras model again.
+            return saved
+        return saved | {
+            "keras": Format(
+                lambda _, f: self.model.save(f / "model.keras"), _reader("model.keras"), 1e-6
+            ),
+            "onnx": Format(self._write_onnx, base.read_onnx, tolerance=1e-3),
+        }
+
+    def _write_graph(self, _: Array, folder: Path) -> None:
+        if self.path.is_dir():
+            (folder / "savedmodel").mkdir()
+            for part in ("variables", "assets", _GRAPH, "fingerprint.pb"):
+                if (source := self.path / part).exists():
+                    (shutil.copytree if source.is_dir() else shutil.copy)(
+                        source, folder / "savedmodel" / part
+                    )
+        else:
+            with contextlib.redirect_stdout(io.StringIO()):
+                self.model.export(str(folder / "savedmodel"))
+
+    def _write_onnx(self, _: Array, folder: Path) -> None:
+        with contextlib.redirect_stdout(io.StringIO()):
+            self.model.export(str(folder / "model.onnx"), format="onnx")
+
+
+def _candidates(stored: Iterable[str]) -> list[str]:
+    """Keras files first. A file of weights alone holds no model."""
+    names = [n for n in stored if n.lower().endswith(models.KERAS_FILES)]
+    files = [n for n in names if not n.endswith((_GRAPH, ".weights.h5"))]
+    return files + [posixpath.dirname(n) or "." for n in names if n.endswith(_GRAPH)]
+
+
+def _choose(source: Committed, given: str) -> str:
+    found = _candidates(source.manifest.files)
+    if given.rstrip("/") in found:
+        return given.rstrip("/")
+    if not given:
+        found = _candidates(checkpoint_manifest.by_folder(source.manifest)[0]) or found
+    if not found:
+        raise UsageError(
+            f"{source.store.uri} holds Keras weights, and no model.",
+            fix='Save it with model.save("model.keras"), or build it in a function given as load=.',
+        )
+    files = [name for name in found if name in source.manifest.files] or found
+    if given or len(files) > 1:
+        what = f"has no model {given!r}" if given else "holds several models"
+        raise UsageError(
+            f"{source.store.uri} {what}.", fix=f"Say which with weights=. {choices(given, found)}"
+        )
+    return files[0]
+
+
+def _load(path: Path) -> tuple[Any, Any]:
+    """The model, and the shape and type of its input where it knows them."""
+    if path.is_dir():
+        import tensorflow
+
+        restored = tensorflow.saved_model.load(str(path))
+        if "serving_default" not in restored.signatures:
+            raise UsageError(
+                "The SavedModel has no serving_default.", fix="Use model.export(), or load=."
+            )
+        specs = list(restored.signatures["serving_default"].structured_input_signature[1].values())
+        model = restored
+    else:
+        import keras
+
+        try:
+            model = keras.saving.load_model(path, compile=False)
+        except (TypeError, ValueError) as error:
+            raise UsageError(
+                f"Keras cannot load {path.name}.",
+                fix="For layers of your own, load it in a function that is given as load=.",
+                evidence=str(error)[:1000],
+            ) from error
+        specs = list(getattr(model, "inputs", None) or [None])
+    if len(specs) != 1:
+        raise UsageError(
+            f"The model has {len(specs)} inputs.", fix="Wrap it in a function given as load=."
+        )
+    return model, specs[0]
+
+
+def _by_key(model: Any, spec: Any) -> Callable[[Any], dict[Key, Array]]:
+    import tensorflow
+
+    def predict(batch: Any) -> dict[Key, Array]:
+        tensor = tensorflow.cast(batch, spec.dtype) if spec is not None else batch
+        if hasattr(model, "signatures"):
+            outputs = model.signatures["serving_default"](tensor)
+        else:
+            outputs = model(tensor, training=False)
+        arrays = [numpy.asarray(each) for each in tensorflow.nest.flatten(outputs)]
+        is_named = isinstance(outputs, dict) and len(outputs) == len(arrays)
+        return dict(zip(sorted(outputs) if is_named else range(len(arrays)), arrays, strict=True))
+
+    return predict
+
+
+def _reader(name: str) -> Any:
+    def read(folder: Path) -> Predict:
+        predict = _by_key(*_load(folder / name))
+        return lambda batch: list(predict(batch).values())
+
+    return read

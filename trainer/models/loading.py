@@ -1,0 +1,117 @@
+"""Rebuilds a model from a checkpoint or an export, and nothing else."""
+
+import contextlib
+import os
+import tempfile
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from kfp_trainjob.contract.errors import UsageError
+from kfp_trainjob.contract.manifest_details import ModelRecord
+from kfp_trainjob.storage.checkpoints import commit_protocol
+from kfp_trainjob.storage.checkpoints.commit_protocol import Committed
+from kfp_trainjob.trainer import recipe
+from kfp_trainjob.trainer.checkpoint import weights
+from kfp_trainjob.trainer.data import preparation
+from kfp_trainjob.trainer.data.preparation import Preparation
+from kfp_trainjob.trainer.recipe import Recipe
+from kfp_trainjob.trainer.runtime import user_code
+
+
+@dataclass(frozen=True)
+class Rebuilt:
+    model: nn.Module
+    record: ModelRecord
+    recipe: Recipe | None
+    code: bytes | None  # The bundle that defines it.
+    origin: Committed  # What holds its weights,
+    weights: str  # and which saved state of that they are.
+
+
+def load_model(
+    uri: str | os.PathLike[str],
+    *,
+    model: str | Callable[..., nn.Module] | None = None,
+    model_args: Mapping[str, Any] | None = None,
+    weights: str | None = None,
+) -> nn.Module:
+    """Returns the model of a checkpoint, an export or an alias, ready to predict.
+
+    Digests are checked and the weights are loaded strictly. This imports the code that is stored
+    with the checkpoint, so load only what you trust.
+
+    Args:
+        uri: A `checkpoint_uri`, a `model_uri` or an alias.
+        model: The class or its `module:Class`, if the checkpoint does not record it.
+        model_args: The arguments to build it with.
+        weights: `file` or `file:key`, if several saved states could be the model.
+    """
+    if callable(model):
+        model = f"{model.__module__}:{model.__qualname__}"
+    options = {"model": model, "model_args": model_args, "weights": weights}
+    with (
+        commit_protocol.naming_a_good_save(uri),
+        tempfile.TemporaryDirectory() as scratch,
+        rebuilt(Committed.open(uri), options, Path(scratch)) as found,
+    ):
+        return found.model
+
+
+@contextlib.contextmanager
+def rebuilt(
+    source: Committed, options: Mapping[str, Any], scratch: Path, step_code: bytes | None = None
+) -> Iterator[Rebuilt]:
+    """The model, with the stored code importable for as long as it is in use."""
+    record = source.manifest.details.model
+    if factory := options.get("model"):
+        params = record.params if factory == record.factory else {}
+        record = replace(record, recipe="", factory=factory, params=params)
+    record = replace(record, params={**record.params, **(options.get("model_args") or {})})
+    if not record.recipe and not record.factory:
+        raise UsageError(
+            f"{source.store.uri} does not record how to build its model.",
+            fix='Name its torch class, such as model="train:Net", or give a function as load=.',
+        )
+    origin = source.with_weights()
+    preparation.fetch_tokenizer(origin)
+    # A class that was passed to this step as an object travels in the step's own code.
+    own_code = step_code if options.get("model_in_step_code") else None
+    with user_code.of_checkpoint(source, scratch, record.factory, own_code, options) as code:
+        model, plan = construct(record)
+        choice = options.get("weights") or ""
+        if origin is not source:  # The export knows which of the checkpoint's states it is.
+            choice = choice or source.source.weights or ""
+        name = weights.load(model, origin, scratch / "weights", choice)
+        yield Rebuilt(model.eval(), record, plan, code, origin, name)
+
+
+@contextlib.contextmanager
+def stored_recipe(source: Committed) -> Iterator[Recipe]:
+    """Yield the recipe of a checkpoint or an export, without building its model."""
+    with contextlib.suppress(UsageError):  # An export can outlive its checkpoint.
+        has_one = Preparation.of(source.manifest.details.model).tokenizer
+        preparation.fetch_tokenizer(source.with_weights() if has_one else source)
+    with (
+        tempfile.TemporaryDirectory() as scratch,
+        user_code.of_checkpoint(source, Path(scratch), "", None, {}),
+    ):
+        yield recipe_of(source.manifest.details.model)
+
+
+def recipe_of(record: ModelRecord) -> Recipe:
+    return recipe.build(record.recipe, record.params, record)
+
+
+def construct(record: ModelRecord) -> tuple[nn.Module, Recipe | None]:
+    plan = recipe_of(record) if record.recipe else None
+    model = plan.model() if plan else user_code.call(record.factory, record.params, "model_args")
+    if not isinstance(model, nn.Module):
+        raise UsageError(
+            f"{record.factory or record.recipe} built a {type(model).__name__}.",
+            fix="Name a torch.nn.Module class, or a function that returns a module.",
+        )
+    return model, plan

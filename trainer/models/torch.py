@@ -1,0 +1,185 @@
+"""A torch module that takes one tensor."""
+
+import contextlib
+import functools
+import logging
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from kfp_trainjob.contract.errors import Error
+from kfp_trainjob.storage.checkpoints.commit_protocol import Committed
+from kfp_trainjob.trainer.checkpoint import weights
+from kfp_trainjob.trainer.data import batches, trained_on
+from kfp_trainjob.trainer.evaluation import example_hashes
+from kfp_trainjob.trainer.evaluation.output_selection import Key, named
+from kfp_trainjob.trainer.evaluation.task import Loss
+from kfp_trainjob.trainer.loop.distributed import pick_device
+from kfp_trainjob.trainer.models import base, loading, torch_evidence
+from kfp_trainjob.trainer.models.base import INPUT, Array, Format, Predict, Subject
+from kfp_trainjob.trainer.recipe import Recipe, seed_everything
+
+
+@contextlib.contextmanager
+def opened(
+    source: Committed, options: Mapping[str, Any], scratch: Path, step_code: bytes | None
+) -> Iterator["Module"]:
+    with loading.rebuilt(source, options, scratch, step_code) as found, torch.no_grad():
+        yield Module(
+            found.record, found.origin, found.weights, found.code, found.model, found.recipe
+        )
+
+
+@dataclass
+class Module(Subject):
+    model: nn.Module
+    recipe: Recipe | None
+
+    def prepare(self) -> None:
+        self.model.to(pick_device())
+        self.prepare_data()
+
+    def prepare_data(self) -> None:
+        if self.recipe:
+            seed_everything(self.recipe.seed)
+
+    def predict(self, inputs: Tensor) -> Any:
+        precision = next((p.dtype for p in self.model.parameters() if p.is_floating_point()), None)
+        # NumPy's default is float64, which a float32 model refuses.
+        dtype = precision if inputs.dtype == torch.float64 else None
+        # A copy, as a model may change its input in place.
+        return batches.on_cpu(self.model(inputs.to(pick_device(), dtype, copy=True)))
+
+    def squashes(self, inputs: Tensor, key: Key) -> bool | None:
+        return torch_evidence.squashes(lambda: named(self.predict(inputs))[key])
+
+    def outputs(self, batch: Array) -> list[Array]:
+        return _predictor(self.model)(batch)
+
+    def own_data(self, params: Mapping[str, Any]) -> Any:
+        recipe = self.recipe
+        if recipe and params:
+            recipe = loading.recipe_of(
+                replace(self.record, params={**self.record.params, **params})
+            )
+            seed_everything(recipe.seed)
+        return recipe.test_data() if recipe and recipe.test_data else None
+
+    def with_sources(self, data: Any) -> tuple[Any, Array | None]:
+        dataset = batches.unloaded(data)
+        sources = trained_on.of_sources(dataset)
+        return data if sources is None else dataset, sources
+
+    def trained_on(self, *, with_own_data: bool) -> Array:
+        return trained_on.of_model(self.origin, may_derive=with_own_data)
+
+    @functools.cached_property
+    def training_data(self) -> Array:
+        # Data that this step cannot read shows no example to be in it still.
+        with contextlib.suppress(OSError, Error):
+            if self.recipe:
+                seed_everything(self.recipe.seed)
+                return trained_on.of_dataset(self.recipe.train_data(), self.recipe)
+        return example_hashes.NONE
+
+    def own_sample(self, size: int) -> Any:
+        if self.recipe is None:
+            return None
+        seed_everything(self.recipe.seed)
+        data = self.recipe.train_data()
+        return torch.utils.data.Subset(data, torch.randperm(batches.size(data))[:size].tolist())
+
+    def own_metrics(self) -> Callable[[Any, Any], Any] | None:
+        return self.recipe.metrics if self.recipe else None
+
+    def own_task(self) -> str:
+        return (self.recipe and self.recipe.task) or ""
+
+    @property
+    def has_own_loss(self) -> bool:
+        return self.recipe is not None
+
+    def own_loss(self, outputs: Any, scored: Any, targets: Any) -> tuple[float | None, Loss | None]:
+        if (recipe := self.recipe) is None:
+            return None, None
+        return torch_evidence.measured(lambda: recipe.loss(outputs, targets), scored)
+
+    def batches(self, data: Any, size: int) -> Iterator[tuple[Tensor, Tensor]]:
+        return ((inputs.cpu(), targets.cpu()) for inputs, targets in batches.whole(data, size))
+
+    def join(self, parts: Sequence[Any]) -> Any:
+        return batches.join(parts)
+
+    def take(self, batch: Any, kept: Array) -> Any:
+        return batches.take(batch, torch.from_numpy(kept))
+
+    def like(self, outputs: Any, arrays: list[Array]) -> Any:
+        rest = iter(arrays)
+        return tree_map_only(Tensor, lambda _: torch.from_numpy(next(rest)), outputs)
+
+    def as_array(self, value: Tensor) -> Array:
+        return batches.as_array(value)
+
+    def formats(self) -> Mapping[str, Format]:
+        return {
+            "onnx": Format(self._write_onnx, base.read_onnx, tolerance=1e-3),
+            "pt2": Format(self._write_pt2, _read_pt2, tolerance=1e-5),
+            "safetensors": Format(
+                lambda _, f: weights.save(self.model, f), self._read_weights, 1e-6
+            ),
+        }
+
+    def _write_onnx(self, example: Array, folder: Path) -> None:
+        inputs, sizes = {INPUT: torch.tensor(example)}, {0: torch.export.Dim("batch")}
+        names = base.output_names(len(self.outputs(example)))
+        write_onnx(self.model, inputs, sizes, names, folder)
+
+    def _write_pt2(self, example: Array, folder: Path) -> None:
+        dynamic = ({0: torch.export.Dim("batch")},)
+        program = torch.export.export(self.model, (torch.tensor(example),), dynamic_shapes=dynamic)
+        torch.export.save(program, folder / "model.pt2")
+
+    def _read_weights(self, folder: Path) -> Predict:
+        model, _ = loading.construct(self.record)
+        shards = map(weights.load_safetensors, folder.glob("*.safetensors"))
+        model.load_state_dict({key: value for shard in shards for key, value in shard.items()})
+        return _predictor(model.eval())
+
+
+def write_onnx(
+    model: nn.Module, inputs: Mapping[str, Tensor], sizes: Any, outputs: list[str], folder: Path
+) -> None:
+    """`sizes` are the dimensions that vary, in each input."""
+    # The exporter reports on its own internals, such as operators of packages that are absent.
+    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", FutureWarning)
+        warnings.filterwarnings("ignore", "# The axis name")
+        torch.onnx.export(
+            model,
+            tuple(inputs.values()),
+            folder / "model.onnx",
+            input_names=list(inputs),
+            output_names=outputs,
+            dynamic_shapes=(sizes,) * len(inputs),
+            dynamo=True,
+            verbose=False,
+        )
+
+
+def _predictor(model: Callable[[Tensor], Any]) -> Predict:
+    def predict(batch: Array) -> list[Array]:
+        leaves = tree_leaves(model(torch.tensor(batch)))
+        return [batches.as_array(leaf) for leaf in leaves if isinstance(leaf, Tensor)]
+
+    return predict
+
+
+def _read_pt2(folder: Path) -> Predict:
+    return _predictor(torch.export.load(folder / "model.pt2").module())

@@ -1,0 +1,62 @@
+"""Watches what a torch model or loss computes, to learn what the model's outputs are."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from kfp_trainjob.trainer.evaluation.task import Loss
+
+_LAST_LAYERS = dict.fromkeys(["sigmoid", "sigmoid_", "special_expit", "softmax"], True)
+_LAST_LAYERS |= dict.fromkeys(["linear", "conv1d", "conv2d", "conv3d"], False)
+_LOSSES = dict.fromkeys(["mse_loss", "l1_loss", "smooth_l1_loss", "huber_loss"], Loss.DISTANCE)
+_LOSSES |= dict.fromkeys(["cross_entropy", "nll_loss"], Loss.CLASSES)
+_LOSSES["binary_cross_entropy_with_logits"] = Loss.BINARY_LOGITS
+_LOSSES["binary_cross_entropy"] = Loss.BINARY_PROBABILITIES
+_LAST_CALLS = 8
+
+
+class _Watch(TorchFunctionMode):
+    """Keeps the last calls of some functions: the name, the first argument and the result."""
+
+    def __init__(self, names: Mapping[str, object]) -> None:
+        super().__init__()
+        self._names = names
+        self.calls: list[tuple[str, Any, Any]] = []
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if (name := getattr(func, "__name__", "")) in self._names:
+            self.calls = [*self.calls, (name, next(iter(args), None), result)][-_LAST_CALLS:]
+        return result
+
+
+def squashes(predict: Callable[[], Tensor]) -> bool | None:
+    """Return True for outputs of a sigmoid or a softmax, and False for those of a linear layer."""
+    with _Watch(_LAST_LAYERS) as watch:
+        outputs = predict()
+    for name, _, result in reversed(watch.calls):
+        if _are_among(outputs, result):
+            return _LAST_LAYERS[name]
+    return None
+
+
+def measured(loss: Callable[[], Any], outputs: Tensor) -> tuple[float, Loss | None]:
+    """Return the loss, and its kind if it gave these very outputs to a well-known one."""
+    with _Watch(_LOSSES) as watch:
+        value = float(loss())
+    kinds = {_LOSSES[name] for name, given, _ in watch.calls if _are_same(outputs, given)}
+    return value, kinds.pop() if len(kinds) == 1 else None
+
+
+def _are_among(outputs: Tensor, values: Any) -> bool:
+    """A model may still squeeze its last layer's result, or pick a column of it."""
+    return type(values) is Tensor and bool(torch.isin(outputs.float(), values.float().cpu()).all())
+
+
+def _are_same(outputs: Tensor, values: Any) -> bool:
+    return isinstance(values, Tensor) and torch.equal(
+        outputs.flatten().float(), values.flatten().float()
+    )

@@ -1,0 +1,131 @@
+"""A Hugging Face model that the text recipe has tuned."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy
+import torch
+from torch import Tensor, nn
+
+from kfp_trainjob.contract.util.log import say
+from kfp_trainjob.storage.checkpoints.commit_protocol import Committed
+from kfp_trainjob.trainer.data import batches
+from kfp_trainjob.trainer.loop.distributed import pick_device
+from kfp_trainjob.trainer.models import loading
+from kfp_trainjob.trainer.models.base import Array, Format, Predict
+from kfp_trainjob.trainer.models.torch import Module, write_onnx
+from kfp_trainjob.trainer.recipes import text, text_models, tokenizing
+
+_INPUTS = ("input_ids", "attention_mask")
+
+
+@contextlib.contextmanager
+def opened(
+    source: Committed, options: Mapping[str, Any], scratch: Path, step_code: bytes | None
+) -> Iterator["Classifier"]:
+    with loading.rebuilt(source, options, scratch, step_code) as found, torch.no_grad():
+        kind = Answerer if isinstance(found.model, text_models.Answering) else Classifier
+        yield kind(found.record, found.origin, found.weights, found.code, found.model, found.recipe)
+
+
+class Classifier(Module):
+    model: text_models.Tuned
+    auto_class, default_formats = "AutoModelForSequenceClassification", 2
+
+    def batches(self, data: Any, size: int) -> Iterator[tuple[Tensor, Tensor]]:
+        return super().batches(data, min(size, self.recipe.batch_size if self.recipe else size))
+
+    def probe(self, spec: Mapping[str, Any], size: int) -> Array:
+        """Each size has another length, and its first row is padded."""
+        shape, words = (size, 5 + 2 * size), len(self.model.tokenizer) // 2
+        ids = numpy.random.default_rng(size).integers(words // 4, words, shape)
+        ids[0, -2:] = text_models.PAD
+        return ids
+
+    def inputs(self, spec: Mapping[str, Any]) -> list[dict[str, Any]]:
+        return [{"name": name, "dtype": "int64", "shape": ["batch", "length"]} for name in _INPUTS]
+
+    def outputs(self, batch: Array) -> list[Array]:
+        return self._predictor(self.model.net)(batch)
+
+    def formats(self) -> Mapping[str, Format]:
+        return {
+            "transformers": Format(self._write_folder, self._read_folder, tolerance=1e-3),
+            "onnx": Format(self._write_graph, self._read_graph, tolerance=1e-3),
+        }
+
+    def _predictor(self, net: Any) -> Predict:
+        return lambda batch: [batches.as_array(self.model.logits(net, torch.tensor(batch)))]
+
+    def _write_folder(self, _: Array, folder: Path) -> None:
+        self.model.merged().save_pretrained(folder)
+        self.model.tokenizer.save_pretrained(folder)
+
+    def _read_folder(self, folder: Path) -> Predict:
+        sample, path = "A text, with Ünïcode.", str(folder.absolute())
+        if text_models.from_pretrained("AutoTokenizer", path)(sample) != self.model.tokenizer(
+            sample
+        ):
+            raise ValueError("The tokenizer gives other ids.")
+        return self._predictor(text_models.from_pretrained(self.auto_class, path).eval())
+
+    def _write_graph(self, example: Array, folder: Path) -> None:
+        sizes = {0: torch.export.Dim("batch"), 1: torch.export.Dim.AUTO}
+        arguments = self.model.arguments(torch.tensor(example))
+        write_onnx(_Logits(self.model.merged()).eval(), arguments, sizes, ["output"], folder)
+
+    def _read_graph(self, folder: Path) -> Predict:
+        import onnxruntime
+
+        session = onnxruntime.InferenceSession(folder / "model.onnx")
+
+        def predict(batch: Array) -> list[Array]:
+            arguments = self.model.arguments(torch.tensor(batch))
+            return list(session.run(None, {key: each.numpy() for key, each in arguments.items()}))
+
+        return predict
+
+
+class Answerer(Classifier):
+    """Its predictions are the tuned model's tallies, and beside them the base model's."""
+
+    model: text_models.Answering
+    auto_class = "AutoModelForCausalLM"
+
+    @functools.cached_property
+    def _base(self) -> Any:
+        """It is None once the base model has another tokenizer, and so cannot read these ids."""
+        theirs = tokenizing.load(self.model.name)
+        if theirs.get_vocab() != self.model.tokenizer.get_vocab():
+            say(f"{self.model.name} has another tokenizer now, so there are no base_ scores.")
+            return None
+        base = text_models.from_pretrained(self.auto_class, self.model.name, dtype=torch.float32)
+        return base.to(pick_device()).eval()
+
+    def predict(self, inputs: Tensor) -> Tensor:
+        nets, ids = (self.model.net, self._base), inputs.to(pick_device())
+        return torch.cat([self.model.tally(net, ids) for net in nets if net is not None], 1).cpu()
+
+    def own_metrics(self) -> Callable[[Any, Any], Any]:
+        def scores(tallies: Tensor, _: Tensor) -> dict[str, Tensor]:
+            if self._base is None:
+                return text.answer_scores(tallies)
+            base = {"loss": text.mean_loss(tallies[:, 3:]), **text.answer_scores(tallies[:, 3:])}
+            return text.answer_scores(tallies) | {f"base_{name}": base[name] for name in base}
+
+        return scores
+
+    def formats(self) -> Mapping[str, Format]:
+        return {"transformers": super().formats()["transformers"]}
+
+
+class _Logits(nn.Module):
+    def __init__(self, net: nn.Module) -> None:
+        super().__init__()
+        self.net = net
+
+    def forward(self, input_ids: Tensor, attention_mask: Tensor) -> Any:
+        return self.net(input_ids=input_ids, attention_mask=attention_mask, use_cache=False).logits

@@ -1,0 +1,3 @@
+"""A pod's main process. It needs only the standard library."""
+
+__all__: list[str] = []

@@ -1,0 +1,54 @@
+"""One rank of a job whose work is a function or a recipe."""
+
+import asyncio
+import inspect
+import json
+import os
+import sys
+
+from kfp_trainjob.contract import env
+from kfp_trainjob.contract.errors import Error, UsageError, explaining_full_disk
+from kfp_trainjob.contract.util.log import say
+from kfp_trainjob.contract.util.subprocesses import importing
+from kfp_trainjob.trainer.runtime import job_context, user_code
+
+
+def main(kind: str, target: str) -> None:
+    params = json.loads(os.environ[env.PARAMS])
+    sys.argv = [target, *sys.argv[3:]]
+    if kind == "function":
+        with importing():
+            user_code.resolve(target)
+        result = user_code.call(target, params)
+        if inspect.iscoroutine(result):
+            asyncio.run(result)
+        if "torch.distributed" in sys.modules:
+            from kfp_trainjob.trainer.loop import distributed
+
+            distributed.close_group()
+    else:
+        with importing():
+            import torch._dynamo  # noqa: F401  # The first optimiser would load it.
+
+            from kfp_trainjob.trainer import recipe
+            from kfp_trainjob.trainer.loop import distributed, performance, train
+
+        device = distributed.take_device()
+        performance.tune(device)
+        train.train(recipe.build(target, params), device)
+
+
+if __name__ == "__main__":
+    try:
+        with explaining_full_disk(os.environ.get(env.OUTPUT_DIR, "")):
+            main(sys.argv[1], sys.argv[2])
+    except Error as error:
+        try:
+            job_context.leave_word(
+                message=f"{error.message} {error.fix}".strip(),
+                evidence=error.evidence,
+                bad_input=isinstance(error, UsageError),
+            )
+        except OSError:  # On a full disk, the log is all that there is.
+            say(error.report())
+        sys.exit(error.exit_status)

@@ -1,0 +1,3 @@
+"""Turns the files that a job's nodes wrote into a checkpoint."""
+
+__all__: list[str] = []

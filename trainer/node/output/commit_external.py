@@ -1,0 +1,38 @@
+"""Commits what a job wrote whose pods did not run our bootstrap."""
+
+import tempfile
+from dataclasses import replace
+from pathlib import Path
+
+from kfp_trainjob.contract import checkpoint_manifest, layout
+from kfp_trainjob.contract.checkpoint_manifest import File, Manifest
+from kfp_trainjob.contract.job_spec import JobSpec
+from kfp_trainjob.storage.backends.base import open_store
+from kfp_trainjob.storage.checkpoints import commit_protocol
+from kfp_trainjob.trainer.node.output import commit_output, job_files
+from kfp_trainjob.trainer.runtime import provenance
+
+
+def commit(spec: JobSpec, code: Path | None) -> None:
+    job, written = open_store(spec.folder), open_store(spec.output_uri)
+    final = job.under(layout.FINAL)
+    if commit_protocol.read_manifest(final):
+        return
+    entries: dict[str, File] = {}
+    # Nothing is linked, since a pod that is still stopping may have a file open.
+    if folder := written.local_path(""):
+        job_files.check_count(files := job_files.in_output(folder))
+        entries = job_files.publish(final, files)
+    else:
+        job_files.check_count(names := written.walk())
+        for name, stored in job_files.renamed(names).items():
+            with tempfile.TemporaryDirectory() as scratch:  # One at a time, for a pod's small disk.
+                if path := written.fetch(name, Path(scratch)):
+                    entries |= commit_protocol.publish(final, {stored: path})
+    if code:
+        entries |= commit_protocol.publish(final, {checkpoint_manifest.CODE: code})
+    details = provenance.describe(spec, code)
+    # Those of this process say nothing of the job.
+    made = replace(details.provenance, versions={}, hardware={}, image=None)
+    details = replace(details, created=checkpoint_manifest.now(), provenance=made)
+    commit_output.conclude(job, final, Manifest("checkpoint", entries, details))

@@ -1,0 +1,276 @@
+"""Turns what all nodes wrote into one checkpoint, once all of them have succeeded.
+
+torchrun's exit status does not show that: it ignores a failed exit barrier. So the nodes meet in
+storage. Each clears its note before the rendezvous, so no note from an earlier start survives it.
+"""
+
+import contextlib
+import json
+import math
+import time
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from kfp_trainjob.contract import checkpoint_manifest, env, layout, metric_direction
+from kfp_trainjob.contract.checkpoint_manifest import File, Manifest
+from kfp_trainjob.contract.errors import Error, StorageError
+from kfp_trainjob.contract.job_spec import JobSpec
+from kfp_trainjob.contract.manifest_details import Details, Reference
+from kfp_trainjob.contract.util.log import count, say
+from kfp_trainjob.storage import parallel
+from kfp_trainjob.storage.backends.base import Store, check_writable, open_store
+from kfp_trainjob.storage.checkpoints import commit_protocol
+from kfp_trainjob.trainer.node.output import job_files, stored_names
+from kfp_trainjob.trainer.node.output.output_dir import OutputFolder
+from kfp_trainjob.trainer.node.output.stored_names import Listing
+from kfp_trainjob.trainer.node.output.working_folder import WorkingFolder
+from kfp_trainjob.trainer.runtime import data_guard, provenance, resume_guard
+from kfp_trainjob.trainer.runtime.input_files import InputFiles
+
+_SCORE = "score.json"
+_MAX_SCORE_BYTES = 4096
+
+
+class PeerFailed(Error):
+    """Another node failed, and has its own report."""
+
+
+class Gathering:
+    def __init__(self, spec: JobSpec, code: Path | None, node: int, nodes: int) -> None:
+        self._spec, self._code, self._node, self._nodes = spec, code, node, nodes
+        self._job = open_store(spec.folder)
+        self._final = self._job.under(layout.FINAL)
+        self.details = provenance.describe(spec, code)
+        self.identity = resume_guard.of_job(self.details)
+        self._files: InputFiles | None = None  # Node 0 alone looks at them.
+        self._working: dict[str, Path] = {}
+
+    def is_committed(self) -> bool:
+        return commit_protocol.read_manifest(self._final) is not None
+
+    def has_finished(self) -> bool:
+        """Before this start, and with the same code, parameters and inputs."""
+        if manifest := commit_protocol.read_manifest(self._final):
+            details = manifest.details
+            self._check(self._final.uri, resume_guard.of_job(details), details.file_digests)
+        return manifest is not None
+
+    def begin(self, scratch: Path) -> OutputFolder:
+        check_writable(self._spec.folder)
+        record = self._read(layout.STARTED_AS) or {}
+        self._check(self._job.uri, record.get("identity"), record.get("file_digests", {}))
+        if self._files:
+            found = {label: self._files.digests.get(label) for label in self._spec.paths}
+            data_guard.check(self._spec.folder, self._spec.expected_data, found)
+            self._record_start(self._job)
+        self._output = OutputFolder(self._job, self._node, scratch, self.is_committed)
+        self._fenced = self._job.under("", self._output.check)
+        self._fenced.delete(layout.node_note(self._node))
+        self._fenced.delete(layout.node_listing(self._node))
+        return self._output
+
+    def watching_files(self) -> contextlib.AbstractContextManager[None]:
+        """For as long as the user's program runs."""
+        if self._files is None:
+            return contextlib.nullcontext()
+        return self._files.watched(lambda: self._record_start(self._fenced))
+
+    def _check(
+        self, uri: str, stored: resume_guard.Identity | None, files: Mapping[str, str | None]
+    ) -> None:
+        changes = resume_guard.changes(stored, self.identity)
+        if self._node == 0:
+            self._files = InputFiles(self._spec, files)
+            changes += self._files.changes()
+        resume_guard.refuse(uri, changes)
+
+    def _record_start(self, job: Store) -> None:
+        assert self._files is not None
+        fields = {"identity": self.identity, "file_digests": self._files.digests}
+        job.write(layout.STARTED_AS, json.dumps({"format_version": 1, **fields}).encode())
+
+    def parent(self) -> Reference | None:
+        """Return the warm start that this node's work comes from, over all its attempts."""
+        return _parent_in(self._read(layout.parent_note(self._node)))
+
+    def set_parent(self, parent: Reference | None) -> None:
+        note = {"parent": parent and parent.to_json()}
+        self._fenced.write(layout.parent_note(self._node), json.dumps(note).encode())
+
+    def abandon(self) -> None:
+        """Releases the nodes that wait for this one."""
+        with contextlib.suppress(StorageError):
+            self._fenced.write(layout.node_note(self._node), b'{"failed": true}')
+
+    def rescue(self) -> None:
+        """Keep what the job wrote, after `finish` has failed."""
+        aside = self._fenced.under(layout.node_working_folder(self._node))
+        job_files.set_aside(aside, self._working)
+        say(f"The files of the output folder stay in {self._job.uri}/{layout.WORK}")
+
+    def set_aside(self, folder: WorkingFolder | None, name: str) -> None:
+        """Keep the working folder of a node that takes no part in the commit."""
+        if folder:
+            job_files.set_aside(self._job.under(f"{layout.OTHER_NODES}/{name}"), folder.new_files())
+
+    def finish(self, parent: Reference | None, folder: WorkingFolder | None = None) -> None:
+        """Returns once the checkpoint is committed. A lone node commits, whichever it is."""
+        working = self._working = folder.new_files() if folder else {}
+        is_first = self._node == 0 or self._nodes == 1
+        files, final = job_files.in_output(self._output.path), self._fenced.under(layout.FINAL)
+        facts = files.pop(checkpoint_manifest.FACTS, None)
+        saved = {
+            name: files.pop(name)
+            for name in list(files)
+            if name.startswith(checkpoint_manifest.LAST_WEIGHTS)
+        }
+        if self._spec.recipe or not any(map(checkpoint_manifest.may_hold_weights, files)):
+            files |= {path.name: path for path in saved.values()}
+        if self._code and is_first:
+            files[checkpoint_manifest.CODE] = self._code
+        links = job_files.linkable(files, self._output.path, self._output.is_own)
+        plan = self._agree_on_names(list(files), working)
+        own = {stored: working[name] for name, stored in plan.working[self._node].items()}
+        if folder and self._code:  # An image's own folder is not ours to delete.
+            links |= job_files.linkable(own, folder.top, lambda _: True)
+        files |= own
+        entries = job_files.publish(final, files, links)
+        if not is_first:
+            note: dict[str, Any] = {"files": {name: vars(entry) for name, entry in entries.items()}}
+            note |= {"parent": parent.to_json()} if parent else {}
+            self._fenced.write(layout.node_note(self._node), json.dumps(note).encode())
+            for _ in _polls():
+                if self.is_committed():
+                    return
+                self._read_note(0)
+
+        entries = self._merge(entries)
+        if self._spec.warm_start and parent is None:
+            others = (_parent_in(self._read_note(node)) for node in range(1, self._nodes))
+            parent = next(filter(None, others), None)
+        known = json.loads(facts.read_text()) if facts else {}
+        details = provenance.with_facts(provenance.with_parent(self.details, parent), known)
+        details = replace(
+            _with_validation_score(details, known, files.get(_SCORE)),
+            created=checkpoint_manifest.now(),
+            step=known.get("step"),
+            working_files=sorted(plan.in_place),
+            model=details.model if self._spec.recipe else self.details.model,
+            file_digests=(self._read(layout.STARTED_AS) or {}).get("file_digests", {}),
+        )
+        if self._spec.warm_start and details.provenance.parent is None:
+            say(f"note: The job never read ${env.WARM_START_DIR}, so its checkpoint has no parent.")
+        if plan.displaced:
+            say(
+                f"{count(len(plan.displaced), 'file')} of the working folders had another file's "
+                f"path, and moved under the node's name, as in {plan.displaced[0]}."
+            )
+        conclude(self._job, final, Manifest("checkpoint", entries, details))
+
+    def await_commit(self) -> None:
+        """For a node of an elastic job that did not end with rank 0."""
+        next(None for _ in _polls() if self.is_committed())
+
+    def shared(self) -> str:
+        """A folder or a URI for all nodes, which goes with the rest of the work."""
+        return str(self._job.local_folder(layout.SHARED) or f"{self._job.uri}/{layout.SHARED}")
+
+    def _agree_on_names(self, output: list[str], working: Mapping[str, Path]) -> stored_names.Plan:
+        """Every node makes the same plan from all the listings, before any stores a file."""
+        job_files.check_count([*output, *working], working)
+        if self._nodes == 1:  # Digests only serve to find other nodes' copies.
+            return stored_names.plan(
+                {self._node: Listing(output, dict.fromkeys(working, File(0, "")))}
+            )
+        digests = parallel.each(commit_protocol.measure, working.values(), threads=4)
+        own = Listing(output, dict(zip(working, digests, strict=True)))
+        self._fenced.write(layout.node_listing(self._node), json.dumps(own.to_json()).encode())
+        listings = {node: self._await_listing(node) for node in range(self._nodes)}
+        plan = stored_names.plan(listings)
+        outputs = {name for listing in listings.values() for name in listing.output}
+        job_files.check_count([*outputs, *plan.in_place, *plan.displaced], plan.in_place)
+        return plan
+
+    def _await_listing(self, node: int) -> Listing:
+        def look() -> dict[str, Any] | None:
+            listing = self._read(layout.node_listing(node))
+            if listing is None:
+                self._read_note(node)  # It raises if that node has failed.
+            return listing
+
+        return Listing.from_json(next(found for _ in _polls() if (found := look())))
+
+    def _merge(self, entries: dict[str, File]) -> dict[str, File]:
+        merged = {name: (entry, 0) for name, entry in entries.items()}
+        for node in range(1, self._nodes):
+            note = next(note for _ in _polls() if (note := self._read_note(node)) is not None)
+            for name, fields in note["files"].items():
+                entry, first = merged.setdefault(name, (File(**fields), node))
+                if entry != File(**fields):
+                    raise Error(
+                        f"Nodes {first} and {node} wrote different files as {name!r}, "
+                        "so there is no checkpoint.",
+                        fix="Write it from rank 0 alone, or put the rank in its name. If the "
+                        "script does not use torch.distributed, set num_nodes=1.",
+                    )
+        return {name: entry for name, (entry, _) in merged.items()}
+
+    def _read(self, name: str) -> dict[str, Any] | None:
+        content = self._job.read(name, checkpoint_manifest.MAX_MANIFEST_BYTES)
+        return None if content is None else dict(json.loads(content))
+
+    def _read_note(self, node: int) -> dict[str, Any] | None:
+        note = self._read(layout.node_note(node))
+        if note is not None and note.get("failed"):
+            raise PeerFailed(f"Node {node} failed, so there is no checkpoint.")
+        return note
+
+
+def conclude(job: Store, final: Store, manifest: Manifest) -> None:
+    commit_protocol.commit(final, manifest)
+    if own := [
+        name for name in manifest.files if not name.startswith(checkpoint_manifest.OWN_FOLDER)
+    ]:
+        say(f"Committed {count(len(own), 'file')} as {final.uri}")
+    else:
+        say(
+            f"warning: The job wrote nothing to ${env.OUTPUT_DIR}, so its checkpoint is empty. "
+            f"In args, {env.OUTPUT_DIR_TOKEN} stands for that folder."
+        )
+    with contextlib.suppress(StorageError):
+        commit_protocol.remove_strays(job.under(layout.FINAL), manifest.files)
+        job.clear(layout.WORK)
+
+
+def _with_validation_score(details: Details, facts: dict[str, Any], own: Path | None) -> Details:
+    """For a sweep: the number in the job's own file, or else that of the weights that it kept."""
+    metric, score, higher = (facts.get(name) for name in ("metric", "score", "higher_is_better"))
+    with contextlib.suppress(OSError, ValueError, TypeError, OverflowError):
+        if own and own.stat().st_size < _MAX_SCORE_BYTES:
+            given = json.loads(own.read_bytes())
+            ((name, number),) = given.items() if isinstance(given, dict) else [(None, given)]
+            # The direction that a Checkpointer was given is that of its own scores.
+            if float(number) != score or higher is None:
+                higher = metric_direction.by_name(name) if name else None
+            metric, score = name, float(number)
+    if score is None or not math.isfinite(score):
+        return replace(details, metric=None)
+    is_known = higher is not None
+    return replace(
+        details, score=score, metric=metric, higher_is_better=higher, direction_known=is_known
+    )
+
+
+def _parent_in(note: Mapping[str, Any] | None) -> Reference | None:
+    return Reference.from_json(note["parent"]) if note and note.get("parent") else None
+
+
+def _polls() -> Iterator[None]:
+    """No limit: one node may work for hours after the others, and a failed one ends the job."""
+    delay = 0.02
+    while True:
+        yield
+        time.sleep(delay)
+        delay = min(delay * 1.3, 2.0)

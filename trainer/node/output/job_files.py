@@ -1,0 +1,120 @@
+"""Stores the files that a job wrote, so that no later write can reach the stored copies."""
+
+import collections
+import contextlib
+import os
+import shutil
+import tempfile
+from collections.abc import Callable, Collection, Mapping
+from pathlib import Path
+
+from kfp_trainjob.contract import checkpoint_manifest
+from kfp_trainjob.contract.checkpoint_manifest import File
+from kfp_trainjob.contract.errors import StorageError, UsageError
+from kfp_trainjob.contract.util import processes
+from kfp_trainjob.contract.util.log import count, say
+from kfp_trainjob.storage.backends.base import Store
+from kfp_trainjob.storage.checkpoints import commit_protocol
+from kfp_trainjob.trainer.node.output import stored_names
+
+
+def in_output(root: Path) -> dict[str, Path]:
+    """Return an output folder's files by their names in the checkpoint."""
+    found = {}
+    for parent, folders, names in os.walk(root):
+        links = [name for name in folders if Path(parent, name).is_symlink()]
+        for path in (Path(parent, name) for name in sorted(names + links)):
+            name = path.relative_to(root).as_posix()
+            if path.is_file():
+                found[name] = path
+            else:
+                say(f"{name} is left out of the checkpoint: it is not a file or a link to one.")
+    return {stored: found[name] for name, stored in renamed(found).items()}
+
+
+def renamed(names: Collection[str]) -> dict[str, str]:
+    """Return the name in the checkpoint for each name in an output folder."""
+    taken, found = dict.fromkeys(names), {}
+    for name in names:
+        found[name] = stored = stored_names.storable(name, taken)
+        taken[stored] = None
+        if name.lower() == checkpoint_manifest.MANIFEST:
+            say(f"{name} is stored as {stored}: the checkpoint's own has that name.")
+    return found
+
+
+def check_count(names: Collection[str], working: Collection[str] = ()) -> None:
+    """Refuse what a manifest cannot list. The names in `working` are listed twice."""
+    listed = sum(map(checkpoint_manifest.listed_bytes, [*names, *working]))
+    if (
+        len(names) <= checkpoint_manifest.MAX_FILES
+        and listed <= checkpoint_manifest.MAX_LISTED_BYTES
+    ):
+        return
+    ((folder, most),) = collections.Counter(name.split("/")[0] for name in names).most_common(1)
+    raise UsageError(
+        f"The job wrote {count(len(names), 'file')}, and listing them takes {listed >> 20} MiB. "
+        f"A checkpoint holds at most {checkpoint_manifest.MAX_FILES:,} files, and a list of "
+        f"{checkpoint_manifest.MAX_LISTED_BYTES >> 20} MiB. "
+        f"{most:,} of them are in {folder[:80]!r}.",
+        fix="Pack small files into an archive, or name those of the working folder in discard=.",
+    )
+
+
+def linkable(files: Mapping[str, Path], root: Path, is_ours: Callable[[int], bool]) -> set[str]:
+    """Return the files that only `root` leads to, and that no process has open for writing.
+
+    `root` is about to be deleted, so a link to such a file is as good as moving it, and leaves
+    the folder whole if the commit fails. `is_ours` is given a file's inode.
+    """
+    if not processes.CAN_ADOPT_ORPHANS:
+        return set()
+    root, in_use, found = root.resolve(), processes.open_for_writing(), set()
+    for name, path in files.items():
+        with contextlib.suppress(OSError):
+            real, status = path.resolve(), path.stat()
+            is_alone = status.st_nlink == 1 and str(real) not in in_use
+            if is_alone and real.is_relative_to(root) and is_ours(status.st_ino):
+                found.add(name)
+    return found
+
+
+def publish(
+    store: Store, files: Mapping[str, Path], links: Collection[str] = ()
+) -> dict[str, File]:
+    """A file that something outside the job changes meanwhile is stored again, from a snapshot."""
+    before = {name: _stamp(path) for name, path in files.items()}
+    entries = commit_protocol.publish(store, files, links)
+    for name in (name for name, path in files.items() if _stamp(path) != before[name]):
+        with tempfile.TemporaryDirectory() as scratch:
+            entries |= commit_protocol.publish(store, {name: _snapshot(files[name], Path(scratch))})
+    return entries
+
+
+def set_aside(store: Store, files: Mapping[str, Path]) -> None:
+    """Keep files that no checkpoint will hold. Past the limit, the fullest folders are left out."""
+    groups = collections.defaultdict(list)
+    for name in files:
+        groups[name.split("/")[0]].append(name)
+    kept: list[str] = []
+    for names in sorted(groups.values(), key=len):
+        kept += names if len(kept) + len(names) <= checkpoint_manifest.MAX_FILES else []
+    if not kept:
+        return
+    try:
+        publish(store, {stored: files[name] for name, stored in renamed(kept).items()})
+    except (StorageError, UsageError) as error:
+        say(f"warning: The working folder's files could not be kept. {error}")
+    else:
+        say(f"{len(kept):,} of the working folder's {len(files):,} new files are in {store.uri}")
+
+
+def _stamp(path: Path) -> tuple[int, int] | None:
+    with contextlib.suppress(OSError):
+        status = path.stat()
+        return status.st_size, status.st_mtime_ns
+    return None
+
+
+def _snapshot(path: Path, folder: Path) -> Path:
+    return Path(shutil.copyfile(path, folder / "snapshot"))

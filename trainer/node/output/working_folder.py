@@ -1,0 +1,155 @@
+"""Finds the files that a job has written to its working folder, which goes with its node."""
+
+import contextlib
+import os
+import tempfile
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path, PurePath, PurePosixPath
+
+from kfp_trainjob.contract import bundle
+from kfp_trainjob.contract.job_spec import JobSpec
+from kfp_trainjob.contract.secrets import secret_search, secret_values
+from kfp_trainjob.contract.secrets.secret_search import Form
+from kfp_trainjob.contract.util.log import count, say, size
+from kfp_trainjob.trainer.runtime import writable_dirs
+
+_CACHES = (
+    *("__pycache__", "*.pyc", "*.egg-info", ".cache", ".*_cache", ".git", "node_modules"),
+    *(".ipynb_checkpoints", ".nv", ".triton", "torchinductor_*", ".nfs????????????????*"),
+)
+_CACHE_MARKS = ("CACHEDIR.TAG", "pyvenv.cfg")
+_CREDENTIALS = (
+    *(".env", ".env.*", ".netrc", "_netrc", ".git-credentials", ".pypirc", ".npmrc", ".pgpass"),
+    *(".ssh", ".aws", ".azure", ".kube", ".docker", ".gnupg", ".huggingface", ".s3cfg", ".boto"),
+    *(".config/gcloud", ".config/wandb", ".config/rclone", "kaggle.json", "kubeconfig"),
+)
+_SETTINGS = (".yaml", ".yml", ".toml", ".ini", ".cfg", ".conf", ".env")
+_MAX_PARSED_BYTES, _MAX_SEARCHED_BYTES = 2**18, 2**24
+_ABOVE, _LEVELS = "parent", 3
+_CLOCK_TICK_NS = 20 * 10**6  # A file's times come from a coarser clock than ours.
+
+
+def for_code(work: Path) -> Path:
+    """Return where to unpack the code: deep enough that `../models` is the job's own folder too."""
+    return work.joinpath(_ABOVE, *[_ABOVE] * (_LEVELS - 1), "code")
+
+
+def around(code_folder: Path) -> Path:
+    return code_folder.parents[_LEVELS - 1]
+
+
+class WorkingFolder:
+    """Make it before the program starts. `code` is the bundle that is unpacked there, if any."""
+
+    def __init__(self, path: Path, code: Path | None, spec: JobSpec) -> None:
+        self.path, self._code = path.resolve(), code
+        self.top = around(self.path) if code else self.path
+        self._unwanted = [*_CACHES, *map(_glob, spec.discard)]
+        self._secrets = secret_values.of_environment(spec.secret_variables)
+        self._began_ns = time.time_ns() - _CLOCK_TICK_NS
+        self._passed: set[Path] = set()
+        if code is None:  # The image's own folder, which may hold mounts, or be the root.
+            self._passed = {*_mounts(), writable_dirs.cache_dir(), Path(tempfile.gettempdir())}
+            if self.path == self.path.parent:
+                self._passed |= {each for each in self.path.iterdir() if each.is_dir()}
+
+    def new_files(self) -> dict[str, Path]:
+        """Return what is new or changed, less caches, secrets and what `discard` names."""
+        shipped = bundle.read(self._code.read_bytes()) if self._code else {}
+        found, secret = {}, []
+        for name, path in self._walk():
+            status = path.stat()
+            if self._code is None and status.st_ctime_ns < self._began_ns:
+                continue
+            is_like_shipped = name in shipped and status.st_size == len(shipped[name])
+            if is_like_shipped and path.read_bytes() == shipped[name]:
+                continue
+            if _is_credential(name) or _holds_secret(path, self._secrets):
+                secret.append(name)
+            else:
+                found[name] = path
+        if secret:
+            say(f"Not kept from the working folder, as secrets: {', '.join(secret[:20])}.")
+        if found:
+            total = size(sum(path.stat().st_size for path in found.values()))
+            say(
+                f"Keeping {count(len(found), 'file')} ({total}) from the working folder. To leave "
+                "some out, such as a downloaded data set, name them in discard= of train."
+            )
+        return found
+
+    def _walk(self) -> Iterator[tuple[str, Path]]:
+        """What is above the code's folder has its path without the `../`, if that is free."""
+        seen = set()
+        for root in [self.path, *self.path.parents[: _LEVELS if self._code else 0]]:
+            for name, path in self._walk_below(root):
+                while name in seen:
+                    name = f"{_ABOVE}/{name}"
+                seen.add(name)
+                yield name, path
+
+    def _walk_below(self, root: Path) -> Iterator[tuple[str, Path]]:
+        """No link is followed: what it leads to is either found here too, or is not the job's."""
+
+        def is_wanted(path: Path) -> bool:
+            is_passed = path in self._passed or self.path.is_relative_to(path)
+            return not (is_passed or _matches("/" / path.relative_to(root), self._unwanted))
+
+        for parent, folders, names in os.walk(root):
+            if parent != str(root) and any(mark in names for mark in _CACHE_MARKS):
+                folders.clear()
+                continue
+            folders[:] = sorted(name for name in folders if is_wanted(Path(parent, name)))
+            for path in (Path(parent, name) for name in sorted(names)):
+                if is_wanted(path) and path.is_file() and not path.is_symlink():
+                    yield path.relative_to(root).as_posix(), path
+
+
+def goes_with_pod(path: Path) -> bool:
+    """Return whether a folder is on the pod's own disk, and not on a volume that outlives it."""
+    mounts = _mounts()
+    volume = next((mounts[each] for each in [path, *path.parents][:-1] if each in mounts), None)
+    return volume is None or "kubernetes.io~empty-dir" in volume.parts
+
+
+def _mounts() -> dict[Path, Path]:
+    """Return each mount point, with the folder of its file system that is mounted there."""
+    with contextlib.suppress(OSError):
+        rows = map(str.split, Path("/proc/self/mountinfo").read_text(errors="replace").splitlines())
+        return {Path(row[4].replace("\\040", " ")): Path(row[3]) for row in rows}
+    return {}
+
+
+def _glob(pattern: str) -> str:
+    """As in .gitignore, a pattern with a slash before its end is relative to the top."""
+    pattern = pattern.replace("\\", "/").rstrip("/") or "*"
+    if pattern.startswith("**/") or "/" not in pattern:
+        return pattern.removeprefix("**/") if pattern != "." else "*"
+    return f"/{pattern.lstrip('/')}"
+
+
+def _matches(path: PurePath, patterns: Sequence[str]) -> bool:
+    return any(map(path.match, patterns))
+
+
+def _is_credential(name: str) -> bool:
+    path = PurePosixPath(name)
+    # Nearly all files fail this first test, which is much quicker than the patterns.
+    if "/." not in f"/{name}" and path.name not in _CREDENTIALS:
+        return False
+    return any(_matches(each, _CREDENTIALS) for each in [path, *path.parents[:-1]])
+
+
+def _holds_secret(path: Path, variables: Mapping[str, str]) -> bool:
+    """Only text is searched, so that no trained weights are ever left out."""
+    with contextlib.suppress(OSError), path.open("rb") as file:
+        if b"\0" in (start := file.read(4096)):
+            return False
+        content = start + file.read(_MAX_SEARCHED_BYTES)
+        if len(content) > _MAX_PARSED_BYTES:
+            return any(os.fsencode(value) in content for value in variables.values())
+        # A vocabulary has the word "password" too, so a name counts only in a file of settings.
+        form = Form.SETTINGS if path.suffix.lower() in _SETTINGS else Form.DATA
+        return bool(secret_search.in_text(content.decode(errors="replace"), form, variables))
+    return False

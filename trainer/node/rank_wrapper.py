@@ -1,0 +1,195 @@
+"""Stands between torchrun and one process of the user's, and records how that process failed.
+
+The user's program runs as a child, so it is unchanged, in any language, and may even segfault.
+"""
+
+import atexit
+import collections
+import contextlib
+import json
+import os
+import re
+import signal
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from kfp_trainjob.contract import env
+from kfp_trainjob.contract.events import read_figures, read_progress
+from kfp_trainjob.contract.failure import FINISHED_MARK, Failure
+from kfp_trainjob.contract.job_spec import STOPPED_EXIT_CODE
+from kfp_trainjob.contract.util import line_reader
+from kfp_trainjob.trainer.node import gloo_interface
+from kfp_trainjob.trainer.node.supervisor import CODE_PATH, FIRST_RANK, is_native_frame
+
+_TORCH_PREFIX = re.compile(r"^\[rank\d+\]: ?")
+_NCCL_TIMEOUT = re.compile(r"collective operation time(out|d out)")
+_CHAINED = ("During handling of the above", "The above exception was the direct cause")
+# An older traceback was caught and logged, and is not why the process ended.
+_RECENT_SECONDS = 30
+_PEER_SECONDS = 3
+
+Stamped = tuple[float, str]
+
+
+def main(order_file: str) -> int:
+    order = json.loads(Path(order_file).read_text())
+    rank = int(os.environ["RANK"]) if "RANK" in os.environ else None
+    node = 0  # The bootstrap puts in the right one.
+    stopped_at: list[float] = []
+    # The signal goes to the whole process group, so the child has it already.
+    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+        signal.signal(number, lambda *_: stopped_at.append(time.time()))
+    threading.Thread(target=_end_with_parent, args=[os.getppid()], daemon=True).start()
+
+    folder = Path(os.environ[env.FAILURES_DIR])
+    if env.NODE in os.environ and os.environ.get("LOCAL_RANK", "0") == "0":
+        _begin_round(
+            folder, is_first=rank == 0 if rank is not None else os.environ[env.NODE] == "0"
+        )
+    started = folder / f"{os.getpid()}.started"
+    started.touch()
+    atexit.register(started.unlink, missing_ok=True)
+
+    shares_a_log = int(os.environ.get("LOCAL_WORLD_SIZE", "1")) > 1 or env.MPI_SESSION in os.environ
+    prefix = f"[rank {rank}] " if shares_a_log else ""
+    try:
+        exit_code, errors = _run(order["command"], order["cwd"], prefix, stopped_at)
+    except OSError as error:
+        message = (
+            f"Cannot start {order['command'][0]!r}: {error.strerror}. "
+            "Check command=, and that the image or this computer has that program."
+        )
+        failure = Failure(node, 127, time.time(), rank, message=message, bad_input=True)
+    else:
+        # A wrapper or an `except` may have hidden that the training stopped early.
+        if exit_code == 0 and any(folder.glob("*.why")):
+            exit_code = STOPPED_EXIT_CODE
+        if exit_code == 0:
+            if "LOCAL_RANK" in os.environ and os.environ.get("WORLD_SIZE", "1") != "1":
+                # If another rank now loses its connection, the launcher knows why.
+                with contextlib.suppress(OSError):
+                    os.write(1, f"{FINISHED_MARK}{rank}\n".encode() * (not stopped_at))
+            return 0
+        ended = stopped_at[0] if stopped_at else time.time()
+        traceback = last_traceback([entry for entry in errors if entry[0] <= ended])
+        if traceback and ended - traceback[0][0] > _RECENT_SECONDS:
+            traceback = []
+        failure = Failure(
+            node,
+            exit_code,
+            traceback[0][0] if traceback else ended,
+            rank,
+            evidence="\n".join(line for _, line in traceback or errors[-15:]),
+            followed=bool(stopped_at) and not traceback,
+        )
+        # NCCL notices a vanished node only so, and an elastic job goes on without that one.
+        if env.NODE in os.environ and any(_NCCL_TIMEOUT.search(line) for _, line in errors):
+            failure = replace(failure, followed=True)
+    _record(failure)
+    if failure.lost_peer and env.NODE not in os.environ:
+        _let_the_peer_end(folder, stopped_at)
+    return failure.exit_code if failure.exit_code > 0 else 128 - failure.exit_code
+
+
+def _let_the_peer_end(folder: Path, stopped_at: list[float]) -> None:
+    """torchrun stops a node's other ranks when this one exits, which would hide how they ended."""
+    deadline, size = time.monotonic() + _PEER_SECONDS, int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+    while not stopped_at and time.monotonic() < deadline:
+        if len(list(folder.glob("*.started"))) < size or len(list(folder.glob("*.json"))) >= size:
+            return
+        time.sleep(0.05)
+
+
+def _begin_round(folder: Path, *, is_first: bool) -> None:
+    """An elastic job goes on after a node has left, so what that caused is forgotten."""
+    for path in folder.iterdir():
+        failure = Failure.loads(path.read_text()) if path.suffix == ".json" else None
+        if path.suffix != ".started" and (failure is None or failure.is_follower):
+            path.unlink(missing_ok=True)
+    if is_first:
+        (folder / FIRST_RANK).touch()
+
+
+def _record(failure: Failure) -> None:
+    folder = Path(os.environ[env.FAILURES_DIR])
+    # Our own code explains itself in a file, where the user's leaves a traceback.
+    with contextlib.suppress(OSError):
+        failure = replace(failure, **json.loads((folder / f"{failure.rank}.why").read_text()))
+    (folder / f"{failure.rank}.new").write_text(failure.dumps())
+    (folder / f"{failure.rank}.new").replace(folder / f"{failure.rank}.json")
+
+
+def _run(
+    command: list[str], cwd: str, prefix: str, stopped_at: list[float]
+) -> tuple[int, list[Stamped]]:
+    errors: collections.deque[Stamped] = collections.deque(maxlen=300)
+    variables = {**gloo_interface.for_gloo(os.environ), **os.environ}
+    if code := variables.pop(CODE_PATH, ""):
+        path = [code, variables.get("PYTHONPATH")]
+        variables["PYTHONPATH"] = os.pathsep.join(filter(None, path))
+
+    is_first = os.environ.get("RANK", "0") == "0"
+
+    def relay(descriptor: int, keep: bool) -> None:
+        for line in line_reader.split(line_reader.chunks(descriptor)):
+            line = _TORCH_PREFIX.sub("", line)
+            if keep and not is_native_frame(line):
+                errors.append((time.time(), line))
+            if is_first:
+                _note_progress(line)
+            # One write for each line, so that the ranks of a node do not cut into each other.
+            with contextlib.suppress(OSError):
+                os.write(1, f"{prefix}{line}\n".encode())
+
+    pipe = subprocess.PIPE
+    process = subprocess.Popen(command, cwd=cwd, env=variables, stdout=pipe, stderr=pipe)
+    if stopped_at:  # Before it was there to get the signal.
+        process.terminate()
+    assert process.stdout is not None
+    assert process.stderr is not None
+    readers = [
+        threading.Thread(target=relay, args=[stream.fileno(), keep], daemon=True)
+        for stream, keep in ((process.stdout, False), (process.stderr, True))
+    ]
+    for reader in readers:
+        reader.start()
+    exit_code = process.wait()
+    # Bounded: a process that the user's left running may hold the pipes open.
+    for reader in readers:
+        reader.join(timeout=3)
+    return exit_code, list(errors)
+
+
+def _note_progress(line: str) -> None:
+    """For the bootstrap, which passes it on to the cluster and to the trackers."""
+    if (path := os.environ.get(env.PROGRESS_FILE)) and read_progress(line):
+        with contextlib.suppress(OSError):
+            Path(f"{path}.new").write_text(line)
+            os.replace(f"{path}.new", path)
+    if (path := os.environ.get(env.FIGURES_FILE)) and read_figures(line):
+        with contextlib.suppress(OSError), open(path, "a", errors="replace") as file:
+            file.write(f"{line}\n")
+
+
+def last_traceback(errors: Sequence[Stamped]) -> list[Stamped]:
+    """From the start of the last chain of Python tracebacks to the end."""
+    starts = [i for i, (_, line) in enumerate(errors) if "Traceback (most recent call" in line]
+    while len(starts) > 1 and errors[max(starts[-1] - 2, 0)][1].startswith(_CHAINED):
+        starts.pop()
+    return list(errors[starts[-1] :]) if starts else []
+
+
+def _end_with_parent(parent: int) -> None:
+    """torchrun gives each rank a session of its own, which would outlive a killed torchrun."""
+    while os.getppid() == parent:
+        time.sleep(0.5)
+    os.killpg(0, signal.SIGKILL)
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1]))

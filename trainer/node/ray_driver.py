@@ -1,0 +1,73 @@
+"""What a Ray driver needs around it: its code on the workers and, on a laptop, a Ray."""
+
+import contextlib
+import json
+import os
+import secrets
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+from kfp_trainjob.contract import env
+from kfp_trainjob.contract.errors import Error
+from kfp_trainjob.contract.job_spec import JobSpec
+from kfp_trainjob.contract.util import ports, quantities
+
+# How Ray's job server hands a runtime environment to a driver's own `ray.init()`.
+_JOB_CONFIG = "RAY_JOB_CONFIG_JSON_ENV_VAR"
+_FOR_WORKERS = (env.PARAMS, env.OUTPUT_DIR, env.SHARED_URI, env.STORAGE)
+_START_SECONDS = 120
+
+
+@contextlib.contextmanager
+def surrounded(spec: JobSpec, code: Path | None) -> Iterator[None]:
+    config = json.loads(os.environ.get(_JOB_CONFIG) or "{}")
+    runtime = config.setdefault("runtime_env", {})
+    runtime.setdefault("env_vars", {}).update({name: os.environ[name] for name in _FOR_WORKERS})
+    runtime.pop("working_dir", None)  # On an existing cluster, that was how we got here.
+    if code:
+        runtime["working_dir"] = str(code)
+    if spec.packages and spec.in_pod:  # Here the workers inherit them.
+        index = [f"--index-url={spec.pip_index}"] * bool(spec.pip_index)
+        runtime["pip"] = [*index, *spec.packages]
+    os.environ.update({_JOB_CONFIG: json.dumps(config), "RAY_OVERRIDE_JOB_RUNTIME_ENV": "1"})
+    os.environ.setdefault("RAY_COLOR_PREFIX", "0")
+    with contextlib.nullcontext() if spec.in_pod else _local_ray(spec):
+        yield
+
+
+@contextlib.contextmanager
+def _local_ray(spec: JobSpec) -> Iterator[None]:
+    """One Ray node with all the job's resources. `ray stop` would end the user's other Rays too."""
+    port, gpus = int(os.environ.pop("MASTER_PORT")), os.environ.get("CUDA_VISIBLE_DEVICES", "")
+    cpus = spec.nodes * max(int(quantities.read(spec.resources.get("cpu")) or 1), 1)
+    os.environ.update(RAY_ADDRESS=f"127.0.0.1:{port}", RAY_USAGE_STATS_ENABLED="0")
+    os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # Ray then keeps to loopback.
+    # Or any user of this computer could run code in it.
+    os.environ.update(RAY_AUTH_MODE="token", RAY_AUTH_TOKEN=secrets.token_hex())
+    # Short, because it holds sockets.
+    with tempfile.TemporaryDirectory(
+        prefix="ray", dir="/tmp", ignore_cleanup_errors=True
+    ) as folder:
+        command = [sys.executable, "-m", "ray.scripts.scripts", "start", "--head", "--block"]
+        command += ["--node-ip-address=127.0.0.1", f"--port={port}", "--log-color=false"]
+        # Ray Train asks the dashboard for its actors' state.
+        command += ["--dashboard-host=127.0.0.1", f"--dashboard-port={ports.free(1)[0]}"]
+        command += [f"--num-cpus={cpus + 1}", f"--num-gpus={len(gpus.split(',')) if gpus else 0}"]
+        log = Path(folder, "start.log")
+        with log.open("wb") as file:
+            ray = subprocess.Popen([*command, f"--temp-dir={folder}"], stdout=file, stderr=file)
+        try:
+            deadline = time.monotonic() + _START_SECONDS
+            while "Ray runtime started" not in (said := log.read_text(errors="replace")):
+                if ray.poll() is not None or time.monotonic() > deadline:
+                    raise Error("Ray did not start here.", fix="See above.", evidence=said[-2000:])
+                time.sleep(0.1)
+            yield
+        finally:
+            ray.terminate()
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                ray.wait(10)

@@ -1,3 +1,0 @@
-"""The parts of the Checkpointer. Private."""
-
-__all__: list[str] = []

@@ -1,0 +1,39 @@
+"""Stops a job of `reproduce` before it trains on other data than the original had."""
+
+import json
+from collections.abc import Mapping
+
+from kfp_trainjob.contract import checkpoint_manifest, layout
+from kfp_trainjob.contract.errors import UsageError
+from kfp_trainjob.storage.backends.base import open_store
+
+# Beside the labels of the files that arguments name, this one stands for a recipe's dataset.
+DATASET = "fingerprint"
+
+
+def check(folder: str, expected: Mapping[str, str], found: Mapping[str, str | None]) -> None:
+    """Compare what is in `found`, and leave the differences in the job's folder."""
+    # Without the times of large data: if the bytes differ after all, so do the results.
+    pairs = {
+        name: (expected[name].split()[0], digest and digest.split()[0])
+        for name, digest in found.items()
+        if name in expected
+    }
+    differences = [
+        {"kind": "data", "name": name, "was": was, "is": now}
+        for name, (was, now) in pairs.items()
+        if was != now
+    ]
+    if differences:
+        open_store(folder).write(layout.OTHER_DATA, json.dumps(differences).encode())
+        raise UsageError("The data is not what the original was trained on.")
+
+
+def differences_in(folder: str) -> list[dict[str, str | None]]:
+    """Return what stopped the job in that folder, if its data did."""
+    return list(
+        json.loads(
+            open_store(folder).read(layout.OTHER_DATA, checkpoint_manifest.MAX_MANIFEST_BYTES)
+            or "[]"
+        )
+    )

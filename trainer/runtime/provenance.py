@@ -1,0 +1,115 @@
+"""What a checkpoint records about how it was made. Never a variable's value: it may be secret."""
+
+import contextlib
+import importlib.metadata
+import os
+import platform
+import re
+import subprocess
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from kfp_trainjob import __version__
+from kfp_trainjob.contract import bundle, catalog
+from kfp_trainjob.contract.job_spec import JobSpec
+from kfp_trainjob.contract.manifest_details import Details, ModelRecord, Provenance, Reference
+from kfp_trainjob.contract.pod import accelerators
+
+_FRAMEWORKS = {
+    "tensorflow": ("tensorflow", "tensorflow-cpu", "keras"),
+    "mpi": ("mpi4py", "horovod", "deepspeed"),
+    **{name: (name,) for name in ("ray", "jax", "xgboost")},
+}
+_FACTS = ("seed", "data_fingerprint", "device")
+
+
+def describe(spec: JobSpec, code: Path | None) -> Details:
+    """A checkpoint manifest's details, as far as they are known before the job runs."""
+    model = ModelRecord()
+    if spec.recipe:
+        model = ModelRecord(recipe=spec.recipe, params=spec.params)
+    elif spec.model:
+        model = ModelRecord(factory=spec.model, params=spec.model_args)
+    work = {key: getattr(spec, key) for key in ("recipe", "script", "function", "command", "args")}
+    if spec.manifest:  # On a laptop, the command is taken from it.
+        work = {"manifest": spec.manifest}
+    named = [re.split(r"[^\w.-]", requirement)[0] for requirement in spec.packages]
+    named += catalog.modules_of(spec.recipe, spec.params)
+    made = Provenance(
+        run_id=spec.run_id,
+        work={key: value for key, value in work.items() if value},
+        code_digest=bundle.digest(code.read_bytes()) if code else None,
+        params=spec.params,
+        packages=spec.packages,
+        image=spec.image or None,
+        num_nodes=spec.nodes,
+        procs_per_node=spec.procs,
+        launch=spec.launch,
+        resources=spec.resources,
+        variables=spec.variables,
+        hardware=_hardware(with_gpus=accelerators.any_among(spec.resources)),
+        versions=versions([*named, *_FRAMEWORKS.get(spec.framework, ())]),
+    )
+    # The digests are not in the provenance, which travels on with every export.
+    return Details(model=model, provenance=made, input_digests=spec.input_digests)
+
+
+def with_parent(details: Details, parent: Reference | None) -> Details:
+    return replace(details, provenance=replace(details.provenance, parent=parent))
+
+
+def with_facts(details: Details, facts: Mapping[str, Any]) -> Details:
+    """`facts` are what the recipe loop knows, in the form of `records.FACTS`."""
+    known = {name: facts[name] for name in _FACTS if name in facts}
+    if facts.get("parent"):
+        known["parent"] = Reference.from_json(facts["parent"])
+    return replace(
+        details,
+        model=replace(details.model, **facts.get("model", {})),
+        provenance=replace(details.provenance, **known),
+        metric=facts.get("metric") or details.metric,
+    )
+
+
+def facts_of(details: Details) -> dict[str, Any]:
+    """What a checkpoint of the series passes on to the final one."""
+    known = {name: getattr(details.provenance, name) for name in _FACTS}
+    model = details.model.to_json()
+    model = {name: model[name] for name in ("input", "classes", "preparation") if name in model}
+    if parent := details.provenance.parent:
+        known["parent"] = parent.to_json()
+    scored = {"step": details.step, "score": details.score, "metric": details.metric}
+    return {**known, **scored, "model": model}
+
+
+def outside_a_job() -> Details:
+    """The details of a checkpoint that a plain script saves."""
+    return Details(provenance=Provenance(versions=versions([])))
+
+
+def _hardware(*, with_gpus: bool) -> dict[str, Any]:
+    """What can change the last bits of a sum."""
+    threads = os.environ.get("OMP_NUM_THREADS", "")
+    found: dict[str, Any] = {
+        "machine": platform.machine(),
+        "threads": int(threads) if threads.isdecimal() else None,
+    }
+    with contextlib.suppress(OSError), open("/proc/cpuinfo") as file:
+        if named := re.search(r"model name\s*: (.+)", file.read(4096)):
+            found["cpu"] = named[1]
+    query = ["nvidia-smi", "--query-gpu=name", "--format=csv,noheader"]
+    with contextlib.suppress(OSError, subprocess.SubprocessError):
+        if with_gpus:
+            names = subprocess.check_output(query, text=True, timeout=20).splitlines()
+            found["gpu"] = ", ".join(sorted(set(names)))
+    return found
+
+
+def versions(packages: Iterable[str]) -> dict[str, str]:
+    found = {"kfp-trainjob": __version__, "python": platform.python_version()}
+    for name in ("torch", "numpy", "safetensors", *packages):
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError, ValueError):
+            found[name] = importlib.metadata.version(name)
+    return found

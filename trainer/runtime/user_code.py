@@ -1,0 +1,309 @@
+"""Finds the user's functions and classes by name: `module:name`."""
+
+import contextlib
+import importlib.util
+import inspect
+import itertools
+import json
+import os
+import sys
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from kfp_trainjob.contract import bundle, checkpoint_manifest, env
+from kfp_trainjob.contract.errors import UsageError, choices
+from kfp_trainjob.contract.manifest_details import Provenance
+from kfp_trainjob.contract.params import map_leaves
+from kfp_trainjob.contract.slicing.stored import Stored
+from kfp_trainjob.storage.checkpoints.commit_protocol import Committed
+from kfp_trainjob.trainer.runtime import random_generators
+from kfp_trainjob.trainer.runtime.cache import cached
+
+
+@dataclass(frozen=True)
+class _Import:
+    """The global generators just after a module was imported."""
+
+    states: random_generators.States = field(default_factory=dict)
+    unseeded: Collection[str] = ()
+
+
+@dataclass(frozen=True)
+class _Code:
+    """What is importable of one checkpoint's code, with any step's code on top of it."""
+
+    work: Mapping[str, Any] = field(default_factory=dict)  # What its job ran.
+    targets: Sequence[str] = ()  # What the step wants of it.
+    of_job: Mapping[str, bytes] = field(default_factory=dict)
+    files: Mapping[str, bytes] = field(default_factory=dict)  # All that are on the path.
+    imported: dict[str, _Import] = field(default_factory=dict)
+    lost: str = ""  # Why the job's code cannot be had, for an export that outlived its checkpoint.
+    model: str = ""  # The target that builds the model, which the export itself provides for.
+
+
+@dataclass(frozen=True)
+class _Layer:
+    """A bundle on the import path."""
+
+    code: bytes
+    folders: Sequence[Path]  # The last is its root.
+    names: Collection[str]  # Of its top-level modules.
+    shadowed: Mapping[str, Any]  # The modules that had those names before.
+
+
+# Like `sys.path`, which it describes, this is one for the process. The last one is in force.
+_OPEN: list[_Code] = []
+_LAYERS: list[_Layer] = []
+
+
+def _import(name: str) -> Any:
+    if not (_OPEN and _OPEN[-1].files) or name in sys.modules:
+        return importlib.import_module(name)
+    before = set(sys.modules)
+    with random_generators.left_unseeded() as unseeded:
+        module = importlib.import_module(name)
+    after = _Import(random_generators.states(), unseeded)
+    _OPEN[-1].imported.update(dict.fromkeys(sys.modules.keys() - before, after))
+    return module
+
+
+def resolve(target: str) -> Any:
+    module_name, _, name = target.partition(":")
+    _check_not_lost(target)
+    try:
+        found = _import(module_name)
+    except ModuleNotFoundError as error:
+        raise UsageError(
+            f"Cannot import {target!r}: there is no module {error.name!r}.",
+            fix="Put it in code=, or name its package in packages=.",
+        ) from error
+    for part in name.split("."):
+        if not hasattr(found, part):
+            own = [
+                key
+                for key, value in vars(found).items()
+                if getattr(value, "__module__", None) == module_name
+            ]
+            raise UsageError(f"{module_name!r} has no {part!r}.", fix=choices(part, own))
+        found = getattr(found, part)
+    return found
+
+
+def _check_not_lost(target: str) -> None:
+    """A module of that name in the working folder need not be the one that the job had."""
+    code, top = _OPEN[-1] if _OPEN else _Code(), target.partition(":")[0].partition(".")[0]
+    if not code.lost or target == code.model or target not in code.targets:
+        return
+    spec = importlib.util.find_spec(top)
+    places = [spec.origin or "", *(spec.submodule_search_locations or [])] if spec else []
+    is_installed = any({"site-packages", "dist-packages"} & set(Path(p).parts) for p in places)
+    if not is_installed and not any(top in layer.names for layer in _LAYERS):
+        raise UsageError(
+            f"{target} is not in the export, which holds only the code that loads it. {code.lost}",
+            fix="Give that function itself, or its file as code=.",
+        )
+
+
+def call(target: str, params: Mapping[str, Any], argument: str = "params") -> Any:
+    """Calls `target(**params)`. `argument` is what the pipeline calls those values."""
+    function = resolve(target)
+    try:
+        inspect.signature(function).bind(**params)
+    except TypeError as error:
+        fix = f"Make {argument}= match its arguments."
+        if argument == "model_args":
+            fix += " To keep this training, give evaluate or export its URI, model and model_args."
+        raise UsageError(f"Cannot call {target}: {error}.", fix=fix) from error
+    except ValueError:
+        pass  # Some callables have no signature to check.
+    return function(**params)
+
+
+def make_data(target: str, params: Mapping[str, Any], *, is_seeded: bool) -> Any:
+    """Call a step's data function, which gives the same data each time.
+
+    `is_seeded` says that a recipe has just set its seed. Otherwise the function gets the seeds
+    that its module set, and must not split the data with any other global generator.
+    """
+    if is_seeded:
+        seeded = random_generators.states()
+        resolve(target)  # A first import may draw or seed.
+        random_generators.restore(seeded)
+        return call(target, params, "data_args")
+    code = _OPEN[-1] if _OPEN else _Code()
+    resolve(target)
+    imported = code.imported.get(target.partition(":")[0], _Import())
+    seeds = Stored(code.of_job, code.work, code.files).seeds(
+        target, code.targets, imported.unseeded
+    )
+    states = {name: state for name, state in imported.states.items() if name in seeds.given}
+    random_generators.restore(states)
+    with random_generators.refusing_splits(target, seeds.as_in_training & states.keys()):
+        data = call(target, params, "data_args")
+        if inspect.isgenerator(data):  # It has not begun to run.
+            return itertools.chain(list(itertools.islice(data, 1)), data)
+        return data
+
+
+@contextlib.contextmanager
+def of_checkpoint(
+    source: Committed,
+    scratch: Path,
+    target: str,
+    own_code: bytes | None,
+    options: Mapping[str, Any],
+) -> Iterator[bytes | None]:
+    """Its code, and ahead of that the step's own. Yields the bundle that is on top."""
+    targets = [target, *(options.get(name) or "" for name in ("data", "metrics"))]
+    wants_more = any(options.get(name) for name in ("data", "metrics", "model", "load"))
+    stored, lost = _stored(source, scratch, wants_more=wants_more)
+    files = bundle.read(stored[0]) if stored else {}
+    provenance = source.manifest.details.provenance
+    code = _Code(provenance.work, list(filter(None, targets)), files, lost=lost, model=target)
+    with contextlib.ExitStack() as stack:
+        if lost:  # Or its modules would be those of the model that it is compared with.
+            stack.enter_context(_others_hidden())
+        stack.enter_context(_as_in_its_job(provenance, scratch / "output"))
+        stack.enter_context(_in_force(code))
+        for each in (*stored, own_code):
+            stack.enter_context(importable(each))
+        yield own_code or (stored[-1] if stored else None)
+
+
+def _stored(source: Committed, scratch: Path, *, wants_more: bool) -> tuple[list[bytes], str]:
+    """Return its bundles, with the job's first, and why the job's is not among them.
+
+    An export holds only the code that loads it. The rest is in its checkpoint.
+    """
+    own, details = [], source.manifest.details
+    if checkpoint_manifest.CODE in source.manifest.files:
+        own = [
+            source.fetch([checkpoint_manifest.CODE], scratch)[checkpoint_manifest.CODE].read_bytes()
+        ]
+    of_job = details.provenance.code_digest
+    if details.source is None or any(bundle.digest(code) == of_job for code in own):
+        return own, ""
+    if details.formats.keys() & checkpoint_manifest.LOADABLE and not wants_more:
+        return own, ""
+    try:
+        checkpoint = source.relative(details.source)
+    except UsageError as error:
+        return own, error.message if of_job else ""
+    earlier, lost = _stored(checkpoint, scratch / "earlier", wants_more=wants_more)
+    return list(dict.fromkeys([*earlier, *own])), lost
+
+
+def in_use() -> list[bytes]:
+    """Return the open bundles that anything was imported from, in the order of their opening."""
+    modules = [*sys.modules.values(), *(m for layer in _LAYERS for m in layer.shadowed.values())]
+    files = [str(getattr(module, "__dict__", {}).get("__file__")) for module in modules]
+    return list(
+        dict.fromkeys(
+            layer.code
+            for layer in _LAYERS
+            if any(file.startswith(f"{layer.folders[-1]}{os.sep}") for file in files)
+        )
+    )
+
+
+@contextlib.contextmanager
+def _others_hidden() -> Iterator[None]:
+    layers, path = list(_LAYERS), list(sys.path)
+    hidden = _take_out({name for layer in layers for name in layer.names})
+    folders = {str(folder) for layer in layers for folder in layer.folders}
+    sys.path[:], _LAYERS[:] = [each for each in path if each not in folders], []
+    try:
+        yield
+    finally:
+        sys.path[:], _LAYERS[:] = path, layers
+        sys.modules.update(hidden)
+
+
+def _take_out(names: Collection[str]) -> dict[str, Any]:
+    found = [key for key in sys.modules if key.partition(".")[0] in names]
+    return {key: sys.modules.pop(key) for key in found}
+
+
+@contextlib.contextmanager
+def _as_in_its_job(provenance: Provenance, output: Path) -> Iterator[None]:
+    """Give stored code its job's command line and parameters, which it may read at any time."""
+
+    def expand(leaf: Any) -> Any:
+        is_text = isinstance(leaf, str)
+        return leaf.replace(env.OUTPUT_DIR_TOKEN, str(output)) if is_text else leaf
+
+    work = provenance.work
+    command = work.get("command", [])
+    start = next((i for i, word in enumerate(command) if word.endswith(".py")), None)
+    program = [work.get("script") or sys.argv[0]] if start is None else command[start:]
+    output.mkdir(parents=True, exist_ok=True)
+    variables = {name: expand(v) for name, v in os.environ.items() if env.OUTPUT_DIR_TOKEN in v}
+    variables[env.OUTPUT_DIR] = str(output)
+    variables[env.PARAMS] = json.dumps(map_leaves(provenance.params, expand))
+    argv, before = sys.argv, {name: os.environ.get(name) for name in variables}
+    sys.argv = [expand(word) for word in [*program, *work.get("args", [])]]
+    os.environ.update(variables)
+    try:
+        yield
+    finally:
+        sys.argv = argv
+        for name, value in before.items():
+            os.environ.pop(name, None)
+            os.environ.update({} if value is None else {name: value})
+
+
+@contextlib.contextmanager
+def _in_force(code: _Code) -> Iterator[None]:
+    _OPEN.append(code)
+    try:
+        yield
+    finally:
+        _OPEN.pop()
+
+
+@contextlib.contextmanager
+def importable(code: bytes | None) -> Iterator[None]:
+    """Puts a bundle's modules ahead of any others with their names, and then back.
+
+    A script that would train again if it were imported is cut down to what the step wants of it.
+    """
+    if code is None:
+        yield
+        return
+    outer = _OPEN[-1] if _OPEN else _Code()
+    own = bundle.read(code)
+    files = {**outer.files, **own}
+    stored = Stored(outer.of_job, outer.work, files)
+    cuts = stored.cuts(outer.targets)
+    with (
+        _in_force(replace(outer, files=files, imported=dict(outer.imported))),
+        _on_path(code, bundle.archive_of(own | cuts) if cuts else code, stored.home),
+    ):
+        yield
+
+
+@contextlib.contextmanager
+def _on_path(code: bytes, cut: bytes, home: str) -> Iterator[None]:
+    root = cached(f"code/{bundle.digest(cut)[-20:]}", lambda folder: bundle.unpack(cut, folder))
+    folders = [folder for folder in dict.fromkeys([root / home, root]) if folder.is_dir()]
+    provided = {
+        path.stem
+        for folder in folders
+        for path in folder.iterdir()
+        if path.suffix == ".py" or (path.is_dir() and any(path.glob("*.py")))
+    } - set(sys.stdlib_module_names)
+
+    shadowed = _take_out(provided)
+    _LAYERS.append(_Layer(code, folders, provided, shadowed))
+    sys.path[:0] = map(str, folders)
+    importlib.invalidate_caches()
+    try:
+        yield
+    finally:
+        for folder in folders:
+            sys.path.remove(str(folder))
+        _LAYERS.pop()
+        _take_out(provided)
+        sys.modules.update(shadowed)

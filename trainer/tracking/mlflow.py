@@ -1,0 +1,71 @@
+"""One MLflow run for a job, however often that starts."""
+
+import contextlib
+import json
+import netrc
+import os
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+from urllib.parse import urlsplit
+
+from kfp_trainjob.contract.secrets import transport
+
+_JOB = "kfp_trainjob.job"
+_LOGINS = ("TOKEN", "PASSWORD", "AUTH")
+_BATCH, _MAX_PARAMS, _MAX_VALUE = 900, 100, 500
+
+
+class Sink:
+    def __init__(self, order: Mapping[str, Any]) -> None:
+        _keep_login_private(order["mlflow"]["uri"])
+        # Its own retries would take minutes.
+        os.environ.update(MLFLOW_HTTP_REQUEST_MAX_RETRIES="0", MLFLOW_HTTP_REQUEST_TIMEOUT="10")
+        os.environ.update(
+            MLFLOW_DISABLE_TELEMETRY="true", MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT="1"
+        )
+        from mlflow import MlflowClient, entities
+
+        self._entities, self._client = entities, MlflowClient(order["mlflow"]["uri"])
+        client, job = self._client, order["job"].rpartition("/")[2]
+        name = order["mlflow"].get("experiment") or "kfp-trainjob"
+        known = client.get_experiment_by_name(name)
+        experiment = known.experiment_id if known else client.create_experiment(name)
+        runs = client.search_runs([experiment], f"tags.`{_JOB}` = '{_key(job)}'", max_results=1)
+        run = (
+            runs[0] if runs else client.create_run(experiment, tags={_JOB: _key(job)}, run_name=job)
+        )
+        self._run = run.info.run_id
+        params = [
+            entities.Param(_key(key), (v if isinstance(v, str) else json.dumps(v))[:_MAX_VALUE])
+            for key, v in order.get("params", {}).items()
+            if _key(key) not in run.data.params
+        ]
+        tags = [entities.RunTag(f"kfp_trainjob.{k}", v) for k, v in order.get("tags", {}).items()]
+        client.log_batch(self._run, params=params[:_MAX_PARAMS], tags=tags)
+        if "params" in order:
+            client.update_run(self._run, "RUNNING")
+
+    def send(self, points: Sequence[tuple[str, float, int, float]], status: str | None) -> None:
+        metrics = [self._entities.Metric(_key(n), v, int(t * 1000), s) for n, v, s, t in points]
+        for start in range(0, len(metrics), _BATCH):
+            self._client.log_batch(self._run, metrics=metrics[start : start + _BATCH])
+        if status:
+            self._client.set_terminated(self._run, status)
+
+
+def _keep_login_private(uri: str) -> None:
+    host = urlsplit(uri).hostname or ""
+    has_login = any(os.environ.get(f"MLFLOW_TRACKING_{name}") for name in _LOGINS)
+    has_login |= os.path.exists(os.path.expanduser("~/.mlflow/credentials"))
+    with contextlib.suppress(OSError, netrc.NetrcParseError):  # requests reads that by itself.
+        has_login |= bool(netrc.netrc(os.environ.get("NETRC")).authenticators(host))
+    if has_login and uri.startswith("http://"):
+        transport.check(uri, "Your MLflow login")
+        direct = os.environ.get("no_proxy") or os.environ.get("NO_PROXY")
+        os.environ["no_proxy"] = ",".join(filter(None, [direct, host]))
+
+
+def _key(name: str) -> str:
+    """MLflow refuses a whole batch for one name that could not be a path."""
+    return re.sub(r"[^\w /-]|^/|/(?=/|$)", "_", name[:250])
