@@ -87,7 +87,9 @@ def ranks(folder: Path) -> None:
         checkpointer.save(1)
     details = Committed.open(folder / "one").manifest.details
     state[stateful.RANDOM] = stateful.Random()
-    replicated = [name for rank in range(RANKS) for name in staging.Stage(rank, RANKS).fill(state)]
+    replicated = [
+        name for rank in range(RANKS) for name in staging.StagingBuffers(rank, RANKS).fill(state)
+    ]
     # FSDP adds a part for each 128 MiB of a rank's shard: here 1 GiB, and 4 TiB in all.
     parts = [("model", n) for n in range(3)] + [("optimizer", n) for n in range(5)]
     sharded = [series.part_name(key, rank, n) for rank in range(RANKS) for key, n in parts]

@@ -19,13 +19,13 @@ from kfp_trainjob.launcher.kube import rbac
 
 
 @dataclass(frozen=True)
-class Package:
+class CompiledPipeline:
     pipeline: Any
     name: str
     text: str
 
     @classmethod
-    def load(cls, source: str, site: str | None, name: str | None) -> "Package":
+    def load(cls, source: str, site: str | None, name: str | None) -> "CompiledPipeline":
         if site and load_pipeline.is_compiled(source):
             raise UsageError(
                 "A site cannot be added to a pipeline that is already compiled.",

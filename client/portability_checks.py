@@ -21,7 +21,7 @@ _VOLUMES["configMapAsVolume"] = "configMapName"
 
 
 @dataclass(frozen=True, order=True)
-class Gap:
+class PortabilityProblem:
     text: str
     is_certain: bool = False  # No run with these parameters can succeed.
 
@@ -41,9 +41,9 @@ def refuse(pipeline: Any, values: Mapping[str, Any]) -> None:
         say(f"warning: {gap.text}")
 
 
-def _find(pipeline: Any, values: Mapping[str, Any]) -> Iterator[Gap]:
+def _find(pipeline: Any, values: Mapping[str, Any]) -> Iterator[PortabilityProblem]:
     spec, pods = pipeline.pipeline_spec, _pods(pipeline.platform_spec)
-    yield from map(Gap, [*_in_inputs(spec), *_in_steps(spec), *_in_volumes(pods)])
+    yield from map(PortabilityProblem, [*_in_inputs(spec), *_in_steps(spec), *_in_volumes(pods)])
     for step in inspect_pipeline.steps(spec, values):
         yield from _out_of_reach(step, pods.get(step.executor, {}))
 
@@ -92,11 +92,15 @@ def _in_steps(spec: Any) -> Iterator[str]:
             )
 
 
-def _out_of_reach(step: inspect_pipeline.PlannedStep, pod: Mapping[str, Any]) -> Iterator[Gap]:
+def _out_of_reach(
+    step: inspect_pipeline.PlannedStep, pod: Mapping[str, Any]
+) -> Iterator[PortabilityProblem]:
     if step.inputs.get("site") is LATER or {env.SITE, env.STORAGE} & {*step.variables}:
         return  # Its storage is known only when it runs.
     if uris.parse(step.compiled_site().storage or ".").scheme == "folder":
-        yield Gap("A KFP server needs pvc:// or s3:// storage. Set storage in a --site file.", True)
+        yield PortabilityProblem(
+            "A KFP server needs pvc:// or s3:// storage. Set storage in a --site file.", True
+        )
         return
     try:
         arguments = step.arguments() or {}
@@ -116,7 +120,7 @@ def _out_of_reach(step: inspect_pipeline.PlannedStep, pod: Mapping[str, Any]) ->
                 f"No pod mounts {each.path}: pvc:// reaches only the storage's claim. Add "
                 f'mounts={{"/data": "pvc://{each.claim}"}}, and give the path under /data.'
             )
-        yield Gap(text, not step.conditional)
+        yield PortabilityProblem(text, not step.conditional)
 
 
 def _pods(platform: Any) -> dict[str, dict[str, Any]]:

@@ -47,7 +47,7 @@ def _of_account(api: Api, request: Request, name: str) -> Finding:
     wanted = [*rbac.BY_KIND[request.kind], *rbac.SHARED]
     wanted = [right for right in wanted if not unused.get(right.resource)]
     with ignoring(403):
-        if not (lacked := permissions.lacking_for(api, wanted, name)):
+        if not (lacked := permissions.missing_permissions_of(api, wanted, name)):
             return Finding(Level.OK, f"The steps' account {name} has all that a step needs.")
         denial = rbac.Denial(rbac.user_of(api.namespace, name), lacked, api.namespace)
         level = Level.WARNING if all(right.without for right in lacked) else Level.ERROR

@@ -28,14 +28,14 @@ _CLAIM = re.compile(rf"(?:(?i:pvc)://|{env.PVC_MOUNTS}/)([^/\s]+)")
 
 
 @dataclass(frozen=True)
-class Unreachable:
+class UnreachablePath:
     path: str
     claim: str = ""  # Empty for a path on this computer.
 
 
 def unreachable(
     step: PlannedStep, arguments: Mapping[str, Any], volumes: Mapping[str, str]
-) -> Iterator[Unreachable]:
+) -> Iterator[UnreachablePath]:
     """`volumes` has the paths at which KFP mounts something in the step's pod, with its name."""
     if step.kind == "train":
         if arguments.keys() & {"manifest", "ray_cluster"}:
@@ -51,16 +51,16 @@ def unreachable(
     for word in _locations(step.kind, arguments):
         if claim := _CLAIM.match(word):
             if not is_mounted(f"{env.PVC_MOUNTS}/{claim[1]}"):
-                yield Unreachable(word, claim[1])
+                yield UnreachablePath(word, claim[1])
         elif not is_mounted(word) and _is_here(word, has_workdir):
-            yield Unreachable(word)
+            yield UnreachablePath(word)
     for word in _free_words(arguments):
         if claim := _CLAIM.match(word):
             # The user's code may know where `mounts` has put a pvc:// path.
             if not (is_mounted(word) if word.startswith("/") else claim[1] in volumes.values()):
-                yield Unreachable(word, claim[1])
+                yield UnreachablePath(word, claim[1])
         elif not is_mounted(word) and _is_the_users(word):
-            yield Unreachable(word)
+            yield UnreachablePath(word)
 
 
 def _of_job(step: PlannedStep, arguments: Mapping[str, Any]) -> dict[str, str] | None:

@@ -10,8 +10,8 @@ from kfp_trainjob.contract.failure import first_failure
 from kfp_trainjob.contract.util.log import count, say
 from kfp_trainjob.launcher import diagnose
 from kfp_trainjob.launcher.limits import Clock, Limits
-from kfp_trainjob.launcher.log_throttle import Output
-from kfp_trainjob.launcher.state import Phase, Reason, Spent, State
+from kfp_trainjob.launcher.log_throttle import LogThrottle
+from kfp_trainjob.launcher.state import LimitUsage, Phase, Reason, State
 
 _TICK_SECONDS = 0.05
 # A job's objects change one by one, so a verdict waits for the others to catch up.
@@ -20,8 +20,8 @@ _ROUTINE_SECONDS = 3.0
 
 
 class Backend(Protocol):
-    output: Output
-    spent: Spent
+    output: LogThrottle
+    spent: LimitUsage
 
     @property
     def name(self) -> str: ...

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from kfp_trainjob.contract.util.log import duration
-from kfp_trainjob.launcher.state import Phase, Reason, Spent, State
+from kfp_trainjob.launcher.state import LimitUsage, Phase, Reason, State
 
 _OUTAGE_SECONDS = 1800
 _STALL_WARNING_SECONDS = 600
@@ -24,7 +24,7 @@ class Limits:
 
 
 class Clock:
-    def __init__(self, limits: Limits, spent: Spent, now: float) -> None:
+    def __init__(self, limits: Limits, spent: LimitUsage, now: float) -> None:
         self._limits, self._spent, self._then = limits, spent, now
         self._phase, self._since = Phase.STARTING, now
         self._obstacle: Reason | None = None  # The last thing that kept the job from starting.

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from kfp_trainjob.contract.events import DATA_SUMMARY, Progress, read_progress
 from kfp_trainjob.contract.failure import FINISHED_MARK
 from kfp_trainjob.contract.util.log import count, say
-from kfp_trainjob.launcher.metric_history import History
+from kfp_trainjob.launcher.metric_history import MetricHistory
 
 # Shared equally between the nodes, so that one cannot silence the others.
 _BURST_CHARS = 8 * 2**20
@@ -27,7 +27,7 @@ class _Source:
         self.progress = ""
 
 
-class Output:
+class LogThrottle:
     """`nodes` is None where there is no limit. Lines come from many threads."""
 
     def __init__(
@@ -41,7 +41,7 @@ class Output:
         self._write, self._clock = write, clock
         self._sources: dict[str, _Source] = {}
         self._lock = threading.Lock()
-        self.history = History()
+        self.history = MetricHistory()
         self.forget()
 
     def forget(self) -> None:

@@ -43,7 +43,7 @@ class Marks:
             self.steps, self._stride = self.steps[::2], self._stride * 2
 
 
-class History:
+class MetricHistory:
     def __init__(self) -> None:
         self.points: list[Point] = []
         self.saves, self.restarts = Marks(), Marks()

@@ -19,7 +19,7 @@ PER_DEVICE = ("torch", "mpi", "xgboost")
 
 
 @dataclass(frozen=True)
-class Server:
+class ApiServer:
     """An API server that no kubeconfig names."""
 
     url: str = ""
@@ -41,7 +41,7 @@ class Mount:
 class Placement:
     """What matters on a cluster only."""
 
-    server: Server = field(default_factory=Server)
+    server: ApiServer = field(default_factory=ApiServer)
     namespace: str = ""
     runtime: str = "torch-distributed"
     queue: str = ""

@@ -51,7 +51,7 @@ class State:
 
 
 @dataclass
-class Spent:
+class LimitUsage:
     """What a job has used of its limits. It outlives a restart of the step."""
 
     restarts: int = 0

@@ -11,7 +11,7 @@ import pytest
 import helpers
 from kfp_trainjob.client.cli.main import main
 from kfp_trainjob.contract import env
-from kfp_trainjob.launcher.local.process_guard import Guarded
+from kfp_trainjob.launcher.local.process_guard import GuardedProcess
 from testbed import browser, install, preloaded, servers, shortcuts
 from testbed.cluster import Cluster, RealCluster
 from testbed.images import Images
@@ -47,7 +47,7 @@ def pytest_runtest_protocol(item):
     with pytest.MonkeyPatch.context() as patch:
         if not is_marked and item.path.parent.name not in item.config.getini("norecursedirs"):
             patch.setattr(preloaded, "run", refuse)
-            for kind in (Guarded, helpers.Running):
+            for kind in (GuardedProcess, helpers.Running):
                 patch.setattr(kind, "__init__", refuse)
         return (yield)
 

@@ -13,7 +13,7 @@ from kfp_trainjob.trainer import ResumableLoader, recipe
 from kfp_trainjob.trainer.loop import performance
 from kfp_trainjob.trainer.loop.distributed import World
 from kfp_trainjob.trainer.loop.lr_schedule import Schedule
-from kfp_trainjob.trainer.loop.train_step import Stepper
+from kfp_trainjob.trainer.loop.train_step import TrainStep
 
 parser = wiring.parser(__doc__)
 parser.add_argument("--recipe", default="fashion-mnist")
@@ -27,7 +27,7 @@ plan = recipe.build(options.recipe, options.params)
 loader = ResumableLoader(plan.train_data(), plan.batch_size, epochs=plan.epochs)
 steps, steps_an_epoch = len(loader), len(loader) // plan.epochs
 held = [[each.to(device) for each in batch] for batch in itertools.islice(loader, options.batches)]
-stepper = Stepper(plan, World(0, 1, device))
+stepper = TrainStep(plan, World(0, 1, device))
 schedule = Schedule(plan, stepper.optimizer, steps)
 
 dist.barrier()

@@ -11,7 +11,7 @@ from typing import TextIO
 
 from gpu import results
 from gpu.results import Findings, Outcome
-from kfp_trainjob.launcher.local.process_guard import Guarded
+from kfp_trainjob.launcher.local.process_guard import GuardedProcess
 
 LIMIT_SECONDS = 8 * 60
 FINDINGS = "findings.json"
@@ -62,7 +62,7 @@ class _Row:
         own = {"TMPDIR": str(folder / "tmp"), "KFP_TRAINJOB_CACHE": str(folder / "cache")}
         print(f"{name}: started", file=sys.stderr)
         # Killing a process group would miss torchrun's ranks, which start sessions of their own.
-        self._process = Guarded(
+        self._process = GuardedProcess(
             [*command, str(folder)], env=os.environ | own, grace=0, on_line=self._record
         )
 

@@ -27,12 +27,12 @@ from kfp.local.orchestrator import enhanced_dag_orchestrator as orchestrator
 from kfp.pipeline_spec.pipeline_spec_pb2 import ParameterType
 
 from kfp_trainjob.client.local import control_flow, step_process
-from kfp_trainjob.client.local.step_log import Display
+from kfp_trainjob.client.local.step_log import StepLog
 from kfp_trainjob.components._dsl import inspect_pipeline
 from kfp_trainjob.contract import env, params
 from kfp_trainjob.contract.errors import DiskFull, Error, Stopped, is_full, revive
 from kfp_trainjob.contract.util.log import say
-from kfp_trainjob.launcher.local.process_guard import Guarded
+from kfp_trainjob.launcher.local.process_guard import GuardedProcess
 
 # A train step gets as long as it needs: its nodes keep to their own grace period.
 _GRACE_SECONDS, _TRAIN_GRACE_SECONDS = 20.0, 86400.0
@@ -42,7 +42,7 @@ class Runner:
     def __init__(self, root: Path, run_id: str) -> None:
         self._root, self._run_id = root, run_id
         self._lock = threading.RLock()
-        self._running: set[Guarded] = set()
+        self._running: set[GuardedProcess] = set()
         self._signal: int | None = None
         self._errors: list[Error] = []
         self.reports: list[Path] = []
@@ -173,12 +173,12 @@ class Runner:
         own = {"PYTHONUNBUFFERED": "1", env.ERROR_FILE: str(error_file)}
         # Parallel iterations run in threads, and their lines need telling apart.
         in_loop = threading.current_thread() is not threading.main_thread()
-        with contextlib.closing(Display(name, folder / "step.log", prefixed=in_loop)) as display:
+        with contextlib.closing(StepLog(name, folder / "step.log", prefixed=in_loop)) as display:
             with self._lock:
                 if self._signal:
                     return Stopped(f"Step {name} was not started.")
                 say(f"==> {name}")
-                process = Guarded(
+                process = GuardedProcess(
                     command,
                     env={**os.environ, **variables, **own},
                     grace=grace,

@@ -10,7 +10,7 @@ from kfp_trainjob.contract.events import Progress, read_progress
 from kfp_trainjob.contract.util.log import say
 
 
-class Display:
+class StepLog:
     def __init__(self, step: str, log: Path, *, prefixed: bool) -> None:
         self._prefix = f"[{step}] " if prefixed else ""
         self._log = log.open("a", encoding="utf-8", buffering=1)

@@ -27,7 +27,7 @@ _POD_NAMESPACE = "/var/run/secrets/kubernetes.io/serviceaccount/namespace"
 ANSWER, TAKE_PIPELINE = "answer", "take the pipeline"
 
 
-class Refused(Error):
+class ServerRefused(Error):
     """The server answered, and did not do it."""
 
     def __init__(self, status: int, message: str, fix: str) -> None:
@@ -35,7 +35,7 @@ class Refused(Error):
         self.status = status
 
 
-class Unreachable(Error):
+class ServerUnreachable(Error):
     """There was no answer, so a change may or may not have been made."""
 
 
@@ -118,7 +118,7 @@ class Server:
             health: dict[str, Any] = json.loads(api.api_client.last_response.data)
             if "multi_user" in health or "apiServerReady" not in health:
                 return health
-        raise Unreachable(
+        raise ServerUnreachable(
             f"The UI at {self.host} gets no answer from KFP's API server in time.",
             fix="Try again when it is back, or give the API server's own address.",
         )
@@ -143,7 +143,7 @@ class Server:
                 f"The certificate of {self.host} is not trusted: {said}.",
                 fix="Give its CA with --ca-file, and use the name that the certificate is for.",
             )
-        return Unreachable(
+        return ServerUnreachable(
             f"The KFP server at {self.host} cannot be reached: {said}.",
             fix="Check the address and its scheme, and that any port-forward is running.",
         )
@@ -157,7 +157,7 @@ class Server:
         failed = "let you in" if error.status == 401 else action
         message = f"The KFP server at {self.host} did not {failed}: {said} ({error.status})."
         if error.status in (502, 503, 504):
-            return Unreachable(message, fix="Try again when it is back.")
+            return ServerUnreachable(message, fix="Try again when it is back.")
         rights = f"Check that your account may edit the namespace that -n names. {auth.HOW}"
         fixes = {401: f"Log in again. {auth.HOW}", 403: rights}
         if action == ANSWER:
@@ -165,7 +165,9 @@ class Server:
         if action == TAKE_PIPELINE:  # An upload that is not allowed gets a bare 400.
             fixes[400] = f"If that names no fault in the pipeline: {rights}"
         doubt = self.doubt if error.status in (400, 500) else ""
-        return Refused(error.status, message, f"{doubt} {fixes.get(error.status, '')}".strip())
+        return ServerRefused(
+            error.status, message, f"{doubt} {fixes.get(error.status, '')}".strip()
+        )
 
 
 def equal(key: str, value: str) -> str:
@@ -179,7 +181,7 @@ def find_or_make(find: Callable[[], str | None], make: Callable[[], object]) -> 
     is_ours = True
     try:
         make()
-    except Refused as error:
+    except ServerRefused as error:
         if error.status != 409:
             raise
         is_ours, conflict = False, error

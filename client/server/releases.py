@@ -22,7 +22,7 @@ _TELL_SITE = "Set kfp_version in the site file to the server's release."
 
 
 @dataclass(frozen=True, order=True)
-class Need:
+class ReleaseRequirement:
     since: Number
     feature: str
     way_round: str = ""
@@ -32,29 +32,39 @@ class Need:
         return f"{self.feature} needs KFP {_shown(self.since)}"
 
 
-_RUN_ID = Need((2, 5), "a step's run id")
-_COLLECTED = Need((2, 14), "sweep, like any dsl.Collected,")
+_RUN_ID = ReleaseRequirement((2, 5), "a step's run id")
+_COLLECTED = ReleaseRequirement((2, 14), "sweep, like any dsl.Collected,")
 # By the message and the field in KFP's schemas.
 _FIELDS = {
-    "NodeAffinityTerm.node_affinity_json": Need((2, 14), "a node affinity given as JSON"),
-    "PipelineConfig.workspace": Need((2, 15), "a workspace"),
-    "ImporterSpec.download_to_workspace": Need((2, 15), "an import into the workspace"),
-    "ComponentSpec.task_config_passthroughs": Need((2, 15), "dsl.TaskConfig"),
-    "ConfigMapAsEnv.optional": Need((2, 15), "the field optional of a ConfigMap as variables"),
-    "SecretAsEnv.optional": Need(
+    "NodeAffinityTerm.node_affinity_json": ReleaseRequirement(
+        (2, 14), "a node affinity given as JSON"
+    ),
+    "PipelineConfig.workspace": ReleaseRequirement((2, 15), "a workspace"),
+    "ImporterSpec.download_to_workspace": ReleaseRequirement(
+        (2, 15), "an import into the workspace"
+    ),
+    "ComponentSpec.task_config_passthroughs": ReleaseRequirement((2, 15), "dsl.TaskConfig"),
+    "ConfigMapAsEnv.optional": ReleaseRequirement(
+        (2, 15), "the field optional of a ConfigMap as variables"
+    ),
+    "SecretAsEnv.optional": ReleaseRequirement(
         (2, 15),
         "the field optional of a Secret as variables",
         "The site's s3.secret has it only if its name has a dot, or is also a claim's.",
     ),
-    "ParameterSpec.literals": Need((2, 16), "a Literal parameter"),
-    "PvcMount.sub_path": Need((2, 16), "a step's mount of a claim's folder", _TELL_SITE),
-    "KubernetesExecutorConfig.security_context": Need((2, 16), "a step's group", _TELL_SITE),
-    "CreatePvc.data_source": Need((2, 17), "a PVC's data source"),
-    "PipelineConfig.active_deadline_seconds": Need((2, 17), "a run's deadline"),
-    "PipelineConfig.resource_ttl_on_completion": Need((2, 17), "a run's TTL"),
-    "PipelineConfig.resource_ttl_on_failure": Need((2, 17), "a run's TTL"),
-    "PipelineConfig.resource_ttl_on_success": Need((2, 17), "a run's TTL"),
-    "KubernetesExecutorConfig.init_containers": Need((2, 18), "an init container"),
+    "ParameterSpec.literals": ReleaseRequirement((2, 16), "a Literal parameter"),
+    "PvcMount.sub_path": ReleaseRequirement(
+        (2, 16), "a step's mount of a claim's folder", _TELL_SITE
+    ),
+    "KubernetesExecutorConfig.security_context": ReleaseRequirement(
+        (2, 16), "a step's group", _TELL_SITE
+    ),
+    "CreatePvc.data_source": ReleaseRequirement((2, 17), "a PVC's data source"),
+    "PipelineConfig.active_deadline_seconds": ReleaseRequirement((2, 17), "a run's deadline"),
+    "PipelineConfig.resource_ttl_on_completion": ReleaseRequirement((2, 17), "a run's TTL"),
+    "PipelineConfig.resource_ttl_on_failure": ReleaseRequirement((2, 17), "a run's TTL"),
+    "PipelineConfig.resource_ttl_on_success": ReleaseRequirement((2, 17), "a run's TTL"),
+    "KubernetesExecutorConfig.init_containers": ReleaseRequirement((2, 18), "an init container"),
 }
 
 
@@ -95,7 +105,7 @@ def check(pipeline: Any, release: Release, declared: Number | None, host: str) -
     return f"The server says only that it is {release.name}, and {features}. {ways}".strip()
 
 
-def needs(pipeline: Any) -> list[Need]:
+def needs(pipeline: Any) -> list[ReleaseRequirement]:
     spec, platform = pipeline.pipeline_spec, pipeline.platform_spec
     deployment = json_format.MessageToDict(spec.deployment_spec)
     messages = [spec, platform, _parsed(deployment, PipelineDeploymentConfig())]
@@ -116,7 +126,7 @@ def _parsed(fields: dict[str, Any], empty: Any) -> Any:
     return json_format.ParseDict(fields, empty, ignore_unknown_fields=True)
 
 
-def _in_fields(message: Any) -> Iterator[Need]:
+def _in_fields(message: Any) -> Iterator[ReleaseRequirement]:
     for field, value in message.ListFields():
         if need := _FIELDS.get(f"{message.DESCRIPTOR.name}.{field.name}"):
             yield replace(need, may_be_dropped=value is False)

@@ -4,7 +4,7 @@ import time
 from collections.abc import Container
 from typing import Any
 
-from kfp_trainjob.client.server.connection import Refused, Server, Unreachable
+from kfp_trainjob.client.server.connection import Server, ServerRefused, ServerUnreachable
 from kfp_trainjob.contract.util.log import say
 
 ENDED = ("SUCCEEDED", "FAILED", "CANCELED", "SKIPPED")
@@ -19,8 +19,8 @@ def follow(server: Server, run_id: str, names: Container[str]) -> Any:
     while True:
         try:
             run = server.call("show the run", server.client.get_run, run_id)
-        except (Unreachable, Refused) as error:
-            if isinstance(error, Refused) and error.status < 500 and error.status != 429:
+        except (ServerUnreachable, ServerRefused) as error:
+            if isinstance(error, ServerRefused) and error.status < 500 and error.status != 429:
                 raise
             if silent_since is None:
                 silent_since = time.monotonic()

@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from kfp_trainjob.client.server import runs
-from kfp_trainjob.client.server.connection import Refused, Server, Unreachable, equal
+from kfp_trainjob.client.server.connection import Server, ServerRefused, ServerUnreachable, equal
 from kfp_trainjob.client.server.cron import Trigger
 from kfp_trainjob.contract import params
 from kfp_trainjob.contract.errors import Error, UsageError, choices
@@ -21,7 +21,7 @@ _PAUSES = (0.5, 1, 2, 4)
 
 
 @dataclass(frozen=True)
-class Plan:
+class ScheduleSpec:
     """All that makes two schedules the same."""
 
     trigger: Trigger
@@ -34,10 +34,10 @@ class Plan:
     service_account: str
 
 
-def plan_of(schedule: Any) -> Plan:
+def spec_of(schedule: Any) -> ScheduleSpec:
     timing, reference = schedule.trigger, schedule.pipeline_version_reference
     cron, period = timing and timing.cron_schedule, timing and timing.periodic_schedule
-    return Plan(
+    return ScheduleSpec(
         Trigger(cron.cron if cron else "", int(period.interval_second or 0) if period else 0),
         reference.pipeline_id if reference else "",
         (reference and reference.pipeline_version_id) or None,
@@ -69,14 +69,14 @@ class Schedules:
             raise UsageError(f"There is no schedule {name!r}.", fix=choices(name, names))
         return found
 
-    def apply(self, name: str, plan: Plan, description: str) -> tuple[Any, str]:
+    def apply(self, name: str, plan: ScheduleSpec, description: str) -> tuple[Any, str]:
         """The schedule, and whether it was "created", "replaced" or is "unchanged"."""
         before = self.all(name)
         holder = self._holder(before)
         same = [each for each in before if _matches(each, plan)]
         chosen = next(filter(is_active, same), same[-1] if same else None)
         if chosen is None:
-            for change in _changes(plan_of(self.current(before)), plan) if before else ():
+            for change in _changes(spec_of(self.current(before)), plan) if before else ():
                 say(f"Changed: {change}")
             note = f" {_TAKES_OVER}{holder.recurring_run_id}" if holder else ""
             asked = f" {_RUNS_AS}{plan.service_account}." if plan.service_account else ""
@@ -127,7 +127,7 @@ class Schedules:
             return False
         try:
             self._server.call("delete the schedule", self._client.delete_recurring_run, own)
-        except Refused as error:
+        except ServerRefused as error:
             if error.status != 404:
                 raise
         return True
@@ -141,7 +141,7 @@ class Schedules:
                 return each
         return None
 
-    def _create(self, name: str, plan: Plan, description: str, before: list[Any]) -> Any:
+    def _create(self, name: str, plan: ScheduleSpec, description: str, before: list[Any]) -> Any:
         try:
             return self._server.call(
                 "add the schedule",
@@ -163,7 +163,7 @@ class Schedules:
             error.fix = f"{error.fix} {'The old schedule is as it was.' * bool(before)}".strip()
             raise
 
-    def _check_account(self, made: Any, plan: Plan) -> None:
+    def _check_account(self, made: Any, plan: ScheduleSpec) -> None:
         """For a pinned version, KFP 2.14.3 to 2.16.1 put their default in its place."""
         if plan.service_account in ("", made.service_account):
             return
@@ -203,19 +203,19 @@ class Schedules:
         now = self.all(name)
         *losers, winner = [each for each in now if is_active(each)] or [None]
         for loser in losers:
-            with contextlib.suppress(Refused):
+            with contextlib.suppress(ServerRefused):
                 self.set_active(loser, False)
                 self.remove(loser)
         winner = winner or next((e for e in now if e.recurring_run_id == own.recurring_run_id), own)
-        if winner.recurring_run_id != own.recurring_run_id and plan_of(winner) != plan_of(own):
+        if winner.recurring_run_id != own.recurring_run_id and spec_of(winner) != spec_of(own):
             raise Error(f"Another command has replaced the schedule {name} meanwhile.")
         return winner
 
 
-def _changes(old: Plan, new: Plan) -> Iterator[str]:
+def _changes(old: ScheduleSpec, new: ScheduleSpec) -> Iterator[str]:
     """An option that is left out goes back to its default, which must not go unseen."""
 
-    def facts(plan: Plan) -> dict[str, Any]:
+    def facts(plan: ScheduleSpec) -> dict[str, Any]:
         given = params.restore_ints(plan.parameters)
         shown = {"times": str(plan.trigger), "catch-up": plan.catch_up}
         shown["concurrency"] = plan.max_concurrency
@@ -240,8 +240,8 @@ def _note(schedule: Any) -> str:
     return str((schedule.description or "").partition(_TAKES_OVER)[2])
 
 
-def _matches(schedule: Any, plan: Plan) -> bool:
-    found, wanted = asdict(plan_of(schedule)), asdict(plan)
+def _matches(schedule: Any, plan: ScheduleSpec) -> bool:
+    found, wanted = asdict(spec_of(schedule)), asdict(plan)
     was_asked_for = f"{_RUNS_AS}{found['service_account']}." in (schedule.description or "")
     is_default = STEP_ACCOUNT.fullmatch(found["service_account"]) and not was_asked_for
     if not plan.service_account and is_default:
@@ -255,8 +255,8 @@ def _patiently(call: Callable[[], object]) -> None:
         try:
             call()
             return
-        except (Unreachable, Refused) as error:
-            if isinstance(error, Refused) and error.status < 500:
+        except (ServerUnreachable, ServerRefused) as error:
+            if isinstance(error, ServerRefused) and error.status < 500:
                 raise
             time.sleep(pause)
     call()

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from kfp_trainjob.client.compiled_pipeline import Package
+from kfp_trainjob.client.compiled_pipeline import CompiledPipeline
 from kfp_trainjob.client.server import releases
 from kfp_trainjob.client.server.connection import TAKE_PIPELINE, Server, equal, find_or_make
 from kfp_trainjob.components.config.site import kfp_release
@@ -28,7 +28,7 @@ class Uploaded:
     url: str
 
 
-def upload(server: Server, package: Package, *, as_latest: bool = False) -> Uploaded:
+def upload(server: Server, package: CompiledPipeline, *, as_latest: bool = False) -> Uploaded:
     """With `as_latest`, content that the server has in an older version is sent again."""
     declared = kfp_release(package.site)
     server.doubt = releases.check(package.pipeline, server.release, declared, server.host)

@@ -7,7 +7,7 @@ from typing import Any
 from kfp import dsl
 
 from kfp_trainjob.components._dsl import pod_settings
-from kfp_trainjob.components._dsl.lineage import Made
+from kfp_trainjob.components._dsl.lineage import Producer
 from kfp_trainjob.components.config import argument_template, job_options, kind_rules
 from kfp_trainjob.components.config.site import Site
 from kfp_trainjob.components.config.validators import LATER
@@ -16,11 +16,11 @@ from kfp_trainjob.contract.pod import env_relevance
 
 
 @dataclass(frozen=True)
-class Heir:
+class InheritedSettings:
     """There are several `origins` after a `dsl.OneOf`, and one pod has to serve them all."""
 
     step: str
-    origins: Sequence[Made]
+    origins: Sequence[Producer]
 
     def site(self) -> Site:
         site: Site = self._agreed("site", [each.site for each in self.origins], "site")
@@ -70,7 +70,7 @@ class Heir:
         inherited = layers[0] if is_settled else None
         return {"trained_env": inherited or None, "has_secret_env": has_secrets or None}
 
-    def evaluation(self) -> Made:
+    def evaluation(self) -> Producer:
         """Return one `evaluate` that stands for them all, whose pod `promote` can have."""
         first = self.origins[0]
         scores = [each.arguments.get("score") for each in self.origins]
@@ -100,18 +100,18 @@ class Heir:
         )
 
 
-def _known(made: Made) -> dict[str, Any]:
+def _known(made: Producer) -> dict[str, Any]:
     """Return what decides the kind of job, with `LATER` for a pipeline parameter."""
     known: dict[str, Any] = argument_template.constant_or_later(made.arguments)
     return known | {"kind": job_options.CHECKS["kind"](known.get("kind") or "", "kind")}
 
 
-def is_torch(made: Made) -> bool:
+def is_torch(made: Producer) -> bool:
     known = _known(made)
     return not known.get("manifest") and kind_rules.of(known, made.site)[1] == "torch"
 
 
-def _image(made: Made) -> Any:
+def _image(made: Producer) -> Any:
     """Return None for the site's runtime image."""
     if made.step != "train":
         return made.image
@@ -121,7 +121,7 @@ def _image(made: Made) -> Any:
     return image
 
 
-def _layers(made: Made) -> list[Any]:
+def _layers(made: Producer) -> list[Any]:
     """Each may be a pipeline parameter as a whole, so only the step can merge them."""
     layers = [*(made.arguments.get("trained_env") or []), made.arguments.get("env")]
     return [
@@ -129,7 +129,7 @@ def _layers(made: Made) -> list[Any]:
     ]
 
 
-def _has_constant_secrets(made: Made) -> bool:
+def _has_constant_secrets(made: Producer) -> bool:
     if made.step != "train":
         return bool(made.arguments.get("has_secret_env"))
     given = argument_template.constant_or_later(made.arguments.get("secret_env"))

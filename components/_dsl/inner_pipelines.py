@@ -16,13 +16,13 @@ Channels = Mapping[str, Any]
 
 
 @dataclasses.dataclass(frozen=True)
-class Built:
+class InnerPipeline:
     pipeline: Any  # KFP's record of its tasks.
     outputs: Mapping[str, list[Any]]  # What each may be: several after a `dsl.OneOf`.
 
 
 # By the id of a component's spec, which is not hashable.
-_BUILT: dict[int, Built] = {}
+_BUILT: dict[int, InnerPipeline] = {}
 
 
 @functools.cache
@@ -36,7 +36,7 @@ def record() -> None:
         outputs = builder.convert_pipeline_outputs_to_dict(pipeline_outputs)
         # The compiler is about to put its own channels into each OneOf.
         choices = {name: _choices(each) for name, each in outputs.items()}
-        _BUILT[id(component_spec)] = Built(pipeline, choices)
+        _BUILT[id(component_spec)] = InnerPipeline(pipeline, choices)
         weakref.finalize(component_spec, _BUILT.pop, id(component_spec), None)
         given = {"pipeline": pipeline, "component_spec": component_spec}
         return stock(**given, pipeline_outputs=pipeline_outputs, **rest)
@@ -50,11 +50,11 @@ def _choices(channel: Any) -> list[Any]:
     return list(channel.channels) if isinstance(channel, OneOfMixin) else [channel]
 
 
-def built(component_spec: Any) -> Built | None:
+def built(component_spec: Any) -> InnerPipeline | None:
     return _BUILT.get(id(component_spec))
 
 
-def again(
+def rebuild(
     graph: Any,
     inputs: Channels,
     before: Callable[[], None],
@@ -88,7 +88,7 @@ def again(
 
 def check_repeatable(graph: Any) -> None:
     """A function that reads a variable which has changed since would build other steps."""
-    copy = again(graph, {}, lambda: None, lambda _: {})
+    copy = rebuild(graph, {}, lambda: None, lambda _: {})
     first, second = graph.pipeline_spec, copy.pipeline_spec
     parts = ("components", "deployment_spec")
     is_same = all(getattr(first, part) == getattr(second, part) for part in parts)

@@ -22,7 +22,7 @@ _INHERITED = ("env", "trained_env", "image", "mounts", "secret_env", "pull_secre
 
 
 @dataclass(frozen=True)
-class Made:
+class Producer:
     """What a task was given, for the tasks that follow it."""
 
     arguments: Mapping[str, Any]
@@ -39,7 +39,7 @@ class _Inputs:
     """What is known of one pipeline's inputs."""
 
     asked: set[str] = field(default_factory=set)  # Those whose origin one of its steps needs.
-    origins: dict[str, list[Made | None]] = field(default_factory=dict)
+    origins: dict[str, list[Producer | None]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -47,17 +47,17 @@ class _Call:
     """One use of an inner pipeline, with what has been added to it for that use."""
 
     graph: Any
-    origins: Mapping[str, list[Made | None]]  # Of its inputs, in the outer pipeline's terms.
+    origins: Mapping[str, list[Producer | None]]  # Of its inputs, in the outer pipeline's terms.
     inputs: Mapping[str, Any]
     outputs: tuple[tuple[str, str], ...] = ()  # An output, and the one to bring out beside it.
 
 
-_MADE: "weakref.WeakKeyDictionary[PipelineTask, Made]" = weakref.WeakKeyDictionary()
+_MADE: "weakref.WeakKeyDictionary[PipelineTask, Producer]" = weakref.WeakKeyDictionary()
 _CALLS: "weakref.WeakKeyDictionary[PipelineTask, _Call]" = weakref.WeakKeyDictionary()
 _INPUTS: "weakref.WeakKeyDictionary[Any, _Inputs]" = weakref.WeakKeyDictionary()
 
 
-def remember(task: "PipelineTask", made: Made) -> None:
+def remember(task: "PipelineTask", made: Producer) -> None:
     _follow_inner_pipelines()
     _MADE[task] = _translated(made, lambda channel: channel)
 
@@ -67,13 +67,13 @@ def _task_of(value: Any) -> Any:
     return task if isinstance(task, dsl.PipelineTask) else None
 
 
-def made_by(value: Any) -> Made | None:
+def producer_of(value: Any) -> Producer | None:
     """Return what a task of ours was given, if the value comes straight from one."""
     task = _task_of(value)
     return None if task is None else _MADE.get(task)
 
 
-def origins(value: Any) -> list[Made | None]:
+def origins(value: Any) -> list[Producer | None]:
     """Return each step that may give this value, and None for any that is not ours.
 
     Their settings are in this pipeline's terms. What it cannot refer to has become `LATER`.
@@ -93,10 +93,10 @@ def origins(value: Any) -> list[Made | None]:
         outward = functools.partial(_out_of_a_pipeline, task)
         found = (made for channel in inner.outputs[value.name] for made in origins(channel))
         return [made and _translated(made, outward) for made in found]
-    return [made_by(value)]
+    return [producer_of(value)]
 
 
-def is_evaluation(found: list[Made | None]) -> bool:
+def is_evaluation(found: list[Producer | None]) -> bool:
     return all(made and made.step == "evaluate" for made in found)
 
 
@@ -186,7 +186,7 @@ def _build(use: _Call) -> Any:
         return {_added_name(name, key): beside(own[name], key) for name, key in use.outputs}
 
     inner_pipelines.check_repeatable(use.graph)
-    return inner_pipelines.again(use.graph, use.inputs, before, more_outputs)
+    return inner_pipelines.rebuild(use.graph, use.inputs, before, more_outputs)
 
 
 def _out_of_a_pipeline(task: "PipelineTask", channel: Any) -> Any:
@@ -201,7 +201,7 @@ def _out_of_a_branch(channel: Any) -> Any:
     return channel if task is None or task.parent_task_group in channel.pipeline.groups else LATER
 
 
-def _translated(made: Made, translate: Callable[[Any], Any]) -> Made:
+def _translated(made: Producer, translate: Callable[[Any], Any]) -> Producer:
     """Return it with another value for each pipeline parameter that a later step may need."""
 
     def each(value: Any) -> Any:

@@ -42,7 +42,7 @@ def create(
     trainings = [made for made in found if made]
     for upstream in found:
         _check_ahead(upstream, step, arguments, files, needs)
-    heir = inheritance.Heir(step, trainings)
+    heir = inheritance.InheritedSettings(step, trainings)
     pod = heir.pod()
     arguments |= heir.variables(
         is_complete=all(found), has_pointer=bool(artifacts), has_own=arguments["env"] is not None
@@ -93,7 +93,7 @@ def evaluation_behind(scores: Any) -> tuple[task.Made, Any, Any] | None:
     """Return what `evaluate` was given, and its outputs `scores` and `evaluation`."""
     if not lineage.is_evaluation(found := lineage.origins(scores)):
         return None
-    made = inheritance.Heir("promote", [each for each in found if each]).evaluation()
+    made = inheritance.InheritedSettings("promote", [each for each in found if each]).evaluation()
     is_all = scores.channel_type in ("Dict", "dict")
     return (
         made,

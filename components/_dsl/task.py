@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Any
 from kfp import dsl
 
 from kfp_trainjob.components._dsl import kfp_patches, lineage, pipeline_secret_scan, pod_settings
-from kfp_trainjob.components._dsl.lineage import Made as Made
-from kfp_trainjob.components._dsl.lineage import made_by as made_by
+from kfp_trainjob.components._dsl.lineage import Producer as Producer
+from kfp_trainjob.components._dsl.lineage import producer_of as producer_of
 from kfp_trainjob.components.config import argument_template, kind_rules, step_arguments
 from kfp_trainjob.components.config.site import Site
 from kfp_trainjob.components.config.validators import LATER
@@ -43,7 +43,7 @@ os.execvp(command[0], command)
 """
 
 
-def pass_on(task: "PipelineTask", made: Made) -> None:
+def pass_on(task: "PipelineTask", made: Producer) -> None:
     """For a task whose output is another one's checkpoint."""
     lineage.remember(task, replace(made, step="train"))
 
@@ -68,7 +68,7 @@ def plain_component(body: Callable[..., Any]) -> Any:
 
 
 def create(
-    body: Callable[..., Any], made: Made, artifacts: Mapping[str, Any] | None = None
+    body: Callable[..., Any], made: Producer, artifacts: Mapping[str, Any] | None = None
 ) -> "PipelineTask":
     from kfp.dsl import pipeline_context, python_component, structures
 

@@ -22,7 +22,7 @@ def run(step: Step) -> tuple[bool, str, str]:
             outcome = False, f"{outcome[1]} {refusal}"
     else:
         outcome = arguments["promoted"], arguments["reason"]
-        finished = retrain_history.Retraining(
+        finished = retrain_history.RetrainRecord(
             fingerprint=json.loads(arguments["fingerprint"]),
             promoted=outcome[0],
             reason=outcome[1],

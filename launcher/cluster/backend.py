@@ -11,8 +11,8 @@ from kfp_trainjob.launcher.cluster.lease import Lease
 from kfp_trainjob.launcher.kinds import job_labels
 from kfp_trainjob.launcher.kube.client import Api, ApiError
 from kfp_trainjob.launcher.kube.objects import Object
-from kfp_trainjob.launcher.log_throttle import Output
-from kfp_trainjob.launcher.monitor.job_watcher import DELETED, View
+from kfp_trainjob.launcher.log_throttle import LogThrottle
+from kfp_trainjob.launcher.monitor.job_watcher import DELETED, JobWatcher
 from kfp_trainjob.launcher.monitor.logs import Logs
 from kfp_trainjob.launcher.preflight import accelerator_use, checks
 from kfp_trainjob.launcher.request import Request
@@ -42,9 +42,9 @@ class ClusterJob:
             self._api, request.key, placement.lease_seconds, job_labels.own_labels(request)
         )
         self._attempts = Attempts(self._api, request, self._lease, kinds.named(request.kind)[0])
-        self.output, self.spent = Output(request.num_nodes), self._lease.spent
+        self.output, self.spent = LogThrottle(request.num_nodes), self._lease.spent
         self._logs = Logs(self._api, self.output.lines)
-        self._view: View | None = None
+        self._view: JobWatcher | None = None
         self._has_begun = False
 
     @property
@@ -121,7 +121,7 @@ class ClusterJob:
         cluster = self._cluster
         self.output.forget()
         self._logs = Logs(self._api, self.output.lines)
-        self._view = View(self._api, cluster.kind, job, cluster.workloads, self._logs.update)
+        self._view = JobWatcher(self._api, cluster.kind, job, cluster.workloads, self._logs.update)
         self._view.wait_until_ready()
 
     def _unfollow(self, succeeded: bool | None) -> None:
@@ -164,7 +164,7 @@ class ClusterJob:
         say(f"The job is kept{held}. To remove it: {command}")
         return True
 
-    def _detach(self, view: View, succeeded: bool) -> None:
+    def _detach(self, view: JobWatcher, succeeded: bool) -> None:
         config_maps = self._attempts.config_maps(self.name)
         try:
             suspend.keep(self._api, view.kind, view.job, succeeded, config_maps)

@@ -30,7 +30,7 @@ from kfp_trainjob.launcher.kube.objects import (
     owned_by,
     timestamp,
 )
-from kfp_trainjob.launcher.state import Spent
+from kfp_trainjob.launcher.state import LimitUsage
 
 _START_SECONDS = 20
 _SPENT, _SUCCEEDED = "kfp-trainjob/spent", "kfp-trainjob/succeeded"
@@ -47,7 +47,7 @@ class Lease:
         self._api, self._seconds, self._labels = api, seconds, labels
         self.name = f"{key}-lease"
         self.owners: list[Object] = []  # For the objects that must not outlive the step.
-        self.spent, self.succeeded = Spent(), False
+        self.spent, self.succeeded = LimitUsage(), False
         self._started = self._renewed_at = self._overdue_at = 0.0
         self.is_suspended = self.is_kept = self._was_swept = False
         self._timer = _DEADLINE  # The field that ends it.
@@ -156,7 +156,7 @@ class Lease:
     def _recall(self, notes: Mapping[str, str]) -> None:
         self.succeeded = notes.get(_SUCCEEDED) == "true"
         with contextlib.suppress(KeyError, ValueError, TypeError):
-            vars(self.spent).update(vars(Spent(**json.loads(notes[_SPENT]))))
+            vars(self.spent).update(vars(LimitUsage(**json.loads(notes[_SPENT]))))
 
     def _is_expiring(self, lease: Object) -> bool:
         """Renewing at the last moment can be accepted while the job still dies."""

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from kfp_trainjob.launcher.kinds import job_labels
-from kfp_trainjob.launcher.kinds.base import Facts, Kind
+from kfp_trainjob.launcher.kinds.base import ClusterFacts, Kind
 from kfp_trainjob.launcher.kinds.merge import merge
 from kfp_trainjob.launcher.kube.objects import Object
 from kfp_trainjob.launcher.manifests import adapt
@@ -14,13 +14,13 @@ from kfp_trainjob.launcher.request import Request
 Build = Callable[[str], list[Object]]
 
 
-def build(kind: Kind, request: Request, facts: Facts, name: str) -> list[Object]:
+def build(kind: Kind, request: Request, facts: ClusterFacts, name: str) -> list[Object]:
     request = accelerator_use.with_runtime(request, facts)
     job, *beside = (adapt.adapt if request.documents else _own)(kind, request, facts, name)
     return [kind.finished(kind.for_kueue(job) if facts.queues(request) else job), *beside]
 
 
-def _own(kind: Kind, request: Request, facts: Facts, name: str) -> list[Object]:
+def _own(kind: Kind, request: Request, facts: ClusterFacts, name: str) -> list[Object]:
     ours = merge(job_labels.of_job(request, name), {"labels": kind.labels(request)})
     job = {"apiVersion": kind.resource.api_version, "kind": kind.name, "metadata": ours}
     job["spec"] = kind.spec(request, name, facts)

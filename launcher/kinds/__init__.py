@@ -1,7 +1,7 @@
 """One adapter for each kind of job: data and pure functions, no API calls. Private."""
 
 from kfp_trainjob.launcher.kinds.base import Kind
-from kfp_trainjob.launcher.kinds.jobset import Commit, JobSet
+from kfp_trainjob.launcher.kinds.jobset import CommitJob, JobSet
 from kfp_trainjob.launcher.kinds.rayjob import RayJob
 from kfp_trainjob.launcher.kinds.training_operator import MPIJob, PyTorchJob, TFJob
 from kfp_trainjob.launcher.kinds.trainjob import TrainJob
@@ -21,7 +21,7 @@ ALL: list[Kind] = [
 
 
 def named(name: str) -> list[Kind]:
-    return [kind for kind in [*ALL, Commit()] if kind.name == name]
+    return [kind for kind in [*ALL, CommitJob()] if kind.name == name]
 
 
 def of(document: dict[str, object]) -> Kind | None:

@@ -12,10 +12,10 @@ from kfp_trainjob.launcher.state import Phase, Reason, State
 
 
 @dataclass
-class Facts:
+class ClusterFacts:
     """What is known of the cluster. Each is empty where it could not be read."""
 
-    schema: trainjob_schema.Schema = trainjob_schema.NEWEST
+    schema: trainjob_schema.TrainJobSchema = trainjob_schema.NEWEST
     runtime_kind: str = "ClusterTrainingRuntime"
     runtime: Object = field(default_factory=dict)
     ray_cluster: Object = field(default_factory=dict)
@@ -45,7 +45,7 @@ class Kind(abc.ABC):
     deletion = "Foreground"
 
     @abc.abstractmethod
-    def spec(self, request: Request, name: str, facts: Facts) -> Object:
+    def spec(self, request: Request, name: str, facts: ClusterFacts) -> Object:
         """Of a job that runs our bootstrap."""
 
     @abc.abstractmethod
@@ -113,11 +113,13 @@ class Kind(abc.ABC):
 
     def devices(self, job: Object) -> dict[str, str]:
         """Of its largest pod."""
-        limits = [dig(main(template), "resources", "limits") for template in self.templates(job)]
+        limits = [
+            dig(main_container(template), "resources", "limits") for template in self.templates(job)
+        ]
         return max(({k: v for k, v in each.items() if "/" in k} for each in limits), key=len)
 
 
-def main(template: Object, name: str = "") -> Object:
+def main_container(template: Object, name: str = "") -> Object:
     """The container with that name, or else the first."""
     containers: list[Object] = dig(template, "spec").get("containers") or [{}]
     return next((each for each in containers if each.get("name") == name), containers[0])

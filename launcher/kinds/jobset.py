@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from kfp_trainjob.launcher.kinds import pod_template
-from kfp_trainjob.launcher.kinds.base import Facts, Kind, main
+from kfp_trainjob.launcher.kinds.base import ClusterFacts, Kind, main_container
 from kfp_trainjob.launcher.kube.objects import JOBS, Object, Resource, dig
 from kfp_trainjob.launcher.monitor.pod_status import Pod
 from kfp_trainjob.launcher.request import Request
@@ -22,7 +22,7 @@ class JobSet(Kind):
     product, controller, succeeded = "JobSet", "the JobSet controller", "Completed"
     pod_label = f"{JOBSET}/jobset-name"
 
-    def spec(self, request: Request, name: str, facts: Facts) -> Object:
+    def spec(self, request: Request, name: str, facts: ClusterFacts) -> Object:
         raise AssertionError("a JobSet comes only from a manifest")
 
     def templates(self, job: Object) -> Iterator[Object]:
@@ -49,22 +49,22 @@ class JobSet(Kind):
         return Pod(
             body,
             index_of(body),
-            main(body)["name"],
+            main_container(body)["name"],
             title=title,
             is_spare=retried,
             is_retried=retried,
         )
 
 
-class Commit(Kind):
+class CommitJob(Kind):
     name, resource = "Job", JOBS
     product, controller, succeeded = "Kubernetes", "its Job controller", "Complete"
     pod_label = "job-name"
 
-    def spec(self, request: Request, name: str, facts: Facts) -> Object:
+    def spec(self, request: Request, name: str, facts: ClusterFacts) -> Object:
         template = pod_template.template(request, name, "commit", size=pod_template.SMALL)
         template["spec"]["restartPolicy"] = "Never"
-        main(template)["args"][0] = "commit"
+        main_container(template)["args"][0] = "commit"
         return {"backoffLimit": 0, "template": template}
 
     def templates(self, job: Object) -> Iterator[Object]:
@@ -74,4 +74,4 @@ class Commit(Kind):
         return 1
 
     def pod(self, body: Object, job: Object) -> Pod:
-        return Pod(body, 0, main(body)["name"], title="commit")
+        return Pod(body, 0, main_container(body)["name"], title="commit")

@@ -8,7 +8,7 @@ from kfp_trainjob.contract import env, job_spec
 from kfp_trainjob.contract.errors import UsageError
 from kfp_trainjob.contract.failure import Failure
 from kfp_trainjob.launcher.kinds import job_labels, pod_template
-from kfp_trainjob.launcher.kinds.base import Facts, Kind, main, past_its_deadline
+from kfp_trainjob.launcher.kinds.base import ClusterFacts, Kind, main_container, past_its_deadline
 from kfp_trainjob.launcher.kube.objects import Object, Resource, dig
 from kfp_trainjob.launcher.monitor.pod_status import Pod
 from kfp_trainjob.launcher.request import Request
@@ -28,7 +28,7 @@ class RayJob(Kind):
     # KubeRay's own labels name the cluster, which is new after each suspension.
     pod_label = job_labels.JOB
 
-    def spec(self, request: Request, name: str, facts: Facts) -> Object:
+    def spec(self, request: Request, name: str, facts: ClusterFacts) -> Object:
         if request.placement.ray_cluster:
             return self._on_existing(request, name, facts)
         head = pod_template.template(request, name, "ray-head", devices=False, starts=False)
@@ -48,7 +48,7 @@ class RayJob(Kind):
             },
         }
 
-    def _on_existing(self, request: Request, name: str, facts: Facts) -> Object:
+    def _on_existing(self, request: Request, name: str, facts: ClusterFacts) -> Object:
         """Its pods cannot mount our files, so the submitter sends them as the working folder."""
         image = request.spec.image or head_image(dig(facts.ray_cluster, "spec"))
         if not image:
@@ -58,7 +58,7 @@ class RayJob(Kind):
             )
         submitter = self.submitter(request, name, image)
         submitter["spec"]["volumes"] = [{"name": "job", "configMap": {"name": name}}]
-        main(submitter)["volumeMounts"] = [{"name": "job", "mountPath": env.JOB_MOUNT}]
+        main_container(submitter)["volumeMounts"] = [{"name": "job", "mountPath": env.JOB_MOUNT}]
         variables = past_the_shell({**request.placement.env, **request.env}, submitter)
         return {
             "entrypoint": f"python3 {job_spec.LIBRARY_FILE} {request.spec.mode} .",
@@ -122,7 +122,9 @@ class RayJob(Kind):
 
     def pod(self, body: Object, job: Object) -> Pod:
         role = dig(body, "metadata", "labels").get("ray.io/node-type", "driver")
-        container = main(body, SUBMITTER)["name"]  # In SidecarMode, the head has the job's log.
+        container = main_container(body, SUBMITTER)[
+            "name"
+        ]  # In SidecarMode, the head has the job's log.
         if role != "worker":
             return Pod(body, 0, container, title=role, is_retried=True)
         title = f"worker {body['metadata']['name'].rpartition('-')[2]}"
@@ -167,7 +169,7 @@ def past_the_shell(variables: Mapping[str, str], submitter: Object) -> dict[str,
     KubeRay puts them between double quotes in a bash script, and doubles every backslash. So a
     character that bash acts on can come only from a variable, whose value bash leaves alone.
     """
-    container = main(submitter)
+    container = main_container(submitter)
     used = {sign: name for sign, name in _SIGNS.items() if sign in "".join(variables.values())}
     if not used or container.get("command"):
         return dict(variables)
@@ -184,7 +186,7 @@ def past_the_shell(variables: Mapping[str, str], submitter: Object) -> dict[str,
 
 
 def head_image(cluster: Object) -> str:
-    return str(main(dig(cluster, "headGroupSpec", "template")).get("image", ""))
+    return str(main_container(dig(cluster, "headGroupSpec", "template")).get("image", ""))
 
 
 def _is_labelled(job: Object) -> bool:

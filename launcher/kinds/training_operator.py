@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from kfp_trainjob.contract import env
 from kfp_trainjob.launcher.kinds import job_labels, pod_template
-from kfp_trainjob.launcher.kinds.base import Facts, Kind, main
+from kfp_trainjob.launcher.kinds.base import ClusterFacts, Kind, main_container
 from kfp_trainjob.launcher.kube.objects import Object, Resource, dig
 from kfp_trainjob.launcher.monitor.pod_status import Pod
 from kfp_trainjob.launcher.request import Request
@@ -15,7 +15,7 @@ _LEADERS = ("master", "chief", "launcher")
 _RUN_POLICY = {"cleanPodPolicy": "Running"}
 
 
-class Replicas(Kind):
+class ReplicaJob(Kind):
     product, controller = "Training Operator v1", "the Training Operator"
     pod_label = f"{_LABELS}/job-name"
     field: str
@@ -56,7 +56,7 @@ class Replicas(Kind):
         return Pod(
             body,
             0 if role in _LEADERS else index + has_leader,
-            main(body, self.container)["name"],
+            main_container(body, self.container)["name"],
             title=role if role in _LEADERS else f"{role} {index}",
             leads=leads,
             is_retried=self.retries(job),
@@ -87,11 +87,11 @@ def _place(body: Object) -> tuple[str, int]:
     return role, int(index) if index.isdecimal() and role not in _LEADERS else 0
 
 
-class PyTorchJob(Replicas):
+class PyTorchJob(ReplicaJob):
     name, resource = "PyTorchJob", Resource("kubeflow.org/v1", "pytorchjobs")
     field, container, default_restart = "pytorchReplicaSpecs", "pytorch", "OnFailure"
 
-    def spec(self, request: Request, name: str, facts: Facts) -> Object:
+    def spec(self, request: Request, name: str, facts: ClusterFacts) -> Object:
         template = pod_template.template(request, name, self.container)
         own: Object = {"nprocPerNode": str(request.procs)}
         if not request.min_nodes:
@@ -103,7 +103,7 @@ class PyTorchJob(Replicas):
                 workers["restartPolicy"] = "OnFailure"
             return spec
         index = {"fieldPath": f"metadata.labels['{_LABELS}/replica-index']"}
-        main(template, self.container)["env"].append(
+        main_container(template, self.container)["env"].append(
             {"name": env.NODE, "valueFrom": {"fieldRef": index}}
         )
         spec = own | self._spec(request, {"Worker": (request.num_nodes, template)})
@@ -130,11 +130,11 @@ class PyTorchJob(Replicas):
         )
 
 
-class TFJob(Replicas):
+class TFJob(ReplicaJob):
     name, resource = "TFJob", Resource("kubeflow.org/v1", "tfjobs")
     field, container = "tfReplicaSpecs", "tensorflow"
 
-    def spec(self, request: Request, name: str, facts: Facts) -> Object:
+    def spec(self, request: Request, name: str, facts: ClusterFacts) -> Object:
         worker = pod_template.template(request, name, self.container)
         roles = {"Worker": (request.num_nodes, worker)}
         if servers := request.parameter_servers:
@@ -144,7 +144,7 @@ class TFJob(Replicas):
         return self._spec(request, roles)
 
 
-class MPIJob(Replicas):
+class MPIJob(ReplicaJob):
     name, field = "MPIJob", "mpiReplicaSpecs"
 
     def __init__(self, version: str) -> None:
@@ -152,7 +152,7 @@ class MPIJob(Replicas):
         if version != "v1":
             self.product, self.controller = "the MPI Operator", "the MPI Operator"
 
-    def spec(self, request: Request, name: str, facts: Facts) -> Object:
+    def spec(self, request: Request, name: str, facts: ClusterFacts) -> Object:
         launcher = pod_template.template(request, name, "node", size=pod_template.SMALL)
         # Without a command, the operator makes them wait for mpirun.
         worker = pod_template.template(request, name, "node", starts=False)

@@ -6,7 +6,7 @@ from typing import Any
 from kfp_trainjob.contract import env
 from kfp_trainjob.contract.errors import UsageError
 from kfp_trainjob.launcher.kinds import job_labels, jobset, pod_template, trainjob_overrides
-from kfp_trainjob.launcher.kinds.base import Facts, Kind, main
+from kfp_trainjob.launcher.kinds.base import ClusterFacts, Kind, main_container
 from kfp_trainjob.launcher.kinds.merge import merge
 from kfp_trainjob.launcher.kinds.trainjob_overrides import GRACE, Layer
 from kfp_trainjob.launcher.kube.objects import Object, Resource, dig
@@ -28,7 +28,7 @@ class TrainJob(Kind):
     pod_label = jobset.JobSet.pod_label
     deletion = "Background"  # Trainer makes a job's children again for as long as the job exists.
 
-    def spec(self, request: Request, name: str, facts: Facts) -> Object:
+    def spec(self, request: Request, name: str, facts: ClusterFacts) -> Object:
         placement, schema, grace = request.placement, facts.schema, request.grace_period
         own = dig(runtime_jobs(facts.runtime), CONTAINER, "spec", "template", "spec").get(GRACE)
         may_be_queued = facts.has_kueue or facts.queues(request)
@@ -105,7 +105,9 @@ def tied_to_lease(name: str, template_of_job: Object) -> Object:
 
     When a lease runs out, Trainer makes the JobSet again for as long as the deletion takes.
     """
-    container = main(dig(template_of_job, "spec", "template"), CONTAINER).get("name", CONTAINER)
+    container = main_container(dig(template_of_job, "spec", "template"), CONTAINER).get(
+        "name", CONTAINER
+    )
     volume = "kfp-trainjob-job"
     mounts = [{"name": volume, "mountPath": env.JOB_MOUNT}]
     volumes = [{"name": volume, "configMap": {"name": name}}]
@@ -123,7 +125,7 @@ def _keep_tolerations(layer: Layer, runtime: Object) -> None:
             layer[job] = {**changes, "spec": {**changes["spec"], "tolerations": both}}
 
 
-def _trainer(request: Request, grace: int, facts: Facts) -> Object:
+def _trainer(request: Request, grace: int, facts: ClusterFacts) -> Object:
     # A runtime that cannot be read may have GPUs.
     others = [facts.runtime.get("spec", "gpu"), request.resources]
     trainer: Object = {
@@ -161,7 +163,7 @@ def _initializer(given: Mapping[str, Any]) -> Object:
     return fields
 
 
-def _layers(request: Request, name: str, facts: Facts, grace: int) -> list[Layer]:
+def _layers(request: Request, name: str, facts: ClusterFacts, grace: int) -> list[Layer]:
     schema = facts.schema
     shared: Object = {"spec": pod_template.scheduling(request)}
     if schema.has_pod_metadata:

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from kfp_trainjob.contract.errors import UsageError
 from kfp_trainjob.launcher.kinds.merge import merge
-from kfp_trainjob.launcher.kinds.trainjob_schema import Schema
+from kfp_trainjob.launcher.kinds.trainjob_schema import TrainJobSchema
 from kfp_trainjob.launcher.kube.objects import Object, dig
 
 FIELDS = ("podSpecOverrides", "podTemplateOverrides", "runtimePatches")
@@ -35,7 +35,9 @@ def read(spec: Object) -> tuple[list[Layer], Object]:
     return [layer for layer in layers if layer], for_jobset
 
 
-def write(schema: Schema, layers: Sequence[Layer], for_jobset: Object, source: str) -> Object:
+def write(
+    schema: TrainJobSchema, layers: Sequence[Layer], for_jobset: Object, source: str
+) -> Object:
     """The fields of a TrainJob's spec. `source` is what the user would have to change."""
     for changes in (changes for layer in layers for changes in layer.values()):
         if unknown := sorted(dig(changes, "spec").keys() - schema.pod_fields):
@@ -50,7 +52,7 @@ def write(schema: Schema, layers: Sequence[Layer], for_jobset: Object, source: s
     return {**for_jobset, schema.override: list(_as_overrides(schema, layers))}
 
 
-def refused(schema: Schema, what: str) -> UsageError:
+def refused(schema: TrainJobSchema, what: str) -> UsageError:
     return UsageError(
         f"Trainer {schema.release} cannot {what}.",
         fix="Remove that setting and put it in a runtime of your own.",
@@ -65,7 +67,7 @@ def _as_patch(index: int, layer: Layer) -> Object:
     }
 
 
-def _as_overrides(schema: Schema, layers: Sequence[Layer]) -> Iterator[Object]:
+def _as_overrides(schema: TrainJobSchema, layers: Sequence[Layer]) -> Iterator[Object]:
     if schema.has_pod_metadata:
         for layer in layers:
             yield from (

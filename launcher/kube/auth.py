@@ -13,7 +13,7 @@ from kfp_trainjob.contract import env
 from kfp_trainjob.contract.errors import UsageError
 from kfp_trainjob.contract.secrets import transport
 from kfp_trainjob.contract.util import decoding
-from kfp_trainjob.launcher.request import Server
+from kfp_trainjob.launcher.request import ApiServer
 
 _ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")
 _MAX_TOKEN_BYTES = 64 * 1024
@@ -25,7 +25,7 @@ class Connection:
     namespace: str
 
 
-def connect(server: Server) -> Connection:
+def connect(server: ApiServer) -> Connection:
     """The site's server if it names one, else a kubeconfig, else this pod's own account."""
     settings = client.Configuration()
     settings.retries = False  # `Api.call` does that, for every kind of trouble.
@@ -39,7 +39,7 @@ def connect(server: Server) -> Connection:
     return Connection(client.ApiClient(settings), namespace or "default")
 
 
-def _from_site(settings: Any, server: Server) -> str:
+def _from_site(settings: Any, server: ApiServer) -> str:
     mounted = Path(env.API_SECRET_MOUNT)
     settings.host = server.url.rstrip("/")
     authority = Path(server.ca_file or mounted / "ca.crt").expanduser()
@@ -57,7 +57,7 @@ def _from_site(settings: Any, server: Server) -> str:
     return ""
 
 
-def _token(server: Server, mounted: Path) -> str:
+def _token(server: ApiServer, mounted: Path) -> str:
     token, source = os.environ.get(env.API_TOKEN, ""), f"${env.API_TOKEN}"
     if not token:
         source = os.path.expanduser(server.token_file or mounted)

@@ -19,7 +19,7 @@ from kfp_trainjob.contract.util.log import say
 from kfp_trainjob.launcher.kube.auth import connect
 from kfp_trainjob.launcher.kube.objects import Object, Resource
 from kfp_trainjob.launcher.kube.rbac import Denial
-from kfp_trainjob.launcher.request import Server
+from kfp_trainjob.launcher.request import ApiServer
 
 # Before the first answer, silence means a wrong address. After it, a restart to wait out.
 _PATIENCE_AT_FIRST, _PATIENCE_LATER = 8.0, 300.0
@@ -43,8 +43,8 @@ class ApiError(Error):
 
 
 class Api:
-    def __init__(self, namespace: str = "", server: Server | None = None) -> None:
-        self._server = server or Server()
+    def __init__(self, namespace: str = "", server: ApiServer | None = None) -> None:
+        self._server = server or ApiServer()
         self._connection = connect(self._server)
         self.namespace = namespace or self._connection.namespace
         self._answered = False

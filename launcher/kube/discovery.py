@@ -8,7 +8,7 @@ from kfp_trainjob.launcher.kube.client import Api, ApiError, ignoring
 from kfp_trainjob.launcher.kube.objects import Object
 
 
-def among(api: Api, candidates: list[Kind]) -> list[Kind]:
+def served_among(api: Api, candidates: list[Kind]) -> list[Kind]:
     plurals: dict[str, list[str]] = {}
     for root in dict.fromkeys(kind.resource.root for kind in candidates):
         with ignoring(404):
@@ -16,14 +16,14 @@ def among(api: Api, candidates: list[Kind]) -> list[Kind]:
     return [k for k in candidates if k.resource.plural in plurals.get(k.resource.root, [])]
 
 
-def one(api: Api, name: str) -> Kind:
-    if found := among(api, kinds.named(name)):
+def served_resource(api: Api, name: str) -> Kind:
+    if found := served_among(api, kinds.named(name)):
         return found[0]
     raise missing(api, name)
 
 
 def missing(api: Api, name: str) -> UsageError:
-    others = [kind.name for kind in among(api, kinds.ALL)]
+    others = [kind.name for kind in served_among(api, kinds.ALL)]
     fix = "Install it, or switch to a context that has it."
     if (swap := {"TrainJob": "PyTorchJob", "PyTorchJob": "TrainJob"}.get(name)) in others:
         fix = (

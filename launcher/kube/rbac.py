@@ -21,7 +21,7 @@ _DENIAL = re.compile(
 
 
 @dataclass(frozen=True)
-class Right:
+class Permission:
     group: str
     resource: str
     verbs: Sequence[str]
@@ -31,53 +31,57 @@ class Right:
         return f"{', '.join(self.verbs)} {self.resource}.{self.group}".rstrip(".")
 
 
-def _for_jobs(group: str, resource: str) -> list[Right]:
+def _for_jobs(group: str, resource: str) -> list[Permission]:
     return [
-        Right(group, resource, ["create", "get", "list", "delete"]),
-        Right(group, resource, ["watch"], "the step polls"),
-        Right(group, resource, ["patch"], "a job cannot be kept or suspended"),
+        Permission(group, resource, ["create", "get", "list", "delete"]),
+        Permission(group, resource, ["watch"], "the step polls"),
+        Permission(group, resource, ["patch"], "a job cannot be kept or suspended"),
     ]
 
 
 BY_KIND = {
     "TrainJob": [
         *_for_jobs(_TRAINER, "trainjobs"),
-        Right(_TRAINER, "trainingruntimes", ["get", "list"], "a namespaced runtime is not found"),
+        Permission(
+            _TRAINER, "trainingruntimes", ["get", "list"], "a namespaced runtime is not found"
+        ),
     ],
     "PyTorchJob": _for_jobs("kubeflow.org", "pytorchjobs"),
     "TFJob": _for_jobs("kubeflow.org", "tfjobs"),
     "MPIJob": _for_jobs("kubeflow.org", "mpijobs"),
     "RayJob": [
         *_for_jobs("ray.io", "rayjobs"),
-        Right("ray.io", "rayclusters", ["get"], "an existing RayCluster is not checked"),
+        Permission("ray.io", "rayclusters", ["get"], "an existing RayCluster is not checked"),
     ],
     "JobSet": _for_jobs("jobset.x-k8s.io", "jobsets"),
     "Job": [],
 }
 SHARED = [
-    Right("", "configmaps", ["create", "get", "delete"]),
-    Right("", "configmaps", ["patch"], "a job cannot be kept"),
-    Right("", "pods", ["list"]),
-    Right("", "pods", ["watch"], "the step polls"),
-    Right("", "pods/log", ["get"], "the job's logs are not shown"),
-    Right("", "events", ["list", "watch"], "some reasons for waiting are not shown"),
-    Right("", "persistentvolumeclaims", ["get"], "claims are not checked"),
-    Right("batch", "jobs", ["create", "get", "patch", "delete"]),  # The lease.
-    Right("kueue.x-k8s.io", "workloads", ["list", "watch"], "a queue's reasons are not shown"),
+    Permission("", "configmaps", ["create", "get", "delete"]),
+    Permission("", "configmaps", ["patch"], "a job cannot be kept"),
+    Permission("", "pods", ["list"]),
+    Permission("", "pods", ["watch"], "the step polls"),
+    Permission("", "pods/log", ["get"], "the job's logs are not shown"),
+    Permission("", "events", ["list", "watch"], "some reasons for waiting are not shown"),
+    Permission("", "persistentvolumeclaims", ["get"], "claims are not checked"),
+    Permission("batch", "jobs", ["create", "get", "patch", "delete"]),  # The lease.
+    Permission("kueue.x-k8s.io", "workloads", ["list", "watch"], "a queue's reasons are not shown"),
 ]
 # On a claim, what a manifest's pods wrote is committed by a Job.
-TO_COMMIT = [Right("batch", "jobs", ["create", "get", "list", "delete"])]
+TO_COMMIT = [Permission("batch", "jobs", ["create", "get", "list", "delete"])]
 NAMESPACED = [*(right for own in BY_KIND.values() for right in own), *SHARED]
-NAMESPACED += [Right("batch", "jobs", ["list", "watch"])]
+NAMESPACED += [Permission("batch", "jobs", ["list", "watch"])]
 CLUSTER_WIDE = [
-    Right(_TRAINER, "clustertrainingruntimes", ["get", "list"], "cluster runtimes are not checked")
+    Permission(
+        _TRAINER, "clustertrainingruntimes", ["get", "list"], "cluster runtimes are not checked"
+    )
 ]
 
 
 @dataclass(frozen=True)
 class Denial:
     user: str
-    rights: Sequence[Right]
+    rights: Sequence[Permission]
     namespace: str  # Empty for the whole cluster.
 
     @classmethod
@@ -85,7 +89,7 @@ class Denial:
         """None for a 403 that no Role would lift, such as a quota's."""
         if not (found := _DENIAL.search(message)):
             return None
-        right = Right(found["group"], found["resource"], [found["verb"]])
+        right = Permission(found["group"], found["resource"], [found["verb"]])
         return cls(found["user"], [right], found["namespace"] or "")
 
     def __str__(self) -> str:
@@ -104,7 +108,9 @@ def user_of(namespace: str, account: str) -> str:
     return f"system:serviceaccount:{namespace}:{account}"
 
 
-def grant(name: str, rights: Iterable[Right], users: Sequence[str], namespace: str) -> list[Object]:
+def grant(
+    name: str, rights: Iterable[Permission], users: Sequence[str], namespace: str
+) -> list[Object]:
     """A Role and its binding. With no namespace, a ClusterRole and its binding."""
     verbs: dict[tuple[str, str], list[str]] = {}
     for right in rights:

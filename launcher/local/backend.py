@@ -16,10 +16,10 @@ from kfp_trainjob.contract.failure import Failure
 from kfp_trainjob.contract.util.log import count, say
 from kfp_trainjob.contract.util.subprocesses import module_command
 from kfp_trainjob.launcher.local import loopback, process_layout
-from kfp_trainjob.launcher.local.process_guard import Guarded
-from kfp_trainjob.launcher.log_throttle import Output
+from kfp_trainjob.launcher.local.process_guard import GuardedProcess
+from kfp_trainjob.launcher.log_throttle import LogThrottle
 from kfp_trainjob.launcher.request import GRACE_SECONDS, Request
-from kfp_trainjob.launcher.state import Phase, Spent, State
+from kfp_trainjob.launcher.state import LimitUsage, Phase, State
 
 MAX_PROCESSES = 64
 # Ctrl-C must not seem to hang, so only a job that is known to be saving gets the full period.
@@ -32,10 +32,10 @@ _ECHO_SECONDS = 10.0
 class LocalJob:
     def __init__(self, request: Request) -> None:
         self.name, self._request = request.key, request
-        self.output, self.spent = Output(), Spent()
+        self.output, self.spent = LogThrottle(), LimitUsage()
         self._folder = tempfile.TemporaryDirectory(prefix="kfp-trainjob-")
-        self._parts: list[process_layout.Part] = []
-        self._nodes: list[Guarded] = []
+        self._parts: list[process_layout.PodProcess] = []
+        self._nodes: list[GuardedProcess] = []
         self._failures: dict[int, Failure] = {}
 
     def start(self) -> None:
@@ -70,7 +70,7 @@ class LocalJob:
         if unset := [name for name in request.placement.secret_env if name not in shared]:
             say(f"note: secret_env comes from this environment, which lacks {', '.join(unset)}.")
         say(f"Starting job {self.name} on this computer: {request.size}")
-        self._parts = process_layout.parts(request)
+        self._parts = process_layout.pod_processes(request)
         for index, part in enumerate(self._parts):
             own = {
                 # A pod sees only the GPUs that it asked for.
@@ -79,7 +79,7 @@ class LocalJob:
                 ),
                 env.REPORT_FILE: str(self._report(index)),
             }
-            process = Guarded(
+            process = GuardedProcess(
                 module_command(
                     "kfp_trainjob.trainer.node.bootstrap", request.spec.mode, str(folder)
                 ),

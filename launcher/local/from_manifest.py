@@ -10,7 +10,7 @@ from kfp_trainjob.contract import bundle, env
 from kfp_trainjob.contract.errors import UsageError
 from kfp_trainjob.contract.util.log import say
 from kfp_trainjob.launcher.kinds import trainjob_overrides, trainjob_runtimes
-from kfp_trainjob.launcher.kinds.base import Kind, main
+from kfp_trainjob.launcher.kinds.base import Kind, main_container
 from kfp_trainjob.launcher.kinds.training_operator import TFJob
 from kfp_trainjob.launcher.kube.objects import Object, dig
 from kfp_trainjob.launcher.manifests import migrate
@@ -23,7 +23,7 @@ def of_manifest(request: Request, kind: Kind, runtime: Object) -> Request:
     """With its chief's command, variables and ConfigMaps."""
     job, spec = request.documents[0], request.documents[0]["spec"]
     templates = list(kind.templates(job))
-    containers = [main(template, kind.container) for template in templates]
+    containers = [main_container(template, kind.container) for template in templates]
     if kind.name == "TrainJob":
         layers = [dig(layer, "node") for layer in trainjob_overrides.read(spec)[0]]
         templates = [trainjob_runtimes.node_template(runtime), *layers]
@@ -94,7 +94,9 @@ def _config_maps(request: Request, templates: list[Object]) -> Iterator[tuple[st
     }
     pods = [dig(template, "spec") for template in templates]
     volumes = {v["name"]: dig(v, "configMap") for pod in pods for v in pod.get("volumes", [])}
-    for mount in (m for template in templates for m in main(template).get("volumeMounts", [])):
+    for mount in (
+        m for template in templates for m in main_container(template).get("volumeMounts", [])
+    ):
         source, path = volumes.get(mount["name"], {}), mount["mountPath"].rstrip("/")
         if data := own.get(source.get("name")):
             items = source.get("items") or [{"key": key, "path": key} for key in data]

@@ -18,7 +18,7 @@ from kfp_trainjob.contract.util import line_reader, processes
 from kfp_trainjob.contract.util.subprocesses import module_command
 
 
-class Guarded:
+class GuardedProcess:
     """A running command. Its output and errors go to `on_line`, from another thread."""
 
     def __init__(

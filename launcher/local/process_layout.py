@@ -11,20 +11,20 @@ from kfp_trainjob.launcher.request import Request
 
 
 @dataclass(frozen=True)
-class Part:
+class PodProcess:
     mark: str
     variables: dict[str, str] = field(default_factory=dict)
     nodes: tuple[int, ...] = ()  # Whose GPUs it gets.
     leads: bool = True  # The job has succeeded once all that lead have.
 
 
-def parts(request: Request) -> list[Part]:
+def pod_processes(request: Request) -> list[PodProcess]:
     framework, count = request.spec.framework, request.num_nodes
     if framework == "tensorflow":
         return _tensorflow(request)
     if framework in ("mpi", "ray"):
         mark = "launcher" if framework == "mpi" else "driver"
-        return [Part(mark, {"MASTER_PORT": str(ports.free(1)[0])}, tuple(range(count)))]
+        return [PodProcess(mark, {"MASTER_PORT": str(ports.free(1)[0])}, tuple(range(count)))]
     port, session = str(ports.free(1)[0]), uuid.uuid4().hex
 
     def wiring(node: str) -> dict[str, str]:
@@ -46,12 +46,14 @@ def parts(request: Request) -> list[Part]:
         return size | {"PET_RDZV_ENDPOINT": f"{HOST}:{port}"}
 
     return [
-        Part(f"node {node}", {**wiring(str(node)), "JOB_COMPLETION_INDEX": str(node)}, (node,))
+        PodProcess(
+            f"node {node}", {**wiring(str(node)), "JOB_COMPLETION_INDEX": str(node)}, (node,)
+        )
         for node in range(count)
     ]
 
 
-def _tensorflow(request: Request) -> list[Part]:
+def _tensorflow(request: Request) -> list[PodProcess]:
     servers = request.parameter_servers
     roles = {"chief": min(servers, 1), "worker": request.num_nodes, "ps": servers}
     tasks = [(role, index) for role, count in roles.items() for index in range(count)]
@@ -59,13 +61,13 @@ def _tensorflow(request: Request) -> list[Part]:
     for (role, _), port in zip(tasks, ports.free(len(tasks)), strict=True):
         cluster.setdefault(role, []).append(f"{HOST}:{port}")
 
-    def part(role: str, index: int) -> Part:
+    def part(role: str, index: int) -> PodProcess:
         config = {
             "cluster": cluster,
             "task": {"type": role, "index": index},
             "environment": "cloud",
         }
-        return Part(
+        return PodProcess(
             role if role == "chief" else f"{role} {index}",
             {"TF_CONFIG": json.dumps(config)} if len(tasks) > 1 else {},
             (index,) if role == "worker" else (),

@@ -17,7 +17,7 @@ from kfp_trainjob.launcher.kinds import (
     trainjob,
     trainjob_overrides,
 )
-from kfp_trainjob.launcher.kinds.base import Facts, Kind, main
+from kfp_trainjob.launcher.kinds.base import ClusterFacts, Kind, main_container
 from kfp_trainjob.launcher.kinds.merge import merge
 from kfp_trainjob.launcher.kube.objects import Object, dig
 from kfp_trainjob.launcher.manifests import migrate
@@ -27,7 +27,7 @@ _VOLUME = "kfp-trainjob-storage"
 _REFERENCES = ("configMap", "configMapRef", "configMapKeyRef")
 
 
-def adapt(kind: Kind, request: Request, facts: Facts, name: str) -> list[Object]:
+def adapt(kind: Kind, request: Request, facts: ClusterFacts, name: str) -> list[Object]:
     where = (
         env.OUTPUT_MOUNT if request.spec.output_uri.startswith("pvc:") else request.spec.output_uri
     )
@@ -48,8 +48,8 @@ def adapt(kind: Kind, request: Request, facts: Facts, name: str) -> list[Object]
         _add_exit_hook(job["spec"]["trainer"], request)
     for template in kind.templates(job):
         _label(template, request, name)
-        _add_storage(template, main(template, kind.container), request)
-        _add_exit_hook(main(template, kind.container), request)
+        _add_storage(template, main_container(template, kind.container), request)
+        _add_exit_hook(main_container(template, kind.container), request)
     if isinstance(kind, rayjob.RayJob):
         _add_to_rayjob(kind, job, request, facts, name)
     return [job, *beside]
@@ -139,7 +139,7 @@ def _with_variables(own: list[Object], ours: list[Object], request: Request) -> 
     return [*(entry for entry in ours if entry["name"] not in taken), *own]
 
 
-def _add_to_trainjob(job: Object, request: Request, facts: Facts, name: str) -> None:
+def _add_to_trainjob(job: Object, request: Request, facts: ClusterFacts, name: str) -> None:
     spec, schema = job["spec"], facts.schema
     variables, claim, mount = pod_template.output(request)
     trainer = spec.setdefault("trainer", {})
@@ -164,7 +164,7 @@ def _add_to_trainjob(job: Object, request: Request, facts: Facts, name: str) -> 
             ]
             volume = _volume_of(claim, volumes if schema.has_pod_metadata else [])
             changes["spec"]["volumes"].append(copy.deepcopy(volume))
-            main(changes)["volumeMounts"].append({"name": volume["name"], **mount})
+            main_container(changes)["volumeMounts"].append({"name": volume["name"], **mount})
     for_jobset = merge(job_labels.of_children(request), for_jobset)
     if schema.has_pod_metadata:  # Theirs stay as they are written.
         added = trainjob_overrides.write(schema, [layer], for_jobset, "manifest")
@@ -181,7 +181,7 @@ def _add_to_trainjob(job: Object, request: Request, facts: Facts, name: str) -> 
 
 
 def _add_to_rayjob(
-    kind: rayjob.RayJob, job: Object, request: Request, facts: Facts, name: str
+    kind: rayjob.RayJob, job: Object, request: Request, facts: ClusterFacts, name: str
 ) -> None:
     spec = job["spec"]
     if spec.get("submissionMode", "K8sJobMode") == "K8sJobMode":

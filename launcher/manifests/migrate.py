@@ -7,7 +7,7 @@ import yaml
 
 from kfp_trainjob.launcher.kinds import trainjob_overrides
 from kfp_trainjob.launcher.kinds.base import Kind
-from kfp_trainjob.launcher.kinds.trainjob_schema import Schema
+from kfp_trainjob.launcher.kinds.trainjob_schema import TrainJobSchema
 from kfp_trainjob.launcher.kube.objects import Object, dig
 
 # They stood directly under `spec` before Training Operator v1.3.
@@ -22,7 +22,7 @@ HAS_RUN_POLICY = ("PyTorchJob", "TFJob", "MPIJob")
 _LAST_APPLIED = "kubectl.kubernetes.io/last-applied-configuration"
 
 
-def for_cluster(given: Object, kind: Kind | None, schema: Schema) -> Object:
+def for_cluster(given: Object, kind: Kind | None, schema: TrainJobSchema) -> Object:
     """`kind` is the served form of the job's kind."""
     document = copy.deepcopy(given)
     # What `kubectl get -o yaml` adds is the old object's.
@@ -57,7 +57,7 @@ def _to_version(job: Object, api_version: str) -> None:
             del job["spec"]["mpiImplementation"]
 
 
-def _to_schema(spec: Object, schema: Schema) -> None:
+def _to_schema(spec: Object, schema: TrainJobSchema) -> None:
     is_new = schema.override == "runtimePatches"
     others = {*trainjob_overrides.FIELDS, *(("labels", "annotations") if is_new else ())} - {
         schema.override

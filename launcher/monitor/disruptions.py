@@ -11,7 +11,7 @@ from kfp_trainjob.launcher.monitor.pod_status import Pod
 from kfp_trainjob.launcher.state import Reason
 
 
-class Health:
+class DisruptionTracker:
     def __init__(self) -> None:
         self._excused: set[str] = set()
         self._reset()

@@ -19,7 +19,7 @@ from kfp_trainjob.launcher.kube.objects import (
 )
 from kfp_trainjob.launcher.kube.watch import Watch
 from kfp_trainjob.launcher.monitor import kueue, pending_reasons
-from kfp_trainjob.launcher.monitor.disruptions import Health
+from kfp_trainjob.launcher.monitor.disruptions import DisruptionTracker
 from kfp_trainjob.launcher.monitor.pod_status import Pod
 from kfp_trainjob.launcher.state import Phase, Reason, State
 
@@ -31,7 +31,7 @@ DELETED = Reason(
 _ECHO_SECONDS = 75.0
 
 
-class View:
+class JobWatcher:
     def __init__(
         self,
         api: Api,
@@ -51,7 +51,7 @@ class View:
         self._workloads = workloads and Watch(api, workloads, labelSelector=kueue.selector(job))
         if self._workloads:
             self._watches.append(self._workloads)
-        self._health, self._is_first_look = Health(), True
+        self._health, self._is_first_look = DisruptionTracker(), True
         self._looked_at: list[object] = []
         self._state = State(Phase.STARTING)
 

@@ -12,7 +12,7 @@ from kfp_trainjob.launcher.cluster import suspend
 from kfp_trainjob.launcher.kinds import job_labels
 from kfp_trainjob.launcher.kinds.base import Kind
 from kfp_trainjob.launcher.kube.objects import Object, dig, is_deleting, timestamp
-from kfp_trainjob.launcher.monitor.job_watcher import View
+from kfp_trainjob.launcher.monitor.job_watcher import JobWatcher
 from kfp_trainjob.launcher.monitor.pod_status import Pod
 from kfp_trainjob.launcher.state import Reason
 
@@ -41,7 +41,7 @@ def of_job(kind: Kind, job: Object, pod_bodies: Sequence[Object], now: float) ->
     }
 
 
-def in_full(view: View, now: float) -> Object:
+def in_full(view: JobWatcher, now: float) -> Object:
     state = view.state()
     row = of_job(view.kind, view.job, [pod.body for pod in view.pods], now)
     reason = str(state.reason or "")

@@ -7,7 +7,7 @@ from kfp_trainjob.contract.errors import UsageError
 from kfp_trainjob.contract.pod import accelerators
 from kfp_trainjob.contract.util import quantities
 from kfp_trainjob.launcher.kinds import trainjob_runtimes
-from kfp_trainjob.launcher.kinds.base import Facts
+from kfp_trainjob.launcher.kinds.base import ClusterFacts
 from kfp_trainjob.launcher.kube.objects import dig
 from kfp_trainjob.launcher.request import PER_DEVICE, Request
 
@@ -33,7 +33,7 @@ def check(resources: Mapping[str, str], framework: str, source: str) -> None:
             )
 
 
-def of_runtime(request: Request, facts: Facts, job: str = "node") -> dict[str, str]:
+def of_runtime(request: Request, facts: ClusterFacts, job: str = "node") -> dict[str, str]:
     """Return the devices that the pods of one of the runtime's jobs keep."""
     if request.resources and facts.schema.release < "v2.3":  # There the job's replace them all.
         return {}
@@ -41,7 +41,7 @@ def of_runtime(request: Request, facts: Facts, job: str = "node") -> dict[str, s
     return {name: str(amount) for name, amount in limits.items() if "/" in name and amount}
 
 
-def with_runtime(request: Request, facts: Facts) -> Request:
+def with_runtime(request: Request, facts: ClusterFacts) -> Request:
     """Return the request with a process for each accelerator that its runtime adds."""
     if request.procs_per_node or not request.has_bootstrap or accelerators.count(request.resources):
         return request

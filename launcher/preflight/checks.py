@@ -10,7 +10,7 @@ from kfp_trainjob.contract.util.log import say
 from kfp_trainjob.launcher import kinds
 from kfp_trainjob.launcher.cluster import lease, render
 from kfp_trainjob.launcher.kinds import rayjob, trainjob, trainjob_runtimes, trainjob_schema
-from kfp_trainjob.launcher.kinds.base import Facts
+from kfp_trainjob.launcher.kinds.base import ClusterFacts
 from kfp_trainjob.launcher.kube import discovery, rbac
 from kfp_trainjob.launcher.kube.client import Api, ApiError, ignoring
 from kfp_trainjob.launcher.kube.objects import CLAIMS, SECRETS, Object, Resource, dig
@@ -22,12 +22,12 @@ from kfp_trainjob.launcher.request import Request
 _POD_SECURITY = "pod-security.kubernetes.io/enforce"
 
 
-class Cluster:
+class ClusterChecks:
     """What the checks have learnt, and a job's manifest depends on."""
 
     def __init__(self, api: Api, kind: str = "TrainJob") -> None:
         self._api = api
-        self.kind, self.facts = kinds.named(kind)[0], Facts(namespace=api.namespace)
+        self.kind, self.facts = kinds.named(kind)[0], ClusterFacts(namespace=api.namespace)
         self.workloads: Resource | None = None
         self._is_served = False
         self._namespace: Object = {}
@@ -61,7 +61,7 @@ class Cluster:
 
     def find_kind(self) -> None:
         if not isinstance(self.kind, trainjob.TrainJob):
-            self.kind, self._is_served = discovery.one(self._api, self.kind.name), True
+            self.kind, self._is_served = discovery.served_resource(self._api, self.kind.name), True
             with ignoring(403, 404):
                 self.facts.assigns_ids = bool(self._api.call("GET", "/apis/security.openshift.io"))
             return
@@ -115,7 +115,7 @@ class Cluster:
         if not request.has_bootstrap and request.spec.folder.startswith("pvc:"):
             wanted += rbac.TO_COMMIT
         namespace = self._api.namespace
-        if not (lacked := permissions.lacking(self._api, wanted, namespace)):
+        if not (lacked := permissions.missing_permissions(self._api, wanted, namespace)):
             yield Finding(Level.OK, f"This account has all that a step needs in {namespace}.")
             return
         denial = rbac.Denial(permissions.account(self._api), lacked, namespace)
@@ -273,9 +273,9 @@ class Cluster:
         yield Finding(Level.OK, f"The Secret {placement.s3_secret} has the S3 keys.")
 
 
-def before_job(api: Api, request: Request) -> Cluster:
+def before_job(api: Api, request: Request) -> ClusterChecks:
     """Raises at the first error. A check that this account may not make never stops a job."""
-    cluster = Cluster(api, request.kind)
+    cluster = ClusterChecks(api, request.kind)
     for name, finding in cluster.check(request):
         if finding.level is Level.ERROR:
             raise UsageError(finding.message, fix=finding.fix, evidence=finding.evidence)

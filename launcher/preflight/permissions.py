@@ -6,7 +6,7 @@ from dataclasses import replace
 from kfp_trainjob.contract.errors import UsageError
 from kfp_trainjob.launcher.kube.client import Api, ignoring
 from kfp_trainjob.launcher.kube.objects import Object, Resource, dig
-from kfp_trainjob.launcher.kube.rbac import Right, user_of
+from kfp_trainjob.launcher.kube.rbac import Permission, user_of
 
 _REVIEWS = "/apis/authorization.k8s.io/v1"
 
@@ -31,7 +31,7 @@ def namespace(api: Api) -> Object:
     return {}
 
 
-def lacking(api: Api, rights: Sequence[Right], namespace: str) -> list[Right]:
+def missing_permissions(api: Api, rights: Sequence[Permission], namespace: str) -> list[Permission]:
     """Each right that it lacks, cut down to the verbs that it lacks."""
     rules: list[Object] = []
     if namespace:
@@ -39,7 +39,7 @@ def lacking(api: Api, rights: Sequence[Right], namespace: str) -> list[Right]:
         review = api.call("POST", f"{_REVIEWS}/selfsubjectrulesreviews", body=body)
         rules = dig(review, "status").get("resourceRules") or []
 
-    def may(right: Right, verb: str) -> bool:
+    def may(right: Permission, verb: str) -> bool:
         if any(_grants(rule, right, verb) for rule in rules):
             return True
         # The list of rules leaves out what a cloud's own authoriser allows.
@@ -50,13 +50,15 @@ def lacking(api: Api, rights: Sequence[Right], namespace: str) -> list[Right]:
     return _cut(rights, may)
 
 
-def lacking_for(api: Api, rights: Sequence[Right], service_account: str) -> list[Right]:
+def missing_permissions_of(
+    api: Api, rights: Sequence[Permission], service_account: str
+) -> list[Permission]:
     """Return the same for another account, which a namespace's administrator may ask."""
     groups = ["system:serviceaccounts", f"system:serviceaccounts:{api.namespace}"]
     who = {"user": user_of(api.namespace, service_account)}
     path = f"{_REVIEWS}/namespaces/{api.namespace}/localsubjectaccessreviews"
 
-    def may(right: Right, verb: str) -> bool:
+    def may(right: Permission, verb: str) -> bool:
         spec = _question(right, verb, api.namespace) | who
         spec["groups"] = [*groups, "system:authenticated"]
         return bool(api.call("POST", path, body={"spec": spec})["status"]["allowed"])
@@ -64,18 +66,18 @@ def lacking_for(api: Api, rights: Sequence[Right], service_account: str) -> list
     return _cut(rights, may)
 
 
-def _question(right: Right, verb: str, namespace: str) -> Object:
+def _question(right: Permission, verb: str, namespace: str) -> Object:
     resource, _, subresource = right.resource.partition("/")
     what = {"group": right.group, "resource": resource, "subresource": subresource}
     return {"resourceAttributes": {**what, "verb": verb, "namespace": namespace}}
 
 
-def _cut(rights: Sequence[Right], may: Callable[[Right, str], bool]) -> list[Right]:
+def _cut(rights: Sequence[Permission], may: Callable[[Permission, str], bool]) -> list[Permission]:
     cut = (replace(r, verbs=[verb for verb in r.verbs if not may(r, verb)]) for r in rights)
     return [right for right in cut if right.verbs]
 
 
-def _grants(rule: Object, right: Right, verb: str) -> bool:
+def _grants(rule: Object, right: Permission, verb: str) -> bool:
     wanted = {"apiGroups": right.group, "resources": right.resource, "verbs": verb}
     matches = ({"*", value} & set(rule.get(key) or []) for key, value in wanted.items())
     return not rule.get("resourceNames") and all(matches)

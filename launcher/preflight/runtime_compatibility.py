@@ -7,7 +7,7 @@ from kfp_trainjob.contract.errors import UsageError
 from kfp_trainjob.contract.pod import accelerators
 from kfp_trainjob.contract.util.log import count, duration
 from kfp_trainjob.launcher.kinds import job_labels, trainjob_overrides, trainjob_runtimes
-from kfp_trainjob.launcher.kinds.base import Facts, main
+from kfp_trainjob.launcher.kinds.base import ClusterFacts, main_container
 from kfp_trainjob.launcher.kinds.trainjob_overrides import GRACE
 from kfp_trainjob.launcher.kube.objects import Object, dig
 from kfp_trainjob.launcher.preflight import accelerator_use
@@ -15,7 +15,7 @@ from kfp_trainjob.launcher.preflight.finding import Finding, Level
 from kfp_trainjob.launcher.request import Request
 
 
-def of_runtime(request: Request, facts: Facts, *, is_restricted: bool) -> Iterator[Finding]:
+def of_runtime(request: Request, facts: ClusterFacts, *, is_restricted: bool) -> Iterator[Finding]:
     runtime, placement = facts.runtime, request.placement
     title = f"The {facts.runtime_kind} {placement.runtime}"
     faults = list(trainjob_runtimes.faults(runtime, placement.initializers, request.spec.framework))
@@ -67,7 +67,7 @@ def asked_grace(request: Request) -> int:
     return int(next(filter(None, (dig(pod, "spec").get(GRACE) for pod in pods[::-1])), 0))
 
 
-def of_settings(request: Request, facts: Facts) -> Iterator[Finding]:
+def of_settings(request: Request, facts: ClusterFacts) -> Iterator[Finding]:
     if facts.runtime:
         trainjob_runtimes.check_patch(facts.runtime, dig(request.placement.patch, "pod", "spec"))
     is_queued = facts.has_kueue and facts.queues(request)
@@ -111,7 +111,7 @@ def of_ray_cluster(request: Request, cluster: Object) -> Iterator[Finding]:
         (each["mountPath"].rstrip("/"), volumes.get(each["name"], {}).get("claimName"))
         == (storage.mount, storage.host)
         and not each.get("subPath")
-        for each in main(head).get("volumeMounts", [])
+        for each in main_container(head).get("volumeMounts", [])
     )
     if storage.scheme == "pvc" and not has_claim:
         yield Finding(

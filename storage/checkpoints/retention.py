@@ -12,24 +12,24 @@ from kfp_trainjob.storage.checkpoints.series import Entry
 
 
 @dataclass(frozen=True)
-class Standing:
+class SaveStatus:
     state: str  # "committed", "unfinished", "damaged", or "newer" for a format that we cannot read
     score: float | None = None
     higher_is_better: bool | None = None
     created: float | None = None
 
 
-def look(store: Store, entry: Entry) -> Standing:
+def status_of(store: Store, entry: Entry) -> SaveStatus:
     try:
         manifest = commit_protocol.read_manifest(store.under(entry.name))
     except IntegrityError:
-        return Standing("damaged")
+        return SaveStatus("damaged")
     except UsageError:
-        return Standing("newer")
+        return SaveStatus("newer")
     if manifest is None:
-        return Standing("unfinished")
+        return SaveStatus("unfinished")
     details = manifest.details
-    return Standing(
+    return SaveStatus(
         "committed",
         details.score,
         details.direction,
@@ -37,7 +37,7 @@ def look(store: Store, entry: Entry) -> Standing:
     )
 
 
-def by_merit(standings: Mapping[Entry, Standing], *, higher_is_better: bool) -> list[Entry]:
+def by_merit(standings: Mapping[Entry, SaveStatus], *, higher_is_better: bool) -> list[Entry]:
     """The best first. Of equals, the earlier."""
     sign = -1 if higher_is_better else 1
     scored = [(sign * s.score, entry) for entry, s in standings.items() if s.score is not None]
@@ -45,7 +45,7 @@ def by_merit(standings: Mapping[Entry, Standing], *, higher_is_better: bool) -> 
 
 
 def _may_be_best(
-    standings: Mapping[Entry, Standing], is_good: Callable[[Entry], bool]
+    standings: Mapping[Entry, SaveStatus], is_good: Callable[[Entry], bool]
 ) -> set[Entry | None]:
     """Both extremes, unless all the saves that have a score agree on a direction."""
     said = {each.higher_is_better for each in standings.values() if each.score is not None}
@@ -54,8 +54,8 @@ def _may_be_best(
     return {next(filter(is_good, entries), None) for entries in ranked}
 
 
-def expendable(
-    standings: Mapping[Entry, Standing],
+def prunable(
+    standings: Mapping[Entry, SaveStatus],
     keep: int,
     generation: int,
     is_good: Callable[[Entry], bool] = lambda _: True,
@@ -78,11 +78,11 @@ def expendable(
     return doomed
 
 
-def survey(store: Store, known: Mapping[Entry, Standing]) -> dict[Entry, Standing]:
+def survey(store: Store, known: Mapping[Entry, SaveStatus]) -> dict[Entry, SaveStatus]:
     """A manifest never changes, so only what is new or unfinished is read."""
     settled = {entry: each for entry, each in known.items() if each.state != "unfinished"}
     entries = series.entries(store)
     new = [entry for entry in entries if entry not in settled]
-    looks = parallel.each(lambda entry: look(store, entry), new, threads=16)
+    looks = parallel.each(lambda entry: status_of(store, entry), new, threads=16)
     settled.update(zip(new, looks, strict=True))
     return {entry: settled[entry] for entry in entries}

@@ -26,7 +26,7 @@ def held(storage: Store, *uris: str) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         if paths:
             with contextlib.suppress(StorageError):  # A step that only reads may have no rights.
-                stack.enter_context(prune_lock.Mark(storage, prune_lock.HELD, paths))
+                stack.enter_context(prune_lock.PruneLock(storage, prune_lock.HELD, paths))
             _await_pruners(storage, paths)
         yield
 

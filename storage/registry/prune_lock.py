@@ -24,13 +24,13 @@ _RENEW_SECONDS = 60.0
 _NAME = re.compile(rf"({HELD}|{DOOMED})-(\d+)-[0-9a-f]+")
 
 
-class Mark:
+class PruneLock:
     def __init__(self, storage: Store, kind: str, paths: Collection[str]) -> None:
         self._folder, self._kind = storage.under(layout.MARKS), kind
         self._content, self._names = json.dumps(sorted(paths)).encode(), list[str]()
         self._ended, self._has_lapsed, self._renewed_at = threading.Event(), False, time.time()
 
-    def __enter__(self) -> "Mark":
+    def __enter__(self) -> "PruneLock":
         self._renew()
         self._renewer = threading.Thread(target=self._keep_renewing, daemon=True)
         with contextlib.suppress(RuntimeError):  # Python may start no thread while it exits.

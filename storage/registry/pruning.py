@@ -11,11 +11,11 @@ from kfp_trainjob.contract.util.log import say
 from kfp_trainjob.storage import parallel
 from kfp_trainjob.storage.backends.base import Store, open_store
 from kfp_trainjob.storage.checkpoints import commit_protocol, retention, series
-from kfp_trainjob.storage.checkpoints.retention import Standing
+from kfp_trainjob.storage.checkpoints.retention import SaveStatus
 from kfp_trainjob.storage.checkpoints.series import Entry
 from kfp_trainjob.storage.registry import inventory, prune_lock, reachability
 from kfp_trainjob.storage.registry.inventory import Inventory, Item
-from kfp_trainjob.storage.registry.reachability import Needs
+from kfp_trainjob.storage.registry.reachability import Reachable
 
 _AT_ONCE = 8
 _BATCH = 64
@@ -75,7 +75,7 @@ class Pruner:
         if dry_run or not doomed:
             yield from (each.uri for each in doomed)
             return
-        with prune_lock.Mark(
+        with prune_lock.PruneLock(
             found.storage, prune_lock.DOOMED, [each.path for each in doomed]
         ) as mark:
             before = dict(found.items)
@@ -95,7 +95,7 @@ class Pruner:
                         yield each.uri
         prune_lock.remove_expired(found.storage)
 
-    def _unneeded(self, candidates: list[_Candidate], needs: Needs) -> list[_Candidate]:
+    def _unneeded(self, candidates: list[_Candidate], needs: Reachable) -> list[_Candidate]:
         free = [each for each in candidates if each.path not in needs.paths]
         doomed = [each for each in free if not needs.covers(each.path, each.created)]
         for problem in [*needs.damaged_aliases, *needs.problems * (len(doomed) < len(free))]:
@@ -111,7 +111,7 @@ class Pruner:
         found: Inventory,
         saves: Sequence[Save],
         is_expendable: Callable[[Item], bool],
-        needs: Needs,
+        needs: Reachable,
     ) -> list[_Candidate]:
         """Return them in the inventory's order, which has the exports first."""
         items = [item for item in found.items.values() if item.path not in needs.paths]
@@ -119,7 +119,9 @@ class Pruner:
         return list(filter(None, [*candidates, *map(_of_save, saves)]))
 
 
-def saves_of(store: Store, standings: Mapping[Entry, Standing], entries: list[Entry]) -> list[Save]:
+def saves_of(
+    store: Store, standings: Mapping[Entry, SaveStatus], entries: list[Entry]
+) -> list[Save]:
     # Nothing can have been made from a save that never finished.
     times = {
         e: float("inf") if s.state == "unfinished" else s.created for e, s in standings.items()
@@ -141,7 +143,7 @@ def is_idle(storage: Store, item: Item, seconds: float) -> bool:
     return idle > max(seconds, prune_lock.LIFE_SECONDS)
 
 
-def _remove(candidate: _Candidate, mark: prune_lock.Mark) -> None:
+def _remove(candidate: _Candidate, mark: prune_lock.PruneLock) -> None:
     if mark.has_lapsed:
         raise StorageError("Pruning was held up for too long to go on safely.", fix="Prune again.")
     candidate.remove()
@@ -156,7 +158,7 @@ def _of_save(save: Save) -> _Candidate | None:
     )
 
 
-def _of_item(storage: Store, item: Item, needs: Needs) -> _Candidate | None:
+def _of_item(storage: Store, item: Item, needs: Reachable) -> _Candidate | None:
     folder, created = storage.under(item.path), item.created
     stores = series.of_job(folder) if item.is_job else []
     saves = [store.under(entry.name) for store in stores for entry in series.entries(store)]

@@ -19,7 +19,7 @@ _CLOCK_SECONDS = 300
 
 
 @dataclass
-class Needs:
+class Reachable:
     paths: set[str] = field(default_factory=set)  # With the folders that enclose them.
     # What cannot be read may need anything that existed when it was written.
     horizon: float = -math.inf
@@ -35,9 +35,9 @@ class Needs:
         self.horizon = max(self.horizon, written_at + _CLOCK_SECONDS)
 
 
-def needs(inventory: Inventory, is_expendable: Callable[[Item], bool]) -> Needs:
+def needs(inventory: Inventory, is_expendable: Callable[[Item], bool]) -> Reachable:
     """Read the storage's present state into `inventory`, and return what must stay."""
-    found = Needs()
+    found = Reachable()
     # In this order: a step lets go only after it has moved an alias, or stored what needs more.
     roots = prune_lock.paths(inventory.storage, prune_lock.HELD)
     named = _named(inventory, found)
@@ -69,7 +69,7 @@ def needs(inventory: Inventory, is_expendable: Callable[[Item], bool]) -> Needs:
     return found
 
 
-def _named(inventory: Inventory, found: Needs) -> dict[str, float]:
+def _named(inventory: Inventory, found: Reachable) -> dict[str, float]:
     """Return the exports that aliases protect, each with the time of its move."""
     named: dict[str, float] = {}
     for alias in aliases.all_in(inventory.storage):

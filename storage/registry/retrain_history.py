@@ -13,7 +13,7 @@ from kfp_trainjob.storage.registry.pruning import Pruner
 
 
 @dataclass(frozen=True, kw_only=True)
-class Retraining(Record):
+class RetrainRecord(Record):
     fingerprint: dict[str, str]  # Digests of all that reached its job.
     promoted: bool = False
     results: list[str] = field(default_factory=list)  # Digests of its export and its checkpoint.
@@ -22,11 +22,11 @@ class Retraining(Record):
     ALWAYS_WRITTEN = ("run_id", "reason", "promoted", "results")
 
 
-def of(storage: Store, alias: str) -> Ledger[Retraining]:
-    return Ledger(storage.under(f"{layout.RETRAININGS}/{alias}"), Retraining)
+def of(storage: Store, alias: str) -> Ledger[RetrainRecord]:
+    return Ledger(storage.under(f"{layout.RETRAININGS}/{alias}"), RetrainRecord)
 
 
-def record(storage: Store, alias: str, exported: Committed, run: Retraining) -> None:
+def record(storage: Store, alias: str, exported: Committed, run: RetrainRecord) -> None:
     ledger, source = of(storage, alias), exported.source
     run = replace(run, results=[exported.manifest.digest, source.digest])
     while True:

@@ -12,7 +12,7 @@ from kfp_trainjob.contract.checkpoint_manifest import Manifest
 from kfp_trainjob.contract.manifest_details import Details
 from kfp_trainjob.contract.util.typed_json import ShapeError
 from kfp_trainjob.storage.registry.aliases import Move
-from kfp_trainjob.storage.registry.retrain_history import Retraining
+from kfp_trainjob.storage.registry.retrain_history import RetrainRecord
 
 GOLDEN = ROOT / "tests/golden"
 
@@ -39,7 +39,7 @@ def test_every_golden_manifest_keeps_its_json_and_its_digest():
         assert (json.loads(manifest.dumps()), manifest.digest) == (stored, stored["digest"])
 
 
-@pytest.mark.parametrize("kind", [Move, Retraining])
+@pytest.mark.parametrize("kind", [Move, RetrainRecord])
 def test_every_golden_record_keeps_its_json(kind):
     stored = list(map(json.loads, golden(f"{kind.KIND}-0*.json")))
     assert [kind.from_json(each).to_json() for each in stored] == stored

@@ -11,7 +11,7 @@ from kfp_trainjob.client.server import auth as login
 from kfp_trainjob.contract.errors import UsageError
 from kfp_trainjob.contract.secrets import transport
 from kfp_trainjob.launcher.kube import auth
-from kfp_trainjob.launcher.request import Server
+from kfp_trainjob.launcher.request import ApiServer
 from kfp_trainjob.trainer.tracking import mlflow
 from messages import refused
 
@@ -75,4 +75,4 @@ def test_a_kubeconfigs_token_needs_tls(tmp_path):
     """
     os.environ["KUBECONFIG"] = str(write(tmp_path, "config", text))
     with refused(UsageError, "api.example.com", "https://"):
-        auth.connect(Server())
+        auth.connect(ApiServer())

@@ -16,8 +16,8 @@ from kfp_trainjob.storage.checkpoints.commit_protocol import Committed
 from kfp_trainjob.trainer import models, recipe
 from kfp_trainjob.trainer.export import export
 from kfp_trainjob.trainer.loop.distributed import World
-from kfp_trainjob.trainer.loop.train_step import Stepper
-from kfp_trainjob.trainer.models.torch import Module
+from kfp_trainjob.trainer.loop.train_step import TrainStep
+from kfp_trainjob.trainer.models.torch import TorchModel
 from testbed.snippets import snippet
 
 
@@ -50,15 +50,17 @@ def test_a_recipe(module, monkeypatch):
     checked = step_arguments.check("train", {"recipe": "line", "params": {"epochs": 2}})
     torch.manual_seed(0)
     plan = recipe.build("line", checked["params"])
-    stepper = Stepper(plan, World(0, 1, torch.device("cpu")))
+    stepper = TrainStep(plan, World(0, 1, torch.device("cpu")))
     points = plan.train_data().tensors
     losses = [stepper.step(*points).item() for _ in range(20)]
     assert (plan.epochs, losses[-1] < losses[0]) == (2, True)
 
 
 def test_an_export_format(module, monkeypatch, tmp_path):
-    added, stock = module(snippet("CONTRIBUTING.md", "def as_npz(")), Module.formats
-    monkeypatch.setattr(Module, "formats", lambda self: {**stock(self), "npz": added.as_npz(self)})
+    added, stock = module(snippet("CONTRIBUTING.md", "def as_npz(")), TorchModel.formats
+    monkeypatch.setattr(
+        TorchModel, "formats", lambda self: {**stock(self), "npz": added.as_npz(self)}
+    )
     monkeypatch.setitem(catalog.EXPORT_FORMATS, "npz", ())
     (tmp_path / "job").mkdir()
     torch.save(torch.nn.Linear(2, 3).state_dict(), tmp_path / "job/model.pt")

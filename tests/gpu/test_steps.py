@@ -9,7 +9,7 @@ from torch import nn
 from kfp_trainjob.trainer import Recipe
 from kfp_trainjob.trainer.loop import performance
 from kfp_trainjob.trainer.loop.distributed import World
-from kfp_trainjob.trainer.loop.train_step import Stepper
+from kfp_trainjob.trainer.loop.train_step import TrainStep
 
 pytestmark = pytest.mark.gpu
 
@@ -21,7 +21,7 @@ def net():
 
 def trained(device, **options):
     recipe = Recipe(model=net, train_data=list, channels_last=True, **options)
-    stepper, generator = Stepper(recipe, World(0, 1, device)), torch.Generator().manual_seed(1)
+    stepper, generator = TrainStep(recipe, World(0, 1, device)), torch.Generator().manual_seed(1)
     for _ in range(5):
         stepper.step(torch.rand(8, 2, 4, 4, generator=generator), torch.arange(8) % 2)
     return stepper
@@ -81,7 +81,7 @@ def test_the_device_learns_what_plain_torch_does_on_the_cpu(compiled, tuned):
 
 
 def test_batches_that_travel_beside_a_busy_device_arrive_unmixed(device, keep_busy):
-    feeder, sums = performance.Feeder(device), []
+    feeder, sums = performance.DevicePrefetcher(device), []
     for number in range(20):
         (batch,) = feeder.send(torch.full([2**20], number))
         keep_busy(10**7)

@@ -15,10 +15,10 @@ from kfp_trainjob.contract.util.log import duration
 from kfp_trainjob.launcher.kinds.merge import merge
 from kfp_trainjob.launcher.kube.rbac import Denial
 from kfp_trainjob.launcher.limits import Clock, Limits
-from kfp_trainjob.launcher.log_throttle import Output
-from kfp_trainjob.launcher.monitor.disruptions import Health
+from kfp_trainjob.launcher.log_throttle import LogThrottle
+from kfp_trainjob.launcher.monitor.disruptions import DisruptionTracker
 from kfp_trainjob.launcher.monitor.pod_status import Pod
-from kfp_trainjob.launcher.state import Phase, Spent, State
+from kfp_trainjob.launcher.state import LimitUsage, Phase, State
 from messages import EVICTED, LINES_LEFT_OUT, REBOOTED, assert_names
 
 PHASES = st.sampled_from([Phase.QUEUED, Phase.STARTING, Phase.RUNNING])
@@ -26,7 +26,7 @@ PHASES = st.sampled_from([Phase.QUEUED, Phase.STARTING, Phase.RUNNING])
 
 @given(st.lists(st.tuples(PHASES, st.integers(1, 40))))
 def test_each_limit_counts_only_its_own_phase(history):
-    clock = Clock(Limits(timeout=100, startup_timeout=50), Spent(), now=0)
+    clock = Clock(Limits(timeout=100, startup_timeout=50), LimitUsage(), now=0)
     now = running = starting = 0
     for phase, span in history:
         now += span
@@ -57,7 +57,7 @@ def pod(node, evidence=None, *, deleting=False, evicted=False):
 
 
 def watch(changes):
-    health, pods = Health(), {node: pod(node) for node in range(4)}
+    health, pods = DisruptionTracker(), {node: pod(node) for node in range(4)}
     for changed in changes:
         pods[changed.node] = changed
         health.observe(list(pods.values()))
@@ -98,7 +98,7 @@ def test_a_bug_is_never_a_disruption_though_the_job_then_deletes_its_pods(change
 
 @given(st.permutations([pod(node, "stopped", deleting=True) for node in range(4)]))
 def test_pods_that_end_because_of_a_suspension_are_no_failure(changes):
-    health = Health()
+    health = DisruptionTracker()
     health.excuse([pod(node) for node in range(4)])
     for changed in changes:
         health.observe([changed])
@@ -109,7 +109,7 @@ def test_pods_that_end_because_of_a_suspension_are_no_failure(changes):
 @given(st.lists(st.tuples(st.integers(0, 2), st.integers(1, 300), st.floats(0, 8)), max_size=12))
 def test_every_line_is_shown_in_order_or_counted_and_the_last_is_shown(batches):
     written, now, sent = [], [0.0], [0, 0, 0]
-    output = Output(1000, written.append, lambda: now[0])
+    output = LogThrottle(1000, written.append, lambda: now[0])
     for node, size, pause in batches:
         now[0] += pause
         output.lines(str(node), [f"{sent[node] + n} {'x' * 300}" for n in range(size)])
@@ -130,7 +130,7 @@ def test_every_line_is_shown_in_order_or_counted_and_the_last_is_shown(batches):
 
 def test_lines_that_repeat_one_step_are_no_progress():
     now = [0]
-    output = Output(write=lambda _: None, clock=lambda: now[0])
+    output = LogThrottle(write=lambda _: None, clock=lambda: now[0])
     for now[0], step in [(1, 5), (2, 6), (9, 6)]:
         output.lines("node 0", [f"epoch 1/1  step {step}/10  loss 1.0  9 examples/s  3 s left"])
     assert output.last_sign == 2

@@ -10,7 +10,7 @@ import pytest
 
 from helpers import commit_export, write
 from kfp_trainjob.client.cli.main import main
-from kfp_trainjob.client.local.step_log import Display
+from kfp_trainjob.client.local.step_log import StepLog
 from kfp_trainjob.components._steps import CONTRACT, run_step
 from kfp_trainjob.components.steps.reports import pages
 from kfp_trainjob.contract.errors import explaining_full_disk
@@ -95,7 +95,7 @@ def test_a_step_that_cannot_even_write_its_error(tmp_path, monkeypatch, capsys):
 
 def test_a_steps_lines_are_shown_when_its_log_cannot_grow(tmp_path, capsys):
     (tmp_path / "step.log").symlink_to("/dev/full")
-    display = Display("train", tmp_path / "step.log", prefixed=False)
+    display = StepLog("train", tmp_path / "step.log", prefixed=False)
     display.show("last words")
     display.close()
     assert capsys.readouterr().err == "last words\n"

@@ -7,7 +7,7 @@ import requests
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from helpers import ROOT, pipeline_file, write
-from kfp_trainjob.launcher.local.process_guard import Guarded
+from kfp_trainjob.launcher.local.process_guard import GuardedProcess
 from testbed.servers import free_ports, until
 
 WORK = """
@@ -58,7 +58,7 @@ def server(tmp_path):
     command = [sys.executable, "-m", "mlflow", "server", "--host=127.0.0.1", f"--port={port}"]
     command += ["--workers=1", f"--backend-store-uri=sqlite:///{tmp_path}/mlflow.db"]
     variables = {**os.environ, "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
-    process = Guarded(
+    process = GuardedProcess(
         [*command, "--no-serve-artifacts", f"--default-artifact-root={tmp_path}"],
         env=variables,
         grace=0,

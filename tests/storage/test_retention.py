@@ -3,19 +3,19 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from kfp_trainjob.storage.checkpoints.retention import Standing, expendable
+from kfp_trainjob.storage.checkpoints.retention import SaveStatus, prunable
 from kfp_trainjob.storage.checkpoints.series import Entry
 
 ENTRIES = st.builds(Entry, st.integers(1, 3), st.integers(0, 6))
 SCORES, DIRECTIONS = st.none() | st.integers(0, 3), st.none() | st.booleans()
-STANDINGS = st.builds(Standing, st.just("committed"), SCORES, DIRECTIONS) | st.builds(
-    Standing, st.sampled_from(["unfinished", "damaged", "newer"])
+STANDINGS = st.builds(SaveStatus, st.just("committed"), SCORES, DIRECTIONS) | st.builds(
+    SaveStatus, st.sampled_from(["unfinished", "damaged", "newer"])
 )
 
 
 @given(st.dictionaries(ENTRIES, STANDINGS), st.sets(ENTRIES), st.integers(1, 3), st.integers(1, 3))
 def test_the_last_good_the_best_and_what_may_be_under_way_stay(standings, rotten, keep, live):
-    doomed = set(expendable(standings, keep, live, lambda entry: entry not in rotten))
+    doomed = set(prunable(standings, keep, live, lambda entry: entry not in rotten))
     good = sorted(e for e, s in standings.items() if s.state == "committed" and e not in rotten)
     own = [entry for entry in good if entry.generation <= live]
     scores = {e: standings[e].score for e in good if standings[e].score is not None}

@@ -25,7 +25,7 @@ from kfp_trainjob.storage.registry import aliases, holds, promotion
 from kfp_trainjob.storage.registry.aliases import Alias
 from kfp_trainjob.trainer import Checkpointer
 from kfp_trainjob.trainer.node import bootstrap
-from kfp_trainjob.trainer.node.output.commit_output import Gathering
+from kfp_trainjob.trainer.node.output.commit_output import OutputCommit
 from kfp_trainjob.trainer.runtime import job_context, provenance
 
 
@@ -41,12 +41,12 @@ class Job:
 
     def start(self):
         work, self.value = Path(tempfile.mkdtemp(dir=self.scratch)), torch.zeros(1)
-        gathering = Gathering(self.spec, None, 0, 1)
+        gathering = OutputCommit(self.spec, None, 0, 1)
         output = gathering.begin(work)
         with mock.patch.dict(os.environ, {env.OUTPUT_DIR: str(output.path)}):
             parent = bootstrap._fetch_warm_start(self.spec, work / "warm-start")
             details = provenance.with_parent(gathering.details, parent)
-            job_context.Job(self.spec.series_uri, 0, 1, {}, details, "", "").publish(work)
+            job_context.JobContext(self.spec.series_uri, 0, 1, {}, details, "", "").publish(work)
             checkpointer = Checkpointer(state={"value": self.value})
             assert (checkpointer.restore() or 0, self.value.item()) == (self.step, self.step)
         self.attempt = gathering, output, checkpointer, parent

@@ -11,7 +11,7 @@ import pytest
 from botocore.config import Config
 from botocore.exceptions import BotoCoreError, ClientError
 
-from kfp_trainjob.launcher.local.process_guard import Guarded
+from kfp_trainjob.launcher.local.process_guard import GuardedProcess
 from testbed import install
 
 ACCESS_KEY, SECRET_KEY = "testkey", "not-in-any-log"
@@ -58,7 +58,7 @@ class Server:
 
     def start(self):
         self._file = self._log.open("a", buffering=1)
-        self._process = Guarded(
+        self._process = GuardedProcess(
             self._command, env=self._env, grace=0, on_line=lambda line: print(line, file=self._file)
         )
 

@@ -21,7 +21,7 @@ from kfp_trainjob.trainer.loop import distributed
 from kfp_trainjob.trainer.runtime import job_context
 
 
-class Keeper:
+class FrameworkCheckpoints:
     def __init__(
         self,
         uri: str | os.PathLike[str] | None,

@@ -12,7 +12,7 @@ from lightning.pytorch import Callback
 from lightning.pytorch.utilities.data import extract_batch_size
 from torch.utils.data import DataLoader
 
-from kfp_trainjob.trainer.callbacks.base import Keeper, is_due
+from kfp_trainjob.trainer.callbacks.base import FrameworkCheckpoints, is_due
 from kfp_trainjob.trainer.checkpoint import training_signature
 
 _FILE = "last.ckpt"
@@ -31,7 +31,7 @@ class LightningCallback(Callback):
     def setup(self, trainer: Any, module: Any, stage: str) -> None:
         if stage != "fit":
             return
-        self._keeper = Keeper(
+        self._keeper = FrameworkCheckpoints(
             self._uri,
             lambda folder: trainer.save_checkpoint(folder / _FILE),
             module,

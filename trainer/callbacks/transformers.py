@@ -8,7 +8,7 @@ from typing import Any
 
 from transformers import TrainerCallback
 
-from kfp_trainjob.trainer.callbacks.base import Keeper, is_due
+from kfp_trainjob.trainer.callbacks.base import FrameworkCheckpoints, is_due
 from kfp_trainjob.trainer.checkpoint import training_signature
 
 _SETTINGS = """
@@ -31,7 +31,7 @@ class TransformersCallback(TrainerCallback):
 
         @functools.wraps(train)
         def resuming(resume_from_checkpoint: Any = None, *others: Any, **named: Any) -> Any:
-            self._keeper = Keeper(uri, self._save, trainer.model, self._describe)
+            self._keeper = FrameworkCheckpoints(uri, self._save, trainer.model, self._describe)
             if folder := self._keeper.restore():
                 resume_from_checkpoint = str(next(folder.iterdir()))
             result = train(resume_from_checkpoint, *others, **named)

@@ -29,11 +29,11 @@ from kfp_trainjob.trainer.checkpoint import (
     stateful,
     training_signature,
 )
-from kfp_trainjob.trainer.checkpoint.collectives import Peers
-from kfp_trainjob.trainer.checkpoint.series_io import Archive
+from kfp_trainjob.trainer.checkpoint.collectives import Collectives
+from kfp_trainjob.trainer.checkpoint.series_io import SeriesIO
 from kfp_trainjob.trainer.checkpoint.tensors import reader, staging
 from kfp_trainjob.trainer.data.resumable_loader import ResumableLoader
-from kfp_trainjob.trainer.loop.progress_meter import Meter
+from kfp_trainjob.trainer.loop.progress_meter import ProgressMeter
 from kfp_trainjob.trainer.node import warm_start
 from kfp_trainjob.trainer.runtime import data_guard, job_context, provenance
 
@@ -87,15 +87,15 @@ class Checkpointer:
             )
         store = open_store(job_context.location(uri, job))
         # Two groups, since the background's calls would otherwise cross the loop's.
-        self._peers, self._writers = Peers(), Peers()
-        self._archive = Archive(store, self._writers, keep, identity)
+        self._peers, self._writers = Collectives(), Collectives()
+        self._archive = SeriesIO(store, self._writers, keep, identity)
         if config is None and self._peers.rank == 0:
             self._archive.setup = training_signature.describe(self._items, in_job=job is not None)
         self._has_resumed = False
-        self._stage = staging.Stage(self._peers.rank, self._peers.size)
+        self._stage = staging.StagingBuffers(self._peers.rank, self._peers.size)
         self._thread: threading.Thread | None = None
         self._failure: BaseException | None = None
-        self._meter: Meter | None = None
+        self._meter: ProgressMeter | None = None
         self._seen: int | None = None  # The last step that the loop reported.
         self._saved: int | None = None  # The last step that is stored, or on its way.
         self._highest = -1  # In this generation.
@@ -308,7 +308,7 @@ class Checkpointer:
         self.wait()
         message = f"The training stopped at step {step}, which is saved."
         self._say(message)
-        job_context.leave_word(message=message, evidence="", preempted=True)
+        job_context.record_exit_reason(message=message, evidence="", preempted=True)
         self._release()
         raise SystemExit(STOPPED_EXIT_CODE)
 
@@ -317,7 +317,7 @@ class Checkpointer:
             loaders = (item for item in self._items.values() if isinstance(item, ResumableLoader))
             if (loader := next(loaders, None)) is None or self._peers.rank:
                 return
-            self._meter = Meter(loader)  # It has no rate yet.
+            self._meter = ProgressMeter(loader)  # It has no rate yet.
             if loader._left:
                 return
         self._meter.add(step, loss)
@@ -330,7 +330,7 @@ class Checkpointer:
         self._is_closed = True
         atexit.unregister(self._at_exit)
         signals.release(self)
-        self._stage = staging.Stage(0, 1)
+        self._stage = staging.StagingBuffers(0, 1)
         self._peers.close()
         self._writers.close()
 

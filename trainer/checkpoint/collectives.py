@@ -19,7 +19,7 @@ from kfp_trainjob.trainer.loop import distributed
 _TIMEOUT = datetime.timedelta(hours=12)
 
 
-class Peers:
+class Collectives:
     """Its calls are collective. They go on working after `destroy_process_group`."""
 
     def __init__(self) -> None:

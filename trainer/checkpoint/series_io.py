@@ -14,24 +14,26 @@ from kfp_trainjob.contract.util.log import count, say
 from kfp_trainjob.storage.backends.base import Store
 from kfp_trainjob.storage.checkpoints import commit_protocol, fence, retention, series
 from kfp_trainjob.storage.checkpoints.commit_protocol import Committed
-from kfp_trainjob.storage.checkpoints.retention import Standing
+from kfp_trainjob.storage.checkpoints.retention import SaveStatus
 from kfp_trainjob.storage.checkpoints.series import Entry
 from kfp_trainjob.storage.registry import pruning
 from kfp_trainjob.storage.registry.pruning import Pruner
 from kfp_trainjob.trainer.checkpoint import signals, training_signature
-from kfp_trainjob.trainer.checkpoint.collectives import Peers
+from kfp_trainjob.trainer.checkpoint.collectives import Collectives
 from kfp_trainjob.trainer.checkpoint.tensors.reader import Reader
 from kfp_trainjob.trainer.runtime import resume_guard
 
 
-class Archive:
+class SeriesIO:
     """Every method is collective. Rank 0 alone lists, claims, commits and prunes."""
 
-    def __init__(self, store: Store, peers: Peers, keep: int, own: dict[str, Any] | None) -> None:
+    def __init__(
+        self, store: Store, peers: Collectives, keep: int, own: dict[str, Any] | None
+    ) -> None:
         self.store, self._peers, self._keep, self._identity = store, peers, keep, own
         self.setup: dict[str, Any] = {}  # Rank 0's is stored and compared, as the identity is.
         self._stored_setup: dict[str, Any] = {}
-        self._standings: dict[Entry, Standing] = {}
+        self._standings: dict[Entry, SaveStatus] = {}
         self.generation = 0  # Claimed at the first step, so that a reader fences nobody.
         self._has_restored = False
         self._pruner = Pruner.of_series(store)
@@ -78,7 +80,7 @@ class Archive:
 
     def _check_nothing_is_lost(self, step: int) -> None:
         for entry in series.entries(self.store):
-            if retention.look(self.store, entry).state == "unfinished":
+            if retention.status_of(self.store, entry).state == "unfinished":
                 continue
             if entry.step > step:
                 raise UsageError(
@@ -122,7 +124,7 @@ class Archive:
             return
         try:
             self._standings = retention.survey(self.store, self._standings)
-            if entries := retention.expendable(self._standings, self._keep, self.generation):
+            if entries := retention.prunable(self._standings, self._keep, self.generation):
                 self._fence.check()
                 fenced = self.store.under("", self._fence.check)
                 list(self._pruner.prune(pruning.saves_of(fenced, self._standings, entries)))
@@ -141,7 +143,7 @@ class Archive:
                 unfinished.append(entry.generation)
             except IntegrityError as error:
                 why = error.message.replace(self.store.under(entry.name).uri, "it")
-                damaged, self._standings[entry] = damaged + 1, Standing("damaged")
+                damaged, self._standings[entry] = damaged + 1, SaveStatus("damaged")
             if self._peers.rank == 0:
                 say(f"Skipped {self.store.uri}/{entry.name}: {why[0].lower()}{why[1:]}")
         # A writer that is killed leaves one. Several have lost their manifests, as in a bad copy.

@@ -51,7 +51,7 @@ def save(model: nn.Module | State, folder: Path, shard_bytes: int = SHARD_BYTES)
     total = len(groups)
     names = [f"model-{i + 1:05}-of-{total:05}.safetensors" for i in range(total)]
     for name, keys in zip(names if total > 1 else [FILE], groups, strict=True):
-        part = safetensors_buffer.Part({key: state[key] for key in keys}, metadata)
+        part = safetensors_buffer.SafetensorsBuffer({key: state[key] for key in keys}, metadata)
         for key, slot in part.slots.items():
             slot.copy_(state[key].detach())
         (folder / name).write_bytes(part.content)

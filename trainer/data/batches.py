@@ -20,7 +20,7 @@ from torch.utils.data import (
 )
 
 from kfp_trainjob.contract.errors import UsageError
-from kfp_trainjob.trainer.data.record_dataset import Packed
+from kfp_trainjob.trainer.data.record_dataset import RecordDataset
 from kfp_trainjob.trainer.models.base import is_pair
 
 Batch = tuple[Tensor, Tensor]
@@ -122,7 +122,7 @@ def pair(batch: Any) -> Batch:
 def fingerprint(dataset: Dataset[Any]) -> str | None:
     """Of data held as tensors. Other datasets may be too large or too random to read for it."""
     if type(dataset) is not TensorDataset:
-        return dataset.fingerprint if isinstance(dataset, Packed) else None
+        return dataset.fingerprint if isinstance(dataset, RecordDataset) else None
     digest = hashlib.sha256()
     for tensor in dataset.tensors:
         digest.update(f"{tensor.dtype}{list(tensor.shape)}".encode())
@@ -132,7 +132,7 @@ def fingerprint(dataset: Dataset[Any]) -> str | None:
 
 def lengths(dataset: Dataset[Any]) -> Tensor | None:
     """Of examples whose cost grows with their length."""
-    known = dataset.lengths if isinstance(dataset, Packed) else None
+    known = dataset.lengths if isinstance(dataset, RecordDataset) else None
     return None if known is None else torch.from_numpy(known)
 
 

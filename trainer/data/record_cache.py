@@ -28,7 +28,7 @@ Ranges = dict[str, list[float]]
 
 
 @dataclass
-class About:
+class RecordInfo:
     classes: list[str]
     digest: str
     lines: list[str]  # The summary.
@@ -39,7 +39,7 @@ class About:
 
 @dataclass(frozen=True)
 class Layout:
-    about: About
+    about: RecordInfo
     labels: Array
     parts: Array
 
@@ -86,7 +86,7 @@ class Writer:
         digest = hashlib.sha256(json.dumps(classes).encode())
         digest.update(numpy.stack([keys, numbers, parts])[:, parts >= 0].astype("<i8").tobytes())
         lines = [*account.lines(), _sources_of_splits(given)]
-        about = About(classes, f"sha256:{digest.hexdigest()}", lines)
+        about = RecordInfo(classes, f"sha256:{digest.hexdigest()}", lines)
         for entry in account.left_out.values():
             about.left_out[entry.noun] = about.left_out.get(entry.noun, 0) + entry.number
         return Layout(about, numbers, parts)
@@ -110,14 +110,14 @@ def _sources_of_splits(given: Array) -> str:
     return "A tenth is held out for testing, and another for validation."
 
 
-class Pack:
+class RecordFile:
     def __init__(self, source: str, stamp: str, read: Callable[[Writer], Layout]) -> None:
         """`stamp` changes with the data. The pack replaces those of `source` with other stamps."""
         held = contextlib.ExitStack()
         weakref.finalize(self, held.close)
         entry = cache.using(f"packs/2-{source}", lambda folder: _write(folder, read), stamp)
         folder = held.enter_context(entry)
-        self.about = About(**json.loads((folder / "about.json").read_text()))
+        self.about = RecordInfo(**json.loads((folder / "about.json").read_text()))
         self.classes = self.about.classes
         index = numpy.load(folder / "index.npy")
         self._ends, self._given, self.keys, self.labels, self.parts = index

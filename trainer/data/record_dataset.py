@@ -5,14 +5,14 @@ from typing import Any
 
 from torch.utils.data import Dataset
 
-from kfp_trainjob.trainer.data.record_cache import Pack
+from kfp_trainjob.trainer.data.record_cache import RecordFile
 from kfp_trainjob.trainer.data.splits import Array
 
 
-class Packed(Dataset[Any]):
+class RecordDataset(Dataset[Any]):
     def __init__(
         self,
-        pack: Pack,
+        pack: RecordFile,
         rows: Array,
         classes: Sequence[str],
         decode: Callable[[bytes, int], Any],
@@ -33,7 +33,7 @@ class Packed(Dataset[Any]):
     def __getitem__(self, index: int) -> Any:
         return self._make(self._pack.content(self._rows[index]), int(self._labels[index]))
 
-    def select(self, keys: Array) -> "Packed":
+    def select(self, keys: Array) -> "RecordDataset":
         """Return the examples with these keys, from any split, as they are for evaluation."""
         rows, is_ragged = self._pack.find(keys), self.lengths is not None
-        return Packed(self._pack, rows, self._classes, self._decode, is_ragged=is_ragged)
+        return RecordDataset(self._pack, rows, self._classes, self._decode, is_ragged=is_ragged)

@@ -19,7 +19,7 @@ import numpy
 from kfp_trainjob.contract.errors import UsageError
 from kfp_trainjob.storage.fingerprint import counts, walk
 from kfp_trainjob.trainer.data import sources, splits
-from kfp_trainjob.trainer.data.record_cache import About, Layout, Pack, Writer, key_of
+from kfp_trainjob.trainer.data.record_cache import Layout, RecordFile, RecordInfo, Writer, key_of
 from kfp_trainjob.trainer.data.splits import Array
 from kfp_trainjob.trainer.data.text import columns, hub, tables, texts
 
@@ -42,7 +42,7 @@ def hash_of(name: str) -> int:
     return int.from_bytes(digest[:8], "big", signed=True)
 
 
-def _pack(source: str, stamp: str, read: Callable[[], Iterator[Example]], seed: int) -> Pack:
+def _pack(source: str, stamp: str, read: Callable[[], Iterator[Example]], seed: int) -> RecordFile:
     def lay_out(writer: Writer) -> Layout:
         digest, names = hashlib.sha256(), array.array("q")
         spellings: dict[str, collections.Counter[str]] = collections.defaultdict(
@@ -61,10 +61,10 @@ def _pack(source: str, stamp: str, read: Callable[[], Iterator[Example]], seed: 
         class_of = {k: max((c, n == k, n) for n, c in spellings[k].items())[2] for k in order}
         labels = writer.numbered(class_of, classes := list(class_of.values()))
         lines = ["The data is read and split as release 0.1.0 did, which began this training."]
-        about = About(classes, f"sha256:{digest.hexdigest()}-{seed}", lines)
+        about = RecordInfo(classes, f"sha256:{digest.hexdigest()}-{seed}", lines)
         return Layout(about, labels, divide(writer.columns()[1], labels, numpy.array(names), seed))
 
-    return Pack(f"version-1-{source}-{seed}", stamp, lay_out)
+    return RecordFile(f"version-1-{source}-{seed}", stamp, lay_out)
 
 
 def _fetch(uri: str) -> Path:
@@ -79,7 +79,7 @@ def _split_of(name: str) -> int | None:
     return parts[0] if len(parts) == 1 else None
 
 
-def image_pack(uri: str, side: int, seed: int) -> Pack:
+def image_pack(uri: str, side: int, seed: int) -> RecordFile:
     from kfp_trainjob.trainer.data.image import image_files
 
     root = _inner(_fetch(uri))
@@ -126,7 +126,7 @@ def _square(opened: Any, side: int) -> bytes:
     return pixels.encoded(ImageOps.fit(pixels.on_white(image), (side, side)))
 
 
-def text_pack(uri: str, wanted: columns.Wanted, encoding: str, seed: int) -> Pack:
+def text_pack(uri: str, wanted: columns.Wanted, encoding: str, seed: int) -> RecordFile:
     is_sft = wanted.task == "sft"
     usual = (columns.PROMPTS, columns.COMPLETIONS) if is_sft else (columns.TEXTS, columns.LABELS)
     given = map(tables.column, (wanted.text, wanted.label))

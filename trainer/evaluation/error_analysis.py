@@ -11,7 +11,7 @@ import numpy
 
 from kfp_trainjob.trainer.evaluation import scores, task
 from kfp_trainjob.trainer.evaluation.metrics import Array
-from kfp_trainjob.trainer.evaluation.task import Form, Reading
+from kfp_trainjob.trainer.evaluation.task import DetectedTask, Form
 
 _MISTAKES, _SIDE = 24, 96
 
@@ -25,7 +25,7 @@ class _Suspect:
     example: Array
 
 
-class Mistakes:
+class WorstErrors:
     """What the outputs are is known only after the last batch, so it keeps suspects until then."""
 
     def __init__(self) -> None:
@@ -58,7 +58,7 @@ class Mistakes:
             kept[:] = sorted(kept, key=lambda each: -each.badness)[:_MISTAKES]
 
     def worst(
-        self, reading: Reading, classes: Sequence[str], scored: Container[int]
+        self, reading: DetectedTask, classes: Sequence[str], scored: Container[int]
     ) -> list[dict[str, Any]]:
         """`scored` has the indexes of the examples that were not left out."""
         if reading.task not in ("binary", "multiclass") or reading.form is Form.LABELS:

@@ -11,8 +11,8 @@ from kfp_trainjob.contract.errors import Error, UsageError, choices
 from kfp_trainjob.contract.util.log import count, say
 from kfp_trainjob.trainer.evaluation import leakage, output_selection, predictions, scores, task
 from kfp_trainjob.trainer.evaluation.predictions import Predictions
-from kfp_trainjob.trainer.evaluation.task import Evidence, Reading
-from kfp_trainjob.trainer.models.base import Array, Subject
+from kfp_trainjob.trainer.evaluation.task import DetectedTask, Evidence
+from kfp_trainjob.trainer.models.base import Array, LoadedModel
 from kfp_trainjob.trainer.runtime import user_code
 
 _MAX_NAMED = 100
@@ -20,13 +20,13 @@ _MAX_NAMED = 100
 
 @dataclass(frozen=True)
 class Result:
-    reading: Reading
+    reading: DetectedTask
     scored: scores.Scored
     own: list[str]  # The names of the user's metrics.
     has_own_loss: bool
 
 
-def evaluate(found: Subject, options: Mapping[str, Any]) -> dict[str, Any]:
+def evaluate(found: LoadedModel, options: Mapping[str, Any]) -> dict[str, Any]:
     everything = predictions.of_own_data(found, options)
     made = everything.only(leakage.kept(moved(everything, options), "test"))
     if has_nan(made):
@@ -92,7 +92,9 @@ def moved(made: Predictions, options: Mapping[str, Any], trained_on: Array | Non
     return seen & ~numpy.isin(made.examples, made.model.training_data) if seen.any() else seen
 
 
-def score(made: Predictions, options: Mapping[str, Any], judge: Subject | None = None) -> Result:
+def score(
+    made: Predictions, options: Mapping[str, Any], judge: LoadedModel | None = None
+) -> Result:
     """`judge` is the model whose recipe's loss and metrics count, if that is another one."""
     model, judge = made.model, judge or made.model
     arrays = model.as_array(made.output), judge.as_array(made.targets)
@@ -101,7 +103,7 @@ def score(made: Predictions, options: Mapping[str, Any], judge: Subject | None =
     )
     given = options.get("task") or judge.own_task()
 
-    def read(kind: task.Loss | None) -> Reading:
+    def read(kind: task.Loss | None) -> DetectedTask:
         evidence = Evidence(
             task=given,
             probabilities=options.get("probabilities"),

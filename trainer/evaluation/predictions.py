@@ -14,16 +14,16 @@ from kfp_trainjob.contract.catalog import LOSSY_FORMATS
 from kfp_trainjob.contract.errors import UsageError
 from kfp_trainjob.storage.checkpoints.commit_protocol import Committed
 from kfp_trainjob.trainer.evaluation import class_names, example_hashes, output_selection
-from kfp_trainjob.trainer.evaluation.error_analysis import Mistakes
+from kfp_trainjob.trainer.evaluation.error_analysis import WorstErrors
 from kfp_trainjob.trainer.evaluation.output_selection import Key
-from kfp_trainjob.trainer.models.base import Array, Predict, Subject, read_onnx
+from kfp_trainjob.trainer.models.base import Array, LoadedModel, Predict, read_onnx
 
 _BATCH_SIZE = 256
 
 
 @dataclass(frozen=True)
 class Predictions:
-    model: Subject
+    model: LoadedModel
     outputs: Any  # All that the model gave, in its framework's types.
     targets: Any
     key: Key  # Of the output to score.
@@ -32,7 +32,7 @@ class Predictions:
     sources: Array | None  # and of its file or record, where the data has those.
     rows: Array  # Each example's place in the data.
     first_batch: Any
-    mistakes: Mistakes
+    mistakes: WorstErrors
 
     @property
     def output(self) -> Any:
@@ -68,7 +68,7 @@ class Predictions:
         )
 
 
-def of_own_data(model: Subject, options: Mapping[str, Any]) -> Predictions:
+def of_own_data(model: LoadedModel, options: Mapping[str, Any]) -> Predictions:
     model.prepare()
     if (data := model.held_out(options)) is None:
         raise UsageError(
@@ -79,7 +79,7 @@ def of_own_data(model: Subject, options: Mapping[str, Any]) -> Predictions:
 
 
 def predict(
-    model: Subject, data: Any, options: Mapping[str, Any], reader: Subject | None = None
+    model: LoadedModel, data: Any, options: Mapping[str, Any], reader: LoadedModel | None = None
 ) -> Predictions:
     """`reader` is the model whose data it is, if that is another one."""
     reader, served = reader or model, _served(model, options)
@@ -91,7 +91,7 @@ def predict(
         {"the model or classes=": own, "the data": class_names.of_data(data)}
     )
     data, sources = reader.with_sources(data)
-    mistakes: dict[Key, Mistakes] = collections.defaultdict(Mistakes)
+    mistakes: dict[Key, WorstErrors] = collections.defaultdict(WorstErrors)
     given, wanted, seen, first_batch, start = [], [], [], None, 0
     for inputs, targets in reader.batches(data, options.get("batch_size") or _BATCH_SIZE):
         plain, result = reader.as_arrays(inputs), model.predict(inputs)
@@ -125,7 +125,7 @@ def predict(
     return Predictions(*found, first_batch, mistakes[key])
 
 
-def _served(model: Subject, options: Mapping[str, Any]) -> Predict | None:
+def _served(model: LoadedModel, options: Mapping[str, Any]) -> Predict | None:
     """Return the lossy file that is scored in the model's place, if there is one."""
     stored = Committed.open(options["export"]) if "export" in options else model.export
     formats = stored.manifest.details.formats if stored else {}

@@ -17,13 +17,13 @@ from kfp_trainjob.storage.checkpoints.commit_protocol import Committed
 from kfp_trainjob.trainer import models
 from kfp_trainjob.trainer.evaluation import evaluate, leakage, predictions
 from kfp_trainjob.trainer.evaluation.predictions import Predictions
-from kfp_trainjob.trainer.models.base import Array, Subject
+from kfp_trainjob.trainer.models.base import Array, LoadedModel
 from kfp_trainjob.trainer.runtime import user_code
 
 _MAX_LOCATIONS = 3
 
 
-def compare(found: Subject, options: Mapping[str, Any], scratch: Path) -> dict[str, Any]:
+def compare(found: LoadedModel, options: Mapping[str, Any], scratch: Path) -> dict[str, Any]:
     """`options["rival"]` has the current model's `uri`, and its data's `options` and `code`."""
     new, asked = predictions.of_own_data(found, options), options["rival"]
     own_options = {**asked["options"], "batch_size": options.get("batch_size")}
@@ -47,7 +47,7 @@ def compare(found: Subject, options: Mapping[str, Any], scratch: Path) -> dict[s
 @contextlib.contextmanager
 def _opened(
     export: Committed, options: Mapping[str, Any], code: str, scratch: Path
-) -> Iterator[Subject]:
+) -> Iterator[LoadedModel]:
     step_code = base64.b64decode(code) if code else None
     with (
         models.opened(export, options, scratch / "rival", step_code) as rival,
@@ -57,7 +57,7 @@ def _opened(
 
 
 def _on_own_data(
-    rival: Subject,
+    rival: LoadedModel,
     own: Mapping[str, Any],
     new: Predictions,
     options: Mapping[str, Any],
@@ -89,7 +89,7 @@ def _on_own_data(
 
 
 def _locations(
-    rival: Subject, own: Mapping[str, Any], found: Subject, options: Mapping[str, Any]
+    rival: LoadedModel, own: Mapping[str, Any], found: LoadedModel, options: Mapping[str, Any]
 ) -> Iterator[dict[str, Any]]:
     """Yield its data's own arguments, and then those with the paths that the new data has.
 
@@ -122,7 +122,7 @@ def _have_same_targets(current: Predictions, new: Predictions) -> bool:
 
 
 def _on_new_data(
-    rival: Subject, own: Mapping[str, Any], new: Predictions, options: Mapping[str, Any]
+    rival: LoadedModel, own: Mapping[str, Any], new: Predictions, options: Mapping[str, Any]
 ) -> Predictions:
     new.model.prepare()
     named = {**own, "classes": new.classes}  # So that it is refused if its classes are others.

@@ -10,7 +10,7 @@ import numpy
 from kfp_trainjob.contract.errors import UsageError
 from kfp_trainjob.trainer.evaluation import score_limits, task
 from kfp_trainjob.trainer.evaluation.metrics import Array, Confusion, Labels, Mean, Metric, Ranking
-from kfp_trainjob.trainer.evaluation.task import Form, Reading
+from kfp_trainjob.trainer.evaluation.task import DetectedTask, Form
 
 _LEAST_CHANCE = 1e-12
 _ROWS_AT_ONCE, _VALUES_AT_ONCE = 4096, 2**22
@@ -26,7 +26,7 @@ class Scored:
 class Scorer:
     """The built-in metrics of one reading of a model's outputs."""
 
-    def __init__(self, reading: Reading, classes: Sequence[str]) -> None:
+    def __init__(self, reading: DetectedTask, classes: Sequence[str]) -> None:
         self._reading, self._names = reading, _names(reading, classes)
         self._labels = numpy.array(reading.labels, int)
         self._metrics: dict[str, Metric] = {}
@@ -92,7 +92,9 @@ class Scorer:
             self._feed("ranking", Ranking, outputs, answers)
 
 
-def standard(reading: Reading, outputs: Array, targets: Array, classes: Sequence[str]) -> Scored:
+def standard(
+    reading: DetectedTask, outputs: Array, targets: Array, classes: Sequence[str]
+) -> Scored:
     """Score a part at a time, so that the float64 copies stay small."""
     scorer = Scorer(reading, classes)
     if reading.task != "custom":
@@ -102,7 +104,7 @@ def standard(reading: Reading, outputs: Array, targets: Array, classes: Sequence
     return scorer.compute()
 
 
-def predictions(outputs: Array, reading: Reading) -> Array:
+def predictions(outputs: Array, reading: DetectedTask) -> Array:
     """Return each example's class, of a binary or a multiclass task."""
     if outputs.shape[1] > 1:
         return numpy.asarray(outputs.argmax(1))
@@ -123,7 +125,9 @@ def log_chances(outputs: Array, form: Form) -> Array:
         return numpy.asarray(values - numpy.log(numpy.exp(values).sum(1, keepdims=True)))
 
 
-def main_score(reading: Reading, own: Iterable[str], scores: Mapping[str, float]) -> str | None:
+def main_score(
+    reading: DetectedTask, own: Iterable[str], scores: Mapping[str, float]
+) -> str | None:
     """`own` has the names of the user's metrics."""
     usual = ["accuracy"] if reading.task in ("binary", "multiclass") else []
     last = ["macro_f1"] if reading.task == "multilabel" else []
@@ -156,7 +160,7 @@ def _says_yes(outputs: Array, form: Form) -> Array:
     return outputs > (0.5 if form is Form.PROBABILITIES else 0)
 
 
-def _names(reading: Reading, classes: Sequence[str]) -> list[str]:
+def _names(reading: DetectedTask, classes: Sequence[str]) -> list[str]:
     if not reading.width:
         return []
     if reading.labels:

@@ -43,7 +43,7 @@ class Evidence:
 
 
 @dataclass(frozen=True)
-class Reading:
+class DetectedTask:
     task: str
     form: Form = Form.VALUES
     width: int = 0  # The number of classes.
@@ -61,10 +61,10 @@ class _Unclear(UsageError):
     """The numbers allow no built-in metric, or several readings with different scores."""
 
 
-def read(outputs: Array, targets: Array, evidence: Evidence) -> Reading:
+def read(outputs: Array, targets: Array, evidence: Evidence) -> DetectedTask:
     """`outputs` and `targets` are all of the data, so that the batch size decides nothing."""
     if evidence.task == "custom":
-        return Reading("custom")
+        return DetectedTask("custom")
     try:
         outputs, targets = columns(outputs), columns(targets)
         task = evidence.task or _task(outputs, targets, evidence)
@@ -74,7 +74,7 @@ def read(outputs: Array, targets: Array, evidence: Evidence) -> Reading:
     except _Unclear as error:
         if evidence.task or not evidence.has_own_scores:
             raise UsageError(error.message, fix=error.fix) from None
-        return Reading("custom", why=f"{error.message} {error.fix}")
+        return DetectedTask("custom", why=f"{error.message} {error.fix}")
 
 
 def columns(values: Array) -> Array:
@@ -131,15 +131,15 @@ def _task_of_one_column(outputs: Array, targets: Array, evidence: Evidence) -> s
     return "regression"
 
 
-def _regression(outputs: Array, targets: Array, evidence: Evidence) -> Reading:
+def _regression(outputs: Array, targets: Array, evidence: Evidence) -> DetectedTask:
     if outputs.squeeze().shape != targets.squeeze().shape and 2 not in (outputs.ndim, targets.ndim):
         raise _no_fit(outputs, targets, "regression")
     if outputs.size != targets.size:
         raise _no_fit(outputs, targets, "regression")
-    return Reading("regression")
+    return DetectedTask("regression")
 
 
-def _multiclass(outputs: Array, targets: Array, evidence: Evidence) -> Reading:
+def _multiclass(outputs: Array, targets: Array, evidence: Evidence) -> DetectedTask:
     is_one_hot = targets.shape[1] > 1 and _is_among(targets, 0, 1) and _sums_to_one(targets)
     if outputs.ndim != 2 or not (is_one_hot or (targets.shape[1:] == (1,) and _is_whole(targets))):
         raise _no_fit(outputs, targets, "multiclass")
@@ -150,7 +150,7 @@ def _multiclass(outputs: Array, targets: Array, evidence: Evidence) -> Reading:
         _check_range(both, width, UsageError)
         is_listed = evidence.classes or width <= MAX_LISTED_CLASSES
         occurring = () if is_listed else tuple(numpy.unique(both).tolist())
-        return Reading("multiclass", Form.LABELS, width, labels=occurring)
+        return DetectedTask("multiclass", Form.LABELS, width, labels=occurring)
     if width == 1:
         raise _no_fit(outputs, targets, "multiclass")
     is_chance = _is_chance(outputs) and _sums_to_one(outputs)
@@ -169,27 +169,27 @@ def _multiclass(outputs: Array, targets: Array, evidence: Evidence) -> Reading:
             fix='If they are class scores, set task="multiclass" or classes=. Else pass metrics=.',
         )
     if evidence.probabilities is False or not (_is_chance(outputs) or evidence.probabilities):
-        return Reading("multiclass", Form.LOGITS, width)
+        return DetectedTask("multiclass", Form.LOGITS, width)
     if is_chance:
-        return Reading("multiclass", Form.PROBABILITIES, width)
+        return DetectedTask("multiclass", Form.PROBABILITIES, width)
     _check_chances(outputs, evidence)
     is_linear = not evidence.probabilities and evidence.squashes() is False
-    return Reading("multiclass", Form.LOGITS if is_linear else Form.RANKS, width)
+    return DetectedTask("multiclass", Form.LOGITS if is_linear else Form.RANKS, width)
 
 
-def _binary(outputs: Array, targets: Array, evidence: Evidence) -> Reading:
+def _binary(outputs: Array, targets: Array, evidence: Evidence) -> DetectedTask:
     if outputs.shape[1:] == (2,):
-        return Reading("binary", _multiclass(outputs, targets, evidence).form, 2)
+        return DetectedTask("binary", _multiclass(outputs, targets, evidence).form, 2)
     is_coded = _is_among(targets, 0, 1) or _is_among(targets, -1, 1)
     if not (outputs.shape[1:] == targets.shape[1:] == (1,) and is_coded):
         raise _no_fit(outputs, targets, "binary")
-    return Reading("binary", _form(outputs, targets, evidence), 2)
+    return DetectedTask("binary", _form(outputs, targets, evidence), 2)
 
 
-def _multilabel(outputs: Array, targets: Array, evidence: Evidence) -> Reading:
+def _multilabel(outputs: Array, targets: Array, evidence: Evidence) -> DetectedTask:
     if not (outputs.ndim == 2 and outputs.shape == targets.shape and _is_among(targets, 0, 1)):
         raise _no_fit(outputs, targets, "multilabel")
-    return Reading("multilabel", _form(outputs, targets, evidence), outputs.shape[1])
+    return DetectedTask("multilabel", _form(outputs, targets, evidence), outputs.shape[1])
 
 
 def _form(outputs: Array, targets: Array, evidence: Evidence) -> Form:

@@ -23,7 +23,7 @@ from kfp_trainjob.storage.backends.base import Store
 from kfp_trainjob.storage.checkpoints import commit_protocol
 from kfp_trainjob.trainer.evaluation import class_names
 from kfp_trainjob.trainer.export import onnx_int8
-from kfp_trainjob.trainer.models.base import Array, Predict, Subject, output_names
+from kfp_trainjob.trainer.models.base import Array, LoadedModel, Predict, output_names
 from kfp_trainjob.trainer.runtime import provenance, user_code
 
 # Neither is the traced size, so a batch size that got baked in shows.
@@ -32,7 +32,9 @@ _TRACED_BATCH = 2
 _TIMED_CALLS, _TIMED_SECONDS = 30, 0.5
 
 
-def export(found: Subject, options: Mapping[str, Any], target: Store, scratch: Path) -> Manifest:
+def export(
+    found: LoadedModel, options: Mapping[str, Any], target: Store, scratch: Path
+) -> Manifest:
     known, spec = dict(found.formats()), _input_spec(found, options)
     if "onnx" in known and len(found.inputs(spec)) == 1:
         known["onnx-int8"] = onnx_int8.as_int8(found, known["onnx"], options, spec["dtype"])
@@ -144,7 +146,7 @@ def _latency(predict: Predict, example: Array) -> float:
     return round(1000 * statistics.median(times), 4)
 
 
-def _input_spec(found: Subject, options: Mapping[str, Any]) -> dict[str, Any]:
+def _input_spec(found: LoadedModel, options: Mapping[str, Any]) -> dict[str, Any]:
     spec = dict(found.record.input or {"dtype": "float32"})
     if options.get("input_shape") is not None:
         spec["shape"] = ["batch", *options["input_shape"]]

@@ -15,7 +15,7 @@ import numpy
 from kfp_trainjob.contract.errors import Error, UsageError
 from kfp_trainjob.contract.util.log import say
 from kfp_trainjob.trainer.evaluation import output_selection, scores, task
-from kfp_trainjob.trainer.models.base import Array, Format, Predict, Subject, read_onnx
+from kfp_trainjob.trainer.models.base import Array, Format, LoadedModel, Predict, read_onnx
 
 FILE = "model.int8.onnx"
 CALIBRATION_EXAMPLES, _BATCH_SIZE = 500, 20
@@ -23,7 +23,7 @@ CALIBRATION_EXAMPLES, _BATCH_SIZE = 500, 20
 MAX_ACCURACY_LOST, MAX_RELATIVE_ERROR = 0.05, 0.1
 
 
-def as_int8(found: Subject, onnx: Format, options: Mapping[str, Any], dtype: str) -> Format:
+def as_int8(found: LoadedModel, onnx: Format, options: Mapping[str, Any], dtype: str) -> Format:
     def held_out() -> Any:
         """Anew for each pass, as it may be an iterator."""
         found.prepare_data()

@@ -69,7 +69,7 @@ def _let_it_unscale(optimizer: Optimizer) -> None:
     vars(optimizer)["_step_supports_amp_scaling"] = is_fused
 
 
-class Feeder:
+class DevicePrefetcher:
     """Sends batches to a GPU from pinned memory, on a stream of their own.
 
     The host does not wait for a step, so the next batch travels while the GPU works on this one.

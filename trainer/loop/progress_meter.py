@@ -11,7 +11,7 @@ from kfp_trainjob.contract.util.log import say
 from kfp_trainjob.trainer.data.resumable_loader import ResumableLoader
 
 
-class Meter:
+class ProgressMeter:
     """The loss stays on the device between reports, so steps do not wait for it."""
 
     def __init__(self, loader: ResumableLoader, mean: Callable[[Tensor], Tensor] | None = None):

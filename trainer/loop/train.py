@@ -21,8 +21,8 @@ from kfp_trainjob.trainer.data.resumable_loader import ResumableLoader
 from kfp_trainjob.trainer.evaluation import class_names
 from kfp_trainjob.trainer.loop import distributed
 from kfp_trainjob.trainer.loop.lr_schedule import Schedule
-from kfp_trainjob.trainer.loop.progress_meter import Meter
-from kfp_trainjob.trainer.loop.train_step import Stepper
+from kfp_trainjob.trainer.loop.progress_meter import ProgressMeter
+from kfp_trainjob.trainer.loop.train_step import TrainStep
 from kfp_trainjob.trainer.loop.validation import Validation
 from kfp_trainjob.trainer.recipe import PreparedRecipe, Recipe, seed_everything, wants_higher
 from kfp_trainjob.trainer.runtime import job_context
@@ -51,7 +51,7 @@ def train(recipe: Recipe, device: torch.device) -> None:
         held_out = trained_on.unseen(held_out, data, recipe, inherited)
 
     seed_everything(recipe.seed)
-    stepper = Stepper(recipe, world)
+    stepper = TrainStep(recipe, world)
     options: dict[str, Any] = {"epochs": recipe.epochs, "seed": recipe.seed}
     options["drop_last"] = recipe.drop_last
     loader = ResumableLoader(
@@ -81,7 +81,7 @@ def train(recipe: Recipe, device: torch.device) -> None:
         stepper.rehearse(*batches.pair(first))
         stateful.Random().load_state_dict(generators)
 
-    meter = Meter(loader, _mean_of_ranks)
+    meter = ProgressMeter(loader, _mean_of_ranks)
     for batch in () if validation and validation.has_stalled else loader:
         inputs, targets = batches.pair(batch)
         if "model" not in facts:

@@ -18,7 +18,7 @@ from kfp_trainjob.trainer.loop.distributed import World
 from kfp_trainjob.trainer.recipe import Recipe
 
 
-class Stepper:
+class TrainStep:
     def __init__(self, recipe: Recipe, world: World) -> None:
         self._recipe, self._world = recipe, world
         self._is_sharded = bool(recipe.fsdp) and world.size > 1
@@ -38,7 +38,7 @@ class Stepper:
         if isinstance(recipe.loss, nn.Module) and world.device.type != "cpu":
             # A copy, as validation calls it on the CPU.
             self._loss = copy.deepcopy(recipe.loss).to(world.device)
-        self._feeder = performance.Feeder(world.device)
+        self._feeder = performance.DevicePrefetcher(world.device)
         self.optimizer = recipe.optimizer(self.model.parameters())
         performance.fuse(self.optimizer)
         self._is_scaled = recipe.precision == "float16"

@@ -20,7 +20,7 @@ from kfp_trainjob.trainer.recipe import Recipe, wants_higher
 class Validation:
     def __init__(self, recipe: Recipe, data: Any, world: World, classes: Sequence[str]) -> None:
         self._recipe, self._data, self._world, self._classes = recipe, data, world, classes
-        self._reading: task.Reading | None = None
+        self._reading: task.DetectedTask | None = None
         self._size = batches.size(data, "validation")
         self.record: dict[str, Any] = {"best": None, "since": 0}  # Saved with the training.
 
@@ -55,7 +55,7 @@ class Validation:
         return score, is_best
 
     @torch.no_grad()
-    def _score(self, model: nn.Module) -> tuple[task.Reading, dict[str, float]]:
+    def _score(self, model: nn.Module) -> tuple[task.DetectedTask, dict[str, float]]:
         recipe = self._recipe
         whole, targets = self._predict(model)
         parts, answers = output_selection.named(whole), batches.as_array(targets)
@@ -65,7 +65,9 @@ class Validation:
             if recipe.metrics or recipe.task not in (None, "custom"):
                 raise
             why = f"{error.message} {error.fix}"
-            return task.Reading("custom", why=why), {"loss": float(recipe.loss(whole, targets))}
+            return task.DetectedTask("custom", why=why), {
+                "loss": float(recipe.loss(whole, targets))
+            }
 
         def squashes() -> bool | None:
             first, _ = next(batches.in_order(self._data, list(range(min(self._size, 8))), 8))

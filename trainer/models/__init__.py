@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from kfp_trainjob.storage.checkpoints.commit_protocol import Committed
 
 if TYPE_CHECKING:
-    from kfp_trainjob.trainer.models.base import Subject
+    from kfp_trainjob.trainer.models.base import LoadedModel
 
 __all__: list[str] = []
 
@@ -31,7 +31,7 @@ def of(source: Committed, options: Mapping[str, Any]) -> str:
 @contextlib.contextmanager
 def opened(
     source: Committed, options: Mapping[str, Any], scratch: Path, step_code: bytes | None = None
-) -> Iterator["Subject"]:
+) -> Iterator["LoadedModel"]:
     """With the stored code importable for as long as it is in use."""
     module = importlib.import_module(f"{__name__}.{of(source, options)}")
     with module.opened(source, options, scratch, step_code) as found:

@@ -32,7 +32,7 @@ class Format:
 
 
 @dataclass
-class Subject(abc.ABC):
+class LoadedModel(abc.ABC):
     record: ModelRecord
     origin: Committed  # What holds its weights,
     weights: str  # and which saved state of that they are.

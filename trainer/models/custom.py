@@ -17,7 +17,7 @@ from kfp_trainjob.contract.errors import UsageError, choices
 from kfp_trainjob.contract.manifest_details import ModelRecord
 from kfp_trainjob.storage.checkpoints.commit_protocol import Committed
 from kfp_trainjob.trainer.evaluation.output_selection import Key, named
-from kfp_trainjob.trainer.models.base import Array, Format, Predict, Subject
+from kfp_trainjob.trainer.models.base import Array, Format, LoadedModel, Predict
 from kfp_trainjob.trainer.runtime import user_code
 
 _METHODS = ("predict_proba", "inplace_predict", "predict")
@@ -27,7 +27,7 @@ _RETURN = "Return a function from a batch of inputs to their outputs, or a model
 @contextlib.contextmanager
 def opened(
     source: Committed, options: Mapping[str, Any], scratch: Path, step_code: bytes | None
-) -> Iterator["Loaded"]:
+) -> Iterator["CustomModel"]:
     record = source.manifest.details.model
     params = {**record.params, **(options.get("model_args") or {})}
     record = replace(record, load=options.get("load") or record.load, params=params)
@@ -40,11 +40,11 @@ def opened(
     with user_code.of_checkpoint(source, scratch, record.load, own_code, options) as code:
         function, labels = _load(record, folder)
         record = replace(record, classes=list(map(str, labels)) or record.classes)
-        yield Loaded(record, source, "its files", code, folder, function, labels)
+        yield CustomModel(record, source, "its files", code, folder, function, labels)
 
 
 @dataclass
-class Loaded(Subject):
+class CustomModel(LoadedModel):
     folder: Path
     function: Callable[[Any], Any]
     labels: list[Any]  # Of a classifier that has its own, in the order of its columns.

@@ -18,7 +18,7 @@ from kfp_trainjob.storage.checkpoints.commit_protocol import Committed
 from kfp_trainjob.trainer import models
 from kfp_trainjob.trainer.evaluation.output_selection import Key
 from kfp_trainjob.trainer.models import base
-from kfp_trainjob.trainer.models.base import Array, Format, Predict, Subject
+from kfp_trainjob.trainer.models.base import Array, Format, LoadedModel, Predict
 from kfp_trainjob.trainer.runtime import user_code
 
 _GRAPH = "saved_model.pb"
@@ -29,7 +29,7 @@ os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 @contextlib.contextmanager
 def opened(
     source: Committed, options: Mapping[str, Any], scratch: Path, step_code: bytes | None
-) -> Iterator["Model"]:
+) -> Iterator["KerasModel"]:
     origin = source
     if not _candidates(source.manifest.files):  # An export as ONNX alone.
         origin = source.relative(source.source)
@@ -45,11 +45,11 @@ def opened(
             dtype = getattr(spec.dtype, "name", spec.dtype)
             found = {"dtype": dtype, "shape": ["batch", *spec.shape[1:]]}
             record = replace(record, input=record.input or found)
-        yield Model(record, origin, name, code, path, model, _by_key(model, spec))
+        yield KerasModel(record, origin, name, code, path, model, _by_key(model, spec))
 
 
 @dataclass
-class Model(Subject):
+class KerasModel(LoadedModel):
     path: Path
     model: Any
     function: Callable[[Any], dict[Key, Array]]

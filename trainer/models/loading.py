@@ -23,7 +23,7 @@ from kfp_trainjob.trainer.runtime import user_code
 
 
 @dataclass(frozen=True)
-class Rebuilt:
+class RebuiltModel:
     model: nn.Module
     record: ModelRecord
     recipe: Recipe | None
@@ -64,7 +64,7 @@ def load_model(
 @contextlib.contextmanager
 def rebuilt(
     source: Committed, options: Mapping[str, Any], scratch: Path, step_code: bytes | None = None
-) -> Iterator[Rebuilt]:
+) -> Iterator[RebuiltModel]:
     """The model, with the stored code importable for as long as it is in use."""
     record = source.manifest.details.model
     if factory := options.get("model"):
@@ -86,7 +86,7 @@ def rebuilt(
         if origin is not source:  # The export knows which of the checkpoint's states it is.
             choice = choice or source.source.weights or ""
         name = weights.load(model, origin, scratch / "weights", choice)
-        yield Rebuilt(model.eval(), record, plan, code, origin, name)
+        yield RebuiltModel(model.eval(), record, plan, code, origin, name)
 
 
 @contextlib.contextmanager

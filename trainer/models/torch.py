@@ -22,22 +22,22 @@ from kfp_trainjob.trainer.evaluation.output_selection import Key, named
 from kfp_trainjob.trainer.evaluation.task import Loss
 from kfp_trainjob.trainer.loop.distributed import pick_device
 from kfp_trainjob.trainer.models import base, loading, torch_evidence
-from kfp_trainjob.trainer.models.base import INPUT, Array, Format, Predict, Subject
+from kfp_trainjob.trainer.models.base import INPUT, Array, Format, LoadedModel, Predict
 from kfp_trainjob.trainer.recipe import Recipe, seed_everything
 
 
 @contextlib.contextmanager
 def opened(
     source: Committed, options: Mapping[str, Any], scratch: Path, step_code: bytes | None
-) -> Iterator["Module"]:
+) -> Iterator["TorchModel"]:
     with loading.rebuilt(source, options, scratch, step_code) as found, torch.no_grad():
-        yield Module(
+        yield TorchModel(
             found.record, found.origin, found.weights, found.code, found.model, found.recipe
         )
 
 
 @dataclass
-class Module(Subject):
+class TorchModel(LoadedModel):
     model: nn.Module
     recipe: Recipe | None
 

@@ -16,7 +16,7 @@ from kfp_trainjob.trainer.data import batches
 from kfp_trainjob.trainer.loop.distributed import pick_device
 from kfp_trainjob.trainer.models import loading
 from kfp_trainjob.trainer.models.base import Array, Format, Predict
-from kfp_trainjob.trainer.models.torch import Module, write_onnx
+from kfp_trainjob.trainer.models.torch import TorchModel, write_onnx
 from kfp_trainjob.trainer.recipes import text, text_models, tokenizing
 
 _INPUTS = ("input_ids", "attention_mask")
@@ -31,7 +31,7 @@ def opened(
         yield kind(found.record, found.origin, found.weights, found.code, found.model, found.recipe)
 
 
-class Classifier(Module):
+class Classifier(TorchModel):
     model: text_models.Tuned
     auto_class, default_formats = "AutoModelForSequenceClassification", 2
 

@@ -43,10 +43,10 @@ from kfp_trainjob.trainer.node import (
     xgboost_workers,
 )
 from kfp_trainjob.trainer.node.output import commit_external, leftover_processes, working_folder
-from kfp_trainjob.trainer.node.output.commit_output import Gathering, PeerFailed
+from kfp_trainjob.trainer.node.output.commit_output import OutputCommit, PeerFailed
 from kfp_trainjob.trainer.node.output.output_dir import OutputFolder
 from kfp_trainjob.trainer.node.output.working_folder import WorkingFolder
-from kfp_trainjob.trainer.node.topology import Place
+from kfp_trainjob.trainer.node.topology import Topology
 from kfp_trainjob.trainer.runtime import job_context, pip_install, provenance, writable_dirs
 
 
@@ -55,7 +55,7 @@ def main(argv: list[str]) -> int:
     # PID 1 ignores a signal that it has no handler for.
     signal.signal(signal.SIGTERM, _stop)
     signal.signal(signal.SIGINT, _stop)
-    here = Place(0, 1)
+    here = Topology(0, 1)
     try:
         spec = JobSpec.loads((job_dir / job_spec.SPEC_FILE).read_text())
         here = topology.find(mode, spec)
@@ -97,7 +97,7 @@ def _finish_undisturbed() -> None:
         signal.signal(number, lambda *_: None)
 
 
-def _run(mode: str, job_dir: Path, spec: JobSpec, here: Place) -> Failure | None:
+def _run(mode: str, job_dir: Path, spec: JobSpec, here: Topology) -> Failure | None:
     code = job_dir / job_spec.CODE_FILE if (job_dir / job_spec.CODE_FILE).exists() else None
     writable_dirs.adopt_user()
     env_references.apply()
@@ -107,7 +107,7 @@ def _run(mode: str, job_dir: Path, spec: JobSpec, here: Place) -> Failure | None
         return None
     if mode == "mpirun" and not supervisor.starts_ranks(spec.command):
         return mpi.launch(job_dir, spec)
-    crew = mpi.Crew(spec, here.node) if mode == "mpi-rank" else None
+    crew = mpi.NodeRanks(spec, here.node) if mode == "mpi-rank" else None
     with (
         tempfile.TemporaryDirectory(
             dir=writable_dirs.cache_dir() if spec.in_pod else None
@@ -130,9 +130,9 @@ class _Node:
     mode: str
     spec: JobSpec
     code: Path | None
-    here: Place
+    here: Topology
     work: Path
-    crew: mpi.Crew | None
+    crew: mpi.NodeRanks | None
 
     @property
     def _code_folder(self) -> Path:
@@ -140,7 +140,7 @@ class _Node:
 
     def run(self) -> Failure | None:
         spec, here = self.spec, self.here
-        gathering = Gathering(spec, self.code, here.node, here.nodes)
+        gathering = OutputCommit(spec, self.code, here.node, here.nodes)
         if gathering.has_finished():
             say(f"This job has already finished: {spec.checkpoint_uri}")
             if self.crew:
@@ -200,7 +200,7 @@ class _Node:
         return _fetch_warm_start(self.spec, self._warm_start_folder)
 
     @contextlib.contextmanager
-    def _offering_warm_start(self, gathering: Gathering) -> Iterator[Reference | None]:
+    def _offering_warm_start(self, gathering: OutputCommit) -> Iterator[Reference | None]:
         """Record the warm start as the parent, and take that back if the program left it unread."""
         if (offered := self._warm_start()) is None:
             yield None
@@ -217,7 +217,7 @@ class _Node:
 
     def _work(
         self,
-        gathering: Gathering,
+        gathering: OutputCommit,
         folder: Path | str,
         output: OutputFolder | None,
         parent: Reference | None,
@@ -229,7 +229,7 @@ class _Node:
             bundle.unpack(code.read_bytes(), cwd)
             # As if the user had started their program there, also for an entry in a subfolder.
             os.environ[supervisor.CODE_PATH] = str(cwd)
-        job_context.Job(
+        job_context.JobContext(
             spec.series_uri,
             spec.checkpoint_every,
             spec.keep_checkpoints,
@@ -262,7 +262,7 @@ class _Node:
         return failure
 
 
-def _commit(gathering: Gathering, working: WorkingFolder | None) -> None:
+def _commit(gathering: OutputCommit, working: WorkingFolder | None) -> None:
     try:
         with explaining_full_disk():
             gathering.finish(gathering.parent(), working)

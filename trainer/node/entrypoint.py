@@ -44,7 +44,7 @@ if __name__ == "__main__":
             main(sys.argv[1], sys.argv[2])
     except Error as error:
         try:
-            job_context.leave_word(
+            job_context.record_exit_reason(
                 message=f"{error.message} {error.fix}".strip(),
                 evidence=error.evidence,
                 bad_input=isinstance(error, UsageError),

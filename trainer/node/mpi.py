@@ -154,7 +154,7 @@ def report(failure: Failure) -> None:
     os.write(sys.stdout.fileno(), f"\n{REPORT_MARK}{failure.dumps()}\n".encode())
 
 
-class Crew:
+class NodeRanks:
     """The ranks of one node. The first prepares the node, and stores once all of them are done."""
 
     def __init__(self, spec: JobSpec, node: int) -> None:

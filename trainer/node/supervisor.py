@@ -23,7 +23,7 @@ from kfp_trainjob.contract.util.log import duration, say
 
 if TYPE_CHECKING:  # Every rank imports this module, and has no use for the storage.
     from kfp_trainjob.trainer.node.output.output_dir import OutputFolder
-    from kfp_trainjob.trainer.node.topology import Place
+    from kfp_trainjob.trainer.node.topology import Topology
 
 # The folder that a rank puts on the user's import path. torchrun itself must not see it:
 # a user's `random.py` would replace the standard library's.
@@ -41,7 +41,7 @@ def run(
     cwd: Path,
     work: Path,
     output: "OutputFolder | None" = None,
-    under: "Place | None" = None,
+    under: "Topology | None" = None,
     starter: Sequence[str] = (),
 ) -> Failure | None:
     """`under` is the node's place among those of torchrun, if that is to start the ranks.

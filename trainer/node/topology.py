@@ -12,7 +12,7 @@ _INDEXES = {"jax": "JAX_PROCESS_ID", "xgboost": "DMLC_TASK_ID"}
 
 
 @dataclass(frozen=True)
-class Place:
+class Topology:
     node: int
     nodes: int  # Those whose files make the checkpoint.
     title: str = ""  # Where it is not called "node N".
@@ -20,13 +20,15 @@ class Place:
     is_elastic: bool = False
 
 
-def find(mode: str, spec: JobSpec) -> Place:
+def find(mode: str, spec: JobSpec) -> Topology:
     if mode == "tensorflow":
         return _in_tf_config()
     if mode == "mpi-rank":
-        return Place(int(os.environ["OMPI_COMM_WORLD_RANK"]) // spec.procs, spec.nodes)
+        return Topology(int(os.environ["OMPI_COMM_WORLD_RANK"]) // spec.procs, spec.nodes)
     if mode in ("mpirun", "ray", "commit"):
-        return Place(0, 1, {"mpirun": "the launcher", "ray": "the driver"}.get(mode, "the commit"))
+        return Topology(
+            0, 1, {"mpirun": "the launcher", "ray": "the driver"}.get(mode, "the commit")
+        )
     variable = _INDEXES.get(mode, "PET_NNODES")
     if variable not in os.environ:
         raise UsageError(
@@ -35,13 +37,13 @@ def find(mode: str, spec: JobSpec) -> Place:
             f"{spec.framework}-distributed, or set framework.",
         )
     if mode != "torchrun":
-        return Place(int(os.environ[variable]), spec.nodes)
+        return Topology(int(os.environ[variable]), spec.nodes)
     if env.NODE in os.environ:
-        return Place(int(os.environ[env.NODE]), 1, is_elastic=True)
-    return Place(int(os.environ.get("PET_NODE_RANK", "0")), int(os.environ[variable]))
+        return Topology(int(os.environ[env.NODE]), 1, is_elastic=True)
+    return Topology(int(os.environ.get("PET_NODE_RANK", "0")), int(os.environ[variable]))
 
 
-def _in_tf_config() -> Place:
+def _in_tf_config() -> Topology:
     config = json.loads(os.environ.get("TF_CONFIG") or "{}")
     task = config.get("task", {"type": "worker", "index": 0})
     role, index = task["type"], task["index"]
@@ -49,4 +51,4 @@ def _in_tf_config() -> Place:
         (name for name in ("chief", "master") if name in config.get("cluster", {})), "worker"
     )
     title = role if role in ("chief", "master") else f"{role} {index}"
-    return Place(0, 1, title, stores=(role, index) == (leader, 0))
+    return Topology(0, 1, title, stores=(role, index) == (leader, 0))

@@ -17,7 +17,7 @@ from kfp_trainjob.trainer.data import record_cache, sources, splits, summary, ve
 from kfp_trainjob.trainer.data.builtin import named_datasets
 from kfp_trainjob.trainer.data.image import images, pixels
 from kfp_trainjob.trainer.data.preparation import Preparation
-from kfp_trainjob.trainer.data.record_dataset import Packed
+from kfp_trainjob.trainer.data.record_dataset import RecordDataset
 from kfp_trainjob.trainer.loop import performance
 from kfp_trainjob.trainer.loop.lr_schedule import warm_up_and_decay
 from kfp_trainjob.trainer.recipe import PreparedRecipe, Recipe
@@ -51,7 +51,7 @@ def recipe(
     source = named_datasets.Source(named, data_dir, seed if stored.version == 1 else None)
 
     @functools.cache
-    def pack() -> record_cache.Pack:
+    def pack() -> record_cache.RecordFile:
         if stored.version == 1:
             return version_1.image_pack(data, round(side * _MARGIN), seed)
         return images.pack(data, round(side * _MARGIN), encoding)
@@ -69,7 +69,7 @@ def recipe(
         if not named:
             crop = functools.partial(_crop, side=side, ranges=preparation().ranges)
             augment = functools.partial(crop, at_random=True) if part == splits.TRAIN else None
-            return Packed(pack(), pack().rows(part), names, crop, augment=augment)
+            return RecordDataset(pack(), pack().rows(part), names, crop, augment=augment)
         values, labels = source.load(part)
         if is_small:
             return TensorDataset(values / 255, labels)

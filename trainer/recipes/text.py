@@ -12,8 +12,8 @@ from torch import Tensor
 from kfp_trainjob.contract.errors import UsageError
 from kfp_trainjob.trainer.data import sources, splits, version_1
 from kfp_trainjob.trainer.data.preparation import Preparation
-from kfp_trainjob.trainer.data.record_cache import Pack
-from kfp_trainjob.trainer.data.record_dataset import Packed
+from kfp_trainjob.trainer.data.record_cache import RecordFile
+from kfp_trainjob.trainer.data.record_dataset import RecordDataset
 from kfp_trainjob.trainer.data.text import texts
 from kfp_trainjob.trainer.data.text.columns import Wanted
 from kfp_trainjob.trainer.loop.lr_schedule import warm_up_and_decay
@@ -61,11 +61,13 @@ def recipe(
         return tokens
 
     @functools.cache
-    def pack() -> Pack:
+    def pack() -> RecordFile:
         if stored.version == 1:
             return version_1.text_pack(data, wanted, encoding, seed)
         is_cut = tokenizing.is_exchange_cut if is_sft else tokenizing.is_text_cut
-        fit = texts.Fit(functools.partial(is_cut, tokenizer(), length()), f"{digest()} {length()}")
+        fit = texts.LengthCheck(
+            functools.partial(is_cut, tokenizer(), length()), f"{digest()} {length()}"
+        )
         found = texts.pack(data, wanted, encoding, fit)
         if stored.is_paired not in (None, found.about.is_paired):
             forms = ["single texts", "pairs of texts"]
@@ -80,10 +82,10 @@ def recipe(
         pack().announce("text")
     names = [] if is_sft else classes or pack().classes
 
-    def dataset(part: int) -> Packed:
+    def dataset(part: int) -> RecordDataset:
         encode = tokenizing.with_answer if is_sft else tokenizing.with_label
         decode = functools.partial(encode, tokenizer(), length())
-        return Packed(pack(), pack().rows(part), names, decode, is_ragged=True)
+        return RecordDataset(pack(), pack().rows(part), names, decode, is_ragged=True)
 
     def preparation() -> Preparation:
         return dataclasses.replace(stored, tokenizer=digest(), is_paired=pack().about.is_paired)

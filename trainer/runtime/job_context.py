@@ -13,7 +13,7 @@ from kfp_trainjob.trainer.node.output import working_folder
 
 
 @dataclass(frozen=True)
-class Job:
+class JobContext:
     series_uri: str
     every: int | str
     keep: int
@@ -33,14 +33,14 @@ class Job:
         os.environ[env.JOB_FILE] = str(work / "surroundings.json")
 
 
-def job() -> Job | None:
+def job() -> JobContext | None:
     if not (path := os.environ.get(env.JOB_FILE)):
         return None
     fields = json.loads(Path(path).read_text())
-    return Job(**{**fields, "details": Details.from_json(fields["details"])})
+    return JobContext(**{**fields, "details": Details.from_json(fields["details"])})
 
 
-def location(uri: str | os.PathLike[str] | None, job: Job | None) -> str:
+def location(uri: str | os.PathLike[str] | None, job: JobContext | None) -> str:
     if uri is None and job is None:
         raise UsageError(
             "Checkpointer has no location, and this is no job of a pipeline.",
@@ -69,7 +69,7 @@ def grace_seconds() -> int | None:
     return int(seconds) if seconds else None
 
 
-def leave_word(**why: Any) -> None:
+def record_exit_reason(**why: Any) -> None:
     """Why this rank ends, for its node's report, in place of a traceback through our code."""
     if folder := os.environ.get(env.FAILURES_DIR):
         Path(folder, f"{os.environ.get('RANK')}.why").write_text(json.dumps(why))

@@ -14,7 +14,7 @@ from kfp_trainjob.contract import env, layout
 from kfp_trainjob.contract.job_spec import JobSpec
 from kfp_trainjob.contract.util.log import say
 from kfp_trainjob.contract.util.subprocesses import module_command
-from kfp_trainjob.trainer.node.topology import Place
+from kfp_trainjob.trainer.node.topology import Topology
 
 __all__: list[str] = []
 
@@ -27,7 +27,7 @@ class Ending:
 
 
 @contextlib.contextmanager
-def followed(spec: JobSpec, work: Path, here: Place) -> Iterator[Ending]:
+def followed(spec: JobSpec, work: Path, here: Topology) -> Iterator[Ending]:
     """Rank 0's lines of figures reach the follower through a file."""
     ending = Ending()
     if not spec.tracking or not here.stores or (here.node and not here.is_elastic):

@@ -81,11 +81,11 @@ def _expendable(store: Store, keep: int) -> list[Save]:
 
     standings = retention.survey(store, {})
     live = max([fence.newest(store.under(layout.CLAIMS)), *(e.generation for e in standings)])
-    if not retention.expendable(standings, keep, live):
+    if not retention.prunable(standings, keep, live):
         return []
     entries = [
         entry
-        for entry in retention.expendable(standings, keep, live, is_good)
+        for entry in retention.prunable(standings, keep, live, is_good)
         if standings[entry].state != "unfinished" or series.own_files(store.under(entry.name))
     ]
     return pruning.saves_of(store, standings, entries)

@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 
 from kfp_trainjob.client import load_pipeline, portability_checks
-from kfp_trainjob.client.compiled_pipeline import Package
+from kfp_trainjob.client.compiled_pipeline import CompiledPipeline
 from kfp_trainjob.components.config import validators
 from kfp_trainjob.contract.errors import UsageError
 
@@ -15,7 +15,7 @@ def main(options: argparse.Namespace) -> None:
         raise UsageError(f"{output} is not the name of a YAML file.", fix="End it with .yaml.")
     if not options.manifests and (options.namespace or options.pipeline_name):
         raise UsageError("-n and --pipeline-name are for manifests.", fix="Add --manifests.")
-    package = Package.load(options.pipeline, options.site, options.pipeline_name)
+    package = CompiledPipeline.load(options.pipeline, options.site, options.pipeline_name)
     portability_checks.warn(package.pipeline)
     text = package.text
     if options.manifests:

@@ -18,7 +18,7 @@ from kfp_trainjob.contract.errors import Error, UsageError
 from kfp_trainjob.contract.util.log import count
 from kfp_trainjob.launcher.kube.client import Api, ignoring
 from kfp_trainjob.launcher.kube.objects import SECRETS, dig
-from kfp_trainjob.launcher.preflight.checks import Cluster
+from kfp_trainjob.launcher.preflight.checks import ClusterChecks
 from kfp_trainjob.launcher.preflight.finding import Finding, Level
 from kfp_trainjob.launcher.request import Request
 from kfp_trainjob.storage.backends.base import check_writable
@@ -75,7 +75,7 @@ def _check(
     api: Api, request: Request, context: Context, names: list[str], *, has_storage: bool
 ) -> Iterator[tuple[str, Finding]]:
     has_namespace = True
-    for name, finding in Cluster(api, request.kind).check(request):
+    for name, finding in ClusterChecks(api, request.kind).check(request):
         has_namespace &= name != "cluster" or finding.level is not Level.ERROR
         yield name, finding
     # With [api], the steps have that token and not their own account.

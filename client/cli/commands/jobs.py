@@ -19,7 +19,7 @@ from kfp_trainjob.launcher.kube import discovery
 from kfp_trainjob.launcher.kube.client import Api, ApiError, ignoring
 from kfp_trainjob.launcher.kube.objects import PODS, Object, dig
 from kfp_trainjob.launcher.monitor import kueue, summary
-from kfp_trainjob.launcher.monitor.job_watcher import View
+from kfp_trainjob.launcher.monitor.job_watcher import JobWatcher
 from kfp_trainjob.launcher.monitor.logs import Logs
 from kfp_trainjob.launcher.preflight import permissions
 from kfp_trainjob.launcher.state import Phase
@@ -38,7 +38,7 @@ def _all(api: Api) -> list[tuple[Kind, Object]]:
     """Of every kind that is served and that this account may list, the oldest first."""
     found: list[tuple[Kind, Object]] = []
     refusals = []
-    for kind in (available := discovery.among(api, kinds.ALL)):
+    for kind in (available := discovery.served_among(api, kinds.ALL)):
         try:
             found += [(kind, job) for job in api.list(kind.resource) if not _is_part(job)]
         except ApiError as error:
@@ -79,8 +79,8 @@ def _name(job: Object) -> str:
 
 
 @contextlib.contextmanager
-def _viewed(api: Api, name: str) -> Iterator[View]:
-    with contextlib.closing(View(api, *_find(api, name), kueue.workloads(api))) as view:
+def _viewed(api: Api, name: str) -> Iterator[JobWatcher]:
+    with contextlib.closing(JobWatcher(api, *_find(api, name), kueue.workloads(api))) as view:
         view.wait_until_ready()
         yield view
 

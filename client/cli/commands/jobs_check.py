@@ -24,7 +24,7 @@ from kfp_trainjob.launcher.manifests.lint.document import (
     Remark,
     Where,
 )
-from kfp_trainjob.launcher.preflight.checks import Cluster
+from kfp_trainjob.launcher.preflight.checks import ClusterChecks
 
 
 def main(options: argparse.Namespace) -> None:
@@ -70,7 +70,7 @@ def _dry_run(api: Api, document: Document, beside: list[Document]) -> Iterator[R
     is_job = kinds.of(document.body) is not None
     if not is_job and resource is None:
         return
-    cluster = Cluster(api, document.kind if is_job else "TrainJob")
+    cluster = ClusterChecks(api, document.kind if is_job else "TrainJob")
     try:
         if is_job or document.kind.endswith("Runtime"):
             cluster.find_kind()

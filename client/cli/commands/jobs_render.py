@@ -17,12 +17,12 @@ from kfp_trainjob.contract.util.log import say
 from kfp_trainjob.launcher import kinds
 from kfp_trainjob.launcher.cluster import render
 from kfp_trainjob.launcher.kinds import trainjob_schema
-from kfp_trainjob.launcher.kinds.base import Facts
+from kfp_trainjob.launcher.kinds.base import ClusterFacts
 from kfp_trainjob.launcher.kinds.trainjob_runtimes import CLUSTER_WIDE
 from kfp_trainjob.launcher.kube import rbac
 from kfp_trainjob.launcher.kube.client import ignoring
 from kfp_trainjob.launcher.kube.objects import Object
-from kfp_trainjob.launcher.preflight.checks import Cluster
+from kfp_trainjob.launcher.preflight.checks import ClusterChecks
 from kfp_trainjob.launcher.request import derive_key
 
 
@@ -65,7 +65,7 @@ def _render(step: inspect_pipeline.PlannedStep, options: argparse.Namespace) -> 
                 f"{error.message}"
             )
     if api:
-        cluster = Cluster(api, request.kind)
+        cluster = ClusterChecks(api, request.kind)
         cluster.find_kind()
         cluster.find_kueue()
         with ignoring(403):
@@ -75,7 +75,7 @@ def _render(step: inspect_pipeline.PlannedStep, options: argparse.Namespace) -> 
     else:
         kind = kinds.of(request.documents[0]) if request.documents else None
         objects = render.build(
-            kind or kinds.named(request.kind)[0], request, Facts(found), f"{key}-0"
+            kind or kinds.named(request.kind)[0], request, ClusterFacts(found), f"{key}-0"
         )
     for each in objects:
         if (namespace := api.namespace if api else site.namespace) and each["kind"] != CLUSTER_WIDE:

@@ -5,7 +5,7 @@ import datetime
 import json
 
 from kfp_trainjob.client import parameters
-from kfp_trainjob.client.compiled_pipeline import Package
+from kfp_trainjob.client.compiled_pipeline import CompiledPipeline
 from kfp_trainjob.client.server import runs, uploads
 from kfp_trainjob.client.server.connection import Server
 from kfp_trainjob.contract.errors import Error, UsageError
@@ -22,7 +22,7 @@ def main(options: argparse.Namespace) -> None:
     for name, fix in _INSTEAD.items():
         if getattr(options, name):
             raise UsageError(f"--{name} does not go with --host.", fix=fix)
-    package = Package.load(options.pipeline, options.site, options.pipeline_name)
+    package = CompiledPipeline.load(options.pipeline, options.site, options.pipeline_name)
     values = parameters.for_server(package.pipeline, options.param)
     server = Server(options, options.namespace or package.site.namespace)
     done = uploads.upload(server, package)

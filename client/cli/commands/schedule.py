@@ -9,10 +9,10 @@ from typing import Any
 
 from kfp_trainjob.client import parameters
 from kfp_trainjob.client.cli import common, tables
-from kfp_trainjob.client.compiled_pipeline import Package
+from kfp_trainjob.client.compiled_pipeline import CompiledPipeline
 from kfp_trainjob.client.server import cron, schedules, uploads
 from kfp_trainjob.client.server.connection import Server
-from kfp_trainjob.client.server.schedules import Plan, Schedules
+from kfp_trainjob.client.server.schedules import Schedules, ScheduleSpec
 from kfp_trainjob.components import _steps
 from kfp_trainjob.contract import params
 from kfp_trainjob.contract.errors import Error, UsageError, choices
@@ -54,7 +54,7 @@ def _set(options: argparse.Namespace) -> None:
     times = trigger.next_times(datetime.datetime.now(_zone(options.timezone)), _SHOWN_TIMES)
     if not 1 <= options.max_concurrency <= 10:
         raise UsageError(f"--max-concurrency is {options.max_concurrency}.", fix="Give 1 to 10.")
-    package = Package.load(options.pipeline, options.site, options.pipeline_name)
+    package = CompiledPipeline.load(options.pipeline, options.site, options.pipeline_name)
     values = parameters.for_server(package.pipeline, options.param)
     name = (options.name or package.name).strip()
     shown: dict[str, Any] = {
@@ -72,7 +72,7 @@ def _set(options: argparse.Namespace) -> None:
     if not options.dry_run:
         server = Server(options, options.namespace or package.site.namespace)
         done = uploads.upload(server, package, as_latest=options.latest)
-        plan = Plan(
+        plan = ScheduleSpec(
             trigger,
             done.pipeline_id,
             None if options.latest else done.version_id,
@@ -120,7 +120,7 @@ def _zone(name: str) -> datetime.tzinfo:
 def _list(found: list[Any], options: argparse.Namespace) -> None:
     rows = []
     for each in found:
-        plan = schedules.plan_of(each)
+        plan = schedules.spec_of(each)
         rows.append(
             {
                 "name": each.display_name,

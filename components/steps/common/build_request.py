@@ -14,7 +14,7 @@ from kfp_trainjob.contract.errors import UsageError
 from kfp_trainjob.contract.job_spec import JobSpec
 from kfp_trainjob.contract.pod import env_references
 from kfp_trainjob.launcher.limits import Limits
-from kfp_trainjob.launcher.request import Placement, Request, Server
+from kfp_trainjob.launcher.request import ApiServer, Placement, Request
 
 # What `reproduce` needs, to start it in the same way.
 _LAUNCH = ("runtime", "framework", "parameter_servers", "own_launcher", "discard")
@@ -145,5 +145,5 @@ def _with_references(request: Request) -> Request:
     return replace(request, env=own, placement=replace(placement, env=of_site))
 
 
-def server(site: Site) -> Server:
-    return Server(**{key: value for key, value in site.api.items() if key != "secret"})
+def server(site: Site) -> ApiServer:
+    return ApiServer(**{key: value for key, value in site.api.items() if key != "secret"})

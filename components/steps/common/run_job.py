@@ -10,19 +10,19 @@ from kfp_trainjob.components.steps.common.context import LOCAL, Context
 from kfp_trainjob.contract.errors import Error
 from kfp_trainjob.launcher import kinds, lifecycle
 from kfp_trainjob.launcher.kinds import job_labels
-from kfp_trainjob.launcher.kinds.base import main
+from kfp_trainjob.launcher.kinds.base import main_container
 from kfp_trainjob.launcher.kinds.merge import merge
 from kfp_trainjob.launcher.kube.objects import dig
 from kfp_trainjob.launcher.limits import Limits
 from kfp_trainjob.launcher.local.backend import LocalJob
-from kfp_trainjob.launcher.metric_history import History
+from kfp_trainjob.launcher.metric_history import MetricHistory
 from kfp_trainjob.launcher.request import Request
 from kfp_trainjob.storage.backends.base import open_store
 from kfp_trainjob.storage.checkpoints.commit_protocol import read_manifest
 from kfp_trainjob.trainer.node.output import commit_external
 
 
-def perform(request: Request, context: Context) -> History:
+def perform(request: Request, context: Context) -> MetricHistory:
     uri = request.spec.checkpoint_uri
 
     def is_committed() -> bool:
@@ -63,7 +63,7 @@ def _commit(request: Request, context: Context) -> None:
     # As the same user, so that it can read the files.
     kind = kinds.of(request.documents[0]) if request.documents else None
     theirs = next(kind.templates(request.documents[0]), {}) if kind else {}
-    container = {"name": "node", "securityContext": main(theirs).get("securityContext")}
+    container = {"name": "node", "securityContext": main_container(theirs).get("securityContext")}
     pod = {"securityContext": dig(theirs, "spec").get("securityContext"), "containers": [container]}
     patch = merge({}, {"pod": {"spec": {**pod, "containers": [merge({}, container)]}}})
     # In the job's queue, since Kueue may hold every Job that names none.

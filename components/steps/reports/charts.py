@@ -9,7 +9,7 @@ from typing import Any
 import leather
 from leather import theme
 
-from kfp_trainjob.launcher.metric_history import History
+from kfp_trainjob.launcher.metric_history import MetricHistory
 
 _BLUE, _GREEN, _RED = "#2563eb", "#0b9a4e", "#d92d20"
 _WIDTH = 900
@@ -21,7 +21,7 @@ theme.tick_font_size = theme.legend_font_size = theme.axis_title_font_size = 12
 theme.tick_font_char_width = theme.legend_font_char_width = 7
 
 
-def curve(history: History, field: str, name: str) -> str:
+def curve(history: MetricHistory, field: str, name: str) -> str:
     """One of the points' fields over the steps, with a break at each restart."""
     points = [(point.step, _drawable(getattr(point, field))) for point in history.points]
     line: list[tuple[Any, Any]] = []

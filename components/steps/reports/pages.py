@@ -11,7 +11,7 @@ from typing import Any
 from kfp_trainjob.components.steps.common.promotion_rule import Rule, Verdict
 from kfp_trainjob.components.steps.reports.html import Page, add
 from kfp_trainjob.contract.util.log import count, duration, say, size
-from kfp_trainjob.launcher.metric_history import History
+from kfp_trainjob.launcher.metric_history import MetricHistory
 from kfp_trainjob.launcher.request import Request
 from kfp_trainjob.storage.checkpoints.commit_protocol import Committed
 from kfp_trainjob.storage.registry.aliases import Move
@@ -28,7 +28,7 @@ def write(artifact: Any, build: Callable[[], Page]) -> None:
         say(f"warning: There is no report. {type(error).__name__}: {error}")
 
 
-def training(request: Request, history: History, began: float) -> Page:
+def training(request: Request, history: MetricHistory, began: float) -> Page:
     page, spec = Page("Training"), request.spec
     page.text(spec.checkpoint_uri, "note")
     figures = {"Time": duration(time.monotonic() - began), "Size": request.size}

@@ -8,7 +8,7 @@ import yaml
 
 from kfp_trainjob.contract.errors import UsageError
 from kfp_trainjob.launcher.kinds import job_labels
-from kfp_trainjob.launcher.kinds.base import main
+from kfp_trainjob.launcher.kinds.base import main_container
 from kfp_trainjob.launcher.kinds.rayjob import head_image
 from kfp_trainjob.launcher.kube.objects import Object, dig
 from kfp_trainjob.launcher.manifests import migrate
@@ -36,7 +36,7 @@ def _of_job(document: Document, spec: Object) -> Iterator[Remark]:
         return document.remark(level, ("spec", field), message, fix, **flags)
 
     is_own = "clusterSelector" not in spec
-    submits = main(dig(spec, "submitterPodTemplate")).keys() & {"command", "args"}
+    submits = main_container(dig(spec, "submitterPodTemplate")).keys() & {"command", "args"}
     if not (spec.get("entrypoint") or submits or spec.get("submissionMode") == "InteractiveMode"):
         yield remark(ERROR, "entrypoint", "The job has nothing to run.", "Add it.")
     if is_own and "rayClusterSpec" not in spec:
@@ -81,9 +81,9 @@ def _of_pods(document: Document, where: Where, cluster: Object, job: Object) -> 
 
     wanted, source = _version(f"ray:{cluster.get('rayVersion')}"), "rayVersion"
     for at, template in templates.items():
-        if not main(template):
+        if not main_container(template):
             yield document.remark(ERROR, at, "It has no container.", "Indent one under spec.")
-        elif version := _version(main(template).get("image", "")):
+        elif version := _version(main_container(template).get("image", "")):
             if not wanted:
                 wanted, source = version, "the head"
             elif version != wanted:

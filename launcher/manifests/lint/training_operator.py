@@ -6,8 +6,8 @@ from collections.abc import Iterator
 
 from kfp_trainjob.contract.errors import choices
 from kfp_trainjob.launcher import kinds
-from kfp_trainjob.launcher.kinds.base import main
-from kfp_trainjob.launcher.kinds.training_operator import MPIJob, PyTorchJob, Replicas
+from kfp_trainjob.launcher.kinds.base import main_container
+from kfp_trainjob.launcher.kinds.training_operator import MPIJob, PyTorchJob, ReplicaJob
 from kfp_trainjob.launcher.kube.objects import Object, dig
 from kfp_trainjob.launcher.manifests import migrate
 from kfp_trainjob.launcher.manifests.lint import commands
@@ -24,7 +24,7 @@ _ONLY_ONE = ("master", "chief", "launcher")
 
 def check(document: Document) -> Iterator[Remark]:
     kind = kinds.of(document.body)
-    if not isinstance(kind, Replicas):
+    if not isinstance(kind, ReplicaJob):
         return
     spec, top = document.body["spec"], ("spec", kind.field)
     roles = spec.get(kind.field) or {}
@@ -45,13 +45,13 @@ def check(document: Document) -> Iterator[Remark]:
         yield from _of_launcher(document, kind, named["launcher"])
 
 
-def _container(kind: Replicas, name: str, role: Object) -> tuple[Where, Object]:
-    found = main(role["template"], kind.container)
+def _container(kind: ReplicaJob, name: str, role: Object) -> tuple[Where, Object]:
+    found = main_container(role["template"], kind.container)
     index = role["template"]["spec"]["containers"].index(found)
     return ("spec", kind.field, name, "template", "spec", "containers", index), found
 
 
-def _of_role(document: Document, kind: Replicas, name: str, role: Object) -> Iterator[Remark]:
+def _of_role(document: Document, kind: ReplicaJob, name: str, role: Object) -> Iterator[Remark]:
     where = ("spec", kind.field, name)
     if name.lower() not in map(str.lower, _ROLES[kind.name]):
         yield document.remark(
@@ -75,7 +75,7 @@ def _of_role(document: Document, kind: Replicas, name: str, role: Object) -> Ite
         )
 
 
-def _of_endings(document: Document, kind: Replicas, policy: Object) -> Iterator[Remark]:
+def _of_endings(document: Document, kind: ReplicaJob, policy: Object) -> Iterator[Remark]:
     roles = document.body["spec"][kind.field]
     for name, role in roles.items():
         restart = role.get("restartPolicy", kind.default_restart)

@@ -16,7 +16,7 @@ from kfp_trainjob.contract.job_spec import JobSpec
 from kfp_trainjob.contract.pod import step_pod
 from kfp_trainjob.launcher import kinds
 from kfp_trainjob.launcher.cluster import render
-from kfp_trainjob.launcher.kinds.base import Facts
+from kfp_trainjob.launcher.kinds.base import ClusterFacts
 from kfp_trainjob.launcher.request import Placement, Request
 from kfp_trainjob.storage import fingerprint
 from messages import refused
@@ -49,9 +49,9 @@ def test_ssh_and_openshift_get_no_fs_group():
         request = Request("a", spec, placement=Placement(group=7), kind=kind)
         return json.dumps(render.build(kinds.named(kind)[0], request, facts, "a-0"))
 
-    mpi = built("MPIJob", Facts())
+    mpi = built("MPIJob", ClusterFacts())
     assert ("fsGroup" in mpi, mpi.count('"supplementalGroups": [7]')) == (False, 2)
-    assert "securityContext" not in built("PyTorchJob", Facts(assigns_ids=True))
+    assert "securityContext" not in built("PyTorchJob", ClusterFacts(assigns_ids=True))
 
 
 @pytest.mark.parametrize(

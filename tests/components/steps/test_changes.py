@@ -23,7 +23,7 @@ from kfp_trainjob.storage.backends.base import open_store
 from kfp_trainjob.storage.registry import retrain_history
 from kfp_trainjob.storage.registry.aliases import Alias
 from kfp_trainjob.trainer.node.output import commit_external
-from kfp_trainjob.trainer.node.output.commit_output import Gathering
+from kfp_trainjob.trainer.node.output.commit_output import OutputCommit
 from messages import assert_names, refused
 
 
@@ -42,7 +42,7 @@ def night(tmp_path):
         step = Step({"run_id": "now"}, arguments, context(tmp_path, **(site or {})))
         trains, digests, night.start = retrain_check.run(step)
         ledger = retrain_history.of(open_store(tmp_path / "storage"), "a")
-        ledger.add(ledger.last(), retrain_history.Retraining(fingerprint=json.loads(digests)))
+        ledger.add(ledger.last(), retrain_history.RetrainRecord(fingerprint=json.loads(digests)))
         return trains
 
     return night
@@ -121,7 +121,7 @@ def chosen(folder, outcomes, **arguments):
     results = []
     for number, (own, facts) in enumerate(outcomes, 1):
         spec = JobSpec(f"{folder}/checkpoints/{number}", command=["true"])
-        gathering = Gathering(spec, None, 0, 1)
+        gathering = OutputCommit(spec, None, 0, 1)
         output = gathering.begin(folder)
         for name, content in (("score.json", own), (checkpoint_manifest.FACTS, facts)):
             if content is not None:

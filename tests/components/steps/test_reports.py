@@ -9,12 +9,12 @@ from kfp_trainjob.components.steps.common.promotion_rule import Rule, Verdict
 from kfp_trainjob.components.steps.reports import pages
 from kfp_trainjob.contract.events import Progress
 from kfp_trainjob.contract.job_spec import JobSpec
-from kfp_trainjob.launcher.log_throttle import Output
-from kfp_trainjob.launcher.metric_history import History
+from kfp_trainjob.launcher.log_throttle import LogThrottle
+from kfp_trainjob.launcher.metric_history import MetricHistory
 from kfp_trainjob.launcher.request import Request
 from kfp_trainjob.trainer.evaluation import scores
-from kfp_trainjob.trainer.evaluation.error_analysis import Mistakes
-from kfp_trainjob.trainer.evaluation.task import Form, Reading
+from kfp_trainjob.trainer.evaluation.error_analysis import WorstErrors
+from kfp_trainjob.trainer.evaluation.task import DetectedTask, Form
 from messages import assert_names, resumed_line, saved_line
 
 MARKUP = '</td></style><script>alert("x")</script><img src=x onerror=alert(1)> & $é$'
@@ -26,7 +26,7 @@ def training(history, **params):
 
 
 def test_the_log_gives_the_curve_its_saves_and_its_restarts(show):
-    output = Output(write=lambda _: None)
+    output = LogThrottle(write=lambda _: None)
     lines = [str(Progress(1, 1, step, 90, 1 / step, 100, 1)) for step in range(10, 100, 10)]
     output.lines("node 0", [*lines[:3], saved_line(30), *lines[3:5]])
     output.forget()
@@ -40,7 +40,7 @@ def test_the_log_gives_the_curve_its_saves_and_its_restarts(show):
 
 
 def test_a_million_steps_stay_small_and_keep_their_shape(show):
-    history, rng = History(), random.Random(0)
+    history, rng = MetricHistory(), random.Random(0)
     for step in range(1, 10**6 + 1):
         history.read("", Progress(1, 1, step, 10**6, 2 - step / 10**6 + rng.random(), 500, 1))
         if step % 100 == 0:
@@ -59,7 +59,7 @@ def test_a_million_steps_stay_small_and_keep_their_shape(show):
     "losses", [[], [0], [0, 0], [-3, 4], [1e-4, 1e30], [math.nan], [1, math.inf]]
 )
 def test_any_losses_can_be_drawn(losses, show):
-    history = History()
+    history = MetricHistory()
     for step, loss in enumerate(losses):
         history.read("", Progress(1, 1, step, 2, loss, 0, 0))
     assert show(training(history)).locator("img").count() == 2 * any(map(math.isfinite, losses))
@@ -69,11 +69,11 @@ def test_any_losses_can_be_drawn(losses, show):
 def test_class_names_stay_text_and_the_worst_mistakes_are_pictures(width, show):
     rng = numpy.random.default_rng(0)
     images, logits = rng.normal(size=(300, 3, 120, 90)), rng.normal(size=(300, width))
-    labels, seen = rng.integers(width, size=300), Mistakes()
+    labels, seen = rng.integers(width, size=300), WorstErrors()
     logits[123, labels[123]] = -50
     for rows in numpy.array_split(range(300), 5):
         seen.add(int(rows[0]), images[rows], logits[rows], labels[rows])
-    reading = Reading("multiclass", Form.LOGITS, width)
+    reading = DetectedTask("multiclass", Form.LOGITS, width)
     scored = scores.standard(reading, logits, labels, [f"{MARKUP}{i}" for i in range(width)])
     result = {**vars(scored), "examples": 300, "source": {"uri": MARKUP}}
     result |= {"reading": str(reading), "moved": 0}

@@ -12,15 +12,15 @@ from kfp_trainjob.contract.failure import FINISHED_MARK, Failure
 from kfp_trainjob.contract.job_spec import JobSpec
 from kfp_trainjob.launcher import lifecycle
 from kfp_trainjob.launcher.cluster import render as jobs
-from kfp_trainjob.launcher.kinds.base import Facts
+from kfp_trainjob.launcher.kinds.base import ClusterFacts
 from kfp_trainjob.launcher.kinds.training_operator import PyTorchJob
 from kfp_trainjob.launcher.limits import Limits
-from kfp_trainjob.launcher.log_throttle import Output
+from kfp_trainjob.launcher.log_throttle import LogThrottle
 from kfp_trainjob.launcher.monitor import pending_reasons
-from kfp_trainjob.launcher.monitor.disruptions import Health
+from kfp_trainjob.launcher.monitor.disruptions import DisruptionTracker
 from kfp_trainjob.launcher.monitor.pod_status import Pod
 from kfp_trainjob.launcher.request import Request
-from kfp_trainjob.launcher.state import Phase, Reason, Spent, State
+from kfp_trainjob.launcher.state import LimitUsage, Phase, Reason, State
 from kfp_trainjob.trainer.node import gloo_interface
 from kfp_trainjob.trainer.runtime import provenance
 from messages import assert_error, assert_names, refused
@@ -89,7 +89,7 @@ def worker(phase):
 
 def test_a_worker_outwaits_a_master_that_pulls_its_image():
     spec = JobSpec("pvc://models/checkpoints/a", command=["a"])
-    job = jobs.build(PyTorchJob(), Request("a", spec, num_nodes=2), Facts(), "a-0")[0]
+    job = jobs.build(PyTorchJob(), Request("a", spec, num_nodes=2), ClusterFacts(), "a-0")[0]
     # Only then does the kubelet run a failed init container again.
     assert job["spec"]["pytorchReplicaSpecs"]["Worker"]["restartPolicy"] == "OnFailure"
     assert not PyTorchJob().retries(job)
@@ -97,7 +97,7 @@ def test_a_worker_outwaits_a_master_that_pulls_its_image():
 
 
 def test_a_manifests_worker_that_gave_up_on_its_master_restarts_the_job():
-    health = Health()
+    health = DisruptionTracker()
     health.observe([worker("Failed")])
     assert_names(health.disruption, "node 1", "master", "OnFailure")
 
@@ -105,10 +105,12 @@ def test_a_manifests_worker_that_gave_up_on_its_master_restarts_the_job():
 def test_a_job_that_gives_up_after_a_rank_has_finished_is_not_restarted():
     lost = Failure(1, 1, 0, rank=1, evidence="RuntimeError: Connection closed by peer")
     state = State(Phase.DISRUPTED, Reason("the pod of node 0 was deleted"), echoes=[lost])
-    output = Output(write=lambda line: pytest.fail(f"It shows {line}"))
+    output = LogThrottle(write=lambda line: pytest.fail(f"It shows {line}"))
     output.lines("node 0", [f"{FINISHED_MARK}0"])
     steps = dict.fromkeys(["start", "stop"], lambda *_: None)
-    backend = SimpleNamespace(name="a", output=output, spent=Spent(), state=lambda: state, **steps)
+    backend = SimpleNamespace(
+        name="a", output=output, spent=LimitUsage(), state=lambda: state, **steps
+    )
     with refused(JobFailed, "rank 0 on node 0", "finished"):
         lifecycle.run(backend, Limits())
 

@@ -8,13 +8,13 @@ from kfp_trainjob.contract.errors import UsageError
 from kfp_trainjob.contract.job_spec import JobSpec
 from kfp_trainjob.launcher.cluster import render
 from kfp_trainjob.launcher.kinds import trainjob_overrides, trainjob_runtimes, trainjob_schema
-from kfp_trainjob.launcher.kinds.base import Facts
+from kfp_trainjob.launcher.kinds.base import ClusterFacts
 from kfp_trainjob.launcher.kinds.trainjob import TrainJob
 from kfp_trainjob.launcher.limits import Clock, Limits
 from kfp_trainjob.launcher.monitor import kueue
 from kfp_trainjob.launcher.preflight import runtime_compatibility
 from kfp_trainjob.launcher.request import Placement, Request
-from kfp_trainjob.launcher.state import Phase, Spent
+from kfp_trainjob.launcher.state import LimitUsage, Phase
 from messages import assert_names, refused
 from testbed import trainer_plugins
 from testbed.controlplane import upstream
@@ -37,7 +37,7 @@ def request(framework="torch", placement=None, **fields):
 
 
 def built(asked, **facts):
-    spec = render.build(TrainJob(), asked, Facts(**facts), "a-0")[0]["spec"]
+    spec = render.build(TrainJob(), asked, ClusterFacts(**facts), "a-0")[0]["spec"]
     return spec, trainjob_overrides.read(spec)[0][0]["node"]["spec"]
 
 
@@ -57,13 +57,13 @@ def test_what_kueue_cannot_admit_is_said_beforehand():
     with refused(UsageError, "v2.0", "Kueue", "queue"):
         list(
             runtime_compatibility.of_settings(
-                queued, Facts(trainjob_schema.RELEASES["v2.0"], has_kueue=True)
+                queued, ClusterFacts(trainjob_schema.RELEASES["v2.0"], has_kueue=True)
             )
         )
-    (warning,) = runtime_compatibility.of_settings(queued, Facts(has_kueue=True))
+    (warning,) = runtime_compatibility.of_settings(queued, ClusterFacts(has_kueue=True))
     assert_names(warning, "Kueue", "grace_period", trainjob_overrides.GRACE)
     same = {"runtime": runtime(terminationGracePeriodSeconds=300), "has_kueue": True}
-    assert not list(runtime_compatibility.of_settings(queued, Facts(**same)))
+    assert not list(runtime_compatibility.of_settings(queued, ClusterFacts(**same)))
     assert trainjob_overrides.GRACE not in built(queued, **same)[1]
 
 
@@ -94,7 +94,7 @@ def test_only_an_eviction_for_not_starting_keeps_the_startup_time(why, active, p
     evicted = {"type": "Evicted", "status": "True", "reason": why, "message": ""}
     workload = {"spec": {"active": active, "queueName": "a"}, "status": {"conditions": [evicted]}}
     state = kueue.state_of(workload, {"metadata": {"name": "a-0", "namespace": "team"}})
-    spent = Spent(starting=20)
+    spent = LimitUsage(starting=20)
     Clock(Limits(), spent, 0).advance(state, 100)
     assert (state.phase, spent.starting) == (phase, counted)
 
@@ -110,7 +110,7 @@ def test_a_queued_job_loses_a_grace_period_from_a_patch_or_a_manifest_too():
     for asked in (patched, own):
         assert trainjob_overrides.GRACE not in json.dumps(built(asked, has_kueue=True)[0])
         assert_names(
-            next(runtime_compatibility.of_settings(asked, Facts(has_kueue=True))),
+            next(runtime_compatibility.of_settings(asked, ClusterFacts(has_kueue=True))),
             trainjob_overrides.GRACE,
         )
         assert built(asked, has_kueue=False)[1][trainjob_overrides.GRACE] == 300
@@ -139,7 +139,9 @@ def test_a_pod_that_asks_for_no_gpu_sees_none(resources, found, is_hidden):
 def test_gpus_that_would_sit_idle_are_named():
     def findings(asked, found):
         return list(
-            runtime_compatibility.of_runtime(asked, Facts(runtime=found), is_restricted=False)
+            runtime_compatibility.of_runtime(
+                asked, ClusterFacts(runtime=found), is_restricted=False
+            )
         )
 
     own = runtime({"resources": {"limits": GPUS}})
@@ -152,7 +154,7 @@ def test_gpus_that_would_sit_idle_are_named():
 
 
 def test_one_mpi_node_is_refused_where_its_idle_worker_would_hold_gpus():
-    facts = Facts(runtime=runtime(None, {"mpi": {"runLauncherAsNode": True}}))
+    facts = ClusterFacts(runtime=runtime(None, {"mpi": {"runLauncherAsNode": True}}))
     assert list(runtime_compatibility.of_runtime(request("mpi"), facts, is_restricted=False))
     with refused(UsageError, "8 GPUs", "worker", "MPIJob"):
         list(
@@ -166,7 +168,7 @@ def test_every_pod_of_the_runtime_gets_the_settings():
     tune = upstream("runtimes/trainer-v2.3.0/torchtune/llama3_2/llama3_2_1B.yaml")
     settings = {"tolerations": [{"key": "spot"}], "service_account": "trainer"}
     asked = request(placement={**settings, "initializers": {"model": {"uri": "hf://a/b"}}})
-    job = render.build(TrainJob(), asked, Facts(runtime=tune), "a-0")[0]
+    job = render.build(TrainJob(), asked, ClusterFacts(runtime=tune), "a-0")[0]
     job["metadata"]["uid"] = "1"
     trainer_plugins.validate(job, tune, "v2.3.0")
     made = trainer_plugins.jobset_of(job, tune)["spec"]["replicatedJobs"]

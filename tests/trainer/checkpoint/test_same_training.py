@@ -19,7 +19,7 @@ from kfp_trainjob.storage.backends.base import open_store
 from kfp_trainjob.storage.checkpoints import series
 from kfp_trainjob.storage.checkpoints.commit_protocol import Committed
 from kfp_trainjob.trainer import Checkpointer, ResumableLoader
-from kfp_trainjob.trainer.callbacks.base import Keeper
+from kfp_trainjob.trainer.callbacks.base import FrameworkCheckpoints
 from kfp_trainjob.trainer.checkpoint import weight_checks, weights
 from kfp_trainjob.trainer.node import warm_start
 from kfp_trainjob.trainer.runtime import job_context
@@ -181,7 +181,9 @@ def test_a_stored_save_with_nan_is_skipped_for_the_one_before(tmp_path, monkeypa
 def test_a_callback_saves_no_nan_and_leaves_a_warm_start_to_the_script(tmp_path):
     model = masked()
     os.environ["KFP_TRAINJOB_WARM_START_DIR"] = stored(tmp_path, model.state_dict()).store.uri
-    keeper = Keeper(tmp_path / "series", lambda f: (f / "a").write_text("a"), model, dict)
+    keeper = FrameworkCheckpoints(
+        tmp_path / "series", lambda f: (f / "a").write_text("a"), model, dict
+    )
     assert keeper.restore() is None
     keeper._checkpointer.save(1)
     model[0].bias.data[2] = math.nan
@@ -193,7 +195,9 @@ def test_a_callback_saves_no_nan_and_leaves_a_warm_start_to_the_script(tmp_path)
 
 def test_a_callback_does_not_resume_with_other_settings(tmp_path):
     def keeper(rate):
-        return Keeper(tmp_path, lambda f: (f / "a").write_text("a"), masked(), lambda: {"lr": rate})
+        return FrameworkCheckpoints(
+            tmp_path, lambda f: (f / "a").write_text("a"), masked(), lambda: {"lr": rate}
+        )
 
     first, same, other = keeper(0.1), keeper(0.1), keeper(0.2)
     first.restore()
@@ -257,7 +261,7 @@ def test_a_save_has_a_parent_only_if_the_warm_start_was_loaded(restores, tmp_pat
     if warm_start.was_used(folder):
         pytest.skip("This file system keeps no access times.")
     details = Details(provenance=Provenance(parent=parent))
-    job_context.Job(str(tmp_path / "steps"), 0, 1, {}, details, "", "").publish(tmp_path)
+    job_context.JobContext(str(tmp_path / "steps"), 0, 1, {}, details, "", "").publish(tmp_path)
     os.environ.update(
         KFP_TRAINJOB_WARM_START_DIR=str(folder), KFP_TRAINJOB_OUTPUT_DIR=str(tmp_path)
     )

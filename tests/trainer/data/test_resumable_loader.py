@@ -12,11 +12,11 @@ from torch.utils.data import DistributedSampler, TensorDataset
 from kfp_trainjob.contract.errors import UsageError
 from kfp_trainjob.trainer import ResumableLoader
 from kfp_trainjob.trainer.checkpoint.tensors.shards import Box
-from kfp_trainjob.trainer.data.record_dataset import Packed
+from kfp_trainjob.trainer.data.record_dataset import RecordDataset
 from messages import refused
 
 
-class Ragged(Packed):
+class Ragged(RecordDataset):
     def __init__(self, size):
         self._rows, self.lengths = range(size), numpy.arange(size)
 

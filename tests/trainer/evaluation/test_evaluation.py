@@ -19,8 +19,8 @@ from kfp_trainjob.trainer.evaluation import evaluate as evaluation
 from kfp_trainjob.trainer.evaluation import example_hashes
 from kfp_trainjob.trainer.evaluation.task import Evidence
 from kfp_trainjob.trainer.evaluation.task import read as read_task
-from kfp_trainjob.trainer.models.custom import Loaded
-from kfp_trainjob.trainer.models.torch import Module
+from kfp_trainjob.trainer.models.custom import CustomModel
+from kfp_trainjob.trainer.models.torch import TorchModel
 from messages import EMPTY, assert_names, refused, suggests
 
 LABELS = torch.tensor([0, 0, 0, 1, 1, 2])
@@ -40,14 +40,14 @@ def evaluate(data, model=None, recipe=None, **options):
     """Without `recipe`, which has a Recipe's fields, it is a script's model."""
     model = model or nn.Identity()
     plan = None if recipe is None else Recipe(model=nn.Identity, train_data=list, **recipe)
-    found = Module(ModelRecord(), ORIGIN, "", None, model, plan)
+    found = TorchModel(ModelRecord(), ORIGIN, "", None, model, plan)
     found.held_out = lambda _: data
     with torch.no_grad():
         return evaluation.evaluate(found, {"batch_size": 4, **options})
 
 
 def of_function(function, data, **options):
-    found = Loaded(ModelRecord(load="m:load"), ORIGIN, "", None, None, function, [])
+    found = CustomModel(ModelRecord(load="m:load"), ORIGIN, "", None, None, function, [])
     found.held_out = lambda _: data
     return evaluation.evaluate(found, {"batch_size": 4, **options})
 

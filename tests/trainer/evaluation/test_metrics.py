@@ -7,7 +7,7 @@ import pytest
 from sklearn import metrics
 
 from kfp_trainjob.trainer.evaluation.scores import Scorer, standard
-from kfp_trainjob.trainer.evaluation.task import Form, Reading
+from kfp_trainjob.trainer.evaluation.task import DetectedTask, Form
 
 SEEDS = range(8)
 
@@ -36,7 +36,7 @@ def test_multiclass(seed, form):
     logits = rng.normal(size=(90, 5)) + numpy.eye(5)[labels]
     chances = numpy.exp(logits) / numpy.exp(logits).sum(1, keepdims=True)
     outputs, predicted = logits if form is Form.LOGITS else chances, logits.argmax(1)
-    scored = computed(Reading("multiclass", form, 5), outputs, labels, rng)
+    scored = computed(DetectedTask("multiclass", form, 5), outputs, labels, rng)
 
     each = metrics.precision_recall_fscore_support(labels, predicted, zero_division=0)
     names = ("precision", "recall", "f1", "support")
@@ -62,7 +62,9 @@ def test_binary_with_ties(seed, shape):
         "probability": (sigmoid(logits)[:, None], Form.PROBABILITIES),
         "two logits": (numpy.stack([numpy.ones(90), logits + 1], 1), Form.LOGITS),
     }[shape]
-    scores = computed(Reading("binary", form, 2), outputs, labels.astype("float32"), rng).scores
+    scores = computed(
+        DetectedTask("binary", form, 2), outputs, labels.astype("float32"), rng
+    ).scores
     expected = {
         "accuracy": metrics.accuracy_score(labels, logits > 0),
         "f1": metrics.f1_score(labels, logits > 0),
@@ -78,7 +80,7 @@ def test_multilabel(seed):
     rng = numpy.random.default_rng(seed)
     labels = rng.random((90, 3)) < 0.4
     logits = rng.normal(size=(90, 3)) + 2 * labels - 1
-    scores = computed(Reading("multilabel", Form.LOGITS, 3), logits, labels, rng).scores
+    scores = computed(DetectedTask("multilabel", Form.LOGITS, 3), logits, labels, rng).scores
     expected = {
         f"{k}_f1": metrics.f1_score(labels, logits > 0, average=k) for k in ("macro", "micro")
     }
@@ -95,15 +97,17 @@ def test_regression(seed):
     outputs, targets = rng.normal(size=(2, 90, 2))
     expected = {"loss": metrics.mean_squared_error(targets, outputs)}
     expected["mae"] = metrics.mean_absolute_error(targets, outputs)
-    assert_has(computed(Reading("regression"), outputs, targets, rng).scores, expected)
+    assert_has(computed(DetectedTask("regression"), outputs, targets, rng).scores, expected)
 
 
 def test_logits_too_large_for_a_probability_keep_their_order():
     logits, labels = numpy.array([40.0, 50, 60, 70]), numpy.array([0, 0, 1, 1])
-    assert standard(Reading("binary", Form.LOGITS, 2), logits, labels, []).scores["roc_auc"] == 1
+    assert (
+        standard(DetectedTask("binary", Form.LOGITS, 2), logits, labels, []).scores["roc_auc"] == 1
+    )
 
 
 def test_a_thousand_classes_keep_the_scores_small():
-    reading = Reading("multiclass", Form.LOGITS, 1000)
+    reading = DetectedTask("multiclass", Form.LOGITS, 1000)
     scored = standard(reading, numpy.eye(1000), numpy.arange(1000), [])
     assert (sorted(scored.scores), scored.confusion) == (["accuracy", "loss", "macro_f1"], None)

@@ -10,7 +10,7 @@ from kfp_trainjob.contract.manifest_details import Details, Provenance
 from kfp_trainjob.trainer import Checkpointer, Recipe
 from kfp_trainjob.trainer.loop import distributed
 from kfp_trainjob.trainer.loop.distributed import World
-from kfp_trainjob.trainer.loop.train_step import Stepper
+from kfp_trainjob.trainer.loop.train_step import TrainStep
 from kfp_trainjob.trainer.runtime import job_context
 from messages import assert_names
 
@@ -24,7 +24,7 @@ def net():
 
 def trained(device, **options):
     recipe = Recipe(model=net, train_data=list, channels_last=True, **options)
-    stepper, generator = Stepper(recipe, World(0, 1, device)), torch.Generator().manual_seed(1)
+    stepper, generator = TrainStep(recipe, World(0, 1, device)), torch.Generator().manual_seed(1)
     for _ in range(5):
         stepper.step(torch.rand(8, 2, 4, 4, generator=generator), torch.arange(8) % 2)
     return stepper
@@ -59,7 +59,7 @@ def test_a_compiled_recipe_learns_the_same():
 
 def test_a_job_does_not_hold_gpus_that_it_cannot_use(monkeypatch, tmp_path):
     details = Details(provenance=Provenance(resources={"nvidia.com/gpu": "1"}))
-    job_context.Job("", 0, 1, {}, details, "", "").publish(tmp_path)
+    job_context.JobContext("", 0, 1, {}, details, "", "").publish(tmp_path)
     for name, value in {"LOCAL_RANK": "0", "LOCAL_WORLD_SIZE": "99"}.items():
         monkeypatch.setenv(name, value)
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)

@@ -26,7 +26,7 @@ from kfp_trainjob.storage.checkpoints.mirror import Mirror
 from kfp_trainjob.trainer import load_model
 from kfp_trainjob.trainer.checkpoint import compare_weights
 from kfp_trainjob.trainer.node.output import stored_names, working_folder
-from kfp_trainjob.trainer.node.output.commit_output import Gathering
+from kfp_trainjob.trainer.node.output.commit_output import OutputCommit
 from kfp_trainjob.trainer.node.output.stored_names import Listing
 from kfp_trainjob.trainer.node.output.working_folder import WorkingFolder
 from messages import assert_line, refused
@@ -45,7 +45,7 @@ class Node:
         )
         self.folder = WorkingFolder(self.cwd, code, spec)
         bundle.unpack(code.read_bytes(), self.cwd)
-        self.gathering = Gathering(spec, code, node, nodes)
+        self.gathering = OutputCommit(spec, code, node, nodes)
         self.output = self.gathering.begin(scratch)
         self.out = self.output.path
 

@@ -13,7 +13,7 @@ from kfp_trainjob.contract.job_spec import JobSpec
 from kfp_trainjob.storage.backends.base import open_store
 from kfp_trainjob.storage.checkpoints.commit_protocol import Committed
 from kfp_trainjob.storage.checkpoints.mirror import Mirror
-from kfp_trainjob.trainer.node.output.commit_output import Gathering
+from kfp_trainjob.trainer.node.output.commit_output import OutputCommit
 from messages import refused
 from testbed.servers import until
 
@@ -29,7 +29,7 @@ def attempt(tmp_path):
 
     def attempt(uri, command="true"):
         scratch = Path(tempfile.mkdtemp(dir=tmp_path))
-        gathering = Gathering(JobSpec(str(uri), command=[command]), None, 0, 1)
+        gathering = OutputCommit(JobSpec(str(uri), command=[command]), None, 0, 1)
         outputs.append(gathering.begin(scratch))
         return gathering, outputs[-1]
 

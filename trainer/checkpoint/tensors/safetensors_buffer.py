@@ -26,7 +26,7 @@ _CODES = {
 _ALIGNMENT = 64
 
 
-class Part:
+class SafetensorsBuffer:
     def __init__(
         self, tensors: Mapping[str, Tensor], metadata: Mapping[str, str] | None = None
     ) -> None:

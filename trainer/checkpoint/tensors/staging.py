@@ -15,7 +15,7 @@ from kfp_trainjob.contract.errors import UsageError
 from kfp_trainjob.storage.checkpoints import series
 from kfp_trainjob.trainer.checkpoint import stateful, weight_checks
 from kfp_trainjob.trainer.checkpoint.tensors import device_to_host, shards, state_codec
-from kfp_trainjob.trainer.checkpoint.tensors.safetensors_buffer import Part
+from kfp_trainjob.trainer.checkpoint.tensors.safetensors_buffer import SafetensorsBuffer
 
 # Parts are hashed and sent side by side, and a reader holds a few at a time.
 PART_BYTES = 128 * 2**20
@@ -30,10 +30,10 @@ def writers(world_size: int) -> range:
     return range(0, world_size, math.ceil(world_size / _MAX_WRITERS))
 
 
-class Stage:
+class StagingBuffers:
     def __init__(self, rank: int, world_size: int) -> None:
         self._rank, self._writers = rank, writers(world_size)
-        self._parts: dict[str, tuple[object, Part]] = {}
+        self._parts: dict[str, tuple[object, SafetensorsBuffer]] = {}
         self._reserving: threading.Thread | None = None
         self._copies: list[Any] = []
         self._parameters: set[tuple[str, str]] = set()  # Each one's file and name.
@@ -122,7 +122,7 @@ class Stage:
         self._parts = {f: known for f, known in self._parts.items() if known[0] == shapes.get(f)}
         for file, tensors in layout.items():
             if file not in self._parts:
-                self._parts[file] = shapes[file], Part(tensors)
+                self._parts[file] = shapes[file], SafetensorsBuffer(tensors)
 
 
 def _take_apart(key: str, item: object) -> tuple[state_codec.Node, dict[str, Tensor]]:

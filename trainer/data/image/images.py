@@ -12,7 +12,7 @@ from kfp_trainjob.contract.util.log import count
 from kfp_trainjob.trainer.data import sources, splits
 from kfp_trainjob.trainer.data.image import class_folders, image_files, pixels
 from kfp_trainjob.trainer.data.image.class_folders import Folder, Place
-from kfp_trainjob.trainer.data.record_cache import Layout, Pack, Writer
+from kfp_trainjob.trainer.data.record_cache import Layout, RecordFile, Writer
 from kfp_trainjob.trainer.data.summary import Summary, some
 from kfp_trainjob.trainer.data.text import text_files
 
@@ -24,7 +24,7 @@ _SUFFIXES |= {".pgm", ".pbm", ".avif", ".heic", ".heif", ".jp2", ".jxl", ".tga",
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM", "JPEG2000")
 
 
-def pack(uri: str, side: int, encoding: str = "") -> Pack:
+def pack(uri: str, side: int, encoding: str = "") -> RecordFile:
     text_files.check_encoding(encoding)
     listing = sources.listed(sources.fetch(uri, encoding))
 
@@ -32,7 +32,7 @@ def pack(uri: str, side: int, encoding: str = "") -> Pack:
         with image_files.raised_limit():
             return _read(listing, uri, side, encoding, writer)
 
-    return Pack(sources.key(uri, side, encoding), listing.stamp(), read)
+    return RecordFile(sources.key(uri, side, encoding), listing.stamp(), read)
 
 
 def _read(listing: sources.Listing, uri: str, side: int, encoding: str, writer: Writer) -> Layout:

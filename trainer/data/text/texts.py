@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from kfp_trainjob.contract.errors import UsageError
 from kfp_trainjob.contract.util.log import count
 from kfp_trainjob.trainer.data import labels, sources
-from kfp_trainjob.trainer.data.record_cache import Layout, Pack, Writer, key_of
+from kfp_trainjob.trainer.data.record_cache import Layout, RecordFile, Writer, key_of
 from kfp_trainjob.trainer.data.summary import Summary
 from kfp_trainjob.trainer.data.text import chats, hub, table_files, tables, text_files
 from kfp_trainjob.trainer.data.text.columns import Choice, Wanted
@@ -20,14 +20,16 @@ _LINES_THAT_ARE_ROWS, _SHARE_THAT_ARE_ROWS = 5, 0.75
 
 
 @dataclass(frozen=True)
-class Fit:
+class LengthCheck:
     """Says whether an example is too long for a model, and refuses one that it cannot take."""
 
     is_cut: Callable[[bytes], bool]
     key: str  # It changes when the answers of `is_cut` may.
 
 
-def pack(uri: str, wanted: Wanted, encoding: str = "", fit: Fit | None = None) -> Pack:
+def pack(
+    uri: str, wanted: Wanted, encoding: str = "", fit: LengthCheck | None = None
+) -> RecordFile:
     text_files.check_encoding(encoding)
     if uri.startswith(hub.SCHEME):
         listing, (stamp, found) = None, hub.load(uri)
@@ -48,7 +50,7 @@ def pack(uri: str, wanted: Wanted, encoding: str = "", fit: Fit | None = None) -
         return _read(table_files.sources_of(own, wanted, summary), wanted, fit, writer, summary)
 
     source = sources.key(uri, dataclasses.astuple(wanted), encoding, fit and fit.key)
-    return Pack(source, sources.stamp([], stamp), read)
+    return RecordFile(source, sources.stamp([], stamp), read)
 
 
 def columns_read(choice: Choice, task: str) -> set[str]:
@@ -69,7 +71,7 @@ def content_of(row: tables.Row, choice: Choice, task: str) -> bytes | None:
 
 
 def _read(
-    found: list[Source], wanted: Wanted, fit: Fit | None, writer: Writer, summary: Summary
+    found: list[Source], wanted: Wanted, fit: LengthCheck | None, writer: Writer, summary: Summary
 ) -> Layout:
     is_sft, cut = wanted.task == "sft", 0
     untyped: set[str] = set()

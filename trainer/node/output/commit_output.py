@@ -37,7 +37,7 @@ class PeerFailed(Error):
     """Another node failed, and has its own report."""
 
 
-class Gathering:
+class OutputCommit:
     def __init__(self, spec: JobSpec, code: Path | None, node: int, nodes: int) -> None:
         self._spec, self._code, self._node, self._nodes = spec, code, node, nodes
         self._job = open_store(spec.folder)
