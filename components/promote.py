@@ -89,7 +89,7 @@ def promote(
         if metric is None:  # So that its direction is checked before the training.
             arguments["metric"] = evaluated.arguments.get("score")
     upstream = exported or evaluated
-    made = task.Made(
+    made = task.Producer(
         arguments, {}, upstream.site if upstream and site is None else choose_site(site)
     )
     if evaluated and (beat_current is not False or _may_be_lossy(exported)):
@@ -99,7 +99,7 @@ def promote(
     return task.create(promote_step, made, artifacts)
 
 
-def _may_be_lossy(exported: task.Made | None) -> bool:
+def _may_be_lossy(exported: task.Producer | None) -> bool:
     formats = (exported.arguments.get("formats") or []) if exported else None
     exact = EXPORT_FORMATS.keys() - LOSSY_FORMATS
     is_known = isinstance(formats, list | tuple) and all(type(name) is str for name in formats)

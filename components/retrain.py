@@ -101,7 +101,7 @@ def retrain(
     asked: dict[str, Any] = {"alias": alias, "data": data, "force": force, "warm_start": warm_start}
     asked |= {"code": code, "settings": settings}
     checked = task.create(
-        fingerprint_step, task.Made(asked, {}, site, None, {}, training.arguments)
+        fingerprint_step, task.Producer(asked, {}, site, None, {}, training.arguments)
     ).outputs
 
     # Without names: before KFP 2.14, the outputs of a named group are not found.
@@ -115,15 +115,15 @@ def retrain(
         result = {name: judged[name] for name in ("promoted", "reason")}
         result |= {"alias": alias, "keep": keep, "model": exported["model_uri"]}
         result["fingerprint"] = checked["fingerprint"]
-        done = task.create(conclude_step, task.Made(result, {}, site)).outputs
+        done = task.create(conclude_step, task.Producer(result, {}, site)).outputs
     with dsl.Else():
-        skipped = task.create(conclude_step, task.Made({"alias": alias}, {}, site)).outputs
+        skipped = task.create(conclude_step, task.Producer({"alias": alias}, {}, site)).outputs
     either = (dsl.OneOf(done[name], skipped[name]) for name in Retraining._fields[1:])
     return Retraining(checked["changed"], *either)
 
 
 def _identity(
-    training: task.Made, steps: Mapping[str, Mapping[str, Any]]
+    training: task.Producer, steps: Mapping[str, Mapping[str, Any]]
 ) -> tuple[str, dict[str, Any]]:
     """The code's digest, and the arguments that bear on the result. A queue or a limit does not."""
     files, settings = [training.files], {}

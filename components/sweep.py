@@ -84,11 +84,11 @@ def sweep(
     if type(max_parallel) is not int or max_parallel < 1:
         raise UsageError("max_parallel is no constant above 0.", fix="Give one, such as 2.")
     search = {"space": space, "trials": trials, "seed": seed, "higher_is_better": higher_is_better}
-    planned = task.create(trials_step, task.Made(search, {}, site)).outputs["trials"]
+    planned = task.create(trials_step, task.Producer(search, {}, site)).outputs["trials"]
     with dsl.ParallelFor(planned, parallelism=max_parallel) as trial:
         training = prepare({**train, "site": site, "trial": trial})
         result = task.create(train_step, training).outputs["checkpoint_uri"]
-    rule = task.Made({"higher_is_better": higher_is_better}, {}, site)
+    rule = task.Producer({"higher_is_better": higher_is_better}, {}, site)
     chosen = task.create(choose_step, rule, {"results": dsl.Collected(result)})
     task.pass_on(chosen, training)
     return Best(*(chosen.outputs[name] for name in Best._fields))

@@ -163,7 +163,7 @@ def train(
     return task.create(train_step, prepare(dict(locals())))
 
 
-def prepare(arguments: dict[str, Any]) -> task.Made:
+def prepare(arguments: dict[str, Any]) -> task.Producer:
     secret_guard.check(arguments)
     code, entry, site = (arguments.pop(name, None) for name in ("code", "entry", "site"))
     selection = Selection.read(arguments.pop("include", None), arguments.pop("exclude", None))
@@ -174,12 +174,12 @@ def prepare(arguments: dict[str, Any]) -> task.Made:
             arguments[name] = f"{value.total_seconds():f}s"
     # A job cannot read a KFP artifact, and each of ours has its URI beside it.
     source: Any = arguments.get("warm_start")
-    if task.made_by(source) and f"{source.name}_uri" in source.task.outputs:
+    if task.producer_of(source) and f"{source.name}_uri" in source.task.outputs:
         arguments["warm_start"] = source.task.outputs[f"{source.name}_uri"]
     files, site = _collect(code, entry, selection, arguments), choose_site(site)
     named = [*site.secret_env, *secret_guard.declared(arguments)]
     secret_guard.check_files(files, named, way_out="Leave the file behind with exclude=")
-    return task.Made(arguments, files, site)
+    return task.Producer(arguments, files, site)
 
 
 def _collect(

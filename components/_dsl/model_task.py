@@ -51,12 +51,12 @@ def create(
     image = heir.image() if trainings and image is None else image
     named = [*site.secret_env, *pod["secret_env"]]
     secret_guard.check_files(files, named, way_out="Keep the file out of code= with .gitignore")
-    made = task.Made(arguments, files, site, image, {} if resources is None else resources, pod)
+    made = task.Producer(arguments, files, site, image, {} if resources is None else resources, pod)
     return task.create(body, made, artifacts)
 
 
 def _check_ahead(
-    upstream: task.Made | None,
+    upstream: task.Producer | None,
     step: str,
     arguments: dict[str, Any],
     files: bundle_files.Files,
@@ -77,7 +77,7 @@ def _check_ahead(
 
 
 def _check_importable(
-    upstream: task.Made, files: bundle_files.Files, arguments: Mapping[str, Any]
+    upstream: task.Producer, files: bundle_files.Files, arguments: Mapping[str, Any]
 ) -> None:
     trained = upstream.arguments
     given = {name: argument_template.constant_or_later(arguments.get(name)) for name in _TARGETS}
@@ -89,7 +89,7 @@ def _check_importable(
         stored.seeds(targets["data"], targets.values())
 
 
-def evaluation_behind(scores: Any) -> tuple[task.Made, Any, Any] | None:
+def evaluation_behind(scores: Any) -> tuple[task.Producer, Any, Any] | None:
     """Return what `evaluate` was given, and its outputs `scores` and `evaluation`."""
     if not lineage.is_evaluation(found := lineage.origins(scores)):
         return None
@@ -102,7 +102,7 @@ def evaluation_behind(scores: Any) -> tuple[task.Made, Any, Any] | None:
     )
 
 
-def export_behind(model: Any) -> task.Made | None:
+def export_behind(model: Any) -> task.Producer | None:
     """Return what `export` was given. Of several, the formats of all count."""
     found = lineage.origins(model)
     if not all(found):
@@ -125,7 +125,7 @@ def take_source(arguments: dict[str, Any], name: str, step: str, source: Any) ->
 
 
 def _check_against(
-    upstream: task.Made, step: str, arguments: Mapping[str, Any], needs: Mapping[str, str]
+    upstream: task.Producer, step: str, arguments: Mapping[str, Any], needs: Mapping[str, str]
 ) -> None:
     if upstream.arguments.get("recipe") is not None or "formats" in upstream.arguments:
         return
