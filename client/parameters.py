@@ -15,7 +15,7 @@ from kfp_trainjob.contract import params
 from kfp_trainjob.contract.errors import UsageError, choices
 from kfp_trainjob.contract.secrets import secret_guard
 from kfp_trainjob.contract.util import kfp_macros
-from kfp_trainjob.contract.util.log import say
+from kfp_trainjob.contract.util.log import logger
 
 _BOOLEANS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 _EXPECTED = {
@@ -78,7 +78,7 @@ def for_server(pipeline: Any, given: Sequence[str]) -> dict[str, Any]:
     named = {_name(assignment, values) for assignment in given}
     for name in sorted(named):
         if macro := kfp_macros.find(json.dumps(values[name])):
-            say(f"warning: {name} holds {macro}, which most KFP servers pass on as it is.")
+            logger.warning(f"{name} holds {macro}, which most KFP servers pass on as it is.")
     return {name: values[name] for name in sorted(named)}
 
 

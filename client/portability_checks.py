@@ -11,7 +11,7 @@ from kfp_trainjob.components._dsl import inspect_pipeline, pod_settings, task
 from kfp_trainjob.components.config.validators import LATER
 from kfp_trainjob.contract import env, uris
 from kfp_trainjob.contract.errors import UsageError
-from kfp_trainjob.contract.util.log import say
+from kfp_trainjob.contract.util.log import logger
 from kfp_trainjob.launcher.kube.objects import dig
 
 # Argo keeps several copies of each trial's inputs in 1 MiB, and gzip finds only the near ones.
@@ -29,7 +29,7 @@ class PortabilityProblem:
 def warn(pipeline: Any) -> None:
     """For a pipeline whose parameters are not known yet."""
     for text in sorted({gap.text for gap in _find(pipeline, {})}):
-        say(f"warning: {text}")
+        logger.warning(f"{text}")
 
 
 def refuse(pipeline: Any, values: Mapping[str, Any]) -> None:
@@ -38,7 +38,7 @@ def refuse(pipeline: Any, values: Mapping[str, Any]) -> None:
     if certain := [gap.text for gap in found if gap.is_certain]:
         raise UsageError(certain[0], fix=" ".join(certain[1:]))
     for gap in found:
-        say(f"warning: {gap.text}")
+        logger.warning(f"{gap.text}")
 
 
 def _find(pipeline: Any, values: Mapping[str, Any]) -> Iterator[PortabilityProblem]:

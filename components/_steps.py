@@ -18,7 +18,6 @@ from kfp_trainjob.components.steps.common.context import Context
 from kfp_trainjob.contract import env, params
 from kfp_trainjob.contract.errors import Error, Stopped, UsageError, explaining_full_disk
 from kfp_trainjob.contract.pod import step_pod
-from kfp_trainjob.contract.util.log import say
 
 # Raise this, here and in each step's body, whenever what a compiled step passes changes.
 CONTRACT = 2
@@ -56,7 +55,7 @@ def run_step(name: str, inputs: Mapping[str, Any], *, contract: int) -> tuple[An
             # `kfp-trainjob run` shows it, as its own last words.
             Path(os.environ[env.ERROR_FILE]).write_text(json.dumps(error.as_dict()))
         except (KeyError, OSError):
-            say(error.report())
+            error.log()
         sys.exit(error.exit_status)
 
 

@@ -8,6 +8,8 @@ import shutil
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
+from kfp_trainjob.contract.util.log import logger
+
 _LEAST_FREE_BYTES = 2**20
 _MAX_CHOICES = 200
 
@@ -29,6 +31,10 @@ class Error(Exception):
         """For the end of a log, where people look first: the evidence, then the verdict."""
         sentence = f"error: {self.message} {self.fix}".rstrip()
         return f"{self.evidence.rstrip()}\n{sentence}" if self.evidence else sentence
+
+    def log(self) -> None:
+        """Log the error, in the form that `report` returns."""
+        logger.error(f"{self.message} {self.fix}".rstrip(), extra={"evidence": self.evidence})
 
     def as_dict(self) -> dict[str, Any]:
         """For `revive`, in another process."""

@@ -38,6 +38,7 @@ class JobSpec:
     image: str = ""
     run_id: str = ""
     in_pod: bool = False
+    log_level: str = "info"
     warm_start: str = ""
     checkpoint_every: int | str = "5m"
     keep_checkpoints: int = 3

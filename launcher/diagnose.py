@@ -5,7 +5,7 @@ import signal
 
 from kfp_trainjob.contract.errors import Error, JobFailed, UsageError
 from kfp_trainjob.contract.failure import Failure, first_failure
-from kfp_trainjob.contract.util.log import duration
+from kfp_trainjob.contract.util.formatting import duration
 from kfp_trainjob.launcher.limits import Limits
 from kfp_trainjob.launcher.log_throttle import LogThrottle
 from kfp_trainjob.launcher.state import Phase, Reason, State

@@ -7,7 +7,8 @@ from typing import Protocol
 
 from kfp_trainjob.contract.errors import Error
 from kfp_trainjob.contract.failure import first_failure
-from kfp_trainjob.contract.util.log import count, say
+from kfp_trainjob.contract.util.formatting import count
+from kfp_trainjob.contract.util.log import logger
 from kfp_trainjob.launcher import diagnose
 from kfp_trainjob.launcher.limits import Clock, Limits
 from kfp_trainjob.launcher.log_throttle import LogThrottle
@@ -61,7 +62,7 @@ def _see_through(backend: Backend, limits: Limits) -> Error | None:
             fix = f"{state.reason.fix} To try more often, raise max_restarts.".strip()
             return diagnose.error(backend.name, replace(state.reason, cause=cause, fix=fix))
         spent.restarts, spent.starting = spent.restarts + 1, 0
-        say(f"Restarting ({spent.restarts} of {limits.max_restarts}): {state.reason}")
+        logger.info(f"Restarting ({spent.restarts} of {limits.max_restarts}): {state.reason}")
         backend.restart()
     return None if state.phase is Phase.SUCCEEDED else diagnose.explain(backend.name, state)
 
@@ -133,4 +134,4 @@ class _Narrator:
         patience = _ROUTINE_SECONDS if reason and reason.routine else _SETTLE_SECONDS
         if cause != self._said and now - self._since >= patience:
             self._said = cause
-            say(f"Waiting: {reason}" if reason else "The job is running.")
+            logger.info(f"Waiting: {reason}" if reason else "The job is running.")

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from kfp_trainjob.contract.util.log import duration
+from kfp_trainjob.contract.util.formatting import duration
 from kfp_trainjob.launcher.state import LimitUsage, Phase, Reason, State
 
 _OUTAGE_SECONDS = 1800

@@ -7,7 +7,8 @@ from collections.abc import Callable
 
 from kfp_trainjob.contract.events import DATA_SUMMARY, Progress, read_progress
 from kfp_trainjob.contract.failure import FINISHED_MARK
-from kfp_trainjob.contract.util.log import count, say
+from kfp_trainjob.contract.util.formatting import count
+from kfp_trainjob.contract.util.log import write_line
 from kfp_trainjob.launcher.metric_history import MetricHistory
 
 # Shared equally between the nodes, so that one cannot silence the others.
@@ -33,7 +34,7 @@ class LogThrottle:
     def __init__(
         self,
         nodes: int | None = None,
-        write: Callable[[str], None] = say,
+        write: Callable[[str], None] = write_line,
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
         self._burst = max(_BURST_CHARS / nodes, _LEAST_BURST) if nodes else float("inf")

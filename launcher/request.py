@@ -8,7 +8,8 @@ from typing import Any
 from kfp_trainjob.contract import job_spec, uris
 from kfp_trainjob.contract.job_spec import JobSpec
 from kfp_trainjob.contract.pod import accelerators
-from kfp_trainjob.contract.util.log import count
+from kfp_trainjob.contract.util import log
+from kfp_trainjob.contract.util.formatting import count
 from kfp_trainjob.launcher.limits import Limits
 
 GRACE_SECONDS = 120
@@ -127,7 +128,9 @@ class Request:
 
     def files(self) -> dict[str, bytes]:
         code = {job_spec.CODE_FILE: self.code} if self.code else {}
-        spec = replace(self.spec, nodes=self.num_nodes, procs=self.procs)
+        spec = replace(
+            self.spec, nodes=self.num_nodes, procs=self.procs, log_level=log.level_name()
+        )
         return {job_spec.SPEC_FILE: spec.dumps().encode(), **code}
 
 

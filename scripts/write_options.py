@@ -16,7 +16,7 @@ PAGE = Path(__file__).resolve().parents[1] / "docs" / "options.md"
 _HEAD = """# Options and parameters
 
 `make docs` writes this page from the code. [The command](command.md) says what each one is for.
-Every command also takes `--site FILE`, `--debug` and `--help`.
+Every command also takes `--site FILE`, `-q`, `-v`, `--debug` and `--help`.
 """
 
 
@@ -46,7 +46,7 @@ def _command(command: argparse.ArgumentParser) -> str:
     for each in command._actions:
         value = "|".join(each.choices or []) or each.metavar or each.dest.upper()
         written = ", ".join(each.option_strings) + f" {value}" * (each.nargs != 0)
-        if each.dest not in ("help", "debug", "site"):
+        if each.dest not in ("help", "debug", "log_level", "site"):
             rows.append([f"`{written.strip()}`", each.help + " (required)" * _is_needed(each)])
     summary = f"{command.description[0].upper()}{command.description[1:]}."
     title = command.prog.removeprefix("kfp-trainjob ")

@@ -9,7 +9,8 @@ from collections.abc import Sequence
 from kfp_trainjob.client.cli.options import parser
 from kfp_trainjob.contract import env
 from kfp_trainjob.contract.errors import Error, explaining_full_disk
-from kfp_trainjob.contract.util.log import say
+from kfp_trainjob.contract.util import log
+from kfp_trainjob.contract.util.log import write_line
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -18,12 +19,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     if options.debug:
         os.environ[env.DEBUG] = "1"
     try:
-        with explaining_full_disk():
+        with log.at_level(options.log_level), explaining_full_disk():
             name = f"kfp_trainjob.client.cli.commands.{options.command}"
             importlib.import_module(name).main(options)
             sys.stdout.flush()
     except KeyboardInterrupt as interrupt:
-        say(f"Interrupted. {interrupt}".strip())
+        write_line(f"Interrupted. {interrupt}".strip())
         return 130
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
@@ -33,6 +34,6 @@ def main(argv: Sequence[str] | None = None) -> int:
             traceback.print_exc()
         if not isinstance(error, Error):
             error = Error(f"{type(error).__name__}: {error}", fix="(--debug shows where.)")
-        say(error.report())
+        error.log()
         return error.exit_status
     return 0

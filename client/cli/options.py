@@ -24,6 +24,7 @@ def parser() -> argparse.ArgumentParser:
     )
     root.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
     root.add_argument("--debug", action="store_true", help=_DEBUG)
+    _take_log_level(root, default=None)
     commands = root.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for add in (
         _add_run,
@@ -47,12 +48,29 @@ def _command(
         name, help=summary, description=summary, allow_abbrev=False
     )
     sub.add_argument("--debug", action="store_true", default=argparse.SUPPRESS, help=_DEBUG)
+    _take_log_level(sub, default=argparse.SUPPRESS)
     sub.add_argument("--site", metavar="FILE", help=f"the site file (default: ${env.SITE})")
     if on_cluster:
         sub.add_argument("-n", "--namespace", help="default: the site's, else the context's")
     if as_json:
         sub.add_argument("--json", action="store_true", help="print the result as one JSON value")
     return sub
+
+
+def _take_log_level(sub: argparse.ArgumentParser, *, default: str | None) -> None:
+    group = sub.add_mutually_exclusive_group()
+    for flags, level, summary in (
+        (("-q", "--quiet"), "warning", "log only warnings and errors"),
+        (("-v", "--verbose"), "debug", "also log requests, retries and started processes"),
+    ):
+        group.add_argument(
+            *flags,
+            dest="log_level",
+            action="store_const",
+            const=level,
+            default=default,
+            help=summary,
+        )
 
 
 def _take_pipeline(sub: argparse.ArgumentParser) -> None:

@@ -31,7 +31,7 @@ from kfp_trainjob.client.local.step_log import StepLog
 from kfp_trainjob.components._dsl import inspect_pipeline
 from kfp_trainjob.contract import env, params
 from kfp_trainjob.contract.errors import DiskFull, Error, Stopped, is_full, revive
-from kfp_trainjob.contract.util.log import say
+from kfp_trainjob.contract.util.log import logger
 from kfp_trainjob.launcher.local.process_guard import GuardedProcess
 
 # A train step gets as long as it needs: its nodes keep to their own grace period.
@@ -91,7 +91,7 @@ class Runner:
         if result != status.Status.SUCCESS:
             *earlier, last = self._errors or [Error("The pipeline failed.", fix="See above.")]
             for error in earlier:
-                say(error.report())
+                error.log()
             raise last
         return dict(outputs)
 
@@ -99,7 +99,7 @@ class Runner:
         with self._lock:
             is_second = number == self._signal == signal.SIGINT
             if number == signal.SIGINT and not self._signal and self._running:
-                say("Stopping. A second Ctrl-C ends it at once, without saving.")
+                logger.info("Stopping. A second Ctrl-C ends it at once, without saving.")
             self._signal = self._signal or number
             for process in self._running:
                 process.kill() if is_second else process.terminate()
@@ -148,7 +148,7 @@ class Runner:
             if threading.current_thread() is not threading.main_thread() and not self._signal:
                 # The loop's other items may run for hours yet.
                 error.message = f"In {name}: {error.message}"
-                say(error.report())
+                error.log()
             self._errors.append(error)
             return {}, status.Status.FAILURE
         outputs = executor_output_utils.get_outputs_for_task(message, component_spec)
@@ -177,7 +177,7 @@ class Runner:
             with self._lock:
                 if self._signal:
                     return Stopped(f"Step {name} was not started.")
-                say(f"==> {name}")
+                logger.info(f"==> {name}")
                 process = GuardedProcess(
                     command,
                     env={**os.environ, **variables, **own},

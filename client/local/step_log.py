@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from kfp_trainjob.contract.events import Progress, read_progress
-from kfp_trainjob.contract.util.log import say
+from kfp_trainjob.contract.util.log import write_line
 
 
 class StepLog:
@@ -27,7 +27,7 @@ class StepLog:
         elif self._bar is not None:
             self._bar.write(line, file=sys.stderr)
         else:
-            say(self._prefix + line)
+            write_line(self._prefix + line)
 
     def close(self) -> None:
         self._end_bar()

@@ -11,7 +11,6 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from kfp_trainjob.contract.errors import DiskFull, Error, UsageError, explaining_full_disk
-from kfp_trainjob.contract.util.log import say
 from kfp_trainjob.contract.util.subprocesses import module_command
 from kfp_trainjob.trainer.runtime import pip_install
 
@@ -51,7 +50,7 @@ def _main(folder: Path) -> None:
     try:
         pip_install.provide([], order["packages"], purpose="The step", in_pod=False)
     except Error as error:
-        say(error.report())
+        error.log()
         sys.exit(error.exit_status)
     logging.basicConfig(level=logging.INFO, format="%(message)s")
     # The executor's own lines repeat every input, the encoded code among them.
@@ -64,7 +63,7 @@ def _main(folder: Path) -> None:
         with explaining_full_disk(folder):
             runpy.run_module(_MODULE, run_name="__main__")
     except DiskFull as error:
-        say(error.report())
+        error.log()
         sys.exit(error.exit_status)
 
 

@@ -11,7 +11,7 @@ from cronsim import CronSim, CronSimError
 
 from kfp_trainjob.contract.errors import UsageError, choices
 from kfp_trainjob.contract.util import durations
-from kfp_trainjob.contract.util.log import duration
+from kfp_trainjob.contract.util.formatting import duration
 
 _SHORTHANDS = {
     "@hourly": "0 * * * *",

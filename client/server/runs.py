@@ -5,7 +5,7 @@ from collections.abc import Container
 from typing import Any
 
 from kfp_trainjob.client.server.connection import Server, ServerRefused, ServerUnreachable
-from kfp_trainjob.contract.util.log import say
+from kfp_trainjob.contract.util.log import logger
 
 ENDED = ("SUCCEEDED", "FAILED", "CANCELED", "SKIPPED")
 _PATIENCE_SECONDS = 600
@@ -24,7 +24,7 @@ def follow(server: Server, run_id: str, names: Container[str]) -> Any:
                 raise
             if silent_since is None:
                 silent_since = time.monotonic()
-                say(f"Waiting: {error.message}")
+                logger.info(f"Waiting: {error.message}")
             if time.monotonic() - silent_since > _PATIENCE_SECONDS:
                 raise
         else:
@@ -36,7 +36,7 @@ def follow(server: Server, run_id: str, names: Container[str]) -> Any:
             for name, state in {**steps(run, names), "The run": run.state or "PENDING"}.items():
                 if states.get(name) != state:
                     states[name] = state
-                    say(f"{name}: {state.lower()}")
+                    logger.info(f"{name}: {state.lower()}")
             if run.state in ENDED:
                 return run
         time.sleep(pause)

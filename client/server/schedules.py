@@ -11,7 +11,7 @@ from kfp_trainjob.client.server.connection import Server, ServerRefused, ServerU
 from kfp_trainjob.client.server.cron import Trigger
 from kfp_trainjob.contract import params
 from kfp_trainjob.contract.errors import Error, UsageError, choices
-from kfp_trainjob.contract.util.log import say
+from kfp_trainjob.contract.util.log import logger
 from kfp_trainjob.launcher.kube.rbac import STEP_ACCOUNT
 
 # In the description, so that a swap that was killed can be told from a pause.
@@ -77,7 +77,7 @@ class Schedules:
         chosen = next(filter(is_active, same), same[-1] if same else None)
         if chosen is None:
             for change in _changes(spec_of(self.current(before)), plan) if before else ():
-                say(f"Changed: {change}")
+                logger.info(f"Changed: {change}")
             note = f" {_TAKES_OVER}{holder.recurring_run_id}" if holder else ""
             asked = f" {_RUNS_AS}{plan.service_account}." if plan.service_account else ""
             chosen = self._create(name, plan, description + asked + note, before)
@@ -88,9 +88,11 @@ class Schedules:
         for other in others:
             try:
                 if not self.remove(other):
-                    say("note: The old schedule stays, paused, as deleting it would end its run.")
+                    logger.info(
+                        "note: The old schedule stays, paused, as deleting it would end its run."
+                    )
             except Error as error:
-                say(f"warning: The old schedule is paused, and was not deleted. {error.message}")
+                logger.warning(f"The old schedule is paused, and was not deleted. {error.message}")
         chosen = self._settle(name, chosen)
         is_same = chosen.recurring_run_id in _ids(same) and (holder is None or holder in same)
         return chosen, "unchanged" if is_same else "replaced" if before else "created"
@@ -108,7 +110,7 @@ class Schedules:
         # One that it has replaced would make this look like a swap that was cut off.
         for each in found:
             if each.recurring_run_id in _note(current) and not self.remove(each):
-                say(
+                logger.info(
                     "note: An older one still has a run. Pause again after it, or a change resumes."
                 )
 
@@ -195,7 +197,7 @@ class Schedules:
             with contextlib.suppress(Error):
                 if is_new:
                     self.remove(new)
-            say("The old schedule is active, as it was.")
+            logger.info("The old schedule is active, as it was.")
             raise
 
     def _settle(self, name: str, own: Any) -> Any:

@@ -12,7 +12,7 @@ from kfp_trainjob.client.compiled_pipeline import CompiledPipeline
 from kfp_trainjob.client.server import releases
 from kfp_trainjob.client.server.connection import TAKE_PIPELINE, Server, equal, find_or_make
 from kfp_trainjob.components.config.site import kfp_release
-from kfp_trainjob.contract.util.log import say
+from kfp_trainjob.contract.util.log import logger
 
 # The server orders versions by their time in whole seconds.
 _CLOCK_SECONDS = 1
@@ -33,7 +33,7 @@ def upload(server: Server, package: CompiledPipeline, *, as_latest: bool = False
     declared = kfp_release(package.site)
     server.doubt = releases.check(package.pipeline, server.release, declared, server.host)
     if server.doubt:
-        say(f"warning: {server.doubt}")
+        logger.warning(f"{server.doubt}")
     api, info = server.client.pipelines, package.spec.pipeline_info
 
     def find(what: str, method: Any, name: str, **scope: Any) -> Any:
@@ -81,6 +81,6 @@ def upload(server: Server, package: CompiledPipeline, *, as_latest: bool = False
             name = next(each for each in names if not find_version(each))
             time.sleep(_CLOCK_SECONDS)
             version_id, created = provide(name)
-    say(f"Uploaded {name}" if created else f"The server has {name} already.")
+    logger.info(f"Uploaded {name}" if created else f"The server has {name} already.")
     link = server.link(f"pipelines/details/{pipeline_id}/version/{version_id}")
     return Uploaded(package.name, pipeline_id, name, version_id, created, link)

@@ -2,6 +2,7 @@
 
 import enum
 import functools
+import logging
 import os
 import re
 from collections.abc import Iterable
@@ -15,7 +16,8 @@ from kfp_trainjob.components.config import argument_template
 from kfp_trainjob.contract import uris
 from kfp_trainjob.contract.errors import UsageError
 from kfp_trainjob.contract.secrets import secret_names, secret_search
-from kfp_trainjob.contract.util.log import looks_secret, say
+from kfp_trainjob.contract.secrets.secret_names import looks_secret
+from kfp_trainjob.contract.util.log import logger
 
 _UNMENTIONED = (".git", "__pycache__")
 _MADE_BY_TOOLS = ("node_modules", uris.DEFAULT_STORAGE)
@@ -232,13 +234,17 @@ class _Walk:
         for reason in (reason for reason in Reason if reason.value and reason in self._left):
             line = f"Left out of {self._root}, {reason.value}: {_listed(self._left[reason])}."
             if reason is Reason.KEYS:
-                _say_once(f"warning: {line} Pass secrets with secret_env.{hint}")
+                _log_once(logging.WARNING, f"{line} Pass secrets with secret_env.{hint}")
             else:
-                _say_once(f"note: {line}{hint * (reason in (Reason.IGNORED, Reason.HIDDEN))}")
+                _log_once(
+                    logging.INFO,
+                    f"note: {line}{hint * (reason in (Reason.IGNORED, Reason.HIDDEN))}",
+                )
         if self._lacks_git and Reason.IGNORED in self._left:
-            _say_once(
-                f"warning: git cannot list what it tracks in {self._root}, so a tracked file that "
-                f"an ignore file matches is left out too.{hint}"
+            _log_once(
+                logging.WARNING,
+                f"git cannot list what it tracks in {self._root}, so a tracked file that "
+                f"an ignore file matches is left out too.{hint}",
             )
 
 
@@ -269,5 +275,5 @@ def _listed(names: Iterable[str]) -> str:
 
 
 @functools.cache  # However many steps carry that folder.
-def _say_once(line: str) -> None:
-    say(line)
+def _log_once(level: int, line: str) -> None:
+    logger.log(level, line)

@@ -4,7 +4,7 @@ from kfp_trainjob.components.steps import Step
 from kfp_trainjob.components.steps.common import artifacts, model_worker
 from kfp_trainjob.components.steps.reports import pages
 from kfp_trainjob.contract import checkpoint_manifest
-from kfp_trainjob.contract.util.log import say
+from kfp_trainjob.contract.util.log import logger
 from kfp_trainjob.trainer.evaluation import score_limits
 
 # Raise this when a built-in score changes its meaning, so that no stored score is reused.
@@ -18,7 +18,7 @@ def run(step: Step) -> tuple[dict[str, float], float]:
         result = model_worker.work("evaluate", options, code, step.context)
     carried = score_limits.carried(result["scores"], result["main"])
     if len(carried) < len(result["scores"]):
-        say(
+        logger.info(
             f"KFP has room for {len(carried):,} of the {len(result['scores']):,} scores. The "
             "artifact evaluation has them all, and promote can use any."
         )

@@ -6,7 +6,7 @@ from kfp_trainjob.components.steps import Step
 from kfp_trainjob.components.steps.common import artifacts, model_worker
 from kfp_trainjob.components.steps.reports import pages
 from kfp_trainjob.contract import layout
-from kfp_trainjob.contract.util.log import say
+from kfp_trainjob.contract.util.log import logger
 from kfp_trainjob.launcher.request import derive_key
 from kfp_trainjob.storage.backends.base import open_store
 from kfp_trainjob.storage.checkpoints.commit_protocol import Committed, read_manifest
@@ -25,7 +25,7 @@ def run(step: Step) -> tuple[str]:
             holds.pin(storage, source, uri)
             options = {**model_worker.options(step, source), "target": uri}
             model_worker.work("export", options, code, step.context)
-    say(f"The export is in {uri}")
+    logger.info(f"The export is in {uri}")
     artifacts.write(output, "export", uri, model_worker.environment(step))
     exported = Committed.open(uri)
     model_worker.track(step.context, exported.source.uri, tags={"model_uri": uri})

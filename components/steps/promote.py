@@ -7,7 +7,7 @@ from kfp_trainjob.components.steps.common import model_worker
 from kfp_trainjob.components.steps.common.promotion_judge import Judge
 from kfp_trainjob.components.steps.reports import pages
 from kfp_trainjob.contract.errors import Error
-from kfp_trainjob.contract.util.log import say
+from kfp_trainjob.contract.util.log import logger
 from kfp_trainjob.storage.registry import promotion
 from kfp_trainjob.storage.registry.aliases import Alias
 
@@ -30,5 +30,5 @@ def run(step: Step) -> tuple[bool, str, str]:
     )
     if not move and step.arguments.get("fail_if_refused"):
         raise Error(outcome, fix="The alias stays where it was.")
-    say(outcome)
+    logger.info(outcome)
     return bool(move), verdict.reason, alias.store.uri

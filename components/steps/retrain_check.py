@@ -10,7 +10,8 @@ from kfp_trainjob.components.steps import Step
 from kfp_trainjob.components.steps.common import job_inputs
 from kfp_trainjob.contract import checkpoint_manifest, uris
 from kfp_trainjob.contract.errors import StorageError, UsageError
-from kfp_trainjob.contract.util.log import count, say, size
+from kfp_trainjob.contract.util.formatting import count, size
+from kfp_trainjob.contract.util.log import logger
 from kfp_trainjob.launcher.request import Placement
 from kfp_trainjob.storage import fingerprint, named_files
 from kfp_trainjob.storage.backends.base import open_store
@@ -30,10 +31,12 @@ def run(step: Step) -> tuple[bool, str, str]:
             )
     for uri, location in zip(filter(None, arguments.get("data", [])), locations, strict=True):
         if location.scheme == "folder" and not uri.startswith(("/", "~", "file:")):
-            say(f"note: The job runs in another folder, so its code must read {uri} as {location}")
+            logger.info(
+                f"note: The job runs in another folder, so its code must read {uri} as {location}"
+            )
     data = fingerprint.take(locations)
     if locations:
-        say(f"The data is {count(data.files, 'file')}, {size(data.size)}: {data.digest}")
+        logger.info(f"The data is {count(data.files, 'file')}, {size(data.size)}: {data.digest}")
     # A built-in recipe's code is this package's.
     code = [arguments.get("code"), step.context.site.images.get("runtime"), __version__]
     now = {"code": checkpoint_manifest.digest_of(code), "data": data.digest}
@@ -44,13 +47,15 @@ def run(step: Step) -> tuple[bool, str, str]:
     before = last.fingerprint if last else {}
     changed = [name for name in {**now, **before} if before.get(name) != now.get(name)]
     if last is None:
-        say("Training: this is the first run.")
+        logger.info("Training: this is the first run.")
     elif changed:
-        say(f"Training: the {' and the '.join(changed[:10])} changed since {last.created}.")
+        logger.info(f"Training: the {' and the '.join(changed[:10])} changed since {last.created}.")
     elif arguments.get("force"):
-        say("Training: nothing has changed, but force is set.")
+        logger.info("Training: nothing has changed, but force is set.")
     else:
-        say(f"Not training: code, parameters and inputs are those of the run of {last.created}.")
+        logger.info(
+            f"Not training: code, parameters and inputs are those of the run of {last.created}."
+        )
         return False, json.dumps(now), ""
 
     alias, start = Alias.named(storage, arguments["alias"]), ""
@@ -60,7 +65,7 @@ def run(step: Step) -> tuple[bool, str, str]:
     if arguments.get("warm_start", True) and move:
         # The export itself, since the alias may move while the job waits in a queue.
         start = Committed.named_by(alias, move).store.uri
-    say(f"It starts from {f'{alias.name}: {start}' if start else 'scratch'}")
+    logger.info(f"It starts from {f'{alias.name}: {start}' if start else 'scratch'}")
     return True, json.dumps(now), start
 
 
@@ -101,5 +106,5 @@ def _content(label: str, word: str, storage: str) -> str | None:
     try:
         return named_files.content(word, storage)
     except StorageError as error:
-        say(f"What {label} names cannot be read here, so it counts as changed. {error}")
+        logger.info(f"What {label} names cannot be read here, so it counts as changed. {error}")
         return uuid.uuid4().hex

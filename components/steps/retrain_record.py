@@ -4,7 +4,7 @@ import json
 
 from kfp_trainjob.components.steps import Step
 from kfp_trainjob.contract.errors import StorageError, UsageError
-from kfp_trainjob.contract.util.log import say
+from kfp_trainjob.contract.util.log import logger
 from kfp_trainjob.storage.backends.base import open_store
 from kfp_trainjob.storage.checkpoints.commit_protocol import Committed
 from kfp_trainjob.storage.registry import retrain_history
@@ -32,10 +32,10 @@ def run(step: Step) -> tuple[bool, str, str]:
         retrain_history.record(storage, alias.name, exported, finished)
         try:
             for uri in retrain_history.prune(storage, alias.name, arguments["keep"], exported):
-                say(f"Pruned {uri}")
+                logger.info(f"Pruned {uri}")
         except (StorageError, UsageError) as error:
-            say(f"warning: Older results were not pruned. {error}")
+            logger.warning(f"Older results were not pruned. {error}")
     move = alias.last()
     current = alias.uri_of(move) if move else ""
-    say(f"{alias.name} names {current or 'nothing yet'}")
+    logger.info(f"{alias.name} names {current or 'nothing yet'}")
     return *outcome, current

@@ -6,7 +6,7 @@ from typing import Any
 from kfp_trainjob.components.config import search_space
 from kfp_trainjob.components.steps import Step
 from kfp_trainjob.contract import params
-from kfp_trainjob.contract.util.log import say
+from kfp_trainjob.contract.util.log import logger
 
 
 def run(step: Step) -> tuple[list[str]]:
@@ -16,5 +16,5 @@ def run(step: Step) -> tuple[list[str]]:
     ]
     for trial in trials:
         trial["needs_direction"] = len(trials) > 1 and "higher_is_better" not in step.arguments
-        say(f"Trial {trial['number']}: {json.dumps(trial['params'], ensure_ascii=False)}")
+        logger.info(f"Trial {trial['number']}: {json.dumps(trial['params'], ensure_ascii=False)}")
     return ([params.encode(trial) for trial in trials],)

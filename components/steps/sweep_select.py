@@ -8,7 +8,7 @@ from kfp_trainjob.components.steps.common import trial_scores
 from kfp_trainjob.components.steps.reports import pages
 from kfp_trainjob.contract import params
 from kfp_trainjob.contract.errors import Error
-from kfp_trainjob.contract.util.log import say
+from kfp_trainjob.contract.util.log import logger
 
 _NO_SCORE = (
     "It has no validation score. Give a recipe validation_data, or write one number to "
@@ -34,7 +34,7 @@ def run(step: Step) -> tuple[str, dict[str, Any], float]:
     for trial in trials:
         outcome = f"{trial['score']:.6g} in {trial['uri']}" if "score" in trial else trial["error"]
         shown = json.dumps(trial["params"], ensure_ascii=False)
-        say(f"Trial {trial['number']} {shown}: {outcome}{' (best)' * (trial is best)}")
+        logger.info(f"Trial {trial['number']} {shown}: {outcome}{' (best)' * (trial is best)}")
     pages.write(step.inputs["report"], lambda: pages.sweep(trials, best, higher))
     if best is None:
         raise Error("No trial has a score.", fix="Each one's reason is above.")

@@ -13,7 +13,7 @@ from kfp_trainjob.components.steps.common import artifacts, build_request, run_j
 from kfp_trainjob.components.steps.reports import pages
 from kfp_trainjob.contract import checkpoint_manifest, env, layout, params
 from kfp_trainjob.contract.errors import Error, Stopped, StorageError, UsageError
-from kfp_trainjob.contract.util.log import say
+from kfp_trainjob.contract.util.log import logger
 from kfp_trainjob.launcher.request import Request, derive_key
 from kfp_trainjob.storage.backends.base import Store, open_store
 from kfp_trainjob.storage.checkpoints.commit_protocol import read_manifest
@@ -42,7 +42,8 @@ def run(step: Step) -> tuple[str]:
             error.message = f"Trial {trial['number']} could not be run. {error.message}"
             error.fix = f"{error.fix} The sweep fails, since this trial might have won.".strip()
             raise
-        say(f"{error.report()}\nTrial {trial['number']} has failed, and the sweep goes on.")
+        error.log()
+        logger.info(f"Trial {trial['number']} has failed, and the sweep goes on.")
         trial["error"] = " ".join([error.message, *error.evidence.splitlines()[-1:]])[:400]
     if is_checked and "uri" in trial:
         try:

@@ -2,7 +2,7 @@
 
 import fnmatch
 
-from kfp_trainjob.contract.util.log import looks_secret
+from kfp_trainjob.contract.secrets.secret_names import looks_secret
 
 # They describe the job's machines and network, and would be wrong in any other pod.
 _PLACEMENT = """

@@ -75,6 +75,10 @@ def secrecy(name: str) -> Secrecy:
     return Secrecy.LIKELY if is_likely else Secrecy.POSSIBLE
 
 
+def looks_secret(name: str) -> bool:
+    return secrecy(name) is not Secrecy.NONE
+
+
 def is_switch(flag: str) -> bool:
     """Say whether the word after a flag such as `--use-auth-token` may be no value of it."""
     return not _OF_A_SWITCH.isdisjoint(words(flag)[:1])

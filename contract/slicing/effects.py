@@ -10,11 +10,11 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from kfp_trainjob.contract.pod import env_relevance
+from kfp_trainjob.contract.secrets.secret_names import looks_secret
 from kfp_trainjob.contract.slicing import libraries, names
 from kfp_trainjob.contract.slicing.libraries import ANY
 from kfp_trainjob.contract.slicing.names import Aliases, Changes, Function, Links
 from kfp_trainjob.contract.slicing.program import Module, Target
-from kfp_trainjob.contract.util.log import looks_secret
 
 _CLOCKS = ("time", "datetime", "os.urandom", "os.getpid", "secrets", "uuid")
 _CONSTRUCTORS = ("__new__", "__init__", "__post_init__")

@@ -5,7 +5,7 @@ import time
 
 from kfp_trainjob.contract import job_spec
 from kfp_trainjob.contract.errors import UsageError
-from kfp_trainjob.contract.util.log import say
+from kfp_trainjob.contract.util.log import logger
 from kfp_trainjob.launcher.cluster import library_zip, render, suspend
 from kfp_trainjob.launcher.cluster.lease import Lease
 from kfp_trainjob.launcher.kinds import job_labels
@@ -90,10 +90,10 @@ class Attempts:
             self._create_owned(resource, document)
         # A claim holds data and a runtime serves other jobs, so neither is changed or deleted.
         elif self._api.get(resource, name):
-            say(f"The {document['kind']} {name} exists, and is used as it is.")
+            logger.info(f"The {document['kind']} {name} exists, and is used as it is.")
         else:
             self._api.create(resource, document)
-            say(f"Created the {document['kind']} {name}, which stays after the job.")
+            logger.info(f"Created the {document['kind']} {name}, which stays after the job.")
 
     def _can_adopt(self, job: Object) -> bool:
         ending = self.kind.ending(job)
@@ -129,7 +129,7 @@ class Attempts:
                 return
             if waited > 3 and not said:
                 said = True
-                say("Waiting: the pods of an earlier attempt are still stopping.")
+                logger.info("Waiting: the pods of an earlier attempt are still stopping.")
             time.sleep(min(next(pauses), 2))
 
     def _number_of_pod(self, body: Object) -> int:

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from kfp_trainjob.contract.errors import blaming_the_cluster
-from kfp_trainjob.contract.util.log import say
+from kfp_trainjob.contract.util.log import logger
 from kfp_trainjob.launcher import kinds
 from kfp_trainjob.launcher.cluster import suspend
 from kfp_trainjob.launcher.cluster.attempts import Attempts
@@ -63,11 +63,11 @@ class ClusterJob:
         self._attempts.request = self._request
         self._lease.take()
         if job := self._attempts.adopt():
-            say(f"Adopted {self._title}, from an earlier start")
+            logger.info(f"Adopted {self._title}, from an earlier start")
             self._follow(job)
             self._charge_unseen_time()
         elif self._lease.succeeded or self._is_done():
-            say("The job of an earlier start of this step has already succeeded.")
+            logger.info("The job of an earlier start of this step has already succeeded.")
         else:
             self._create()
 
@@ -100,21 +100,21 @@ class ClusterJob:
             if succeeded is not None:
                 self._unfollow(succeeded)
                 if succeeded and self._view:
-                    say(f"{self._title} succeeded")
+                    logger.info(f"{self._title} succeeded")
         finally:
             try:
                 if self._has_begun:
                     self._clean_up(succeeded)
             except ApiError as error:
                 fate = "its lease will" if self._lease.owners else "you have to"
-                say(f"warning: Job {self.name} was not deleted, so {fate} do it. {error.message}")
+                logger.warning(f"Job {self.name} was not deleted, so {fate} do it. {error.message}")
             if succeeded is None:
                 self._unfollow(None)
 
     def _create(self) -> None:
         request = self._request
         job = self._attempts.create(lambda name: self._cluster.objects(request, name))
-        say(f"Created {self._title}: {request.size}")
+        logger.info(f"Created {self._title}: {request.size}")
         self._follow(job)
 
     def _follow(self, job: Object) -> None:
@@ -157,11 +157,11 @@ class ClusterJob:
         try:
             self._detach(view, succeeded)
         except ApiError as error:
-            say(f"warning: Job {self.name} cannot be kept. {error.message}")
+            logger.warning(f"Job {self.name} cannot be kept. {error.message}")
             return False
         held = "" if view.kind.ending(view.job) else ", and suspended to free its resources"
         command = f"kfp-trainjob jobs delete {self.name} -n {self._api.namespace}"
-        say(f"The job is kept{held}. To remove it: {command}")
+        logger.info(f"The job is kept{held}. To remove it: {command}")
         return True
 
     def _detach(self, view: JobWatcher, succeeded: bool) -> None:

@@ -18,7 +18,7 @@ from collections.abc import Mapping
 from dataclasses import asdict
 
 from kfp_trainjob.contract.errors import Error, UsageError
-from kfp_trainjob.contract.util.log import say
+from kfp_trainjob.contract.util.log import logger
 from kfp_trainjob.launcher.kinds.job_labels import KEY
 from kfp_trainjob.launcher.kube.client import Api, ApiError, ignoring
 from kfp_trainjob.launcher.kube.objects import (
@@ -148,7 +148,9 @@ class Lease:
                     return self._renew(self._seconds, patience=None)
             if started and not said:
                 said, deadline = True, time.monotonic() + _LAPSE_SECONDS
-                say("Waiting: Kubernetes is removing the expired lease of an earlier start.")
+                logger.info(
+                    "Waiting: Kubernetes is removing the expired lease of an earlier start."
+                )
             time.sleep(pause := min(pause * 1.5, 1))
             lease = self._api.get(JOBS, self.name)
         return None

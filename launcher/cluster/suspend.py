@@ -2,7 +2,7 @@
 
 import time
 
-from kfp_trainjob.contract.util.log import say
+from kfp_trainjob.contract.util.log import logger
 from kfp_trainjob.launcher.kinds import job_labels
 from kfp_trainjob.launcher.kinds.base import Kind
 from kfp_trainjob.launcher.kube.client import Api, ApiError, ignoring
@@ -42,7 +42,7 @@ def _wait_for_old_pods(api: Api, kind: Kind, job: Object) -> None:
             if any(may_be_running(body, api.now(), waited) for body in bodies):
                 if waited > 3 and not has_said:
                     has_said = True
-                    say("Waiting: the job's pods are still stopping.")
+                    logger.info("Waiting: the job's pods are still stopping.")
                 time.sleep(min(0.2 + waited / 10, 2))
                 continue
         return

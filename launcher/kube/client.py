@@ -15,7 +15,7 @@ from kubernetes.client.exceptions import ApiException
 
 from kfp_trainjob.contract import env
 from kfp_trainjob.contract.errors import Error
-from kfp_trainjob.contract.util.log import say
+from kfp_trainjob.contract.util.log import logger
 from kfp_trainjob.launcher.kube.auth import connect
 from kfp_trainjob.launcher.kube.objects import Object, Resource
 from kfp_trainjob.launcher.kube.rbac import Denial
@@ -118,7 +118,7 @@ class Api:
                     raise
                 if waited > _SAY_AFTER_SECONDS and self._answered and not said:
                     said = True
-                    say(f"Waiting: the Kubernetes API is in trouble. Seen: {error.message}")
+                    logger.info(f"Waiting: the Kubernetes API is in trouble. Seen: {error.message}")
                 time.sleep(max(next(pauses), error.retry_after))
 
     def _patience(self, error: ApiError, given: float | None) -> float:

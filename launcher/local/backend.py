@@ -13,7 +13,8 @@ from pathlib import Path
 from kfp_trainjob.contract import env
 from kfp_trainjob.contract.errors import UsageError
 from kfp_trainjob.contract.failure import Failure
-from kfp_trainjob.contract.util.log import count, say
+from kfp_trainjob.contract.util.formatting import count
+from kfp_trainjob.contract.util.log import logger
 from kfp_trainjob.contract.util.subprocesses import module_command
 from kfp_trainjob.launcher.local import loopback, process_layout
 from kfp_trainjob.launcher.local.process_guard import GuardedProcess
@@ -64,12 +65,18 @@ class LocalJob:
         }
         shared = loopback.confined(shared, folder / "loopback")
         if request.spec.image:
-            say(f"The image {request.spec.image} is for clusters. This Python runs the job here.")
+            logger.info(
+                f"The image {request.spec.image} is for clusters. This Python runs the job here."
+            )
         if request.placement.mounts or request.placement.initializers:
-            say("mounts and initializers are for clusters. The job sees this computer's files.")
+            logger.info(
+                "mounts and initializers are for clusters. The job sees this computer's files."
+            )
         if unset := [name for name in request.placement.secret_env if name not in shared]:
-            say(f"note: secret_env comes from this environment, which lacks {', '.join(unset)}.")
-        say(f"Starting job {self.name} on this computer: {request.size}")
+            logger.info(
+                f"note: secret_env comes from this environment, which lacks {', '.join(unset)}."
+            )
+        logger.info(f"Starting job {self.name} on this computer: {request.size}")
         self._parts = process_layout.pod_processes(request)
         for index, part in enumerate(self._parts):
             own = {
@@ -137,7 +144,7 @@ def _share_gpus(request: Request) -> list[list[str]]:
     present = _gpus() if each else []
     if each * nodes <= len(present):
         return [present[node * each : (node + 1) * each] for node in range(nodes)]
-    say(
+    logger.info(
         f"The job asks for {count(each * nodes, 'GPU')} and this computer has "
         f"{len(present) or 'none'}, so it trains on the CPU."
     )

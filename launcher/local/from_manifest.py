@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from kfp_trainjob.contract import bundle, env
 from kfp_trainjob.contract.errors import UsageError
-from kfp_trainjob.contract.util.log import say
+from kfp_trainjob.contract.util.log import logger
 from kfp_trainjob.launcher.kinds import trainjob_overrides, trainjob_runtimes
 from kfp_trainjob.launcher.kinds.base import Kind, main_container
 from kfp_trainjob.launcher.kinds.training_operator import TFJob
@@ -62,9 +62,11 @@ def of_manifest(request: Request, kind: Kind, runtime: Object) -> Request:
         if not os.path.exists(path):
             raise _needs_a_cluster(request, f"{path} is in its image")
     if unset := [each["name"] for each in chief.get("env", []) if "valueFrom" in each]:
-        say(f"note: Only a cluster sets {', '.join(unset)}. If the job needs that, export it here.")
+        logger.info(
+            f"note: Only a cluster sets {', '.join(unset)}. If the job needs that, export it here."
+        )
     shown = shlex.join(map(here, words))[:300]
-    say(f"Rehearsing {request.spec.manifest} with this computer's programs: {shown}")
+    logger.info(f"Rehearsing {request.spec.manifest} with this computer's programs: {shown}")
     procs = str(spec.get("nprocPerNode") or chief.get("numProcPerNode") or "")
     roles = kind.roles(job) if isinstance(kind, TFJob) else {}
     servers = roles.get("ps", {"replicas": 0}).get("replicas", 1)

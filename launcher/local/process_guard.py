@@ -14,7 +14,8 @@ import sys
 import threading
 from collections.abc import Callable, Mapping, Sequence
 
-from kfp_trainjob.contract.util import line_reader, processes
+from kfp_trainjob.contract.env import LOG_LEVEL
+from kfp_trainjob.contract.util import line_reader, log, processes
 from kfp_trainjob.contract.util.subprocesses import module_command
 
 
@@ -31,7 +32,7 @@ class GuardedProcess:
     ) -> None:
         self._process = subprocess.Popen(
             module_command("kfp_trainjob.launcher.local.process_guard", str(grace), *command),
-            env=env,
+            env={**env, LOG_LEVEL: log.level_name()},
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,

@@ -6,7 +6,8 @@ from kfp_trainjob.contract import bundle
 from kfp_trainjob.contract.catalog import framework_of
 from kfp_trainjob.contract.errors import UsageError
 from kfp_trainjob.contract.secrets import secret_guard
-from kfp_trainjob.contract.util.log import count, say
+from kfp_trainjob.contract.util.formatting import count
+from kfp_trainjob.contract.util.log import logger
 from kfp_trainjob.launcher import kinds
 from kfp_trainjob.launcher.kinds import trainjob_runtimes
 from kfp_trainjob.launcher.kube.objects import BESIDE, Object, dig
@@ -35,7 +36,7 @@ def read(text: str, name: str, *, aloud: bool = False) -> list[Object]:
     for remark in remarks:
         if aloud and remark.level in (WARNING, ERROR):
             place = f"{name}, line {remark.line}, {remark.field}"
-            say(f"warning: {place}: {remark.message} {remark.fix}")
+            logger.warning(f"{place}: {remark.message} {remark.fix}")
     jobs = [each.body for each in documents if kinds.of(each.body)]
     beside = [each.body for each in documents if each.body not in jobs]
     for other in (each["kind"] for each in beside if each["kind"] not in BESIDE):
@@ -57,7 +58,7 @@ def as_request(request: Request) -> Request:
     kind = kinds.of(job)
     assert kind is not None
     if request.spec.in_pod and (written := dig(job, "metadata").get("namespace")):
-        say(f"note: {name} names the namespace {written}. The job goes to the step's own.")
+        logger.info(f"note: {name} names the namespace {written}. The job goes to the step's own.")
     reference = dig(job, "spec", "runtimeRef").get("name", "")
     runtime = next((each for each in beside if each["kind"] in trainjob_runtimes.KINDS), {})
     framework = trainjob_runtimes.framework(runtime) or framework_of(kind.name, reference)

@@ -6,7 +6,7 @@ import re
 from collections.abc import Sequence
 
 from kfp_trainjob.contract.failure import first_failure
-from kfp_trainjob.contract.util.log import duration
+from kfp_trainjob.contract.util.formatting import duration
 from kfp_trainjob.launcher import diagnose
 from kfp_trainjob.launcher.cluster import suspend
 from kfp_trainjob.launcher.kinds import job_labels

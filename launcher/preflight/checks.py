@@ -6,7 +6,7 @@ from urllib.parse import urlsplit
 
 from kfp_trainjob.contract import env, uris
 from kfp_trainjob.contract.errors import UsageError, choices
-from kfp_trainjob.contract.util.log import say
+from kfp_trainjob.contract.util.log import logger
 from kfp_trainjob.launcher import kinds
 from kfp_trainjob.launcher.cluster import lease, render
 from kfp_trainjob.launcher.kinds import rayjob, trainjob, trainjob_runtimes, trainjob_schema
@@ -280,9 +280,9 @@ def before_job(api: Api, request: Request) -> ClusterChecks:
         if finding.level is Level.ERROR:
             raise UsageError(finding.message, fix=finding.fix, evidence=finding.evidence)
         if finding.level is Level.WARNING:
-            say(f"warning: {finding}")
+            logger.warning(f"{finding}")
         elif finding.level is Level.SKIPPED and name != "s3":  # The shipped Role reads no Secret.
-            say(f"note: The {name} check was skipped. {finding}")
+            logger.info(f"note: The {name} check was skipped. {finding}")
     return cluster
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from kfp_trainjob.contract import uris
 from kfp_trainjob.contract.errors import UsageError
 from kfp_trainjob.contract.pod import accelerators
-from kfp_trainjob.contract.util.log import count, duration
+from kfp_trainjob.contract.util.formatting import count, duration
 from kfp_trainjob.launcher.kinds import job_labels, trainjob_overrides, trainjob_runtimes
 from kfp_trainjob.launcher.kinds.base import ClusterFacts, main_container
 from kfp_trainjob.launcher.kinds.trainjob_overrides import GRACE

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from kfp_trainjob.contract import checkpoint_manifest, layout
 from kfp_trainjob.contract.errors import IntegrityError, StorageError, UsageError
 from kfp_trainjob.contract.manifest_details import Reference
-from kfp_trainjob.contract.util.log import say
+from kfp_trainjob.contract.util.log import logger
 from kfp_trainjob.storage.backends.base import Store, open_store
 from kfp_trainjob.storage.checkpoints import commit_protocol
 from kfp_trainjob.storage.checkpoints.commit_protocol import Committed
@@ -35,7 +35,7 @@ def _await_pruners(storage: Store, paths: set[str]) -> None:
     around, has_said = {folder for path in paths for folder in layout.enclosing(path)}, False
     while doomed := around & prune_lock.paths(storage, prune_lock.DOOMED):
         if not has_said:
-            say(f"Waiting: another run may be pruning {storage.uri}/{min(doomed)}")
+            logger.info(f"Waiting: another run may be pruning {storage.uri}/{min(doomed)}")
         has_said = True
         time.sleep(0.2)
 
@@ -59,7 +59,7 @@ def pin(storage: Store, save: Committed, export_uri: str) -> None:
         try:
             save.store.write(layout.PIN, f"{export_uri}\n".encode())
         except StorageError as error:
-            say(f"warning: Its training may prune {save.store.uri}. {error.message}")
+            logger.warning(f"Its training may prune {save.store.uri}. {error.message}")
 
 
 def warm_start_of(job: Store, given: str) -> Committed:

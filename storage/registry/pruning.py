@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from kfp_trainjob.contract import layout
 from kfp_trainjob.contract.checkpoint_manifest import MANIFEST
 from kfp_trainjob.contract.errors import StorageError
-from kfp_trainjob.contract.util.log import say
+from kfp_trainjob.contract.util.log import logger
 from kfp_trainjob.storage import parallel
 from kfp_trainjob.storage.backends.base import Store, open_store
 from kfp_trainjob.storage.checkpoints import commit_protocol, retention, series
@@ -101,7 +101,9 @@ class Pruner:
         for problem in [*needs.damaged_aliases, *needs.problems * (len(doomed) < len(free))]:
             if problem not in self._reported:
                 self._reported.add(problem)
-                say(f"warning: {problem} What it may need is kept until it is restored or deleted.")
+                logger.warning(
+                    f"{problem} What it may need is kept until it is restored or deleted."
+                )
         # A save of a job that goes whole is not removed or reported twice.
         paths = {each.path for each in doomed}
         return [each for each in doomed if paths.isdisjoint(layout.enclosing(each.path)[:-1])]

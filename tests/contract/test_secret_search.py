@@ -8,8 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from kfp_trainjob.contract.secrets import secret_search, secret_values
+from kfp_trainjob.contract.secrets.secret_names import looks_secret
 from kfp_trainjob.contract.secrets.secret_search import Form
-from kfp_trainjob.contract.util.log import looks_secret
 
 KEY = "q7Zp2Lm9Xc4Vb8Nt"
 HUB = "hf_" + (KEY * 3)[:34]

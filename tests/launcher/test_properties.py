@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from kfp_trainjob.components.config.job_options import seconds
 from kfp_trainjob.contract.errors import UsageError
 from kfp_trainjob.contract.failure import Failure, first_failure
-from kfp_trainjob.contract.util.log import duration
+from kfp_trainjob.contract.util.formatting import duration
 from kfp_trainjob.launcher.kinds.merge import merge
 from kfp_trainjob.launcher.kube.rbac import Denial
 from kfp_trainjob.launcher.limits import Clock, Limits

@@ -203,7 +203,7 @@ def _forget_the_parent(env):
             parent, _, child = name.rpartition(".")
             if parent in _stateless:
                 vars(sys.modules[parent]).pop(child, None)
-    sys.modules["kfp_trainjob.contract.util.log"]._LOCK = threading.RLock()
+    sys.modules["kfp_trainjob.contract.util.log"].set_level(env.get("KFP_TRAINJOB_LOG_LEVEL", ""))
     sys.path_importer_cache.clear()
     # Or code that sets no seed would get the same numbers in every process.
     numpy.random.seed()

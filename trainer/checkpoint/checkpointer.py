@@ -4,6 +4,7 @@ import atexit
 import contextlib
 import datetime
 import json
+import logging
 import math
 import os
 import sys
@@ -21,7 +22,8 @@ from kfp_trainjob.contract.errors import Error, UsageError, check_whole
 from kfp_trainjob.contract.job_spec import STOPPED_EXIT_CODE, JobSpec
 from kfp_trainjob.contract.manifest_details import Details, ResumeState
 from kfp_trainjob.contract.util.durations import Interval
-from kfp_trainjob.contract.util.log import count, duration, say
+from kfp_trainjob.contract.util.formatting import count, duration
+from kfp_trainjob.contract.util.log import logger
 from kfp_trainjob.storage.backends.base import open_store
 from kfp_trainjob.trainer.checkpoint import (
     initial_and_final_weights,
@@ -128,7 +130,7 @@ class Checkpointer:
         self._has_resumed = True
         self._saved, self._seen, self._saved_at, self._meter = step, None, time.monotonic(), None
         resharded = f", saved by {count(saved_by, 'process')}" * (saved_by != self._peers.size)
-        self._say(f"Resuming from step {step}{resharded}: {source.store.uri}")
+        self._log(logging.INFO, f"Resuming from step {step}{resharded}: {source.store.uri}")
         return step
 
     def step(self, step: int, *, loss: Tensor | float | None = None) -> None:
@@ -289,25 +291,26 @@ class Checkpointer:
             self._failure = error
             return
         seconds, grace = time.monotonic() - self._saved_at, job_context.grace_seconds()
-        self._say(f"Saved step {step} in {seconds:.1f} s: {uri}")
+        self._log(logging.INFO, f"Saved step {step} in {seconds:.1f} s: {uri}")
         if grace is not None and seconds > grace and not self._has_warned:
             self._has_warned = True
             setting = "grace_period" if self._job else "torchrun's --shutdown-timeout"
-            self._say(
-                f"warning: That save took longer than the grace period of {duration(grace)}, "
-                f"so a preemption would lose the steps since the last one. Raise {setting}."
+            self._log(
+                logging.WARNING,
+                f"That save took longer than the grace period of {duration(grace)}, "
+                f"so a preemption would lose the steps since the last one. Raise {setting}.",
             )
 
     def _stop(self, step: int, score: float | None) -> NoReturn:
         try:
             self.wait()
         except Error as error:
-            self._say(f"warning: The previous save failed. {error.message}")
+            self._log(logging.WARNING, f"The previous save failed. {error.message}")
         if step != self._saved:
             self._save(step, score)
         self.wait()
         message = f"The training stopped at step {step}, which is saved."
-        self._say(message)
+        self._log(logging.INFO, message)
         job_context.record_exit_reason(message=message, evidence="", preempted=True)
         self._release()
         raise SystemExit(STOPPED_EXIT_CODE)
@@ -322,9 +325,9 @@ class Checkpointer:
                 return
         self._meter.add(step, loss)
 
-    def _say(self, text: str) -> None:
+    def _log(self, level: int, text: str) -> None:
         if self._peers.rank == 0:
-            say(text)
+            logger.log(level, text)
 
     def _release(self) -> None:
         self._is_closed = True
@@ -338,11 +341,13 @@ class Checkpointer:
         try:
             self.wait()
         except BaseException as error:
-            say(f"error: The last checkpoint was not saved. {error}")
+            logger.error(f"The last checkpoint was not saved. {error}")
             # An error in an exit handler leaves the status at 0.
             with contextlib.suppress(OSError, ValueError):
                 sys.stdout.flush()
             os._exit(1)
         if self._seen not in (None, self._saved):
-            self._say(f"warning: Step {self._seen} is not saved, as close() was not reached.")
+            self._log(
+                logging.WARNING, f"Step {self._seen} is not saved, as close() was not reached."
+            )
         self._release()

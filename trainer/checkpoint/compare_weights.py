@@ -10,7 +10,7 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from kfp_trainjob.contract import checkpoint_manifest
-from kfp_trainjob.contract.util.log import count
+from kfp_trainjob.contract.util.formatting import count
 from kfp_trainjob.storage.checkpoints.commit_protocol import Committed
 
 _LOG_SUFFIXES = {".log", ".out", ".err", ".wandb"}

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from kfp_trainjob.contract import checkpoint_manifest, env
 from kfp_trainjob.contract.errors import IntegrityError, UsageError
-from kfp_trainjob.contract.util.log import say
+from kfp_trainjob.contract.util.log import logger
 from kfp_trainjob.storage.backends.base import Store
 from kfp_trainjob.storage.checkpoints.commit_protocol import Committed
 from kfp_trainjob.trainer.checkpoint import series_io, stateful, weight_checks, weights
@@ -42,7 +42,7 @@ def warm_start(items: Mapping[str, Any], folder: Path, *, is_first: bool) -> Non
                 raise
             outcome = f"is loaded from the source's {name}"
         if is_first:
-            say(f"Warm start: {key} {outcome}.")
+            logger.info(f"Warm start: {key} {outcome}.")
 
 
 def _is_copy(model: nn.Module, of: nn.Module) -> bool:
@@ -71,10 +71,10 @@ def leave_weights(
         except IntegrityError as error:
             if not best:
                 raise
-            say(f"Skipped: {error.message}")
+            logger.info(f"Skipped: {error.message}")
             continue
         if best and details.score is not None:
-            say(f"The best weights are those of step {details.step}: {details.score:.4f}")
+            logger.info(f"The best weights are those of step {details.step}: {details.score:.4f}")
         facts = {**provenance.facts_of(details), "higher_is_better": higher_is_better}
         (folder / checkpoint_manifest.FACTS).write_text(json.dumps(facts))
         return

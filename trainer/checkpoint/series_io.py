@@ -10,7 +10,8 @@ from kfp_trainjob.contract import layout
 from kfp_trainjob.contract.checkpoint_manifest import File, Manifest
 from kfp_trainjob.contract.errors import Error, IntegrityError, UsageError
 from kfp_trainjob.contract.manifest_details import Details
-from kfp_trainjob.contract.util.log import count, say
+from kfp_trainjob.contract.util.formatting import count
+from kfp_trainjob.contract.util.log import logger
 from kfp_trainjob.storage.backends.base import Store
 from kfp_trainjob.storage.checkpoints import commit_protocol, fence, retention, series
 from kfp_trainjob.storage.checkpoints.commit_protocol import Committed
@@ -129,7 +130,7 @@ class SeriesIO:
                 fenced = self.store.under("", self._fence.check)
                 list(self._pruner.prune(pruning.saves_of(fenced, self._standings, entries)))
         except Error as error:
-            say(f"warning: Older checkpoints were not pruned. {error}")
+            logger.warning(f"Older checkpoints were not pruned. {error}")
 
     def newest(self, items: Mapping[str, Any]) -> tuple[Committed, dict[str, Any]] | None:
         """The newest checkpoint that verifies on every rank, and this rank's state from it."""
@@ -145,7 +146,7 @@ class SeriesIO:
                 why = error.message.replace(self.store.under(entry.name).uri, "it")
                 damaged, self._standings[entry] = damaged + 1, SaveStatus("damaged")
             if self._peers.rank == 0:
-                say(f"Skipped {self.store.uri}/{entry.name}: {why[0].lower()}{why[1:]}")
+                logger.info(f"Skipped {self.store.uri}/{entry.name}: {why[0].lower()}{why[1:]}")
         # A writer that is killed leaves one. Several have lost their manifests, as in a bad copy.
         damaged += sum(unfinished.count(generation) > 1 for generation in unfinished)
         if damaged:

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from kfp_trainjob.contract import checkpoint_manifest
 from kfp_trainjob.contract.errors import UsageError, choices
-from kfp_trainjob.contract.util.log import say
+from kfp_trainjob.contract.util.log import logger
 from kfp_trainjob.storage.checkpoints.commit_protocol import Committed
 from kfp_trainjob.trainer.checkpoint import weight_checks
 from kfp_trainjob.trainer.checkpoint.tensors import safetensors_buffer, shards, state_codec
@@ -148,7 +148,7 @@ def load(model: nn.Module, source: Committed, scratch: Path, choice: str = "") -
             evidence="\n".join([*unreadable, *best.problems[:10]]),
         )
     for line in unreadable:
-        say(line)
+        logger.info(line)
     _check_sound(model, best, uri)
     live = model.state_dict()
     state = {name: shards.cut_like(live[name], value) for name, value in best.state.items()}

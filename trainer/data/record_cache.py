@@ -16,7 +16,7 @@ from typing import BinaryIO
 import numpy
 
 from kfp_trainjob.contract.errors import UsageError
-from kfp_trainjob.contract.util.log import count
+from kfp_trainjob.contract.util.formatting import count
 from kfp_trainjob.trainer.data import labels, splits, summary
 from kfp_trainjob.trainer.data.splits import Array
 from kfp_trainjob.trainer.data.summary import Summary, some

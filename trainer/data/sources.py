@@ -16,7 +16,8 @@ from typing import IO
 from kfp_trainjob.contract import checkpoint_manifest, env, layout, uris
 from kfp_trainjob.contract.errors import StorageError, UsageError
 from kfp_trainjob.contract.util import decoding
-from kfp_trainjob.contract.util.log import count, say, size
+from kfp_trainjob.contract.util.formatting import count, size
+from kfp_trainjob.contract.util.log import logger
 from kfp_trainjob.storage import parallel
 from kfp_trainjob.storage.backends.base import mounted_path
 from kfp_trainjob.storage.fingerprint import counts
@@ -167,7 +168,7 @@ def _from_s3(location: uris.Location) -> Path:
     def fill(folder: Path) -> None:
         total = sum(tag[0] for tag in tags.values())
         _check_room(folder, total, str(location))
-        say(f"Fetching {count(len(names), 'file')}, {size(total)}, from {location}")
+        logger.info(f"Fetching {count(len(names), 'file')}, {size(total)}, from {location}")
         if not all(parallel.each(lambda name: store.fetch(name, folder), names, threads=8)):
             raise StorageError(f"{location} changed while it was read.", fix="Run it again.")
 

@@ -7,7 +7,7 @@ import numpy
 from numpy.typing import NDArray
 
 from kfp_trainjob.contract.errors import UsageError
-from kfp_trainjob.contract.util.log import count
+from kfp_trainjob.contract.util.formatting import count
 from kfp_trainjob.trainer.data.summary import Summary, some
 
 TRAIN, VALIDATION, TEST = range(3)

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from kfp_trainjob.contract.events import DATA_SUMMARY
-from kfp_trainjob.contract.util.log import count, say
+from kfp_trainjob.contract.util.formatting import count
+from kfp_trainjob.contract.util.log import logger
 
 _NAMED = 5
 
@@ -54,4 +55,4 @@ def log(lines: Sequence[str]) -> None:
     """Write the summary where the train step's report finds it."""
     if os.environ.get("RANK", "0") == "0":
         for line in lines:
-            say(f"{DATA_SUMMARY}{line}")
+            logger.info(f"{DATA_SUMMARY}{line}")

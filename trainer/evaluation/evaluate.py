@@ -8,7 +8,8 @@ from typing import Any
 import numpy
 
 from kfp_trainjob.contract.errors import Error, UsageError, choices
-from kfp_trainjob.contract.util.log import count, say
+from kfp_trainjob.contract.util.formatting import count
+from kfp_trainjob.contract.util.log import logger
 from kfp_trainjob.trainer.evaluation import leakage, output_selection, predictions, scores, task
 from kfp_trainjob.trainer.evaluation.predictions import Predictions
 from kfp_trainjob.trainer.evaluation.task import DetectedTask, Evidence
@@ -52,16 +53,16 @@ def evaluate(found: LoadedModel, options: Mapping[str, Any]) -> dict[str, Any]:
         )
     several = len(output_selection.named(made.outputs)) > 1
     task_line = f"{reading} Output {made.key!r} is scored." if several else str(reading)
-    say(task_line)
+    logger.info(task_line)
     left_out = [name for name, value in figures.items() if not math.isfinite(value)]
     for name in left_out[:_MAX_NAMED]:
-        say(f"{name} is {figures[name]}, which KFP cannot carry, so it is left out.")
+        logger.info(f"{name} is {figures[name]}, which KFP cannot carry, so it is left out.")
     if left_out[_MAX_NAMED:]:
-        say(f"So are {count(len(left_out) - _MAX_NAMED, 'other score')}.")
+        logger.info(f"So are {count(len(left_out) - _MAX_NAMED, 'other score')}.")
     figures = {name: value for name, value in figures.items() if math.isfinite(value)}
     general = [name for name in figures if "/" not in name]
     shown = {name: figures[name] for name in general[:_MAX_NAMED]}
-    say(f"Evaluated {count(len(made.rows), 'example')}: {scores.headline(shown)}")
+    logger.info(f"Evaluated {count(len(made.rows), 'example')}: {scores.headline(shown)}")
     return {
         "scores": figures,
         "main": main,

@@ -1,7 +1,8 @@
 """Leaves out of a score the examples that have moved there from the training data."""
 
 from kfp_trainjob.contract.errors import UsageError
-from kfp_trainjob.contract.util.log import count, say
+from kfp_trainjob.contract.util.formatting import count
+from kfp_trainjob.contract.util.log import logger
 from kfp_trainjob.trainer.evaluation.metrics import Array
 
 # The rest would be too few to tell two models apart, and no fair sample.
@@ -18,5 +19,5 @@ def kept(has_moved: Array, split: str) -> Array:
             "rows move none. Then train without a warm start, and promote with beat_current=False.",
         )
     if has_moved.any():
-        say(f"{counted} have moved there from the training data, and are left out.")
+        logger.info(f"{counted} have moved there from the training data, and are left out.")
     return ~has_moved

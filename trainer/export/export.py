@@ -18,7 +18,7 @@ from kfp_trainjob.contract.checkpoint_manifest import Manifest
 from kfp_trainjob.contract.errors import Error, UsageError, choices
 from kfp_trainjob.contract.manifest_details import Details, ExportedFormat, Provenance, Source
 from kfp_trainjob.contract.secrets import secret_tree
-from kfp_trainjob.contract.util.log import say
+from kfp_trainjob.contract.util.log import logger
 from kfp_trainjob.storage.backends.base import Store
 from kfp_trainjob.storage.checkpoints import commit_protocol
 from kfp_trainjob.trainer.evaluation import class_names
@@ -76,7 +76,9 @@ def export(
             for case in zip(CHECKED_BATCHES, expected, actual, strict=True)
         )
         if kind.assess is None:
-            say(f"Exported {name}: reloaded, it differs from the model by at most {worst:.1e}")
+            logger.info(
+                f"Exported {name}: reloaded, it differs from the model by at most {worst:.1e}"
+            )
         entries |= published
         formats[name] = ExportedFormat(
             files=sorted(published),

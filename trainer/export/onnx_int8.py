@@ -13,7 +13,7 @@ from typing import Any
 import numpy
 
 from kfp_trainjob.contract.errors import Error, UsageError
-from kfp_trainjob.contract.util.log import say
+from kfp_trainjob.contract.util.log import logger
 from kfp_trainjob.trainer.evaluation import output_selection, scores, task
 from kfp_trainjob.trainer.models.base import Array, Format, LoadedModel, Predict, read_onnx
 
@@ -100,5 +100,5 @@ def _judge(
             f"The onnx-int8 export was not committed: {said}.",
             fix="This model does not bear 8 bits. Export it as onnx.",
         )
-    say(f"Exported onnx-int8: reloaded, {said}")
+    logger.info(f"Exported onnx-int8: reloaded, {said}")
     return result

@@ -11,7 +11,7 @@ import torch.distributed as dist
 from kfp_trainjob.contract import env
 from kfp_trainjob.contract.errors import UsageError
 from kfp_trainjob.contract.pod import accelerators
-from kfp_trainjob.contract.util.log import count
+from kfp_trainjob.contract.util.formatting import count
 from kfp_trainjob.trainer.runtime import job_context
 
 

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from torch import Tensor
 
 from kfp_trainjob.contract.events import Progress, report_interval
-from kfp_trainjob.contract.util.log import say
+from kfp_trainjob.contract.util.log import logger
 from kfp_trainjob.trainer.data.resumable_loader import ResumableLoader
 
 
@@ -42,7 +42,9 @@ class ProgressMeter:
             self._last = now
             left = (loader._epochs * loader._size - self._examples) / overall if overall else 0
             steps = step + math.ceil(self._left / batches)
-            say(str(Progress(loader.epoch + 1, loader._epochs, step, steps, mean, rate, left)))
+            logger.info(
+                str(Progress(loader.epoch + 1, loader._epochs, step, steps, mean, rate, left))
+            )
         return mean
 
     @property

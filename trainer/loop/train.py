@@ -11,7 +11,8 @@ from torch import Tensor, nn
 
 from kfp_trainjob.contract import env
 from kfp_trainjob.contract.errors import Error
-from kfp_trainjob.contract.util.log import count, say
+from kfp_trainjob.contract.util.formatting import count
+from kfp_trainjob.contract.util.log import logger
 from kfp_trainjob.trainer.checkpoint import stateful
 from kfp_trainjob.trainer.checkpoint.checkpointer import Checkpointer
 from kfp_trainjob.trainer.checkpoint.tensors import shards
@@ -70,7 +71,7 @@ def train(recipe: Recipe, device: torch.device) -> None:
     seed_everything(recipe.seed + 1 + world.rank)  # Dropout must differ between ranks.
 
     if world.rank == 0:
-        say(
+        logger.info(
             f"Training on {count(examples, 'example')} for {count(recipe.epochs, 'epoch')} "
             f"with {count(world.size, 'process')} ({world.device.type}, {world.backend})"
         )

@@ -9,7 +9,8 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from kfp_trainjob.contract.errors import UsageError, choices
-from kfp_trainjob.contract.util.log import count, say
+from kfp_trainjob.contract.util.formatting import count
+from kfp_trainjob.contract.util.log import logger
 from kfp_trainjob.trainer.data import batches
 from kfp_trainjob.trainer.evaluation import output_selection, scores, task
 from kfp_trainjob.trainer.loop.distributed import World
@@ -36,7 +37,7 @@ class Validation:
         for module, mode in modes:
             module.training = mode
         if reading != self._reading and self._world.rank == 0:
-            say(str(reading))
+            logger.info(str(reading))
         self._reading = reading
         if recipe.monitor not in figures:
             raise UsageError(
@@ -48,10 +49,12 @@ class Validation:
         is_best = math.isfinite(merit) and (record["best"] is None or merit > record["best"])
         record.update({"best": merit, "since": 0} if is_best else {"since": record["since"] + 1})
         if self._world.rank == 0:
-            say(f"Validation at step {step}: {scores.headline(figures)}{' (best)' * is_best}")
+            logger.info(
+                f"Validation at step {step}: {scores.headline(figures)}{' (best)' * is_best}"
+            )
             if self.has_stalled:
                 tries = count(record["since"], "validation")
-                say(f"Stopping early: {recipe.monitor} has not improved for {tries}.")
+                logger.info(f"Stopping early: {recipe.monitor} has not improved for {tries}.")
         return score, is_best
 
     @torch.no_grad()

@@ -10,7 +10,7 @@ import numpy
 import torch
 from torch import Tensor, nn
 
-from kfp_trainjob.contract.util.log import say
+from kfp_trainjob.contract.util.log import logger
 from kfp_trainjob.storage.checkpoints.commit_protocol import Committed
 from kfp_trainjob.trainer.data import batches
 from kfp_trainjob.trainer.loop.distributed import pick_device
@@ -100,7 +100,9 @@ class Answerer(Classifier):
         """It is None once the base model has another tokenizer, and so cannot read these ids."""
         theirs = tokenizing.load(self.model.name)
         if theirs.get_vocab() != self.model.tokenizer.get_vocab():
-            say(f"{self.model.name} has another tokenizer now, so there are no base_ scores.")
+            logger.info(
+                f"{self.model.name} has another tokenizer now, so there are no base_ scores."
+            )
             return None
         base = text_models.from_pretrained(self.auto_class, self.model.name, dtype=torch.float32)
         return base.to(pick_device()).eval()

@@ -18,7 +18,6 @@ from typing import Any
 
 from kfp_trainjob.contract.errors import DiskFull, Error, explaining_full_disk, is_full, revive
 from kfp_trainjob.contract.pod import env_references
-from kfp_trainjob.contract.util.log import say
 from kfp_trainjob.contract.util.subprocesses import importing, module_command
 from kfp_trainjob.storage.backends.base import open_store
 from kfp_trainjob.storage.checkpoints.commit_protocol import Committed
@@ -100,7 +99,7 @@ def _main(folder: Path) -> None:
             (folder / "reply.partial").write_text(json.dumps(reply))
             (folder / "reply.partial").rename(folder / "reply.json")
     except DiskFull as error:
-        say(error.report())
+        error.log()
         sys.exit(error.exit_status)
     gc.freeze()  # Or Python spends a second on its way out.
 

@@ -28,8 +28,8 @@ from kfp_trainjob.contract.failure import Failure
 from kfp_trainjob.contract.job_spec import JobSpec
 from kfp_trainjob.contract.manifest_details import Reference
 from kfp_trainjob.contract.pod import env_references
-from kfp_trainjob.contract.util import processes
-from kfp_trainjob.contract.util.log import say
+from kfp_trainjob.contract.util import log, processes
+from kfp_trainjob.contract.util.log import logger
 from kfp_trainjob.storage.backends.base import open_store
 from kfp_trainjob.storage.registry import holds
 from kfp_trainjob.trainer import tracking
@@ -58,6 +58,8 @@ def main(argv: list[str]) -> int:
     here = Topology(0, 1)
     try:
         spec = JobSpec.loads((job_dir / job_spec.SPEC_FILE).read_text())
+        os.environ[env.LOG_LEVEL] = spec.log_level
+        log.set_level(spec.log_level)
         here = topology.find(mode, spec)
         with explaining_full_disk():
             failure = _run(mode, job_dir, spec, here)
@@ -74,7 +76,7 @@ def main(argv: list[str]) -> int:
             preempted=isinstance(error, Stopped),
         )
         if not isinstance(error, Stopped):
-            say(error.report())
+            error.log()
     if failure is None:
         return 0
     if mode != "mpirun":  # There, it is another node's.
@@ -142,7 +144,7 @@ class _Node:
         spec, here = self.spec, self.here
         gathering = OutputCommit(spec, self.code, here.node, here.nodes)
         if gathering.has_finished():
-            say(f"This job has already finished: {spec.checkpoint_uri}")
+            logger.info(f"This job has already finished: {spec.checkpoint_uri}")
             if self.crew:
                 self.crew.announce([], self.work)
                 self.crew.await_others()
@@ -287,11 +289,13 @@ def _fetch_warm_start(spec: JobSpec, folder: Path) -> Reference | None:
     except UsageError as error:
         if saved is None:
             raise
-        say(f"The job resumes from its own save, without its warm start. {error.message}")
+        logger.info(f"The job resumes from its own save, without its warm start. {error.message}")
         return saved.provenance.parent
     os.environ[env.WARM_START_DIR] = str(folder)
     if not spec.recipe:
-        say(f"The warm start is in ${env.WARM_START_DIR}, for your code or a Checkpointer to load.")
+        logger.info(
+            f"The warm start is in ${env.WARM_START_DIR}, for your code or a Checkpointer to load."
+        )
     parent = warm_start.fetch(source, folder)
     warm_start.watch(folder)
     return parent

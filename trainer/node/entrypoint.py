@@ -8,7 +8,6 @@ import sys
 
 from kfp_trainjob.contract import env
 from kfp_trainjob.contract.errors import Error, UsageError, explaining_full_disk
-from kfp_trainjob.contract.util.log import say
 from kfp_trainjob.contract.util.subprocesses import importing
 from kfp_trainjob.trainer.runtime import job_context, user_code
 
@@ -50,5 +49,5 @@ if __name__ == "__main__":
                 bad_input=isinstance(error, UsageError),
             )
         except OSError:  # On a full disk, the log is all that there is.
-            say(error.report())
+            error.log()
         sys.exit(error.exit_status)

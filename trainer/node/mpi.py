@@ -24,7 +24,7 @@ from kfp_trainjob.contract.errors import Stopped, UsageError
 from kfp_trainjob.contract.failure import REPORT_MARK, Failure, first_failure
 from kfp_trainjob.contract.job_spec import JobSpec
 from kfp_trainjob.contract.util import line_reader
-from kfp_trainjob.contract.util.log import say
+from kfp_trainjob.contract.util.log import logger, write_line
 from kfp_trainjob.contract.util.subprocesses import module_command
 from kfp_trainjob.trainer.runtime import writable_dirs
 
@@ -104,7 +104,7 @@ def _wait_for_workers(mpirun: list[str]) -> str:
             )
         if time.monotonic() - began > _SAY_AFTER_SECONDS and not has_said:
             has_said = True
-            say(f"Waiting: mpirun cannot reach the workers yet. Seen: {said}")
+            logger.info(f"Waiting: mpirun cannot reach the workers yet. Seen: {said}")
         time.sleep(min(1 + (time.monotonic() - began) / 10, 15))
     found = re.search(r"\brank 0 is on (\S+)", probe.stdout)
     return found[1] if found else ""
@@ -126,7 +126,7 @@ def _relay(command: list[str]) -> Failure | None:
                         failures.append(failure)
                     elif not failures and not stopped:  # Or mpirun's own pages would hide it.
                         tail.append(line)
-                        say(line)
+                        write_line(line)
                 break
             except Stopped as error:
                 stopped = error

@@ -23,7 +23,7 @@ from kfp_trainjob.contract import env
 from kfp_trainjob.contract.errors import UsageError
 from kfp_trainjob.contract.events import Progress, read_progress
 from kfp_trainjob.contract.secrets import transport
-from kfp_trainjob.contract.util.log import say
+from kfp_trainjob.contract.util.log import logger
 
 _URL, _TOKEN, _AUTHORITY = (f"KUBEFLOW_TRAINER_SERVER_{end}" for end in ("URL", "TOKEN", "CA_CERT"))
 _POST_SECONDS = 5.0
@@ -97,7 +97,7 @@ def _posted(path: Path) -> Iterator[None]:
                 sent = progress
             except (OSError, KeyError, ValueError, UsageError, http.client.HTTPException) as error:
                 if not warned:
-                    say(f"warning: Progress does not reach Trainer: {type(error).__name__}.")
+                    logger.warning(f"Progress does not reach Trainer: {type(error).__name__}.")
                 warned = True
 
     thread = threading.Thread(target=keep_posting, daemon=True)
@@ -143,7 +143,7 @@ def _served(path: Path) -> Iterator[None]:
         server = Server((host, int(os.environ[env.METRICS_PORT])), Handler)
         threading.Thread(target=server.serve_forever, daemon=True).start()
     except (OSError, ValueError, OverflowError) as error:
-        say(f"warning: Progress cannot be served to Open Data Hub: {error}.")
+        logger.warning(f"Progress cannot be served to Open Data Hub: {error}.")
     yield
     with contextlib.suppress(OSError):
         Path(env.TERMINATION_LOG).write_text(json.dumps(odh_metrics(_latest(path))))

@@ -19,7 +19,8 @@ from kfp_trainjob.contract.errors import Stopped
 from kfp_trainjob.contract.failure import Failure, first_failure
 from kfp_trainjob.contract.pod import exit_hook
 from kfp_trainjob.contract.util import line_reader
-from kfp_trainjob.contract.util.log import duration, say
+from kfp_trainjob.contract.util.formatting import duration
+from kfp_trainjob.contract.util.log import logger, write_line
 
 if TYPE_CHECKING:  # Every rank imports this module, and has no use for the storage.
     from kfp_trainjob.trainer.node.output.output_dir import OutputFolder
@@ -84,7 +85,7 @@ def run(
                 tail.append(line)
             # After a rank fails, torchrun prints a long traceback of its own that hides it.
             if not stopping.is_set() and not signalled.is_set() and not any(notes.glob("*.json")):
-                say(line)
+                write_line(line)
 
     grace = int(os.environ.get(env.GRACE_SECONDS, "30"))
     own = {env.FAILURES_DIR: str(notes), "TORCH_ELASTIC_SHUTDOWN_TIMEOUT": str(grace)}
@@ -156,7 +157,7 @@ def _wind_down(process: "subprocess.Popen[bytes]", notes: Path, grace: float, co
         grace = 0  # In the rendezvous, torchrun hears no signal and has nothing to lose.
     if not _ends_within(process, grace):
         if grace:
-            say(f"warning: It is killed, after a grace_period of {duration(grace)}.")
+            logger.warning(f"It is killed, after a grace_period of {duration(grace)}.")
         _kill(process, notes)
 
 

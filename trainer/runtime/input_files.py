@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator, Mapping
 
 from kfp_trainjob.contract.errors import StorageError
 from kfp_trainjob.contract.job_spec import JobSpec
-from kfp_trainjob.contract.util.log import say
+from kfp_trainjob.contract.util.log import logger
 from kfp_trainjob.storage import named_files
 
 Digests = Mapping[str, str | None]
@@ -37,7 +37,9 @@ class InputFiles:
                 # A pod may get a new copy of its data at each start, with new times.
                 digest = named_files.bounded(word, spec.storage, with_times=not spec.in_pod)
             except StorageError as error:
-                say(f"note: What {label} names cannot be read, so it is not compared. {error}")
+                logger.info(
+                    f"note: What {label} names cannot be read, so it is not compared. {error}"
+                )
                 continue
             self._stamps[label] = stamp
             if digest:

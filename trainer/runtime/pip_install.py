@@ -22,7 +22,7 @@ from typing import Any
 from kfp_trainjob.contract import uris
 from kfp_trainjob.contract.catalog import DISTRIBUTIONS, EXTRAS
 from kfp_trainjob.contract.errors import UsageError, explaining_full_disk
-from kfp_trainjob.contract.util.log import say
+from kfp_trainjob.contract.util.log import logger
 from kfp_trainjob.storage.checkpoints import commit_protocol
 from kfp_trainjob.trainer.runtime import cache
 
@@ -92,7 +92,7 @@ def install(requirements: Sequence[str], index: str = "") -> Path:
         return _key(sorted([_pinned(item), _content(item)] for item in items))
 
     def fill(folder: Path) -> None:
-        say(f"Installing {', '.join(requirements)}")
+        logger.info(f"Installing {', '.join(requirements)}")
         if lacking := [_pinned(item) for item in items]:
             _pip(["--no-deps", "--target", str(folder), *options, "--", *lacking], requirements)
 
@@ -111,7 +111,9 @@ def install(requirements: Sequence[str], index: str = "") -> Path:
             if not (has_earlier and (earlier := cache.existing(name, version))):
                 raise
             names = ", ".join(f"{i['metadata']['name']} {i['metadata']['version']}" for i in items)
-            say(f"note: pip cannot resolve the packages now, so its last result is used: {names}")
+            logger.info(
+                f"note: pip cannot resolve the packages now, so its last result is used: {names}"
+            )
             return earlier
         folder = cache.cached(name, fill, version_of(items))
         last.write_text(json.dumps(items))

@@ -8,7 +8,7 @@ from typing import Any
 from kfp_trainjob.contract import env
 from kfp_trainjob.contract.errors import UsageError
 from kfp_trainjob.contract.manifest_details import Details
-from kfp_trainjob.contract.util.log import say
+from kfp_trainjob.contract.util.log import logger
 
 # Digests of the variables, mounts and so on. No user's config has this key, and 0.1.0 lacks it.
 INPUTS = "kfp-trainjob.inputs"
@@ -50,7 +50,7 @@ def refuse(uri: str, differences: Sequence[str]) -> None:
             fix="Undo that, or start a new run, perhaps with warm_start. "
             f"To continue this one all the same, set {env.RESUME_CHANGED}=1.",
         )
-    say(f"warning: {message} It is continued, as {env.RESUME_CHANGED} is set.")
+    logger.warning(f"{message} It is continued, as {env.RESUME_CHANGED} is set.")
 
 
 def _shown(fields: Identity, name: str) -> str:

@@ -12,7 +12,7 @@ from typing import Any
 
 from kfp_trainjob.contract import env, layout
 from kfp_trainjob.contract.job_spec import JobSpec
-from kfp_trainjob.contract.util.log import say
+from kfp_trainjob.contract.util.log import logger
 from kfp_trainjob.contract.util.subprocesses import module_command
 from kfp_trainjob.trainer.node.topology import Topology
 
@@ -66,6 +66,6 @@ def _follower(order: Mapping[str, Any], folder: Path, ending: Ending) -> Iterato
                 hurry = ending.status == "KILLED"
                 process.communicate(ending.status, _HURRIED_PATIENCE if hurry else _PATIENCE)
             except subprocess.TimeoutExpired:
-                say("warning: Tracking did not finish in time, so its last figures are lost.")
+                logger.warning("Tracking did not finish in time, so its last figures are lost.")
             finally:
                 process.kill()

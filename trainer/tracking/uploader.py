@@ -12,7 +12,7 @@ from typing import Any
 
 from kfp_trainjob.contract.errors import Error
 from kfp_trainjob.contract.events import read_figures
-from kfp_trainjob.contract.util.log import say
+from kfp_trainjob.contract.util.log import logger
 from kfp_trainjob.trainer.runtime import pip_install
 
 Point = tuple[str, float, int, float]  # A name, a value, a step and a time.
@@ -42,7 +42,9 @@ class _Outlet:
         except Exception as error:  # Whatever it is, the job must not notice.
             if not self._has_warned or status:
                 cause = f"{type(error).__name__}: {' '.join(str(error).split())[:200]}"
-                say(f"warning: The figures do not reach {self._name}, and the job goes on. {cause}")
+                logger.warning(
+                    f"The figures do not reach {self._name}, and the job goes on. {cause}"
+                )
             self._has_warned = True
 
 
@@ -51,7 +53,7 @@ def _outlets(order: dict[str, Any]) -> Iterator[_Outlet]:
         try:
             yield _Outlet(name, order)
         except Error as error:
-            say(f"warning: {error.message} {error.fix}")
+            logger.warning(f"{error.message} {error.fix}")
 
 
 def main(folder: Path) -> None:

@@ -14,7 +14,8 @@ from kfp_trainjob.client.cli.commands import checkpoints_aliases, checkpoints_pr
 from kfp_trainjob.contract import env, layout, uris
 from kfp_trainjob.contract.checkpoint_manifest import MANIFEST
 from kfp_trainjob.contract.errors import Error, IntegrityError, StorageError, UsageError
-from kfp_trainjob.contract.util.log import count, say, size
+from kfp_trainjob.contract.util.formatting import count, size
+from kfp_trainjob.contract.util.log import logger
 from kfp_trainjob.storage import parallel
 from kfp_trainjob.storage.backends.base import open_store
 from kfp_trainjob.storage.checkpoints import commit_protocol, discovery
@@ -104,7 +105,7 @@ def _list(uri: str, options: argparse.Namespace) -> None:
     rows = _rows(_singles(uri, needed=False))
     if not options.json:
         if not rows:
-            say(f"There are no checkpoints under {uri}.")
+            logger.info(f"There are no checkpoints under {uri}.")
             return
         for row in rows:
             row["size"] = None if row["size"] is None else size(row["size"])
@@ -113,7 +114,7 @@ def _list(uri: str, options: argparse.Namespace) -> None:
     tables.show(rows, columns, as_json=options.json)
     for row in rows:
         if row["problem"] and not options.json:
-            say(f"warning: {row['problem']}")
+            logger.warning(f"{row['problem']}")
 
 
 def _show(uri: str, options: argparse.Namespace) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 
 from kfp_trainjob.client.cli import tables
 from kfp_trainjob.contract.errors import UsageError
-from kfp_trainjob.contract.util.log import say
+from kfp_trainjob.contract.util.log import logger
 from kfp_trainjob.storage.backends.base import open_store
 from kfp_trainjob.storage.registry import aliases, promotion
 from kfp_trainjob.storage.registry.aliases import Alias, Move
@@ -17,7 +17,7 @@ def list_all(uri: str, options: argparse.Namespace) -> None:
     if rows or options.json:
         _show(rows, ["alias", "move", "created", "metric", "score", "uri"], options)
     else:
-        say(f"There are no aliases in {uri}.")
+        logger.info(f"There are no aliases in {uri}.")
 
 
 def history(name: str, options: argparse.Namespace) -> None:

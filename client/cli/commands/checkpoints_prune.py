@@ -11,7 +11,8 @@ from collections.abc import Callable, Iterator, Sequence
 from kfp_trainjob.contract import layout
 from kfp_trainjob.contract.errors import Error, UsageError
 from kfp_trainjob.contract.util import durations
-from kfp_trainjob.contract.util.log import count, say
+from kfp_trainjob.contract.util.formatting import count
+from kfp_trainjob.contract.util.log import logger
 from kfp_trainjob.storage.backends.base import Store, open_store
 from kfp_trainjob.storage.checkpoints import commit_protocol, fence, retention, series
 from kfp_trainjob.storage.checkpoints.discovery import Found
@@ -33,10 +34,10 @@ def prune(top: Store, searched: Sequence[Found], options: argparse.Namespace) ->
     if options.json:
         print(json.dumps(removed))
     elif not removed:
-        say("There is nothing to prune.")
+        logger.info("There is nothing to prune.")
     left = {each.store.uri for each in searched if each.leftover in ("job", "export")}
     if left := left - set(removed):
-        say(
+        logger.info(
             f"Kept {count(len(left), 'unfinished result')}, such as {min(left)}. --older-than with "
             "--unfinished removes those that nothing needs, once they have been idle for that long "
             "and for 15 minutes. Their runs then cannot resume."
@@ -50,7 +51,7 @@ def _removals(top: Store, searched: Sequence[Found], options: argparse.Namespace
     saves: dict[str | None, list[Save]] = collections.defaultdict(list, {uri: [] for uri in rules})
     for found in searched:
         if found.problem:
-            say(f"warning: {found.problem}")
+            logger.warning(f"{found.problem}")
         elif found.entries and (expendable := _expendable(found.store, options.keep)):
             position = layout.locate(found.store.uri)
             saves[position.storage if position else None] += expendable
@@ -76,7 +77,7 @@ def _expendable(store: Store, keep: int) -> list[Save]:
     @functools.cache
     def is_good(entry: Entry) -> bool:
         if problem := commit_protocol.damage_of(store.under(entry.name)):
-            say(f"warning: {problem}")
+            logger.warning(f"{problem}")
         return not problem
 
     standings = retention.survey(store, {})

@@ -15,7 +15,7 @@ from kfp_trainjob.components.steps.common import build_request, preflight
 from kfp_trainjob.components.steps.common.context import KUBERNETES, Context
 from kfp_trainjob.contract import env, uris
 from kfp_trainjob.contract.errors import Error, UsageError
-from kfp_trainjob.contract.util.log import count
+from kfp_trainjob.contract.util.formatting import count
 from kfp_trainjob.launcher.kube.client import Api, ignoring
 from kfp_trainjob.launcher.kube.objects import SECRETS, dig
 from kfp_trainjob.launcher.preflight.checks import ClusterChecks

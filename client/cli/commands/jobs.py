@@ -10,7 +10,8 @@ from collections.abc import Iterator
 
 from kfp_trainjob.client.cli import common, tables
 from kfp_trainjob.contract.errors import UsageError, choices
-from kfp_trainjob.contract.util.log import duration, say
+from kfp_trainjob.contract.util.formatting import duration
+from kfp_trainjob.contract.util.log import logger
 from kfp_trainjob.launcher import kinds
 from kfp_trainjob.launcher.cluster import lease, suspend
 from kfp_trainjob.launcher.kinds import trainjob_runtimes
@@ -94,7 +95,7 @@ def _list(api: Api, options: argparse.Namespace) -> None:
     rows = [summary.of_job(k, job, bodies[summary.pod_label(k, job)], api.now()) for k, job in jobs]
     if not options.json:
         if not rows:
-            say(f"There are no jobs in the namespace {api.namespace}.")
+            logger.info(f"There are no jobs in the namespace {api.namespace}.")
             return
         rows = [{**row, "age": duration(row["age"])} for row in rows]
     columns = ["name", "kind", "state", "nodes", "devices", "queue", "progress", "age", "run"]
@@ -139,7 +140,7 @@ def _logs(api: Api, options: argparse.Namespace) -> None:
             logs.update(pods)
             if state.reason and state.reason.cause != said and not any(p.has_started for p in pods):
                 said = state.reason.cause
-                say(f"No logs: {state.reason}")
+                logger.info(f"No logs: {state.reason}")
             if not options.follow or state.phase in (Phase.SUCCEEDED, Phase.FAILED):
                 logs.drain(everything=not options.follow)
                 break
@@ -171,7 +172,7 @@ def _runtimes(api: Api, options: argparse.Namespace) -> None:
         if len(refusals) == len(trainjob_runtimes.KINDS):
             raise refusals[0]
         for refusal in refusals:
-            say(f"note: This list is partial. {refusal.message}")
+            logger.info(f"note: This list is partial. {refusal.message}")
         rows = [
             {
                 "name": dig(runtime, "metadata")["name"],

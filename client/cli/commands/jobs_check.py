@@ -9,7 +9,8 @@ from pathlib import Path
 
 from kfp_trainjob.client.cli import common
 from kfp_trainjob.contract.errors import Error, UsageError
-from kfp_trainjob.contract.util.log import count, say
+from kfp_trainjob.contract.util.formatting import count
+from kfp_trainjob.contract.util.log import logger
 from kfp_trainjob.launcher import kinds
 from kfp_trainjob.launcher.kinds.rayjob import CLUSTERS
 from kfp_trainjob.launcher.kube.client import Api, ApiError
@@ -39,7 +40,7 @@ def main(options: argparse.Namespace) -> None:
             found = [r for document in documents for r in _dry_run(api, document, documents)]
             remarks = [*remarks, *found] if found else list(map(_accepted, remarks))
         except Error as error:
-            say(f"note: There was no dry run on a cluster. {error.message}")
+            logger.info(f"note: There was no dry run on a cluster. {error.message}")
     if options.json:
         names = ("level", "line", "field", "message", "fix")
         print(json.dumps([{name: getattr(remark, name) for name in names} for remark in remarks]))
@@ -51,7 +52,9 @@ def main(options: argparse.Namespace) -> None:
         hides = any(remark.spoils and remark.level == ERROR for remark in remarks)
         fix = "Correct them and check again, as a misplaced field hides other faults." * hides
         raise UsageError(f"{options.file} has {count(errors, 'error')}.", fix=fix)
-    say(f"{options.file} has no errors{f', and {count(warnings, WARNING)}' if warnings else ''}.")
+    logger.info(
+        f"{options.file} has no errors{f', and {count(warnings, WARNING)}' if warnings else ''}."
+    )
 
 
 def _accepted(remark: Remark) -> Remark:

@@ -13,7 +13,7 @@ from kfp_trainjob.components.steps.common import build_request, preflight
 from kfp_trainjob.components.steps.common.context import Context
 from kfp_trainjob.contract import params
 from kfp_trainjob.contract.errors import UsageError, choices
-from kfp_trainjob.contract.util.log import say
+from kfp_trainjob.contract.util.log import logger
 from kfp_trainjob.launcher import kinds
 from kfp_trainjob.launcher.cluster import render
 from kfp_trainjob.launcher.kinds import trainjob_schema
@@ -42,7 +42,9 @@ def main(options: argparse.Namespace) -> None:
 def _render(step: inspect_pipeline.PlannedStep, options: argparse.Namespace) -> list[Object]:
     arguments = step.arguments() or {}
     if unknown := [name for name, value in arguments.items() if _holds_later(value)]:
-        say(f"note: Step {step.task} is shown without {', '.join(unknown)}, which the run decides.")
+        logger.info(
+            f"note: Step {step.task} is shown without {', '.join(unknown)}, which the run decides."
+        )
     context = Context.read(step.site, os.environ)
     preflight.check_reachable(context)
     known = {name: value for name, value in arguments.items() if name not in unknown}
@@ -60,7 +62,7 @@ def _render(step: inspect_pipeline.PlannedStep, options: argparse.Namespace) -> 
     except UsageError as error:
         api = None
         if request.kind == "TrainJob":
-            say(
+            logger.info(
                 f"note: This is for Trainer {found.release}; --trainer names another. "
                 f"{error.message}"
             )

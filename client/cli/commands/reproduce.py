@@ -18,7 +18,7 @@ from kfp_trainjob.components.steps.common.context import Context
 from kfp_trainjob.contract import bundle, catalog, checkpoint_manifest, env, layout, uris
 from kfp_trainjob.contract.errors import Error, UsageError
 from kfp_trainjob.contract.manifest_details import Provenance
-from kfp_trainjob.contract.util.log import say
+from kfp_trainjob.contract.util.log import logger
 from kfp_trainjob.launcher.request import derive_key
 from kfp_trainjob.storage.backends.base import open_store
 from kfp_trainjob.storage.checkpoints.commit_protocol import Committed
@@ -42,9 +42,11 @@ def main(options: argparse.Namespace) -> None:
     what = f"the code that is stored with {given.store.uri}"
     if not code:
         what = f"what {given.store.uri} records: {json.dumps(recorded.work)}"
-    say(f"This runs {what}. Reproduce only what you trust.")
+    logger.info(f"This runs {what}. Reproduce only what you trust.")
     if unset := [name for name in recorded.variables if name not in os.environ]:
-        say(f"note: Its job named {', '.join(unset)}, which are not set. No value is recorded.")
+        logger.info(
+            f"note: Its job named {', '.join(unset)}, which are not set. No value is recorded."
+        )
     preflight.check("train", arguments, context)
     run_id = f"reproduce-{secrets.token_hex(4)}"
     key = derive_key("train", run_id, given.store.uri)
@@ -121,7 +123,9 @@ def _comparable(
     if unknown := [
         n for n in found if n not in expected and not checkpoint_manifest.may_hold_weights(n)
     ]:
-        say(f"note: The export has no digest of {', '.join(unknown[:5])}, so that is not compared.")
+        logger.info(
+            f"note: The export has no digest of {', '.join(unknown[:5])}, so that is not compared."
+        )
     return {name: digest for name, digest in found.items() if name not in unknown}
 
 

@@ -22,7 +22,7 @@ from kfp_trainjob.components.steps.common import preflight
 from kfp_trainjob.components.steps.common.context import Context
 from kfp_trainjob.contract import env, layout, params, uris
 from kfp_trainjob.contract.errors import Error, Stopped, UsageError
-from kfp_trainjob.contract.util.log import say
+from kfp_trainjob.contract.util.log import logger, write_line
 from kfp_trainjob.trainer.runtime.writable_dirs import cache_dir
 
 
@@ -48,7 +48,7 @@ def main(options: argparse.Namespace) -> None:
     run_id = _choose_id(home / layout.RUNS, options.resume)
     root = home / layout.RUNS / run_id
     # Said first too, since a run that is killed can say nothing.
-    say(f"Run {run_id}")
+    logger.info(f"Run {run_id}")
     words = options.argv if options.resume else [*options.argv, "--resume", run_id]
     how = f"To continue it: {shlex.join(['kfp-trainjob', *words])}"
     runner = Runner(root, run_id)
@@ -60,16 +60,16 @@ def main(options: argparse.Namespace) -> None:
         raise Stopped(error.message, fix=how) from None
     except Error as error:
         if not isinstance(error, UsageError):
-            say(how)
+            write_line(how)
         raise
     finally:
         for report in runner.reports:
-            say(f"Report: {report}")
+            logger.info(f"Report: {report}")
     outputs = _with_declared_types(spec, outputs)
 
-    say(f"\n{spec.pipeline_info.name} finished in {time.monotonic() - started:.0f} s")
-    say(f"Checkpoints and exports are in {storage}")
-    say(f"The steps' logs and KFP artifacts are in {root}")
+    logger.info(f"\n{spec.pipeline_info.name} finished in {time.monotonic() - started:.0f} s")
+    logger.info(f"Checkpoints and exports are in {storage}")
+    logger.info(f"The steps' logs and KFP artifacts are in {root}")
     if options.json:
         print(json.dumps(outputs, sort_keys=True))
         return

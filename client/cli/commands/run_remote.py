@@ -9,7 +9,7 @@ from kfp_trainjob.client.compiled_pipeline import CompiledPipeline
 from kfp_trainjob.client.server import runs, uploads
 from kfp_trainjob.client.server.connection import Server
 from kfp_trainjob.contract.errors import Error, UsageError
-from kfp_trainjob.contract.util.log import say
+from kfp_trainjob.contract.util.log import logger
 
 _INSTEAD = {
     "cluster": "The job goes to the server's own cluster.",
@@ -37,7 +37,7 @@ def main(options: argparse.Namespace) -> None:
         service_account=options.service_account,
     )
     url = server.link(f"runs/details/{run.run_id}")
-    say(f"Run {url}")
+    logger.info(f"Run {url}")
     goes_on = f"The run goes on, and can be terminated on its page: {url}"
     try:
         run = runs.follow(server, run.run_id, package.steps)

@@ -16,7 +16,7 @@ from kfp_trainjob.client.server.schedules import Schedules, ScheduleSpec
 from kfp_trainjob.components import _steps
 from kfp_trainjob.contract import params
 from kfp_trainjob.contract.errors import Error, UsageError, choices
-from kfp_trainjob.contract.util.log import say
+from kfp_trainjob.contract.util.log import logger
 
 _ACTIONS = ("list", "pause", "resume", "delete")
 _SHOWN_TIMES = 5
@@ -91,7 +91,7 @@ def _set(options: argparse.Namespace) -> None:
             times = []
             named = f"--name={name}" if name.startswith("-") else name
             command = shlex.join(["kfp-trainjob", "schedule", "resume", named])
-            say(f"note: It is paused, as it was. To start it: {command}")
+            logger.info(f"note: It is paused, as it was. To start it: {command}")
         elif trigger.seconds and shown["action"] == "unchanged":
             times = []  # They count from its last run.
     if options.json:
@@ -135,7 +135,7 @@ def _list(found: list[Any], options: argparse.Namespace) -> None:
         columns = ["name", "state", "when", "version", "parameters", "id"]
         tables.show(rows, columns, as_json=options.json)
     else:
-        say("There are no schedules.")
+        logger.info("There are no schedules.")
 
 
 def _control(known: Schedules, action: str, name: str) -> None:

@@ -11,7 +11,7 @@ from kfp_trainjob.components.steps.common.promotion_rule import Rule, Verdict
 from kfp_trainjob.contract import checkpoint_manifest
 from kfp_trainjob.contract.catalog import LOSSY_FORMATS
 from kfp_trainjob.contract.errors import Error, Stopped, UsageError
-from kfp_trainjob.contract.util.log import say
+from kfp_trainjob.contract.util.log import logger
 from kfp_trainjob.storage.checkpoints.commit_protocol import Committed
 from kfp_trainjob.storage.registry.aliases import Alias, Move, Scoring
 from kfp_trainjob.trainer.evaluation import class_names, score_limits
@@ -89,7 +89,7 @@ class Judge:
                 quality["original"], self.scores[self.rule.metric], rel_tol=1e-4
             )
             return {self.rule.metric: quality["exported"]} if is_same else None
-        say(f"Scoring the {name} file on the same data")
+        logger.info(f"Scoring the {name} file on the same data")
         options = {**self._options, "export": self._exported.store.uri, "format": name}
         options["task"] = self._evaluation.get("task")
         result = model_worker.work(
@@ -108,7 +108,7 @@ class Judge:
                 "scored_on= if they were scored alike, or pass the scores of evaluate directly."
             )
         champion = Committed.named_by(self._alias, last).store.uri
-        say(f"Scoring the current model on the same data: {champion}")
+        logger.info(f"Scoring the current model on the same data: {champion}")
         # A move of 0.1.0, or one by plain numbers, does not say how its data was made.
         scoring = last.scoring or self._scoring
         options = {**self._options, "rival": {"uri": champion, **scoring.to_json()}}

@@ -10,7 +10,8 @@ from typing import Any
 
 from kfp_trainjob.components.steps.common.promotion_rule import Rule, Verdict
 from kfp_trainjob.components.steps.reports.html import Page, add
-from kfp_trainjob.contract.util.log import count, duration, say, size
+from kfp_trainjob.contract.util.formatting import count, duration, size
+from kfp_trainjob.contract.util.log import logger
 from kfp_trainjob.launcher.metric_history import MetricHistory
 from kfp_trainjob.launcher.request import Request
 from kfp_trainjob.storage.checkpoints.commit_protocol import Committed
@@ -25,7 +26,7 @@ def write(artifact: Any, build: Callable[[], Page]) -> None:
     try:
         Path(artifact.path).write_bytes(bytes(build()))
     except (ArithmeticError, ImportError, LookupError, OSError, TypeError, ValueError) as error:
-        say(f"warning: There is no report. {type(error).__name__}: {error}")
+        logger.warning(f"There is no report. {type(error).__name__}: {error}")
 
 
 def training(request: Request, history: MetricHistory, began: float) -> Page:

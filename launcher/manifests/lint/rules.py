@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from kfp_trainjob.contract import env
-from kfp_trainjob.contract.util.log import looks_secret
+from kfp_trainjob.contract.secrets.secret_names import looks_secret
 from kfp_trainjob.launcher.kube.objects import Object, dig
 from kfp_trainjob.launcher.manifests.lint import (
     commands,

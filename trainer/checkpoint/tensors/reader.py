@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from kfp_trainjob.contract.errors import IntegrityError, UsageError
-from kfp_trainjob.contract.util.log import say
+from kfp_trainjob.contract.util.log import logger
 from kfp_trainjob.storage import parallel
 from kfp_trainjob.storage.checkpoints import series
 from kfp_trainjob.storage.checkpoints.commit_protocol import Committed
@@ -62,7 +62,7 @@ class Reader:
         if absent := items.keys() - saved.keys():
             raise self._misfit(f"it has no {min(absent)!r}")
         if (unused := saved.keys() - items.keys()) and self._is_first:
-            say(f"warning: {self._uri} also has {', '.join(sorted(unused))}, which state lacks.")
+            logger.warning(f"{self._uri} also has {', '.join(sorted(unused))}, which state lacks.")
         orders = {}
         for key, item in items.items():
             if stateful.is_shared(item):

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from kfp_trainjob.contract import uris
 from kfp_trainjob.contract.errors import UsageError, is_lack_of_space
-from kfp_trainjob.contract.util.log import say
+from kfp_trainjob.contract.util.log import logger
 from kfp_trainjob.storage.backends.base import mounted_path
 from kfp_trainjob.trainer.data.builtin import debian, idx
 from kfp_trainjob.trainer.runtime.cache import cached
@@ -102,7 +102,7 @@ def _read(folder: Path, name: str, official: bool) -> idx.Array:
 def _fetch(folder: Path) -> None:
     problems = []
     for source in (*MIRRORS, DEBIAN_PACKAGE):
-        say(f"Fetching Fashion-MNIST (30 MB) from {source}")
+        logger.info(f"Fetching Fashion-MNIST (30 MB) from {source}")
         try:
             if source == DEBIAN_PACKAGE:
                 _from_debian(folder)

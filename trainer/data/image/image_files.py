@@ -12,7 +12,8 @@ from typing import TypeVar
 from PIL import Image
 
 from kfp_trainjob.contract.errors import Error, UsageError
-from kfp_trainjob.contract.util.log import count, say
+from kfp_trainjob.contract.util.formatting import count
+from kfp_trainjob.contract.util.log import logger
 from kfp_trainjob.storage import parallel
 from kfp_trainjob.trainer.data.image import pixels
 from kfp_trainjob.trainer.data.summary import printable
@@ -102,7 +103,7 @@ def decoded(
         # As `packs.key_of` gives it.
         return int.from_bytes(digest.digest()[:8], "little", signed=True), result
 
-    say(f"Reading {count(len(paths), 'image')}")
+    logger.info(f"Reading {count(len(paths), 'image')}")
     threads = int(os.environ.get("OMP_NUM_THREADS") or os.cpu_count() or 1)
     step = max(min(_AT_A_TIME, _PIXELS_AT_A_TIME // side**2), 1)
     for start in range(0, len(paths), step):

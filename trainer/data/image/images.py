@@ -8,7 +8,7 @@ from pathlib import Path
 from PIL import Image
 
 from kfp_trainjob.contract.errors import UsageError
-from kfp_trainjob.contract.util.log import count
+from kfp_trainjob.contract.util.formatting import count
 from kfp_trainjob.trainer.data import sources, splits
 from kfp_trainjob.trainer.data.image import class_folders, image_files, pixels
 from kfp_trainjob.trainer.data.image.class_folders import Folder, Place

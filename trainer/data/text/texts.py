@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
 from kfp_trainjob.contract.errors import UsageError
-from kfp_trainjob.contract.util.log import count
+from kfp_trainjob.contract.util.formatting import count
 from kfp_trainjob.trainer.data import labels, sources
 from kfp_trainjob.trainer.data.record_cache import Layout, RecordFile, Writer, key_of
 from kfp_trainjob.trainer.data.summary import Summary

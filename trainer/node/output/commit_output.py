@@ -18,7 +18,8 @@ from kfp_trainjob.contract.checkpoint_manifest import File, Manifest
 from kfp_trainjob.contract.errors import Error, StorageError
 from kfp_trainjob.contract.job_spec import JobSpec
 from kfp_trainjob.contract.manifest_details import Details, Reference
-from kfp_trainjob.contract.util.log import count, say
+from kfp_trainjob.contract.util.formatting import count
+from kfp_trainjob.contract.util.log import logger
 from kfp_trainjob.storage import parallel
 from kfp_trainjob.storage.backends.base import Store, check_writable, open_store
 from kfp_trainjob.storage.checkpoints import commit_protocol
@@ -108,7 +109,7 @@ class OutputCommit:
         """Keep what the job wrote, after `finish` has failed."""
         aside = self._fenced.under(layout.node_working_folder(self._node))
         job_files.set_aside(aside, self._working)
-        say(f"The files of the output folder stay in {self._job.uri}/{layout.WORK}")
+        logger.info(f"The files of the output folder stay in {self._job.uri}/{layout.WORK}")
 
     def set_aside(self, folder: WorkingFolder | None, name: str) -> None:
         """Keep the working folder of a node that takes no part in the commit."""
@@ -161,9 +162,11 @@ class OutputCommit:
             file_digests=(self._read(layout.STARTED_AS) or {}).get("file_digests", {}),
         )
         if self._spec.warm_start and details.provenance.parent is None:
-            say(f"note: The job never read ${env.WARM_START_DIR}, so its checkpoint has no parent.")
+            logger.info(
+                f"note: The job never read ${env.WARM_START_DIR}, so its checkpoint has no parent."
+            )
         if plan.displaced:
-            say(
+            logger.info(
                 f"{count(len(plan.displaced), 'file')} of the working folders had another file's "
                 f"path, and moved under the node's name, as in {plan.displaced[0]}."
             )
@@ -233,10 +236,10 @@ def conclude(job: Store, final: Store, manifest: Manifest) -> None:
     if own := [
         name for name in manifest.files if not name.startswith(checkpoint_manifest.OWN_FOLDER)
     ]:
-        say(f"Committed {count(len(own), 'file')} as {final.uri}")
+        logger.info(f"Committed {count(len(own), 'file')} as {final.uri}")
     else:
-        say(
-            f"warning: The job wrote nothing to ${env.OUTPUT_DIR}, so its checkpoint is empty. "
+        logger.warning(
+            f"The job wrote nothing to ${env.OUTPUT_DIR}, so its checkpoint is empty. "
             f"In args, {env.OUTPUT_DIR_TOKEN} stands for that folder."
         )
     with contextlib.suppress(StorageError):

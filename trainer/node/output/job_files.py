@@ -12,7 +12,8 @@ from kfp_trainjob.contract import checkpoint_manifest
 from kfp_trainjob.contract.checkpoint_manifest import File
 from kfp_trainjob.contract.errors import StorageError, UsageError
 from kfp_trainjob.contract.util import processes
-from kfp_trainjob.contract.util.log import count, say
+from kfp_trainjob.contract.util.formatting import count
+from kfp_trainjob.contract.util.log import logger
 from kfp_trainjob.storage.backends.base import Store
 from kfp_trainjob.storage.checkpoints import commit_protocol
 from kfp_trainjob.trainer.node.output import stored_names
@@ -28,7 +29,9 @@ def in_output(root: Path) -> dict[str, Path]:
             if path.is_file():
                 found[name] = path
             else:
-                say(f"{name} is left out of the checkpoint: it is not a file or a link to one.")
+                logger.info(
+                    f"{name} is left out of the checkpoint: it is not a file or a link to one."
+                )
     return {stored: found[name] for name, stored in renamed(found).items()}
 
 
@@ -39,7 +42,7 @@ def renamed(names: Collection[str]) -> dict[str, str]:
         found[name] = stored = stored_names.storable(name, taken)
         taken[stored] = None
         if name.lower() == checkpoint_manifest.MANIFEST:
-            say(f"{name} is stored as {stored}: the checkpoint's own has that name.")
+            logger.info(f"{name} is stored as {stored}: the checkpoint's own has that name.")
     return found
 
 
@@ -104,9 +107,11 @@ def set_aside(store: Store, files: Mapping[str, Path]) -> None:
     try:
         publish(store, {stored: files[name] for name, stored in renamed(kept).items()})
     except (StorageError, UsageError) as error:
-        say(f"warning: The working folder's files could not be kept. {error}")
+        logger.warning(f"The working folder's files could not be kept. {error}")
     else:
-        say(f"{len(kept):,} of the working folder's {len(files):,} new files are in {store.uri}")
+        logger.info(
+            f"{len(kept):,} of the working folder's {len(files):,} new files are in {store.uri}"
+        )
 
 
 def _stamp(path: Path) -> tuple[int, int] | None:

@@ -3,7 +3,8 @@
 import signal
 
 from kfp_trainjob.contract.util import processes
-from kfp_trainjob.contract.util.log import count, say
+from kfp_trainjob.contract.util.formatting import count
+from kfp_trainjob.contract.util.log import logger
 
 # A helper that ends with its parent needs a moment, and one that is told to stop may flush a log.
 _PATIENCE_SECONDS, _GRACE_SECONDS = 2, 5
@@ -13,7 +14,7 @@ def end() -> None:
     if not (left := processes.remaining_after(_PATIENCE_SECONDS)):
         return
     names = ", ".join(sorted(set(map(processes.name_of, left)) - {""}))
-    say(
+    logger.info(
         f"Ending {count(len(left), 'process')} that the job left running: {names}. "
         "A script must wait for any whose work it needs."
     )

@@ -10,7 +10,8 @@ from pathlib import Path
 
 from kfp_trainjob.contract import layout
 from kfp_trainjob.contract.errors import Error, Superseded
-from kfp_trainjob.contract.util.log import count, say
+from kfp_trainjob.contract.util.formatting import count
+from kfp_trainjob.contract.util.log import logger
 from kfp_trainjob.storage.backends.base import Store
 from kfp_trainjob.storage.checkpoints.fence import Fence
 from kfp_trainjob.storage.checkpoints.mirror import Mirror
@@ -38,7 +39,9 @@ class OutputFolder:
             self.path.mkdir()
             self._mirror = Mirror(self.path, self._own.under("copy", self.check))
             if files := self._mirror.restore():
-                say(f"The output folder has {count(files, 'file')} from an earlier attempt.")
+                logger.info(
+                    f"The output folder has {count(files, 'file')} from an earlier attempt."
+                )
         # An earlier attempt that is cut off from the others may still have these open.
         self._inherited = set(_inodes(stored)) if stored else set()
         self.superseded: Superseded | None = None
@@ -92,7 +95,7 @@ class OutputFolder:
         except Superseded as error:
             self.superseded = error
         except (Error, OSError) as error:
-            say(f"warning: The output folder may not survive a restart. {error}")
+            logger.warning(f"The output folder may not survive a restart. {error}")
 
     def _keep_beating(self) -> None:
         with contextlib.suppress(Error):
@@ -106,7 +109,7 @@ class OutputFolder:
         last, changed_at = None, 0.0
         while (beat := self._own.read(_STOPPING, 100)) is not None:
             if last is None:
-                say("Waiting: an earlier attempt of this node is still saving.")
+                logger.info("Waiting: an earlier attempt of this node is still saving.")
             if beat != last:
                 last, changed_at = beat, time.monotonic()
             elif time.monotonic() - changed_at > _SILENCE_SECONDS:

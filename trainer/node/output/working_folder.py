@@ -11,7 +11,8 @@ from kfp_trainjob.contract import bundle
 from kfp_trainjob.contract.job_spec import JobSpec
 from kfp_trainjob.contract.secrets import secret_search, secret_values
 from kfp_trainjob.contract.secrets.secret_search import Form
-from kfp_trainjob.contract.util.log import count, say, size
+from kfp_trainjob.contract.util.formatting import count, size
+from kfp_trainjob.contract.util.log import logger
 from kfp_trainjob.trainer.runtime import writable_dirs
 
 _CACHES = (
@@ -70,10 +71,10 @@ class WorkingFolder:
             else:
                 found[name] = path
         if secret:
-            say(f"Not kept from the working folder, as secrets: {', '.join(secret[:20])}.")
+            logger.info(f"Not kept from the working folder, as secrets: {', '.join(secret[:20])}.")
         if found:
             total = size(sum(path.stat().st_size for path in found.values()))
-            say(
+            logger.info(
                 f"Keeping {count(len(found), 'file')} ({total}) from the working folder. To leave "
                 "some out, such as a downloaded data set, name them in discard= of train."
             )
