@@ -7,10 +7,8 @@ is interrupted.
 
 import contextlib
 import json
-import logging
 import os
 import shutil
-import signal
 import sys
 import threading
 import warnings
@@ -39,15 +37,24 @@ _GRACE_SECONDS, _TRAIN_GRACE_SECONDS = 20.0, 86400.0
 
 
 class Runner:
-    def __init__(self, root: Path, run_id: str) -> None:
-        self._root, self._run_id = root, run_id
+    """Runs one pipeline once, and keeps its steps' logs and artifacts under `root`.
+
+    Each step gets this process's environment, with `env` on top.
+    """
+
+    def __init__(self, root: Path, run_id: str, *, env: Mapping[str, str] | None = None) -> None:
+        self._root, self._run_id, self._env = root, run_id, dict(env or {})
         self._lock = threading.RLock()
         self._running: set[GuardedProcess] = set()
-        self._signal: int | None = None
+        self._stopped = False
         self._errors: list[Error] = []
         self.reports: list[Path] = []
 
     def run(self, spec: Any, values: Mapping[str, Any]) -> dict[str, Any]:
+        """Return the pipeline's outputs, or raise the error of the step that failed last.
+
+        It raises `Stopped` after `stop`. A KeyboardInterrupt stops the steps and is raised again.
+        """
         executors = {
             name: utils.struct_to_executor_spec(entry)
             for name, entry in spec.deployment_spec["executors"].items()
@@ -61,9 +68,6 @@ class Runner:
         workspace.mkdir(parents=True, exist_ok=True)
         runner = local.SubprocessRunner(use_venv=False)
         local.init(runner, pipeline_root=str(self._root.parent), workspace_root=str(workspace))
-        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-            if signal.getsignal(number) != signal.SIG_IGN or number == signal.SIGINT:
-                signal.signal(number, self._interrupt)
 
         with (
             mock.patch.object(dispatcher, "run_single_task_implementation", self._step),
@@ -72,7 +76,6 @@ class Runner:
             warnings.catch_warnings(),
         ):
             warnings.filterwarnings("ignore", message=".*no effect in the current local runner")
-            logging.basicConfig(level=logging.WARNING, format="%(message)s")
             outputs, result = orchestrator.run_enhanced_dag(
                 pipeline_resource_name=self._run_id,
                 dag_component_spec=spec.root,
@@ -84,10 +87,8 @@ class Runner:
                 unique_pipeline_id=self._run_id,
                 fail_stack=[],
             )
-        if self._signal == signal.SIGINT:
-            raise KeyboardInterrupt
-        if self._signal:
-            raise Stopped(f"The run was stopped by {signal.Signals(self._signal).name}.")
+        if self._stopped:
+            raise Stopped("The run was stopped.")
         if result != status.Status.SUCCESS:
             *earlier, last = self._errors or [Error("The pipeline failed.", fix="See above.")]
             for error in earlier:
@@ -95,14 +96,15 @@ class Runner:
             raise last
         return dict(outputs)
 
-    def _interrupt(self, number: int, _frame: object) -> None:
+    def stop(self, force: bool = False) -> None:
+        """Ask the running steps to save and end, or kill them if `force`, and start no others.
+
+        It returns at once. Any thread may call it, and so may a signal handler.
+        """
         with self._lock:
-            is_second = number == self._signal == signal.SIGINT
-            if number == signal.SIGINT and not self._signal and self._running:
-                say("Stopping. A second Ctrl-C ends it at once, without saving.")
-            self._signal = self._signal or number
+            self._stopped = True
             for process in self._running:
-                process.kill() if is_second else process.terminate()
+                process.kill() if force else process.terminate()
 
     def _step(
         self,
@@ -145,7 +147,7 @@ class Runner:
         error = self._execute(name, command, variables, folder, grace)
         self._collect_reports(message)
         if error:
-            if threading.current_thread() is not threading.main_thread() and not self._signal:
+            if threading.current_thread() is not threading.main_thread() and not self._stopped:
                 # The loop's other items may run for hours yet.
                 error.message = f"In {name}: {error.message}"
                 say(error.report())
@@ -175,17 +177,17 @@ class Runner:
         in_loop = threading.current_thread() is not threading.main_thread()
         with contextlib.closing(StepLog(name, folder / "step.log", prefixed=in_loop)) as display:
             with self._lock:
-                if self._signal:
+                if self._stopped:
                     return Stopped(f"Step {name} was not started.")
                 say(f"==> {name}")
                 process = GuardedProcess(
                     command,
-                    env={**os.environ, **variables, **own},
+                    env={**os.environ, **self._env, **variables, **own},
                     grace=grace,
                     on_line=display.show,
                 )
                 self._running.add(process)
-                if self._signal:  # The handler runs on this thread, so the lock lets it in.
+                if self._stopped:  # The handler runs on this thread, so the lock lets it in.
                     process.terminate()
             exit_code = process.wait()
         with self._lock:

@@ -6,6 +6,7 @@ import json
 import os
 import secrets
 import shlex
+import signal
 import time
 from collections.abc import Mapping
 from pathlib import Path
@@ -52,12 +53,13 @@ def main(options: argparse.Namespace) -> None:
     words = options.argv if options.resume else [*options.argv, "--resume", run_id]
     how = f"To continue it: {shlex.join(['kfp-trainjob', *words])}"
     runner = Runner(root, run_id)
+    received = _stop_on_signals(runner)
     try:
         outputs = params.map_leaves(runner.run(spec, values), _shown)
-    except KeyboardInterrupt:
-        raise KeyboardInterrupt(how) from None
-    except Stopped as error:
-        raise Stopped(error.message, fix=how) from None
+    except Stopped:
+        if received[0] == signal.SIGINT:
+            raise KeyboardInterrupt(how) from None
+        raise Stopped(f"The run was stopped by {received[0].name}.", fix=how) from None
     except Error as error:
         if not isinstance(error, UsageError):
             say(how)
@@ -76,6 +78,23 @@ def main(options: argparse.Namespace) -> None:
     width = max(map(len, outputs), default=0)
     for name, value in sorted(outputs.items()):
         print(f"{name:<{width}}  {value if isinstance(value, str) else json.dumps(value)}")
+
+
+def _stop_on_signals(runner: Runner) -> list[signal.Signals]:
+    """Make signals stop the run. The returned list collects those that arrive."""
+    received: list[signal.Signals] = []
+
+    def stop(number: int, _frame: object) -> None:
+        is_second = number == signal.SIGINT and received[:1] == [signal.SIGINT]
+        if number == signal.SIGINT and not received:
+            say("Stopping. A second Ctrl-C ends it at once, without saving.")
+        received.append(signal.Signals(number))
+        runner.stop(force=is_second)
+
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) != signal.SIG_IGN or number == signal.SIGINT:  # Spare nohup.
+            signal.signal(number, stop)
+    return received
 
 
 def _choose_id(runs: Path, resumed: str | None) -> str:
