@@ -79,6 +79,9 @@ class Request:
     limits: Limits = field(default_factory=Limits)
     grace_period: int = 0  # 0 leaves it to the backend.
     kind: str = "TrainJob"
+    # The user gave no `framework`, or no `image`, so the runtime may overrule the spec's.
+    has_assumed_framework: bool = False
+    has_default_image: bool = False
     min_nodes: int = 0  # Makes a PyTorchJob elastic.
     parameter_servers: int = 0
     documents: Sequence[dict[str, Any]] = ()  # The user's own manifest, with the job first.

@@ -10,6 +10,7 @@ from kfp_trainjob import components
 from kfp_trainjob.client.cli.options import parser
 from kfp_trainjob.components.config import site
 from kfp_trainjob.contract import catalog, env
+from kfp_trainjob.launcher import kinds
 
 PINNED = ROOT / "tests/golden/public.txt"
 _FOR_CONTRIBUTORS = ("architecture.md", "testing.md")
@@ -75,7 +76,7 @@ def built_in():
         yield from (f"pipeline {name} output {key}" for key in pipeline.component_spec.outputs)
     for name, recipe in catalog.RECIPES.items():
         yield from (f"recipe {name} {k}: {v.default!r}" for k, v in recipe.parameters.items())
-    yield from (f"kind {name}" for name in catalog.KINDS)
+    yield from (f"kind {name}" for name in kinds.names())
     yield from (f"export format {name}" for name in catalog.EXPORT_FORMATS)
 
 

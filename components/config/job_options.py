@@ -10,10 +10,10 @@ from typing import Any
 from kfp_trainjob.components.config import validators
 from kfp_trainjob.components.config.validators import LATER, when_known, wrong
 from kfp_trainjob.contract import env, params
-from kfp_trainjob.contract.catalog import KINDS
 from kfp_trainjob.contract.errors import UsageError, choices
 from kfp_trainjob.contract.pod import env_references
 from kfp_trainjob.contract.util import durations
+from kfp_trainjob.launcher import kinds
 from kfp_trainjob.launcher.kinds.merge import merge
 from kfp_trainjob.launcher.kinds.pod_template import SCHEDULERS
 from kfp_trainjob.launcher.request import Mount
@@ -154,9 +154,9 @@ def _patch(value: Any, name: str) -> dict[str, Any]:
 
 @when_known
 def _kind(value: Any, name: str) -> str:
-    spelt = {kind.lower(): kind for kind in KINDS}
+    spelt = {kind.lower(): kind for kind in kinds.names()}
     if (given := validators.text(value, name).strip().lower()) and given not in spelt:
-        raise UsageError(f"There is no kind {value!r}.", fix=choices(value, KINDS))
+        raise UsageError(f"There is no kind {value!r}.", fix=choices(value, kinds.names()))
     return spelt.get(given, "")
 
 

@@ -13,13 +13,13 @@ from kfp_trainjob.contract.catalog import (
     EXPORT_FORMATS,
     INPUT_DTYPES,
     RECIPES,
-    RUNTIME_FRAMEWORKS,
     TASKS,
     BuiltinRecipe,
 )
 from kfp_trainjob.contract.errors import UsageError, choices
 from kfp_trainjob.contract.secrets import secret_guard
 from kfp_trainjob.contract.util import kfp_macros
+from kfp_trainjob.launcher import frameworks
 
 Arguments = dict[str, Any]
 Check = Callable[[Any, str], Any]
@@ -118,7 +118,7 @@ _ARGUMENTS: dict[str, dict[str, Check]] = {
         "trial": validators.text,
         "own_launcher": validators.switch,
         "discard": partial(validators.each, check=validators.text),
-        "framework": partial(validators.one_of, known=RUNTIME_FRAMEWORKS),
+        "framework": partial(validators.one_of, known=frameworks.OF_RUNTIMES),
         "min_nodes": partial(validators.whole, least=0, most=MAX_NODES),
         "parameter_servers": partial(validators.whole, least=0, most=MAX_NODES),
         "ray_cluster": validators.object_name,

@@ -18,6 +18,22 @@ ALL: list[Kind] = [
     RayJob(),
     JobSet(),
 ]
+DEFAULT = ALL[0]
+
+
+def names() -> list[str]:
+    """Return the values that `kind=` takes."""
+    return list(dict.fromkeys(kind.name for kind in ALL if not kind.needs_manifest))
+
+
+def get(name: str) -> Kind:
+    """Return the kind of that name, in its preferred version."""
+    return named(name)[0]
+
+
+def owners() -> dict[str, str]:
+    """Map each argument of `train` that only one kind takes to the name of that kind."""
+    return {argument: kind.name for kind in ALL for argument in kind.arguments}
 
 
 def named(name: str) -> list[Kind]:

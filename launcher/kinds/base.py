@@ -1,9 +1,10 @@
 """The questions that a kind of job answers, so that one loop can run them all."""
 
 import abc
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 
+from kfp_trainjob.launcher.frameworks import TORCH, Framework
 from kfp_trainjob.launcher.kinds import job_labels, trainjob_schema
 from kfp_trainjob.launcher.kube.objects import Object, Resource, condition, dig, holds
 from kfp_trainjob.launcher.monitor.pod_status import Pod
@@ -43,6 +44,23 @@ class Kind(abc.ABC):
     container = ""  # The name that its operator insists on.
     # For a job that still has pods. In the foreground, its name is not free while they run.
     deletion = "Foreground"
+    framework = TORCH
+    arguments: tuple[str, ...] = ()  # The arguments of `train` that only this kind takes.
+    needs_manifest = False  # It cannot be chosen with `kind=`.
+    has_runtime = False  # A runtime supplies the image, unless the job names one.
+    completes_torchtune = False  # Its controller completes the command `tune run`.
+    expands_env_references = True  # Our bootstrap starts every process that reads `env`.
+
+    def framework_for(self, runtime: str) -> Framework:
+        """Return the framework to assume until the runtime of that name has been read."""
+        return self.framework
+
+    def image_role(self, framework: Framework, *, is_torchtune: bool = False) -> str:
+        """Return the key of its default image in the site's `images`, or "" if it has none."""
+        return framework.image_role
+
+    def check_arguments(self, given: Collection[str]) -> None:  # noqa: B027
+        """Refuse arguments of `train`, given by name, that cannot be used together."""
 
     @abc.abstractmethod
     def spec(self, request: Request, name: str, facts: ClusterFacts) -> Object:

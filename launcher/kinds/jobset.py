@@ -21,6 +21,7 @@ class JobSet(Kind):
     name, resource = "JobSet", Resource("jobset.x-k8s.io/v1alpha2", "jobsets")
     product, controller, succeeded = "JobSet", "the JobSet controller", "Completed"
     pod_label = f"{JOBSET}/jobset-name"
+    needs_manifest = True
 
     def spec(self, request: Request, name: str, facts: ClusterFacts) -> Object:
         raise AssertionError("a JobSet comes only from a manifest")

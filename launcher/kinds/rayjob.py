@@ -2,11 +2,12 @@
 
 import json
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 
 from kfp_trainjob.contract import env, job_spec
 from kfp_trainjob.contract.errors import UsageError
 from kfp_trainjob.contract.failure import Failure
+from kfp_trainjob.launcher import frameworks
 from kfp_trainjob.launcher.kinds import job_labels, pod_template
 from kfp_trainjob.launcher.kinds.base import ClusterFacts, Kind, main_container, past_its_deadline
 from kfp_trainjob.launcher.kube.objects import Object, Resource, dig
@@ -27,6 +28,14 @@ class RayJob(Kind):
     product, controller = "KubeRay", "the KubeRay operator"
     # KubeRay's own labels name the cluster, which is new after each suspension.
     pod_label = job_labels.JOB
+    framework, arguments, expands_env_references = frameworks.RAY, ("ray_cluster",), False
+
+    def check_arguments(self, given: Collection[str]) -> None:
+        fixed = ("queue", "gang", "mounts", "secret_env", "resources_per_node")
+        if "ray_cluster" in given and (name := next((n for n in fixed if n in given), None)):
+            raise UsageError(
+                f"{name} cannot change a RayCluster that exists.", fix="Remove it, or ray_cluster."
+            )
 
     def spec(self, request: Request, name: str, facts: ClusterFacts) -> Object:
         if request.placement.ray_cluster:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from kfp_trainjob.contract import env
+from kfp_trainjob.launcher import frameworks
 from kfp_trainjob.launcher.kinds import job_labels, pod_template
 from kfp_trainjob.launcher.kinds.base import ClusterFacts, Kind, main_container
 from kfp_trainjob.launcher.kube.objects import Object, Resource, dig
@@ -90,6 +91,7 @@ def _place(body: Object) -> tuple[str, int]:
 class PyTorchJob(ReplicaJob):
     name, resource = "PyTorchJob", Resource("kubeflow.org/v1", "pytorchjobs")
     field, container, default_restart = "pytorchReplicaSpecs", "pytorch", "OnFailure"
+    arguments = ("min_nodes",)
 
     def spec(self, request: Request, name: str, facts: ClusterFacts) -> Object:
         template = pod_template.template(request, name, self.container)
@@ -133,6 +135,7 @@ class PyTorchJob(ReplicaJob):
 class TFJob(ReplicaJob):
     name, resource = "TFJob", Resource("kubeflow.org/v1", "tfjobs")
     field, container = "tfReplicaSpecs", "tensorflow"
+    framework, arguments = frameworks.TENSORFLOW, ("parameter_servers",)
 
     def spec(self, request: Request, name: str, facts: ClusterFacts) -> Object:
         worker = pod_template.template(request, name, self.container)
@@ -146,6 +149,7 @@ class TFJob(ReplicaJob):
 
 class MPIJob(ReplicaJob):
     name, field = "MPIJob", "mpiReplicaSpecs"
+    framework = frameworks.MPI
 
     def __init__(self, version: str) -> None:
         self.resource = Resource(f"kubeflow.org/{version}", "mpijobs")

@@ -4,7 +4,10 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from kfp_trainjob.contract import env
+from kfp_trainjob.contract.catalog import framework_of
 from kfp_trainjob.contract.errors import UsageError
+from kfp_trainjob.launcher import frameworks
+from kfp_trainjob.launcher.frameworks import Framework
 from kfp_trainjob.launcher.kinds import job_labels, jobset, pod_template, trainjob_overrides
 from kfp_trainjob.launcher.kinds.base import ClusterFacts, Kind, main_container
 from kfp_trainjob.launcher.kinds.merge import merge
@@ -27,6 +30,14 @@ class TrainJob(Kind):
     product, controller = "Kubeflow Trainer v2", "the Trainer and JobSet controllers"
     pod_label = jobset.JobSet.pod_label
     deletion = "Background"  # Trainer makes a job's children again for as long as the job exists.
+    arguments = ("runtime", "framework", "initializers")
+    has_runtime = completes_torchtune = True
+
+    def framework_for(self, runtime: str) -> Framework:
+        return frameworks.get(framework_of(self.name, runtime))
+
+    def image_role(self, framework: Framework, *, is_torchtune: bool = False) -> str:
+        return framework.image_role if framework is frameworks.TORCH and not is_torchtune else ""
 
     def spec(self, request: Request, name: str, facts: ClusterFacts) -> Object:
         placement, schema, grace = request.placement, facts.schema, request.grace_period

@@ -35,7 +35,6 @@ def module(monkeypatch):
 def test_a_job_kind(module, monkeypatch, call, tmp_path):
     kind = module(snippet("CONTRIBUTING.md", "class JAXJob")).JAXJob()
     monkeypatch.setattr(kinds, "ALL", [*kinds.ALL, kind])
-    monkeypatch.setitem(catalog.KINDS, "JAXJob", "jax")
     body = "train(kind='JAXJob', command=['true'], image='jax:1', num_nodes=3)"
     path = pipeline_file(tmp_path, f"@dsl.pipeline\ndef p():\n    {body}")
     (job,) = json.loads(call("jobs", "render", path, "--storage", "pvc://a", "--json").out)

@@ -9,10 +9,11 @@ from kfp_trainjob.components.config.step_arguments import Arguments
 from kfp_trainjob.components.steps.common import job_inputs
 from kfp_trainjob.components.steps.common.context import KUBERNETES, Context
 from kfp_trainjob.contract import env, layout, uris
-from kfp_trainjob.contract.catalog import RECIPES
+from kfp_trainjob.contract.catalog import RECIPES, STOCK_IMAGES
 from kfp_trainjob.contract.errors import UsageError
 from kfp_trainjob.contract.job_spec import JobSpec
 from kfp_trainjob.contract.pod import env_references
+from kfp_trainjob.launcher import kinds
 from kfp_trainjob.launcher.limits import Limits
 from kfp_trainjob.launcher.request import ApiServer, Placement, Request
 
@@ -44,9 +45,10 @@ def build(arguments: Arguments, context: Context, *, key: str, run_id: str, code
     settings = job_options.combined(vars(site), arguments)
     kind_rules.check(arguments, site, may_be_remote=on_cluster)
     (kind, framework), image = kind_rules.of(arguments, site), kind_rules.image(arguments, site)
-    if kind == "PyTorchJob":
-        image = image or image_for(site, "runtime")
-    needs_one = kind != "TrainJob" and not arguments.keys() & {"manifest", "ray_cluster"}
+    adapter = kinds.get(kind)
+    if not adapter.has_runtime and adapter.framework.image_role in STOCK_IMAGES:
+        image = image or image_for(site, adapter.framework.image_role)
+    needs_one = not adapter.has_runtime and not arguments.keys() & {"manifest", "ray_cluster"}
     if on_cluster and needs_one and not image:
         raise UsageError(
             f"A {kind} has no runtime to take its image from.",
@@ -117,6 +119,8 @@ def build(arguments: Arguments, context: Context, *, key: str, run_id: str, code
         limits=limits,
         grace_period=grace_period,
         kind=kind,
+        has_assumed_framework=not arguments.get("framework"),
+        has_default_image=not arguments.get("image"),
         min_nodes=arguments.get("min_nodes", 0),
         parameter_servers=arguments.get("parameter_servers", 0),
     )
@@ -139,8 +143,8 @@ def _with_references(request: Request) -> Request:
         taken = {*request.env, *placement.secret_env}
         later |= {name: value for name, value in sites_later.items() if name not in taken}
         of_site = {name: value for name, value in of_site.items() if name not in later}
-    if request.kind == "RayJob":
-        env_references.refuse(later, "the workers of a RayJob")
+    if not kinds.get(request.kind).expands_env_references:
+        env_references.refuse(later, f"the workers of a {request.kind}")
     own |= {env.TO_EXPAND: json.dumps(later)} if later else {}
     return replace(request, env=own, placement=replace(placement, env=of_site))
 
