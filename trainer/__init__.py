@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from kfp_trainjob.trainer.runtime.pip_install import require
 
 if TYPE_CHECKING:
-    from kfp_trainjob.trainer.checkpoint.checkpointer import Checkpointer
+    from kfp_trainjob.trainer.checkpointer import Checkpointer
     from kfp_trainjob.trainer.data.resumable_loader import ResumableLoader
     from kfp_trainjob.trainer.models.loading import load_model
     from kfp_trainjob.trainer.recipe import Recipe
@@ -16,7 +16,7 @@ __all__ = ["Checkpointer", "Recipe", "ResumableLoader", "load_model"]
 
 # Loaded on first use: the bootstrap lives in this package and runs before anything is installed.
 _MODULES = {
-    "Checkpointer": "checkpoint.checkpointer",
+    "Checkpointer": "checkpointer",
     "LightningCallback": "callbacks.lightning",
     "TransformersCallback": "callbacks.transformers",
     "Recipe": "recipe",

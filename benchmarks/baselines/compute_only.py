@@ -10,8 +10,8 @@ import torch.distributed as dist
 import wiring
 
 from kfp_trainjob.trainer import ResumableLoader, recipe
+from kfp_trainjob.trainer.distributed import World
 from kfp_trainjob.trainer.loop import performance
-from kfp_trainjob.trainer.loop.distributed import World
 from kfp_trainjob.trainer.loop.lr_schedule import Schedule
 from kfp_trainjob.trainer.loop.train_step import TrainStep
 

@@ -18,8 +18,7 @@ from kfp_trainjob.launcher.request import Request, derive_key
 from kfp_trainjob.storage.backends.base import Store, open_store
 from kfp_trainjob.storage.checkpoints.commit_protocol import read_manifest
 from kfp_trainjob.storage.registry import holds
-from kfp_trainjob.trainer.node import warm_start
-from kfp_trainjob.trainer.runtime import provenance, resume_guard
+from kfp_trainjob.trainer.runtime import provenance, resume_guard, warm_start
 
 
 def run(step: Step) -> tuple[str]:

@@ -16,7 +16,7 @@ from kfp_trainjob.contract import env
 from kfp_trainjob.contract.errors import UsageError, revive
 from kfp_trainjob.storage.checkpoints.commit_protocol import Committed
 from kfp_trainjob.trainer.models import worker
-from kfp_trainjob.trainer.node import warm_start
+from kfp_trainjob.trainer.runtime import warm_start
 
 __all__ = ["UsageError", "fetch_warm_start", "keep_steps_in_process", "promote_artifacts"]
 

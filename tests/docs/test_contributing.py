@@ -14,8 +14,8 @@ from kfp_trainjob.launcher import kinds
 from kfp_trainjob.storage.backends.base import open_store
 from kfp_trainjob.storage.checkpoints.commit_protocol import Committed
 from kfp_trainjob.trainer import models, recipe
+from kfp_trainjob.trainer.distributed import World
 from kfp_trainjob.trainer.export import export
-from kfp_trainjob.trainer.loop.distributed import World
 from kfp_trainjob.trainer.loop.train_step import TrainStep
 from kfp_trainjob.trainer.models.torch import TorchModel
 from testbed.snippets import snippet

@@ -52,7 +52,9 @@ def test_cuda_state_is_staged_in_pinned_memory_and_the_rng_comes_back(device, tm
     with Checkpointer(tmp_path, {"model": model}) as checkpointer:
         checkpointer.save(1)
         drawn = nn.init.uniform_(model.weight).clone()
-        parts = checkpointer._stage._parts  # Those of the RNG hold nothing from the device.
+        parts = (
+            checkpointer._session._stage._parts
+        )  # Those of the RNG hold nothing from the device.
         pinned = {parts[file][1]._buffer.is_pinned() for file in parts if file.startswith("model")}
         assert pinned == {device.type == "cuda"}
         assert checkpointer.restore() == 1

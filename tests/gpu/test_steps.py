@@ -7,8 +7,8 @@ import torch
 from torch import nn
 
 from kfp_trainjob.trainer import Recipe
+from kfp_trainjob.trainer.distributed import World
 from kfp_trainjob.trainer.loop import performance
-from kfp_trainjob.trainer.loop.distributed import World
 from kfp_trainjob.trainer.loop.train_step import TrainStep
 
 pytestmark = pytest.mark.gpu

@@ -24,9 +24,9 @@ from kfp_trainjob.storage.checkpoints.commit_protocol import Committed
 from kfp_trainjob.storage.registry import aliases, holds, promotion
 from kfp_trainjob.storage.registry.aliases import Alias
 from kfp_trainjob.trainer import Checkpointer
-from kfp_trainjob.trainer.node import bootstrap
 from kfp_trainjob.trainer.node.output.commit_output import OutputCommit
-from kfp_trainjob.trainer.runtime import job_context, provenance
+from kfp_trainjob.trainer.runtime import job_context, provenance, warm_start
+from kfp_trainjob.trainer.runtime.resume_guard import Identity
 
 
 class Killed(BaseException):
@@ -44,9 +44,11 @@ class Job:
         gathering = OutputCommit(self.spec, None, 0, 1)
         output = gathering.begin(work)
         with mock.patch.dict(os.environ, {env.OUTPUT_DIR: str(output.path)}):
-            parent = bootstrap._fetch_warm_start(self.spec, work / "warm-start")
+            parent = warm_start.provide(self.spec, work / "warm-start")
             details = provenance.with_parent(gathering.details, parent)
-            job_context.JobContext(self.spec.series_uri, 0, 1, {}, details, "", "").publish(work)
+            job_context.JobContext(self.spec.series_uri, 0, 1, Identity(), details, "", "").publish(
+                work
+            )
             checkpointer = Checkpointer(state={"value": self.value})
             assert (checkpointer.restore() or 0, self.value.item()) == (self.step, self.step)
         self.attempt = gathering, output, checkpointer, parent
@@ -67,7 +69,7 @@ class Job:
         """Only its threads end. It stores and clears nothing more."""
         if self.attempt:
             self.attempt[1].close(finished=True)
-            self.attempt[2]._release()
+            self.attempt[2]._session.release()
         self.attempt = None
 
 

@@ -22,7 +22,7 @@ from kfp_trainjob.storage.checkpoints.commit_protocol import Committed
 from kfp_trainjob.storage.registry import promotion
 from kfp_trainjob.storage.registry.aliases import Alias, Move
 from kfp_trainjob.trainer import Checkpointer
-from kfp_trainjob.trainer.node import warm_start
+from kfp_trainjob.trainer.runtime import warm_start
 from messages import names, refused
 from testbed import nfs
 from testbed.s3proxy import S3Proxy

@@ -29,9 +29,7 @@ ON_S3 = [*ON_FOLDER, "503", "dropped"]
 _SIZES, _BYTES = (1_500_000, 400_000, 7), 7_600_000
 
 _PROCESSES = multiprocessing.get_context("forkserver")
-_PROCESSES.set_forkserver_preload(
-    [__name__, "kfp_trainjob.trainer.checkpoint.checkpointer", "boto3"]
-)
+_PROCESSES.set_forkserver_preload([__name__, "kfp_trainjob.trainer.checkpointer", "boto3"])
 
 
 def weights_at(step):

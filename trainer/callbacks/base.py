@@ -15,9 +15,10 @@ from torch import Tensor, nn
 
 from kfp_trainjob.contract.events import Progress, report_interval
 from kfp_trainjob.contract.util.log import logger
-from kfp_trainjob.trainer.checkpoint import signals, weight_checks
-from kfp_trainjob.trainer.checkpoint.checkpointer import Checkpointer
-from kfp_trainjob.trainer.loop import distributed
+from kfp_trainjob.trainer import distributed
+from kfp_trainjob.trainer.checkpoint import weight_checks
+from kfp_trainjob.trainer.checkpoint.session import CheckpointSession
+from kfp_trainjob.trainer.checkpoint.training_signature import Signature
 from kfp_trainjob.trainer.runtime import job_context
 
 
@@ -27,7 +28,7 @@ class FrameworkCheckpoints:
         uri: str | os.PathLike[str] | None,
         save: Callable[[Path], None],
         model: nn.Module,
-        describe: Callable[[], Mapping[str, Any]],
+        describe: Callable[[], Signature],
     ) -> None:
         """`save` has the library write to a folder, and is called on all ranks together.
 
@@ -38,13 +39,12 @@ class FrameworkCheckpoints:
         self._restored: Mapping[str, Tensor] = {}
         self._since: tuple[float, int] | None = None
         # Outside a job and without a URI, the user's script runs as it did before.
-        has_a_place = uri is not None or job_context.job() is not None
-        self._checkpointer = Checkpointer(uri, state={"files": self}) if has_a_place else None
-        rank, size = distributed.rank_and_size()
-        if self._checkpointer and rank == 0:
-            # These libraries count their place in the data in steps of all processes.
-            own = {} if job_context.job() else describe()
-            self._checkpointer._archive.setup = {**own, "processes": size}
+        has_location = uri is not None or job_context.job() is not None
+        self._session = CheckpointSession(uri, {"files": self}) if has_location else None
+        if self._session:
+            # These libraries count their position in the data in steps of all processes.
+            size: Signature = {"processes": distributed.rank_and_size()[1]}
+            self._session.set_signature(lambda: size if job_context.job() else describe() | size)
 
     def state_dict(self) -> dict[str, Tensor]:
         if not self._is_training:  # The Checkpointer's first look.
@@ -65,12 +65,11 @@ class FrameworkCheckpoints:
 
     def restore(self) -> Path | None:
         """A folder with the files of the last save. Those that rank 0 wrote are for all."""
-        if self._checkpointer is None:
+        if self._session is None:
             return None
-        step = self._checkpointer.restore()
-        self._checkpointer._begin(step or 0, to_ctrl_c=False)
+        step = self._session.restore()
+        self._session.claim_series(step or 0)
         self._is_training = True
-        signals.release(self._checkpointer)  # Until the first step, there is nothing to save.
         if step is None:
             return None
         for name, content in {**_of_rank_0(self._restored), **self._restored}.items():
@@ -79,15 +78,15 @@ class FrameworkCheckpoints:
         self._restored = {}
         return Path(self._scratch.name)
 
-    def check(self, describe: Callable[[], Mapping[str, Any]]) -> None:
+    def check(self, describe: Callable[[], Signature]) -> None:
         """Compare and record settings that the library has built only after the restore."""
-        if self._checkpointer and job_context.job() is None:
-            self._checkpointer._archive.add_setup(describe)
+        if self._session and job_context.job() is None:
+            self._session.extend_signature(describe)
 
     def step(self, step: int) -> None:
         self._step = step
-        if self._checkpointer:
-            self._checkpointer.step(step)
+        if self._session:
+            self._session.step(step)
 
     def report(
         self, epoch: int, epochs: int, step: int, steps: int, loss: float, batch: int
@@ -109,9 +108,9 @@ class FrameworkCheckpoints:
 
     def close(self) -> None:
         """With no last save: the script stores its own result."""
-        if self._checkpointer:
-            self._checkpointer.wait()
-            self._checkpointer._release()
+        if self._session:
+            self._session.wait()
+            self._session.release()
         self._scratch.cleanup()
 
 

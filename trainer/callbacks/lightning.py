@@ -1,19 +1,18 @@
 """The callback for Lightning's `Trainer`."""
 
-import itertools
 import math
 import os
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
-from lightning.fabric.utilities.data import _set_sampler_epoch
-from lightning.pytorch import Callback
+from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.utilities.data import extract_batch_size
+from lightning.pytorch.utilities.types import STEP_OUTPUT
 from torch.utils.data import DataLoader
 
 from kfp_trainjob.trainer.callbacks.base import FrameworkCheckpoints, is_due
 from kfp_trainjob.trainer.checkpoint import training_signature
+from kfp_trainjob.trainer.internals import lightning as internals
 
 _FILE = "last.ckpt"
 
@@ -28,36 +27,36 @@ class LightningCallback(Callback):
     def __init__(self, uri: str | os.PathLike[str] | None = None) -> None:
         self._uri, self._step, self._is_resuming = uri, 0, False
 
-    def setup(self, trainer: Any, module: Any, stage: str) -> None:
+    def setup(self, trainer: Trainer, module: LightningModule, stage: str) -> None:
         if stage != "fit":
             return
-        self._keeper = FrameworkCheckpoints(
+        internals.check(trainer)
+        self._checkpoints = FrameworkCheckpoints(
             self._uri,
             lambda folder: trainer.save_checkpoint(folder / _FILE),
             module,
             lambda: training_signature.settings("hparams", module.hparams),
         )
-        folder = self._keeper.restore()
+        folder = self._checkpoints.restore()
         self._is_resuming = folder is not None
         if folder:
-            # Lightning restores next, from whatever has been read by then.
-            trainer._checkpoint_connector.resume_start(Path(folder, _FILE))
+            internals.resume_from(trainer, folder / _FILE)
 
-    def on_fit_start(self, trainer: Any, module: Any) -> None:
+    def on_fit_start(self, trainer: Trainer, module: LightningModule) -> None:
         """The optimisers are built by now, and do not have the saved settings yet."""
         optimizers = {f"optimizers[{n}]": each for n, each in enumerate(trainer.optimizers)}
-        self._keeper.check(lambda: training_signature.describe(optimizers, in_job=False))
+        self._checkpoints.check(lambda: training_signature.describe(optimizers, in_job=False))
 
-    def on_train_start(self, trainer: Any, module: Any) -> None:
+    def on_train_start(self, trainer: Trainer, module: LightningModule) -> None:
         self._step = trainer.global_step
         if isinstance(loader := trainer.train_dataloader, DataLoader):
             data = loader.dataset, loader.num_workers, "train_dataloader"
-            self._keeper.check(lambda: training_signature.of_data(*data))
+            self._checkpoints.check(lambda: training_signature.of_data(*data))
         if self._is_resuming:
-            _skip_trained_batches(trainer)
+            internals.skip_trained_batches(trainer)
 
     def on_train_batch_end(
-        self, trainer: Any, module: Any, outputs: Any, batch: Any, _: int
+        self, trainer: Trainer, module: LightningModule, outputs: STEP_OUTPUT, batch: Any, _: int
     ) -> None:
         if trainer.global_step == self._step:  # Its gradients are still being accumulated.
             return
@@ -73,26 +72,10 @@ class LightningCallback(Callback):
                 max(trainer.max_epochs or 0, trainer.current_epoch + 1),
             )
             examples = extract_batch_size(batch) * each * trainer.world_size
-            self._keeper.report(*epochs, step, steps, loss, examples)
+            self._checkpoints.report(*epochs, step, steps, loss, examples)
             logged = {k: v.item() for k, v in trainer.callback_metrics.items() if v.numel() == 1}
-            self._keeper.report_metrics(step, {k: v for k, v in logged.items() if k != "loss"})
-        self._keeper.step(step)
+            self._checkpoints.report_metrics(step, {k: v for k, v in logged.items() if k != "loss"})
+        self._checkpoints.step(step)
 
-    def on_train_end(self, trainer: Any, module: Any) -> None:
-        self._keeper.close()
-
-
-def _skip_trained_batches(trainer: Any) -> None:
-    """Lightning would start a plain loader again, and never reach the rest of that epoch."""
-    loop = trainer.fit_loop
-    loaders, fetcher = loop._combined_loader.flattened, loop._data_fetcher
-    if any(hasattr(loader, "load_state_dict") for loader in loaders):
-        return
-    for loader in loaders:
-        _set_sampler_epoch(loader, loop.epoch_progress.current.processed)
-    batches = iter(fetcher)  # Again, since workers have begun on the first epoch's order.
-    fetched, trained = fetcher.fetched, loop.epoch_loop.batch_progress.current.processed
-    if trained < trainer.num_training_batches:
-        for _ in itertools.islice(batches, trained):
-            pass
-        fetcher.fetched = fetched  # Lightning adds the saved count itself.
+    def on_train_end(self, trainer: Trainer, module: LightningModule) -> None:
+        self._checkpoints.close()

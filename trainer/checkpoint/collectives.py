@@ -13,7 +13,7 @@ from torch import Tensor
 
 from kfp_trainjob.contract import errors
 from kfp_trainjob.contract.errors import Error
-from kfp_trainjob.trainer.loop import distributed
+from kfp_trainjob.trainer import distributed
 
 # One rank may wait while another evaluates or uploads. One that dies is noticed at once.
 _TIMEOUT = datetime.timedelta(hours=12)

@@ -106,9 +106,12 @@ def _values(source: Committed, name: str, scratch: Path) -> dict[Key, Any]:
         ["torch", "safetensors"]
     ):
         return {}
-    from kfp_trainjob.trainer.checkpoint import weights
+    from kfp_trainjob.trainer.checkpoint import weight_files
 
-    content = weights.content_of(source, name, scratch)
+    try:
+        content = weight_files.read(source, name, scratch)
+    except weight_files.Unreadable:
+        return {}
     return {} if content is None else dict(_leaves(content, ()))
 
 

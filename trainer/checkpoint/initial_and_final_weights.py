@@ -4,7 +4,6 @@ import json
 import os
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 from torch import Tensor, nn
 
@@ -13,17 +12,23 @@ from kfp_trainjob.contract.errors import IntegrityError, UsageError
 from kfp_trainjob.contract.util.log import logger
 from kfp_trainjob.storage.backends.base import Store
 from kfp_trainjob.storage.checkpoints.commit_protocol import Committed
-from kfp_trainjob.trainer.checkpoint import series_io, stateful, weight_checks, weights
+from kfp_trainjob.trainer.checkpoint import (
+    series_io,
+    stateful,
+    weight_checks,
+    weight_files,
+    weight_search,
+)
 from kfp_trainjob.trainer.checkpoint.tensors.reader import Reader
 from kfp_trainjob.trainer.runtime import provenance
 
 
-def model_key(items: Mapping[str, Any]) -> str | None:
+def model_key(items: Mapping[str, object]) -> str | None:
     keys = [key for key, item in items.items() if isinstance(item, nn.Module)]
     return "model" if "model" in keys else next(iter(keys), None)
 
 
-def warm_start(items: Mapping[str, Any], folder: Path, *, is_first: bool) -> None:
+def warm_start(items: Mapping[str, object], folder: Path, *, is_first: bool) -> None:
     if (main := model_key(items)) is None:  # The user's code, or its library, has the model.
         return
     source = Committed.open(folder)
@@ -36,7 +41,7 @@ def warm_start(items: Mapping[str, Any], folder: Path, *, is_first: bool) -> Non
         if key in copies or key in stored:
             choice = next((name for name in (key, main) if name in stored), "")
             try:
-                name = weights.load(stateful.bare(items[key]), source, folder, choice)
+                name = weight_search.load(stateful.bare(models[key]), source, folder, choice)
             except UsageError as error:
                 error.fix = "The warm start must be of the same model. Else, start without it."
                 raise
@@ -54,8 +59,8 @@ def _is_copy(model: nn.Module, of: nn.Module) -> bool:
     )
 
 
-def leave_weights(
-    store: Store, items: Mapping[str, Any], *, best: bool, higher_is_better: bool | None
+def write_final_weights(
+    store: Store, items: Mapping[str, object], *, best: bool, higher_is_better: bool | None
 ) -> None:
     """From the storage, where a sharded model is whole without any rank gathering it."""
     if (key := model_key(items)) is None:
@@ -67,7 +72,9 @@ def leave_weights(
     ):
         details = source.manifest.details
         try:
-            weights.save(Reader(source).weights(key), folder / checkpoint_manifest.LAST_WEIGHTS)
+            weight_files.save(
+                Reader(source).weights(key), folder / checkpoint_manifest.LAST_WEIGHTS
+            )
         except IntegrityError as error:
             if not best:
                 raise
@@ -75,7 +82,7 @@ def leave_weights(
             continue
         if best and details.score is not None:
             logger.info(f"The best weights are those of step {details.step}: {details.score:.4f}")
-        facts = {**provenance.facts_of(details), "higher_is_better": higher_is_better}
-        (folder / checkpoint_manifest.FACTS).write_text(json.dumps(facts))
+        facts = provenance.facts_of(details, higher_is_better)
+        (folder / checkpoint_manifest.FACTS).write_text(json.dumps(facts.to_json()))
         return
     raise IntegrityError(f"{store.uri} has no checkpoint that verifies.", fix="Check the storage.")

@@ -22,18 +22,20 @@ from kfp_trainjob.storage.registry.pruning import Pruner
 from kfp_trainjob.trainer.checkpoint import signals, training_signature
 from kfp_trainjob.trainer.checkpoint.collectives import Collectives
 from kfp_trainjob.trainer.checkpoint.tensors.reader import Reader
+from kfp_trainjob.trainer.checkpoint.training_signature import Signature
 from kfp_trainjob.trainer.runtime import resume_guard
+from kfp_trainjob.trainer.runtime.resume_guard import Identity
 
 
 class SeriesIO:
     """Every method is collective. Rank 0 alone lists, claims, commits and prunes."""
 
     def __init__(
-        self, store: Store, peers: Collectives, keep: int, own: dict[str, Any] | None
+        self, store: Store, peers: Collectives, keep: int, identity: Identity | None
     ) -> None:
-        self.store, self._peers, self._keep, self._identity = store, peers, keep, own
-        self.setup: dict[str, Any] = {}  # Rank 0's is stored and compared, as the identity is.
-        self._stored_setup: dict[str, Any] = {}
+        self.store, self._peers, self._keep, self._identity = store, peers, keep, identity
+        self.signature: Signature = {}  # Rank 0's is stored and compared, as the identity is.
+        self._stored_signature: Signature = {}
         self._standings: dict[Entry, SaveStatus] = {}
         self.generation = 0  # Claimed at the first step, so that a reader fences nobody.
         self._has_restored = False
@@ -51,13 +53,13 @@ class SeriesIO:
         self._fence = fence.Fence(self.store.under(layout.CLAIMS), floor)
         return [(entry.generation, entry.step) for entry in entries]
 
-    def add_setup(self, describe: Callable[[], Mapping[str, Any]]) -> None:
+    def extend_signature(self, describe: Callable[[], Signature]) -> None:
         """For what is known only after the restore."""
 
         def add() -> None:
-            self.setup |= (more := describe())
+            self.signature |= (more := describe())
             resume_guard.refuse(
-                self.store.uri, training_signature.changes(self._stored_setup, more)
+                self.store.uri, training_signature.changes(self._stored_signature, more)
             )
 
         self._peers.from_first(add)
@@ -104,7 +106,8 @@ class SeriesIO:
             nonlocal has_begun_to_commit
             entries = {name: File(**entry) for each in reports for name, entry in each.items()}
             assert details.resume is not None
-            resume = replace(details.resume, identity=self._identity, setup=self.setup)
+            identity = self._identity.to_json() if self._identity else None
+            resume = replace(details.resume, identity=identity, setup=self.signature)
             manifest = Manifest("checkpoint", entries, replace(details, resume=resume))
             self._fence.check()
             has_begun_to_commit = True
@@ -166,11 +169,11 @@ class SeriesIO:
             manifest = commit_protocol.read_manifest(folder)
             if manifest and (about := manifest.details.resume):
                 stored = {"processes": about.world_size, **about.setup}
-                changes = resume_guard.changes(about.identity, self._identity)
+                changes = resume_guard.changes(Identity.from_json(about.identity), self._identity)
                 resume_guard.refuse(
-                    folder.uri, changes + training_signature.changes(stored, self.setup)
+                    folder.uri, changes + training_signature.changes(stored, self.signature)
                 )
-                self._stored_setup = stored
+                self._stored_signature = stored
             return manifest.dumps().decode() if manifest else None
 
         if (text := peers.from_first(fetch_manifest)) is None:

@@ -1,20 +1,18 @@
 """Holds SIGTERM and Ctrl-C back until the training has been saved."""
 
 import contextlib
-import multiprocessing
 import os
 import signal
-import sys
 import threading
 import traceback
-from pathlib import Path
-from typing import Any
+from collections.abc import Callable
+from types import FrameType
 
-from kfp_trainjob.contract import env
+from kfp_trainjob.trainer.runtime.rank_notes import RankNotes
 
 _LOADER = "torch.utils.data.dataloader"
 
-_previous: dict[int, Any] = {}
+_previous: dict[int, Callable[[int, FrameType | None], object] | int | None] = {}
 _received: list[int] = []
 _listeners: set[int] = set()
 
@@ -25,8 +23,8 @@ def listen(listener: object, *, to_ctrl_c: bool) -> None:
     for number in [signal.SIGTERM, *([signal.SIGINT, signal.SIGHUP] if to_ctrl_c else [])]:
         if number not in _previous and signal.getsignal(number) != signal.SIG_IGN:
             _previous[number] = signal.signal(number, _note)
-    if not _listeners and (mark := _mark()):
-        mark.touch()
+    if not _listeners and (notes := RankNotes.of_this_process()):
+        notes.set_listening(True)
     _listeners.add(id(listener))
 
 
@@ -38,8 +36,8 @@ def release(listener: object) -> None:
     if id(listener) in _listeners:
         _listeners.remove(id(listener))
         if not _listeners:
-            if mark := _mark():
-                mark.unlink(missing_ok=True)
+            if notes := RankNotes.of_this_process():
+                notes.set_listening(False)
             _forget()
 
 
@@ -53,11 +51,6 @@ def _note(number: int, _frame: object) -> None:
     _received.append(number)
 
 
-def _mark() -> Path | None:
-    folder = os.environ.get(env.FAILURES_DIR)
-    return Path(folder, f"{os.getpid()}.listening") if folder else None
-
-
 def _forget() -> None:
     with contextlib.suppress(ValueError):
         while _previous:
@@ -65,16 +58,6 @@ def _forget() -> None:
             signal.signal(number, signal.SIG_DFL if handler is None else handler)
     _received.clear()
     _listeners.clear()
-
-
-def fork_by_default() -> None:
-    """As before Python 3.14, since only a forked worker can be kept from the group's signal.
-
-    Not `set_start_method`, after which the user could no longer call it.
-    """
-    if sys.platform == "linux":
-        default = multiprocessing.context._default_context
-        vars(default)["_default_context"] = multiprocessing.get_context("fork")
 
 
 def _after_fork() -> None:

@@ -13,9 +13,9 @@ from torch.optim import Optimizer
 
 from kfp_trainjob.contract.errors import UsageError
 from kfp_trainjob.trainer.checkpoint.tensors import shards
+from kfp_trainjob.trainer.internals import torch as internals
 
 RANDOM = "_random"  # No key of the user's can be this.
-_COMPILED = re.compile(r"(^|(?<=\.))_orig_mod\.")
 
 
 def check(state: Mapping[str, Any]) -> None:
@@ -37,7 +37,7 @@ def check(state: Mapping[str, Any]) -> None:
                 f"state[{key!r}] is a {type(item).__name__}, which cannot be restored in place.",
                 fix="Give an object with state_dict and load_state_dict, a tensor, or a dict.",
             )
-        if hasattr(item, "_metadata") and isinstance(item, Mapping):
+        if internals.is_module_state_dict(item):
             raise UsageError(
                 f"state[{key!r}] is a model's state_dict().", fix="Give the model itself."
             )
@@ -52,8 +52,8 @@ def bare(model: nn.Module) -> nn.Module:
     while True:
         if isinstance(model, DistributedDataParallel | nn.DataParallel):
             model = model.module
-        elif "_orig_mod" in model._modules:
-            model = model.get_submodule("_orig_mod")
+        elif (inner := internals.inside_compiled(model)) is not None:
+            model = inner
         else:
             return model
 
@@ -61,7 +61,7 @@ def bare(model: nn.Module) -> nn.Module:
 def state_of(item: Any) -> Any:
     if isinstance(item, nn.Module):
         own = bare(item).state_dict(keep_vars=True)
-        return {_COMPILED.sub("", name): value for name, value in own.items()}
+        return {internals.uncompiled_key(name): value for name, value in own.items()}
     if isinstance(item, torch.Generator):
         return item.get_state()
     if isinstance(item, numpy.random.Generator):
@@ -74,7 +74,7 @@ def put_back(item: Any, state: Any) -> None:
     if isinstance(item, nn.Module):
         own = bare(item).state_dict()  # It carries the modules' versions.
         for name in own:
-            own[name] = state[_COMPILED.sub("", name)]
+            own[name] = state[internals.uncompiled_key(name)]
         bare(item).load_state_dict(own)
     elif isinstance(item, torch.Generator):
         item.set_state(state)

@@ -14,8 +14,11 @@ from torch.utils.data import ConcatDataset, DataLoader, Dataset, Subset, TensorD
 
 from kfp_trainjob.trainer.checkpoint import stateful
 from kfp_trainjob.trainer.data import batches
-from kfp_trainjob.trainer.data.resumable_loader import ResumableLoader
+from kfp_trainjob.trainer.data.resumable_loader import ResumableLoader, parts_of
 from kfp_trainjob.trainer.runtime import resume_guard
+from kfp_trainjob.trainer.runtime.resume_guard import Identity
+
+Signature = dict[str, object]  # A manifest stores it as `resume.setup`.
 
 # These choose a kernel or count progress.
 _NO_SETTINGS = {"params", "param_names", "foreach", "fused", "capturable", "differentiable"}
@@ -23,12 +26,13 @@ _NO_SETTINGS |= {"verbose", "last_epoch", "best", "num_bad_epochs", "cooldown_co
 _EXAMPLES, _EXAMPLES_READ_TWICE = 256, 32
 
 
-def describe(items: Mapping[str, Any], *, in_job: bool) -> dict[str, Any]:
+def describe(items: Mapping[str, object], *, in_job: bool) -> Signature:
     """In a job, code and parameters stand for the settings, which may then follow a resize."""
-    found: dict[str, Any] = {}
+    found: Signature = {}
     for key, item in items.items():
         if isinstance(item, ResumableLoader):
-            found |= of_data(item._fetch._dataset, item._workers, key)
+            parts = parts_of(item)
+            found |= of_data(parts.dataset, parts.workers, key)
         elif isinstance(item, Optimizer) and not in_job:
             found[key] = type(item).__name__
             for number, group in enumerate(item.param_groups):
@@ -40,18 +44,18 @@ def describe(items: Mapping[str, Any], *, in_job: bool) -> dict[str, Any]:
     return found
 
 
-def changes(stored: Mapping[str, Any], own: Mapping[str, Any]) -> list[str]:
+def changes(stored: Mapping[str, object], own: Mapping[str, object]) -> list[str]:
     """Only of what both have: another release of torch has other settings."""
     found = []
     for name in sorted(stored.keys() & own.keys()):
         if stored[name] != own[name] and isinstance(own[name], dict):
             found.append(f"the examples of {name} have changed")
         elif stored[name] != own[name]:
-            found += resume_guard.changes({name: stored[name]}, {name: own[name]})
+            found += resume_guard.changes(*(Identity({name: each[name]}) for each in (stored, own)))
     return found
 
 
-def settings(prefix: str, values: Mapping[str, Any]) -> dict[str, Any]:
+def settings(prefix: str, values: Mapping[str, object]) -> Signature:
     """Return the plain values among these, as JSON gives them back."""
 
     def plain(value: Any) -> Any:
@@ -67,7 +71,7 @@ def settings(prefix: str, values: Mapping[str, Any]) -> dict[str, Any]:
     return {f"{prefix}.{k}": plain(v) for k, v in wanted.items() if not isinstance(v, Mapping)}
 
 
-def of_data(dataset: Any, workers: int, name: str) -> dict[str, Any]:
+def of_data(dataset: Any, workers: int, name: str) -> Signature:
     """Return the dataset's digest under its name, or nothing if no two reads of it are alike."""
     if not workers or type(dataset) is TensorDataset:
         generators = stateful.Random().state_dict()

@@ -45,14 +45,15 @@ def not_finite(own: Mapping[str, Any], saved: Mapping[str, Any]) -> Iterator[str
                 yield name
 
 
-def broken_ties(own: Mapping[str, Any], saved: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
-    """Yield the pairs of names that are one tensor in the model, and two in `saved`."""
+def first_broken_tie(own: Mapping[str, Any], saved: Mapping[str, Any]) -> tuple[str, str] | None:
+    """Return two names that are one tensor in the model, and different tensors in `saved`."""
     firsts: dict[object, str] = {}
     for name, tensor in own.items():
         if isinstance(tensor, Tensor):
             first = firsts.setdefault(memory_of(tensor), name)
             if saved[first] is not saved[name] and not are_equal(saved[first], saved[name]):
-                yield first, name
+                return first, name
+    return None
 
 
 def memory_of(tensor: Tensor) -> object:

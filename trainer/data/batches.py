@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
-from torch.utils import _pytree as pytree
 from torch.utils.data import (
     DataLoader,
     Dataset,
@@ -21,6 +20,7 @@ from torch.utils.data import (
 
 from kfp_trainjob.contract.errors import UsageError
 from kfp_trainjob.trainer.data.record_dataset import RecordDataset
+from kfp_trainjob.trainer.internals.torch import tree_map, tree_map_only
 from kfp_trainjob.trainer.models.base import is_pair
 
 Batch = tuple[Tensor, Tensor]
@@ -156,18 +156,18 @@ def join(parts: Sequence[Any]) -> Any:
         # A model that squeezes its output gives no batch dimension for a batch of one.
         return torch.cat([each if each.dim() else each[None] for each in own])
 
-    return pytree.tree_map(leaf, *parts)
+    return tree_map(leaf, *parts)
 
 
 def take(batch: Any, kept: Tensor) -> Any:
     """Keep the rows that a mask says, in each tensor that has a row for each example."""
-    return pytree.tree_map_only(
+    return tree_map_only(
         Tensor, lambda each: each[kept] if each.shape[:1] == kept.shape else each, batch
     )
 
 
 def on_cpu(batch: Any) -> Any:
-    return pytree.tree_map_only(Tensor, Tensor.cpu, batch)
+    return tree_map_only(Tensor, Tensor.cpu, batch)
 
 
 def as_array(tensor: Tensor) -> NDArray[Any]:

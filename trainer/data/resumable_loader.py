@@ -4,6 +4,7 @@ import math
 import os
 import random
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import numpy
@@ -12,11 +13,60 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, TensorDataset, default_collate
 
 from kfp_trainjob.contract.errors import UsageError, check_whole
+from kfp_trainjob.trainer import distributed
 from kfp_trainjob.trainer.data import batches
-from kfp_trainjob.trainer.loop import distributed
 
 # Texts are sorted within this many steps. More would save little, and narrow what a batch can hold.
 _SORTED_STEPS = 16
+
+
+@dataclass
+class Position:
+    """Where a loader stands in its data."""
+
+    size: int  # The examples in one epoch.
+    epochs: int
+    batch_size: int
+    drop_last: bool
+    rank: int
+    ranks: int
+    epoch: int = 0
+    done: int = 0  # The examples of this epoch that the ranks together have been given.
+
+    @property
+    def examples_done(self) -> int:
+        return self.epoch * self.size + self.done
+
+    @property
+    def batches_left_in_epoch(self) -> int:
+        return self.batches_for(self.size - self.done)
+
+    @property
+    def batches_left(self) -> int:
+        later = (self.epochs - self.epoch - 1) * self.batches_for(self.size)
+        return max(later + self.batches_left_in_epoch, 0)
+
+    def batches_for(self, examples: int) -> int:
+        rounded = math.floor if self.drop_last else math.ceil
+        return rounded(examples / (self.batch_size * self.ranks))
+
+    def advance(self) -> None:
+        if not self.batches_left_in_epoch:
+            self.epoch, self.done = self.epoch + 1, 0
+        self.done = min(self.done + self.batch_size * self.ranks, self.size)
+
+
+@dataclass(frozen=True)
+class LoaderParts:
+    """What the rest of this package may read of a `ResumableLoader`."""
+
+    dataset: object
+    workers: int
+    position: Position
+
+
+def parts_of(loader: "ResumableLoader") -> LoaderParts:
+    return loader._parts  # A property would be a public name.
 
 
 class ResumableLoader:
@@ -50,34 +100,33 @@ class ResumableLoader:
     ) -> None:
         check_whole(batch_size, "batch_size", least=1)
         check_whole(epochs, "epochs", least=1)
-        self._size, self._fetch = batches.size(dataset), _Fetch(dataset, collate)
-        self._batch_size, self._epochs, self._workers = batch_size, epochs, workers
-        self._shuffle, self._seed = shuffle, seed
-        self._rank, self._ranks = distributed.rank_and_size()
-        self._epoch = self._done = 0  # Examples of this epoch that all ranks have been given.
-        self._drop_last, self._is_spent = drop_last, False
+        size, (rank, ranks) = batches.size(dataset), distributed.rank_and_size()
+        self._position = Position(size, epochs, batch_size, drop_last, rank, ranks)
+        self._parts = LoaderParts(dataset, workers, self._position)
+        self._fetch, self._workers = _Fetch(dataset, collate), workers
+        self._shuffle, self._seed, self._is_spent = shuffle, seed, False
         self._lengths = batches.lengths(dataset) if shuffle else None
         # Examples of similar length that stay together. It outlasts a resize, as the order must.
-        self._block = 0 if self._lengths is None else batch_size * self._ranks
+        self._block = 0 if self._lengths is None else batch_size * ranks
         if not len(self):
             raise UsageError(
-                f"{self._size} examples make no batch of {batch_size} on every rank.",
+                f"{size} examples make no batch of {batch_size} on every rank.",
                 fix="Lower the batch size, or turn drop_last off.",
             )
 
     @property
     def epoch(self) -> int:
         """Of the last batch, from 0."""
-        return self._epoch
+        return self._position.epoch
 
     @property
     def ends_epoch(self) -> bool:
         """Whether the last batch was its epoch's last."""
-        return not self._batches_for(self._size - self._done)
+        return not self._position.batches_left_in_epoch
 
     def __len__(self) -> int:
         """The batches of all epochs."""
-        return self._epochs * self._batches_for(self._size)
+        return self._position.epochs * self._position.batches_for(self._position.size)
 
     def __iter__(self) -> Iterator[Any]:
         if self._is_spent:
@@ -85,7 +134,7 @@ class ResumableLoader:
                 "This ResumableLoader has given all its epochs.",
                 fix="Pass epochs=, and loop over it once. Its `epoch` says where it is.",
             )
-        orders = self._orders(self._epoch, self._done)
+        orders = self._orders(self._position.epoch, self._position.done)
         loaded: Any = (self._fetch[order] for order in orders)
         if self._workers:
             # Its own generator, or starting the workers would draw from the training's.
@@ -100,16 +149,14 @@ class ResumableLoader:
                 **batches.in_workers(self._workers),
             )
         for batch in loaded:
-            if self.ends_epoch:
-                self._epoch, self._done = self._epoch + 1, 0
-            self._done = min(self._done + self._batch_size * self._ranks, self._size)
+            self._position.advance()
             yield batch
         self._is_spent = True
 
     def state_dict(self) -> dict[str, Any]:
-        order = {"size": self._size, "seed": self._seed, "shuffle": self._shuffle}
+        order = {"size": self._position.size, "seed": self._seed, "shuffle": self._shuffle}
         grouping = {"block": self._block} if self._block else {}
-        return {"epoch": self._epoch, "done": self._done, **order, **grouping}
+        return {"epoch": self._position.epoch, "done": self._position.done, **order, **grouping}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         for name, own in self.state_dict().items():
@@ -118,34 +165,30 @@ class ResumableLoader:
                     f"The checkpoint's data has the {name} {state[name]}, and this data {own}.",
                     fix="Use the same data, or start a new training, perhaps with warm_start.",
                 )
-        self._epoch, self._done, self._is_spent = state["epoch"], state["done"], False
+        self._position.epoch, self._position.done, self._is_spent = (
+            state["epoch"],
+            state["done"],
+            False,
+        )
         self._block = state.get("block", 0)
 
-    @property
-    def _left(self) -> int:
-        later = (self._epochs - self._epoch - 1) * self._batches_for(self._size)
-        return max(later + self._batches_for(self._size - self._done), 0)
-
-    def _batches_for(self, examples: int) -> int:
-        rounded = math.floor if self._drop_last else math.ceil
-        return rounded(examples / (self._batch_size * self._ranks))
-
     def _orders(self, first: int, done: int) -> Iterator[tuple[int, list[int]]]:
-        for epoch in range(first, self._epochs):
+        at = self._position
+        for epoch in range(first, at.epochs):
             generator = torch.Generator().manual_seed((self._seed + epoch) % 2**64)
-            order = torch.arange(self._size, device="cpu")
+            order = torch.arange(at.size, device="cpu")
             if self._shuffle:
-                order = torch.randperm(self._size, generator=generator, device="cpu")
+                order = torch.randperm(at.size, generator=generator, device="cpu")
             if self._block and self._lengths is not None:
                 order = _grouped(order, self._lengths, self._block, generator)
             # Filled up from its start, so that every rank makes the same steps.
-            end = self._size + -(self._size - done) % self._ranks
-            starts = range(done, self._size, self._batch_size * self._ranks)
-            for start in starts[: self._batches_for(self._size - done)]:
-                stop = min(start + self._batch_size * self._ranks, end)
-                places = torch.arange(start + self._rank, stop, self._ranks, device="cpu")
-                seed = hash((self._seed, epoch, start + self._rank)) % 2**32
-                yield seed, order[places % self._size].tolist()
+            end = at.size + -(at.size - done) % at.ranks
+            starts = range(done, at.size, at.batch_size * at.ranks)
+            for start in starts[: at.batches_for(at.size - done)]:
+                stop = min(start + at.batch_size * at.ranks, end)
+                places = torch.arange(start + at.rank, stop, at.ranks, device="cpu")
+                seed = hash((self._seed, epoch, start + at.rank)) % 2**32
+                yield seed, order[places % at.size].tolist()
             done = 0
 
 

@@ -18,9 +18,9 @@ from kfp_trainjob.contract.manifest_details import ModelRecord, Reference
 from kfp_trainjob.storage.backends.base import open_store
 from kfp_trainjob.storage.checkpoints.commit_protocol import Committed
 from kfp_trainjob.trainer.data import batches
+from kfp_trainjob.trainer.distributed import World
 from kfp_trainjob.trainer.evaluation import example_hashes, leakage
 from kfp_trainjob.trainer.evaluation.metrics import Array
-from kfp_trainjob.trainer.loop.distributed import World
 from kfp_trainjob.trainer.models import loading
 from kfp_trainjob.trainer.recipe import Recipe, seed_everything
 

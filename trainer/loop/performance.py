@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from kfp_trainjob.trainer.internals.torch import set_unscales_gradients
+
 _MAX_WORKERS = 4
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 _LAYOUTS = (torch.contiguous_format, torch.channels_last)
@@ -65,8 +67,7 @@ def fuse(optimizer: Optimizer) -> None:
 
 def _let_it_unscale(optimizer: Optimizer) -> None:
     """Or float16's scaler would make the host wait for each step. A checkpoint may be unfused."""
-    is_fused = all(group["fused"] for group in optimizer.param_groups)
-    vars(optimizer)["_step_supports_amp_scaling"] = is_fused
+    set_unscales_gradients(optimizer, all(group["fused"] for group in optimizer.param_groups))
 
 
 class DevicePrefetcher:

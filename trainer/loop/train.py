@@ -2,31 +2,34 @@
 
 import math
 import os
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.utils.data import Dataset
 
 from kfp_trainjob.contract import env
 from kfp_trainjob.contract.errors import Error
+from kfp_trainjob.contract.manifest_details import ModelRecord
 from kfp_trainjob.contract.util.formatting import count
 from kfp_trainjob.contract.util.log import logger
+from kfp_trainjob.trainer import distributed
 from kfp_trainjob.trainer.checkpoint import stateful
-from kfp_trainjob.trainer.checkpoint.checkpointer import Checkpointer
+from kfp_trainjob.trainer.checkpoint.session import CheckpointSession
 from kfp_trainjob.trainer.checkpoint.tensors import shards
 from kfp_trainjob.trainer.data import batches, trained_on
 from kfp_trainjob.trainer.data.preparation import TOKENIZER_FOLDER
-from kfp_trainjob.trainer.data.resumable_loader import ResumableLoader
+from kfp_trainjob.trainer.data.resumable_loader import ResumableLoader, parts_of
 from kfp_trainjob.trainer.evaluation import class_names
-from kfp_trainjob.trainer.loop import distributed
 from kfp_trainjob.trainer.loop.lr_schedule import Schedule
-from kfp_trainjob.trainer.loop.progress_meter import ProgressMeter
 from kfp_trainjob.trainer.loop.train_step import TrainStep
 from kfp_trainjob.trainer.loop.validation import Validation
+from kfp_trainjob.trainer.progress_meter import ProgressMeter
 from kfp_trainjob.trainer.recipe import PreparedRecipe, Recipe, seed_everything, wants_higher
 from kfp_trainjob.trainer.runtime import job_context
+from kfp_trainjob.trainer.runtime.provenance import TrainingFacts
 
 
 def train(recipe: Recipe, device: torch.device) -> None:
@@ -45,7 +48,7 @@ def train(recipe: Recipe, device: torch.device) -> None:
     named = {"the training data": data, "the validation data": held_out}
     lists = {where: class_names.of_data(each) for where, each in named.items()}
     classes = class_names.agreed({"Recipe's classes": recipe.classes, **lists})
-    facts: dict[str, Any] = {"seed": recipe.seed, "data_fingerprint": batches.fingerprint(data)}
+    fingerprint = batches.fingerprint(data)
     prepared = recipe.preparation() if isinstance(recipe, PreparedRecipe) else None
     world = distributed.join(device)
     if held_out is not None and job.details.provenance.parent:
@@ -53,21 +56,24 @@ def train(recipe: Recipe, device: torch.device) -> None:
 
     seed_everything(recipe.seed)
     stepper = TrainStep(recipe, world)
-    options: dict[str, Any] = {"epochs": recipe.epochs, "seed": recipe.seed}
-    options["drop_last"] = recipe.drop_last
-    loader = ResumableLoader(
-        data, recipe.batch_size * recipe.accumulate, workers=recipe.workers, **options
-    )
+    loader = _loader(recipe, data, recipe.batch_size * recipe.accumulate, recipe.workers)
+    position = parts_of(loader).position
     schedule = Schedule(recipe, stepper.optimizer, len(loader))
     validation = None if held_out is None else Validation(recipe, held_out, world, classes)
     state = {**stepper.state, "schedule": schedule, "data": loader}
     state |= {"validation": validation.record} if validation else {}
-    config = {**job.identity, "data": facts["data_fingerprint"]}
+    digests = {"data": fingerprint}
     if prepared and prepared.tokenizer and prepared.version > 1:
-        config["tokenizer"] = prepared.tokenizer
-    checkpointer = Checkpointer(state=state, config=config, higher_is_better=higher_is_better)
-    facts |= {"device": world.device.type, "metric": recipe.monitor if validation else None}
-    checkpointer._annotate(facts)
+        digests["tokenizer"] = prepared.tokenizer
+    identity = replace(job.identity, data=digests)
+    session = CheckpointSession(None, state, identity=identity, higher_is_better=higher_is_better)
+    session.check_data(fingerprint)
+    facts = TrainingFacts(
+        seed=recipe.seed,
+        data_fingerprint=fingerprint,
+        device=world.device.type,
+        metric=recipe.monitor if validation else None,
+    )
     seed_everything(recipe.seed + 1 + world.rank)  # Dropout must differ between ranks.
 
     if world.rank == 0:
@@ -75,41 +81,57 @@ def train(recipe: Recipe, device: torch.device) -> None:
             f"Training on {count(examples, 'example')} for {count(recipe.epochs, 'epoch')} "
             f"with {count(world.size, 'process')} ({world.device.type}, {world.backend})"
         )
-    step = checkpointer.restore() or 0
+    step = session.restore() or 0
     if step and stepper.needs_rehearsal:
         generators = stateful.Random().state_dict()
-        first = next(iter(ResumableLoader(data, recipe.batch_size, **options)))
+        first = next(iter(_loader(recipe, data, recipe.batch_size, workers=0)))
         stepper.rehearse(*batches.pair(first))
         stateful.Random().load_state_dict(generators)
 
     meter = ProgressMeter(loader, _mean_of_ranks)
     for batch in () if validation and validation.has_stalled else loader:
         inputs, targets = batches.pair(batch)
-        if "model" not in facts:
-            facts["model"] = {"input": batches.describe(inputs), "classes": classes}
-            facts["model"] |= {"preparation": prepared.as_dict()} if prepared else {}
-            checkpointer._annotate(facts)
+        if facts.model.input is None:
+            model = ModelRecord(
+                input=batches.describe(inputs),
+                classes=classes,
+                preparation=prepared.as_dict() if prepared else None,
+            )
+            session.record(facts := replace(facts, model=model))
         loss, step = stepper.step(inputs, targets), step + 1
-        schedule.advance(len(loader) - loader._left, len(loader))
+        schedule.advance(len(loader) - position.batches_left, len(loader))
         if (mean := meter.add(step, loss)) is not None and not math.isfinite(mean):
             raise _diverged(f"the loss is {mean} at step {step}")
         is_due = step % recipe.validate_every == 0 if recipe.validate_every else loader.ends_epoch
-        if validation and (is_due or not loader._left):
+        if validation and (is_due or not position.batches_left):
             score, is_best = validation.run(stepper.model, step)
             schedule.observe(score)
             if is_best:
-                checkpointer.save(step, score=score)
-        checkpointer.step(step)
+                session.save(step, score=score)
+        session.step(step)
         if validation and validation.has_stalled:
             break
 
     _check_finite(stepper.model)
-    checkpointer._finish()
+    session.finish()
     trained_on.record(data, recipe, inherited, world)
     distributed.leave()
     if isinstance(recipe, PreparedRecipe) and recipe.save_tokenizer and world.rank == 0:
         recipe.save_tokenizer(Path(os.environ[env.OUTPUT_DIR], TOKENIZER_FOLDER))
-    checkpointer._leave_weights(best=bool(validation) and recipe.keep_best)
+    session.write_final_weights(best=bool(validation) and recipe.keep_best)
+
+
+def _loader(
+    recipe: Recipe, data: Dataset[object], batch_size: int, workers: int
+) -> ResumableLoader:
+    return ResumableLoader(
+        data,
+        batch_size,
+        epochs=recipe.epochs,
+        seed=recipe.seed,
+        workers=workers,
+        drop_last=recipe.drop_last,
+    )
 
 
 def _mean_of_ranks(total: Tensor) -> Tensor:

@@ -13,8 +13,8 @@ from torch.nn.parallel import DistributedDataParallel
 
 from kfp_trainjob.contract.errors import UsageError
 from kfp_trainjob.trainer.checkpoint import stateful
+from kfp_trainjob.trainer.distributed import World
 from kfp_trainjob.trainer.loop import performance
-from kfp_trainjob.trainer.loop.distributed import World
 from kfp_trainjob.trainer.recipe import Recipe
 
 

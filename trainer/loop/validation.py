@@ -12,8 +12,8 @@ from kfp_trainjob.contract.errors import UsageError, choices
 from kfp_trainjob.contract.util.formatting import count
 from kfp_trainjob.contract.util.log import logger
 from kfp_trainjob.trainer.data import batches
+from kfp_trainjob.trainer.distributed import World
 from kfp_trainjob.trainer.evaluation import output_selection, scores, task
-from kfp_trainjob.trainer.loop.distributed import World
 from kfp_trainjob.trainer.models import torch_evidence
 from kfp_trainjob.trainer.recipe import Recipe, wants_higher
 

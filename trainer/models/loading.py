@@ -15,7 +15,7 @@ from kfp_trainjob.contract.manifest_details import ModelRecord
 from kfp_trainjob.storage.checkpoints import commit_protocol
 from kfp_trainjob.storage.checkpoints.commit_protocol import Committed
 from kfp_trainjob.trainer import recipe
-from kfp_trainjob.trainer.checkpoint import weights
+from kfp_trainjob.trainer.checkpoint import weight_search
 from kfp_trainjob.trainer.data import preparation
 from kfp_trainjob.trainer.data.preparation import Preparation
 from kfp_trainjob.trainer.recipe import Recipe
@@ -85,7 +85,7 @@ def rebuilt(
         choice = options.get("weights") or ""
         if origin is not source:  # The export knows which of the checkpoint's states it is.
             choice = choice or source.source.weights or ""
-        name = weights.load(model, origin, scratch / "weights", choice)
+        name = weight_search.load(model, origin, scratch / "weights", choice)
         yield RebuiltModel(model.eval(), record, plan, code, origin, name)
 
 

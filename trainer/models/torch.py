@@ -11,16 +11,16 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from kfp_trainjob.contract.errors import Error
 from kfp_trainjob.storage.checkpoints.commit_protocol import Committed
-from kfp_trainjob.trainer.checkpoint import weights
+from kfp_trainjob.trainer.checkpoint import weight_files
 from kfp_trainjob.trainer.data import batches, trained_on
+from kfp_trainjob.trainer.distributed import pick_device
 from kfp_trainjob.trainer.evaluation import example_hashes
 from kfp_trainjob.trainer.evaluation.output_selection import Key, named
 from kfp_trainjob.trainer.evaluation.task import Loss
-from kfp_trainjob.trainer.loop.distributed import pick_device
+from kfp_trainjob.trainer.internals.torch import tree_leaves, tree_map_only
 from kfp_trainjob.trainer.models import base, loading, torch_evidence
 from kfp_trainjob.trainer.models.base import INPUT, Array, Format, LoadedModel, Predict
 from kfp_trainjob.trainer.recipe import Recipe, seed_everything
@@ -131,7 +131,7 @@ class TorchModel(LoadedModel):
             "onnx": Format(self._write_onnx, base.read_onnx, tolerance=1e-3),
             "pt2": Format(self._write_pt2, _read_pt2, tolerance=1e-5),
             "safetensors": Format(
-                lambda _, f: weights.save(self.model, f), self._read_weights, 1e-6
+                lambda _, f: weight_files.save(self.model, f), self._read_weights, 1e-6
             ),
         }
 
@@ -147,7 +147,7 @@ class TorchModel(LoadedModel):
 
     def _read_weights(self, folder: Path) -> Predict:
         model, _ = loading.construct(self.record)
-        shards = map(weights.load_safetensors, folder.glob("*.safetensors"))
+        shards = map(weight_files.load_safetensors, folder.glob("*.safetensors"))
         model.load_state_dict({key: value for shard in shards for key, value in shard.items()})
         return _predictor(model.eval())
 

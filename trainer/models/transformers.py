@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from kfp_trainjob.contract.util.log import logger
 from kfp_trainjob.storage.checkpoints.commit_protocol import Committed
 from kfp_trainjob.trainer.data import batches
-from kfp_trainjob.trainer.loop.distributed import pick_device
+from kfp_trainjob.trainer.distributed import pick_device
 from kfp_trainjob.trainer.models import loading
 from kfp_trainjob.trainer.models.base import Array, Format, Predict
 from kfp_trainjob.trainer.models.torch import TorchModel, write_onnx

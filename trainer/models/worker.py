@@ -69,7 +69,7 @@ def _perform(task: str, options: dict[str, Any], code: str, scratch: Path) -> di
             importlib.import_module("kfp_trainjob.trainer.models.torch")
             formats = options.get("formats", ["onnx"] * (task == "export"))
             if {"onnx", "pt2"} & set(formats):
-                importlib.import_module("torch._dynamo")
+                importlib.import_module("kfp_trainjob.trainer.internals.torch").preload_dynamo()
             if "onnx" in formats:
                 importlib.import_module("onnxscript")
 

@@ -9,7 +9,8 @@ import sys
 from kfp_trainjob.contract import env
 from kfp_trainjob.contract.errors import Error, UsageError, explaining_full_disk
 from kfp_trainjob.contract.util.subprocesses import importing
-from kfp_trainjob.trainer.runtime import job_context, user_code
+from kfp_trainjob.trainer.runtime import user_code
+from kfp_trainjob.trainer.runtime.rank_notes import ExitReason
 
 
 def main(kind: str, target: str) -> None:
@@ -22,16 +23,16 @@ def main(kind: str, target: str) -> None:
         if inspect.iscoroutine(result):
             asyncio.run(result)
         if "torch.distributed" in sys.modules:
-            from kfp_trainjob.trainer.loop import distributed
+            from kfp_trainjob.trainer import distributed
 
             distributed.close_group()
     else:
         with importing():
-            import torch._dynamo  # noqa: F401  # The first optimiser would load it.
+            from kfp_trainjob.trainer import distributed, recipe
+            from kfp_trainjob.trainer.internals.torch import preload_dynamo
+            from kfp_trainjob.trainer.loop import performance, train
 
-            from kfp_trainjob.trainer import recipe
-            from kfp_trainjob.trainer.loop import distributed, performance, train
-
+            preload_dynamo()
         device = distributed.take_device()
         performance.tune(device)
         train.train(recipe.build(target, params), device)
@@ -43,11 +44,11 @@ if __name__ == "__main__":
             main(sys.argv[1], sys.argv[2])
     except Error as error:
         try:
-            job_context.record_exit_reason(
+            ExitReason(
                 message=f"{error.message} {error.fix}".strip(),
                 evidence=error.evidence,
                 bad_input=isinstance(error, UsageError),
-            )
+            ).record()
         except OSError:  # On a full disk, the log is all that there is.
             error.log()
         sys.exit(error.exit_status)

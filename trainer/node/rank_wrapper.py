@@ -15,7 +15,7 @@ import sys
 import threading
 import time
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 
 from kfp_trainjob.contract import env
@@ -24,8 +24,11 @@ from kfp_trainjob.contract.failure import FINISHED_MARK, Failure
 from kfp_trainjob.contract.job_spec import STOPPED_EXIT_CODE
 from kfp_trainjob.contract.util import line_reader
 from kfp_trainjob.trainer.node import gloo_interface
-from kfp_trainjob.trainer.node.supervisor import CODE_PATH, FIRST_RANK, is_native_frame
+from kfp_trainjob.trainer.runtime.rank_notes import RankNotes
 
+# This variable names the folder that a rank puts on the user's import path. torchrun itself must
+# not import from there, since a user's `random.py` would replace the standard library's.
+CODE_PATH = "KFP_TRAINJOB_CODE_PATH"
 _TORCH_PREFIX = re.compile(r"^\[rank\d+\]: ?")
 _NCCL_TIMEOUT = re.compile(r"collective operation time(out|d out)")
 _CHAINED = ("During handling of the above", "The above exception was the direct cause")
@@ -36,44 +39,60 @@ _PEER_SECONDS = 3
 Stamped = tuple[float, str]
 
 
-def main(order_file: str) -> int:
-    order = json.loads(Path(order_file).read_text())
+@dataclass(frozen=True)
+class RankCommand:
+    """What each rank of a node runs."""
+
+    words: list[str]
+    cwd: str
+    variables: dict[str, str] = field(default_factory=dict)  # Only MPI's ranks need these.
+
+    def write(self, path: Path) -> None:
+        path.with_suffix(".new").write_text(json.dumps(asdict(self)))
+        path.with_suffix(".new").replace(path)
+
+    @classmethod
+    def read(cls, path: Path) -> "RankCommand":
+        return cls(**json.loads(path.read_text()))
+
+
+def main(command_file: str) -> int:
+    command = RankCommand.read(Path(command_file))
     rank = int(os.environ["RANK"]) if "RANK" in os.environ else None
-    node = 0  # The bootstrap puts in the right one.
+    node = 0  # The bootstrap fills in the real number.
     stopped_at: list[float] = []
     # The signal goes to the whole process group, so the child has it already.
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
         signal.signal(number, lambda *_: stopped_at.append(time.time()))
     threading.Thread(target=_end_with_parent, args=[os.getppid()], daemon=True).start()
 
-    folder = Path(os.environ[env.FAILURES_DIR])
+    notes = RankNotes(Path(os.environ[env.FAILURES_DIR]))
     if env.NODE in os.environ and os.environ.get("LOCAL_RANK", "0") == "0":
-        _begin_round(
-            folder, is_first=rank == 0 if rank is not None else os.environ[env.NODE] == "0"
-        )
-    started = folder / f"{os.getpid()}.started"
-    started.touch()
-    atexit.register(started.unlink, missing_ok=True)
+        is_first = rank == 0 if rank is not None else os.environ[env.NODE] == "0"
+        notes.begin_round(has_first_rank=is_first)
+    notes.set_running(True)
+    atexit.register(notes.set_running, False)
 
     shares_a_log = int(os.environ.get("LOCAL_WORLD_SIZE", "1")) > 1 or env.MPI_SESSION in os.environ
     prefix = f"[rank {rank}] " if shares_a_log else ""
     try:
-        exit_code, errors = _run(order["command"], order["cwd"], prefix, stopped_at)
+        exit_code, errors = _run(command.words, command.cwd, prefix, stopped_at)
     except OSError as error:
         message = (
-            f"Cannot start {order['command'][0]!r}: {error.strerror}. "
+            f"Cannot start {command.words[0]!r}: {error.strerror}. "
             "Check command=, and that the image or this computer has that program."
         )
         failure = Failure(node, 127, time.time(), rank, message=message, bad_input=True)
     else:
         # A wrapper or an `except` may have hidden that the training stopped early.
-        if exit_code == 0 and any(folder.glob("*.why")):
+        if exit_code == 0 and notes.has_exit_reason():
             exit_code = STOPPED_EXIT_CODE
         if exit_code == 0:
-            if "LOCAL_RANK" in os.environ and os.environ.get("WORLD_SIZE", "1") != "1":
+            has_peers = "LOCAL_RANK" in os.environ and os.environ.get("WORLD_SIZE", "1") != "1"
+            if has_peers and not stopped_at:
                 # If another rank now loses its connection, the launcher knows why.
                 with contextlib.suppress(OSError):
-                    os.write(1, f"{FINISHED_MARK}{rank}\n".encode() * (not stopped_at))
+                    os.write(1, f"{FINISHED_MARK}{rank}\n".encode())
             return 0
         ended = stopped_at[0] if stopped_at else time.time()
         traceback = last_traceback([entry for entry in errors if entry[0] <= ended])
@@ -87,41 +106,22 @@ def main(order_file: str) -> int:
             evidence="\n".join(line for _, line in traceback or errors[-15:]),
             followed=bool(stopped_at) and not traceback,
         )
-        # NCCL notices a vanished node only so, and an elastic job goes on without that one.
+        # NCCL notices a lost node only by a timeout, and an elastic job continues without it.
         if env.NODE in os.environ and any(_NCCL_TIMEOUT.search(line) for _, line in errors):
             failure = replace(failure, followed=True)
-    _record(failure)
+    notes.record_failure(failure)
     if failure.lost_peer and env.NODE not in os.environ:
-        _let_the_peer_end(folder, stopped_at)
+        _wait_for_failed_peer(notes, stopped_at)
     return failure.exit_code if failure.exit_code > 0 else 128 - failure.exit_code
 
 
-def _let_the_peer_end(folder: Path, stopped_at: list[float]) -> None:
+def _wait_for_failed_peer(notes: RankNotes, stopped_at: list[float]) -> None:
     """torchrun stops a node's other ranks when this one exits, which would hide how they ended."""
     deadline, size = time.monotonic() + _PEER_SECONDS, int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
     while not stopped_at and time.monotonic() < deadline:
-        if len(list(folder.glob("*.started"))) < size or len(list(folder.glob("*.json"))) >= size:
+        if len(notes.running()) < size or notes.count_failures() >= size:
             return
         time.sleep(0.05)
-
-
-def _begin_round(folder: Path, *, is_first: bool) -> None:
-    """An elastic job goes on after a node has left, so what that caused is forgotten."""
-    for path in folder.iterdir():
-        failure = Failure.loads(path.read_text()) if path.suffix == ".json" else None
-        if path.suffix != ".started" and (failure is None or failure.is_follower):
-            path.unlink(missing_ok=True)
-    if is_first:
-        (folder / FIRST_RANK).touch()
-
-
-def _record(failure: Failure) -> None:
-    folder = Path(os.environ[env.FAILURES_DIR])
-    # Our own code explains itself in a file, where the user's leaves a traceback.
-    with contextlib.suppress(OSError):
-        failure = replace(failure, **json.loads((folder / f"{failure.rank}.why").read_text()))
-    (folder / f"{failure.rank}.new").write_text(failure.dumps())
-    (folder / f"{failure.rank}.new").replace(folder / f"{failure.rank}.json")
 
 
 def _run(
@@ -148,7 +148,7 @@ def _run(
 
     pipe = subprocess.PIPE
     process = subprocess.Popen(command, cwd=cwd, env=variables, stdout=pipe, stderr=pipe)
-    if stopped_at:  # Before it was there to get the signal.
+    if stopped_at:  # The signal came before the child existed.
         process.terminate()
     assert process.stdout is not None
     assert process.stderr is not None
@@ -159,7 +159,7 @@ def _run(
     for reader in readers:
         reader.start()
     exit_code = process.wait()
-    # Bounded: a process that the user's left running may hold the pipes open.
+    # A process that the user's program left running may hold the pipes open.
     for reader in readers:
         reader.join(timeout=3)
     return exit_code, list(errors)
@@ -176,8 +176,13 @@ def _note_progress(line: str) -> None:
             file.write(f"{line}\n")
 
 
+def is_native_frame(line: str) -> bool:
+    """torch follows a C++ error with dozens of stack frames, which would hide its message."""
+    return line.lstrip().startswith("frame #")
+
+
 def last_traceback(errors: Sequence[Stamped]) -> list[Stamped]:
-    """From the start of the last chain of Python tracebacks to the end."""
+    """Return the lines from the start of the last chain of Python tracebacks on."""
     starts = [i for i, (_, line) in enumerate(errors) if "Traceback (most recent call" in line]
     while len(starts) > 1 and errors[max(starts[-1] - 2, 0)][1].startswith(_CHAINED):
         starts.pop()

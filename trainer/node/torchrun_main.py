@@ -1,23 +1,23 @@
-"""torchrun, with the job's grace period for its ranks in every release of torch."""
+"""Runs torchrun so that its ranks get the job's grace period, in every release of torch."""
 
 import os
-from typing import Any
 
+from kfp_trainjob.contract import env
 from kfp_trainjob.contract.util.subprocesses import importing
 
 
 def main() -> None:
     with importing():
         from torch.distributed import run
-        from torch.distributed.elastic.multiprocessing.api import PContext
 
-    stock, grace = PContext.close, int(os.environ["TORCH_ELASTIC_SHUTDOWN_TIMEOUT"])
+        from kfp_trainjob.trainer.internals import torch as internals
 
-    def close(self: PContext, death_sig: Any = None, timeout: int = 0, **rest: Any) -> None:
-        """torch 2.6 always gives 30 s, and 2.14 still does before an elastic job's next round."""
-        stock(self, death_sig, grace, **rest)
-
-    PContext.close = close  # type: ignore[method-assign]
+    grace = int(os.environ["TORCH_ELASTIC_SHUTDOWN_TIMEOUT"])
+    has_one_rank = os.environ.get("PET_NPROC_PER_NODE", "1") == "1"
+    if internals.needs_grace_patch(
+        grace, is_elastic=env.NODE in os.environ, has_one_rank=has_one_rank
+    ):
+        internals.patch_grace_period(grace)
     run.main()
 
 

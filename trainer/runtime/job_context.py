@@ -2,14 +2,18 @@
 
 import json
 import os
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 from kfp_trainjob.contract import env, uris
 from kfp_trainjob.contract.errors import UsageError
 from kfp_trainjob.contract.manifest_details import Details
-from kfp_trainjob.trainer.node.output import working_folder
+from kfp_trainjob.contract.params import map_leaves
+from kfp_trainjob.trainer.runtime.resume_guard import Identity
+
+# The code is unpacked this many folders deep, so that `../models` belongs to the job too.
+CODE_DEPTH, PARENT_NAME = 3, "parent"
 
 
 @dataclass(frozen=True)
@@ -17,7 +21,7 @@ class JobContext:
     series_uri: str
     every: int | str
     keep: int
-    identity: dict[str, Any]
+    identity: Identity
     details: Details  # For each manifest.
     code: str  # The bundle's path, if there is one.
     code_folder: str  # Where it is unpacked.
@@ -28,16 +32,48 @@ class JobContext:
         return self.series_uri.rpartition("/")[0]
 
     def publish(self, work: Path) -> None:
-        fields = {**vars(self), "details": self.details.to_json()}
-        (work / "surroundings.json").write_text(json.dumps(fields))
-        os.environ[env.JOB_FILE] = str(work / "surroundings.json")
+        fields = vars(self) | {
+            "identity": self.identity.to_json(),
+            "details": self.details.to_json(),
+        }
+        (path := work / "job-context.json").write_text(json.dumps(fields))
+        os.environ[env.JOB_FILE] = str(path)
 
 
 def job() -> JobContext | None:
     if not (path := os.environ.get(env.JOB_FILE)):
         return None
     fields = json.loads(Path(path).read_text())
-    return JobContext(**{**fields, "details": Details.from_json(fields["details"])})
+    fields["identity"] = Identity.from_json(fields["identity"])
+    fields["details"] = Details.from_json(fields["details"])
+    return JobContext(**fields)
+
+
+def code_folder_in(work: Path) -> Path:
+    return work.joinpath(*[PARENT_NAME] * CODE_DEPTH, "code")
+
+
+def code_root(code_folder: Path) -> Path:
+    """Return the highest folder above the code that belongs to the job."""
+    return code_folder.parents[CODE_DEPTH - 1]
+
+
+def expand_output_dir(text: str, output_dir: Path | str) -> str:
+    return text.replace(env.OUTPUT_DIR_TOKEN, str(output_dir))
+
+
+def output_variables(params: Mapping[str, object], output_dir: Path | str) -> dict[str, str]:
+    """Return the variables that hold the output folder's path, the job's parameters among them."""
+
+    def expand(leaf: object) -> object:
+        return expand_output_dir(leaf, output_dir) if isinstance(leaf, str) else leaf
+
+    with_token = {name: text for name, text in os.environ.items() if env.OUTPUT_DIR_TOKEN in text}
+    return {
+        **{name: expand_output_dir(text, output_dir) for name, text in with_token.items()},
+        env.OUTPUT_DIR: str(output_dir),
+        env.PARAMS: json.dumps(map_leaves(params, expand)),
+    }
 
 
 def location(uri: str | os.PathLike[str] | None, job: JobContext | None) -> str:
@@ -53,7 +89,7 @@ def location(uri: str | os.PathLike[str] | None, job: JobContext | None) -> str:
     if given is None or given.path == os.environ[env.OUTPUT_DIR]:
         return job.series_uri
     if given.scheme == "folder":
-        above = job.code_folder and str(working_folder.around(Path(job.code_folder)))
+        above = job.code_folder and str(code_root(Path(job.code_folder)))
         for own in filter(None, (os.environ[env.OUTPUT_DIR], job.code_folder, above)):
             if (path := Path(given.path).resolve()).is_relative_to(Path(own).resolve()):
                 return "-".join([job.series_uri, *path.relative_to(Path(own).resolve()).parts])
@@ -67,9 +103,3 @@ def grace_seconds() -> int | None:
         "TORCHELASTIC_RUN_ID" in os.environ and by_torchrun
     )
     return int(seconds) if seconds else None
-
-
-def record_exit_reason(**why: Any) -> None:
-    """Why this rank ends, for its node's report, in place of a traceback through our code."""
-    if folder := os.environ.get(env.FAILURES_DIR):
-        Path(folder, f"{os.environ.get('RANK')}.why").write_text(json.dumps(why))

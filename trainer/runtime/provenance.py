@@ -6,23 +6,42 @@ import os
 import platform
 import re
 import subprocess
-from collections.abc import Iterable, Mapping
-from dataclasses import replace
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
 
 from kfp_trainjob import __version__
 from kfp_trainjob.contract import bundle, catalog
 from kfp_trainjob.contract.job_spec import JobSpec
 from kfp_trainjob.contract.manifest_details import Details, ModelRecord, Provenance, Reference
 from kfp_trainjob.contract.pod import accelerators
+from kfp_trainjob.contract.util.typed_json import JsonObject
 
 _FRAMEWORKS = {
     "tensorflow": ("tensorflow", "tensorflow-cpu", "keras"),
     "mpi": ("mpi4py", "horovod", "deepspeed"),
     **{name: (name,) for name in ("ray", "jax", "xgboost")},
 }
-_FACTS = ("seed", "data_fingerprint", "device")
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainingFacts(JsonObject):
+    """What only the training knows. Rank 0 leaves it in the output folder for the final commit."""
+
+    seed: int | None = None
+    data_fingerprint: str | None = None
+    device: str | None = None
+    parent: Reference | None = None
+    step: int | None = None
+    score: float | None = None
+    metric: str | None = None
+    model: ModelRecord = field(default_factory=ModelRecord)  # Its input, classes and preparation.
+    higher_is_better: bool | None = None
+
+    ALWAYS_WRITTEN = (
+        *("seed", "data_fingerprint", "device", "step", "score", "metric"),
+        *("model", "higher_is_better"),
+    )
 
 
 def describe(spec: JobSpec, code: Path | None) -> Details:
@@ -60,28 +79,35 @@ def with_parent(details: Details, parent: Reference | None) -> Details:
     return replace(details, provenance=replace(details.provenance, parent=parent))
 
 
-def with_facts(details: Details, facts: Mapping[str, Any]) -> Details:
-    """`facts` are what the recipe loop knows, in the form of `records.FACTS`."""
-    known = {name: facts[name] for name in _FACTS if name in facts}
-    if facts.get("parent"):
-        known["parent"] = Reference.from_json(facts["parent"])
-    return replace(
-        details,
-        model=replace(details.model, **facts.get("model", {})),
-        provenance=replace(details.provenance, **known),
-        metric=facts.get("metric") or details.metric,
+def with_facts(details: Details, facts: TrainingFacts) -> Details:
+    seen = facts.model
+    model = replace(
+        details.model, input=seen.input, classes=seen.classes, preparation=seen.preparation
     )
+    made = replace(
+        details.provenance,
+        seed=facts.seed,
+        data_fingerprint=facts.data_fingerprint,
+        device=facts.device,
+        parent=facts.parent or details.provenance.parent,
+    )
+    return replace(details, model=model, provenance=made, metric=facts.metric or details.metric)
 
 
-def facts_of(details: Details) -> dict[str, Any]:
-    """What a checkpoint of the series passes on to the final one."""
-    known = {name: getattr(details.provenance, name) for name in _FACTS}
-    model = details.model.to_json()
-    model = {name: model[name] for name in ("input", "classes", "preparation") if name in model}
-    if parent := details.provenance.parent:
-        known["parent"] = parent.to_json()
-    scored = {"step": details.step, "score": details.score, "metric": details.metric}
-    return {**known, **scored, "model": model}
+def facts_of(details: Details, higher_is_better: bool | None) -> TrainingFacts:
+    """Return what a checkpoint of the series passes on to the final checkpoint."""
+    made, model = details.provenance, details.model
+    return TrainingFacts(
+        seed=made.seed,
+        data_fingerprint=made.data_fingerprint,
+        device=made.device,
+        parent=made.parent,
+        step=details.step,
+        score=details.score,
+        metric=details.metric,
+        model=ModelRecord(input=model.input, classes=model.classes, preparation=model.preparation),
+        higher_is_better=higher_is_better,
+    )
 
 
 def outside_a_job() -> Details:
@@ -89,10 +115,10 @@ def outside_a_job() -> Details:
     return Details(provenance=Provenance(versions=versions([])))
 
 
-def _hardware(*, with_gpus: bool) -> dict[str, Any]:
+def _hardware(*, with_gpus: bool) -> dict[str, object]:
     """What can change the last bits of a sum."""
     threads = os.environ.get("OMP_NUM_THREADS", "")
-    found: dict[str, Any] = {
+    found: dict[str, object] = {
         "machine": platform.machine(),
         "threads": int(threads) if threads.isdecimal() else None,
     }

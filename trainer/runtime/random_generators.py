@@ -10,6 +10,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 from kfp_trainjob.contract.errors import UsageError
+from kfp_trainjob.trainer.internals.numpy import global_random_state
 
 States = Mapping[str, Any]
 
@@ -124,8 +125,8 @@ class _Watch:
         yield from ((getattr(module, name), function) for name, function in watched.items())
         # scikit-learn takes the object behind those functions. This one shares its state.
         methods = {name: staticmethod(function) for name, function in watched.items()}
-        stock = module.mtrand._rand
-        yield stock, type("RandomState", (module.RandomState,), methods)(stock._bit_generator)
+        stock, bit_generator = global_random_state(module)
+        yield stock, type("RandomState", (module.RandomState,), methods)(bit_generator)
 
 
 @contextlib.contextmanager

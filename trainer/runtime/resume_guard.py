@@ -3,6 +3,7 @@
 import json
 import os
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 from kfp_trainjob.contract import env
@@ -10,31 +11,48 @@ from kfp_trainjob.contract.errors import UsageError
 from kfp_trainjob.contract.manifest_details import Details
 from kfp_trainjob.contract.util.log import logger
 
-# Digests of the variables, mounts and so on. No user's config has this key, and 0.1.0 lacks it.
-INPUTS = "kfp-trainjob.inputs"
-
-Identity = Mapping[str, Any]
+# No user's config has this key, and release 0.1.0 did not write it.
+_INPUTS = "kfp-trainjob.inputs"
 
 
-def of_job(details: Details) -> dict[str, Any]:
-    """From a manifest's details. Not the nodes, resources or image: a job may move or resize."""
+@dataclass(frozen=True)
+class Identity:
+    """What tells one training from another. It is stored as one flat JSON object."""
+
+    settings: Mapping[str, object] = field(default_factory=dict)  # A job's, or the user's config.
+    input_digests: Mapping[str, str] | None = None  # These cover variables, mounts and the like.
+    data: Mapping[str, object] = field(default_factory=dict)  # A recipe adds what it has loaded.
+
+    def to_json(self) -> dict[str, object]:
+        inputs = {} if self.input_digests is None else {_INPUTS: self.input_digests}
+        return {**self.settings, **inputs, **self.data}
+
+    @classmethod
+    def from_json(cls, stored: Mapping[str, Any] | None) -> "Identity | None":
+        if stored is None:
+            return None
+        return cls({k: v for k, v in stored.items() if k != _INPUTS}, stored.get(_INPUTS))
+
+
+def of_job(details: Details) -> Identity:
+    """Leave out the nodes, the resources and the image, since a job may move or be resized."""
     made = details.provenance
     params = {f"params.{name}": value for name, value in made.params.items()}
-    inputs = {} if details.input_digests is None else {INPUTS: details.input_digests}
-    return {"code": made.code_digest, **made.work, **params, **inputs}
+    return Identity({"code": made.code_digest, **made.work, **params}, details.input_digests)
 
 
 def changes(stored: Identity | None, own: Identity | None) -> list[str]:
     """Return a clause for each difference."""
     if stored is None or own is None:
         return []
+    old, new = ({**each.settings, **each.data} for each in (stored, own))
     found = [
         f"{name} has changed" if name in ("code", "data") else f"{name} was {then}, and is {now}"
-        for name in sorted({*stored, *own} - {INPUTS})
-        if (then := _shown(stored, name)) != (now := _shown(own, name))
+        for name in sorted({*old, *new})
+        if (then := _shown(old, name)) != (now := _shown(new, name))
     ]
-    if INPUTS in stored and INPUTS in own:
-        labels = {label for label, _ in stored[INPUTS].items() ^ own[INPUTS].items()}
+    if stored.input_digests is not None and own.input_digests is not None:
+        labels = {label for label, _ in stored.input_digests.items() ^ own.input_digests.items()}
         found += [f"{label} has changed" for label in sorted(labels)]
     return found
 
@@ -53,5 +71,5 @@ def refuse(uri: str, differences: Sequence[str]) -> None:
     logger.warning(f"{message} It is continued, as {env.RESUME_CHANGED} is set.")
 
 
-def _shown(fields: Identity, name: str) -> str:
+def _shown(fields: Mapping[str, object], name: str) -> str:
     return json.dumps(fields[name], sort_keys=True) if name in fields else "not set"

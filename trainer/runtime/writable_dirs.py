@@ -4,10 +4,11 @@ import contextlib
 import getpass
 import os
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 
 from kfp_trainjob.contract import env
-from kfp_trainjob.contract.errors import UsageError
+from kfp_trainjob.contract.errors import UsageError, explaining_full_disk
 
 
 def cache_dir() -> Path:
@@ -28,6 +29,16 @@ def cache_dir() -> Path:
         f"Cannot write a cache in {' or '.join(map(str, candidates))}.",
         fix=f"Set {env.CACHE} to a writable folder.",
     )
+
+
+@contextlib.contextmanager
+def work_folder(*, in_pod: bool) -> Iterator[Path]:
+    """Yield a temporary folder for one attempt of a node."""
+    with (
+        tempfile.TemporaryDirectory(dir=cache_dir() if in_pod else None) as folder,
+        explaining_full_disk(folder),
+    ):
+        yield Path(folder)
 
 
 def adopt_user() -> None:

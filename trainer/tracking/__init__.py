@@ -14,7 +14,7 @@ from kfp_trainjob.contract import env, layout
 from kfp_trainjob.contract.job_spec import JobSpec
 from kfp_trainjob.contract.util.log import logger
 from kfp_trainjob.contract.util.subprocesses import module_command
-from kfp_trainjob.trainer.node.topology import Topology
+from kfp_trainjob.trainer.runtime.topology import Topology
 
 __all__: list[str] = []
 

@@ -8,7 +8,7 @@ import pytest
 
 from helpers import cli, commit_folder, pipeline_file, run_json, write
 from kfp_trainjob.storage.checkpoints.commit_protocol import Committed
-from kfp_trainjob.trainer.node import warm_start
+from kfp_trainjob.trainer.runtime import warm_start
 from messages import (
     ALREADY_DONE,
     COMMITTED,

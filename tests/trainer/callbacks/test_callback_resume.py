@@ -30,7 +30,7 @@ def fit_lightning(folder, seen, stop=None, rate=0.1, data=range(5)):
 
         def on_train_batch_end(self, *_):
             if self.global_step == stop:
-                callback._keeper._checkpointer.save(stop)
+                callback._checkpoints._session.save(stop)
                 raise Killed
 
         def configure_optimizers(self):
@@ -41,7 +41,7 @@ def fit_lightning(folder, seen, stop=None, rate=0.1, data=range(5)):
     try:
         trainer.fit(Line(), DataLoader(data, sampler=DistributedSampler(data, 1, 0)))
     finally:
-        callback._keeper.close()
+        callback._checkpoints.close()
 
 
 @pytest.mark.filterwarnings("ignore")
@@ -84,7 +84,7 @@ def test_transformers_resumes_no_other_training(tmp_path):
         def on_step_end(self, args, state, control, **_):
             steps.append(state.global_step)
             if state.global_step == 2:
-                self.ours._keeper._checkpointer.save(2)
+                self.ours._checkpoints._session.save(2)
 
     def fit(rate=0.1, shift=0):
         given = {"learning_rate": rate, "max_steps": 3, "use_cpu": True, "report_to": []}
@@ -96,7 +96,7 @@ def test_transformers_resumes_no_other_training(tmp_path):
         try:
             trainer.train()
         finally:
-            ours._keeper.close()
+            ours._checkpoints.close()
 
     steps = []
     fit()

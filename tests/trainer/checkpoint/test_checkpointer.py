@@ -49,7 +49,7 @@ def make():
 
     yield make
     for each in made:
-        each._release()
+        each._session.release()
 
 
 def training(seed):
@@ -118,7 +118,9 @@ def test_parts_are_safetensors_of_any_type_and_buffers_are_reused(make, tmp_path
     checkpointer, addresses = make(tmp_path, {"values": values}), set()
     for step in (1, 2):
         checkpointer.save(step)
-        addresses |= {part._buffer.data_ptr() for _, part in checkpointer._stage._parts.values()}
+        addresses |= {
+            part._buffer.data_ptr() for _, part in checkpointer._session._stage._parts.values()
+        }
     checkpointer.wait()
 
     restored = {"stale": 1}
@@ -293,7 +295,7 @@ def test_a_save_does_not_wait_for_the_storage_and_its_failure_surfaces(make, tmp
     checkpointer.save(1)
     checkpointer.step(2)
     go.set()
-    checkpointer._thread.join()
+    checkpointer._session._thread.join()
     with pytest.raises(Exception, match="on fire"):
         checkpointer.step(3)
     assert steps_in(tmp_path) == []

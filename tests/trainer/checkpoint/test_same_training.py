@@ -20,9 +20,9 @@ from kfp_trainjob.storage.checkpoints import series
 from kfp_trainjob.storage.checkpoints.commit_protocol import Committed
 from kfp_trainjob.trainer import Checkpointer, ResumableLoader
 from kfp_trainjob.trainer.callbacks.base import FrameworkCheckpoints
-from kfp_trainjob.trainer.checkpoint import weight_checks, weights
-from kfp_trainjob.trainer.node import warm_start
-from kfp_trainjob.trainer.runtime import job_context
+from kfp_trainjob.trainer.checkpoint import weight_checks, weight_search
+from kfp_trainjob.trainer.runtime import job_context, warm_start
+from kfp_trainjob.trainer.runtime.resume_guard import Identity
 from messages import assert_line, refused
 
 X = torch.linspace(-1, 1, 20)[:, None]
@@ -185,10 +185,10 @@ def test_a_callback_saves_no_nan_and_leaves_a_warm_start_to_the_script(tmp_path)
         tmp_path / "series", lambda f: (f / "a").write_text("a"), model, dict
     )
     assert keeper.restore() is None
-    keeper._checkpointer.save(1)
+    keeper._session.save(1)
     model[0].bias.data[2] = math.nan
     with refused(Error, "0.bias"):
-        keeper._checkpointer.save(2)
+        keeper._session.save(2)
     keeper.close()
     assert steps_in(tmp_path / "series") == [1]
 
@@ -201,7 +201,7 @@ def test_a_callback_does_not_resume_with_other_settings(tmp_path):
 
     first, same, other = keeper(0.1), keeper(0.1), keeper(0.2)
     first.restore()
-    first._checkpointer.save(1)
+    first._session.save(1)
     first.close()
     with refused(UsageError, "lr", 0.1, 0.2):
         other.restore()
@@ -221,7 +221,7 @@ def test_a_parameter_that_would_not_be_finite_is_not_loaded(value, kind, tmp_pat
     state = masked().state_dict()
     state["2.bias"][1] = value
     with refused(UsageError, "model.pt", "2.bias"):
-        weights.load(masked().to(kind), stored(tmp_path, state), tmp_path)
+        weight_search.load(masked().to(kind), stored(tmp_path, state), tmp_path)
 
 
 def tied(by_data=False):
@@ -236,7 +236,7 @@ def tied(by_data=False):
 @pytest.mark.parametrize("by_data", [False, True])
 def test_different_tensors_for_tied_names_are_refused(by_data, tmp_path):
     with refused(UsageError, "0.weight", "1.weight", "model_args="):
-        weights.load(tied(by_data), stored(tmp_path, masked().state_dict()), tmp_path)
+        weight_search.load(tied(by_data), stored(tmp_path, masked().state_dict()), tmp_path)
     with Checkpointer(tmp_path / "series", {"model": masked()}) as checkpointer:
         checkpointer.save(1)
     with (
@@ -248,7 +248,7 @@ def test_different_tensors_for_tied_names_are_refused(by_data, tmp_path):
 
 def test_equal_copies_for_tied_names_and_an_infinite_mask_load(tmp_path):
     state, model = {k: v.clone() for k, v in tied().state_dict().items()}, tied()
-    weights.load(model, stored(tmp_path, state), tmp_path)
+    weight_search.load(model, stored(tmp_path, state), tmp_path)
     torch.testing.assert_close(model.state_dict(), state, rtol=0, atol=0)
 
 
@@ -261,7 +261,9 @@ def test_a_save_has_a_parent_only_if_the_warm_start_was_loaded(restores, tmp_pat
     if warm_start.was_used(folder):
         pytest.skip("This file system keeps no access times.")
     details = Details(provenance=Provenance(parent=parent))
-    job_context.JobContext(str(tmp_path / "steps"), 0, 1, {}, details, "", "").publish(tmp_path)
+    job_context.JobContext(str(tmp_path / "steps"), 0, 1, Identity(), details, "", "").publish(
+        tmp_path
+    )
     os.environ.update(
         KFP_TRAINJOB_WARM_START_DIR=str(folder), KFP_TRAINJOB_OUTPUT_DIR=str(tmp_path)
     )

@@ -12,7 +12,7 @@ from torch import nn
 from helpers import commit_folder, flip_a_byte
 from kfp_trainjob.contract.errors import IntegrityError, UsageError
 from kfp_trainjob.trainer import load_model
-from kfp_trainjob.trainer.checkpoint import weights
+from kfp_trainjob.trainer.checkpoint import weight_files
 from messages import MISSING, SURPLUS, assert_line, refused
 
 CODE = """
@@ -121,13 +121,13 @@ def test_one_flipped_byte_is_refused(name, net, out, tmp_path):
 
 
 def test_large_weights_are_sharded_and_come_back(net, out):
-    weights.save(net, out, shard_bytes=30)
+    weight_files.save(net, out, shard_bytes=30)
     assert len(list(out.glob("model-*-of-*.safetensors"))) > 1
     assert_same(load(out), net)
 
 
 @pytest.mark.parametrize(
-    "save", [weights.save, lambda net, out: save_model(net, out / "m.safetensors")]
+    "save", [weight_files.save, lambda net, out: save_model(net, out / "m.safetensors")]
 )
 def test_tied_weights_come_back(save, out):
     net = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2))
@@ -160,6 +160,6 @@ def test_extra_state_that_is_no_tensor_loads(is_ours, out):
         "scale": torch.tensor(3, dtype=torch.bfloat16),
     }
     state = {**nn.Linear(1, 1).state_dict(), "_extra_state": extra}
-    weights.save(state, out) if is_ours else torch.save(state, out / "model.pt")
+    weight_files.save(state, out) if is_ours else torch.save(state, out / "model.pt")
     stored = commit_folder(out, out.with_name("stored"), EXTRA)
     assert load_model(stored, model="train:Net").extra == extra

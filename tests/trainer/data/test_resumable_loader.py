@@ -28,7 +28,7 @@ def loaders(size, batch_size, ranks, state=None, ragged=False):
     data = Ragged(size) if ragged else TensorDataset(torch.arange(size))
     made = [ResumableLoader(data, batch_size, epochs=2, seed=3) for _ in range(ranks)]
     for rank, loader in enumerate(made):
-        loader._rank, loader._ranks = rank, ranks
+        loader._position.rank, loader._position.ranks = rank, ranks
         if state:
             loader.load_state_dict(state)
     return made

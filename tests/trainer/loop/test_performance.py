@@ -7,11 +7,11 @@ from torch import nn
 from kfp_trainjob.contract import env
 from kfp_trainjob.contract.errors import UsageError
 from kfp_trainjob.contract.manifest_details import Details, Provenance
-from kfp_trainjob.trainer import Checkpointer, Recipe
-from kfp_trainjob.trainer.loop import distributed
-from kfp_trainjob.trainer.loop.distributed import World
+from kfp_trainjob.trainer import Checkpointer, Recipe, distributed
+from kfp_trainjob.trainer.distributed import World
 from kfp_trainjob.trainer.loop.train_step import TrainStep
 from kfp_trainjob.trainer.runtime import job_context
+from kfp_trainjob.trainer.runtime.resume_guard import Identity
 from messages import assert_names
 
 CPU = torch.device("cpu")
@@ -59,7 +59,7 @@ def test_a_compiled_recipe_learns_the_same():
 
 def test_a_job_does_not_hold_gpus_that_it_cannot_use(monkeypatch, tmp_path):
     details = Details(provenance=Provenance(resources={"nvidia.com/gpu": "1"}))
-    job_context.JobContext("", 0, 1, {}, details, "", "").publish(tmp_path)
+    job_context.JobContext("", 0, 1, Identity(), details, "", "").publish(tmp_path)
     for name, value in {"LOCAL_RANK": "0", "LOCAL_WORLD_SIZE": "99"}.items():
         monkeypatch.setenv(name, value)
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
@@ -74,11 +74,14 @@ def test_the_first_step_gets_the_buffers_of_the_first_save_ready(tmp_path):
     model = net()
     with Checkpointer(tmp_path, {"model": model}) as checkpointer:
         checkpointer.step(1)
-        checkpointer._stage._reserving.join()
-        reserved, kept = dict(checkpointer._stage._parts), nn.init.uniform_(model[0].bias).clone()
+        checkpointer._session._stage._reserving.join()
+        reserved, kept = (
+            dict(checkpointer._session._stage._parts),
+            nn.init.uniform_(model[0].bias).clone(),
+        )
         checkpointer.save(1)
         assert reserved
-        assert checkpointer._stage._parts == reserved
+        assert checkpointer._session._stage._parts == reserved
         nn.init.zeros_(model[0].bias)
         assert checkpointer.restore() == 1
     assert torch.equal(model[0].bias, kept)

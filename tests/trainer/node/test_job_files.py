@@ -25,10 +25,11 @@ from kfp_trainjob.storage.checkpoints.commit_protocol import Committed
 from kfp_trainjob.storage.checkpoints.mirror import Mirror
 from kfp_trainjob.trainer import load_model
 from kfp_trainjob.trainer.checkpoint import compare_weights
-from kfp_trainjob.trainer.node.output import stored_names, working_folder
+from kfp_trainjob.trainer.node.output import stored_names
 from kfp_trainjob.trainer.node.output.commit_output import OutputCommit
 from kfp_trainjob.trainer.node.output.stored_names import Listing
 from kfp_trainjob.trainer.node.output.working_folder import WorkingFolder
+from kfp_trainjob.trainer.runtime import job_context
 from messages import assert_line, refused
 
 SHIPPED = {"train.py": b"from torch import nn\ndef net(): return nn.Linear(1, 1)", "a.yaml": b"1"}
@@ -40,7 +41,7 @@ class Node:
         scratch = Path(tempfile.mkdtemp(dir=scratch))
         (code := scratch / "code.tar.gz").write_bytes(bundle.pack(SHIPPED))
         self.cwd, spec = (
-            working_folder.for_code(scratch),
+            job_context.code_folder_in(scratch),
             JobSpec(str(uri), script="train.py", discard=discard or []),
         )
         self.folder = WorkingFolder(self.cwd, code, spec)

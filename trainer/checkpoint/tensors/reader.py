@@ -75,9 +75,10 @@ class Reader:
         state = self._read(orders, [key for key in items if not stateful.is_shared(items[key])])
         for key in (key for key in items if isinstance(items[key], nn.Module)):
             own = stateful.state_of(items[key])
-            for first, second in weight_checks.broken_ties(own, state[key]):
-                raise self._misfit(f"{first} and {second} differ, and {key} ties them")
-            for name in weight_checks.not_finite(own, state[key]):  # An earlier save may be good.
+            if tie := weight_checks.first_broken_tie(own, state[key]):
+                raise self._misfit(f"{tie[0]} and {tie[1]} differ, and {key} ties them")
+            if name := next(weight_checks.not_finite(own, state[key]), None):
+                # As damage, this makes the resume try an earlier save.
                 raise self._damaged(f"{name} in {key} has NaN or infinity")
         return state
 

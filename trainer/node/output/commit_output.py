@@ -8,10 +8,10 @@ import contextlib
 import json
 import math
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TypeVar
 
 from kfp_trainjob.contract import checkpoint_manifest, env, layout, metric_direction
 from kfp_trainjob.contract.checkpoint_manifest import File, Manifest
@@ -23,12 +23,16 @@ from kfp_trainjob.contract.util.log import logger
 from kfp_trainjob.storage import parallel
 from kfp_trainjob.storage.backends.base import Store, check_writable, open_store
 from kfp_trainjob.storage.checkpoints import commit_protocol
-from kfp_trainjob.trainer.node.output import job_files, stored_names
+from kfp_trainjob.trainer.node.output import job_files, node_notes, stored_names
+from kfp_trainjob.trainer.node.output.node_notes import NodeResult, StartRecord
 from kfp_trainjob.trainer.node.output.output_dir import OutputFolder
 from kfp_trainjob.trainer.node.output.stored_names import Listing
 from kfp_trainjob.trainer.node.output.working_folder import WorkingFolder
 from kfp_trainjob.trainer.runtime import data_guard, provenance, resume_guard
 from kfp_trainjob.trainer.runtime.input_files import InputFiles
+from kfp_trainjob.trainer.runtime.provenance import TrainingFacts
+
+T = TypeVar("T")
 
 _SCORE = "score.json"
 _MAX_SCORE_BYTES = 4096
@@ -60,8 +64,8 @@ class OutputCommit:
 
     def begin(self, scratch: Path) -> OutputFolder:
         check_writable(self._spec.folder)
-        record = self._read(layout.STARTED_AS) or {}
-        self._check(self._job.uri, record.get("identity"), record.get("file_digests", {}))
+        record = StartRecord.loads(self._read(layout.STARTED_AS))
+        self._check(self._job.uri, record.identity, record.file_digests)
         if self._files:
             found = {label: self._files.digests.get(label) for label in self._spec.paths}
             data_guard.check(self._spec.folder, self._spec.expected_data, found)
@@ -89,21 +93,19 @@ class OutputCommit:
 
     def _record_start(self, job: Store) -> None:
         assert self._files is not None
-        fields = {"identity": self.identity, "file_digests": self._files.digests}
-        job.write(layout.STARTED_AS, json.dumps({"format_version": 1, **fields}).encode())
+        job.write(layout.STARTED_AS, StartRecord(self.identity, self._files.digests).dumps())
 
     def parent(self) -> Reference | None:
         """Return the warm start that this node's work comes from, over all its attempts."""
-        return _parent_in(self._read(layout.parent_note(self._node)))
+        return node_notes.load_parent(self._read(layout.parent_note(self._node)))
 
     def set_parent(self, parent: Reference | None) -> None:
-        note = {"parent": parent and parent.to_json()}
-        self._fenced.write(layout.parent_note(self._node), json.dumps(note).encode())
+        self._fenced.write(layout.parent_note(self._node), node_notes.dump_parent(parent))
 
     def abandon(self) -> None:
         """Releases the nodes that wait for this one."""
         with contextlib.suppress(StorageError):
-            self._fenced.write(layout.node_note(self._node), b'{"failed": true}')
+            self._fenced.write(layout.node_note(self._node), NodeResult(failed=True).dumps())
 
     def rescue(self) -> None:
         """Keep what the job wrote, after `finish` has failed."""
@@ -139,27 +141,23 @@ class OutputCommit:
         files |= own
         entries = job_files.publish(final, files, links)
         if not is_first:
-            note: dict[str, Any] = {"files": {name: vars(entry) for name, entry in entries.items()}}
-            note |= {"parent": parent.to_json()} if parent else {}
-            self._fenced.write(layout.node_note(self._node), json.dumps(note).encode())
-            for _ in _polls():
-                if self.is_committed():
-                    return
-                self._read_note(0)
+            self._fenced.write(layout.node_note(self._node), NodeResult(entries, parent).dumps())
+            _wait_until(self._is_committed_by_node_0)
+            return
 
-        entries = self._merge(entries)
+        results = {node: self._await_result(node) for node in range(1, self._nodes)}
+        entries = _merge({0: NodeResult(entries), **results})
         if self._spec.warm_start and parent is None:
-            others = (_parent_in(self._read_note(node)) for node in range(1, self._nodes))
-            parent = next(filter(None, others), None)
-        known = json.loads(facts.read_text()) if facts else {}
+            parent = next((each.parent for each in results.values() if each.parent), None)
+        known = TrainingFacts.from_json(json.loads(facts.read_text())) if facts else TrainingFacts()
         details = provenance.with_facts(provenance.with_parent(self.details, parent), known)
         details = replace(
             _with_validation_score(details, known, files.get(_SCORE)),
             created=checkpoint_manifest.now(),
-            step=known.get("step"),
+            step=known.step,
             working_files=sorted(plan.in_place),
             model=details.model if self._spec.recipe else self.details.model,
-            file_digests=(self._read(layout.STARTED_AS) or {}).get("file_digests", {}),
+            file_digests=StartRecord.loads(self._read(layout.STARTED_AS)).file_digests,
         )
         if self._spec.warm_start and details.provenance.parent is None:
             logger.info(
@@ -174,9 +172,9 @@ class OutputCommit:
 
     def await_commit(self) -> None:
         """For a node of an elastic job that did not end with rank 0."""
-        next(None for _ in _polls() if self.is_committed())
+        _wait_until(self.is_committed)
 
-    def shared(self) -> str:
+    def shared_location(self) -> str:
         """A folder or a URI for all nodes, which goes with the rest of the work."""
         return str(self._job.local_folder(layout.SHARED) or f"{self._job.uri}/{layout.SHARED}")
 
@@ -189,7 +187,7 @@ class OutputCommit:
             )
         digests = parallel.each(commit_protocol.measure, working.values(), threads=4)
         own = Listing(output, dict(zip(working, digests, strict=True)))
-        self._fenced.write(layout.node_listing(self._node), json.dumps(own.to_json()).encode())
+        self._fenced.write(layout.node_listing(self._node), own.dumps())
         listings = {node: self._await_listing(node) for node in range(self._nodes)}
         plan = stored_names.plan(listings)
         outputs = {name for listing in listings.values() for name in listing.output}
@@ -197,38 +195,47 @@ class OutputCommit:
         return plan
 
     def _await_listing(self, node: int) -> Listing:
-        def look() -> dict[str, Any] | None:
-            listing = self._read(layout.node_listing(node))
-            if listing is None:
-                self._read_note(node)  # It raises if that node has failed.
-            return listing
+        def read_listing() -> bytes | None:
+            content = self._read(layout.node_listing(node))
+            if content is None:
+                self._result_of(node)
+            return content
 
-        return Listing.from_json(next(found for _ in _polls() if (found := look())))
+        return Listing.loads(_wait_until(read_listing))
 
-    def _merge(self, entries: dict[str, File]) -> dict[str, File]:
-        merged = {name: (entry, 0) for name, entry in entries.items()}
-        for node in range(1, self._nodes):
-            note = next(note for _ in _polls() if (note := self._read_note(node)) is not None)
-            for name, fields in note["files"].items():
-                entry, first = merged.setdefault(name, (File(**fields), node))
-                if entry != File(**fields):
-                    raise Error(
-                        f"Nodes {first} and {node} wrote different files as {name!r}, "
-                        "so there is no checkpoint.",
-                        fix="Write it from rank 0 alone, or put the rank in its name. If the "
-                        "script does not use torch.distributed, set num_nodes=1.",
-                    )
-        return {name: entry for name, (entry, _) in merged.items()}
+    def _await_result(self, node: int) -> NodeResult:
+        return _wait_until(lambda: self._result_of(node))
 
-    def _read(self, name: str) -> dict[str, Any] | None:
-        content = self._job.read(name, checkpoint_manifest.MAX_MANIFEST_BYTES)
-        return None if content is None else dict(json.loads(content))
+    def _is_committed_by_node_0(self) -> bool:
+        if not (is_committed := self.is_committed()):
+            self._result_of(0)
+        return is_committed
 
-    def _read_note(self, node: int) -> dict[str, Any] | None:
-        note = self._read(layout.node_note(node))
-        if note is not None and note.get("failed"):
+    def _result_of(self, node: int) -> NodeResult | None:
+        """Return None while that node is at work, and raise PeerFailed if it has failed."""
+        content = self._read(layout.node_note(node))
+        result = None if content is None else NodeResult.loads(content)
+        if result and result.failed:
             raise PeerFailed(f"Node {node} failed, so there is no checkpoint.")
-        return note
+        return result
+
+    def _read(self, name: str) -> bytes | None:
+        return self._job.read(name, checkpoint_manifest.MAX_MANIFEST_BYTES)
+
+
+def _merge(results: Mapping[int, NodeResult]) -> dict[str, File]:
+    merged: dict[str, tuple[File, int]] = {}
+    for node, result in results.items():
+        for name, entry in result.files.items():
+            earlier, first = merged.setdefault(name, (entry, node))
+            if entry != earlier:
+                raise Error(
+                    f"Nodes {first} and {node} wrote different files as {name!r}, "
+                    "so there is no checkpoint.",
+                    fix="Write it from rank 0 alone, or put the rank in its name. If the "
+                    "script does not use torch.distributed, set num_nodes=1.",
+                )
+    return {name: entry for name, (entry, _) in merged.items()}
 
 
 def conclude(job: Store, final: Store, manifest: Manifest) -> None:
@@ -247,9 +254,9 @@ def conclude(job: Store, final: Store, manifest: Manifest) -> None:
         job.clear(layout.WORK)
 
 
-def _with_validation_score(details: Details, facts: dict[str, Any], own: Path | None) -> Details:
+def _with_validation_score(details: Details, facts: TrainingFacts, own: Path | None) -> Details:
     """For a sweep: the number in the job's own file, or else that of the weights that it kept."""
-    metric, score, higher = (facts.get(name) for name in ("metric", "score", "higher_is_better"))
+    metric, score, higher = facts.metric, facts.score, facts.higher_is_better
     with contextlib.suppress(OSError, ValueError, TypeError, OverflowError):
         if own and own.stat().st_size < _MAX_SCORE_BYTES:
             given = json.loads(own.read_bytes())
@@ -266,14 +273,10 @@ def _with_validation_score(details: Details, facts: dict[str, Any], own: Path | 
     )
 
 
-def _parent_in(note: Mapping[str, Any] | None) -> Reference | None:
-    return Reference.from_json(note["parent"]) if note and note.get("parent") else None
-
-
-def _polls() -> Iterator[None]:
-    """No limit: one node may work for hours after the others, and a failed one ends the job."""
+def _wait_until(poll: Callable[[], T | None]) -> T:
+    """There is no timeout: a node may work for hours after the others, and its failure raises."""
     delay = 0.02
-    while True:
-        yield
+    while not (found := poll()):
         time.sleep(delay)
         delay = min(delay * 1.3, 2.0)
+    return found

@@ -1,11 +1,11 @@
 """Gives each file that a job's nodes wrote its name in the checkpoint, so that none is lost."""
 
 import itertools
+import json
 import os
 import posixpath
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
 
 from kfp_trainjob.contract import checkpoint_manifest
 from kfp_trainjob.contract.checkpoint_manifest import File
@@ -18,11 +18,13 @@ class Listing:
     output: list[str]
     working: dict[str, File]
 
-    def to_json(self) -> dict[str, Any]:
-        return {"output": self.output, "working": {n: vars(f) for n, f in self.working.items()}}
+    def dumps(self) -> bytes:
+        working = {name: vars(entry) for name, entry in self.working.items()}
+        return json.dumps({"output": self.output, "working": working}).encode()
 
     @classmethod
-    def from_json(cls, stored: Mapping[str, Any]) -> "Listing":
+    def loads(cls, content: bytes) -> "Listing":
+        stored = json.loads(content)
         return cls(stored["output"], {n: File(**f) for n, f in stored["working"].items()})
 
 

@@ -14,6 +14,7 @@ from kfp_trainjob.contract.secrets.secret_search import Form
 from kfp_trainjob.contract.util.formatting import count, size
 from kfp_trainjob.contract.util.log import logger
 from kfp_trainjob.trainer.runtime import writable_dirs
+from kfp_trainjob.trainer.runtime.job_context import CODE_DEPTH, PARENT_NAME, code_root
 
 _CACHES = (
     *("__pycache__", "*.pyc", "*.egg-info", ".cache", ".*_cache", ".git", "node_modules"),
@@ -27,17 +28,7 @@ _CREDENTIALS = (
 )
 _SETTINGS = (".yaml", ".yml", ".toml", ".ini", ".cfg", ".conf", ".env")
 _MAX_PARSED_BYTES, _MAX_SEARCHED_BYTES = 2**18, 2**24
-_ABOVE, _LEVELS = "parent", 3
 _CLOCK_TICK_NS = 20 * 10**6  # A file's times come from a coarser clock than ours.
-
-
-def for_code(work: Path) -> Path:
-    """Return where to unpack the code: deep enough that `../models` is the job's own folder too."""
-    return work.joinpath(_ABOVE, *[_ABOVE] * (_LEVELS - 1), "code")
-
-
-def around(code_folder: Path) -> Path:
-    return code_folder.parents[_LEVELS - 1]
 
 
 class WorkingFolder:
@@ -45,7 +36,7 @@ class WorkingFolder:
 
     def __init__(self, path: Path, code: Path | None, spec: JobSpec) -> None:
         self.path, self._code = path.resolve(), code
-        self.top = around(self.path) if code else self.path
+        self.top = code_root(self.path) if code else self.path
         self._unwanted = [*_CACHES, *map(_glob, spec.discard)]
         self._secrets = secret_values.of_environment(spec.secret_variables)
         self._began_ns = time.time_ns() - _CLOCK_TICK_NS
@@ -83,10 +74,10 @@ class WorkingFolder:
     def _walk(self) -> Iterator[tuple[str, Path]]:
         """What is above the code's folder has its path without the `../`, if that is free."""
         seen = set()
-        for root in [self.path, *self.path.parents[: _LEVELS if self._code else 0]]:
+        for root in [self.path, *self.path.parents[: CODE_DEPTH if self._code else 0]]:
             for name, path in self._walk_below(root):
                 while name in seen:
-                    name = f"{_ABOVE}/{name}"
+                    name = f"{PARENT_NAME}/{name}"
                 seen.add(name)
                 yield name, path
 
@@ -107,7 +98,7 @@ class WorkingFolder:
                     yield path.relative_to(root).as_posix(), path
 
 
-def goes_with_pod(path: Path) -> bool:
+def is_ephemeral(path: Path) -> bool:
     """Return whether a folder is on the pod's own disk, and not on a volume that outlives it."""
     mounts = _mounts()
     volume = next((mounts[each] for each in [path, *path.parents][:-1] if each in mounts), None)

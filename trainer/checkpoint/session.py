@@ -3,17 +3,16 @@
 import atexit
 import contextlib
 import datetime
-import json
 import logging
 import math
 import os
 import sys
 import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from torch import Tensor, nn
 
@@ -34,43 +33,38 @@ from kfp_trainjob.trainer.checkpoint import (
 from kfp_trainjob.trainer.checkpoint.collectives import Collectives
 from kfp_trainjob.trainer.checkpoint.series_io import SeriesIO
 from kfp_trainjob.trainer.checkpoint.tensors import reader, staging
-from kfp_trainjob.trainer.data.resumable_loader import ResumableLoader
-from kfp_trainjob.trainer.loop.progress_meter import ProgressMeter
-from kfp_trainjob.trainer.node import warm_start
-from kfp_trainjob.trainer.runtime import data_guard, job_context, provenance
+from kfp_trainjob.trainer.checkpoint.training_signature import Signature
+from kfp_trainjob.trainer.data.resumable_loader import ResumableLoader, parts_of
+from kfp_trainjob.trainer.internals.multiprocessing import fork_by_default
+from kfp_trainjob.trainer.progress_meter import ProgressMeter
+from kfp_trainjob.trainer.runtime import data_guard, job_context, provenance, warm_start
+from kfp_trainjob.trainer.runtime.provenance import TrainingFacts
+from kfp_trainjob.trainer.runtime.rank_notes import ExitReason
+from kfp_trainjob.trainer.runtime.resume_guard import Identity
 
 # Agreeing takes about 0.4 ms, so a fast loop does it at every few steps.
 _AGREE_SECONDS, _MAX_STEPS_APART = 0.1, 10
 
 
-class Checkpointer:
-    """Keeps a training's state safe. With several ranks, all of them make every call.
+class CheckpointSession:
+    """The internal interface behind `Checkpointer`, the recipe loop and the callbacks.
 
-    Args:
-        uri: A folder, `pvc://` or `s3://` location for its checkpoints. In a job, leave it out.
-        state: What to save, by name: models, optimisers, anything else with `state_dict` and
-            `load_state_dict`, tensors, generators and dicts. Each rank's RNG is saved too.
-        every: How often `step` saves: a number of steps, or a time such as `"5m"`.
-        keep: How many checkpoints to keep, beside the best.
-        config: What makes this training this one, such as its arguments. A checkpoint with another
-            config is not resumed. By default a `ResumableLoader`'s data, with a job's code,
-            parameters and variables, or outside a job the optimisers' settings.
-        higher_is_better: Of the `score` that is given to `save`. Without it, the saves with the
-            highest and the lowest score are both kept.
+    `Checkpointer` documents the arguments and methods that it shares. Without `identity`, a
+    training is identified by its job and by the signature of its state.
     """
 
     def __init__(
         self,
-        uri: str | os.PathLike[str] | None = None,
-        state: Mapping[str, Any] | None = None,
+        uri: str | os.PathLike[str] | None,
+        state: Mapping[str, object],
         *,
         every: int | str | datetime.timedelta | None = None,
         keep: int | None = None,
-        config: Mapping[str, Any] | None = None,
+        identity: Identity | None = None,
         higher_is_better: bool | None = None,
     ) -> None:
-        stateful.check(state or {})
-        signals.fork_by_default()
+        stateful.check(state)
+        fork_by_default()  # Only a forked data loader worker can be kept from the group's signal.
         job = self._job = job_context.job()
         if every is None:
             every = job.every if job else JobSpec.checkpoint_every
@@ -78,21 +72,15 @@ class Checkpointer:
             keep = job.keep if job else JobSpec.keep_checkpoints
         check_whole(keep, "keep", least=1)
         self._every, self._higher_is_better = Interval.read(every, "every"), higher_is_better
-        self._items = {**(state or {}), stateful.RANDOM: stateful.Random()}
+        self._items = {**state, stateful.RANDOM: stateful.Random()}
         self._details = job.details if job else provenance.outside_a_job()
-        identity = job.identity if job else None
-        if config is not None:
-            identity = json.loads(
-                json.dumps(
-                    dict(config) if isinstance(config, Mapping) else vars(config), default=str
-                )
-            )
         store = open_store(job_context.location(uri, job))
         # Two groups, since the background's calls would otherwise cross the loop's.
         self._peers, self._writers = Collectives(), Collectives()
-        self._archive = SeriesIO(store, self._writers, keep, identity)
-        if config is None and self._peers.rank == 0:
-            self._archive.setup = training_signature.describe(self._items, in_job=job is not None)
+        own_identity = identity or (job.identity if job else None)
+        self._series = SeriesIO(store, self._writers, keep, own_identity)
+        if identity is None:
+            self.set_signature(lambda: training_signature.describe(self._items, in_job=bool(job)))
         self._has_resumed = False
         self._stage = staging.StagingBuffers(self._peers.rank, self._peers.size)
         self._thread: threading.Thread | None = None
@@ -103,16 +91,12 @@ class Checkpointer:
         self._highest = -1  # In this generation.
         self._saved_at = self._agreed_at = time.monotonic()
         self._steps_apart = self._countdown = 1
-        self._has_warned = self._is_checked = self._is_closed = False
+        self._has_warned = self._is_checked = self.is_closed = False
         atexit.register(self._at_exit)
 
     def restore(self) -> int | None:
-        """Loads the newest checkpoint that verifies, and returns its step. None if there is none.
-
-        Raises an error if there are checkpoints and none verifies, or they are another training's.
-        """
         self.wait()
-        found = self._archive.newest(self._items)
+        found = self._series.newest(self._items)
         if found is None:
             if folder := os.environ.get(env.WARM_START_DIR):
                 initial_and_final_weights.warm_start(
@@ -129,17 +113,14 @@ class Checkpointer:
         self._details = provenance.with_parent(self._details, saved.provenance.parent)
         self._has_resumed = True
         self._saved, self._seen, self._saved_at, self._meter = step, None, time.monotonic(), None
-        resharded = f", saved by {count(saved_by, 'process')}" * (saved_by != self._peers.size)
+        resharded = (
+            "" if saved_by == self._peers.size else f", saved by {count(saved_by, 'process')}"
+        )
         self._log(logging.INFO, f"Resuming from step {step}{resharded}: {source.store.uri}")
         return step
 
-    def step(self, step: int, *, loss: Tensor | float | None = None) -> None:
-        """Call it after each optimiser step. It saves when `every` says so.
-
-        Once any rank has had SIGTERM or Ctrl-C, it saves, waits, and exits with status 75.
-        With a `ResumableLoader` in the state, `loss` makes it log the progress.
-        """
-        is_first = not self._archive.generation
+    def step(self, step: int, loss: Tensor | float | None = None) -> None:
+        is_first = not self._series.generation
         self._begin(step, to_ctrl_c=True)
         if is_first:
             self._stage.reserve(self._items)
@@ -155,8 +136,7 @@ class Checkpointer:
         if (is_due or is_time) and step != self._saved:
             self._save(step, None)
 
-    def save(self, step: int, *, score: float | None = None) -> None:
-        """Copies the state, and stores it in the background. The best `score` is never pruned."""
+    def save(self, step: int, score: float | None = None) -> None:
         self._begin(step, to_ctrl_c=False)
         score = float(score) if score is not None and math.isfinite(score) else None
         if self._agree()[0]:
@@ -165,7 +145,6 @@ class Checkpointer:
         self._save(step, score)
 
     def wait(self) -> None:
-        """Returns once the last save is committed, or raises why it was not."""
         if self._thread:
             self._thread.join()
             self._thread = None
@@ -173,16 +152,8 @@ class Checkpointer:
             self._failure = self._saved = None
             raise failure
 
-    def close(self) -> None:
-        """Saves the last step if it is not saved, waits, and frees the buffers and the signals.
-
-        A job that writes no weights of its own then gets the model as `model.safetensors`.
-        """
-        if not self._is_closed:
-            self._finish()
-            self._leave_weights(best=False)
-
-    def _finish(self) -> None:
+    def finish(self) -> None:
+        """Save the last step unless it is saved, wait for that, and release the session."""
         try:
             if self._seen is not None and self._seen != self._saved:
                 self._save(self._seen, None)
@@ -190,53 +161,73 @@ class Checkpointer:
             if self._seen is not None and self._agree()[0]:
                 self._stop(self._seen, None)
         finally:
-            self._release()
+            self.release()
 
-    def _leave_weights(self, *, best: bool) -> None:
+    def write_final_weights(self, *, best: bool) -> None:
+        """In a job, put the weights of the last or the best save in the output folder."""
         if self._job and self._saved is not None and self._peers.rank == 0:
-            initial_and_final_weights.leave_weights(
-                self._archive.store, self._items, best=best, higher_is_better=self._higher_is_better
+            initial_and_final_weights.write_final_weights(
+                self._series.store, self._items, best=best, higher_is_better=self._higher_is_better
             )
 
-    def _annotate(self, facts: Mapping[str, Any]) -> None:
-        """What the recipe loop knows and the job does not, for the manifests."""
+    def set_signature(self, describe: Callable[[], Signature]) -> None:
+        """Set what `restore` compares with the checkpoint. Only rank 0 calls `describe`."""
+        if self._peers.rank == 0:
+            self._series.signature = describe()
+
+    def extend_signature(self, describe: Callable[[], Signature]) -> None:
+        """Compare and record what is known only after `restore`. All ranks must call this."""
+        self._series.extend_signature(describe)
+
+    def record(self, facts: TrainingFacts) -> None:
+        """Put what only the training knows in the manifests of later saves."""
         self._details = provenance.with_facts(self._details, facts)
-        is_first_call = "model" not in facts  # It comes before the restore.
-        if is_first_call and facts["data_fingerprint"] is None and self._peers.rank == 0:
-            self._archive.setup = training_signature.describe(self._items, in_job=True)
+
+    def check_data(self, fingerprint: str | None) -> None:
+        """Call this before `restore`. Data without a fingerprint is compared by its examples."""
+        if fingerprint is None:
+            self.set_signature(lambda: training_signature.describe(self._items, in_job=True))
         if self._job:
-            found = {data_guard.DATASET: facts["data_fingerprint"]}
+            found = {data_guard.DATASET: fingerprint}
             data_guard.check(self._job.folder, self._job.expected_data, found)
 
-    def _true_details(self) -> Details:
+    def claim_series(self, step: int) -> None:
+        """Become the series' writer before the first step, while signals still end the process."""
+        self._begin(step, to_ctrl_c=False)
+        self.release_signals()
+
+    def release_signals(self) -> None:
+        signals.release(self)
+
+    def release(self) -> None:
+        """Close the session without saving, and free its buffers, signals and process groups."""
+        self.is_closed = True
+        atexit.unregister(self._at_exit)
+        signals.release(self)
+        self._stage = staging.StagingBuffers(0, 1)
+        self._peers.close()
+        self._writers.close()
+
+    def _manifest_details(self) -> Details:
         """The job's warm start is no parent of these weights unless something has read it."""
         folder = os.environ.get(env.WARM_START_DIR)
         if self._has_resumed or not folder or warm_start.was_used(Path(folder)):
             return self._details
         return provenance.with_parent(self._details, None)
 
-    def __enter__(self) -> "Checkpointer":
-        return self
-
-    def __exit__(self, kind: object, *_: object) -> None:
-        if kind is None:
-            self.close()
-        else:  # The state may be half updated, and the other ranks are elsewhere.
-            signals.release(self)
-
     def _begin(self, step: int, *, to_ctrl_c: bool) -> None:
-        if self._is_closed:
+        if self.is_closed:
             raise UsageError("This Checkpointer is closed.", fix="Make a new one.")
         if type(step) is not int or not 0 <= step < 10**18:
             raise UsageError(f"step is {step!r}.", fix="Give a whole number, 0 or more.")
         self._seen = step
         signals.listen(self, to_ctrl_c=to_ctrl_c)
-        if not self._archive.generation:
+        if not self._series.generation:
             staging.check_savable(self._items)  # Now, and not when a preemption needs it.
             self._claim(step)
 
     def _claim(self, step: int) -> None:
-        self._archive.claim(step)
+        self._series.claim(step)
         self._highest = -1
 
     def _agree(self) -> tuple[bool, bool]:
@@ -266,7 +257,7 @@ class Checkpointer:
             files[checkpoint_manifest.CODE] = Path(self._job.code)
         modules = [key for key, item in self._items.items() if isinstance(item, nn.Module)]
         details = replace(
-            self._true_details(),
+            self._manifest_details(),
             created=checkpoint_manifest.now(),
             step=step,
             score=score,
@@ -286,7 +277,7 @@ class Checkpointer:
         try:
             self._stage.settle()
             self._writers.together(lambda: self._stage.check_finite(step))
-            uri = self._archive.write(step, files, details)
+            uri = self._series.write(step, files, details)
         except BaseException as error:
             self._failure = error
             return
@@ -311,8 +302,8 @@ class Checkpointer:
         self.wait()
         message = f"The training stopped at step {step}, which is saved."
         self._log(logging.INFO, message)
-        job_context.record_exit_reason(message=message, evidence="", preempted=True)
-        self._release()
+        ExitReason(message, preempted=True).record()
+        self.release()
         raise SystemExit(STOPPED_EXIT_CODE)
 
     def _report(self, step: int, loss: Tensor | float) -> None:
@@ -321,21 +312,13 @@ class Checkpointer:
             if (loader := next(loaders, None)) is None or self._peers.rank:
                 return
             self._meter = ProgressMeter(loader)  # It has no rate yet.
-            if loader._left:
+            if parts_of(loader).position.batches_left:
                 return
         self._meter.add(step, loss)
 
     def _log(self, level: int, text: str) -> None:
         if self._peers.rank == 0:
             logger.log(level, text)
-
-    def _release(self) -> None:
-        self._is_closed = True
-        atexit.unregister(self._at_exit)
-        signals.release(self)
-        self._stage = staging.StagingBuffers(0, 1)
-        self._peers.close()
-        self._writers.close()
 
     def _at_exit(self) -> None:
         try:
@@ -350,4 +333,4 @@ class Checkpointer:
             self._log(
                 logging.WARNING, f"Step {self._seen} is not saved, as close() was not reached."
             )
-        self._release()
+        self.release()

@@ -1,4 +1,4 @@
-"""What a Ray driver needs around it: its code on the workers and, on a laptop, a Ray."""
+"""A Ray job is its driver, whose workers need the job's code. On a laptop, it also needs a Ray."""
 
 import contextlib
 import json
@@ -15,40 +15,54 @@ from kfp_trainjob.contract import env
 from kfp_trainjob.contract.errors import Error
 from kfp_trainjob.contract.job_spec import JobSpec
 from kfp_trainjob.contract.util import ports, quantities
+from kfp_trainjob.trainer.node.frameworks.base import Framework
+from kfp_trainjob.trainer.node.rank_wrapper import RankCommand
+from kfp_trainjob.trainer.node.supervisor import Launch
+from kfp_trainjob.trainer.runtime.topology import Topology
 
-# How Ray's job server hands a runtime environment to a driver's own `ray.init()`.
+# Ray's job server passes a runtime environment to a driver's `ray.init()` in this variable.
 _JOB_CONFIG = "RAY_JOB_CONFIG_JSON_ENV_VAR"
 _FOR_WORKERS = (env.PARAMS, env.OUTPUT_DIR, env.SHARED_URI, env.STORAGE)
 _START_SECONDS = 120
 
 
-@contextlib.contextmanager
-def surrounded(spec: JobSpec, code: Path | None) -> Iterator[None]:
+class Ray(Framework):
+    modules = ("ray",)
+
+    def find_topology(self) -> Topology:
+        return Topology(0, 1, "the driver")
+
+    @contextlib.contextmanager
+    def launching(self, command: RankCommand, code_folder: Path | None) -> Iterator[Launch]:
+        _set_runtime_env(self.spec, code_folder)
+        with contextlib.nullcontext() if self.spec.in_pod else _local_ray(self.spec):
+            yield Launch(command)
+
+
+def _set_runtime_env(spec: JobSpec, code: Path | None) -> None:
     config = json.loads(os.environ.get(_JOB_CONFIG) or "{}")
     runtime = config.setdefault("runtime_env", {})
     runtime.setdefault("env_vars", {}).update({name: os.environ[name] for name in _FOR_WORKERS})
-    runtime.pop("working_dir", None)  # On an existing cluster, that was how we got here.
+    runtime.pop("working_dir", None)  # On an existing cluster, it held our own bootstrap.
     if code:
         runtime["working_dir"] = str(code)
-    if spec.packages and spec.in_pod:  # Here the workers inherit them.
-        index = [f"--index-url={spec.pip_index}"] * bool(spec.pip_index)
+    if spec.packages and spec.in_pod:  # On a laptop, the workers inherit the packages.
+        index = [f"--index-url={spec.pip_index}"] if spec.pip_index else []
         runtime["pip"] = [*index, *spec.packages]
     os.environ.update({_JOB_CONFIG: json.dumps(config), "RAY_OVERRIDE_JOB_RUNTIME_ENV": "1"})
     os.environ.setdefault("RAY_COLOR_PREFIX", "0")
-    with contextlib.nullcontext() if spec.in_pod else _local_ray(spec):
-        yield
 
 
 @contextlib.contextmanager
 def _local_ray(spec: JobSpec) -> Iterator[None]:
-    """One Ray node with all the job's resources. `ray stop` would end the user's other Rays too."""
+    """Run one Ray node with all the job's resources. `ray stop` would end other Rays too."""
     port, gpus = int(os.environ.pop("MASTER_PORT")), os.environ.get("CUDA_VISIBLE_DEVICES", "")
     cpus = spec.nodes * max(int(quantities.read(spec.resources.get("cpu")) or 1), 1)
     os.environ.update(RAY_ADDRESS=f"127.0.0.1:{port}", RAY_USAGE_STATS_ENABLED="0")
     os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # Ray then keeps to loopback.
-    # Or any user of this computer could run code in it.
+    # Without a token, any user of this computer could run code in this Ray.
     os.environ.update(RAY_AUTH_MODE="token", RAY_AUTH_TOKEN=secrets.token_hex())
-    # Short, because it holds sockets.
+    # The path must be short, because it holds Unix sockets.
     with tempfile.TemporaryDirectory(
         prefix="ray", dir="/tmp", ignore_cleanup_errors=True
     ) as folder:
@@ -62,9 +76,11 @@ def _local_ray(spec: JobSpec) -> Iterator[None]:
             ray = subprocess.Popen([*command, f"--temp-dir={folder}"], stdout=file, stderr=file)
         try:
             deadline = time.monotonic() + _START_SECONDS
-            while "Ray runtime started" not in (said := log.read_text(errors="replace")):
+            while "Ray runtime started" not in (output := log.read_text(errors="replace")):
                 if ray.poll() is not None or time.monotonic() > deadline:
-                    raise Error("Ray did not start here.", fix="See above.", evidence=said[-2000:])
+                    raise Error(
+                        "Ray did not start here.", fix="See above.", evidence=output[-2000:]
+                    )
                 time.sleep(0.1)
             yield
         finally:

@@ -5,12 +5,40 @@ import json
 import os
 from pathlib import Path
 
-from kfp_trainjob.contract import checkpoint_manifest
-from kfp_trainjob.contract.errors import IntegrityError
+from kfp_trainjob.contract import checkpoint_manifest, env
+from kfp_trainjob.contract.errors import IntegrityError, UsageError
+from kfp_trainjob.contract.job_spec import JobSpec
 from kfp_trainjob.contract.manifest_details import Details, Reference
-from kfp_trainjob.storage.backends.base import Store
+from kfp_trainjob.contract.util.log import logger
+from kfp_trainjob.storage.backends.base import Store, open_store
 from kfp_trainjob.storage.checkpoints import commit_protocol, series
 from kfp_trainjob.storage.checkpoints.commit_protocol import Committed
+from kfp_trainjob.storage.registry import holds
+
+
+def provide(spec: JobSpec, folder: Path) -> Reference | None:
+    """Put the job's warm start in `folder` if it may be needed, and return the job's parent."""
+    if not spec.warm_start:
+        return None
+    own = open_store(spec.folder)
+    saved = newest_save(own)
+    if saved and spec.recipe:  # A recipe resumes without it, but a script may always load it.
+        return saved.provenance.parent
+    try:
+        source = holds.warm_start_of(own, spec.warm_start)
+    except UsageError as error:
+        if saved is None:
+            raise
+        logger.info(f"The job resumes from its own save, without its warm start. {error.message}")
+        return saved.provenance.parent
+    os.environ[env.WARM_START_DIR] = str(folder)
+    if not spec.recipe:
+        logger.info(
+            f"The warm start is in ${env.WARM_START_DIR}, for your code or a Checkpointer to load."
+        )
+    parent = fetch(source, folder)
+    watch(folder)
+    return parent
 
 
 def fetch(source: Committed, folder: Path) -> Reference:

@@ -1,0 +1,115 @@
+"""Writes a model's weights as safetensors, and reads any file of weights without running code."""
+
+import argparse
+import base64
+import json
+import pathlib
+import re
+from pathlib import Path
+from typing import Any
+
+import numpy
+import torch
+from torch import Tensor, nn
+
+from kfp_trainjob.storage.checkpoints.commit_protocol import Committed
+from kfp_trainjob.trainer.checkpoint.tensors import safetensors_buffer, state_codec
+from kfp_trainjob.trainer.checkpoint.tensors.reader import Reader
+
+State = dict[str, Any]  # Tensors, and the extra state of modules.
+
+FILE = "model.safetensors"
+SHARD_BYTES = 5 * 10**9
+_INDEX = ".safetensors.index.json"
+SHARD = re.compile(r"(?i)-\d{5}-of-\d{5}\.safetensors$")
+# A module's `get_extra_state` may return any value, so that goes in the file's metadata as JSON.
+_EXTRA_METADATA = "kfp_trainjob_extra_state"
+
+
+class Unreadable(Exception):
+    """A file cannot be read as weights. The message is a clause that says why."""
+
+
+def save(model: nn.Module | State, folder: Path, shard_bytes: int = SHARD_BYTES) -> None:
+    """One file, or shards with an index in the layout that Hugging Face reads."""
+    state = model.state_dict() if isinstance(model, nn.Module) else model
+    extra = {name: value for name, value in state.items() if not isinstance(value, Tensor)}
+    state = {name: value for name, value in state.items() if name not in extra}
+    metadata = {_EXTRA_METADATA: _encode_extra(extra)} if extra else {}
+    groups: list[list[str]] = [[]]
+    filled = 0
+    for name, tensor in state.items():
+        if groups[-1] and filled + tensor.nbytes > shard_bytes:
+            groups.append([])
+            filled = 0
+        groups[-1].append(name)
+        filled += tensor.nbytes
+    total = len(groups)
+    names = [f"model-{i + 1:05}-of-{total:05}.safetensors" for i in range(total)]
+    for name, keys in zip(names if total > 1 else [FILE], groups, strict=True):
+        part = safetensors_buffer.SafetensorsBuffer({key: state[key] for key in keys}, metadata)
+        for key, slot in part.slots.items():
+            slot.copy_(state[key].detach())
+        (folder / name).write_bytes(part.content)
+    if total > 1:
+        index = {key: name for name, keys in zip(names, groups, strict=True) for key in keys}
+        (folder / f"model{_INDEX}").write_text(json.dumps({"metadata": {}, "weight_map": index}))
+
+
+def read(source: Committed, file: str, scratch: Path) -> Any:
+    if source.manifest.details.resume:
+        return Reader(source).weights(file)
+    path = source.fetch([file], scratch)[file]
+    if file.lower().endswith(_INDEX):
+        stem = file[: -len(_INDEX)]
+        pieces = [name for name in source.manifest.files if SHARD.sub("", name) == stem != name]
+        return {k: v for piece in pieces for k, v in read(source, piece, scratch).items()}
+    try:
+        if file.lower().endswith(".safetensors"):
+            return load_safetensors(path)
+        with torch.serialization.safe_globals(_harmless_types()):
+            return torch.load(path, map_location="cpu", weights_only=True)
+    except Exception as error:  # Each reader has its own errors for a file that is not its kind.
+        if refused := re.search(r"GLOBAL (\S+)", str(error)):
+            raise Unreadable(
+                f"it holds a pickled {refused[1]}, and only tensors and plain values are loaded."
+            ) from error
+        raise Unreadable(f"{type(error).__name__}: {str(error).partition('.')[0]}.") from error
+
+
+def load_safetensors(path: Path) -> State:
+    from safetensors import safe_open
+
+    with safe_open(path, "pt") as file:
+        extra = (file.metadata() or {}).get(_EXTRA_METADATA)
+        names = file.keys()
+        return {name: file.get_tensor(name) for name in names} | _decode_extra(extra)
+
+
+def _encode_extra(extra: State) -> str:
+    tensors: list[str] = []
+
+    def take(_: str, tensor: Tensor) -> str:
+        content = tensor.detach().cpu().reshape(-1).view(torch.uint8).numpy().tobytes()
+        tensors.append(base64.b64encode(content).decode())
+        return str(len(tensors) - 1)
+
+    return json.dumps({"state": state_codec.encode(extra, "model", take), "tensors": tensors})
+
+
+def _decode_extra(text: str | None) -> State:
+    stored = json.loads(text) if text else {"state": {"dict": []}}
+
+    def give(node: state_codec.Node) -> Tensor:
+        content = base64.b64decode(stored["tensors"][int(node["tensor"])])
+        flat = torch.from_numpy(numpy.frombuffer(content, numpy.uint8).copy())
+        return flat.view(state_codec.dtype_of(node["dtype"])).reshape(node["shape"])
+
+    return dict(state_codec.decode(stored["state"], give))
+
+
+def _harmless_types() -> list[Any]:
+    """What scripts save beside their weights: their arguments, and scores from numpy."""
+    dtypes = [type(numpy.dtype(code)) for code in "?bBhHiIlLefd"]
+    rebuilders = [numpy.float64(0).__reduce__()[0], numpy.zeros(0).__reduce__()[0]]
+    return [argparse.Namespace, pathlib.PosixPath, numpy.dtype, numpy.ndarray, *dtypes, *rebuilders]

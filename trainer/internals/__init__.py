@@ -1,0 +1,27 @@
+"""Every use of another library's private API, in one module for each library.
+
+tests/trainer/internals/ fails when one of these APIs changes.
+"""
+
+from kfp_trainjob.contract.errors import UsageError
+from kfp_trainjob.contract.util.log import logger
+
+__all__: list[str] = []
+
+
+def check_version(library: str, installed: str, tested: str, *, has_api: bool) -> None:
+    """Refuse a release that lacks the private API, and warn about a major release after `tested`.
+
+    Call this before the training starts, so that a preemption is not the first to need the API.
+    """
+    if not has_api:
+        raise UsageError(
+            f"{library} {installed} lacks an internal API that kfp-trainjob needs to save "
+            "and resume the training.",
+            fix=f"Use {library} {tested}, or upgrade kfp-trainjob.",
+        )
+    if int(installed.partition(".")[0]) > int(tested.partition(".")[0]):
+        logger.warning(
+            f"kfp-trainjob was tested with {library} {tested}, and {installed} is installed. "
+            "Check that a stopped training resumes."
+        )

@@ -1,0 +1,171 @@
+"""One attempt of a node: prepare it, run the user's program, and commit what that wrote."""
+
+import contextlib
+import os
+import signal
+import stat
+from collections.abc import Iterator
+from pathlib import Path
+
+from kfp_trainjob.contract import bundle, env
+from kfp_trainjob.contract.errors import Error, Stopped, Superseded, explaining_full_disk
+from kfp_trainjob.contract.failure import Failure
+from kfp_trainjob.contract.manifest_details import Reference
+from kfp_trainjob.contract.util.log import logger
+from kfp_trainjob.storage.backends.base import open_store
+from kfp_trainjob.trainer import tracking
+from kfp_trainjob.trainer.node import status_reporter, supervisor, user_program
+from kfp_trainjob.trainer.node.frameworks.base import Framework
+from kfp_trainjob.trainer.node.output import leftover_processes, working_folder
+from kfp_trainjob.trainer.node.output.commit_output import OutputCommit
+from kfp_trainjob.trainer.node.output.output_dir import OutputFolder
+from kfp_trainjob.trainer.node.output.working_folder import WorkingFolder
+from kfp_trainjob.trainer.node.rank_wrapper import CODE_PATH, RankCommand
+from kfp_trainjob.trainer.runtime import job_context, provenance, warm_start, writable_dirs
+from kfp_trainjob.trainer.runtime.rank_notes import RankNotes
+
+
+def run(framework: Framework) -> Failure | None:
+    with writable_dirs.work_folder(in_pod=framework.spec.in_pod) as work:
+        user_program.install_packages(framework.spec, framework.modules)
+        return _Attempt(framework, work).run()
+
+
+def ignore_stop_signals() -> None:
+    """Let the cleanup that follows finish, even if the node is told to stop meanwhile."""
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, lambda *_: None)
+
+
+class _Attempt:
+    def __init__(self, framework: Framework, work: Path) -> None:
+        self._framework, self._work = framework, work
+        self._spec, self._code, self._topology = framework.spec, framework.code, framework.topology
+        self._code_folder = job_context.code_folder_in(work)
+        self._warm_start_folder = work / "warm-start"
+        self._commit = OutputCommit(
+            self._spec, self._code, self._topology.node, self._topology.nodes
+        )
+
+    def run(self) -> Failure | None:
+        spec = self._spec
+        if self._commit.has_finished():
+            logger.info(f"This job has already finished: {spec.checkpoint_uri}")
+            self._framework.dismiss_ranks()
+            return None
+        if spec.manifest:  # Like its pods, all nodes write to one place, which the step commits.
+            shared = open_store(spec.output_uri).local_folder("") or spec.output_uri
+            os.environ[env.OUTPUT_URI] = str(shared)
+            return self._run_program(shared, None, self._fetch_warm_start())
+        working = self._working_folder()
+        if self._topology.stores:
+            return self._run_and_commit(working)
+        (self._work / "output").mkdir()
+        failure = self._run_program(self._work / "output", None, self._fetch_warm_start())
+        if failure is None:
+            self._commit.set_aside(working, self._topology.title.replace(" ", "-"))
+        return failure
+
+    def _run_and_commit(self, working: WorkingFolder | None) -> Failure | None:
+        commit = self._commit
+        output = commit.begin(self._work)
+        try:
+            if self._spec.in_pod:  # The next attempt may run as another user.
+                os.umask(os.umask(0o022) & ~stat.S_IMODE(output.path.stat().st_mode))
+            with commit.watching_files(), self._offering_warm_start() as parent:
+                failure = self._run_program(output.path, output, parent)
+            if failure is None:
+                output.close(finished=True)
+                if self._topology.is_elastic and not RankNotes.of_node(self._work).had_first_rank():
+                    commit.set_aside(working, f"node-{self._topology.node}")
+                    commit.await_commit()
+                else:
+                    self._finish(working)
+            elif not failure.preempted:
+                commit.abandon()
+            return failure
+        except Stopped:
+            raise  # Write no note: the pod that replaces this one may already have cleared it.
+        except Error:
+            commit.abandon()
+            raise
+        finally:
+            ignore_stop_signals()
+            with contextlib.suppress(Error):
+                output.close(finished=not output.is_copied or commit.is_committed())
+
+    def _finish(self, working: WorkingFolder | None) -> None:
+        try:
+            with explaining_full_disk():
+                self._commit.finish(self._commit.parent(), working)
+        except (Stopped, Superseded):
+            raise
+        except Error:
+            ignore_stop_signals()  # The other nodes are about to fail, which stops this one.
+            self._commit.abandon()
+            self._commit.rescue()
+            raise
+
+    def _working_folder(self) -> WorkingFolder | None:
+        """Return None for a built-in recipe, and for a folder that outlives the job."""
+        spec = self._spec
+        if self._code:
+            return WorkingFolder(self._code_folder, self._code, spec)
+        if spec.in_pod and not spec.recipe and working_folder.is_ephemeral(Path.cwd()):
+            return WorkingFolder(Path.cwd(), None, spec)
+        return None
+
+    def _fetch_warm_start(self) -> Reference | None:
+        return warm_start.provide(self._spec, self._warm_start_folder)
+
+    @contextlib.contextmanager
+    def _offering_warm_start(self) -> Iterator[Reference | None]:
+        """Record the warm start as the parent, and undo that if the program never reads it."""
+        if (offered := self._fetch_warm_start()) is None:
+            yield None
+            return
+        earlier = self._commit.parent()
+        # Record it first, since a node that is killed cannot say whether its program had read it.
+        self._commit.set_parent(earlier or offered)
+        try:
+            yield offered
+        finally:
+            parent = offered if warm_start.was_used(self._warm_start_folder) else earlier
+            if parent != (earlier or offered):
+                self._commit.set_parent(parent)
+
+    def _run_program(
+        self, output_dir: Path | str, output: OutputFolder | None, parent: Reference | None
+    ) -> Failure | None:
+        spec, work, code_folder = self._spec, self._work, None
+        if self._code:
+            code_folder = self._code_folder
+            bundle.unpack(self._code.read_bytes(), code_folder)
+            # Imports then work as if the user had started there, also for an entry in a subfolder.
+            os.environ[CODE_PATH] = str(code_folder)
+        job_context.JobContext(
+            series_uri=spec.series_uri,
+            every=spec.checkpoint_every,
+            keep=spec.keep_checkpoints,
+            identity=self._commit.identity,
+            details=provenance.with_parent(self._commit.details, parent),
+            code=str(self._code or ""),
+            code_folder=str(code_folder or ""),
+            expected_data=spec.expected_data,
+        ).publish(work)
+        os.environ[env.SHARED_URI] = self._commit.shared_location()
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(
+                status_reporter.published(work, self._topology.node if output else 1)
+            )
+            ending = stack.enter_context(tracking.followed(spec, work, self._topology))
+            user_program.set_variables(spec, output_dir)
+            words = user_program.command(spec, output_dir)
+            command = RankCommand(words, str(code_folder or Path.cwd()))
+            launch = stack.enter_context(self._framework.launching(command, code_folder))
+            failure = supervisor.run(launch, work, output)
+            ending.status = "FAILED" if failure else "FINISHED"
+        if failure is None:
+            leftover_processes.end()
+            self._framework.wait_for_ranks()
+        return failure
