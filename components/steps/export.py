@@ -6,6 +6,10 @@ from kfp_trainjob.components.steps import Step
 from kfp_trainjob.components.steps.common import artifacts, model_worker
 from kfp_trainjob.components.steps.reports import pages
 from kfp_trainjob.contract import layout
+from kfp_trainjob.contract.models.options import ExportOptions
+from kfp_trainjob.contract.models.requests import (
+    ExportRequest,
+)
 from kfp_trainjob.contract.util.log import say
 from kfp_trainjob.launcher.request import derive_key
 from kfp_trainjob.storage.backends.base import open_store
@@ -23,8 +27,8 @@ def run(step: Step) -> tuple[str]:
         storage = model_worker.storage(step)
         with model_worker.source(step, "checkpoint") as source, holds.held(storage, uri):
             holds.pin(storage, source, uri)
-            options = {**model_worker.options(step, source), "target": uri}
-            model_worker.work("export", options, code, step.context)
+            options = model_worker.options(step, source, ExportOptions)
+            model_worker.work(ExportRequest(options=options, code=code, target=uri), step.context)
     say(f"The export is in {uri}")
     artifacts.write(output, "export", uri, model_worker.environment(step))
     exported = Committed.open(uri)

@@ -58,7 +58,8 @@ def _fields(cls: Any) -> dict[str, tuple[Any, Any]]:
 
 def _decode(hint: Any, value: Any, name: str) -> Any:
     if typing.get_origin(hint) in (types.UnionType, typing.Union):
-        (hint,) = (each for each in typing.get_args(hint) if each is not types.NoneType)
+        members = [each for each in typing.get_args(hint) if each is not types.NoneType]
+        hint = next((each for each in members if each is type(value)), members[0])
     kind = typing.get_origin(hint) or hint
     if hint is Any:
         return value
@@ -67,8 +68,10 @@ def _decode(hint: Any, value: Any, name: str) -> Any:
     accepted: Any = int | float if kind is float else kind
     if not isinstance(value, accepted):
         raise ShapeError(f"its {name} is a {type(value).__name__}")
-    inner = typing.get_args(hint)[-1] if kind is dict else None
+    inner = typing.get_args(hint)[-1] if kind in (dict, list) else None
     if type(inner) is type and issubclass(inner, JsonObject):
+        if kind is list:
+            return [inner.from_json(each, name) for each in value]
         return {key: inner.from_json(each, key) for key, each in value.items()}
     return value
 
@@ -78,4 +81,6 @@ def _encode(value: Any) -> Any:
         return value.to_json()
     if isinstance(value, dict) and any(isinstance(each, JsonObject) for each in value.values()):
         return {key: _encode(each) for key, each in value.items()}
+    if isinstance(value, list) and any(isinstance(each, JsonObject) for each in value):
+        return list(map(_encode, value))
     return value

@@ -44,9 +44,11 @@ def _execute_step(_runner, _name, _command, variables, folder, _grace):
     return None
 
 
-def _run_task(task, options, code):
+def _run_task(request):
     with tempfile.TemporaryDirectory() as scratch:
-        return json.loads(json.dumps(worker._perform(task, options, code, Path(scratch))))
+        sent = type(request).from_json(json.loads(json.dumps(request.to_json())))
+        reply = json.dumps(worker.perform(sent, Path(scratch)).to_json())
+    return request.read_result(json.loads(reply))
 
 
 def fetch_warm_start(uri, folder):

@@ -10,6 +10,7 @@ import torch
 from helpers import commit_folder, pipeline_file
 from kfp_trainjob.components.config import step_arguments
 from kfp_trainjob.contract import catalog
+from kfp_trainjob.contract.models.options import ExportOptions
 from kfp_trainjob.launcher import kinds
 from kfp_trainjob.storage.backends.base import open_store
 from kfp_trainjob.storage.checkpoints.commit_protocol import Committed
@@ -66,7 +67,9 @@ def test_an_export_format(module, monkeypatch, tmp_path):
     torch.save(torch.nn.Linear(2, 3).state_dict(), tmp_path / "job/model.pt")
     record = {"factory": "torch.nn:Linear", "params": {"in_features": 2, "out_features": 3}}
     source = Committed.open(commit_folder(tmp_path / "job", tmp_path / "in", model=record))
-    options = step_arguments.check("export", {"formats": ["npz"], "input_shape": [2]})
+    options = ExportOptions.from_json(
+        step_arguments.check("export", {"formats": ["npz"], "input_shape": [2]})
+    )
     with models.opened(source, options, tmp_path / "scratch") as found:
         made = export.export(found, options, open_store(tmp_path / "out"), tmp_path / "scratch")
     assert made.details.formats["npz"].files == ["model.npz"]

@@ -5,10 +5,12 @@ import importlib.util
 import io
 from collections.abc import Container, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy
 
+from kfp_trainjob.contract.models.results import (
+    Mistake,
+)
 from kfp_trainjob.trainer.evaluation import scores, task
 from kfp_trainjob.trainer.evaluation.metrics import Array
 from kfp_trainjob.trainer.evaluation.task import DetectedTask, Form
@@ -59,7 +61,7 @@ class WorstErrors:
 
     def worst(
         self, reading: DetectedTask, classes: Sequence[str], scored: Container[int]
-    ) -> list[dict[str, Any]]:
+    ) -> list[Mistake]:
         """`scored` has the indexes of the examples that were not left out."""
         if reading.task not in ("binary", "multiclass") or reading.form is Form.LABELS:
             return []
@@ -70,13 +72,13 @@ class WorstErrors:
             if predicted != each.label and each.index in scored:
                 found.append((chances[each.label], each.index, predicted, chances.max(), each))
         return [
-            {
-                "index": index,
-                "label": classes[each.label],
-                "predicted": classes[predicted],
-                "confidence": float(confidence),
-                "png": _picture(each.example),
-            }
+            Mistake(
+                index=index,
+                label=classes[each.label],
+                predicted=classes[predicted],
+                confidence=float(confidence),
+                png=_picture(each.example),
+            )
             for _, index, predicted, confidence, each in sorted(found)[:_MISTAKES]
         ]
 

@@ -1,13 +1,16 @@
 """Scores a model on held-out data."""
 
 import math
-from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
 
 import numpy
 
 from kfp_trainjob.contract.errors import Error, UsageError, choices
+from kfp_trainjob.contract.models.options import EvaluateOptions
+from kfp_trainjob.contract.models.results import (
+    EvaluationResult,
+    ScoredWeights,
+)
 from kfp_trainjob.contract.util.log import count, say
 from kfp_trainjob.trainer.evaluation import leakage, output_selection, predictions, scores, task
 from kfp_trainjob.trainer.evaluation.predictions import Predictions
@@ -26,7 +29,7 @@ class Result:
     has_own_loss: bool
 
 
-def evaluate(found: LoadedModel, options: Mapping[str, Any]) -> dict[str, Any]:
+def evaluate(found: LoadedModel, options: EvaluateOptions) -> EvaluationResult:
     everything = predictions.of_own_data(found, options)
     made = everything.only(leakage.kept(moved(everything, options), "test"))
     if has_nan(made):
@@ -36,7 +39,7 @@ def evaluate(found: LoadedModel, options: Mapping[str, Any]) -> dict[str, Any]:
         )
     result = score(made, options)
     figures, reading = result.scored.scores, result.reading
-    main = options.get("score") or scores.main_score(reading, result.own, figures)
+    main = options.score or scores.main_score(reading, result.own, figures)
     if main is None:
         raise UsageError(
             "The task is custom, and there is nothing to score the model by.",
@@ -62,51 +65,48 @@ def evaluate(found: LoadedModel, options: Mapping[str, Any]) -> dict[str, Any]:
     general = [name for name in figures if "/" not in name]
     shown = {name: figures[name] for name in general[:_MAX_NAMED]}
     say(f"Evaluated {count(len(made.rows), 'example')}: {scores.headline(shown)}")
-    return {
-        "scores": figures,
-        "main": main,
-        "task": reading.task,
-        "form": reading.form.value,
-        "output": made.key,
-        "reading": task_line,
-        "left_out": left_out,
-        "examples": len(made.rows),
-        "moved": len(everything.rows) - len(made.rows),
-        "data": made.fingerprint,
-        "classes": made.classes,
-        "source": {**found.origin.reference.to_json(), "weights": found.weights},
-        "confusion": result.scored.confusion,
-        "mistakes": made.mistakes.worst(reading, result.scored.classes, made.rows),
-    }
+    origin = found.origin.reference
+    return EvaluationResult(
+        scores=figures,
+        main=main,
+        task=reading.task,
+        form=reading.form.value,
+        output=made.key,
+        description=task_line,
+        left_out=left_out,
+        examples=len(made.rows),
+        moved=len(everything.rows) - len(made.rows),
+        data_fingerprint=made.fingerprint,
+        classes=made.classes,
+        source=ScoredWeights(uri=origin.uri, digest=origin.digest, weights=found.weights),
+        confusion=result.scored.confusion,
+        mistakes=made.mistakes.worst(reading, result.scored.classes, made.rows),
+    )
 
 
-def moved(made: Predictions, options: Mapping[str, Any], trained_on: Array | None = None) -> Array:
+def moved(made: Predictions, options: EvaluateOptions, trained_on: Array | None = None) -> Array:
     """Say which examples were once trained on, and are no longer in the model's training data.
 
     An example that is still in both is the split's own duplicate, and has not moved.
     `trained_on` is the record of another model, to be used in place of this one's.
     """
     if trained_on is None:
-        trained_on = made.model.trained_on(with_own_data="data" not in options)
+        trained_on = made.model.trained_on(with_own_data=not options.data)
     seen: Array = numpy.isin(made.examples, trained_on)
     return seen & ~numpy.isin(made.examples, made.model.training_data) if seen.any() else seen
 
 
-def score(
-    made: Predictions, options: Mapping[str, Any], judge: LoadedModel | None = None
-) -> Result:
+def score(made: Predictions, options: EvaluateOptions, judge: LoadedModel | None = None) -> Result:
     """`judge` is the model whose recipe's loss and metrics count, if that is another one."""
     model, judge = made.model, judge or made.model
     arrays = model.as_array(made.output), judge.as_array(made.targets)
-    metrics = (
-        user_code.resolve(options["metrics"]) if options.get("metrics") else judge.own_metrics()
-    )
-    given = options.get("task") or judge.own_task()
+    metrics = user_code.resolve(options.metrics) if options.metrics else judge.own_metrics()
+    given = options.task or judge.own_task()
 
     def read(kind: task.Loss | None) -> DetectedTask:
         evidence = Evidence(
             task=given,
-            probabilities=options.get("probabilities"),
+            probabilities=options.probabilities,
             classes=len(made.classes),
             loss=kind,
             squashes=lambda: model.squashes(made.first_batch, made.key),

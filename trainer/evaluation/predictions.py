@@ -12,6 +12,7 @@ import numpy
 
 from kfp_trainjob.contract.catalog import LOSSY_FORMATS
 from kfp_trainjob.contract.errors import UsageError
+from kfp_trainjob.contract.models.options import EvaluateOptions
 from kfp_trainjob.storage.checkpoints.commit_protocol import Committed
 from kfp_trainjob.trainer.evaluation import class_names, example_hashes, output_selection
 from kfp_trainjob.trainer.evaluation.error_analysis import WorstErrors
@@ -68,9 +69,11 @@ class Predictions:
         )
 
 
-def of_own_data(model: LoadedModel, options: Mapping[str, Any]) -> Predictions:
+def of_own_data(
+    model: LoadedModel, options: EvaluateOptions, params: Mapping[str, object] | None = None
+) -> Predictions:
     model.prepare()
-    if (data := model.held_out(options)) is None:
+    if (data := model.held_out(options, params)) is None:
         raise UsageError(
             "There is no data to evaluate on.",
             fix='Pass data="module:function", or give the recipe test_data.',
@@ -79,26 +82,24 @@ def of_own_data(model: LoadedModel, options: Mapping[str, Any]) -> Predictions:
 
 
 def predict(
-    model: LoadedModel, data: Any, options: Mapping[str, Any], reader: LoadedModel | None = None
+    model: LoadedModel, data: Any, options: EvaluateOptions, reader: LoadedModel | None = None
 ) -> Predictions:
     """`reader` is the model whose data it is, if that is another one."""
-    reader, served = reader or model, _served(model, options)
+    reader, served = reader or model, _served(model)
     with tempfile.TemporaryDirectory() as scratch:
-        own = class_names.of_model(
-            model.record, model.origin, Path(scratch), options.get("classes")
-        )
+        own = class_names.of_model(model.record, model.origin, Path(scratch), options.classes)
     classes = class_names.agreed(
         {"the model or classes=": own, "the data": class_names.of_data(data)}
     )
     data, sources = reader.with_sources(data)
     mistakes: dict[Key, WorstErrors] = collections.defaultdict(WorstErrors)
     given, wanted, seen, first_batch, start = [], [], [], None, 0
-    for inputs, targets in reader.batches(data, options.get("batch_size") or _BATCH_SIZE):
+    for inputs, targets in reader.batches(data, options.batch_size or _BATCH_SIZE):
         plain, result = reader.as_arrays(inputs), model.predict(inputs)
         if served:
             result = model.like(result, served(plain[0]))
         parts = output_selection.named(result)
-        if (key := output_selection.by_name(parts, options.get("output"))) is not None:
+        if (key := output_selection.by_name(parts, options.output)) is not None:
             parts = {key: parts[key]}
             result = result if model.has_own_loss else parts  # The others may be far larger.
         for key, part in parts.items():
@@ -118,19 +119,20 @@ def predict(
             fix="Give one target for each input, with the examples along the first dimension.",
         )
     parts = output_selection.named(result)
-    asked = options.get("output") if len(parts) > 1 else None
+    asked = options.output if len(parts) > 1 else None
     key = output_selection.choose(parts, reader.as_array(targets), len(classes), asked)
     inputs, rows = numpy.concatenate(seen), numpy.arange(start)
     found = model, result, targets, key, classes, inputs, sources, rows
     return Predictions(*found, first_batch, mistakes[key])
 
 
-def _served(model: LoadedModel, options: Mapping[str, Any]) -> Predict | None:
+def _served(model: LoadedModel) -> Predict | None:
     """Return the lossy file that is scored in the model's place, if there is one."""
-    stored = Committed.open(options["export"]) if "export" in options else model.export
+    asked = model.exported_file
+    stored = Committed.open(asked.uri) if asked else model.export
     formats = stored.manifest.details.formats if stored else {}
     has_only_lossy = formats and formats.keys() <= LOSSY_FORMATS
-    if stored is None or not (name := options.get("format") or (has_only_lossy and min(formats))):
+    if stored is None or not (name := asked.format if asked else has_only_lossy and min(formats)):
         return None
     with tempfile.TemporaryDirectory() as scratch:
         (path,) = stored.fetch(formats[name].files, Path(scratch)).values()

@@ -1,11 +1,10 @@
 """Scores a new model and the current one on the same examples, each through its own preparation."""
 
-import base64
-import contextlib
 import itertools
 import math
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +12,13 @@ import numpy
 
 from kfp_trainjob.contract.catalog import DATA_PARAMETERS, RECIPES
 from kfp_trainjob.contract.errors import UsageError
+from kfp_trainjob.contract.models.options import EvaluateOptions
+from kfp_trainjob.contract.models.requests import (
+    CompareRequest,
+)
+from kfp_trainjob.contract.models.results import (
+    ComparisonResult,
+)
 from kfp_trainjob.storage.checkpoints.commit_protocol import Committed
 from kfp_trainjob.trainer import models
 from kfp_trainjob.trainer.evaluation import evaluate, leakage, predictions
@@ -23,12 +29,16 @@ from kfp_trainjob.trainer.runtime import user_code
 _MAX_LOCATIONS = 3
 
 
-def compare(found: LoadedModel, options: Mapping[str, Any], scratch: Path) -> dict[str, Any]:
-    """`options["rival"]` has the current model's `uri`, and its data's `options` and `code`."""
-    new, asked = predictions.of_own_data(found, options), options["rival"]
-    own_options = {**asked["options"], "batch_size": options.get("batch_size")}
-    with _opened(Committed.open(asked["uri"]), own_options, asked["code"], scratch) as rival:
-        trained_on = rival.trained_on(with_own_data="data" not in options)
+def compare(found: LoadedModel, request: CompareRequest, scratch: Path) -> ComparisonResult:
+    options = request.options
+    new = predictions.of_own_data(found, options)
+    own_options = replace(request.champion.options, batch_size=options.batch_size)
+    export, code = Committed.open(own_options.checkpoint), request.champion.bundle
+    with (
+        models.opened(export, own_options, scratch / "rival", code) as rival,
+        user_code.importable(code),
+    ):
+        trained_on = rival.trained_on(with_own_data=not options.data)
         current = _on_own_data(rival, own_options, new, options, trained_on)
     if current is None:
         current = _on_new_data(rival, own_options, new, options)
@@ -40,43 +50,36 @@ def compare(found: LoadedModel, options: Mapping[str, Any], scratch: Path) -> di
     kept = leakage.kept(has_moved, "test")
     new, current = new.only(kept), current.only(kept)
     challenger = evaluate.score(new, options)
-    champion = _champion(current, new, challenger, {**options, **_form_of(own_options)})
-    return {"challenger": challenger.scored.scores, "champion": champion, "examples": len(new.rows)}
-
-
-@contextlib.contextmanager
-def _opened(
-    export: Committed, options: Mapping[str, Any], code: str, scratch: Path
-) -> Iterator[LoadedModel]:
-    step_code = base64.b64decode(code) if code else None
-    with (
-        models.opened(export, options, scratch / "rival", step_code) as rival,
-        user_code.importable(step_code),
-    ):
-        yield rival
+    champion = _champion(
+        current, new, challenger, replace(options, probabilities=own_options.probabilities)
+    )
+    return ComparisonResult(
+        challenger=challenger.scored.scores, champion=champion, examples=len(new.rows)
+    )
 
 
 def _on_own_data(
     rival: LoadedModel,
-    own: Mapping[str, Any],
+    own: EvaluateOptions,
     new: Predictions,
-    options: Mapping[str, Any],
+    options: EvaluateOptions,
     trained_on: Array,
 ) -> Predictions | None:
     """Return None where the evidence is that the new data is prepared just as its own was."""
-    if rival.record.recipe in RECIPES and new.sources is not None and "data" not in own:
+    if rival.record.recipe in RECIPES and new.sources is not None and not own.data:
         theirs = new.model.record.params
         accepted = RECIPES[rival.record.recipe].parameters
         shared = {"encoding": ""} if "encoding" in accepted else {}  # Recorded only when set.
         shared |= {name: theirs[name] for name in DATA_PARAMETERS if name in theirs}
         rival.prepare()
-        data = rival.held_out({"params": shared})
+        data = rival.own_data(shared)
         if hasattr(data, "select"):
             return predictions.predict(rival, data.select(new.sources), own)
     failure = "Its own data code gives other examples, or other targets for them."
     for located in _locations(rival, own, new.model, options):
+        moved = replace(own, data_args=located) if own.data and located else own
         try:
-            current = predictions.of_own_data(rival, {**own, **located})
+            current = predictions.of_own_data(rival, moved, located)
         except Exception as error:  # Its data code can raise anything, as when a file has gone.
             failure = f"Its own data code fails: {getattr(error, 'message', repr(error))}"
             continue
@@ -89,19 +92,18 @@ def _on_own_data(
 
 
 def _locations(
-    rival: LoadedModel, own: Mapping[str, Any], found: LoadedModel, options: Mapping[str, Any]
+    rival: LoadedModel, own: EvaluateOptions, found: LoadedModel, options: EvaluateOptions
 ) -> Iterator[dict[str, Any]]:
     """Yield its data's own arguments, and then those with the paths that the new data has.
 
     The fewest paths come first, since one of them may name a vocabulary or a scaler.
     """
-    name = "data_args" if "data" in own else "params"
-    old = (own.get(name) or {}) if "data" in own else rival.record.params
-    new = (options.get(name) or {}) if "data" in own else found.record.params
+    old = (own.data_args or {}) if own.data else rival.record.params
+    new = (options.data_args or {}) if own.data else found.record.params
     changed = [key for key in new if new[key] != old.get(key, new[key]) and _is_location(new[key])]
     for size in range(len(changed := changed[:_MAX_LOCATIONS]) + 1):
         for keys in itertools.combinations(changed, size):
-            yield {name: {**old, **{key: new[key] for key in keys}}} if keys else {}
+            yield {**old, **{key: new[key] for key in keys}} if keys else {}
 
 
 def _is_location(value: Any) -> bool:
@@ -122,25 +124,21 @@ def _have_same_targets(current: Predictions, new: Predictions) -> bool:
 
 
 def _on_new_data(
-    rival: LoadedModel, own: Mapping[str, Any], new: Predictions, options: Mapping[str, Any]
+    rival: LoadedModel, own: EvaluateOptions, new: Predictions, options: EvaluateOptions
 ) -> Predictions:
     new.model.prepare()
-    named = {**own, "classes": new.classes}  # So that it is refused if its classes are others.
+    named = replace(own, classes=new.classes)  # So that it is refused if its classes are others.
     current = predictions.predict(rival, new.model.held_out(options), named, reader=new.model)
     if not numpy.array_equal(current.inputs, new.inputs):
         raise UsageError("The test data gives other examples, or another order, at each read.")
     return current
 
 
-def _form_of(options: Mapping[str, Any]) -> dict[str, Any]:
-    return {"probabilities": options.get("probabilities")}
-
-
 def _champion(
     current: Predictions,
     new: Predictions,
     challenger: evaluate.Result,
-    options: Mapping[str, Any],
+    options: EvaluateOptions,
 ) -> dict[str, float]:
     """Return those of its scores that mean what the new model's do."""
     if evaluate.has_nan(current):
@@ -149,7 +147,7 @@ def _champion(
     old, now = (each.model.as_array(each.targets) for each in (current, new))
     if task in ("custom", "regression") and not numpy.array_equal(old.ravel(), now.ravel()):
         raise UsageError("Its targets differ from the new model's, as with another tokenizer.")
-    alone = evaluate.score(current, {**options, "task": task, "metrics": None})
+    alone = evaluate.score(current, replace(options, task=task, metrics=None))
     is_alike = (alone.reading == challenger.reading or task == "custom") and current.classes in (
         new.classes,
         [],
@@ -159,8 +157,8 @@ def _champion(
         and current.output.shape == new.output.shape
         and type(current.model) is type(new.model)
     ):
-        settled = {"task": task, "probabilities": _is_probabilities(alone)}
-        return evaluate.score(current, {**options, **settled}, new.model).scored.scores
+        settled = replace(options, task=task, probabilities=_is_probabilities(alone))
+        return evaluate.score(current, settled, new.model).scored.scores
     # The new model's loss and metrics would misread outputs of another form.
     unfit = {*challenger.own, *alone.own}
     unfit |= {"loss"} if challenger.has_own_loss or alone.has_own_loss else set()

@@ -8,6 +8,9 @@ from typing import Any
 import numpy
 
 from kfp_trainjob.contract.errors import UsageError
+from kfp_trainjob.contract.models.results import (
+    ConfusionMatrix,
+)
 from kfp_trainjob.trainer.evaluation import score_limits, task
 from kfp_trainjob.trainer.evaluation.metrics import Array, Confusion, Labels, Mean, Metric, Ranking
 from kfp_trainjob.trainer.evaluation.task import DetectedTask, Form
@@ -19,7 +22,7 @@ _ROWS_AT_ONCE, _VALUES_AT_ONCE = 4096, 2**22
 @dataclass
 class Scored:
     scores: dict[str, float] = field(default_factory=dict)
-    confusion: dict[str, Any] | None = None  # Rows are true classes, columns are predictions.
+    confusion: ConfusionMatrix | None = None
     classes: list[str] = field(default_factory=list)
 
 
@@ -48,7 +51,9 @@ class Scorer:
         for metric in self._metrics.values():
             scored.scores |= metric.compute()
             if isinstance(metric, Confusion) and metric.matrix.size:
-                scored.confusion = {"classes": self._names, "matrix": metric.matrix.tolist()}
+                scored.confusion = ConfusionMatrix(
+                    classes=self._names, matrix=metric.matrix.tolist()
+                )
         return scored
 
     def _feed(self, name: str, new: Callable[[], Metric], first: Array, second: Array) -> None:

@@ -5,7 +5,7 @@ import hashlib
 import math
 import statistics
 import time
-from collections.abc import Iterator, Mapping, Set
+from collections.abc import Iterator, Set
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -17,6 +17,7 @@ from kfp_trainjob.contract.catalog import EXPORT_FORMATS
 from kfp_trainjob.contract.checkpoint_manifest import Manifest
 from kfp_trainjob.contract.errors import Error, UsageError, choices
 from kfp_trainjob.contract.manifest_details import Details, ExportedFormat, Provenance, Source
+from kfp_trainjob.contract.models.options import ExportOptions
 from kfp_trainjob.contract.secrets import secret_tree
 from kfp_trainjob.contract.util.log import say
 from kfp_trainjob.storage.backends.base import Store
@@ -32,13 +33,11 @@ _TRACED_BATCH = 2
 _TIMED_CALLS, _TIMED_SECONDS = 30, 0.5
 
 
-def export(
-    found: LoadedModel, options: Mapping[str, Any], target: Store, scratch: Path
-) -> Manifest:
+def export(found: LoadedModel, options: ExportOptions, target: Store, scratch: Path) -> Manifest:
     known, spec = dict(found.formats()), _input_spec(found, options)
     if "onnx" in known and len(found.inputs(spec)) == 1:
         known["onnx-int8"] = onnx_int8.as_int8(found, known["onnx"], options, spec["dtype"])
-    names = options.get("formats") or list(known)[: found.default_formats]
+    names = options.formats or list(known)[: found.default_formats]
     for name in (name for name in names if name not in known):
         raise UsageError(f"This kind of model has no format {name}.", fix=choices(name, known))
     example, *probes = (found.probe(spec, size) for size in (_TRACED_BATCH, *CHECKED_BATCHES))
@@ -55,7 +54,7 @@ def export(
             "The model's outputs are not numbers.", fix="Check whether its training diverged."
         )
     in_use = user_code.in_use()
-    classes = class_names.of_model(found.record, found.origin, scratch, options.get("classes"))
+    classes = class_names.of_model(found.record, found.origin, scratch, options.classes)
 
     formats = {}
     entries: dict[str, checkpoint_manifest.File] = {}
@@ -146,12 +145,12 @@ def _latency(predict: Predict, example: Array) -> float:
     return round(1000 * statistics.median(times), 4)
 
 
-def _input_spec(found: LoadedModel, options: Mapping[str, Any]) -> dict[str, Any]:
+def _input_spec(found: LoadedModel, options: ExportOptions) -> dict[str, Any]:
     spec = dict(found.record.input or {"dtype": "float32"})
-    if options.get("input_shape") is not None:
-        spec["shape"] = ["batch", *options["input_shape"]]
-    if options.get("input_dtype"):
-        spec["dtype"] = options["input_dtype"]
+    if options.input_shape is not None:
+        spec["shape"] = ["batch", *options.input_shape]
+    if options.input_dtype:
+        spec["dtype"] = options.input_dtype
     if "shape" not in spec:
         raise UsageError(
             "The checkpoint does not record what its model takes.",

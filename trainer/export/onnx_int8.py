@@ -6,13 +6,14 @@ import itertools
 import logging
 import math
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy
 
 from kfp_trainjob.contract.errors import Error, UsageError
+from kfp_trainjob.contract.models.options import ExportOptions
 from kfp_trainjob.contract.util.log import say
 from kfp_trainjob.trainer.evaluation import output_selection, scores, task
 from kfp_trainjob.trainer.models.base import Array, Format, LoadedModel, Predict, read_onnx
@@ -23,7 +24,7 @@ CALIBRATION_EXAMPLES, _BATCH_SIZE = 500, 20
 MAX_ACCURACY_LOST, MAX_RELATIVE_ERROR = 0.05, 0.1
 
 
-def as_int8(found: LoadedModel, onnx: Format, options: Mapping[str, Any], dtype: str) -> Format:
+def as_int8(found: LoadedModel, onnx: Format, options: ExportOptions, dtype: str) -> Format:
     def held_out() -> Any:
         """Anew for each pass, as it may be an iterator."""
         found.prepare_data()
@@ -39,7 +40,7 @@ def as_int8(found: LoadedModel, onnx: Format, options: Mapping[str, Any], dtype:
             yield found.as_array(inputs).astype(dtype), found.as_array(targets)
 
     def write(example: Array, folder: Path) -> None:
-        sample = None if options.get("data") else found.own_sample(CALIBRATION_EXAMPLES)
+        sample = None if options.data else found.own_sample(CALIBRATION_EXAMPLES)
         inputs = (batch for batch, _ in batches(held_out() if sample is None else sample))
         with tempfile.TemporaryDirectory() as scratch:
             onnx.write(example, Path(scratch))

@@ -2,10 +2,11 @@
 
 import contextlib
 import importlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
+from kfp_trainjob.contract.models.options import ModelOptions
 from kfp_trainjob.storage.checkpoints.commit_protocol import Committed
 
 if TYPE_CHECKING:
@@ -16,13 +17,13 @@ __all__: list[str] = []
 KERAS_FILES = (".keras", ".h5", "saved_model.pb")
 
 
-def of(source: Committed, options: Mapping[str, Any]) -> str:
+def of(source: Committed, options: ModelOptions) -> str:
     record = source.manifest.details.model
-    if options.get("load") or (record.load and not options.get("model")):
+    if options.load or (record.load and not options.model):
         return "custom"
-    if record.recipe == "text" and not options.get("model"):
+    if record.recipe == "text" and not options.model:
         return "transformers"
-    if options.get("model") or record.factory or record.recipe:
+    if options.model or record.factory or record.recipe:
         return "torch"
     has_keras = any(name.lower().endswith(KERAS_FILES) for name in source.manifest.files)
     return "keras" if has_keras or record.family == "keras" else "torch"
@@ -30,7 +31,7 @@ def of(source: Committed, options: Mapping[str, Any]) -> str:
 
 @contextlib.contextmanager
 def opened(
-    source: Committed, options: Mapping[str, Any], scratch: Path, step_code: bytes | None = None
+    source: Committed, options: ModelOptions, scratch: Path, step_code: bytes | None = None
 ) -> Iterator["LoadedModel"]:
     """With the stored code importable for as long as it is in use."""
     module = importlib.import_module(f"{__name__}.{of(source, options)}")

@@ -11,6 +11,10 @@ from numpy.typing import NDArray
 
 from kfp_trainjob.contract.errors import UsageError
 from kfp_trainjob.contract.manifest_details import ModelRecord
+from kfp_trainjob.contract.models.options import ModelOptions
+from kfp_trainjob.contract.models.requests import (
+    ExportedFile,
+)
 from kfp_trainjob.storage.checkpoints.commit_protocol import Committed
 from kfp_trainjob.trainer.evaluation import example_hashes
 from kfp_trainjob.trainer.evaluation.output_selection import Key, named
@@ -36,8 +40,8 @@ class LoadedModel(abc.ABC):
     record: ModelRecord
     origin: Committed  # What holds its weights,
     weights: str  # and which saved state of that they are.
-    code: bytes | None  # The bundle that defines it.
     export: Committed | None = field(default=None, kw_only=True)  # If it was opened from one.
+    exported_file: ExportedFile | None = field(default=None, kw_only=True)
 
     default_formats = 1  # How many of the first.
 
@@ -74,13 +78,13 @@ class LoadedModel(abc.ABC):
         """Say whether that output comes from a sigmoid or a softmax, if that can be known."""
         return None
 
-    def held_out(self, options: Mapping[str, Any]) -> Any:
+    def held_out(self, options: ModelOptions, params: Mapping[str, object] | None = None) -> Any:
         """The step's own data, or else the recipe's. None if there is neither."""
-        if options.get("data"):
+        if options.data:
             return user_code.make_data(
-                options["data"], options.get("data_args") or {}, is_seeded=bool(self.record.recipe)
+                options.data, options.data_args or {}, is_seeded=bool(self.record.recipe)
             )
-        return self.own_data(options.get("params") or {})
+        return self.own_data(params or {})
 
     def own_data(self, params: Mapping[str, Any]) -> Any:
         """`params` take the place of those that its recipe was trained with."""

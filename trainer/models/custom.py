@@ -15,6 +15,7 @@ import numpy
 from kfp_trainjob.contract import checkpoint_manifest
 from kfp_trainjob.contract.errors import UsageError, choices
 from kfp_trainjob.contract.manifest_details import ModelRecord
+from kfp_trainjob.contract.models.options import ModelOptions
 from kfp_trainjob.storage.checkpoints.commit_protocol import Committed
 from kfp_trainjob.trainer.evaluation.output_selection import Key, named
 from kfp_trainjob.trainer.models.base import Array, Format, LoadedModel, Predict
@@ -26,21 +27,21 @@ _RETURN = "Return a function from a batch of inputs to their outputs, or a model
 
 @contextlib.contextmanager
 def opened(
-    source: Committed, options: Mapping[str, Any], scratch: Path, step_code: bytes | None
+    source: Committed, options: ModelOptions, scratch: Path, step_code: bytes | None
 ) -> Iterator["CustomModel"]:
     record = source.manifest.details.model
-    params = {**record.params, **(options.get("model_args") or {})}
-    record = replace(record, load=options.get("load") or record.load, params=params)
+    params = {**record.params, **(options.model_args or {})}
+    record = replace(record, load=options.load or record.load, params=params)
     folder = scratch / "files"
     source.copy_to(
         folder, [name for name in source.manifest.files if name != checkpoint_manifest.CODE]
     )
     (folder / checkpoint_manifest.MANIFEST).unlink()
-    own_code = step_code if options.get("model_in_step_code") else None
-    with user_code.of_checkpoint(source, scratch, record.load, own_code, options) as code:
+    own_code = step_code if options.model_in_step_code else None
+    with user_code.of_checkpoint(source, scratch, record.load, own_code, options):
         function, labels = _load(record, folder)
         record = replace(record, classes=list(map(str, labels)) or record.classes)
-        yield CustomModel(record, source, "its files", code, folder, function, labels)
+        yield CustomModel(record, source, "its files", folder, function, labels)
 
 
 @dataclass

@@ -14,6 +14,7 @@ import numpy
 
 from kfp_trainjob.contract import checkpoint_manifest
 from kfp_trainjob.contract.errors import UsageError, choices
+from kfp_trainjob.contract.models.options import ModelOptions
 from kfp_trainjob.storage.checkpoints.commit_protocol import Committed
 from kfp_trainjob.trainer import models
 from kfp_trainjob.trainer.evaluation.output_selection import Key
@@ -28,24 +29,24 @@ os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 
 @contextlib.contextmanager
 def opened(
-    source: Committed, options: Mapping[str, Any], scratch: Path, step_code: bytes | None
+    source: Committed, options: ModelOptions, scratch: Path, step_code: bytes | None
 ) -> Iterator["KerasModel"]:
     origin = source
     if not _candidates(source.manifest.files):  # An export as ONNX alone.
         origin = source.relative(source.source)
-        options = {"weights": source.source.weights, **options}
-    name = _choose(origin, options.get("weights") or "")
+        options = replace(options, weights=options.weights or source.source.weights)
+    name = _choose(origin, options.weights or "")
     inside = [n for n in origin.manifest.files if name in (n, ".") or n.startswith(f"{name}/")]
     origin.copy_to(scratch / "files", inside)
     path = scratch / "files" / name
-    with user_code.of_checkpoint(source, scratch, "", step_code, options) as code:
+    with user_code.of_checkpoint(source, scratch, "", step_code, options):
         model, spec = _load(path)
         record = replace(source.manifest.details.model, family="keras")
         if spec is not None and None not in tuple(spec.shape[1:]):
             dtype = getattr(spec.dtype, "name", spec.dtype)
             found = {"dtype": dtype, "shape": ["batch", *spec.shape[1:]]}
             record = replace(record, input=record.input or found)
-        yield KerasModel(record, origin, name, code, path, model, _by_key(model, spec))
+        yield KerasModel(record, origin, name, path, model, _by_key(model, spec))
 
 
 @dataclass

@@ -12,6 +12,7 @@ from torch import nn
 
 from kfp_trainjob.contract.errors import UsageError
 from kfp_trainjob.contract.manifest_details import ModelRecord
+from kfp_trainjob.contract.models.options import ModelOptions
 from kfp_trainjob.storage.checkpoints import commit_protocol
 from kfp_trainjob.storage.checkpoints.commit_protocol import Committed
 from kfp_trainjob.trainer import recipe
@@ -27,7 +28,6 @@ class RebuiltModel:
     model: nn.Module
     record: ModelRecord
     recipe: Recipe | None
-    code: bytes | None  # The bundle that defines it.
     origin: Committed  # What holds its weights,
     weights: str  # and which saved state of that they are.
 
@@ -52,7 +52,7 @@ def load_model(
     """
     if callable(model):
         model = f"{model.__module__}:{model.__qualname__}"
-    options = {"model": model, "model_args": model_args, "weights": weights}
+    options = ModelOptions(model=model, model_args=dict(model_args or {}), weights=weights)
     with (
         commit_protocol.naming_a_good_save(uri),
         tempfile.TemporaryDirectory() as scratch,
@@ -63,14 +63,14 @@ def load_model(
 
 @contextlib.contextmanager
 def rebuilt(
-    source: Committed, options: Mapping[str, Any], scratch: Path, step_code: bytes | None = None
+    source: Committed, options: ModelOptions, scratch: Path, step_code: bytes | None = None
 ) -> Iterator[RebuiltModel]:
     """The model, with the stored code importable for as long as it is in use."""
     record = source.manifest.details.model
-    if factory := options.get("model"):
+    if factory := options.model:
         params = record.params if factory == record.factory else {}
         record = replace(record, recipe="", factory=factory, params=params)
-    record = replace(record, params={**record.params, **(options.get("model_args") or {})})
+    record = replace(record, params={**record.params, **(options.model_args or {})})
     if not record.recipe and not record.factory:
         raise UsageError(
             f"{source.store.uri} does not record how to build its model.",
@@ -79,14 +79,14 @@ def rebuilt(
     origin = source.with_weights()
     preparation.fetch_tokenizer(origin)
     # A class that was passed to this step as an object travels in the step's own code.
-    own_code = step_code if options.get("model_in_step_code") else None
-    with user_code.of_checkpoint(source, scratch, record.factory, own_code, options) as code:
+    own_code = step_code if options.model_in_step_code else None
+    with user_code.of_checkpoint(source, scratch, record.factory, own_code, options):
         model, plan = construct(record)
-        choice = options.get("weights") or ""
+        choice = options.weights or ""
         if origin is not source:  # The export knows which of the checkpoint's states it is.
             choice = choice or source.source.weights or ""
         name = weights.load(model, origin, scratch / "weights", choice)
-        yield RebuiltModel(model.eval(), record, plan, code, origin, name)
+        yield RebuiltModel(model.eval(), record, plan, origin, name)
 
 
 @contextlib.contextmanager
@@ -97,7 +97,7 @@ def stored_recipe(source: Committed) -> Iterator[Recipe]:
         preparation.fetch_tokenizer(source.with_weights() if has_one else source)
     with (
         tempfile.TemporaryDirectory() as scratch,
-        user_code.of_checkpoint(source, Path(scratch), "", None, {}),
+        user_code.of_checkpoint(source, Path(scratch), "", None, ModelOptions()),
     ):
         yield recipe_of(source.manifest.details.model)
 

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from kfp_trainjob.contract.errors import Error
+from kfp_trainjob.contract.models.options import ModelOptions
 from kfp_trainjob.storage.checkpoints.commit_protocol import Committed
 from kfp_trainjob.trainer.checkpoint import weights
 from kfp_trainjob.trainer.data import batches, trained_on
@@ -28,12 +29,10 @@ from kfp_trainjob.trainer.recipe import Recipe, seed_everything
 
 @contextlib.contextmanager
 def opened(
-    source: Committed, options: Mapping[str, Any], scratch: Path, step_code: bytes | None
+    source: Committed, options: ModelOptions, scratch: Path, step_code: bytes | None
 ) -> Iterator["TorchModel"]:
     with loading.rebuilt(source, options, scratch, step_code) as found, torch.no_grad():
-        yield TorchModel(
-            found.record, found.origin, found.weights, found.code, found.model, found.recipe
-        )
+        yield TorchModel(found.record, found.origin, found.weights, found.model, found.recipe)
 
 
 @dataclass

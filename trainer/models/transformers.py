@@ -10,6 +10,7 @@ import numpy
 import torch
 from torch import Tensor, nn
 
+from kfp_trainjob.contract.models.options import ModelOptions
 from kfp_trainjob.contract.util.log import say
 from kfp_trainjob.storage.checkpoints.commit_protocol import Committed
 from kfp_trainjob.trainer.data import batches
@@ -24,11 +25,11 @@ _INPUTS = ("input_ids", "attention_mask")
 
 @contextlib.contextmanager
 def opened(
-    source: Committed, options: Mapping[str, Any], scratch: Path, step_code: bytes | None
+    source: Committed, options: ModelOptions, scratch: Path, step_code: bytes | None
 ) -> Iterator["Classifier"]:
     with loading.rebuilt(source, options, scratch, step_code) as found, torch.no_grad():
         kind = Answerer if isinstance(found.model, text_models.Answering) else Classifier
-        yield kind(found.record, found.origin, found.weights, found.code, found.model, found.recipe)
+        yield kind(found.record, found.origin, found.weights, found.model, found.recipe)
 
 
 class Classifier(TorchModel):

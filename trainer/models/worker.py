@@ -3,7 +3,6 @@
 Stored code and its packages then cannot clash with the step's, and a crash gets explained.
 """
 
-import base64
 import errno
 import gc
 import importlib
@@ -14,26 +13,37 @@ import sys
 import tempfile
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 from kfp_trainjob.contract.errors import DiskFull, Error, explaining_full_disk, is_full, revive
+from kfp_trainjob.contract.models.requests import (
+    CompareRequest,
+    EvaluateRequest,
+    ExportRequest,
+    Result,
+    WorkerRequest,
+)
+from kfp_trainjob.contract.models.results import (
+    ExportResult,
+)
 from kfp_trainjob.contract.pod import env_references
 from kfp_trainjob.contract.util.log import say
 from kfp_trainjob.contract.util.subprocesses import importing, module_command
+from kfp_trainjob.contract.util.typed_json import JsonObject
 from kfp_trainjob.storage.backends.base import open_store
 from kfp_trainjob.storage.checkpoints.commit_protocol import Committed
 from kfp_trainjob.trainer import models
 from kfp_trainjob.trainer.runtime import user_code
 
+_REQUESTS = {kind.NAME: kind for kind in (EvaluateRequest, CompareRequest, ExportRequest)}
 
-def run(task: str, options: Mapping[str, Any], code: str) -> dict[str, Any]:
-    """`options` has the step's arguments; `code` is the step's own bundle, in base64."""
+
+def run(request: WorkerRequest[Result]) -> Result:
+    """Perform the request in a new process, and return its result or raise its error."""
     with tempfile.TemporaryDirectory() as name, explaining_full_disk(name):
         folder = Path(name)
-        order = {"task": task, "options": options, "code": code}
-        (folder / "order.json").write_text(json.dumps(order))
-        command = module_command(__name__, name)
-        variables = _environment(options.get("env") or {})
+        (folder / "request.json").write_text(json.dumps(request.to_json()))
+        command = module_command(__name__, request.NAME, name)
+        variables = _environment(request.options.env)
         ended = subprocess.run(command, stdin=subprocess.DEVNULL, env=variables, check=False)
         status = ended.returncode
         if not (folder / "reply.json").exists():
@@ -43,10 +53,10 @@ def run(task: str, options: Mapping[str, Any], code: str) -> dict[str, Any]:
                 f"was ended by signal {-status}" if status < 0 else f"exited with code {status}"
             )
             raise Error(f"The process that loads the model {ending}.", fix="Its output is above.")
-        reply: dict[str, Any] = json.loads((folder / "reply.json").read_text())
+        reply = json.loads((folder / "reply.json").read_text())
     if error := reply.get("error"):
         raise revive(error)
-    return reply
+    return request.read_result(reply)
 
 
 def _environment(given: Mapping[str, str]) -> dict[str, str]:
@@ -60,39 +70,48 @@ def _environment(given: Mapping[str, str]) -> dict[str, str]:
     return variables
 
 
-def _perform(task: str, options: dict[str, Any], code: str, scratch: Path) -> dict[str, Any]:
-    source = Committed.open(options["checkpoint"])
+def perform(request: WorkerRequest[JsonObject], scratch: Path) -> JsonObject:
+    """Perform the request in this process."""
+    options, code = request.options, request.bundle
+    source = Committed.open(options.checkpoint)
     with importing():
         from kfp_trainjob.trainer.evaluation import evaluate, rescoring
         from kfp_trainjob.trainer.export import export
 
         if models.of(source, options) == "torch":
-            importlib.import_module("kfp_trainjob.trainer.models.torch")
-            formats = options.get("formats", ["onnx"] * (task == "export"))
-            if {"onnx", "pt2"} & set(formats):
-                importlib.import_module("torch._dynamo")
-            if "onnx" in formats:
-                importlib.import_module("onnxscript")
+            _import_torch(request)
 
-    step_code = base64.b64decode(code) if code else None
-    with models.opened(source, options, scratch / "source", step_code) as found:
-        if task == "export":
-            target = open_store(options["target"])
-            with user_code.importable(step_code if options.get("data") else None):
-                return {"digest": export.export(found, options, target, scratch).digest}
-        with user_code.importable(step_code):
-            if task == "compare":
-                return rescoring.compare(found, options, scratch)
-            return evaluate.evaluate(found, options)
+    with models.opened(source, options, scratch / "source", code) as model:
+        if isinstance(request, ExportRequest):
+            target = open_store(request.target)
+            with user_code.importable(code if options.data else None):
+                manifest = export.export(model, request.options, target, scratch)
+            return ExportResult(digest=manifest.digest)
+        assert isinstance(request, EvaluateRequest | CompareRequest)
+        model.exported_file = request.exported_file
+        with user_code.importable(code):
+            if isinstance(request, CompareRequest):
+                return rescoring.compare(model, request, scratch)
+            return evaluate.evaluate(model, request.options)
 
 
-def _main(folder: Path) -> None:
-    order = json.loads((folder / "order.json").read_text())
+def _import_torch(request: WorkerRequest[JsonObject]) -> None:
+    """Import the large packages early, while `importing` makes that faster."""
+    importlib.import_module("kfp_trainjob.trainer.models.torch")
+    formats = (request.options.formats or ["onnx"]) if isinstance(request, ExportRequest) else []
+    if {"onnx", "pt2"} & set(formats):
+        importlib.import_module("torch._dynamo")
+    if "onnx" in formats:
+        importlib.import_module("onnxscript")
+
+
+def _main(kind: str, folder: Path) -> None:
+    request = _REQUESTS[kind].from_json(json.loads((folder / "request.json").read_text()))
     # For code that lives in an image's working folder.
     sys.path.append(str(Path.cwd()))
     try:
         with explaining_full_disk(folder):
-            reply = _perform(**order, scratch=folder)
+            reply = perform(request, folder).to_json()
     except Error as error:
         reply = {"error": error.as_dict()}
     try:
@@ -106,4 +125,4 @@ def _main(folder: Path) -> None:
 
 
 if __name__ == "__main__":
-    _main(Path(sys.argv[1]))
+    _main(sys.argv[1], Path(sys.argv[2]))

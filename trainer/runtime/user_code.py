@@ -15,6 +15,7 @@ from typing import Any
 from kfp_trainjob.contract import bundle, checkpoint_manifest, env
 from kfp_trainjob.contract.errors import UsageError, choices
 from kfp_trainjob.contract.manifest_details import Provenance
+from kfp_trainjob.contract.models.options import ModelOptions
 from kfp_trainjob.contract.params import map_leaves
 from kfp_trainjob.contract.slicing.stored import Stored
 from kfp_trainjob.storage.checkpoints.commit_protocol import Committed
@@ -153,11 +154,11 @@ def of_checkpoint(
     scratch: Path,
     target: str,
     own_code: bytes | None,
-    options: Mapping[str, Any],
-) -> Iterator[bytes | None]:
-    """Its code, and ahead of that the step's own. Yields the bundle that is on top."""
-    targets = [target, *(options.get(name) or "" for name in ("data", "metrics"))]
-    wants_more = any(options.get(name) for name in ("data", "metrics", "model", "load"))
+    options: ModelOptions,
+) -> Iterator[None]:
+    """Make the checkpoint's code importable, with the step's own code ahead of it."""
+    targets = [target, *options.functions]
+    wants_more = bool(options.functions or options.model or options.load)
     stored, lost = _stored(source, scratch, wants_more=wants_more)
     files = bundle.read(stored[0]) if stored else {}
     provenance = source.manifest.details.provenance
@@ -169,7 +170,7 @@ def of_checkpoint(
         stack.enter_context(_in_force(code))
         for each in (*stored, own_code):
             stack.enter_context(importable(each))
-        yield own_code or (stored[-1] if stored else None)
+        yield
 
 
 def _stored(source: Committed, scratch: Path, *, wants_more: bool) -> tuple[list[bytes], str]:

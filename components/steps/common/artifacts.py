@@ -11,6 +11,9 @@ from pathlib import Path
 from typing import Any
 
 from kfp_trainjob.contract.errors import UsageError
+from kfp_trainjob.contract.models.results import (
+    EvaluationRecord,
+)
 
 FORMAT_VERSION = 1
 _MAX_BYTES = 1024 * 1024
@@ -48,16 +51,16 @@ def read_env(artifact: Any) -> dict[str, str]:
     return {} if path.is_dir() else dict(json.loads(path.read_bytes()).get("env", {}))
 
 
-def write_evaluation(artifact: Any, fields: Mapping[str, Any]) -> None:
-    record = {"format_version": FORMAT_VERSION, "kind": "evaluation", **fields}
+def write_evaluation(artifact: Any, evaluation: EvaluationRecord) -> None:
+    record = {"format_version": FORMAT_VERSION, "kind": "evaluation", **evaluation.to_json()}
     Path(artifact.path).write_text(json.dumps(record) + "\n")
 
 
-def read_evaluation(artifact: Any) -> dict[str, Any]:
+def read_evaluation(artifact: Any) -> EvaluationRecord:
     with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
-        record: dict[str, Any] = json.loads(Path(artifact.path).read_bytes())
+        record = json.loads(Path(artifact.path).read_bytes())
         if record["kind"] == "evaluation" and record["format_version"] <= FORMAT_VERSION:
-            return record
+            return EvaluationRecord.from_json(record)
     raise UsageError(
         f"The artifact {artifact.uri} is not an evaluation that this release can read.",
         fix="Give evaluate and promote images with the same release of kfp-trainjob.",

@@ -2,14 +2,19 @@
 
 import contextlib
 import os
-from collections.abc import Mapping
-from typing import Any
+from dataclasses import replace
+from typing import Any, TypeVar
 
 from kfp_trainjob.components.steps import Step
 from kfp_trainjob.components.steps.common import artifacts, preflight
 from kfp_trainjob.components.steps.common.context import KUBERNETES, Context
 from kfp_trainjob.contract.catalog import LOSSY_FORMATS, RECIPES, modules_of
 from kfp_trainjob.contract.errors import UsageError
+from kfp_trainjob.contract.models.options import ModelOptions
+from kfp_trainjob.contract.models.requests import (
+    Result,
+    WorkerRequest,
+)
 from kfp_trainjob.contract.pod import env_relevance
 from kfp_trainjob.storage.backends.base import Store, open_store
 from kfp_trainjob.storage.checkpoints.commit_protocol import Committed
@@ -17,6 +22,8 @@ from kfp_trainjob.storage.registry import holds
 from kfp_trainjob.trainer import models, tracking
 from kfp_trainjob.trainer.models import worker
 from kfp_trainjob.trainer.runtime import pip_install, writable_dirs
+
+Options = TypeVar("Options", bound=ModelOptions)
 
 
 def source(step: Step, name: str) -> contextlib.AbstractContextManager[Committed]:
@@ -43,7 +50,7 @@ def environment(step: Step) -> dict[str, str]:
     return {name: value for layer in layers for name, value in layer.items()}
 
 
-def options(step: Step, stored: Committed) -> dict[str, Any]:
+def options(step: Step, stored: Committed, kind: type[Options]) -> Options:
     """Return the step's arguments for `work`. Their `env` has all that the model is to see."""
     # The site's variables are for pods, and a job on a laptop has not had them.
     of_site = step.context.site.env if step.context.backend == KUBERNETES else {}
@@ -55,17 +62,17 @@ def options(step: Step, stored: Committed) -> dict[str, Any]:
         name: v for name, v in given.items() if name in own or not env_relevance.is_placement(name)
     }
     arguments = {k: v for k, v in step.arguments.items() if k not in ("env", "trained_env")}
-    return {**arguments, "checkpoint": stored.store.uri, **({"env": given} if given else {})}
+    return replace(kind.from_json(arguments), checkpoint=stored.store.uri, env=given)
 
 
-def _check_variables(stored: Committed, options: Mapping[str, Any]) -> None:
+def _check_variables(stored: Committed, options: ModelOptions) -> None:
     """A checkpoint has the names of its job's variables, and never their values."""
     details = stored.manifest.details
     is_built_in = details.model.recipe in RECIPES
-    if options.get("has_secret_env") or (is_built_in and not options.keys() & {"data", "metrics"}):
+    if options.has_secret_env or (is_built_in and not options.functions):
         return
     names = filter(env_relevance.can_change_a_model, details.provenance.variables)
-    if absent := [name for name in names if name not in {**os.environ, **options.get("env", {})}]:
+    if absent := [name for name in names if name not in {**os.environ, **options.env}]:
         raise UsageError(
             f"{stored.store.uri} was trained with the variables {', '.join(absent)}, which this "
             "step lacks, so its model may not be the one that was trained.",
@@ -73,25 +80,26 @@ def _check_variables(stored: Committed, options: Mapping[str, Any]) -> None:
         )
 
 
-def work(task: str, options: Mapping[str, Any], code: str, context: Context) -> dict[str, Any]:
-    stored = Committed.open(options["checkpoint"])
+def work(request: WorkerRequest[Result], context: Context) -> Result:
+    options = request.options
+    stored = Committed.open(options.checkpoint)
     _check_variables(stored, options)
-    others = [options["rival"]["uri"]] if "rival" in options else []
-    others += [options["export"]] if "export" in options else []
     writable_dirs.adopt_user()
-    modules = preflight.modules_for(task, dict(options), models.of(stored, options))
-    wanted = options.get("packages", stored.manifest.details.provenance.packages)
-    for details in (each.manifest.details for each in [stored, *map(Committed.open, others)]):
+    modules = preflight.modules_for(request.NAME, options.to_json(), models.of(stored, options))
+    trained_with = stored.manifest.details.provenance.packages
+    wanted = trained_with if options.packages is None else options.packages
+    opened = [stored, *map(Committed.open, request.other_uris)]
+    for details in (each.manifest.details for each in opened):
         modules += modules_of(details.model.recipe, details.model.params)
         modules += ["onnxruntime"] if LOSSY_FORMATS & details.formats.keys() else []
     pip_install.provide(
         list(dict.fromkeys(modules)),
         wanted,
-        purpose=f"The {task} step",
+        purpose=f"The {request.NAME} step",
         in_pod=context.in_pod,
         index=context.site.pip_index,
     )
-    return worker.run(task, options, code)
+    return worker.run(request)
 
 
 def track(context: Context, checkpoint_uri: str, **facts: Any) -> None:

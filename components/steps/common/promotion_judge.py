@@ -1,9 +1,7 @@
 """Judges an export by its thresholds, and against the model that has the alias."""
 
 import math
-from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
 
 from kfp_trainjob.components.steps import Step
 from kfp_trainjob.components.steps.common import artifacts, model_worker, promotion_rule
@@ -11,12 +9,19 @@ from kfp_trainjob.components.steps.common.promotion_rule import Rule, Verdict
 from kfp_trainjob.contract import checkpoint_manifest
 from kfp_trainjob.contract.catalog import LOSSY_FORMATS
 from kfp_trainjob.contract.errors import Error, Stopped, UsageError
+from kfp_trainjob.contract.models.options import EvaluateOptions
+from kfp_trainjob.contract.models.requests import (
+    CompareRequest,
+    EvaluateRequest,
+    ExportedFile,
+)
+from kfp_trainjob.contract.models.results import (
+    EvaluationRecord,
+)
 from kfp_trainjob.contract.util.log import say
 from kfp_trainjob.storage.checkpoints.commit_protocol import Committed
 from kfp_trainjob.storage.registry.aliases import Alias, Move, Scoring
 from kfp_trainjob.trainer.evaluation import class_names, score_limits
-
-_PREPARATION = ("data", "data_args", "output", "probabilities")
 
 
 class Judge:
@@ -25,13 +30,13 @@ class Judge:
     def __init__(self, step: Step, alias: Alias, exported: Committed) -> None:
         self._step, self._alias, self._exported = step, alias, exported
         artifact = step.inputs["evaluation"]
-        self._evaluation = artifacts.read_evaluation(artifact) if artifact else {}
-        self._options = dict(self._evaluation.get("options", {}))
-        _check_belongs(exported, self._evaluation)
-        given = {**self._evaluation.get("scores", {}), **step.arguments["scores"]}
-        self.scores = _with_nan(given, self._evaluation)
-        self.rule = Rule.read(step.arguments, self.scores, self._evaluation.get("main"))
-        self._basis = step.arguments.get("scored_on") or self._evaluation.get("basis")
+        evaluation = self._evaluation = artifacts.read_evaluation(artifact) if artifact else None
+        # It is set if the export has only lossy formats, whose own scores then decide.
+        self._exported_file: ExportedFile | None = None
+        _check_belongs(exported, evaluation)
+        self.scores = {**(evaluation.all_scores if evaluation else {}), **step.arguments["scores"]}
+        self.rule = Rule.read(step.arguments, self.scores, evaluation.main if evaluation else None)
+        self._basis = step.arguments.get("scored_on") or (evaluation.basis if evaluation else None)
         self.verdict = self._alone = self._by_thresholds()
 
     def __call__(self, last: Move | None) -> Move | None:
@@ -49,15 +54,9 @@ class Judge:
             metric=self.rule.metric,
             scores=score_limits.carried(finite, self.rule.metric),
             basis=self._basis,
-            scoring=self._scoring if self._evaluation else None,
+            scoring=_scoring(self._evaluation) if self._evaluation else None,
             run_id=self._step.inputs["run_id"],
         )
-
-    @property
-    def _scoring(self) -> Scoring:
-        own = {name: self._options[name] for name in _PREPARATION if name in self._options}
-        variables = checkpoint_manifest.digest_of(self._options.get("env") or {})
-        return Scoring(options=own, code=self._evaluation.get("code", ""), env=variables)
 
     def _by_thresholds(self) -> Verdict:
         """A lossy format must pass with its own score, which decides if it is the only one."""
@@ -76,7 +75,7 @@ class Judge:
             own = replace(own, reason=f"As {name}, {own.reason}")
             if is_all_lossy:
                 self.scores = scores
-                self._options |= {"export": self._exported.store.uri, "format": name}
+                self._exported_file = ExportedFile(uri=self._exported.store.uri, format=name)
             if is_all_lossy or not own.passed:
                 return own
         return verdict
@@ -90,12 +89,12 @@ class Judge:
             )
             return {self.rule.metric: quality["exported"]} if is_same else None
         say(f"Scoring the {name} file on the same data")
-        options = {**self._options, "export": self._exported.store.uri, "format": name}
-        options["task"] = self._evaluation.get("task")
-        result = model_worker.work(
-            "evaluate", options, self._evaluation["code"], self._step.context
+        request = EvaluateRequest(
+            options=replace(self._evaluation.options, task=self._evaluation.task),
+            code=self._evaluation.code,
+            exported_file=ExportedFile(uri=self._exported.store.uri, format=name),
         )
-        scores = _with_nan(result["scores"], result)
+        scores = model_worker.work(request, self._step.context).all_scores
         return scores if self.rule.metric in scores else None
 
     def _against(self, last: Move) -> Verdict:
@@ -110,31 +109,36 @@ class Judge:
         champion = Committed.named_by(self._alias, last).store.uri
         say(f"Scoring the current model on the same data: {champion}")
         # A move of 0.1.0, or one by plain numbers, does not say how its data was made.
-        scoring = last.scoring or self._scoring
-        options = {**self._options, "rival": {"uri": champion, **scoring.to_json()}}
+        own_scoring = _scoring(self._evaluation)
+        scoring = last.scoring or own_scoring
+        current = EvaluateOptions.from_json({**scoring.options, "checkpoint": champion})
+        request = CompareRequest(
+            options=self._evaluation.options,
+            code=self._evaluation.code,
+            exported_file=self._exported_file,
+            champion=EvaluateRequest(options=current, code=scoring.code),
+        )
         try:
-            both = model_worker.work(
-                "compare", options, self._evaluation["code"], self._step.context
-            )
+            both = model_worker.work(request, self._step.context)
         except Stopped:
             raise
         except Error as error:
             return self._undecided(
                 f"The current model cannot be scored on the same examples. {error.message}"
             )
-        if not all(metric in both[side] for side in ("challenger", "champion")):
+        if metric not in both.challenger or metric not in both.champion:
             return self._undecided(f"The current model has no {metric} that means the same.")
-        verdict = self.rule.against(both["challenger"], both["champion"])
+        verdict = self.rule.against(both.challenger, both.champion)
         was_better = (
-            metric in last.scores and not self.rule.against(both["challenger"], last.scores).passed
+            metric in last.scores and not self.rule.against(both.challenger, last.scores).passed
         )
         if not (verdict.passed and was_better):
             return verdict
         then = f"The current model had {last.scores[metric]:.6g} when it was promoted."
-        is_guessed = not last.scoring and "data" in self._options
-        if is_guessed or scoring.env != self._scoring.env:
+        is_guessed = not last.scoring and self._evaluation.options.data
+        if is_guessed or scoring.env != own_scoring.env:
             return self._undecided(
-                f"{then} It now has {both['champion'][metric]:.6g}, perhaps only because its own "
+                f"{then} It now has {both.champion[metric]:.6g}, perhaps only because its own "
                 "data_args or env are not known."
             )
         return replace(verdict, reason=f"{verdict.reason} {then}")
@@ -144,25 +148,28 @@ class Judge:
         return promotion_rule.refused(self._alone, f"{why} {way_out}")
 
 
-def _with_nan(scores: Mapping[str, float], evaluation: Mapping[str, Any]) -> dict[str, float]:
-    """KFP cannot carry a score that is not finite, so `evaluate` lists those apart."""
-    return {**dict.fromkeys(evaluation.get("left_out", []), math.nan), **scores}
+def _scoring(evaluation: EvaluationRecord) -> Scoring:
+    options = evaluation.options
+    variables = checkpoint_manifest.digest_of(options.env)
+    return Scoring(options=options.for_rescoring(), code=evaluation.code, env=variables)
 
 
-def _check_belongs(exported: Committed, evaluation: Mapping[str, Any]) -> None:
+def _check_belongs(exported: Committed, evaluation: EvaluationRecord | None) -> None:
     if exported.manifest.kind != "export":
         raise UsageError(
             f"{exported.store.uri} is a checkpoint, and an alias names an export.",
             fix='Pass export(...).outputs["model"].',
         )
     classes = exported.manifest.details.classes
-    class_names.agreed({"evaluate": evaluation.get("classes"), "the export": classes})
-    if not evaluation or evaluation["source"]["digest"] == exported.manifest.digest:
+    class_names.agreed(
+        {"evaluate": evaluation.classes if evaluation else None, "the export": classes}
+    )
+    if not evaluation or evaluation.source.digest == exported.manifest.digest:
         return
-    scored, made_from = evaluation["source"], exported.source
-    if scored["digest"] != made_from.digest or made_from.weights not in (None, scored["weights"]):
+    scored, made_from = evaluation.source, exported.source
+    if scored.digest != made_from.digest or made_from.weights not in (None, scored.weights):
         raise UsageError(
-            f"The scores are those of {scored['weights']} in {scored['uri']}, and the export was "
+            f"The scores are those of {scored.weights} in {scored.uri}, and the export was "
             f"made from {made_from.weights or 'the weights'} in {made_from.uri}.",
             fix="Give evaluate and export the same checkpoint and weights.",
         )

@@ -10,6 +10,9 @@ from typing import Any
 
 from kfp_trainjob.components.steps.common.promotion_rule import Rule, Verdict
 from kfp_trainjob.components.steps.reports.html import Page, add
+from kfp_trainjob.contract.models.results import (
+    EvaluationResult,
+)
 from kfp_trainjob.contract.util.log import count, duration, say, size
 from kfp_trainjob.launcher.metric_history import MetricHistory
 from kfp_trainjob.launcher.request import Request
@@ -59,31 +62,31 @@ def training(request: Request, history: MetricHistory, began: float) -> Page:
     return page
 
 
-def evaluation(result: Mapping[str, Any]) -> Page:
-    page, scores, confusion = Page("Evaluation"), result["scores"], result["confusion"]
-    page.text(result["source"]["uri"], "note")
-    page.text(result["reading"], "note")
-    if result["moved"]:
-        left_out = count(result["moved"], "test example")
+def evaluation(result: EvaluationResult) -> Page:
+    page, scores, confusion = Page("Evaluation"), result.scores, result.confusion
+    page.text(result.source.uri, "note")
+    page.text(result.description, "note")
+    if result.moved:
+        left_out = count(result.moved, "test example")
         page.text(f"Left out {left_out}, which moved there from the training data.", "note")
     general = {name: _figure(value) for name, value in scores.items() if "/" not in name}
-    page.tiles({**dict(list(general.items())[:_MAX_ROWS]), "examples": f"{result['examples']:,}"})
-    if result["mistakes"]:
+    page.tiles({**dict(list(general.items())[:_MAX_ROWS]), "examples": f"{result.examples:,}"})
+    if result.mistakes:
         page.heading("The worst mistakes")
         gallery = add(page.body, "div", kind="gallery")
-        for each in result["mistakes"]:
-            figure, name = add(gallery, "figure"), f"example {each['index']:,}"
-            if each["png"]:
-                add(figure, "img", src=f"data:image/png;base64,{each['png']}", alt=name)
+        for each in result.mistakes:
+            figure, name = add(gallery, "figure"), f"example {each.index:,}"
+            if each.png:
+                add(figure, "img", src=f"data:image/png;base64,{each.png}", alt=name)
             caption = add(figure, "figcaption")
-            add(caption, "div", f"is {each['label']}", kind="good")
-            add(caption, "div", f"said {each['predicted']}, {each['confidence']:.0%}", kind="bad")
+            add(caption, "div", f"is {each.label}", kind="good")
+            add(caption, "div", f"said {each.predicted}, {each.confidence:.0%}", kind="bad")
             add(caption, "div", name, kind="note")
     if confusion:
-        _confusion(page, confusion["classes"], confusion["matrix"])
+        _confusion(page, confusion.classes, confusion.matrix)
         page.heading("Each class")
         keys = ("precision", "recall", "f1", "support")
-        rows = [[c, *(_figure(scores[f"{k}/{c}"]) for k in keys)] for c in confusion["classes"]]
+        rows = [[c, *(_figure(scores[f"{k}/{c}"]) for k in keys)] for c in confusion.classes]
         page.table(["class", *keys], rows)
     return page
 

@@ -67,9 +67,11 @@ class Steps:
 
 @pytest.fixture
 def steps(tmp_path, monkeypatch):
-    def in_process(task, options, code):
+    def in_process(request):
         with tempfile.TemporaryDirectory() as scratch:
-            return json.loads(json.dumps(worker._perform(task, options, code, Path(scratch))))
+            sent = type(request).from_json(json.loads(json.dumps(request.to_json())))
+            reply = json.dumps(worker.perform(sent, Path(scratch)).to_json())
+        return request.read_result(json.loads(reply))
 
     monkeypatch.setattr(worker, "run", in_process)
     monkeypatch.setattr("gc.freeze", lambda: None)

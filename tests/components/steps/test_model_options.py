@@ -10,6 +10,7 @@ from kfp_trainjob.components.steps.common import model_worker
 from kfp_trainjob.components.steps.common.context import Context
 from kfp_trainjob.contract import uris
 from kfp_trainjob.contract.manifest_details import Details, Provenance
+from kfp_trainjob.contract.models.options import EvaluateOptions
 
 
 @pytest.mark.parametrize(("backend", "of_site"), [("kubernetes", {"MODE": "a"}), ("local", {})])
@@ -25,6 +26,6 @@ def test_the_variables_are_those_that_the_job_had(backend, of_site):
         manifest=SimpleNamespace(details=details), store=SimpleNamespace(uri="u")
     )
 
-    options = model_worker.options(step, stored)
+    options = model_worker.options(step, stored, EvaluateOptions)
     expected = {**of_site, "SIGN": "-1", "SCALE": "3", "ITEM_TOKEN": "<i>"}
-    assert options == {"checkpoint": "u", "env": expected}
+    assert options.to_json() == {"checkpoint": "u", "env": expected}

@@ -1,6 +1,7 @@
 import math
 import random
 import time
+from types import SimpleNamespace
 
 import numpy
 import pytest
@@ -75,9 +76,9 @@ def test_class_names_stay_text_and_the_worst_mistakes_are_pictures(width, show):
         seen.add(int(rows[0]), images[rows], logits[rows], labels[rows])
     reading = DetectedTask("multiclass", Form.LOGITS, width)
     scored = scores.standard(reading, logits, labels, [f"{MARKUP}{i}" for i in range(width)])
-    result = {**vars(scored), "examples": 300, "source": {"uri": MARKUP}}
-    result |= {"reading": str(reading), "moved": 0}
-    result["mistakes"] = seen.worst(reading, scored.classes, range(300))
+    result = SimpleNamespace(**vars(scored), examples=300, moved=0, description=str(reading))
+    result.source = SimpleNamespace(uri=MARKUP)
+    result.mistakes = seen.worst(reading, scored.classes, range(300))
     report = bytes(pages.evaluation(result))
 
     frame = show(report)

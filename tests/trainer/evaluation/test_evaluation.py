@@ -14,6 +14,7 @@ from torch.utils.data import DataLoader, Subset, TensorDataset
 from kfp_trainjob import Error
 from kfp_trainjob.contract.errors import UsageError
 from kfp_trainjob.contract.manifest_details import Details, ModelRecord, Reference
+from kfp_trainjob.contract.models.options import EvaluateOptions
 from kfp_trainjob.trainer import Recipe
 from kfp_trainjob.trainer.evaluation import evaluate as evaluation
 from kfp_trainjob.trainer.evaluation import example_hashes
@@ -40,16 +41,16 @@ def evaluate(data, model=None, recipe=None, **options):
     """Without `recipe`, which has a Recipe's fields, it is a script's model."""
     model = model or nn.Identity()
     plan = None if recipe is None else Recipe(model=nn.Identity, train_data=list, **recipe)
-    found = TorchModel(ModelRecord(), ORIGIN, "", None, model, plan)
-    found.held_out = lambda _: data
+    found = TorchModel(ModelRecord(), ORIGIN, "", model, plan)
+    found.held_out = lambda *_: data
     with torch.no_grad():
-        return evaluation.evaluate(found, {"batch_size": 4, **options})
+        return evaluation.evaluate(found, EvaluateOptions(**{"batch_size": 4, **options}))
 
 
 def of_function(function, data, **options):
-    found = CustomModel(ModelRecord(load="m:load"), ORIGIN, "", None, None, function, [])
-    found.held_out = lambda _: data
-    return evaluation.evaluate(found, {"batch_size": 4, **options})
+    found = CustomModel(ModelRecord(load="m:load"), ORIGIN, "", None, function, [])
+    found.held_out = lambda *_: data
+    return evaluation.evaluate(found, EvaluateOptions(**{"batch_size": 4, **options}))
 
 
 def linear(weight, bias=0.0):
@@ -60,11 +61,11 @@ def linear(weight, bias=0.0):
 
 def test_the_scores_of_a_worked_example():
     result = evaluate((LOGITS, LABELS), classes=["a", "b", "c", "absent"])
-    assert result["confusion"]["matrix"] == [[2, 1, 0, 0], [1, 1, 0, 0], [0, 1, 0, 0], [0, 0, 0, 0]]
+    assert result.confusion.matrix == [[2, 1, 0, 0], [1, 1, 0, 0], [0, 1, 0, 0], [0, 0, 0, 0]]
     expected = {"accuracy": 1 / 2, "loss": LOSS, "macro_f1": (2 / 3 + 2 / 5 + 0) / 3}
     expected |= {"precision/b": 1 / 3, "recall/b": 1 / 2, "precision/c": 0, "support/a": 3}
-    assert {name: result["scores"][name] for name in expected} == pytest.approx(expected)
-    assert [each["index"] for each in result["mistakes"]] == [2, 4, 5]
+    assert {name: result.scores[name] for name in expected} == pytest.approx(expected)
+    assert [each.index for each in result.mistakes] == [2, 4, 5]
 
 
 class Rows:
@@ -93,31 +94,29 @@ def test_data_in_any_usual_form_scores_the_same(data):
     model = nn.Linear(4, 4, bias=False)
     nn.init.eye_(model.weight)
     result = evaluate(data, model, task="multiclass")
-    assert (result["examples"], result["scores"][result["main"]]) == (6, 0.5)
-    assert result["scores"]["loss"] == pytest.approx(LOSS)
+    assert (result.examples, result.scores[result.main]) == (6, 0.5)
+    assert result.scores["loss"] == pytest.approx(LOSS)
 
 
 def test_a_pair_of_lists_is_data_and_labels_for_any_framework():
     texts, labels = ["a", "bb"], [0, 1]
     result = of_function(lambda rows: [len(row) - 1 for row in rows], (texts, labels))
-    assert (result["examples"], result["scores"]["accuracy"]) == (2, 1)
+    assert (result.examples, result.scores["accuracy"]) == (2, 1)
 
 
 def test_a_loaded_function_may_take_several_inputs_or_rows_of_any_length():
     batches = [({"a": LOGITS.numpy()[:, :1], "b": LOGITS.numpy()[:, 1:3]}, LABELS.numpy())]
-    assert (
-        of_function(lambda x: numpy.hstack([x["a"], x["b"]]), batches)["scores"]["accuracy"] == 0.5
-    )
+    assert of_function(lambda x: numpy.hstack([x["a"], x["b"]]), batches).scores["accuracy"] == 0.5
     ragged = [[7], [7, 7], [7]], [0, 1, 1]
-    assert of_function(lambda x: [len(row) - 1 for row in x], ragged)["scores"]["accuracy"] == 2 / 3
+    assert of_function(lambda x: [len(row) - 1 for row in x], ragged).scores["accuracy"] == 2 / 3
 
 
 def test_the_fingerprint_is_of_the_data_and_not_of_its_batches():
     def taken(labels, size):
-        return evaluate((LOGITS, labels), batch_size=size, task="multiclass")["data"]
+        return evaluate((LOGITS, labels), batch_size=size, task="multiclass").data_fingerprint
 
     assert taken(LABELS, 1) == taken(LABELS, 4) != taken(LABELS.flip(0), 4)
-    own_targets = [evaluate((x, x))["data"] for x in (EMBEDDINGS, EMBEDDINGS + 1)]
+    own_targets = [evaluate((x, x)).data_fingerprint for x in (EMBEDDINGS, EMBEDDINGS + 1)]
     assert len(set(own_targets)) == 2
 
 
@@ -129,16 +128,16 @@ def test_a_perfect_binary_classifier_is_perfect_in_every_form(head, labels, caps
     result = evaluate((2.0 * ANSWERS[:, None] - 1, labels), nn.Sequential(linear(3.0), head))
     expected = dict.fromkeys(["accuracy", "f1", "roc_auc", "average_precision"], 1)
     expected["loss"] = math.log(1 + math.exp(-3))
-    assert {name: result["scores"][name] for name in expected} == pytest.approx(expected, rel=1e-4)
-    assert (result["task"], result["main"]) == ("binary", "accuracy")
+    assert {name: result.scores[name] for name in expected} == pytest.approx(expected, rel=1e-4)
+    assert (result.task, result.main) == ("binary", "accuracy")
     assert_names(capsys.readouterr().err, "binary")
 
 
 def test_the_last_layer_tells_small_logits_from_unsure_probabilities():
     data = 2.0 * ANSWERS[:, None] - 1, torch.ones(40).index_fill(0, torch.arange(0, 40, 4), 0)
     # Both give 0.45 and 0.55. As logits, both of those say yes.
-    assert evaluate(data, linear(0.05, 0.5))["scores"]["accuracy"] == 0.75
-    assert evaluate(data, nn.Sequential(linear(0.2), nn.Sigmoid()))["scores"]["recall/0"] == 1
+    assert evaluate(data, linear(0.05, 0.5)).scores["accuracy"] == 0.75
+    assert evaluate(data, nn.Sequential(linear(0.2), nn.Sigmoid())).scores["recall/0"] == 1
 
 
 @pytest.mark.parametrize(
@@ -150,34 +149,32 @@ def test_outputs_that_may_be_logits_or_probabilities_are_refused_until_that_is_s
     data = ANSWERS[:, None].float(), ANSWERS
     with refused(UsageError, "probabilities="):
         evaluate(data, model)
-    told = [
-        evaluate(data, model, probabilities=each)["scores"]["accuracy"] for each in (True, False)
-    ]
+    told = [evaluate(data, model, probabilities=each).scores["accuracy"] for each in (True, False)]
     assert told == [1, 0.5]
 
 
 def test_other_frameworks_may_give_probabilities_or_labels():
     data = LOGITS.numpy(), LABELS.numpy()
-    chances = of_function(lambda rows: torch.tensor(rows).softmax(1).numpy(), data)["scores"]
+    chances = of_function(lambda rows: torch.tensor(rows).softmax(1).numpy(), data).scores
     assert chances["loss"] == pytest.approx(LOSS)
-    labels = of_function(lambda rows: rows.argmax(1), data)["scores"]
+    labels = of_function(lambda rows: rows.argmax(1), data).scores
     assert (labels["accuracy"], "loss" in labels) == (0.5, False)
 
 
 def test_whole_prices_are_a_regression_also_where_the_predictions_are_whole():
     prices = numpy.arange(40) * 250 + 990
     result = of_function(lambda rows: rows[:, 0] + 2, (prices[:, None], prices))
-    assert (result["task"], result["scores"]) == ("regression", {"loss": 4, "mae": 2})
+    assert (result.task, result.scores) == ("regression", {"loss": 4, "mae": 2})
 
 
 def test_a_recipes_loss_settles_what_the_numbers_do_not():
     data = ANSWERS[:, None].float(), ANSWERS[:, None].float()
-    assert evaluate(data, recipe={"loss": functional.mse_loss})["task"] == "regression"
-    assert evaluate(data, recipe={"loss": nn.BCELoss()})["scores"]["accuracy"] == 1
+    assert evaluate(data, recipe={"loss": functional.mse_loss}).task == "regression"
+    assert evaluate(data, recipe={"loss": nn.BCELoss()}).scores["accuracy"] == 1
     one_hot = LOGITS, functional.one_hot(LABELS, 4).float()
-    assert evaluate(one_hot, recipe={"loss": nn.BCEWithLogitsLoss()})["task"] == "multilabel"
+    assert evaluate(one_hot, recipe={"loss": nn.BCEWithLogitsLoss()}).task == "multilabel"
     assert (
-        evaluate(one_hot, recipe={"loss": nn.BCEWithLogitsLoss(), "task": "multiclass"})["main"]
+        evaluate(one_hot, recipe={"loss": nn.BCEWithLogitsLoss(), "task": "multiclass"}).main
         == "accuracy"
     )
 
@@ -201,7 +198,7 @@ def test_outputs_that_are_no_class_scores_get_no_class_metrics(data, monkeypatch
         evaluation.usercode, "resolve", lambda _: lambda o, t: {"n": len(t), "z": 0}
     )
     result = evaluate(data, metrics="m:f")
-    assert (result["task"], result["main"], result["scores"]) == ("custom", "n", {"n": 40, "z": 0})
+    assert (result.task, result.main, result.scores) == ("custom", "n", {"n": 40, "z": 0})
 
 
 Named = collections.namedtuple("Named", "aux logits")
@@ -218,7 +215,7 @@ Named = collections.namedtuple("Named", "aux logits")
     ],
 )
 def test_of_several_outputs_the_right_one_is_scored(forward, options):
-    assert evaluate((LOGITS, LABELS), Function(forward), **options)["scores"]["accuracy"] == 0.5
+    assert evaluate((LOGITS, LABELS), Function(forward), **options).scores["accuracy"] == 0.5
 
 
 def test_a_recipes_loss_gets_all_outputs_as_it_does_in_training():
@@ -228,13 +225,13 @@ def test_a_recipes_loss_gets_all_outputs_as_it_does_in_training():
 
     model = Function(lambda x: (x.repeat(1, 3), x, torch.tensor(2.0)))
     result = evaluate((LOGITS, LABELS), model, {"loss": loss}, classes=list("abcd"))
-    assert result["scores"]["loss"] == pytest.approx(LOSS + 2)
+    assert result.scores["loss"] == pytest.approx(LOSS + 2)
 
 
 def test_another_frameworks_outputs_are_told_apart_too():
     data = LOGITS.numpy(), LABELS.numpy()
     result = of_function(lambda rows: [numpy.tile(rows, 2), rows[:, :3]], data, batch_size=2)
-    assert result["scores"]["accuracy"] == 0.5
+    assert result.scores["accuracy"] == 0.5
 
 
 def with_classes(names):
@@ -245,21 +242,21 @@ def with_classes(names):
 
 def test_class_names_come_from_the_data():
     result = evaluate(with_classes(["w", "x", "y", "z"]))
-    assert (result["classes"], result["scores"]["recall/x"]) == (["w", "x", "y", "z"], 0.5)
+    assert (result.classes, result.scores["recall/x"]) == (["w", "x", "y", "z"], 0.5)
 
 
 def test_data_that_is_cut_down_to_some_classes_does_not_name_them():
     data = TensorDataset(LOGITS[:, :2], LABELS)
     data.classes, data.targets = ["x", "y", "z"], LABELS
     result = evaluate(Subset(data, range(5)))
-    assert (result["classes"], result["scores"]["accuracy"]) == ([], 0.6)
+    assert (result.classes, result.scores["accuracy"]) == ([], 0.6)
 
 
 def test_own_metrics_join_the_scores_and_nan_stays_out():
     recipe = {"metrics": lambda o, t: {"n": len(t), "odd": math.nan}}
     result = evaluate(Rows(), recipe=recipe, score="n")
-    assert result["scores"][result["main"]] == 6
-    assert (result["left_out"], "odd" in result["scores"]) == (["odd"], False)
+    assert result.scores[result.main] == 6
+    assert (result.left_out, "odd" in result.scores) == (["odd"], False)
 
 
 TWICE = Function(lambda x: (x[:, :3], -x[:, :3]))

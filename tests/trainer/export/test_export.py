@@ -13,6 +13,10 @@ from kfp_trainjob import Error
 from kfp_trainjob.components.steps.common import artifacts
 from kfp_trainjob.contract.errors import UsageError
 from kfp_trainjob.contract.manifest_details import Provenance
+from kfp_trainjob.contract.models.options import ExportOptions
+from kfp_trainjob.contract.models.requests import (
+    ExportRequest,
+)
 from kfp_trainjob.storage.checkpoints.commit_protocol import Committed
 from kfp_trainjob.trainer import load_model
 from kfp_trainjob.trainer.export.export import _without_secrets
@@ -56,8 +60,8 @@ def export(net, tmp_path):
 
     def export(model="Wide", target=tmp_path / "export", **options):
         defaults = {"checkpoint": checkpoint, "formats": ["onnx"], "input_shape": [512]}
-        options = {**defaults, "model": f"train:{model}", "target": str(target), **options}
-        worker._perform("export", options, "", tmp_path / "scratch")
+        options = ExportOptions(**{**defaults, "model": f"train:{model}", **options})
+        worker.perform(ExportRequest(options=options, target=str(target)), tmp_path / "scratch")
         return Committed.open(target)
 
     return export

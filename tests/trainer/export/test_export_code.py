@@ -15,6 +15,11 @@ from helpers import commit_folder, write
 from kfp_trainjob.client.cli.commands import reproduce
 from kfp_trainjob.contract import bundle, checkpoint_manifest
 from kfp_trainjob.contract.errors import UsageError
+from kfp_trainjob.contract.models.requests import (
+    CompareRequest,
+    EvaluateRequest,
+    ExportRequest,
+)
 from kfp_trainjob.storage.checkpoints import commit_protocol
 from kfp_trainjob.storage.checkpoints.commit_protocol import Committed
 from kfp_trainjob.trainer import load_model
@@ -40,10 +45,13 @@ INSTALLED = {"factory": "torch.nn:Linear"}
 INSTALLED["params"] = {"in_features": 1, "out_features": 2, "bias": False}
 
 
-def perform(task, files=None, **options):
+def perform(kind, files=None, target=None, champion=None, **options):
     code = base64.b64encode(bundle.pack(files)).decode() if files else ""
+    request = kind.from_json(
+        {"options": options, "code": code, "target": target, "champion": champion}
+    )
     with tempfile.TemporaryDirectory() as scratch:
-        return worker._perform(task, options, code, Path(scratch))
+        return worker.perform(request, Path(scratch))
 
 
 @pytest.fixture
@@ -60,7 +68,7 @@ def exported(tmp_path):
         )
         target = str(tmp_path / f"{name}-export")
         given = {"formats": [form], "input_shape": [1], "target": target, **options}
-        perform("export", files, checkpoint=stored.store.uri, **given)
+        perform(ExportRequest, files, checkpoint=stored.store.uri, **given)
         return target
 
     return exported
@@ -72,7 +80,7 @@ def code_of(uri):
 
 
 def accuracy(uri, files=None):
-    return perform("evaluate", files, checkpoint=uri, data="fit:rows")["scores"]["accuracy"]
+    return perform(EvaluateRequest, files, checkpoint=uri, data="fit:rows").scores["accuracy"]
 
 
 @pytest.mark.parametrize(
@@ -95,7 +103,11 @@ def test_a_class_that_only_the_step_had_stays_with_the_export(form, exported, tm
     target = str(tmp_path / "twice")
     given = {"formats": [form], "input_shape": [1], "target": target, "model_in_step_code": True}
     perform(
-        "export", {"own.py": source}, checkpoint=str(tmp_path / "a"), model="own:Twice", **given
+        ExportRequest,
+        {"own.py": source},
+        checkpoint=str(tmp_path / "a"),
+        model="own:Twice",
+        **given,
     )
     assert code_of(target) == (["fit.py", "own.py"] if form == "safetensors" else ["own.py"])
     if form == "safetensors":
@@ -118,10 +130,10 @@ def test_without_its_checkpoint_no_other_module_stands_in(exported, tmp_path, mo
 
 
 def test_the_current_model_is_never_fed_by_the_new_models_code(exported, tmp_path):
-    rival = {"uri": exported(INSTALLED, "safetensors"), "options": {"data": "fit:rows"}, "code": ""}
+    current = {"options": {"checkpoint": exported(INSTALLED, "safetensors"), "data": "fit:rows"}}
     new = exported(OWN, "safetensors", name="b", code=CODE.replace("SIGN = 1", "SIGN = -1"))
-    both = perform("compare", checkpoint=new, data="fit:rows", rival=rival)
-    assert (both["champion"]["accuracy"], both["challenger"]["accuracy"]) == (0.75, 0.25)
+    both = perform(CompareRequest, checkpoint=new, data="fit:rows", champion=current)
+    assert (both.champion["accuracy"], both.challenger["accuracy"]) == (0.75, 0.25)
     shutil.rmtree(tmp_path / "a")
     with refused(UsageError, "fit:rows", tmp_path / "a"):
-        perform("compare", checkpoint=new, data="fit:rows", rival=rival)
+        perform(CompareRequest, checkpoint=new, data="fit:rows", champion=current)

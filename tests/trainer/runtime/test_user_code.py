@@ -16,6 +16,7 @@ from sklearn.model_selection import train_test_split
 from kfp_trainjob.contract import bundle, checkpoint_manifest, env
 from kfp_trainjob.contract.errors import UsageError
 from kfp_trainjob.contract.manifest_details import Details, Provenance
+from kfp_trainjob.contract.models.options import ModelOptions
 from kfp_trainjob.trainer.runtime import user_code
 from messages import refused
 
@@ -64,7 +65,7 @@ def stored(tmp_path):
         checkpoint = SimpleNamespace(
             manifest=manifest, fetch=lambda *_: {checkpoint_manifest.CODE: code}
         )
-        with user_code.of_checkpoint(checkpoint, tmp_path, "", None, {"data": target}):
+        with user_code.of_checkpoint(checkpoint, tmp_path, "", None, ModelOptions(data=target)):
             yield lambda: user_code.make_data(target, {}, is_seeded=False)
 
     return stored

@@ -1,0 +1,3 @@
+"""What a step sends to the worker process that loads a model, and what it gets back."""
+
+__all__: list[str] = []
