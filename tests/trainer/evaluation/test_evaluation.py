@@ -195,7 +195,7 @@ def test_outputs_that_are_no_class_scores_get_no_class_metrics(data, monkeypatch
     with refused(UsageError, "metrics="):
         evaluate(data)
     monkeypatch.setattr(
-        evaluation.usercode, "resolve", lambda _: lambda o, t: {"n": len(t), "z": 0}
+        evaluation.user_code, "resolve", lambda _: lambda o, t: {"n": len(t), "z": 0}
     )
     result = evaluate(data, metrics="m:f")
     assert (result.task, result.main, result.scores) == ("custom", "n", {"n": 40, "z": 0})
