@@ -8,7 +8,8 @@ from typing import Any
 from kfp_trainjob.contract import job_spec, uris
 from kfp_trainjob.contract.job_spec import JobSpec
 from kfp_trainjob.contract.pod import accelerators
-from kfp_trainjob.contract.util.log import count
+from kfp_trainjob.contract.util import log
+from kfp_trainjob.contract.util.formatting import count
 from kfp_trainjob.launcher.limits import Limits
 
 GRACE_SECONDS = 120
@@ -79,6 +80,9 @@ class Request:
     limits: Limits = field(default_factory=Limits)
     grace_period: int = 0  # 0 leaves it to the backend.
     kind: str = "TrainJob"
+    # The user gave no `framework`, or no `image`, so the runtime may overrule the spec's.
+    has_assumed_framework: bool = False
+    has_default_image: bool = False
     min_nodes: int = 0  # Makes a PyTorchJob elastic.
     parameter_servers: int = 0
     documents: Sequence[dict[str, Any]] = ()  # The user's own manifest, with the job first.
@@ -127,7 +131,9 @@ class Request:
 
     def files(self) -> dict[str, bytes]:
         code = {job_spec.CODE_FILE: self.code} if self.code else {}
-        spec = replace(self.spec, nodes=self.num_nodes, procs=self.procs)
+        spec = replace(
+            self.spec, nodes=self.num_nodes, procs=self.procs, log_level=log.level_name()
+        )
         return {job_spec.SPEC_FILE: spec.dumps().encode(), **code}
 
 

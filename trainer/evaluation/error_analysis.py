@@ -8,9 +8,7 @@ from dataclasses import dataclass
 
 import numpy
 
-from kfp_trainjob.contract.models.results import (
-    Mistake,
-)
+from kfp_trainjob.contract.models.results import Mistake
 from kfp_trainjob.trainer.evaluation import scores, task
 from kfp_trainjob.trainer.evaluation.metrics import Array
 from kfp_trainjob.trainer.evaluation.task import DetectedTask, Form

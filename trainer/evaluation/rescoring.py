@@ -13,12 +13,8 @@ import numpy
 from kfp_trainjob.contract.catalog import DATA_PARAMETERS, RECIPES
 from kfp_trainjob.contract.errors import UsageError
 from kfp_trainjob.contract.models.options import EvaluateOptions
-from kfp_trainjob.contract.models.requests import (
-    CompareRequest,
-)
-from kfp_trainjob.contract.models.results import (
-    ComparisonResult,
-)
+from kfp_trainjob.contract.models.requests import CompareRequest
+from kfp_trainjob.contract.models.results import ComparisonResult
 from kfp_trainjob.storage.checkpoints.commit_protocol import Committed
 from kfp_trainjob.trainer import models
 from kfp_trainjob.trainer.evaluation import evaluate, leakage, predictions

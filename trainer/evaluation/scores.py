@@ -8,9 +8,7 @@ from typing import Any
 import numpy
 
 from kfp_trainjob.contract.errors import UsageError
-from kfp_trainjob.contract.models.results import (
-    ConfusionMatrix,
-)
+from kfp_trainjob.contract.models.results import ConfusionMatrix
 from kfp_trainjob.trainer.evaluation import score_limits, task
 from kfp_trainjob.trainer.evaluation.metrics import Array, Confusion, Labels, Mean, Metric, Ranking
 from kfp_trainjob.trainer.evaluation.task import DetectedTask, Form

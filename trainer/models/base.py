@@ -12,9 +12,7 @@ from numpy.typing import NDArray
 from kfp_trainjob.contract.errors import UsageError
 from kfp_trainjob.contract.manifest_details import ModelRecord
 from kfp_trainjob.contract.models.options import ModelOptions
-from kfp_trainjob.contract.models.requests import (
-    ExportedFile,
-)
+from kfp_trainjob.contract.models.requests import ExportedFile
 from kfp_trainjob.storage.checkpoints.commit_protocol import Committed
 from kfp_trainjob.trainer.evaluation import example_hashes
 from kfp_trainjob.trainer.evaluation.output_selection import Key, named

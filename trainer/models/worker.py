@@ -22,11 +22,8 @@ from kfp_trainjob.contract.models.requests import (
     Result,
     WorkerRequest,
 )
-from kfp_trainjob.contract.models.results import (
-    ExportResult,
-)
+from kfp_trainjob.contract.models.results import ExportResult
 from kfp_trainjob.contract.pod import env_references
-from kfp_trainjob.contract.util.log import say
 from kfp_trainjob.contract.util.subprocesses import importing, module_command
 from kfp_trainjob.contract.util.typed_json import JsonObject
 from kfp_trainjob.storage.backends.base import open_store
@@ -119,7 +116,7 @@ def _main(kind: str, folder: Path) -> None:
             (folder / "reply.partial").write_text(json.dumps(reply))
             (folder / "reply.partial").rename(folder / "reply.json")
     except DiskFull as error:
-        say(error.report())
+        error.log()
         sys.exit(error.exit_status)
     gc.freeze()  # Or Python spends a second on its way out.
 

@@ -11,9 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from kfp_trainjob.contract.errors import UsageError
-from kfp_trainjob.contract.models.results import (
-    EvaluationRecord,
-)
+from kfp_trainjob.contract.models.results import EvaluationRecord
 
 FORMAT_VERSION = 1
 _MAX_BYTES = 1024 * 1024

@@ -11,10 +11,7 @@ from kfp_trainjob.components.steps.common.context import KUBERNETES, Context
 from kfp_trainjob.contract.catalog import LOSSY_FORMATS, RECIPES, modules_of
 from kfp_trainjob.contract.errors import UsageError
 from kfp_trainjob.contract.models.options import ModelOptions
-from kfp_trainjob.contract.models.requests import (
-    Result,
-    WorkerRequest,
-)
+from kfp_trainjob.contract.models.requests import Result, WorkerRequest
 from kfp_trainjob.contract.pod import env_relevance
 from kfp_trainjob.storage.backends.base import Store, open_store
 from kfp_trainjob.storage.checkpoints.commit_protocol import Committed

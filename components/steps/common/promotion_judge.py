@@ -10,15 +10,9 @@ from kfp_trainjob.contract import checkpoint_manifest
 from kfp_trainjob.contract.catalog import LOSSY_FORMATS
 from kfp_trainjob.contract.errors import Error, Stopped, UsageError
 from kfp_trainjob.contract.models.options import EvaluateOptions
-from kfp_trainjob.contract.models.requests import (
-    CompareRequest,
-    EvaluateRequest,
-    ExportedFile,
-)
-from kfp_trainjob.contract.models.results import (
-    EvaluationRecord,
-)
-from kfp_trainjob.contract.util.log import say
+from kfp_trainjob.contract.models.requests import CompareRequest, EvaluateRequest, ExportedFile
+from kfp_trainjob.contract.models.results import EvaluationRecord
+from kfp_trainjob.contract.util.log import logger
 from kfp_trainjob.storage.checkpoints.commit_protocol import Committed
 from kfp_trainjob.storage.registry.aliases import Alias, Move, Scoring
 from kfp_trainjob.trainer.evaluation import class_names, score_limits
@@ -88,7 +82,7 @@ class Judge:
                 quality["original"], self.scores[self.rule.metric], rel_tol=1e-4
             )
             return {self.rule.metric: quality["exported"]} if is_same else None
-        say(f"Scoring the {name} file on the same data")
+        logger.info(f"Scoring the {name} file on the same data")
         request = EvaluateRequest(
             options=replace(self._evaluation.options, task=self._evaluation.task),
             code=self._evaluation.code,
@@ -107,7 +101,7 @@ class Judge:
                 "scored_on= if they were scored alike, or pass the scores of evaluate directly."
             )
         champion = Committed.named_by(self._alias, last).store.uri
-        say(f"Scoring the current model on the same data: {champion}")
+        logger.info(f"Scoring the current model on the same data: {champion}")
         # A move of 0.1.0, or one by plain numbers, does not say how its data was made.
         own_scoring = _scoring(self._evaluation)
         scoring = last.scoring or own_scoring

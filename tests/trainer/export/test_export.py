@@ -14,9 +14,7 @@ from kfp_trainjob.components.steps.common import artifacts
 from kfp_trainjob.contract.errors import UsageError
 from kfp_trainjob.contract.manifest_details import Provenance
 from kfp_trainjob.contract.models.options import ExportOptions
-from kfp_trainjob.contract.models.requests import (
-    ExportRequest,
-)
+from kfp_trainjob.contract.models.requests import ExportRequest
 from kfp_trainjob.storage.checkpoints.commit_protocol import Committed
 from kfp_trainjob.trainer import load_model
 from kfp_trainjob.trainer.export.export import _without_secrets

@@ -15,11 +15,7 @@ from helpers import commit_folder, write
 from kfp_trainjob.client.cli.commands import reproduce
 from kfp_trainjob.contract import bundle, checkpoint_manifest
 from kfp_trainjob.contract.errors import UsageError
-from kfp_trainjob.contract.models.requests import (
-    CompareRequest,
-    EvaluateRequest,
-    ExportRequest,
-)
+from kfp_trainjob.contract.models.requests import CompareRequest, EvaluateRequest, ExportRequest
 from kfp_trainjob.storage.checkpoints import commit_protocol
 from kfp_trainjob.storage.checkpoints.commit_protocol import Committed
 from kfp_trainjob.trainer import load_model
