@@ -41,7 +41,8 @@ def run_step(name: str, inputs: Mapping[str, Any], *, contract: int) -> tuple[An
         body = params.decode(inputs["arguments"], "arguments")
         arguments = step_arguments.check(name, argument_template.fill(body, inputs))
         context = Context.read(inputs["site"], os.environ)
-        os.environ[env.STORAGE] = str(context.storage)  # For alias://, in the user's code too.
+        # The step has this process to itself, and the processes that it starts need these too.
+        os.environ.update({env.STORAGE: str(context.storage)}, **context.storage_settings.s3)
         folders = subfolder_mounts.of_this_pod() if context.in_pod else []
         with explaining_full_disk(), subfolder_mounts.provided(folders):
             preflight.check(name, arguments, context)

@@ -17,6 +17,7 @@ class Error(Exception):
 
     exit_status = 1
     is_the_clusters = False  # The cause is outside the job's program: a quota, an image, rights.
+    run_id: str | None = None  # Set by `Client.run` once the run has begun.
 
     def __init__(self, message: str, *, fix: str = "", evidence: str = "") -> None:
         super().__init__(message)
@@ -33,7 +34,8 @@ class Error(Exception):
     def as_dict(self) -> dict[str, Any]:
         """For `revive`, in another process."""
         fields = {"message": self.message, "fix": self.fix, "evidence": self.evidence}
-        return {**fields, "bad_input": isinstance(self, UsageError)}
+        kind = next((each for each in _REVIVED if isinstance(self, each)), Error)
+        return {**fields, "type": kind.__name__}
 
 
 class UsageError(Error):
@@ -68,6 +70,18 @@ class Stopped(Error):
     exit_status = 143
 
 
+class Interrupted(KeyboardInterrupt):
+    """Ctrl-C or a notebook's interrupt ended `Client.run`. `except Exception` lets it through."""
+
+    def __init__(self, message: str, run_id: str) -> None:
+        super().__init__(message)
+        self.run_id = run_id
+
+
+# The public errors, which keep their type from one process to another.
+_REVIVED = (UsageError, JobFailed, StorageError)
+
+
 @contextlib.contextmanager
 def blaming_the_cluster() -> Iterator[None]:
     try:
@@ -78,7 +92,7 @@ def blaming_the_cluster() -> Iterator[None]:
 
 
 def revive(fields: Mapping[str, Any]) -> Error:
-    kind = UsageError if fields["bad_input"] else Error
+    kind = next((each for each in _REVIVED if each.__name__ == fields["type"]), Error)
     return kind(fields["message"], fix=fields["fix"], evidence=fields["evidence"])
 
 

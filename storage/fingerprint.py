@@ -1,19 +1,14 @@
 """One digest for the data at some locations, which changes when a file's name or content does."""
 
-import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 from kfp_trainjob.contract import checkpoint_manifest, uris
 from kfp_trainjob.contract.checkpoint_manifest import File
 from kfp_trainjob.contract.errors import UsageError
-from kfp_trainjob.storage import parallel
+from kfp_trainjob.storage import file_tree, parallel
 from kfp_trainjob.storage.backends.base import mounted_path
 from kfp_trainjob.storage.checkpoints import commit_protocol
-
-# What a file manager leaves behind after a look at the folder.
-_LITTER = ("__macosx", "thumbs.db", "desktop.ini", "__pycache__")
 
 
 @dataclass(frozen=True)
@@ -36,10 +31,12 @@ def _files(location: uris.Location) -> dict[str, File]:
         from kfp_trainjob.storage.backends.s3 import S3Store
 
         tagged = S3Store(location).tagged()
-        files = {name: File(*tag) for name, tag in tagged.items() if counts(*name.split("/"))}
+        files = {
+            name: File(*tag) for name, tag in tagged.items() if file_tree.is_data(*name.split("/"))
+        }
     else:
         root = mounted_path(location)
-        paths = [root] if root.is_file() else list(walk(root))
+        paths = [root] if root.is_file() else list(file_tree.walk(root))
         measured = parallel.each(commit_protocol.measure, paths, threads=8)
         files = {str(p.relative_to(root)): file for p, file in zip(paths, measured, strict=True)}
     if not files:
@@ -49,20 +46,3 @@ def _files(location: uris.Location) -> dict[str, File]:
             "in one of the training's mounts.",
         )
     return files
-
-
-def counts(*names: str) -> bool:
-    return not any(name.startswith(".") or name.lower() in _LITTER for name in names)
-
-
-def walk(root: Path) -> Iterator[Path]:
-    def fail(error: OSError) -> None:
-        if root.exists():
-            raise UsageError(f"Cannot list {error.filename}: {error.strerror}.", fix="Allow that.")
-
-    def leads_back(folder: Path) -> bool:
-        return folder.is_symlink() and folder.resolve() in map(Path.resolve, folder.parents)
-
-    for parent, folders, names in os.walk(root, onerror=fail, followlinks=True):
-        folders[:] = [n for n in folders if counts(n) and not leads_back(Path(parent, n))]
-        yield from filter(Path.is_file, (Path(parent, name) for name in names if counts(name)))

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from kfp_trainjob.contract import checkpoint_manifest, uris
 from kfp_trainjob.contract.errors import StorageError, UsageError
-from kfp_trainjob.storage import fingerprint, parallel
+from kfp_trainjob.storage import file_tree, parallel
 from kfp_trainjob.storage.backends.base import mounted_path
 from kfp_trainjob.storage.checkpoints import commit_protocol
 
@@ -91,7 +91,7 @@ def _files(root: Path, storage: Path | None) -> Files:
     if not os.path.isdir(root):
         matches = glob.glob(str(root), recursive=True) if "*" in str(root) else []
         return {name: Path(name) for name in sorted(matches) if os.path.isfile(name)}
-    paths = sorted(fingerprint.walk(root))
+    paths = sorted(file_tree.walk(root))
     if storage and storage.is_relative_to(root):  # Every run changes the storage.
         paths = [path for path in paths if not path.is_relative_to(storage)]
     return {str(path.relative_to(root)): path for path in paths}

@@ -1,6 +1,7 @@
 """Runs calls side by side, also while Python exits, when `concurrent.futures` refuses to."""
 
 import contextlib
+import contextvars
 import threading
 from collections.abc import Callable, Iterable
 from typing import TypeVar
@@ -29,7 +30,8 @@ def each(function: Callable[[Item], Result], items: Iterable[Item], threads: int
     helpers = []
     with contextlib.suppress(RuntimeError):  # Early releases of Python 3.12 start none at exit.
         for _ in range(min(threads, len(pending)) - 1):
-            helper = threading.Thread(target=work, daemon=True)
+            context = contextvars.copy_context()  # It holds the storage settings.
+            helper = threading.Thread(target=context.run, args=[work], daemon=True)
             helper.start()
             helpers.append(helper)
     work()

@@ -142,6 +142,7 @@ def _follow_inner_pipelines() -> None:
     stock = graph_component.GraphComponent.__call__
 
     def call(graph: Any, *args: Any, **given: Any) -> Any:
+        graph = inner_pipelines.up_to_date(graph)
         if (inner := inner_pipelines.built(graph.component_spec)) is None:
             return stock(graph, *args, **given)
         use = _plan(graph, _INPUTS.get(inner.pipeline, _Inputs()).asked, given)

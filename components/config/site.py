@@ -1,5 +1,7 @@
 """What differs between installations, and must be fixed when a pipeline is compiled."""
 
+import contextvars
+import json
 import os
 import re
 import sys
@@ -136,6 +138,10 @@ class Site:
             raise UsageError(f"In the site file {path}: {error.message}", fix=error.fix) from error
 
 
+# While a `Client` builds a pipeline, this is the site of the steps that name none.
+DEFAULT_SITE = contextvars.ContextVar[Site | None]("default site", default=None)
+
+
 def _check_api(api: Mapping[str, Any]) -> None:
     if api.keys() - {"insecure_skip_tls_verify"} and not api.get("url", "").startswith("https://"):
         raise UsageError(
@@ -185,8 +191,20 @@ def _lowered(settings: Mapping[str, Any]) -> dict[str, Any]:
 def choose_site(site: "Site | str | os.PathLike[str] | None") -> Site:
     if isinstance(site, Site):
         return site
-    path = site or os.environ.get(variables.SITE)
-    return Site.load(path) if path else Site()
+    if site:
+        return Site.load(site)
+    return DEFAULT_SITE.get() or from_variable(os.environ.get(variables.SITE, ""))
+
+
+def to_variable(site: Site) -> str:
+    """Return a value of $KFP_TRAINJOB_SITE for a site that has no file."""
+    return json.dumps(params.plain(vars(site), "site"))
+
+
+def from_variable(value: str) -> Site:
+    if value.startswith('{"'):
+        return from_settings(params.decode(value, "site"))
+    return Site.load(value) if value else Site()
 
 
 def kfp_release(site: Site) -> tuple[int, int] | None:

@@ -1,7 +1,6 @@
 """Finds the cluster and the credentials for it."""
 
 import os
-import ssl
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,12 +10,10 @@ from kubernetes import client, config
 
 from kfp_trainjob.contract import env
 from kfp_trainjob.contract.errors import UsageError
-from kfp_trainjob.contract.secrets import transport
-from kfp_trainjob.contract.util import decoding
+from kfp_trainjob.contract.secrets import credential_files, transport
 from kfp_trainjob.launcher.request import ApiServer
 
 _ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")
-_MAX_TOKEN_BYTES = 64 * 1024
 
 
 @dataclass(frozen=True)
@@ -42,40 +39,20 @@ def connect(server: ApiServer) -> Connection:
 def _from_site(settings: Any, server: ApiServer) -> str:
     mounted = Path(env.API_SECRET_MOUNT)
     settings.host = server.url.rstrip("/")
-    authority = Path(server.ca_file or mounted / "ca.crt").expanduser()
-    if authority.is_file():
-        try:
-            ssl.create_default_context(cafile=authority)
-        except OSError as error:
-            raise UsageError(
-                f"{authority} holds no certificate.", fix="Give the server's CA, in PEM form."
-            ) from error
-        settings.ssl_ca_cert = str(authority)
-    elif server.ca_file:
-        raise UsageError(f"There is no file {authority}.", fix="Correct api.ca_file in the site.")
+    if server.ca_file or (mounted / "ca.crt").is_file():
+        path = server.ca_file or str(mounted / "ca.crt")
+        settings.ssl_ca_cert = credential_files.check_ca(path, "api.ca_file")
     settings.api_key["authorization"] = f"Bearer {_token(server, mounted / 'token')}"
     return ""
 
 
 def _token(server: ApiServer, mounted: Path) -> str:
-    token, source = os.environ.get(env.API_TOKEN, ""), f"${env.API_TOKEN}"
-    if not token:
-        source = os.path.expanduser(server.token_file or mounted)
-        try:
-            with open(source, "rb") as file:
-                content = file.read(_MAX_TOKEN_BYTES)
-        except OSError as error:
-            why = f": cannot read {source}: {error.strerror}" if server.token_file else ""
-            raise UsageError(
-                f"There is no token for {server.url}{why}.",
-                fix=f"Set api.token_file or api.secret in the site file, or ${env.API_TOKEN}.",
-            ) from error
-        token = decoding.decode(content, source, among=decoding.UNICODE)
-    token = token.strip().removeprefix("Bearer ")
-    # Checked here, because the HTTP library would quote a bad header in its error.
-    if not token or not token.isascii() or not token.isprintable():
-        raise UsageError(f"{source} does not hold a token.", fix="Put it there alone, on one line.")
-    return token
+    if token := os.environ.get(env.API_TOKEN):
+        return credential_files.parse_token(token, f"${env.API_TOKEN}")
+    fix = f"Set api.token_file or api.secret in the site file, or ${env.API_TOKEN}."
+    if not server.token_file and not mounted.exists():
+        raise UsageError(f"There is no token for {server.url}.", fix=fix)
+    return credential_files.read_token(server.token_file or str(mounted), fix)
 
 
 def _from_context(settings: Any) -> str:

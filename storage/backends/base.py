@@ -8,6 +8,7 @@ from typing import Protocol
 
 from kfp_trainjob.contract import uris
 from kfp_trainjob.contract.errors import StorageError, UsageError
+from kfp_trainjob.storage import settings
 from kfp_trainjob.storage.backends.folder import FolderStore, Stat
 
 
@@ -65,7 +66,7 @@ class Store(Protocol):
 
 
 def open_store(uri: str | os.PathLike[str]) -> Store:
-    location = uris.parse(uri)
+    location = uris.parse(uri, settings.current().storage)
     if location.scheme == "s3":
         # A node installs boto3 only when it turns out to need it.
         from kfp_trainjob.storage.backends.s3 import S3Store

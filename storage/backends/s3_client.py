@@ -19,6 +19,7 @@ from botocore.exceptions import BotoCoreError, ClientError
 
 from kfp_trainjob.contract import env
 from kfp_trainjob.contract.errors import StorageError
+from kfp_trainjob.storage import settings
 
 if TYPE_CHECKING:
     from mypy_boto3_s3 import S3Client
@@ -62,7 +63,8 @@ _FIXES = {
 
 class Connection:
     def __init__(self) -> None:
-        self.client = _connect()
+        self._settings = settings.current()
+        self.client = _connect(self._settings)
         self.client.meta.events.register("before-send.s3.PutObject", _expect_nothing_if_empty)
         self._server = self.client.meta.endpoint_url
 
@@ -87,7 +89,7 @@ class Connection:
     def fix_for(self, error: Exception) -> str:
         fix = f"Check that the S3 server at {self.client.meta.endpoint_url} is up, and is the one."
         fix = next((text for sign, text in _FIXES.items() if sign in str(error)), fix)
-        if fix == _CREDENTIALS_FIX and (secret := _setting(env.S3_SECRET)):
+        if fix == _CREDENTIALS_FIX and (secret := self._settings.s3_value(env.S3_SECRET)):
             return f"The server refuses the keys in the Secret {secret}. Correct them."
         return fix
 
@@ -110,18 +112,15 @@ def _is_passing(error: Exception) -> bool:
     return isinstance(error, _BROKEN) and "CERTIFICATE_VERIFY_FAILED" not in str(error)
 
 
-def _setting(*names: str) -> str | None:
-    return next(filter(None, (os.environ.get(name, "").strip() for name in names)), None)
-
-
-def _connect() -> "S3Client":
-    access_key, secret = _setting(env.S3_ACCESS_KEY, "AWS_ACCESS_KEY_ID"), _setting(env.S3_SECRET)
+def _connect(given: settings.StorageSettings) -> "S3Client":
+    setting = given.s3_value
+    access_key, secret = setting(env.S3_ACCESS_KEY, "AWS_ACCESS_KEY_ID"), setting(env.S3_SECRET)
     if secret and not access_key:
         raise StorageError(
             f"The Secret {secret!r} is missing from this namespace, or lacks the S3 keys.",
             fix="Give it accesskey and secretkey, or AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY.",
         )
-    endpoint = _setting(
+    endpoint = setting(
         env.S3_ENDPOINT, "AWS_S3_ENDPOINT", "AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL"
     )
     if endpoint and "://" not in endpoint:  # Open Data Hub's form takes a bare host.
@@ -149,12 +148,12 @@ def _connect() -> "S3Client":
         return boto3.Session(botocore_session=session).client(
             "s3",
             endpoint_url=endpoint,
-            region_name=_setting(env.S3_REGION, env.S3_SECRET_REGION),
+            region_name=setting(env.S3_REGION, env.S3_SECRET_REGION),
             aws_access_key_id=access_key,
             aws_secret_access_key=access_key
-            and _setting(env.S3_SECRET_KEY, "AWS_SECRET_ACCESS_KEY"),
-            aws_session_token=access_key and _setting("AWS_SESSION_TOKEN"),
-            verify=_authority(),
+            and setting(env.S3_SECRET_KEY, "AWS_SECRET_ACCESS_KEY"),
+            aws_session_token=access_key and setting("AWS_SESSION_TOKEN"),
+            verify=_authority(setting(env.S3_CA)),
             config=config,
         )
     except (BotoCoreError, ValueError) as error:
@@ -164,9 +163,9 @@ def _connect() -> "S3Client":
         ) from error
 
 
-def _authority() -> str | None:
+def _authority(text: str | None) -> str | None:
     """The Secret's CA arrives as a variable, and boto3 wants a file."""
-    if not (text := _setting(env.S3_CA)):
+    if not text:
         return None
     with tempfile.NamedTemporaryFile("w", suffix=".crt", delete=False) as file:
         file.write(text + "\n")

@@ -19,7 +19,7 @@ from kfp_trainjob.contract.util import decoding
 from kfp_trainjob.contract.util.log import count, say, size
 from kfp_trainjob.storage import parallel
 from kfp_trainjob.storage.backends.base import mounted_path
-from kfp_trainjob.storage.fingerprint import counts
+from kfp_trainjob.storage.file_tree import is_data
 from kfp_trainjob.trainer.data.summary import Summary
 from kfp_trainjob.trainer.data.text import hub
 from kfp_trainjob.trainer.runtime import cache
@@ -78,7 +78,7 @@ def listed(root: Path) -> Listing:
             )
         for path in paths:
             name = path.relative_to(root).as_posix()
-            if not counts(path.name):
+            if not is_data(path.name):
                 found.hidden.append(name)
             elif path.is_file():
                 found.files[name] = path
@@ -157,7 +157,7 @@ def _absent(location: uris.Location) -> UsageError:
 def _from_s3(location: uris.Location) -> Path:
     from kfp_trainjob.storage.backends.s3 import S3Store
 
-    tags = {n: tag for n, tag in S3Store(location).tagged().items() if counts(*n.split("/"))}
+    tags = {n: tag for n, tag in S3Store(location).tagged().items() if is_data(*n.split("/"))}
     if not tags:
         raise _absent(location)
     parent, _, own = location.path.rpartition("/")
@@ -190,7 +190,7 @@ def _unpack(archive: Path, members: Members, folder: Path) -> None:
     try:
         for name, length, content in members:
             parts = PurePosixPath(name.replace("\\", "/").lstrip("/")).parts
-            if parts and counts(*parts):  # Which also leaves out "..".
+            if parts and is_data(*parts):  # Which also leaves out "..".
                 _check_room(folder, length, archive.name)
                 (path := folder.joinpath(*parts)).parent.mkdir(parents=True, exist_ok=True)
                 with path.open("wb") as file:

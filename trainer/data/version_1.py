@@ -17,7 +17,7 @@ from typing import Any
 import numpy
 
 from kfp_trainjob.contract.errors import UsageError
-from kfp_trainjob.storage.fingerprint import counts, walk
+from kfp_trainjob.storage.file_tree import is_data, walk
 from kfp_trainjob.trainer.data import sources, splits
 from kfp_trainjob.trainer.data.record_cache import Layout, RecordFile, RecordInfo, Writer, key_of
 from kfp_trainjob.trainer.data.splits import Array
@@ -106,7 +106,7 @@ def image_pack(uri: str, side: int, seed: int) -> RecordFile:
 
 def _folders(folder: Path) -> list[Path]:
     found = folder.iterdir() if folder.is_dir() else ()
-    return sorted(path for path in found if path.is_dir() and counts(path.name))
+    return sorted(path for path in found if path.is_dir() and is_data(path.name))
 
 
 def _inner(folder: Path) -> Path:

@@ -6,9 +6,10 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from kfp_trainjob.components.config import validators
-from kfp_trainjob.components.config.site import Site, from_settings
+from kfp_trainjob.components.config.site import Site, from_settings, from_variable
 from kfp_trainjob.contract import env, params, uris
 from kfp_trainjob.contract.errors import UsageError
+from kfp_trainjob.storage.settings import StorageSettings
 
 LOCAL, KUBERNETES = "local", "kubernetes"
 
@@ -27,7 +28,7 @@ class Context:
             environ.get(env.BACKEND) or KUBERNETES, "backend", (LOCAL, KUBERNETES)
         )
         if environ.get(env.SITE) and (not in_pod or not compiled_site):
-            site = Site.load(environ[env.SITE])
+            site = from_variable(environ[env.SITE])
         else:
             site = from_settings(params.decode(compiled_site or "{}", "site"))
         if not in_pod and environ.get(env.NAMESPACE):
@@ -54,6 +55,10 @@ class Context:
     def tracking(self) -> dict[str, Any]:
         settings = {"mlflow": dict(self.site.mlflow), "tensorboard": self.site.tensorboard}
         return {name: value for name, value in settings.items() if value}
+
+    @property
+    def storage_settings(self) -> StorageSettings:
+        return StorageSettings(self.storage, self.s3_variables(for_pods=False))
 
     def s3_variables(self, *, for_pods: bool) -> dict[str, str]:
         """This computer may reach the server by another address, such as a forwarded port."""

@@ -11,6 +11,7 @@ from kfp_trainjob.contract import uris
 from kfp_trainjob.contract.catalog import EXPORT_FORMATS, RECIPES, image_set, modules_of
 from kfp_trainjob.contract.errors import UsageError
 from kfp_trainjob.contract.pod import step_pod
+from kfp_trainjob.storage import settings
 from kfp_trainjob.storage.backends.base import check_writable
 from kfp_trainjob.storage.checkpoints.commit_protocol import Committed
 from kfp_trainjob.trainer.data import sources
@@ -35,7 +36,6 @@ def modules_for(step: str, arguments: Arguments, family: str = "torch") -> list[
 
 
 def check(step: str, arguments: Arguments, context: Context) -> None:
-    os.environ.update(context.s3_variables(for_pods=False))
     scheme = context.storage.scheme
     if step == "train":
         check_reachable(context)
@@ -52,10 +52,11 @@ def check(step: str, arguments: Arguments, context: Context) -> None:
             kind_rules.check(arguments, context.site, may_be_remote=False)
             family = family and kind_rules.of(arguments, context.site)[1]
         pip_install.require(modules_for(step, arguments, family), f"The {step} step")
-    if step in ("export", "promote") or (step == "train" and context.reaches_storage):
-        _check_writable(context)
-    if step == "train" and runs_here:
-        _check_data(arguments)
+    with settings.using(context.storage_settings):
+        if step in ("export", "promote") or (step == "train" and context.reaches_storage):
+            _check_writable(context)
+        if step == "train" and runs_here:
+            _check_data(arguments)
 
 
 def _check_writable(context: Context) -> None:
@@ -81,7 +82,8 @@ def check_warm_start(arguments: Arguments, context: Context) -> None:
         return
     source = uris.parse(arguments["warm_start"], context.storage)
     if context.backend == LOCAL or (source.scheme == "s3" and context.reaches_storage):
-        Committed.open(str(source)).with_weights()
+        with settings.using(context.storage_settings):
+            Committed.open(str(source)).with_weights()
 
 
 def _check_data(arguments: Arguments) -> None:
