@@ -13,7 +13,7 @@ from typing import Any
 
 from kfp_trainjob.components.config.site import DEFAULT_SITE, Site, choose_site
 from kfp_trainjob.contract.errors import UsageError
-from kfp_trainjob.contract.util.log import say
+from kfp_trainjob.contract.util.log import logger
 
 Channels = Mapping[str, Any]
 
@@ -131,7 +131,9 @@ def up_to_date(graph: Any) -> Any:
             "what changes, such as a time or a loop's variable, as its parameter.",
         )
     if old_code != new_code:
-        say(f"note: The code of {graph.name} has changed since it was defined. The new code runs.")
+        logger.info(
+            f"note: The code of {graph.name} has changed since it was defined. The new code runs."
+        )
     return again if site == first.default_site else _with_site(graph, site)
 
 
