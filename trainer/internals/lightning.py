@@ -3,9 +3,9 @@
 The public `ckpt_path` is read before any callback runs, and it restarts a plain data loader.
 """
 
-from typing import Any
 import itertools
 from pathlib import Path
+from typing import Any
 
 from lightning import __version__
 from lightning.fabric.utilities import data

@@ -15,7 +15,6 @@ from kfp_trainjob.contract import bundle, checkpoint_manifest
 from kfp_trainjob.contract.errors import UsageError, choices
 from kfp_trainjob.contract.manifest_details import Provenance
 from kfp_trainjob.contract.models.options import ModelOptions
-from kfp_trainjob.contract.params import map_leaves
 from kfp_trainjob.contract.slicing.stored import Stored
 from kfp_trainjob.storage.checkpoints.commit_protocol import Committed
 from kfp_trainjob.trainer.runtime import job_context, random_generators
