@@ -23,6 +23,9 @@ class Parameter:
 class BuiltinRecipe:
     factory: str
     parameters: Mapping[str, Parameter]
+    # The recipe that runs in its place, unless one of the parameters in `fallback_unless` is set.
+    fallback: str = ""
+    fallback_unless: tuple[str, ...] = ()
 
     def with_defaults(self, params: Mapping[str, Any]) -> dict[str, Any]:
         given = {name: value for name, value in params.items() if value is not None}
@@ -56,6 +59,9 @@ RECIPES = {
             "data_dir": Parameter(""),
             "encoding": Parameter("", is_optional=True),
         },
+        # With no data and no model named, it is the reference training, which holds nothing out.
+        fallback="fashion-mnist",
+        fallback_unless=("data", "arch"),
     ),
     "text": BuiltinRecipe(
         factory="kfp_trainjob.trainer.recipes.text:recipe",

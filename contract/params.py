@@ -1,8 +1,8 @@
-"""Parameters as base64 JSON, which neither KFP, Kubernetes nor a shell rewrites."""
+"""Parameters as readable JSON text that KFP, Argo and Kubernetes leave as it is."""
 
-import base64
 import json
 import math
+import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -11,6 +11,13 @@ from kfp_trainjob.contract.errors import UsageError
 # All of a step's inputs share one 128 KiB argument, and the code may take half of it.
 MAX_ENCODED_BYTES = 48 * 1024
 MAX_DEPTH = 32
+
+# A JSON object, whose shape its reader checks.
+Object = dict[str, Any]
+
+# The first character of what would be substituted: {{...}} by KFP and Argo, and $(NAME) and $$ by
+# Kubernetes. kfp.local replaces python3, and KFP mounts a volume for a value with its workspace.
+_SUBSTITUTED = re.compile(r"\{(?=\{)|\$(?=[$(])|(?<=python)3|(?<=/kfp)-(?=workspace)")
 
 
 def plain(value: Any, where: str, depth: int = 0) -> Any:
@@ -22,7 +29,7 @@ def plain(value: Any, where: str, depth: int = 0) -> Any:
     if isinstance(value, float) and not math.isfinite(value):
         raise UsageError(
             f"{where} is {value}, which JSON cannot carry.",
-            fix=f'Pass the text "{value}" and call float() on it.',
+            fix=f'Pass the string "{value}" and call float() on it.',
         )
     if value is None or isinstance(value, bool | int | float | str):
         return value
@@ -31,32 +38,58 @@ def plain(value: Any, where: str, depth: int = 0) -> Any:
     if isinstance(value, Mapping):
         for key in value:
             if not isinstance(key, str):
-                raise UsageError(f"{where} has the key {key!r}.", fix="Use text for keys.")
+                raise UsageError(f"{where} has the key {key!r}.", fix="Use strings for keys.")
         return {key: plain(item, f"{where}[{key!r}]", depth + 1) for key, item in value.items()}
     raise UsageError(
-        f"{where} is a {type(value).__name__}, which cannot travel to a job.",
-        fix="Use None, booleans, numbers, text, lists and dicts.",
+        f"{where} is a {type(value).__name__}, which cannot be sent to a job.",
+        fix="Use None, booleans, numbers, strings, lists and dicts.",
     )
 
 
-def encode(value: Mapping[str, Any]) -> str:
-    text = base64.b64encode(json.dumps(value, separators=(",", ":")).encode()).decode()
-    if len(text) > MAX_ENCODED_BYTES:
+def encode(value: Mapping[str, object], *, multiline: bool = True) -> str:
+    """Return JSON with one value on each line, so that a changed value is a one-line diff.
+
+    It has no indentation, with which KFP's compiler would quote and re-wrap the whole text.
+    """
+    text = _escaped(_lines(value)) if multiline else ""
+    if not text or _size(text) > MAX_ENCODED_BYTES:
+        text = _escaped(json.dumps(value, separators=(",", ":")))
+    if (size := _size(text)) > MAX_ENCODED_BYTES:
         raise UsageError(
-            f"The step's arguments take {math.ceil(len(text) / 1024)} KiB encoded, "
+            f"The step's arguments take {math.ceil(size / 1024)} KiB encoded, "
             f"and the limit is {MAX_ENCODED_BYTES // 1024} KiB.",
             fix="Put large values in a file in code=, or in storage.",
         )
     return text
 
 
-def check_size(arguments: Mapping[str, Any]) -> None:
+def _lines(value: object) -> str:
+    # A dict whose first key starts with $ is a marker of a template, and keeps to one line.
+    if isinstance(value, Mapping) and value and not next(iter(value)).startswith("$"):
+        items = (f"{json.dumps(key)}: {_lines(item)}" for key, item in value.items())
+        return "{\n" + ",\n".join(items) + "\n}"
+    if isinstance(value, list) and len(value) > 1:
+        return "[\n" + ",\n".join(map(_lines, value)) + "\n]"
+    return json.dumps(value)
+
+
+def _escaped(text: str) -> str:
+    """Outside its strings, JSON never holds any of these sequences."""
+    return _SUBSTITUTED.sub(lambda match: f"\\u{ord(match[0]):04x}", text)
+
+
+def _size(text: str) -> int:
+    """KFP puts the text into a JSON string of its own."""
+    return len(json.dumps(text))
+
+
+def check_size(arguments: Mapping[str, object]) -> None:
     """Hold a step's arguments to the limit once the parameters' values are in them."""
     sizes = {
-        name: len(json.dumps(value, separators=(",", ":"), default=lambda _: 0))
+        name: _size(json.dumps(value, separators=(",", ":"), default=lambda _: 0))
         for name, value in arguments.items()
     }
-    if (encoded := sum(sizes.values()) * 4 / 3) > MAX_ENCODED_BYTES:
+    if (encoded := sum(sizes.values())) > MAX_ENCODED_BYTES:
         raise UsageError(
             f"With its parameters' values, the step's arguments take {math.ceil(encoded / 1024)} "
             f"KiB encoded, and the limit is {MAX_ENCODED_BYTES // 1024} KiB. The largest is "
@@ -65,11 +98,10 @@ def check_size(arguments: Mapping[str, Any]) -> None:
         )
 
 
-def decode(text: str, what: str) -> dict[str, Any]:
-    """Reads what `encode` wrote, and plain JSON from people who load a component's YAML."""
-    text = text.strip()
+def decode(text: str, what: str) -> Object:
+    """Read a JSON object, from `encode` or from someone who has loaded a component's YAML."""
     try:
-        value = json.loads(text if text.startswith("{") else base64.b64decode(text, validate=True))
+        value = json.loads(text)
     except (ValueError, RecursionError):
         value = None
     if not isinstance(value, dict):

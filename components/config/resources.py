@@ -1,7 +1,6 @@
 """Resource requests, as people write them and as Kubernetes wants them."""
 
 import re
-from typing import Any
 
 from kfp_trainjob.components.config import validators
 from kfp_trainjob.components.config.validators import LATER
@@ -13,8 +12,8 @@ _PLAIN = ("cpu", "memory", "gpu", "ephemeral-storage")
 
 
 @validators.when_known
-def check(value: Any, name: str) -> dict[str, str]:
-    """By Kubernetes name. What is zero or empty is left out, and so not asked for."""
+def check(value: object, name: str) -> dict[str, str]:
+    """Return the quantities by their Kubernetes names, without those that are zero or empty."""
     checked: dict[str, str] = {}
     for key, given in validators.table(value, name).items():
         resource, where = GPU if key == "gpu" else key, f"{name}[{key!r}]"
@@ -27,18 +26,18 @@ def check(value: Any, name: str) -> dict[str, str]:
         if resource in checked:
             raise UsageError(f"{name} asks for {resource} twice.", fix='Keep "gpu" alone.')
         if given is LATER:
-            checked[resource] = given
+            checked[resource] = LATER
         elif given not in (None, "", 0, "0"):
             checked[resource] = _count(given, where) if extended else quantity(key, given, where)
     return checked
 
 
-def _count(given: Any, where: str) -> str:
+def _count(given: object, where: str) -> str:
     number = int(given) if isinstance(given, str) and given.strip().isdecimal() else given
     return str(validators.whole(number, where, 0))
 
 
-def quantity(resource: str, given: Any, where: str) -> str:
+def quantity(resource: str, given: object, where: str) -> str:
     text = str(given).strip()
     if resource == "cpu":
         if not re.fullmatch(r"\d+\.?\d*|\.\d+|\d+m", text):

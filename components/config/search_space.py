@@ -3,18 +3,19 @@
 import itertools
 import math
 import random
-from collections.abc import Mapping
-from typing import Any
 
+from kfp_trainjob.components.config import validators
 from kfp_trainjob.components.config.validators import LATER
 from kfp_trainjob.contract.errors import UsageError
+from kfp_trainjob.contract.params import Object
 
 MAX_TRIALS = 100
 _FORM = 'Give a list of values, or a range such as {"min": 0.001, "max": 0.1, "log": true}.'
 
 
-def check(space: Mapping[str, Any]) -> dict[str, Any]:
-    if not space:
+@validators.when_known
+def check(value: object, argument: str) -> Object:
+    if not (space := validators.table(value, argument)):
         raise UsageError("The space to search is empty.", fix=f"For each parameter: {_FORM}")
     for name, values in space.items():
         if not (values is LATER or (isinstance(values, list) and values) or _is_range(values)):
@@ -22,7 +23,7 @@ def check(space: Mapping[str, Any]) -> dict[str, Any]:
     return dict(space)
 
 
-def _is_range(given: Any) -> bool:
+def _is_range(given: object) -> bool:
     if not isinstance(given, dict) or given.keys() - {"log"} != {"min", "max"}:
         return False
     low, high = given["min"], given["max"]
@@ -32,8 +33,8 @@ def _is_range(given: Any) -> bool:
     )
 
 
-def draw(space: Mapping[str, Any], trials: int, seed: int) -> list[dict[str, Any]]:
-    """The whole grid, or `trials` different points."""
+def draw(space: Object, trials: int, seed: int) -> list[Object]:
+    """Return the whole grid, or `trials` different points."""
     space = dict(sorted(space.items()))  # KFP does not keep a dict's order.
     size = math.prod(len(each) if isinstance(each, list) else math.inf for each in space.values())
     wanted = min(trials or size, size)
@@ -46,18 +47,18 @@ def draw(space: Mapping[str, Any], trials: int, seed: int) -> list[dict[str, Any
             dict(zip(space, point, strict=True)) for point in itertools.product(*space.values())
         ]
     rng, points = random.Random(seed), {}
-    for _ in range(100 * trials):  # A range of whole numbers may hold fewer.
+    for _ in range(100 * trials):  # A range of integers may hold fewer.
         point = {name: _one_of(values, rng) for name, values in space.items()}
         points[repr(point)] = point
     return list(points.values())[:trials]
 
 
-def _one_of(values: Any, rng: random.Random) -> Any:
+def _one_of(values: list[object] | Object, rng: random.Random) -> object:
     if isinstance(values, list):
         return rng.choice(values)
     low, high = values["min"], values["max"]
     value = low * (high / low) ** rng.random() if values.get("log") else rng.uniform(low, high)
-    # KFP makes 0.0 and 1.0 whole numbers, so a range that narrow is never taken for those.
+    # KFP makes 0.0 and 1.0 integers, so a range that narrow is never taken for those.
     if isinstance(low, int) and isinstance(high, int) and high - low > 1:
         return round(value)
     return min(max(float(f"{value:.4g}"), low), high)

@@ -1,22 +1,22 @@
 """What differs between installations, and must be fixed when a pipeline is compiled."""
 
+import dataclasses
 import os
 import re
 import sys
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, fields
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
-from kfp_trainjob.components.config import job_options, validators
+from kfp_trainjob.components.config import fields, validators
+from kfp_trainjob.components.config.job_options import JobSettings
 from kfp_trainjob.contract import env as variables
 from kfp_trainjob.contract import params, uris
 from kfp_trainjob.contract.catalog import STOCK_IMAGES
 from kfp_trainjob.contract.errors import UsageError, choices
-from kfp_trainjob.contract.job_spec import JobSpec
+from kfp_trainjob.contract.params import Object
 from kfp_trainjob.contract.secrets import secret_guard
 from kfp_trainjob.contract.util import decoding
-from kfp_trainjob.launcher.limits import Limits
 
 if sys.version_info >= (3, 11):
     import tomllib
@@ -43,7 +43,7 @@ _KEYS = {"secret": validators.object_name, "insecure_skip_tls_verify": validator
 
 
 @dataclass(frozen=True, kw_only=True)
-class Site:
+class Site(JobSettings):
     """An installation's settings, as in a site file (docs/site.md). It holds no secret values."""
 
     storage: str = ""
@@ -56,33 +56,9 @@ class Site:
     env: Mapping[str, str] = field(default_factory=dict)
     images: Mapping[str, str] = field(default_factory=dict)
     s3: Mapping[str, str] = field(default_factory=dict)
-    api: Mapping[str, Any] = field(default_factory=dict)
+    api: Object = field(default_factory=dict)
     mlflow: Mapping[str, str] = field(default_factory=dict)
     tensorboard: bool = False
-    # Defaults for the arguments of `train` with the same names.
-    kind: str = ""
-    gang: str = ""
-    runtime: str = ""
-    queue: str = ""
-    priority: str = ""
-    timeout: int | str = Limits.timeout
-    startup_timeout: int | str = Limits.startup_timeout
-    stall_timeout: int | str = Limits.stall_timeout
-    max_restarts: int = Limits.max_restarts
-    grace_period: int | str = 0
-    checkpoint_every: int | str = JobSpec.checkpoint_every
-    keep_checkpoints: int = JobSpec.keep_checkpoints
-    keep_job: bool = False
-    node_selector: Mapping[str, str] = field(default_factory=dict)
-    tolerations: Sequence[Mapping[str, Any]] = ()
-    affinity: Mapping[str, Any] = field(default_factory=dict)
-    service_account: str = ""
-    pull_secrets: Sequence[str] = ()
-    mounts: Mapping[str, Any] = field(default_factory=dict)
-    secret_env: Mapping[str, str] = field(default_factory=dict)
-    labels: Mapping[str, str] = field(default_factory=dict)
-    annotations: Mapping[str, str] = field(default_factory=dict)
-    patch: Mapping[str, Any] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         secret_guard.check(vars(self))
@@ -94,8 +70,9 @@ class Site:
         kfp_release(self)
         if self.group is not None and self.group is not False:
             validators.whole(self.group, "group", 0)
-        for name, check in {**job_options.CHECKS, "env": validators.environment}.items():
-            object.__setattr__(self, name, check(getattr(self, name), name))
+        for name in fields.rules(JobSettings):
+            object.__setattr__(self, name, fields.check_one(JobSettings, name, getattr(self, name)))
+        object.__setattr__(self, "env", validators.environment(self.env, "env"))
         for table, known in _TABLES.items():
             for key, value in validators.table(getattr(self, table), table, known).items():
                 _KEYS.get(key, validators.public_text)(value, f"{table}.{key}")
@@ -136,7 +113,7 @@ class Site:
             raise UsageError(f"In the site file {path}: {error.message}", fix=error.fix) from error
 
 
-def _check_api(api: Mapping[str, Any]) -> None:
+def _check_api(api: Object) -> None:
     if api.keys() - {"insecure_skip_tls_verify"} and not api.get("url", "").startswith("https://"):
         raise UsageError(
             "[api] has no https:// url, and a token is never sent without TLS.",
@@ -146,7 +123,7 @@ def _check_api(api: Mapping[str, Any]) -> None:
         raise UsageError("[api] has a ca_file, and also skips the TLS check.", fix="Remove one.")
 
 
-def from_settings(settings: Mapping[str, Any]) -> Site:
+def from_settings(settings: Object) -> Site:
     given = _lowered(settings)
     secret_guard.check({name: value for name, value in given.items() if name != "api"})
     for table in _TABLES:
@@ -158,8 +135,9 @@ def from_settings(settings: Mapping[str, Any]) -> Site:
             f"version is {version}, and this release reads up to {_FORMAT_VERSION}.",
             fix="Upgrade kfp-trainjob.",
         )
-    known = [setting.name for setting in fields(Site)]
-    for key in given.keys() - set(known):
+    known = [setting.name for setting in dataclasses.fields(Site)]
+    if unknown := given.keys() - set(known):
+        key = min(unknown)
         homes = [table for table, keys in _TABLES.items() if key in keys]
         fix = f"Put it under [{homes[0]}]." if homes else choices(key, known)
         raise UsageError(f"{key!r} is not a setting.", fix=fix)
@@ -175,7 +153,18 @@ def from_settings(settings: Mapping[str, Any]) -> Site:
     return Site(**given)
 
 
-def _lowered(settings: Mapping[str, Any]) -> dict[str, Any]:
+def encode_site(site: Site) -> str:
+    """Return the settings that differ from the defaults as JSON, or an empty string for none."""
+    defaults = vars(Site())
+    changed = {
+        name: value
+        for name, value in vars(site).items()
+        if value != defaults[name] or type(value) is not type(defaults[name])
+    }
+    return params.encode(params.plain(changed, "site")) if changed else ""
+
+
+def _lowered(settings: Object) -> Object:
     lowered = {key.lower().replace("-", "_"): value for key, value in settings.items()}
     if len(lowered) < len(settings):
         raise UsageError("A setting is there twice, in two spellings.", fix="Remove one.")
@@ -206,7 +195,7 @@ def is_older_than(site: Site, release: tuple[int, int]) -> bool:
 
 
 def group_of(site: Site) -> int | None:
-    """Return the group through which pods share a claim, or None to leave their ids alone."""
+    """Return the group through which pods share a PVC, or None to leave their ids alone."""
     if site.group is False:
         return None
     return _GROUP if site.group is None else int(site.group)

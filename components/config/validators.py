@@ -9,14 +9,17 @@ import os
 import re
 import shlex
 from collections.abc import Callable, Collection, Mapping
-from typing import Any, Concatenate, ParamSpec
+from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from kfp_trainjob.contract import env, uris
 from kfp_trainjob.contract.errors import UsageError, choices
+from kfp_trainjob.contract.params import Object
 
+# It may stand in for a value of any type.
 LATER: Any = object()
 
 _P = ParamSpec("_P")
+_T = TypeVar("_T")
 DNS_NAME = r"[a-z0-9]([-a-z0-9.]{0,251}[a-z0-9])?"
 _WORD = r"[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?"
 QUALIFIED_NAME = re.compile(rf"({DNS_NAME}/)?{_WORD}")
@@ -24,46 +27,67 @@ _SHELL_OPERATORS = {"&&", "||", "|", ";", ">", ">>", "<", "&", "2>&1"}
 _TOLERATION_KEYS = ("key", "operator", "value", "effect", "tolerationSeconds")
 
 
-def when_known(check: Callable[Concatenate[Any, _P], Any]) -> Callable[Concatenate[Any, _P], Any]:
+def when_known(
+    check: Callable[Concatenate[object, _P], _T],
+) -> Callable[Concatenate[object, _P], _T]:
+    """Make a check pass `LATER` through."""
+
     @functools.wraps(check)
-    def checked(value: Any, /, *args: _P.args, **kwargs: _P.kwargs) -> Any:
-        return value if value is LATER else check(value, *args, **kwargs)
+    def checked(value: object, /, *args: _P.args, **kwargs: _P.kwargs) -> _T:
+        unknown: _T = LATER
+        return unknown if value is LATER else check(value, *args, **kwargs)
 
     return checked
 
 
-def wrong(name: str, value: Any, fix: str) -> UsageError:
+def wrong(name: str, value: object, fix: str) -> UsageError:
     shown = repr(value)
     return UsageError(f"{name} is {shown if len(shown) < 80 else shown[:77] + '...'}.", fix=fix)
 
 
 @when_known
-def whole(value: Any, name: str, least: int, most: int = 2**31 - 1) -> int:
+def whole(value: object, name: str, least: int, most: int = 2**31 - 1) -> int:
     if isinstance(value, float) and value.is_integer():
         value = int(value)
     if type(value) is not int or value < least:
-        raise wrong(name, value, f"Give a whole number, {least} or more.")
+        raise wrong(name, value, f"Give an integer, {least} or more.")
     if value > most:
         raise wrong(name, value, f"Give {most:,} at most.")
     return value
 
 
+positive = functools.partial(whole, least=1)
+natural = functools.partial(whole, least=0)
+
+
 @when_known
-def switch(value: Any, name: str) -> bool:
+def number(value: object, name: str) -> float:
+    if isinstance(value, bool) or not isinstance(value, int | float):
+        raise wrong(name, value, "Give a number.")
+    return float(value)
+
+
+@when_known
+def alias(value: object, name: str) -> str:
+    return uris.alias_name(re.sub(r"(?i)^alias://", "", text(value, name)))
+
+
+@when_known
+def switch(value: object, name: str) -> bool:
     if not isinstance(value, bool):
         raise wrong(name, value, "Give true or false.")
     return value
 
 
 @when_known
-def text(value: Any, name: str) -> str:
+def text(value: object, name: str) -> str:
     if not isinstance(value, str) or "\0" in value:
-        raise wrong(name, value, "Give text.")
+        raise wrong(name, value, "Give a string.")
     return value
 
 
 @when_known
-def public_text(value: Any, name: str) -> str:
+def public_text(value: object, name: str) -> str:
     if uris.has_credentials(text(value, name)):
         raise UsageError(
             f"{name} holds a URL with credentials, which would be stored in plain text.",
@@ -73,22 +97,22 @@ def public_text(value: Any, name: str) -> str:
 
 
 @when_known
-def one_of(value: Any, name: str, known: Collection[str]) -> str:
+def one_of(value: object, name: str, known: Collection[str]) -> str:
     found = text(value, name).strip().lower()
     if found not in known:
         raise UsageError(f"There is no {name} {value!r}.", fix=choices(value, known))
-    return str(found)
+    return found
 
 
 @when_known
-def object_name(value: Any, name: str) -> str:
-    if text(value, name) and not re.fullmatch(DNS_NAME, value):
+def object_name(value: object, name: str) -> str:
+    if text(value, name) and not re.fullmatch(DNS_NAME, str(value)):
         raise wrong(name, value, "Give a Kubernetes name: lower-case letters, digits and dashes.")
     return str(value)
 
 
 @when_known
-def target(value: Any, name: str) -> str:
+def target(value: object, name: str) -> str:
     """`module:name`, also when written as `path/to/file.py:name`."""
     module, _, attribute = text(value, name).strip().partition(":")
     module = re.sub(r"(?i)^\./|\.py$", "", module.replace("\\", "/")).replace("/", ".")
@@ -100,14 +124,14 @@ def target(value: Any, name: str) -> str:
 
 
 @when_known
-def sequence(value: Any, name: str) -> list[Any]:
+def sequence(value: object, name: str) -> list[object]:
     if not isinstance(value, list | tuple):
         raise wrong(name, value, "Give a list.")
     return list(value)
 
 
 @when_known
-def table(value: Any, name: str, known: Collection[str] | None = None) -> dict[str, Any]:
+def table(value: object, name: str, known: Collection[str] | None = None) -> Object:
     if not isinstance(value, Mapping):
         raise wrong(name, value, "Give a dict (in a site file, a table).")
     for key in value:
@@ -117,15 +141,15 @@ def table(value: Any, name: str, known: Collection[str] | None = None) -> dict[s
 
 
 @when_known
-def word(value: Any, name: str) -> str:
-    """For a command line or the environment, where numbers are as good as text."""
+def word(value: object, name: str) -> str:
+    """For a command line or the environment, where numbers are as good as strings."""
     if isinstance(value, bool | int | float):
         return str(value)
     return str(text(os.fspath(value) if isinstance(value, os.PathLike) else value, name))
 
 
 @when_known
-def words(value: Any, name: str) -> list[str]:
+def words(value: object, name: str) -> list[str]:
     """A command line. One string is split as a shell would, but no shell ever runs it."""
     if isinstance(value, str):
         try:
@@ -141,7 +165,7 @@ def words(value: Any, name: str) -> list[str]:
 
 
 @when_known
-def each(value: Any, name: str, check: Callable[[Any, str], Any]) -> list[Any]:
+def each(value: object, name: str, check: Callable[[object, str], _T]) -> list[_T]:
     """A list, for which one item may stand alone."""
     return [
         check(item, name) for item in sequence([value] if isinstance(value, str) else value, name)
@@ -149,14 +173,17 @@ def each(value: Any, name: str, check: Callable[[Any, str], Any]) -> list[Any]:
 
 
 @when_known
-def requirement(value: Any, name: str) -> str:
-    if not public_text(value, name).strip() or value.lstrip().startswith("-"):
+def requirement(value: object, name: str) -> str:
+    if not public_text(value, name).strip() or str(value).lstrip().startswith("-"):
         raise wrong(name, value, 'Give pip requirements, such as "timm==1.0.9", and no options.')
     return str(value).strip()
 
 
+requirements = functools.partial(each, check=requirement)
+
+
 @when_known
-def environment(value: Any, name: str) -> dict[str, str]:
+def environment(value: object, name: str) -> dict[str, str]:
     variables = table(value, name)
     for key in variables:
         if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_.-]*", key):
@@ -172,13 +199,13 @@ def environment(value: Any, name: str) -> dict[str, str]:
 
 
 @when_known
-def metadata_text(value: Any, name: str) -> str:
-    """Kubernetes takes only text there, and spells it "true"."""
+def metadata_text(value: object, name: str) -> str:
+    """Kubernetes takes only strings there, and spells it "true"."""
     return str(value).lower() if isinstance(value, bool) else str(word(value, name))
 
 
 @when_known
-def labels(value: Any, name: str) -> dict[str, str]:
+def labels(value: object, name: str) -> dict[str, str]:
     checked = {}
     for key, item in table(value, name).items():
         checked[key] = label = metadata_text(item, f"{name}[{key!r}]")
@@ -189,5 +216,5 @@ def labels(value: Any, name: str) -> dict[str, str]:
 
 
 @when_known
-def tolerations(value: Any, name: str) -> list[dict[str, Any]]:
+def tolerations(value: object, name: str) -> list[Object]:
     return [table(item, name, _TOLERATION_KEYS) for item in sequence(value, name)]

@@ -1,0 +1,3 @@
+"""One frozen dataclass for the arguments of each step."""
+
+__all__: list[str] = []

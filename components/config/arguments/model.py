@@ -1,0 +1,196 @@
+"""The arguments of `evaluate` and `export`, which both rebuild a model from a checkpoint."""
+
+import math
+from dataclasses import dataclass
+from functools import partial
+
+from kfp_trainjob.components.config import validators
+from kfp_trainjob.components.config.fields import Arguments, argument, compile_time
+from kfp_trainjob.components.config.validators import LATER
+from kfp_trainjob.contract.catalog import EXPORT_FORMATS, INPUT_DTYPES, TASKS
+from kfp_trainjob.contract.errors import UsageError, choices
+from kfp_trainjob.contract.params import Object
+
+MAX_INPUT_VALUES = 2**28
+
+
+@validators.when_known
+def _formats(value: object, name: str) -> list[str]:
+    names = value.split(",") if isinstance(value, str) else validators.sequence(value, name)
+    if not names:
+        raise UsageError("formats is empty.", fix=choices("", EXPORT_FORMATS))
+    return list(dict.fromkeys(validators.one_of(n, "export format", EXPORT_FORMATS) for n in names))
+
+
+@validators.when_known
+def _shape(value: object, name: str) -> list[int]:
+    sizes = [validators.positive(s, f"A size in {name}") for s in validators.sequence(value, name)]
+    if math.prod(size for size in sizes if size is not LATER) > MAX_INPUT_VALUES:
+        raise validators.wrong(name, value, f"One example may have {MAX_INPUT_VALUES:,} values.")
+    return sizes
+
+
+@validators.when_known
+def _output(value: object, name: str) -> int | str:
+    if isinstance(value, bool) or not isinstance(value, int | str):
+        raise validators.wrong(name, value, "Give an index or a key.")
+    return value
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelArguments(Arguments):
+    code = compile_time("A script or folder with modules that the job's code lacks.")
+    image = compile_time("The step's image. By default that of `train`, else the site's.")
+    resources = compile_time(
+        "`cpu`, `memory` and `gpu` for the step's pod. A pipeline parameter here must be a `str`, "
+        "since KFP reads no other type.",
+        affects_result=False,
+    )
+    site = compile_time("A `Site` or a site file. By default that of `train`.")
+
+    # These four are derived from the earlier steps when the pipeline is compiled.
+    any_framework: bool = argument(validators.switch, default=False)
+    model_in_step_code: bool = argument(validators.switch, default=False)
+    has_secret_env: bool = argument(validators.switch, default=False)
+    trained_env: list[dict[str, str]] = argument(
+        partial(validators.each, check=validators.environment), default=[], is_inherited=True
+    )
+
+    checkpoint: str = argument(
+        validators.text,
+        "The output of `train`, or the URI of a checkpoint, an export or an [alias](aliases.md).",
+        default="",
+        is_location=True,
+        yaml_type=str,
+        yaml_name="checkpoint_uri",
+    )
+    model: str = argument(
+        validators.target,
+        "The model's class, if `train` was not given it.",
+        default="",
+        is_definition=True,
+        yaml_type=str,
+        yaml_name="model_class",
+    )
+    model_args: Object = argument(
+        validators.table, "Keyword arguments to build that class with.", default={}, yaml_type=dict
+    )
+    load: str = argument(
+        validators.target,
+        "A function that loads "
+        "[another framework's model](kinds.md#evaluating-and-exporting-other-frameworks).",
+        default="",
+        is_definition=True,
+    )
+    data: str = argument(
+        validators.target,
+        "A function that returns a Dataset, a DataLoader, or a pair of tensors, arrays or lists. "
+        "By default the recipe's test data.",
+        default="",
+        is_definition=True,
+        yaml_type=str,
+    )
+    data_args: Object = argument(
+        validators.table, "Keyword arguments of `data`.", default={}, yaml_type=dict
+    )
+    weights: str = argument(
+        validators.text,
+        '`"best.pt"` or `"last.pt:ema"`, where several saved states could be the model.',
+        default="",
+        yaml_type=str,
+    )
+    classes: list[str] = argument(
+        partial(validators.each, check=validators.word),
+        "[Class names](scores.md#class-names), in the order of the model's outputs.",
+        default=[],
+    )
+    packages: list[str] | None = argument(
+        validators.requirements,
+        "pip requirements. By default those that the checkpoint was trained with.",
+        default=None,
+    )
+    env: dict[str, str] = argument(
+        validators.environment,
+        "Environment variables, on top of [those of `train`](jobs.md#what-later-steps-inherit).",
+        default={},
+        is_inherited=True,
+        yaml_type=dict,
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class EvaluateArguments(ModelArguments):
+    metrics: str = argument(
+        validators.target,
+        "A function `metrics(outputs, targets)` of all the data, which returns a number or a dict "
+        "of numbers.",
+        default="",
+        is_definition=True,
+        yaml_type=str,
+        yaml_name="metrics_function",
+    )
+    score: str = argument(
+        validators.text,
+        "The name of the main score. By default `accuracy` for one class per example, else the "
+        "first of `metrics`, else the task's own.",
+        default="",
+        is_inherited=True,
+        yaml_type=str,
+    )
+    task: str = argument(
+        partial(validators.one_of, known=TASKS),
+        "`multiclass`, `binary`, `multilabel`, `regression`, or `custom` for your `metrics` alone. "
+        "By default it is [read from the outputs and targets](scores.md#tasks).",
+        default="",
+        yaml_type=str,
+    )
+    output: int | str | None = argument(
+        _output,
+        "The index or key of the [output to score](scores.md#several-outputs), of a model that has "
+        "several.",
+        default=None,
+    )
+    probabilities: bool | None = argument(
+        validators.switch,
+        "Whether the outputs are [probabilities or logits](scores.md#logits-or-probabilities), "
+        "where their values leave that open.",
+        default=None,
+    )
+    batch_size: int | None = argument(
+        validators.positive,
+        "Examples in one forward pass. 256 by default.",
+        default=None,
+        yaml_type=int,
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExportArguments(ModelArguments):
+    formats: list[str] = argument(
+        _formats,
+        'For torch, any of `onnx`, `onnx-int8`, `pt2` and `safetensors`, and `["onnx"]` by '
+        "default. [Other frameworks](kinds.md#evaluating-and-exporting-other-frameworks) have "
+        "their own.",
+        default=[],
+        yaml_type=list,
+    )
+    input_shape: list[int] | None = argument(
+        _shape,
+        "One example's shape, without the batch. A recipe's and a Keras model's are known.",
+        default=None,
+        yaml_type=list,
+    )
+    input_dtype: str = argument(
+        partial(validators.one_of, known=INPUT_DTYPES),
+        "The input's type. `float32` by default.",
+        default="",
+        yaml_type=str,
+    )
+    data: str = argument(
+        validators.target,
+        "For `onnx-int8`, a function as in `evaluate`. By default a recipe's training data "
+        "calibrates the file, and its test data scores it.",
+        default="",
+        is_definition=True,
+        yaml_type=str,
+    )

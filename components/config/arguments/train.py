@@ -1,0 +1,245 @@
+"""The arguments of `train`."""
+
+import re
+from dataclasses import dataclass, replace
+from functools import partial
+
+from kfp_trainjob.components.config import job_options, recipe_params, resources, validators
+from kfp_trainjob.components.config.arguments.sweep import Trial
+from kfp_trainjob.components.config.fields import Arguments, argument, compile_time
+from kfp_trainjob.components.config.job_options import JobSettings
+from kfp_trainjob.components.config.validators import LATER
+from kfp_trainjob.contract import env as variables
+from kfp_trainjob.contract.catalog import RECIPES, RUNTIME_FRAMEWORKS
+from kfp_trainjob.contract.errors import UsageError
+from kfp_trainjob.contract.params import Object, map_leaves
+from kfp_trainjob.contract.util import kfp_macros
+
+MAX_NODES = 10_000
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainArguments(Arguments, JobSettings):
+    """Those that the site has a default for are declared in `JobSettings`."""
+
+    code = compile_time(
+        "A script, a folder or a function to [ship with the job](components.md#what-is-shipped). A "
+        "relative path is looked up beside the pipeline's file, then in the working folder."
+    )
+    entry = compile_time('What to run in a folder: `"train.py"` or `"module:function"`.')
+    include = compile_time(
+        "Patterns of files in `code` to ship although git ignores them, they are hidden, or a link "
+        "leads out of the folder."
+    )
+    exclude = compile_time("Patterns of files in `code` to leave out. They win over `include`.")
+    site = compile_time(
+        "A `Site` or a [site file](site.md). By default the file that `$KFP_TRAINJOB_SITE` names."
+    )
+
+    # `code` and `entry` become one of these two.
+    script: str = argument(validators.text, default="", for_nodes=True)
+    function: str = argument(validators.target, default="", is_definition=True, for_nodes=True)
+    # In a sweep, the encoded `Trial`.
+    trial: str = argument(validators.text, default="", with_manifest=True)
+
+    command: list[str] = argument(
+        validators.words,
+        "A program to run on every rank, with `code` as its working folder if both are given. One "
+        "that starts with `torchrun` runs once on each node. No shell reads it.",
+        default=[],
+        for_nodes=True,
+        yaml_type=list,
+    )
+    recipe: str = argument(
+        recipe_params.recipe_name,
+        'A built-in name such as `"fashion-mnist"`, a function that returns a `Recipe`, or its '
+        '`"module:name"`.',
+        default="",
+        is_definition=True,
+        for_nodes=True,
+        yaml_type=str,
+    )
+    manifest: str = argument(
+        validators.text,
+        "A YAML file with [a job of your own](kinds.md#your-own-manifest), to run as it is.",
+        default="",
+        with_manifest=True,
+        for_nodes=True,
+    )
+    args: list[str] = argument(
+        validators.words,
+        "The command line of the script or command.",
+        default=[],
+        for_nodes=True,
+        yaml_type=list,
+    )
+    params: Object = argument(
+        validators.table,
+        "Keyword arguments of the function or recipe. Any job also finds them as JSON in "
+        "`$KFP_TRAINJOB_PARAMS`.",
+        default={},
+        with_manifest=True,
+        yaml_type=dict,
+    )
+    model: str = argument(
+        validators.target,
+        'The class that the saved weights belong to, such as `"train:Net"`. `evaluate` and '
+        "`export` need it.",
+        default="",
+        with_manifest=True,
+        is_definition=True,
+        for_nodes=True,
+        record="digest",
+        yaml_type=str,
+        yaml_name="model_class",
+    )
+    model_args: Object = argument(
+        validators.table,
+        "Keyword arguments to build that class with.",
+        default={},
+        with_manifest=True,
+        for_nodes=True,
+        record="digest",
+        yaml_type=dict,
+    )
+    packages: list[str] = argument(
+        validators.requirements,
+        "pip requirements. They go into a folder of their own, never into your environment. They "
+        "are resolved at each start and cached by the result. Offline, the last result is used.",
+        default=[],
+        for_nodes=True,
+        record="digest",
+        yaml_type=list,
+    )
+    image: str = argument(
+        validators.public_text,
+        "The job's image on a cluster. By default the site's, else the runtime's.",
+        default="",
+        is_inherited=True,
+        yaml_type=str,
+    )
+    env: dict[str, str] = argument(
+        validators.environment,
+        "Environment variables. They are stored in the YAML, so a [secret](secrets.md) is refused.",
+        default={},
+        with_manifest=True,
+        is_inherited=True,
+        yaml_type=dict,
+    )
+    framework: str = argument(
+        partial(validators.one_of, known=RUNTIME_FRAMEWORKS),
+        "`torch`, `mpi`, `jax` or `xgboost`, where the runtime's name does not say.",
+        default="",
+        kinds=("TrainJob",),
+        record="launch",
+    )
+    initializers: Object = argument(
+        job_options.initializers,
+        "The `dataset` and `model` that the [runtime's initializers](jobs.md#settings) download.",
+        default={},
+        kinds=("TrainJob",),
+        record="digest",
+    )
+    num_nodes: int = argument(
+        partial(validators.whole, least=1, most=MAX_NODES),
+        "The number of nodes: pods on a cluster, and processes on a laptop. 1 by default.",
+        default=1,
+        yaml_type=int,
+    )
+    min_nodes: int = argument(
+        partial(validators.whole, least=0, most=MAX_NODES),
+        "Makes the job elastic: it continues with as few nodes as this.",
+        default=0,
+        kinds=("PyTorchJob",),
+    )
+    parameter_servers: int = argument(
+        partial(validators.whole, least=0, most=MAX_NODES),
+        "The number of parameter servers. With any, the job also has a chief.",
+        default=0,
+        kinds=("TFJob",),
+        record="launch",
+    )
+    ray_cluster: str = argument(
+        validators.object_name,
+        "An existing RayCluster to run on. It is never deleted.",
+        default="",
+        kinds=("RayJob",),
+    )
+    procs_per_node: int | None = argument(
+        validators.positive,
+        "Processes on each node. By default one for each GPU, or one.",
+        default=None,
+        yaml_type=int,
+    )
+    own_launcher: bool = argument(
+        validators.switch,
+        "The program [starts torchrun itself](experiments.md#red-hats-training-hub), and so runs "
+        "once on each node.",
+        default=False,
+        for_nodes=True,
+        record="launch",
+    )
+    resources_per_node: dict[str, str] = argument(
+        resources.check,
+        "`gpu`, `cpu`, `memory`, or any Kubernetes name such as `amd.com/gpu`. Each is both "
+        "request and limit. 0 asks for none.",
+        default={},
+        needs_own_pods=True,
+        yaml_type=dict,
+    )
+    warm_start: str = argument(
+        validators.public_text,
+        "A checkpoint, an export or an alias to take the [first weights](checkpoints.md) from.",
+        default="",
+        is_location=True,
+        yaml_type=str,
+    )
+    discard: list[str] = argument(
+        partial(validators.each, check=validators.text),
+        "Patterns of files in the working folder that the "
+        '[checkpoint leaves out](checkpoints.md#what-a-checkpoint-holds), such as `["data/"]`.',
+        default=[],
+        for_nodes=True,
+        record="launch",
+    )
+
+    def validated(self) -> "TrainArguments":
+        checked = self
+        if self.trial and self.params is not LATER:
+            own = {} if self.trial is LATER else Trial.decode(self.trial).params
+            checked = self.updated({"params": {**self.params, **own}})
+        _check_work(checked)
+        if checked.recipe in RECIPES and "params" in checked.given and checked.params is not LATER:
+            recipe, values = recipe_params.check(checked.recipe, checked.params)
+            checked = replace(checked, recipe=recipe, params=values)
+        for name in ("args", "command", "params", "env"):
+            map_leaves(getattr(checked, name), partial(_check_tokens, name=name))
+        return checked
+
+
+def _check_tokens(value: object, name: str) -> None:
+    """A misspelt token would become a folder's name, and the model saved there would be lost."""
+    kfp_macros.refuse_in_path(value, name)
+    rest = value.replace(variables.OUTPUT_DIR_TOKEN, "") if isinstance(value, str) else ""
+    if found := re.search(r"(?i)\{+ *kfp[-_]trainjob\.\w+ *\}+", rest):
+        raise UsageError(
+            f"{name} holds {found[0]}, which stands for nothing.",
+            fix=f"Write {variables.OUTPUT_DIR_TOKEN}. In an f-string, that takes four braces a "
+            "side.",
+        )
+
+
+def _check_work(arguments: TrainArguments) -> None:
+    programs = ("script", "function", "command", "recipe", "manifest")
+    work = [name for name in programs if getattr(arguments, name)]
+    if not work:
+        raise UsageError(
+            "train has nothing to run.", fix="Give code=, command=, recipe= or manifest=."
+        )
+    if len(work) > 1:
+        names = ["an entry in code" if name in ("script", "function") else name for name in work]
+        raise UsageError(f"train has both {names[0]} and {names[1]}.", fix="Keep one of them.")
+    if arguments.recipe and (arguments.model or arguments.model_args):
+        raise UsageError("A recipe builds its own model.", fix="Remove model= and model_args=.")
+    if arguments.recipe in RECIPES and arguments.args:
+        raise UsageError("A built-in recipe takes no args.", fix="Pass params= instead.")

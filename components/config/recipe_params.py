@@ -1,0 +1,55 @@
+"""Checks a recipe's name, and the parameters of a built-in recipe."""
+
+from kfp_trainjob.components.config import validators
+from kfp_trainjob.components.config.validators import LATER
+from kfp_trainjob.contract.catalog import RECIPES, Parameter
+from kfp_trainjob.contract.errors import UsageError, choices
+from kfp_trainjob.contract.params import Object
+
+
+@validators.when_known
+def recipe_name(value: object, name: str) -> str:
+    if ":" in (given := validators.text(value, name)):
+        return validators.target(value, name)
+    if (normal := given.lower().replace("_", "-")) not in RECIPES:
+        raise UsageError(
+            f"There is no recipe {value!r}.",
+            fix=f'{choices(value, RECIPES)} Name your own as "module:function".',
+        )
+    return normal
+
+
+def check(name: str, given: Object) -> tuple[str, Object]:
+    """Return the recipe that these parameters select, and the parameters in their normal form."""
+    recipe = RECIPES[name]
+    for key, parameter in recipe.parameters.items():
+        if parameter.is_required and not given.get(key):
+            raise UsageError(f"The recipe {name} was given no {key}.", fix="Set that parameter.")
+    checked = {}
+    for key, value in given.items():
+        if key not in recipe.parameters:
+            raise UsageError(
+                f"The recipe {name} has no parameter {key!r}.", fix=choices(key, recipe.parameters)
+            )
+        checked[key] = _check_one(value, key, recipe.parameters[key])
+    if recipe.fallback and not any(checked.get(key) for key in recipe.fallback_unless):
+        shared = RECIPES[recipe.fallback].parameters
+        return recipe.fallback, {k: v for k, v in checked.items() if v and k in shared}
+    return name, checked
+
+
+def _check_one(value: object, key: str, parameter: Parameter) -> object:
+    if value is None or value is LATER:
+        return value
+    if parameter.among:
+        return validators.one_of(value, key, parameter.among)
+    if isinstance(parameter.default, str):
+        return validators.public_text(value, key)
+    if isinstance(parameter.default, bool):
+        return validators.switch(value, key)
+    least = parameter.minimum or 0
+    if isinstance(parameter.default, int):
+        return validators.whole(value, key, int(least), parameter.maximum)
+    if isinstance(value, bool) or not isinstance(value, int | float) or value < least:
+        raise validators.wrong(key, value, f"Give a number, {least} or more.")
+    return value
