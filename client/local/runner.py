@@ -29,7 +29,7 @@ from kfp_trainjob.client.local.step_log import StepLog
 from kfp_trainjob.components._dsl import inspect_pipeline
 from kfp_trainjob.contract import env, params
 from kfp_trainjob.contract.errors import DiskFull, Error, Stopped, is_full, revive
-from kfp_trainjob.contract.util.log import say
+from kfp_trainjob.contract.util.log import logger
 from kfp_trainjob.launcher.local.process_guard import GuardedProcess
 
 # A train step gets as long as it needs: its nodes keep to their own grace period.
@@ -92,7 +92,7 @@ class Runner:
         if result != status.Status.SUCCESS:
             *earlier, last = self._errors or [Error("The pipeline failed.", fix="See above.")]
             for error in earlier:
-                say(error.report())
+                error.log()
             raise last
         return dict(outputs)
 
@@ -150,7 +150,7 @@ class Runner:
             if threading.current_thread() is not threading.main_thread() and not self._stopped:
                 # The loop's other items may run for hours yet.
                 error.message = f"In {name}: {error.message}"
-                say(error.report())
+                error.log()
             self._errors.append(error)
             return {}, status.Status.FAILURE
         outputs = executor_output_utils.get_outputs_for_task(message, component_spec)
@@ -179,7 +179,7 @@ class Runner:
             with self._lock:
                 if self._stopped:
                     return Stopped(f"Step {name} was not started.")
-                say(f"==> {name}")
+                logger.info(f"==> {name}")
                 process = GuardedProcess(
                     command,
                     env={**os.environ, **self._env, **variables, **own},

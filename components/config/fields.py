@@ -5,7 +5,7 @@ import dataclasses
 import functools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 from kfp_trainjob.components.config import validators
 from kfp_trainjob.contract import params
@@ -29,7 +29,6 @@ class Rule:
     merge: Merge = "replace"
     kinds: tuple[str, ...] = ()
     with_manifest: bool = False
-    needs_own_pods: bool = False
     affects_result: bool = True
     is_inherited: bool = False
     is_location: bool = False
@@ -48,7 +47,6 @@ def argument(
     merge: Merge = "replace",
     kinds: tuple[str, ...] = (),
     with_manifest: bool = False,
-    needs_own_pods: bool = False,
     affects_result: bool = True,
     is_inherited: bool = False,
     is_location: bool = False,
@@ -67,7 +65,6 @@ def argument(
         merge: How the step's value combines with the site's.
         kinds: The only job kinds that take the argument. Giving it chooses the first.
         with_manifest: The argument can be used with `manifest=`.
-        needs_own_pods: The argument has no effect on an existing cluster, and is refused there.
         affects_result: A change in the argument makes `retrain` train again.
         is_inherited: Later steps read it from this step when the pipeline is compiled.
         is_location: The value is a path or a URI that the step opens itself.
@@ -84,7 +81,6 @@ def argument(
         merge=merge,
         kinds=kinds,
         with_manifest=with_manifest,
-        needs_own_pods=needs_own_pods,
         affects_result=affects_result,
         is_inherited=is_inherited,
         is_location=is_location,
@@ -111,13 +107,17 @@ def rules(owner: type) -> Mapping[str, Rule]:
     return {each.name: each.metadata[Rule] for each in found if Rule in each.metadata}
 
 
+def names(owner: type, where: Callable[[Rule], object]) -> list[str]:
+    return [name for name, rule in rules(owner).items() if where(rule)]
+
+
 def all_rules(owner: type) -> dict[str, Rule]:
     """Return the rules of the fields and of the compile-time arguments."""
     members = {name: value for base in owner.__mro__[::-1] for name, value in vars(base).items()}
     return {**rules(owner), **{k: v for k, v in members.items() if isinstance(v, Rule)}}
 
 
-def check_one(owner: type, name: str, value: object) -> object:
+def check_one(owner: type, name: str, value: object) -> Any:
     check = rules(owner)[name].check
     assert check
     return check(value, name)

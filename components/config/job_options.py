@@ -11,7 +11,7 @@ from kfp_trainjob.components.config import fields, validators
 from kfp_trainjob.components.config.fields import Arguments, argument
 from kfp_trainjob.components.config.validators import LATER, when_known, wrong
 from kfp_trainjob.contract import env, params
-from kfp_trainjob.contract.catalog import KINDS
+from kfp_trainjob.launcher import kinds
 from kfp_trainjob.contract.errors import UsageError, choices
 from kfp_trainjob.contract.job_spec import JobSpec
 from kfp_trainjob.contract.params import Object
@@ -158,9 +158,9 @@ def _patch(value: object, name: str) -> Object:
 
 @when_known
 def _kind(value: object, name: str) -> str:
-    spelt = {kind.lower(): kind for kind in KINDS}
+    spelt = {kind.lower(): kind for kind in kinds.names()}
     if (given := validators.text(value, name).strip().lower()) and given not in spelt:
-        raise UsageError(f"There is no kind {value!r}.", fix=choices(value, KINDS))
+        raise UsageError(f"There is no kind {value!r}.", fix=choices(value, kinds.names()))
     return spelt.get(given, "")
 
 
@@ -190,17 +190,17 @@ class JobSettings:
     grace_period: int | str = argument(seconds, 'How long a node may take to save when it is stopped. 2 minutes by default.', default=0, affects_result=False)
     keep_job: bool = argument(validators.switch, 'Leaves the [finished job](jobs.md#what-a-step-creates) on the cluster.', default=False, affects_result=False, with_manifest=True)
     queue: str = argument(validators.object_name, 'A Kueue LocalQueue. [Settings](jobs.md#settings) has more on this and the following '
-        'ones.', default="", affects_result=False, with_manifest=True, needs_own_pods=True, yaml_type=str)
+        'ones.', default="", affects_result=False, with_manifest=True, yaml_type=str)
     priority: str = argument(validators.object_name, 'A Kueue WorkloadPriorityClass.', default="", affects_result=False, with_manifest=True)
-    gang: str = argument(_gang, '`volcano` or `coscheduling`, to start all pods at once.', default="", affects_result=False, needs_own_pods=True)
+    gang: str = argument(_gang, '`volcano` or `coscheduling`, to start all pods at once.', default="", affects_result=False)
     node_selector: Mapping[str, str] = argument(validators.labels, "Labels that a pod's node must have.", default={}, affects_result=False, merge="add")
     tolerations: Sequence[Object] = argument(validators.tolerations, "Kubernetes tolerations. The site's also go to steps that ask for a GPU.", default=(), affects_result=False, merge="add")
     affinity: Object = argument(partial(validators.table, known=_AFFINITIES), 'A Kubernetes affinity.', default={}, affects_result=False, merge="add")
     service_account: str = argument(validators.object_name, "The ServiceAccount of the job's pods.", default="", affects_result=False)
     pull_secrets: Sequence[str] = argument(partial(validators.each, check=validators.object_name), "Secrets for the image's registry, for the job and the steps.", default=(), affects_result=False, merge="add", is_inherited=True)
-    mounts: Object = argument(_mounts, 'For each path, its `pvc://claim/folder`, `configmap://name` or `secret://name`.', default={}, merge="add", needs_own_pods=True, is_inherited=True, yaml_type=dict)
+    mounts: Object = argument(_mounts, 'For each path, its `pvc://claim/folder`, `configmap://name` or `secret://name`.', default={}, merge="add", is_inherited=True, yaml_type=dict)
     secret_env: Mapping[str, str] = argument(_secret_env, 'For each variable, its `"secret/key"`. A local run takes the value from the '
-        'environment.', default={}, merge="add", with_manifest=True, needs_own_pods=True, is_inherited=True, yaml_type=dict)
+        'environment.', default={}, merge="add", with_manifest=True, is_inherited=True, yaml_type=dict)
     labels: Mapping[str, str] = argument(validators.labels, 'Labels for the job and its pods.', default={}, affects_result=False, merge="add", with_manifest=True)
     annotations: Mapping[str, str] = argument(_annotations, 'Annotations for the job and its pods.', default={}, affects_result=False, merge="add", with_manifest=True)
     patch: Object = argument(_patch, 'Any other field, under `metadata` and `spec` for the job, and under `pod` for its '

@@ -10,7 +10,8 @@ from kfp_trainjob.components.config.fields import Arguments, argument, compile_t
 from kfp_trainjob.components.config.job_options import JobSettings
 from kfp_trainjob.components.config.validators import LATER
 from kfp_trainjob.contract import env as variables
-from kfp_trainjob.contract.catalog import RECIPES, RUNTIME_FRAMEWORKS
+from kfp_trainjob.contract.catalog import RECIPES
+from kfp_trainjob.launcher import frameworks
 from kfp_trainjob.contract.errors import UsageError
 from kfp_trainjob.contract.params import Object, map_leaves
 from kfp_trainjob.contract.util import kfp_macros
@@ -127,7 +128,7 @@ class TrainArguments(Arguments, JobSettings):
         yaml_type=dict,
     )
     framework: str = argument(
-        partial(validators.one_of, known=RUNTIME_FRAMEWORKS),
+        partial(validators.one_of, known=frameworks.OF_RUNTIMES),
         "`torch`, `mpi`, `jax` or `xgboost`, where the runtime's name does not say.",
         default="",
         kinds=("TrainJob",),
@@ -184,7 +185,6 @@ class TrainArguments(Arguments, JobSettings):
         "`gpu`, `cpu`, `memory`, or any Kubernetes name such as `amd.com/gpu`. Each is both "
         "request and limit. 0 asks for none.",
         default={},
-        needs_own_pods=True,
         yaml_type=dict,
     )
     warm_start: str = argument(
