@@ -4,9 +4,9 @@ import hashlib
 import json
 import re
 from collections.abc import Iterator, Mapping
-from typing import Any
 
 from kfp_trainjob.components.config import job_options
+from kfp_trainjob.components.config.arguments.train import TrainArguments
 from kfp_trainjob.components.config.site import Site
 from kfp_trainjob.contract import env
 from kfp_trainjob.contract.pod.env_relevance import is_exempt
@@ -24,14 +24,14 @@ def digest(label: str, value: object) -> str:
     return hashlib.pbkdf2_hmac("sha256", text, f"kfp-trainjob {label}".encode(), _ROUNDS, 6).hex()
 
 
-def environment(arguments: Mapping[str, Any], site: Site) -> dict[str, str]:
+def environment(arguments: TrainArguments, site: Site) -> dict[str, str]:
     """Return a digest for each variable and mount, from the arguments of `train` and the site."""
-    settings = job_options.combined(vars(site), arguments)
-    containers = dig(settings["patch"], "pod", "spec").get("containers") or []
+    settings = job_options.combined(site, arguments)
+    containers = dig(settings.patch, "pod", "spec").get("containers") or []
     patched = {each.get("name", ""): each for one in containers for each in one.get("env") or []}
-    variables = {
-        "env": {**site.env, **arguments.get("env", {})},
-        "secret_env": settings["secret_env"],  # Which Secret it is. Its value is never read.
+    variables: dict[str, Mapping[str, object]] = {
+        "env": {**site.env, **arguments.env},
+        "secret_env": settings.secret_env,  # Which Secret it is. Its value is never read.
         "patch.env": patched,
     }
     found = {
@@ -40,20 +40,22 @@ def environment(arguments: Mapping[str, Any], site: Site) -> dict[str, str]:
         for name, value in values.items()
         if not is_exempt(name)
     }
-    found |= {f"mounts.{path}": mount["source"] for path, mount in settings["mounts"].items()}
+    found |= {f"mounts.{path}": mount["source"] for path, mount in settings.mounts.items()}
     return {label: digest(label, value) for label, value in found.items()}
 
 
-def paths(arguments: Mapping[str, Any], site: Site, *, relative: bool) -> dict[str, str]:
+def paths(arguments: TrainArguments, site: Site, *, relative: bool, more: Mapping[str, object] | None = None) -> dict[str, str]:
     """Return the words that may name a file, each under the name of the argument that has it.
 
-    `relative` is for a job without code, which alone runs in the caller's folder.
+    `relative` is for a job without code, which alone runs in the caller's folder. `more` has the
+    arguments of a later step.
     """
-    given = {name: arguments.get(name) for name in ("params", "args", "model_args", "data_args")}
-    given["command"] = [None, *arguments.get("command", [])[1:]]
-    variables = {**site.env, **arguments.get("env", {})}
+    given = {name: getattr(arguments, name) for name in ("params", "args", "model_args")}
+    given |= more or {}
+    given["command"] = [None, *arguments.command[1:]]
+    variables = {**site.env, **arguments.env}
     given["env"] = {k: v for k, v in variables.items() if not (is_exempt(k) or k in _SEARCH_PATHS)}
-    mounts = job_options.as_mounts(job_options.combined(vars(site), arguments)["mounts"])
+    mounts = job_options.as_mounts(job_options.combined(site, arguments).mounts)
     secret = tuple(f"{mount.path}/" for mount in mounts if mount.kind == "secret")
     found = {}
     for name, value in given.items():
@@ -64,7 +66,7 @@ def paths(arguments: Mapping[str, Any], site: Site, *, relative: bool) -> dict[s
     return found
 
 
-def _texts(label: str, value: Any) -> Iterator[tuple[str, str]]:
+def _texts(label: str, value: object) -> Iterator[tuple[str, str]]:
     if isinstance(value, str):
         yield label, value
     elif isinstance(value, Mapping):

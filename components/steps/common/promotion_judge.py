@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
+from kfp_trainjob.components.config.arguments.promote import PromoteArguments
 from kfp_trainjob.components.steps import Step
 from kfp_trainjob.components.steps.common import artifacts, model_worker, promotion_rule
 from kfp_trainjob.components.steps.common.promotion_rule import Rule, Verdict
@@ -22,21 +23,21 @@ _PREPARATION = ("data", "data_args", "output", "probabilities")
 class Judge:
     """`moves.promote` calls it with the last move, again whenever the alias has moved."""
 
-    def __init__(self, step: Step, alias: Alias, exported: Committed) -> None:
+    def __init__(self, step: Step[PromoteArguments], alias: Alias, exported: Committed) -> None:
         self._step, self._alias, self._exported = step, alias, exported
         artifact = step.inputs["evaluation"]
         self._evaluation = artifacts.read_evaluation(artifact) if artifact else {}
         self._options = dict(self._evaluation.get("options", {}))
         _check_belongs(exported, self._evaluation)
-        given = {**self._evaluation.get("scores", {}), **step.arguments["scores"]}
+        given = {**self._evaluation.get("scores", {}), **step.arguments.scores}
         self.scores = _with_nan(given, self._evaluation)
         self.rule = Rule.read(step.arguments, self.scores, self._evaluation.get("main"))
-        self._basis = step.arguments.get("scored_on") or self._evaluation.get("basis")
+        self._basis = step.arguments.scored_on or self._evaluation.get("basis")
         self.verdict = self._alone = self._by_thresholds()
 
     def __call__(self, last: Move | None) -> Move | None:
         self.verdict = self._alone
-        if self.verdict.passed and self._step.arguments.get("beat_current", True) and last:
+        if self.verdict.passed and self._step.arguments.beat_current and last:
             self.verdict = self._against(last)
         elif last and self._basis and last.basis == self._basis:
             self.verdict = replace(self.verdict, champion=last.scores)

@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
+from kfp_trainjob.components.config.arguments.sweep import Trial
 from kfp_trainjob.components.steps.common.promotion_rule import Rule, Verdict
 from kfp_trainjob.components.steps.reports.html import Page, add
 from kfp_trainjob.contract.util.formatting import count, duration, size
@@ -167,27 +168,29 @@ def promotion(alias: str, uri: str, rule: Rule, verdict: Verdict, moves: list[Mo
     return page
 
 
-def sweep(trials: list[dict[str, Any]], best: dict[str, Any] | None, higher: bool) -> Page:
+def sweep(trials: list[Trial], best: Trial | None, higher: bool) -> Page:
     from kfp_trainjob.components.steps.reports import charts
 
     page = Page("Sweep")
-    scored = sorted((t for t in trials if "score" in t), key=lambda t: t["score"], reverse=higher)
+    scores = {each.number: each.score for each in trials if each.score is not None}
+    scored = [each for each in trials if each.number in scores]
+    scored.sort(key=lambda each: scores[each.number], reverse=higher)
     page.tiles({"Trials": len(trials), "Failed": len(trials) - len(scored)})
     if best:
         page.text(
-            f"Trial {best['number']} is the best on the validation data: {best['uri']}", "good"
+            f"Trial {best.number} is the best on the validation data: {best.uri}", "good"
         )
         page.heading(f"Validation scores: {'higher' if higher else 'lower'} is better")
-        bars = {f"trial {each['number']}": each["score"] for each in scored[:_MAX_MATRIX]}
+        bars = {f"trial {each.number}": scores[each.number] for each in scored[:_MAX_MATRIX]}
         page.drawing(charts.bars(bars, "score"), "Each trial's score")
-    names = list(trials[0]["params"])
+    names = list(trials[0].params)
     rows = [
         [
-            each["number"],
-            *(json.dumps(each["params"][name], ensure_ascii=False) for name in names),
-            _figure(each["score"]) if "score" in each else (each["error"], "bad"),
+            each.number,
+            *(json.dumps(each.params[name], ensure_ascii=False) for name in names),
+            _figure(each.score) if each.score is not None else (each.error, "bad"),
         ]
-        for each in [*scored, *(each for each in trials if "score" not in each)]
+        for each in [*scored, *(each for each in trials if each.score is None)]
     ]
     page.table(["trial", *names, "score"], rows, "")
     return page
