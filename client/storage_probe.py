@@ -6,8 +6,8 @@ from dataclasses import replace
 
 from kfp_trainjob.components import _steps
 from kfp_trainjob.components._dsl import pod_settings
+from kfp_trainjob.components.config.arguments.train import TrainArguments
 from kfp_trainjob.components.config.site import image_for, is_older_than
-from kfp_trainjob.components.config.step_arguments import Arguments
 from kfp_trainjob.components.steps.common import build_request
 from kfp_trainjob.components.steps.common.context import Context
 from kfp_trainjob.contract import env, job_spec
@@ -29,14 +29,16 @@ _USE = (
 )
 
 
-def run(arguments: Arguments, context: Context, account: str) -> Iterator[Finding]:
+def run(arguments: TrainArguments, context: Context, account: str) -> Iterator[Finding]:
     """`account` is that of the steps, or empty for the namespace's default."""
     _steps.stop_on_signals()  # So that the job is deleted.
     own = {"command": ["python3", "-c", _WRITE], "resources_per_node": SMALL, "keep_job": False}
     context = replace(context, site=replace(context.site, mlflow={}, tensorboard=False))
     key, left = f"train-doctor-{secrets.token_hex(4)}", ""
     try:
-        request = build_request.build(arguments | own, context, key=key, run_id=key, code=b"")
+        request = build_request.build(
+            arguments.updated(own), context, key=key, run_id=key, code=b""
+        )
         _see_through(request)
         where = f"a checkpoint to {context.storage}"
         yield Finding(Level.OK, f"A {request.kind} of {request.size} has written {where}.")

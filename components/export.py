@@ -6,12 +6,11 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
-
 from kfp_trainjob.components._dsl import model_task
 from kfp_trainjob.components._dsl.step_function import step_function
-from kfp_trainjob.contract.params import Object
 from kfp_trainjob.components.config.arguments.model import ExportArguments
 from kfp_trainjob.components.config.site import Site
+from kfp_trainjob.contract.params import Object
 
 if TYPE_CHECKING:
     from kfp.dsl import PipelineTask

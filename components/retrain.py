@@ -6,16 +6,22 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from kfp import dsl
 
-from kfp_trainjob import components
 from kfp_trainjob.components._dsl import bundle_files, bundle_functions, task
-from kfp_trainjob.components.config import fields, step_table, validators
-from kfp_trainjob.components.config.arguments.retrain import RetrainCheckArguments, RetrainRecordArguments
-from kfp_trainjob.components.config.site import Site, choose_site
-from kfp_trainjob.components.train import prepare
-from kfp_trainjob.contract import bundle, checkpoint_manifest
-from kfp_trainjob.contract.errors import UsageError
 from kfp_trainjob.components._dsl.step_function import PARAMETERS, step_function
 from kfp_trainjob.components._dsl.step_group import StepGroup
+from kfp_trainjob.components.config import fields, step_table, validators
+from kfp_trainjob.components.config.arguments.retrain import (
+    RetrainCheckArguments,
+    RetrainRecordArguments,
+)
+from kfp_trainjob.components.config.site import Site, choose_site
+from kfp_trainjob.components.evaluate import evaluate as add_evaluate
+from kfp_trainjob.components.export import export as add_export
+from kfp_trainjob.components.promote import promote as add_promote
+from kfp_trainjob.components.train import prepare
+from kfp_trainjob.components.train import train as add_train
+from kfp_trainjob.contract import bundle, checkpoint_manifest
+from kfp_trainjob.contract.errors import UsageError
 from kfp_trainjob.contract.params import Object
 
 if TYPE_CHECKING:
@@ -70,15 +76,16 @@ def retrain(
     asked: Object = {"alias": alias, "data": data, "force": force, "warm_start": warm_start}
     asked |= {"code": code, "settings": settings}
     check = task.create(
-        "retrain-check", task.Producer(asked, {}, site, trained_with=training.arguments, resources={})
+        "retrain-check",
+        task.Producer(asked, {}, site, trained_with=training.arguments, resources={}),
     )
     checked = check.outputs
 
     with dsl.If(checked["changed"] == True) as changed:  # noqa: E712
-        trained = components.train(**train, warm_start=checked["warm_start"], site=site).outputs
-        scored = components.evaluate(**steps["evaluate"], checkpoint=trained["checkpoint"]).outputs
-        exported = components.export(**steps["export"], checkpoint=trained["checkpoint"]).outputs
-        judged = components.promote(
+        trained = add_train(**train, warm_start=checked["warm_start"], site=site).outputs
+        scored = add_evaluate(**steps["evaluate"], checkpoint=trained["checkpoint"]).outputs
+        exported = add_export(**steps["export"], checkpoint=trained["checkpoint"]).outputs
+        judged = add_promote(
             **promote, model=exported["model"], scores=scored["scores"], alias=alias
         ).outputs
         result = {name: judged[name] for name in ("promoted", "reason")}

@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING, NamedTuple
 from kfp import dsl
 
 from kfp_trainjob.components._dsl import task
+from kfp_trainjob.components._dsl.step_function import PARAMETERS, step_function
+from kfp_trainjob.components._dsl.step_group import StepGroup
 from kfp_trainjob.components.config import step_table, validators
 from kfp_trainjob.components.config.arguments.sweep import SweepPlanArguments
 from kfp_trainjob.components.config.site import Site, choose_site
 from kfp_trainjob.components.train import prepare
 from kfp_trainjob.contract.errors import UsageError
-from kfp_trainjob.components._dsl.step_function import PARAMETERS, step_function
-from kfp_trainjob.components._dsl.step_group import StepGroup
 
 if TYPE_CHECKING:
     from kfp.dsl.pipeline_channel import PipelineChannel

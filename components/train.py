@@ -8,15 +8,14 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
-
 from kfp_trainjob.components._dsl import bundle_files, bundle_functions, task, template_builder
-from kfp_trainjob.components._dsl.step_function import step_function
-from kfp_trainjob.contract.params import Object
-from kfp_trainjob.components.config.arguments.train import TrainArguments
 from kfp_trainjob.components._dsl.bundle_selection import Selection
+from kfp_trainjob.components._dsl.step_function import step_function
 from kfp_trainjob.components.config import fields, validators
+from kfp_trainjob.components.config.arguments.train import TrainArguments
 from kfp_trainjob.components.config.site import Site, choose_site
 from kfp_trainjob.contract.errors import UsageError
+from kfp_trainjob.contract.params import Object
 from kfp_trainjob.contract.secrets import secret_guard
 from kfp_trainjob.launcher.manifests import user_manifest
 from kfp_trainjob.launcher.manifests.lint import document

@@ -10,10 +10,10 @@ from kfp_trainjob.components._dsl import pod_settings, template_builder
 from kfp_trainjob.components._dsl.lineage import Producer
 from kfp_trainjob.components.config import argument_template, fields, kind_rules
 from kfp_trainjob.components.config.arguments.train import TrainArguments
-from kfp_trainjob.contract.params import Object
 from kfp_trainjob.components.config.site import Site
 from kfp_trainjob.components.config.validators import LATER
 from kfp_trainjob.contract.errors import UsageError
+from kfp_trainjob.contract.params import Object
 from kfp_trainjob.contract.pod import env_relevance
 
 _T = TypeVar("_T")

@@ -12,9 +12,9 @@ from kfp_trainjob.components._dsl import bundle_files, inner_pipelines, template
 from kfp_trainjob.components.config import argument_template, fields
 from kfp_trainjob.components.config.arguments.model import EvaluateArguments
 from kfp_trainjob.components.config.arguments.train import TrainArguments
-from kfp_trainjob.contract.params import Object
 from kfp_trainjob.components.config.site import Site
 from kfp_trainjob.components.config.validators import LATER
+from kfp_trainjob.contract.params import Object
 
 if TYPE_CHECKING:
     from kfp.dsl import PipelineTask
@@ -166,7 +166,7 @@ def _follow_inner_pipelines() -> None:
 def _plan(graph: "GraphComponent", asked: set[str], given: Mapping[str, object]) -> _Call:
     found = {name: origins(given[name]) for name in sorted(asked & given.keys())}
     found = {name: each for name, each in found.items() if any(each)}
-    inputs: dict[str, "PipelineChannel"] = {}
+    inputs: dict[str, PipelineChannel] = {}
     for name in (name for name in found if is_evaluation(found[name])):
         inputs |= {_added_name(name, key): beside(given[name], key) for key in _OF_EVALUATE}
     for made in (made for each in found.values() for made in each if made):

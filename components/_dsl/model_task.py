@@ -6,13 +6,20 @@ from typing import TYPE_CHECKING
 
 from kfp import dsl
 
-from kfp_trainjob.components._dsl import bundle_files, bundle_functions, inheritance, lineage, task, template_builder
-from kfp_trainjob.components.config import fields, step_table, validators
+from kfp_trainjob.components._dsl import (
+    bundle_files,
+    bundle_functions,
+    inheritance,
+    lineage,
+    task,
+    template_builder,
+)
+from kfp_trainjob.components.config import fields, validators
 from kfp_trainjob.components.config.arguments.model import EvaluateArguments
-from kfp_trainjob.contract.params import Object
 from kfp_trainjob.components.config.site import choose_site
 from kfp_trainjob.components.config.validators import LATER
 from kfp_trainjob.contract.errors import UsageError
+from kfp_trainjob.contract.params import Object
 from kfp_trainjob.contract.secrets import secret_guard
 from kfp_trainjob.contract.slicing.stored import Stored
 
@@ -23,9 +30,7 @@ if TYPE_CHECKING:
 _TARGETS = fields.names(EvaluateArguments, lambda rule: rule.is_definition)
 
 
-def create(
-    step: str, arguments: Object, needs: Mapping[str, str]
-) -> "PipelineTask":
+def create(step: str, arguments: Object, needs: Mapping[str, str]) -> "PipelineTask":
     """Add the task. `needs` has the arguments that only a recipe can omit, each with its fix."""
     checkpoint, code, image, resources, site = (
         arguments.pop(name) for name in ("checkpoint", "code", "image", "resources", "site")
@@ -90,7 +95,9 @@ def _check_importable(
         stored.seeds(targets["data"], targets.values())
 
 
-def evaluation_behind(scores: "PipelineChannel") -> "tuple[task.Producer, PipelineChannel, PipelineChannel] | None":
+def evaluation_behind(
+    scores: "PipelineChannel",
+) -> "tuple[task.Producer, PipelineChannel, PipelineChannel] | None":
     """Return what `evaluate` was given, and its outputs `scores` and `evaluation`."""
     if not lineage.is_evaluation(found := lineage.origins(scores)):
         return None

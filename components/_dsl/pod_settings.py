@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Any
 
 from kfp import dsl
 
-from kfp_trainjob.components.config import argument_template, fields, job_options
 from kfp_trainjob.components._dsl import template_builder
-from kfp_trainjob.components.config.arguments.train import TrainArguments
+from kfp_trainjob.components.config import argument_template, fields, job_options
 from kfp_trainjob.components.config import resources as _resources
+from kfp_trainjob.components.config.arguments.train import TrainArguments
 from kfp_trainjob.components.config.site import Site, group_of, is_older_than
 from kfp_trainjob.components.config.validators import LATER
 from kfp_trainjob.components.steps.common import subfolder_mounts
@@ -123,7 +123,9 @@ def request_resources(task: "PipelineTask", site: Site, given: Mapping[str, obje
 
     if not isinstance(given, Mapping):
         raise UsageError("resources must be a dict.", fix="Its values may be pipeline parameters.")
-    dynamic = {k: v for k, v in given.items() if isinstance(v, dsl.pipeline_channel.PipelineChannel)}
+    dynamic = {
+        k: v for k, v in given.items() if isinstance(v, dsl.pipeline_channel.PipelineChannel)
+    }
     if wrong := [key for key, value in dynamic.items() if value.channel_type not in _TEXT]:
         key = wrong[0]
         raise UsageError(

@@ -4,7 +4,7 @@ import functools
 import inspect
 import textwrap
 from collections.abc import Callable
-from typing import ParamSpec, TypeVar
+from typing import Any, ParamSpec, TypeVar
 
 from kfp_trainjob.components.config import fields
 from kfp_trainjob.contract.errors import UsageError, choices
@@ -23,7 +23,7 @@ class UnknownArgument(UsageError, TypeError):
 
 
 def step_function(
-    *declared_by: type, add: Callable[[Object], _R] | None = None
+    *declared_by: type, add: Callable[[Object], Any] | None = None
 ) -> Callable[[Callable[_P, _R]], Callable[_P, _R]]:
     """Refuse unknown keywords and secrets, and add the arguments' descriptions to the docstring.
 
@@ -50,7 +50,8 @@ def step_function(
                 return function(*args, **given)
             function(*args, **given)  # Python's own errors for a missing or positional argument.
             defaults = {key: each.default for key, each in signature.parameters.items()}
-            return add(defaults | given)
+            result: _R = add(defaults | given)
+            return result
 
         call.__doc__ = _with_arguments(inspect.getdoc(function) or "", PARAMETERS[name])
         return call

@@ -45,7 +45,9 @@ def create(
     step, site = step_table.named(step) if isinstance(step, str) else step, made.site
     template = template_builder.Template(made.arguments, component.reserved_names(step))
     later = dict.fromkeys(template.inputs, LATER)
-    if isinstance(checked := step.parse(argument_template.fill(template.body, later)), TrainArguments):
+    if isinstance(
+        checked := step.parse(argument_template.fill(template.body, later)), TrainArguments
+    ):
         kind_rules.check(checked, site)
     values = {
         "arguments": params.encode(template.body),

@@ -2,7 +2,6 @@
 
 import copy
 import dataclasses
-import functools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal, TypeVar
@@ -100,7 +99,6 @@ def compile_time(description: str, *, affects_result: bool = True) -> Rule:
     return Rule(description, affects_result=affects_result)
 
 
-@functools.cache
 def rules(owner: type) -> Mapping[str, Rule]:
     """Return the rule of each field that was declared with `argument`."""
     found = dataclasses.fields(owner)
@@ -141,9 +139,7 @@ class Arguments:
 
     def __post_init__(self) -> None:
         changed = {
-            name
-            for name, rule in rules(type(self)).items()
-            if getattr(self, name) != rule.default
+            name for name, rule in rules(type(self)).items() if getattr(self, name) != rule.default
         }
         object.__setattr__(self, "given", self.given | changed)
 

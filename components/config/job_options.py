@@ -11,15 +11,15 @@ from kfp_trainjob.components.config import fields, validators
 from kfp_trainjob.components.config.fields import Arguments, argument
 from kfp_trainjob.components.config.validators import LATER, when_known, wrong
 from kfp_trainjob.contract import env, params
-from kfp_trainjob.launcher import kinds
 from kfp_trainjob.contract.errors import UsageError, choices
 from kfp_trainjob.contract.job_spec import JobSpec
 from kfp_trainjob.contract.params import Object
-from kfp_trainjob.launcher.limits import Limits
 from kfp_trainjob.contract.pod import env_references
 from kfp_trainjob.contract.util import durations
+from kfp_trainjob.launcher import kinds
 from kfp_trainjob.launcher.kinds.merge import merge
 from kfp_trainjob.launcher.kinds.pod_template import SCHEDULERS
+from kfp_trainjob.launcher.limits import Limits
 from kfp_trainjob.launcher.request import Mount
 
 _MOUNT = re.compile(r"(?i:(pvc|configmap|secret))://([^/]+)/*(.*?)/*")
@@ -35,7 +35,9 @@ def seconds(value: object, name: str) -> int:
         is_number = re.fullmatch(r"\d+(\.\d+)?", value.strip())
         amount = float(value) if is_number else durations.read(value)
     if isinstance(amount, bool) or not isinstance(amount, int | float) or not 0 <= amount < 2**31:
-        raise wrong(name, value, 'Give seconds, or a duration such as "90m" or "2h30m". 0 is no limit.')
+        raise wrong(
+            name, value, 'Give seconds, or a duration such as "90m" or "2h30m". 0 is no limit.'
+        )
     return math.ceil(float(amount))
 
 
@@ -47,10 +49,10 @@ def _interval(value: object, name: str) -> object:
 
 @when_known
 def _annotations(value: object, name: str) -> dict[str, str]:
-    for key in validators.table(value, name):
+    for key in (given := validators.table(value, name)):
         if not validators.QUALIFIED_NAME.fullmatch(key):
             raise UsageError(f"{name} has the key {key!r}.", fix='Write it as "example.com/name".')
-    return {key: validators.metadata_text(item, f"{name}[{key!r}]") for key, item in value.items()}
+    return {key: validators.metadata_text(item, f"{name}[{key!r}]") for key, item in given.items()}
 
 
 @when_known
@@ -175,36 +177,174 @@ def _gang(value: object, name: str) -> str:
 class JobSettings:
     """Each field is both a key of the site and an argument of `train`."""
 
-    kind: str = argument(_kind, 'The [kind of job](kinds.md). By default `TrainJob`, or the only kind that takes one of'
-        ' the other arguments.', default="", affects_result=False, yaml_type=str)
-    runtime: str = argument(validators.object_name, 'The Trainer runtime: `torch-distributed` by default. A TrainingRuntime in the '
-        'namespace wins over a ClusterTrainingRuntime.', default="", kinds=("TrainJob",), record="launch", yaml_type=str)
-    timeout: int | str = argument(seconds, 'The [longest that the job may run](jobs.md#limits), such as `"2h"`. Time in a queue '
-        'does not count.', default=Limits.timeout, affects_result=False, with_manifest=True, yaml_type=str)
-    startup_timeout: int | str = argument(seconds, "The longest that the job's pods may take to start. 30 minutes by default.", default=Limits.startup_timeout, affects_result=False, with_manifest=True)
-    stall_timeout: int | str = argument(seconds, 'The longest that the job may show no progress. By default a stall only logs a warning.', default=Limits.stall_timeout, affects_result=False, with_manifest=True)
-    max_restarts: int = argument(partial(validators.whole, least=0, most=1000), 'How often the job is restarted after a preemption, an eviction or a lost node. 2 by '
-        'default.', default=Limits.max_restarts, affects_result=False, with_manifest=True)
-    checkpoint_every: int | str = argument(_interval, 'The steps or the time between [saves](checkpoints.md). `"5m"` by default.', default=JobSpec.checkpoint_every, affects_result=False)
-    keep_checkpoints: int = argument(validators.positive, 'How many of those saves are kept, beside the best. 3 by default.', default=JobSpec.keep_checkpoints, affects_result=False)
-    grace_period: int | str = argument(seconds, 'How long a node may take to save when it is stopped. 2 minutes by default.', default=0, affects_result=False)
-    keep_job: bool = argument(validators.switch, 'Leaves the [finished job](jobs.md#what-a-step-creates) on the cluster.', default=False, affects_result=False, with_manifest=True)
-    queue: str = argument(validators.object_name, 'A Kueue LocalQueue. [Settings](jobs.md#settings) has more on this and the following '
-        'ones.', default="", affects_result=False, with_manifest=True, yaml_type=str)
-    priority: str = argument(validators.object_name, 'A Kueue WorkloadPriorityClass.', default="", affects_result=False, with_manifest=True)
-    gang: str = argument(_gang, '`volcano` or `coscheduling`, to start all pods at once.', default="", affects_result=False)
-    node_selector: Mapping[str, str] = argument(validators.labels, "Labels that a pod's node must have.", default={}, affects_result=False, merge="add")
-    tolerations: Sequence[Object] = argument(validators.tolerations, "Kubernetes tolerations. The site's also go to steps that ask for a GPU.", default=(), affects_result=False, merge="add")
-    affinity: Object = argument(partial(validators.table, known=_AFFINITIES), 'A Kubernetes affinity.', default={}, affects_result=False, merge="add")
-    service_account: str = argument(validators.object_name, "The ServiceAccount of the job's pods.", default="", affects_result=False)
-    pull_secrets: Sequence[str] = argument(partial(validators.each, check=validators.object_name), "Secrets for the image's registry, for the job and the steps.", default=(), affects_result=False, merge="add", is_inherited=True)
-    mounts: Object = argument(_mounts, 'For each path, its `pvc://claim/folder`, `configmap://name` or `secret://name`.', default={}, merge="add", is_inherited=True, yaml_type=dict)
-    secret_env: Mapping[str, str] = argument(_secret_env, 'For each variable, its `"secret/key"`. A local run takes the value from the '
-        'environment.', default={}, merge="add", with_manifest=True, is_inherited=True, yaml_type=dict)
-    labels: Mapping[str, str] = argument(validators.labels, 'Labels for the job and its pods.', default={}, affects_result=False, merge="add", with_manifest=True)
-    annotations: Mapping[str, str] = argument(_annotations, 'Annotations for the job and its pods.', default={}, affects_result=False, merge="add", with_manifest=True)
-    patch: Object = argument(_patch, 'Any other field, under `metadata` and `spec` for the job, and under `pod` for its '
-        'pods.', default={}, merge="deep")
+    kind: str = argument(
+        _kind,
+        "The [kind of job](kinds.md). By default `TrainJob`, or the only kind that takes one of"
+        " the other arguments.",
+        default="",
+        affects_result=False,
+        yaml_type=str,
+    )
+    runtime: str = argument(
+        validators.object_name,
+        "The Trainer runtime: `torch-distributed` by default. A TrainingRuntime in the "
+        "namespace wins over a ClusterTrainingRuntime.",
+        default="",
+        kinds=("TrainJob",),
+        record="launch",
+        yaml_type=str,
+    )
+    timeout: int | str = argument(
+        seconds,
+        'The [longest that the job may run](jobs.md#limits), such as `"2h"`. Time in a queue '
+        "does not count.",
+        default=Limits.timeout,
+        affects_result=False,
+        with_manifest=True,
+        yaml_type=str,
+    )
+    startup_timeout: int | str = argument(
+        seconds,
+        "The longest that the job's pods may take to start. 30 minutes by default.",
+        default=Limits.startup_timeout,
+        affects_result=False,
+        with_manifest=True,
+    )
+    stall_timeout: int | str = argument(
+        seconds,
+        "The longest that the job may show no progress. By default a stall only logs a warning.",
+        default=Limits.stall_timeout,
+        affects_result=False,
+        with_manifest=True,
+    )
+    max_restarts: int = argument(
+        partial(validators.whole, least=0, most=1000),
+        "How often the job is restarted after a preemption, an eviction or a lost node. 2 by "
+        "default.",
+        default=Limits.max_restarts,
+        affects_result=False,
+        with_manifest=True,
+    )
+    checkpoint_every: int | str = argument(
+        _interval,
+        'The steps or the time between [saves](checkpoints.md). `"5m"` by default.',
+        default=JobSpec.checkpoint_every,
+        affects_result=False,
+    )
+    keep_checkpoints: int = argument(
+        validators.positive,
+        "How many of those saves are kept, beside the best. 3 by default.",
+        default=JobSpec.keep_checkpoints,
+        affects_result=False,
+    )
+    grace_period: int | str = argument(
+        seconds,
+        "How long a node may take to save when it is stopped. 2 minutes by default.",
+        default=0,
+        affects_result=False,
+    )
+    keep_job: bool = argument(
+        validators.switch,
+        "Leaves the [finished job](jobs.md#what-a-step-creates) on the cluster.",
+        default=False,
+        affects_result=False,
+        with_manifest=True,
+    )
+    queue: str = argument(
+        validators.object_name,
+        "A Kueue LocalQueue. [Settings](jobs.md#settings) has more on this and the following ones.",
+        default="",
+        affects_result=False,
+        with_manifest=True,
+        yaml_type=str,
+    )
+    priority: str = argument(
+        validators.object_name,
+        "A Kueue WorkloadPriorityClass.",
+        default="",
+        affects_result=False,
+        with_manifest=True,
+    )
+    gang: str = argument(
+        _gang,
+        "`volcano` or `coscheduling`, to start all pods at once.",
+        default="",
+        affects_result=False,
+    )
+    node_selector: Mapping[str, str] = argument(
+        validators.labels,
+        "Labels that a pod's node must have.",
+        default={},
+        affects_result=False,
+        merge="add",
+    )
+    tolerations: Sequence[Object] = argument(
+        validators.tolerations,
+        "Kubernetes tolerations. The site's also go to steps that ask for a GPU.",
+        default=(),
+        affects_result=False,
+        merge="add",
+    )
+    affinity: Object = argument(
+        partial(validators.table, known=_AFFINITIES),
+        "A Kubernetes affinity.",
+        default={},
+        affects_result=False,
+        merge="add",
+    )
+    service_account: str = argument(
+        validators.object_name,
+        "The ServiceAccount of the job's pods.",
+        default="",
+        affects_result=False,
+    )
+    pull_secrets: Sequence[str] = argument(
+        partial(validators.each, check=validators.object_name),
+        "Secrets for the image's registry, for the job and the steps.",
+        default=(),
+        affects_result=False,
+        merge="add",
+        is_inherited=True,
+    )
+    mounts: Object = argument(
+        _mounts,
+        "For each path, its `pvc://claim/folder`, `configmap://name` or `secret://name`.",
+        default={},
+        merge="add",
+        is_inherited=True,
+        yaml_type=dict,
+    )
+    secret_env: Mapping[str, str] = argument(
+        _secret_env,
+        'For each variable, its `"secret/key"`. A local run takes the value from the environment.',
+        default={},
+        merge="add",
+        with_manifest=True,
+        is_inherited=True,
+        yaml_type=dict,
+    )
+    labels: Mapping[str, str] = argument(
+        validators.labels,
+        "Labels for the job and its pods.",
+        default={},
+        affects_result=False,
+        merge="add",
+        with_manifest=True,
+    )
+    annotations: Mapping[str, str] = argument(
+        _annotations,
+        "Annotations for the job and its pods.",
+        default={},
+        affects_result=False,
+        merge="add",
+        with_manifest=True,
+    )
+    patch: Object = argument(
+        _patch,
+        "Any other field, under `metadata` and `spec` for the job, and under `pod` for its pods.",
+        default={},
+        merge="deep",
+    )
 
 
 def combined(site: JobSettings, arguments: Arguments) -> JobSettings:

@@ -14,7 +14,7 @@ _FORM = 'Give a list of values, or a range such as {"min": 0.001, "max": 0.1, "l
 
 
 @validators.when_known
-def check(value: object, argument: str) -> Object:
+def check(value: object, argument: str = "space") -> Object:
     if not (space := validators.table(value, argument)):
         raise UsageError("The space to search is empty.", fix=f"For each parameter: {_FORM}")
     for name, values in space.items():

@@ -1,7 +1,7 @@
 """What differs between installations, and must be fixed when a pipeline is compiled."""
 
-import dataclasses
 import contextvars
+import dataclasses
 import json
 import os
 import re

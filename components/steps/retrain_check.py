@@ -5,9 +5,9 @@ import uuid
 
 from kfp_trainjob import __version__
 from kfp_trainjob.components.config import fields
-from kfp_trainjob.components.config.job_options import JobSettings
 from kfp_trainjob.components.config.arguments.retrain import RetrainCheckArguments
 from kfp_trainjob.components.config.arguments.train import TrainArguments
+from kfp_trainjob.components.config.job_options import JobSettings
 from kfp_trainjob.components.steps import Step
 from kfp_trainjob.components.steps.common import job_inputs
 from kfp_trainjob.contract import checkpoint_manifest, uris
@@ -77,7 +77,9 @@ def _settings(step: Step[RetrainCheckArguments], data: list[str]) -> dict[str, s
     given = {name: value for name, value in steps["train"].items() if value is not None}
     # These get a digest for each variable and mount, together with the site's.
     apart = {"env", *fields.rules(JobSettings)}
-    checked = {name: fields.check_one(TrainArguments, name, given[name]) for name in apart & {*given}}
+    checked = {
+        name: fields.check_one(TrainArguments, name, given[name]) for name in apart & {*given}
+    }
     # The others stay as the user wrote them, which is what earlier records have a digest of.
     training = TrainArguments().updated(given | checked)
     steps["train"] = {name: value for name, value in steps["train"].items() if name not in apart}

@@ -2,7 +2,11 @@
 
 import json
 
-from kfp_trainjob.components.config.arguments.retrain import AliasArguments, RetrainDoneArguments, RetrainRecordArguments
+from kfp_trainjob.components.config.arguments.retrain import (
+    AliasArguments,
+    RetrainDoneArguments,
+    RetrainRecordArguments,
+)
 from kfp_trainjob.components.steps import Step
 from kfp_trainjob.contract.errors import StorageError, UsageError
 from kfp_trainjob.contract.util.log import logger

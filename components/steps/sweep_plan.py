@@ -10,7 +10,9 @@ from kfp_trainjob.contract.util.log import logger
 
 def run(step: Step[SweepPlanArguments]) -> tuple[list[str]]:
     arguments = step.arguments
-    points = search_space.draw(search_space.check(arguments.space, "space"), arguments.trials, arguments.seed)
+    points = search_space.draw(
+        search_space.check(arguments.space), arguments.trials, arguments.seed
+    )
     needs_direction = len(points) > 1 and arguments.higher_is_better is None
     trials = [Trial(number, point, needs_direction) for number, point in enumerate(points, 1)]
     for trial in trials:

@@ -7,8 +7,8 @@ from kfp_trainjob.components.config.arguments.sweep import SweepSelectArguments,
 from kfp_trainjob.components.steps import Step
 from kfp_trainjob.components.steps.common import trial_scores
 from kfp_trainjob.components.steps.reports import pages
-from kfp_trainjob.contract.params import Object
 from kfp_trainjob.contract.errors import Error
+from kfp_trainjob.contract.params import Object
 from kfp_trainjob.contract.util.log import logger
 
 _NO_SCORE = (

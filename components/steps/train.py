@@ -8,13 +8,11 @@ from pathlib import Path
 
 from kfp_trainjob.components.config.arguments.train import TrainArguments
 from kfp_trainjob.components.steps import Step, sweep_trial
-from kfp_trainjob.components.steps.common import artifacts, build_request, run_job, trial_scores
+from kfp_trainjob.components.steps.common import artifacts, build_request, run_job
 from kfp_trainjob.components.steps.reports import pages
-from kfp_trainjob.contract import checkpoint_manifest, env, layout, params
-from kfp_trainjob.contract.errors import Error, Stopped, StorageError, UsageError
-from kfp_trainjob.contract.util.log import logger
+from kfp_trainjob.contract import env
 from kfp_trainjob.launcher.request import Request, derive_key
-from kfp_trainjob.storage.backends.base import Store, open_store
+from kfp_trainjob.storage.backends.base import open_store
 from kfp_trainjob.storage.checkpoints.commit_protocol import read_manifest
 from kfp_trainjob.storage.registry import holds
 from kfp_trainjob.trainer.node import warm_start
@@ -51,7 +49,7 @@ def _train(step: Step[TrainArguments]) -> str:
 
 
 def _hold_warm_start(request: Request) -> None:
-    """Keep it from being pruned now, since the job may wait in a queue for longer than the retention lasts."""
+    """Keep it from being pruned while the job waits in a queue."""
     spec = request.spec
     job = open_store(spec.folder)
     if spec.in_pod and not spec.warm_start.startswith(("s3://", f"{spec.storage}/")):

@@ -28,7 +28,7 @@ class RayJob(Kind):
     product, controller = "KubeRay", "the KubeRay operator"
     # KubeRay's own labels name the cluster, which is new after each suspension.
     pod_label = job_labels.JOB
-    framework, arguments, expands_env_references = frameworks.RAY, ("ray_cluster",), False
+    framework, expands_env_references = frameworks.RAY, False
 
     def check_arguments(self, given: Collection[str]) -> None:
         fixed = ("queue", "gang", "mounts", "secret_env", "resources_per_node")

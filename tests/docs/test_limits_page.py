@@ -11,11 +11,11 @@ from helpers import ROOT
 FIGURES = {
     "Code that travels": "contract.bundle:MAX_ENCODED_BYTES, MAX_UNPACKED_BYTES",
     "A step's other arguments": "contract.params:MAX_ENCODED_BYTES, MAX_DEPTH",
-    "Nodes of a job": "components.config.step_arguments:MAX_NODES",
+    "Nodes of a job": "components.config.arguments.train:MAX_NODES",
     "Processes of a job": "launcher.local.backend:MAX_PROCESSES",
     "Trials of a sweep": "components.config.search_space:MAX_TRIALS",
     "Code and arguments of each trial": "client.portability_checks:_TRIAL_BYTES",
-    "Values of an `input_shape`": "components.config.step_arguments:MAX_INPUT_VALUES",
+    "Values of an `input_shape`": "components.config.arguments.model:MAX_INPUT_VALUES",
     "A file of manifests": "launcher.manifests.lint.document:MAX_BYTES, MAX_DEPTH, MAX_VALUES",
     "Misplaced or mistyped fields": "launcher.manifests.lint.fields:MAX_FAULTS",
     "A path in a job's arguments": "storage.named_files:_MAX_BYTES, _MAX_FILES",

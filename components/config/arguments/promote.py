@@ -111,7 +111,7 @@ class PromoteArguments(Arguments):
         return self
 
     def is_higher_better(self, metric: str) -> bool:
-        """Return the metric's direction. A range that is compared with no other model needs none."""
+        """Return the metric's direction. A range without `beat_current` needs none."""
         low, high = self.at_least is not None, self.at_most is not None
         if low and high and not self.beat_current:
             return bool(self.higher_is_better)

@@ -11,10 +11,10 @@ from kfp_trainjob.components.config.job_options import JobSettings
 from kfp_trainjob.components.config.validators import LATER
 from kfp_trainjob.contract import env as variables
 from kfp_trainjob.contract.catalog import RECIPES
-from kfp_trainjob.launcher import frameworks
 from kfp_trainjob.contract.errors import UsageError
 from kfp_trainjob.contract.params import Object, map_leaves
 from kfp_trainjob.contract.util import kfp_macros
+from kfp_trainjob.launcher import frameworks
 
 MAX_NODES = 10_000
 

@@ -5,8 +5,8 @@ import json
 from dataclasses import replace
 
 from kfp_trainjob.components.config import job_options, kind_rules
-from kfp_trainjob.components.config.site import Site, group_of, image_for
 from kfp_trainjob.components.config.arguments.train import TrainArguments
+from kfp_trainjob.components.config.site import Site, group_of, image_for
 from kfp_trainjob.components.steps.common import job_inputs
 from kfp_trainjob.components.steps.common.context import KUBERNETES, Context
 from kfp_trainjob.contract import env, layout, uris
@@ -67,7 +67,9 @@ def build(
         keep_checkpoints=settings.keep_checkpoints,
         **arguments.as_dict(lambda rule: rule.for_nodes),
     )
-    limits = Limits(**{each.name: getattr(settings, each.name) for each in dataclasses.fields(Limits)})
+    limits = Limits(
+        **{each.name: getattr(settings, each.name) for each in dataclasses.fields(Limits)}
+    )
     if on_cluster and settings.priority and not settings.queue:
         raise UsageError(
             "priority names a Kueue priority class, and the job is in no queue.",

@@ -44,7 +44,13 @@ def environment(arguments: TrainArguments, site: Site) -> dict[str, str]:
     return {label: digest(label, value) for label, value in found.items()}
 
 
-def paths(arguments: TrainArguments, site: Site, *, relative: bool, more: Mapping[str, object] | None = None) -> dict[str, str]:
+def paths(
+    arguments: TrainArguments,
+    site: Site,
+    *,
+    relative: bool,
+    more: Mapping[str, object] | None = None,
+) -> dict[str, str]:
     """Return the words that may name a file, each under the name of the argument that has it.
 
     `relative` is for a job without code, which alone runs in the caller's folder. `more` has the

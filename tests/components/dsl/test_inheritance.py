@@ -143,9 +143,11 @@ def test_later_steps_get_the_trainings_variables_image_mounts_and_site(body):
     for step in later:
         assert (step.image, step.compiled_site()) == ("example.com/own:1", SITE)
         if step.kind != "promote":
-            assert step.arguments()["trained_env"] == [{"SIGN": "s-"}]
+            assert step.arguments().trained_env == [{"SIGN": "s-"}]
     pods = pipeline.platform_spec.platforms["kubernetes"].deployment_spec.executors
-    mounted = [json_format.MessageToDict(pod) for name, pod in pods.items() if "choose" not in name]
+    mounted = [
+        json_format.MessageToDict(pod) for name, pod in pods.items() if "sweep-select" not in name
+    ]
     mounted = [pod for pod in mounted if "secretAsEnv" in pod]
     assert len(mounted) == len(later)
     for pod in mounted:
@@ -200,7 +202,7 @@ def test_one_inner_pipeline_serves_two_trainings():
     steps = [
         step for step in inspect_pipeline.steps(both.pipeline_spec, {}) if step.kind == "evaluate"
     ]
-    found = {step.image: json.dumps(step.arguments()["trained_env"]) for step in steps}
+    found = {step.image: json.dumps(step.arguments().trained_env) for step in steps}
     assert found == {"own:1": '[{"SIGN": "s1"}]', "own:2": '[{"SIGN": "s2"}]'}
 
 
