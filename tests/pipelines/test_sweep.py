@@ -31,7 +31,7 @@ def test_the_best_of_the_trials_that_did_not_crash_wins_from_compiled_yaml(call,
 
     assert json.loads(done.stdout)["Output"] == {"width": 1, "rate": 0.5}
     assert "parallelismLimit: 2" in (tmp_path / "sweep.yaml").read_text()
-    (report,) = tmp_path.rglob("choose/report.html")
+    (report,) = tmp_path.rglob("sweep-select/report.html")
     assert "AssertionError: out of memory" in report.read_text()
 
 

@@ -176,7 +176,7 @@ def test_two_nights_of_retrain_on_two_machines(namespace, real_data, tmp_path):
         nights.append(run.execute())
 
     assert [(night["trained"], night["promoted"]) for night in nights] == [(True, True)] * 2
-    assert run.parameters["fingerprint"]["warm_start"] == nights[0]["model_uri"]
+    assert run.parameters["retrain-check"]["warm_start"] == nights[0]["model_uri"]
     assert nights[1]["model_uri"] != nights[0]["model_uri"]
     assert [job["spec"]["trainer"]["numNodes"] for job in namespace.jobs_ever()] == [2, 2]
 
@@ -201,8 +201,8 @@ def test_a_sweep_runs_as_pods_and_outlives_a_trials_crash(namespace, tmp_path):
         namespace, compiled(tmp_path, "pipe.py", as_in_the_guide(namespace, tmp_path)), "2.15.0"
     )
     assert run.execute()["Output"] == {"width": 4}
-    assert run.parameters["choose"]["score"] == 0.25
-    assert_line(run.logs["choose"], "Trial 1", "ZeroDivisionError")
+    assert run.parameters["sweep-select"]["score"] == 0.25
+    assert_line(run.logs["sweep-select"], "Trial 1", "ZeroDivisionError")
 
 
 def test_the_gitops_manifests_pass_the_api_server(namespace, tmp_path):
