@@ -2,10 +2,30 @@
 # Name: train
 # Description: Runs a distributed training job and waits for its checkpoint.
 # Inputs:
-#    arguments: str
+#    args: list [Default: []]
+#    arguments: str [Default: '{}']
 #    code: str [Default: '']
+#    command: list [Default: []]
+#    env: dict [Default: {}]
+#    image: str [Default: '']
+#    kind: str [Default: '']
+#    model_args: dict [Default: {}]
+#    model_class: str [Default: '']
+#    mounts: dict [Default: {}]
+#    num_nodes: int [Default: 1.0]
+#    packages: list [Default: []]
+#    params: dict [Default: {}]
+#    procs_per_node: int [Default: 0.0]
+#    queue: str [Default: '']
+#    recipe: str [Default: '']
+#    resources_per_node: dict [Default: {}]
 #    run_id: str [Default: '']
+#    runtime: str [Default: '']
+#    secret_env: dict [Default: {}]
 #    site: str [Default: '']
+#    storage: str [Default: '']
+#    timeout: str [Default: '']
+#    warm_start: str [Default: '']
 # Outputs:
 #    checkpoint: system.Model
 #    checkpoint_uri: str
@@ -15,22 +35,142 @@ components:
     executorLabel: exec-train
     inputDefinitions:
       parameters:
+        args:
+          defaultValue: []
+          description: The command line of the script or command.
+          isOptional: true
+          parameterType: LIST
         arguments:
-          description: The arguments of train(), as JSON or base64 JSON.
+          defaultValue: '{}'
+          description: Arguments without an input of their own, as JSON.
+          isOptional: true
           parameterType: STRING
         code:
           defaultValue: ''
-          description: The code to run, as a base64 tar.gz.
+          description: The step's code, as a base64 tar.gz.
           isOptional: true
           parameterType: STRING
+        command:
+          defaultValue: []
+          description: A program to run on every rank, with code as its working folder
+            if both are given. One that starts with torchrun runs once on each node.
+            No shell reads it.
+          isOptional: true
+          parameterType: LIST
+        env:
+          defaultValue: {}
+          description: Environment variables. They are stored in the YAML, so a secret
+            is refused.
+          isOptional: true
+          parameterType: STRUCT
+        image:
+          defaultValue: ''
+          description: The job's image on a cluster. By default the site's, else the
+            runtime's.
+          isOptional: true
+          parameterType: STRING
+        kind:
+          defaultValue: ''
+          description: The kind of job. By default TrainJob, or the only kind that
+            takes one of the other arguments.
+          isOptional: true
+          parameterType: STRING
+        model_args:
+          defaultValue: {}
+          description: Keyword arguments to build that class with.
+          isOptional: true
+          parameterType: STRUCT
+        model_class:
+          defaultValue: ''
+          description: The class that the saved weights belong to, such as "train:Net".
+            evaluate and export need it.
+          isOptional: true
+          parameterType: STRING
+        mounts:
+          defaultValue: {}
+          description: For each path, its pvc://claim/folder, configmap://name or
+            secret://name.
+          isOptional: true
+          parameterType: STRUCT
+        num_nodes:
+          defaultValue: 1.0
+          description: 'The number of nodes: pods on a cluster, and processes on a
+            laptop. 1 by default.'
+          isOptional: true
+          parameterType: NUMBER_INTEGER
+        packages:
+          defaultValue: []
+          description: pip requirements. They go into a folder of their own, never
+            into your environment. They are resolved at each start and cached by the
+            result. Offline, the last result is used.
+          isOptional: true
+          parameterType: LIST
+        params:
+          defaultValue: {}
+          description: Keyword arguments of the function or recipe. Any job also finds
+            them as JSON in $KFP_TRAINJOB_PARAMS.
+          isOptional: true
+          parameterType: STRUCT
+        procs_per_node:
+          defaultValue: 0.0
+          description: Processes on each node. By default one for each GPU, or one.
+          isOptional: true
+          parameterType: NUMBER_INTEGER
+        queue:
+          defaultValue: ''
+          description: A Kueue LocalQueue. Settings has more on this and the following
+            ones.
+          isOptional: true
+          parameterType: STRING
+        recipe:
+          defaultValue: ''
+          description: A built-in name such as "fashion-mnist", a function that returns
+            a Recipe, or its "module:name".
+          isOptional: true
+          parameterType: STRING
+        resources_per_node:
+          defaultValue: {}
+          description: gpu, cpu, memory, or any Kubernetes name such as amd.com/gpu.
+            Each is both request and limit. 0 asks for none.
+          isOptional: true
+          parameterType: STRUCT
         run_id:
           defaultValue: ''
           description: The run's id, which keeps a cache from skipping the step.
           isOptional: true
           parameterType: STRING
+        runtime:
+          defaultValue: ''
+          description: 'The Trainer runtime: torch-distributed by default. A TrainingRuntime
+            in the namespace wins over a ClusterTrainingRuntime.'
+          isOptional: true
+          parameterType: STRING
+        secret_env:
+          defaultValue: {}
+          description: For each variable, its "secret/key". A local run takes the
+            value from the environment.
+          isOptional: true
+          parameterType: STRUCT
         site:
           defaultValue: ''
-          description: The site's settings, as JSON or base64 JSON.
+          description: The keys of a site file, as JSON.
+          isOptional: true
+          parameterType: STRING
+        storage:
+          defaultValue: ''
+          description: 'Where checkpoints and exports go: pvc://claim/path or s3://bucket/prefix.'
+          isOptional: true
+          parameterType: STRING
+        timeout:
+          defaultValue: ''
+          description: The longest that the job may run, such as "2h". Time in a queue
+            does not count.
+          isOptional: true
+          parameterType: STRING
+        warm_start:
+          defaultValue: ''
+          description: A checkpoint, an export or an alias to take the first weights
+            from.
           isOptional: true
           parameterType: STRING
     outputDefinitions:
@@ -54,13 +194,13 @@ deploymentSpec:
         - --executor_input
         - '{{$}}'
         - --function_to_execute
-        - train_step
+        - call_step
         - --disable_artifact_previews
         command:
         - python3
         - -c
         - "import importlib.util, json, os, subprocess, sys, tempfile\ninstall, command\
-          \ = json.loads(sys.argv[1]), sys.argv[2:]\nif not all(map(importlib.util.find_spec,\
+          \ = json.loads(sys.argv[1]), sys.argv[3:]\nif not all(map(importlib.util.find_spec,\
           \ [\"kfp\", \"kfp_trainjob\"])):\n    if not install:\n        sys.exit(\"\
           error: This step's image lacks kfp-trainjob. In the site file, name [images]\
           \ \"\n                 \"that have it, or a pip requirement that installs\
@@ -72,6 +212,7 @@ deploymentSpec:
           ] = os.pathsep.join(filter(None, [folder, os.getenv(\"PYTHONPATH\")]))\n\
           os.execvp(command[0], command)\n"
         - '[]'
+        - --kfp-trainjob-step=train
         - sh
         - -ec
         - 'program_path=$(mktemp -d)
@@ -82,18 +223,24 @@ deploymentSpec:
           _KFP_RUNTIME=true python3 -m kfp.dsl.executor_main                         --component_module_path                         "$program_path/ephemeral_component.py"                         "$@"
 
           '
-        - "\nimport kfp\nfrom kfp import dsl\nfrom kfp.dsl import *\nfrom typing import\
-          \ *\n\ndef train_step(\n    *,\n    arguments: str,\n    checkpoint: dsl.Output[dsl.Model],\n\
-          \    report: dsl.Output[dsl.HTML],\n    code: str = \"\",\n    site: str\
-          \ = \"\",\n    run_id: str = \"\",\n) -> NamedTuple(\"Outputs\", [(\"checkpoint_uri\"\
-          , str)]):  # type: ignore[valid-type]\n    \"\"\"Runs a distributed training\
-          \ job and waits for its checkpoint.\n\n    Args:\n        arguments: The\
-          \ arguments of train(), as JSON or base64 JSON.\n        code: The code\
-          \ to run, as a base64 tar.gz.\n        site: The site's settings, as JSON\
-          \ or base64 JSON.\n        run_id: The run's id, which keeps a cache from\
-          \ skipping the step.\n    \"\"\"\n    inputs = dict(locals())\n    from\
-          \ kfp_trainjob.components._steps import run_step\n\n    return run_step(\"\
-          train\", inputs, contract=2)\n\n"
+        - 'from typing import NamedTuple, Optional
+
+          from kfp import dsl
+
+          from kfp_trainjob.components._steps import run_step
+
+          def call_step(*, arguments: str = ''{}'', code: str = '''', site: str =
+          '''', run_id: str = '''', kind: str = '''', runtime: str = '''', timeout:
+          str = '''', queue: str = '''', mounts: dict = {}, secret_env: dict = {},
+          command: list = [], recipe: str = '''', args: list = [], params: dict =
+          {}, model_class: str = '''', model_args: dict = {}, packages: list = [],
+          image: str = '''', env: dict = {}, num_nodes: int = 1, procs_per_node: int
+          = 0, resources_per_node: dict = {}, warm_start: str = '''', storage: str
+          = '''', checkpoint: dsl.Output[dsl.Model], report: dsl.Output[dsl.HTML])
+          -> NamedTuple("Outputs", [("checkpoint_uri", str)]): return run_step("train",
+          locals(), contract=2)
+
+          '
         image: python:3.11-slim
 pipelineInfo:
   name: train
@@ -122,34 +269,193 @@ root:
           name: comp-train
         inputs:
           parameters:
+            args:
+              componentInputParameter: args
             arguments:
               componentInputParameter: arguments
             code:
               componentInputParameter: code
+            command:
+              componentInputParameter: command
+            env:
+              componentInputParameter: env
+            image:
+              componentInputParameter: image
+            kind:
+              componentInputParameter: kind
+            model_args:
+              componentInputParameter: model_args
+            model_class:
+              componentInputParameter: model_class
+            mounts:
+              componentInputParameter: mounts
+            num_nodes:
+              componentInputParameter: num_nodes
+            packages:
+              componentInputParameter: packages
+            params:
+              componentInputParameter: params
+            procs_per_node:
+              componentInputParameter: procs_per_node
+            queue:
+              componentInputParameter: queue
+            recipe:
+              componentInputParameter: recipe
+            resources_per_node:
+              componentInputParameter: resources_per_node
             run_id:
               componentInputParameter: run_id
+            runtime:
+              componentInputParameter: runtime
+            secret_env:
+              componentInputParameter: secret_env
             site:
               componentInputParameter: site
+            storage:
+              componentInputParameter: storage
+            timeout:
+              componentInputParameter: timeout
+            warm_start:
+              componentInputParameter: warm_start
         taskInfo:
           name: train
   inputDefinitions:
     parameters:
+      args:
+        defaultValue: []
+        description: The command line of the script or command.
+        isOptional: true
+        parameterType: LIST
       arguments:
-        description: The arguments of train(), as JSON or base64 JSON.
+        defaultValue: '{}'
+        description: Arguments without an input of their own, as JSON.
+        isOptional: true
         parameterType: STRING
       code:
         defaultValue: ''
-        description: The code to run, as a base64 tar.gz.
+        description: The step's code, as a base64 tar.gz.
         isOptional: true
         parameterType: STRING
+      command:
+        defaultValue: []
+        description: A program to run on every rank, with code as its working folder
+          if both are given. One that starts with torchrun runs once on each node.
+          No shell reads it.
+        isOptional: true
+        parameterType: LIST
+      env:
+        defaultValue: {}
+        description: Environment variables. They are stored in the YAML, so a secret
+          is refused.
+        isOptional: true
+        parameterType: STRUCT
+      image:
+        defaultValue: ''
+        description: The job's image on a cluster. By default the site's, else the
+          runtime's.
+        isOptional: true
+        parameterType: STRING
+      kind:
+        defaultValue: ''
+        description: The kind of job. By default TrainJob, or the only kind that takes
+          one of the other arguments.
+        isOptional: true
+        parameterType: STRING
+      model_args:
+        defaultValue: {}
+        description: Keyword arguments to build that class with.
+        isOptional: true
+        parameterType: STRUCT
+      model_class:
+        defaultValue: ''
+        description: The class that the saved weights belong to, such as "train:Net".
+          evaluate and export need it.
+        isOptional: true
+        parameterType: STRING
+      mounts:
+        defaultValue: {}
+        description: For each path, its pvc://claim/folder, configmap://name or secret://name.
+        isOptional: true
+        parameterType: STRUCT
+      num_nodes:
+        defaultValue: 1.0
+        description: 'The number of nodes: pods on a cluster, and processes on a laptop.
+          1 by default.'
+        isOptional: true
+        parameterType: NUMBER_INTEGER
+      packages:
+        defaultValue: []
+        description: pip requirements. They go into a folder of their own, never into
+          your environment. They are resolved at each start and cached by the result.
+          Offline, the last result is used.
+        isOptional: true
+        parameterType: LIST
+      params:
+        defaultValue: {}
+        description: Keyword arguments of the function or recipe. Any job also finds
+          them as JSON in $KFP_TRAINJOB_PARAMS.
+        isOptional: true
+        parameterType: STRUCT
+      procs_per_node:
+        defaultValue: 0.0
+        description: Processes on each node. By default one for each GPU, or one.
+        isOptional: true
+        parameterType: NUMBER_INTEGER
+      queue:
+        defaultValue: ''
+        description: A Kueue LocalQueue. Settings has more on this and the following
+          ones.
+        isOptional: true
+        parameterType: STRING
+      recipe:
+        defaultValue: ''
+        description: A built-in name such as "fashion-mnist", a function that returns
+          a Recipe, or its "module:name".
+        isOptional: true
+        parameterType: STRING
+      resources_per_node:
+        defaultValue: {}
+        description: gpu, cpu, memory, or any Kubernetes name such as amd.com/gpu.
+          Each is both request and limit. 0 asks for none.
+        isOptional: true
+        parameterType: STRUCT
       run_id:
         defaultValue: ''
         description: The run's id, which keeps a cache from skipping the step.
         isOptional: true
         parameterType: STRING
+      runtime:
+        defaultValue: ''
+        description: 'The Trainer runtime: torch-distributed by default. A TrainingRuntime
+          in the namespace wins over a ClusterTrainingRuntime.'
+        isOptional: true
+        parameterType: STRING
+      secret_env:
+        defaultValue: {}
+        description: For each variable, its "secret/key". A local run takes the value
+          from the environment.
+        isOptional: true
+        parameterType: STRUCT
       site:
         defaultValue: ''
-        description: The site's settings, as JSON or base64 JSON.
+        description: The keys of a site file, as JSON.
+        isOptional: true
+        parameterType: STRING
+      storage:
+        defaultValue: ''
+        description: 'Where checkpoints and exports go: pvc://claim/path or s3://bucket/prefix.'
+        isOptional: true
+        parameterType: STRING
+      timeout:
+        defaultValue: ''
+        description: The longest that the job may run, such as "2h". Time in a queue
+          does not count.
+        isOptional: true
+        parameterType: STRING
+      warm_start:
+        defaultValue: ''
+        description: A checkpoint, an export or an alias to take the first weights
+          from.
         isOptional: true
         parameterType: STRING
   outputDefinitions:

@@ -3,23 +3,22 @@
 import base64
 import itertools
 import json
-import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from google.protobuf import json_format
 
-from kfp_trainjob.components.config import argument_template, step_arguments
+from kfp_trainjob.components._dsl.component import step_of
+from kfp_trainjob.components.config import argument_template, fields, step_table
+from kfp_trainjob.components.config.fields import Arguments
 from kfp_trainjob.components.config.site import Site, from_settings
 from kfp_trainjob.components.config.validators import LATER
 from kfp_trainjob.contract import params
 from kfp_trainjob.contract.errors import UsageError
+from kfp_trainjob.contract.secrets import secret_guard
 
 _MAX_ITEMS = 1000  # Loops in loops multiply. A step checks its own item in any case.
-_RETRAINS = re.compile(
-    r"!?\(?inputs\.parameter_values\['[\w-]*fingerprint(-\d+)?-changed'\] == true\)?"
-)
 
 
 @dataclass(frozen=True)
@@ -33,9 +32,12 @@ class PlannedStep:
     variables: tuple[str, ...] = ()  # The names of those that its container is given.
 
     @property
+    def definition(self) -> step_table.StepDefinition:
+        return step_table.named(self.kind)
+
+    @property
     def site(self) -> str:
-        site = self.inputs.get("site")
-        return site if isinstance(site, str) else ""
+        return argument_template.read_site(self.inputs)
 
     def compiled_site(self) -> Site:
         return from_settings(params.decode(self.site or "{}", "site"))
@@ -45,30 +47,39 @@ class PlannedStep:
         code = self.inputs.get("code")
         return base64.b64decode(code) if isinstance(code, str) else b""
 
-    def arguments(self) -> step_arguments.Arguments | None:
-        """Checked, with `LATER` for what an earlier step or a loop supplies."""
-        given = self._given()
-        return None if given is None else step_arguments.check(self.kind, given)
+    def arguments(self) -> Arguments:
+        """Return them checked, with `LATER` for what an earlier step or a loop supplies."""
+        if self._template is None:
+            return self.definition.arguments_type()
+        inputs = {name: params.map_leaves(v, _unless_pasted) for name, v in self.inputs.items()}
+        return self.definition.parse(argument_template.read_arguments(self.definition, inputs))
 
     def check_values(self) -> None:
         """Make the checks that hold even for a step that will not run."""
         try:
-            given = self._given()
+            template = params.decode(self._template or "{}", "arguments")
+            given = argument_template.fill(template, self.inputs)
         except (UsageError, TypeError, ValueError):
-            return  # A loop's item lacks a field, which matters only if the step runs.
-        step_arguments.check_values(given or {})
+            given = {}  # A loop's item lacks a field, which matters only if the step runs.
+        fields.check_values(given)
+        typed = argument_template.typed_inputs(self.definition)
+        secret_guard.check({name: self.inputs.get(name) for name in [*typed, "storage"]})
 
-    def _given(self) -> dict[str, Any] | None:
-        text = self.inputs.get("arguments", "{}")
-        if text is LATER or "{{$" in text:
-            return None
-        return argument_template.fill(params.decode(text, "arguments"), self.inputs)
+    @property
+    def _template(self) -> str | None:
+        """Return None where the run decides it."""
+        text = _unless_pasted(self.inputs.get("arguments", "{}"))
+        return text if isinstance(text, str) else None
+
+
+def _unless_pasted(value: object) -> object:
+    """Return `LATER` for a string that KFP will paste a value into."""
+    return LATER if isinstance(value, str) and "{{$" in value else value
 
 
 def kind_of(container: Mapping[str, Any]) -> str:
     """Return which of our steps a container runs, if any."""
-    ours = re.search(r'run_step\("(\w+)"', " ".join(container.get("command", [])))
-    return ours[1] if ours else ""
+    return step_of(container.get("command", []))
 
 
 def steps(spec: Any, values: Mapping[str, Any], *, with_items: bool = False) -> list[PlannedStep]:
@@ -79,14 +90,20 @@ def steps(spec: Any, values: Mapping[str, Any], *, with_items: bool = False) -> 
     executors = json_format.MessageToDict(spec.deployment_spec).get("executors", {})
     listed = itertools.count()
 
+    def is_ours(branch: Any) -> bool:
+        labels = (
+            spec.components[t.component_ref.name].executor_label for t in branch.dag.tasks.values()
+        )
+        kinds = (kind_of(executors[label].get("container", {})) for label in labels if label)
+        return any(step_table.named(kind).ends_own_branch for kind in kinds if kind)
+
     def walk(dag: Any, known: Mapping[str, Any], conditional: bool) -> Iterator[PlannedStep]:
         for name in sorted(dag.tasks):
             task = dag.tasks[name]
             component = spec.components[task.component_ref.name]
             inputs = {key: _value(source, known) for key, source in task.inputs.parameters.items()}
             # The branches of `retrain` are ours, and their values are meant for every run.
-            condition = task.trigger_policy.condition
-            maybe = conditional or (bool(condition) and not _RETRAINS.fullmatch(condition))
+            maybe = conditional or (bool(task.trigger_policy.condition) and not is_ours(component))
             if component.HasField("dag"):
                 yield from walk(component.dag, inputs, maybe)
                 for item in _items(task, inputs) if with_items else ():

@@ -1,5 +1,6 @@
 """Scores a model, and records how, so that `promote` can score another in the same way."""
 
+from kfp_trainjob.components.config.arguments.model import EvaluateArguments
 from kfp_trainjob.components.steps import Step
 from kfp_trainjob.components.steps.common import artifacts, model_worker
 from kfp_trainjob.components.steps.reports import pages
@@ -14,7 +15,7 @@ from kfp_trainjob.trainer.evaluation import score_limits
 _SCORING = 2
 
 
-def run(step: Step) -> tuple[dict[str, float], float]:
+def run(step: Step[EvaluateArguments]) -> tuple[dict[str, float], float]:
     code = step.inputs["code"]
     with model_worker.source(step, "checkpoint") as source:
         options = model_worker.options(step, source, EvaluateOptions)

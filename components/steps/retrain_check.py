@@ -2,10 +2,12 @@
 
 import json
 import uuid
-from typing import Any
 
 from kfp_trainjob import __version__
-from kfp_trainjob.components.config import job_options, validators
+from kfp_trainjob.components.config import fields
+from kfp_trainjob.components.config.arguments.retrain import RetrainCheckArguments
+from kfp_trainjob.components.config.arguments.train import TrainArguments
+from kfp_trainjob.components.config.job_options import JobSettings
 from kfp_trainjob.components.steps import Step
 from kfp_trainjob.components.steps.common import job_inputs
 from kfp_trainjob.contract import checkpoint_manifest, uris
@@ -20,16 +22,16 @@ from kfp_trainjob.storage.registry import retrain_history
 from kfp_trainjob.storage.registry.aliases import Alias
 
 
-def run(step: Step) -> tuple[bool, str, str]:
+def run(step: Step[RetrainCheckArguments]) -> tuple[bool, str, str]:
     arguments, home = step.arguments, step.context.storage
-    locations = [uris.parse(uri) for uri in arguments.get("data", []) if uri]
+    locations = [uris.parse(uri) for uri in arguments.data if uri]
     for location in locations:
         if f"{home}/".startswith(f"{str(location).rstrip('/')}/"):
             raise UsageError(
                 f"The data at {location} holds the storage, so every run would change it.",
                 fix="Name the data's own folder.",
             )
-    for uri, location in zip(filter(None, arguments.get("data", [])), locations, strict=True):
+    for uri, location in zip(filter(None, arguments.data), locations, strict=True):
         if location.scheme == "folder" and not uri.startswith(("/", "~", "file:")):
             logger.info(
                 f"note: The job runs in another folder, so its code must read {uri} as {location}"
@@ -38,19 +40,19 @@ def run(step: Step) -> tuple[bool, str, str]:
     if locations:
         logger.info(f"The data is {count(data.files, 'file')}, {size(data.size)}: {data.digest}")
     # A built-in recipe's code is this package's.
-    code = [arguments.get("code"), step.context.site.images.get("runtime"), __version__]
+    code = [arguments.code, step.context.site.images.get("runtime"), __version__]
     now = {"code": checkpoint_manifest.digest_of(code), "data": data.digest}
     now |= _settings(step, [str(location) for location in locations])
 
     storage = open_store(str(home))
-    last = retrain_history.of(storage, arguments["alias"]).last()
+    last = retrain_history.of(storage, arguments.alias).last()
     before = last.fingerprint if last else {}
     changed = [name for name in {**now, **before} if before.get(name) != now.get(name)]
     if last is None:
         logger.info("Training: this is the first run.")
     elif changed:
         logger.info(f"Training: the {' and the '.join(changed[:10])} changed since {last.created}.")
-    elif arguments.get("force"):
+    elif arguments.force:
         logger.info("Training: nothing has changed, but force is set.")
     else:
         logger.info(
@@ -58,40 +60,43 @@ def run(step: Step) -> tuple[bool, str, str]:
         )
         return False, json.dumps(now), ""
 
-    alias, start = Alias.named(storage, arguments["alias"]), ""
+    alias, start = Alias.named(storage, arguments.alias), ""
     move = alias.last()
     if move and move.run_id == step.inputs["run_id"]:  # This run is resumed after its own move.
         move = alias.read(move.previous) if move.previous else None
-    if arguments.get("warm_start", True) and move:
+    if arguments.warm_start and move:
         # The export itself, since the alias may move while the job waits in a queue.
         start = Committed.named_by(alias, move).store.uri
     logger.info(f"It starts from {f'{alias.name}: {start}' if start else 'scratch'}")
     return True, json.dumps(now), start
 
 
-def _settings(step: Step, data: list[str]) -> dict[str, str]:
+def _settings(step: Step[RetrainCheckArguments], data: list[str]) -> dict[str, str]:
     """Return digests of the steps' arguments, and of all else that reaches the job."""
-    site, steps = step.context.site, dict(step.arguments["settings"])
+    site, steps = step.context.site, dict(step.arguments.settings)
     given = {name: value for name, value in steps["train"].items() if value is not None}
-    checks = {"env": validators.environment, **job_options.CHECKS}
-    apart: dict[str, Any] = {
-        name: checks[name](given[name], name) for name in given.keys() & checks.keys()
+    # These get a digest for each variable and mount, together with the site's.
+    apart = {"env", *fields.rules(JobSettings)}
+    checked = {
+        name: fields.check_one(TrainArguments, name, given[name]) for name in apart & {*given}
     }
-    steps["train"] = {name: value for name, value in steps["train"].items() if name not in checks}
+    # The others stay as the user wrote them, which is what earlier records have a digest of.
+    training = TrainArguments().updated(given | checked)
+    steps["train"] = {name: value for name, value in steps["train"].items() if name not in apart}
     found = {
         "parameters": checkpoint_manifest.digest_of(steps),
-        **job_inputs.environment(apart, site),
+        **job_inputs.environment(training, site),
     }
-    if (runtime := apart.get("runtime") or site.runtime) not in ("", Placement.runtime):
+    if (runtime := training.runtime or site.runtime) not in ("", Placement.runtime):
         found["runtime"] = runtime
     if images := {k: v for k, v in site.images.items() if k not in ("launcher", "runtime")}:
         found["images"] = checkpoint_manifest.digest_of(images)
 
-    has_code = given.keys() & {"script", "function", "manifest"} or ":" in given.get("recipe", "")
-    paths = job_inputs.paths({**given, **apart}, site, relative=not has_code)
+    has_code = training.script or training.function or training.manifest or ":" in training.recipe
+    paths = job_inputs.paths(training, site, relative=not has_code)
     for name in ("evaluate", "export"):
         named = {key: steps[name].get(key) for key in ("model_args", "data_args")}
-        own = job_inputs.paths(named, site, relative=False)
+        own = job_inputs.paths(TrainArguments(), site, relative=False, more=named)
         paths |= {f"{name}.{label}": word for label, word in own.items()}
     seen = set(data)  # The data has been read already.
     for label, word in paths.items():

@@ -91,7 +91,6 @@ def _place(body: Object) -> tuple[str, int]:
 class PyTorchJob(ReplicaJob):
     name, resource = "PyTorchJob", Resource("kubeflow.org/v1", "pytorchjobs")
     field, container, default_restart = "pytorchReplicaSpecs", "pytorch", "OnFailure"
-    arguments = ("min_nodes",)
 
     def spec(self, request: Request, name: str, facts: ClusterFacts) -> Object:
         template = pod_template.template(request, name, self.container)
@@ -135,7 +134,7 @@ class PyTorchJob(ReplicaJob):
 class TFJob(ReplicaJob):
     name, resource = "TFJob", Resource("kubeflow.org/v1", "tfjobs")
     field, container = "tfReplicaSpecs", "tensorflow"
-    framework, arguments = frameworks.TENSORFLOW, ("parameter_servers",)
+    framework = frameworks.TENSORFLOW
 
     def spec(self, request: Request, name: str, facts: ClusterFacts) -> Object:
         worker = pod_template.template(request, name, self.container)

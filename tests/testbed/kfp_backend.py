@@ -74,7 +74,7 @@ class Run:
             if not _holds(task.get("triggerPolicy", {}).get("condition"), values):
                 continue
             # Before KFP 2.14, outputs are filed under the display name and looked for by the key.
-            shown = task["taskInfo"]["name"] + suffix
+            shown = (task["taskInfo"]["name"] if self._release < (2, 14) else name) + suffix
             if "parameterIterator" in task:
                 self.parameters[shown] = self._run_loop(task, component["dag"], values, suffix)
             elif "dag" in component:

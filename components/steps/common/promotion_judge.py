@@ -3,6 +3,7 @@
 import math
 from dataclasses import replace
 
+from kfp_trainjob.components.config.arguments.promote import PromoteArguments
 from kfp_trainjob.components.steps import Step
 from kfp_trainjob.components.steps.common import artifacts, model_worker, promotion_rule
 from kfp_trainjob.components.steps.common.promotion_rule import Rule, Verdict
@@ -21,21 +22,21 @@ from kfp_trainjob.trainer.evaluation import class_names, score_limits
 class Judge:
     """`moves.promote` calls it with the last move, again whenever the alias has moved."""
 
-    def __init__(self, step: Step, alias: Alias, exported: Committed) -> None:
+    def __init__(self, step: Step[PromoteArguments], alias: Alias, exported: Committed) -> None:
         self._step, self._alias, self._exported = step, alias, exported
         artifact = step.inputs["evaluation"]
         evaluation = self._evaluation = artifacts.read_evaluation(artifact) if artifact else None
         # It is set if the export has only lossy formats, whose own scores then decide.
         self._exported_file: ExportedFile | None = None
         _check_belongs(exported, evaluation)
-        self.scores = {**(evaluation.all_scores if evaluation else {}), **step.arguments["scores"]}
+        self.scores = {**(evaluation.all_scores if evaluation else {}), **step.arguments.scores}
         self.rule = Rule.read(step.arguments, self.scores, evaluation.main if evaluation else None)
-        self._basis = step.arguments.get("scored_on") or (evaluation.basis if evaluation else None)
+        self._basis = step.arguments.scored_on or (evaluation.basis if evaluation else None)
         self.verdict = self._alone = self._by_thresholds()
 
     def __call__(self, last: Move | None) -> Move | None:
         self.verdict = self._alone
-        if self.verdict.passed and self._step.arguments.get("beat_current", True) and last:
+        if self.verdict.passed and self._step.arguments.beat_current and last:
             self.verdict = self._against(last)
         elif last and self._basis and last.basis == self._basis:
             self.verdict = replace(self.verdict, champion=last.scores)

@@ -5,6 +5,7 @@ from types import SimpleNamespace
 import pytest
 
 from kfp_trainjob.components import Site
+from kfp_trainjob.components.config.arguments.model import EvaluateArguments
 from kfp_trainjob.components.steps import Step
 from kfp_trainjob.components.steps.common import model_worker
 from kfp_trainjob.components.steps.common.context import Context
@@ -17,7 +18,7 @@ from kfp_trainjob.contract.models.options import EvaluateOptions
 def test_the_variables_are_those_that_the_job_had(backend, of_site):
     site = Site(env={"MODE": "a", "SALT": "the site's", "NCCL_DEBUG": "INFO", "SIGN": "0"})
     trained = {"SIGN": "-1", "SCALE": "2", "CUDA_VISIBLE_DEVICES": "3", "ITEM_TOKEN": "<i>"}
-    arguments = {"trained_env": [trained], "env": {"SCALE": "3"}}
+    arguments = EvaluateArguments(trained_env=[trained], env={"SCALE": "3"})
     step = Step({}, arguments, Context(site, backend, True, uris.parse_storage("s3://models/a")))
     details = Details(
         provenance=Provenance(variables=[*trained, "SALT"])
