@@ -53,7 +53,7 @@ def pipeline(tmp_path):
 def node_process(running, node):
     for pid in descendants(running.process.pid):
         command, variables = (Path(f"/proc/{pid}/{n}").read_text() for n in ("cmdline", "environ"))
-        if "trainer.bootstrap" in command and f"PET_NODE_RANK={node}\0" in variables:
+        if "trainer.node.bootstrap" in command and f"PET_NODE_RANK={node}\0" in variables:
             return pid
     raise AssertionError(f"no node {node}")
 
