@@ -54,7 +54,9 @@ def test_no_process_is_left(victim, number, status, start, tmp_path):
         os.killpg(running.process.pid, number)
     else:
         commands = {pid: Path(f"/proc/{pid}/cmdline").read_text() for pid in family}
-        os.kill(next(pid for pid in family if "trainer.node.torchrun_main" in commands[pid]), number)
+        os.kill(
+            next(pid for pid in family if "trainer.node.torchrun_main" in commands[pid]), number
+        )
     log = running.finish(status, seconds=25)
 
     until(
