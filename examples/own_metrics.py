@@ -1,4 +1,4 @@
-"""Tracks a figure of your own. With `mlflow` in the site, it goes there too."""
+"""Tracks a metric of your own. With `mlflow` in the site, it goes there too."""
 
 from kfp import dsl
 
@@ -6,8 +6,10 @@ from kfp_trainjob.components import Site, train
 
 
 def halve() -> None:
+    from kfp_trainjob.trainer import log_metrics
+
     for step in range(1, 4):
-        print(f"Metrics at step {step}: gap {0.5**step}")
+        log_metrics({"gap": 0.5**step}, step)
 
 
 @dsl.pipeline

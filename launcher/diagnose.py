@@ -6,8 +6,8 @@ import signal
 from kfp_trainjob.contract.errors import Error, JobFailed, UsageError
 from kfp_trainjob.contract.failure import Failure, first_failure
 from kfp_trainjob.contract.util.formatting import duration
+from kfp_trainjob.launcher.job_output import JobOutput
 from kfp_trainjob.launcher.limits import Limits
-from kfp_trainjob.launcher.log_throttle import LogThrottle
 from kfp_trainjob.launcher.state import Phase, Reason, State
 
 _MORE_MEMORY = (
@@ -89,7 +89,7 @@ def error(name: str, reason: Reason) -> Error:
     return failed
 
 
-def stall(output: LogThrottle, limits: Limits, *, fatal: bool) -> Reason:
+def stall(output: JobOutput, limits: Limits, *, fatal: bool) -> Reason:
     span = duration(limits.stall_timeout if fatal else limits.stall_warning)
     seen = "no node has printed a line"
     if output.progress and output.is_counting_steps:

@@ -10,8 +10,8 @@ from kfp_trainjob.contract.failure import first_failure
 from kfp_trainjob.contract.util.formatting import count
 from kfp_trainjob.contract.util.log import logger
 from kfp_trainjob.launcher import diagnose
+from kfp_trainjob.launcher.job_output import JobOutput
 from kfp_trainjob.launcher.limits import Clock, Limits
-from kfp_trainjob.launcher.log_throttle import LogThrottle
 from kfp_trainjob.launcher.state import LimitUsage, Phase, Reason, State
 
 _TICK_SECONDS = 0.05
@@ -21,7 +21,7 @@ _ROUTINE_SECONDS = 3.0
 
 
 class Backend(Protocol):
-    output: LogThrottle
+    output: JobOutput
     spent: LimitUsage
 
     @property

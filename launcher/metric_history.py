@@ -1,35 +1,59 @@
-"""A job's progress, saves and restarts, read from its log and kept small however long it runs."""
+"""A job's metrics, saves and restarts, in bounded memory however long the job runs."""
 
 import math
-import re
 from dataclasses import dataclass
 
-from kfp_trainjob.contract.events import Progress, read_data_summary
+from kfp_trainjob.contract.events import DataSummary, Event, Metrics, Progress, Resumed, Saved
 
-_MAX_POINTS, _MAX_MARKS = 600, 100
+_MAX_POINTS, _MAX_MARKS, _MAX_SERIES = 600, 100, 100
 _MAX_DATA_LINES, _MAX_DATA_CHARS = 100, 2000
-_EVENT = re.compile(r"\b(Saved|Resuming from) step (\d{1,15})\b")
 
 
 @dataclass
 class Point:
-    """The means of some neighbouring reports."""
+    """The mean of some neighbouring values of one metric."""
 
     attempt: int
     step: int
-    loss: float
-    rate: float
+    value: float
     reports: int = 1
 
     def absorb(self, later: "Point") -> None:
         share = later.reports / (self.reports + later.reports)
-        self.loss += (later.loss - self.loss) * share
-        self.rate += (later.rate - self.rate) * share
+        self.value = self.value * (1 - share) + later.value * share
         self.step, self.reports = later.step, self.reports + later.reports
 
 
+class Series:
+    """The finite values of one metric. Neighbouring points merge once there are many."""
+
+    def __init__(self) -> None:
+        self.points: list[Point] = []
+        self.last_step, self.last_value = 0, math.nan
+        self._stride = 1
+
+    def add(self, attempt: int, step: int, value: float) -> None:
+        self.last_step, self.last_value = step, value
+        if math.isfinite(value):
+            self._place(Point(attempt, step, value))
+        while len(self.points) > _MAX_POINTS:
+            self._stride *= 2
+            earlier, self.points = self.points, []
+            for point in earlier:
+                self._place(point)
+
+    def _place(self, point: Point) -> None:
+        last = self.points[-1] if self.points else None
+        # A job that restarts without end must not keep a point for each attempt.
+        belongs = last and (last.attempt == point.attempt or point.attempt > _MAX_MARKS)
+        if last and belongs and last.reports + point.reports <= self._stride:
+            last.absorb(point)
+        else:
+            self.points.append(point)
+
+
 class Marks:
-    """Steps at which something happened. Of very many, an evenly spread choice."""
+    """The steps at which something happened, or an evenly spread sample of very many."""
 
     def __init__(self) -> None:
         self.steps: list[int] = []
@@ -45,49 +69,44 @@ class Marks:
 
 class MetricHistory:
     def __init__(self) -> None:
-        self.points: list[Point] = []
+        self.series: dict[str, Series] = {}
+        self.has_more_metrics = False  # Whether there were more names than `series` holds.
         self.saves, self.restarts = Marks(), Marks()
-        self.last: Progress | None = None
-        self.data: list[str] = []  # The summary of the data, which each attempt prints again.
-        self._stride, self._is_new_attempt = 1, False
+        self.progress: Progress | None = None
+        self.data: list[str] = []  # The summary of the data, which each attempt reports again.
+        self._step: int | None = None  # The last step that the current attempt has reported.
 
     def restart(self) -> None:
-        if self.last and not self._is_new_attempt:
-            self.restarts.add(self.last.step)
-            self._is_new_attempt = True
+        """Begin a new attempt, unless the current one has reported nothing yet."""
+        if self._step is not None:
+            self.restarts.add(self._step)
+            self._step = None
 
-    def read(self, line: str, progress: Progress | None) -> None:
-        if (summary := read_data_summary(line[:_MAX_DATA_CHARS])) is not None:
-            if summary not in self.data and len(self.data) < _MAX_DATA_LINES:
-                self.data.append(summary)
-        elif progress:
-            self._add(progress)
-        elif event := _EVENT.search(line):
-            if event[1] == "Saved":
-                self.saves.add(int(event[2]))
-            elif self.last:
+    def add(self, event: Event) -> None:
+        match event:
+            case DataSummary(text):
+                if text[:_MAX_DATA_CHARS] not in self.data and len(self.data) < _MAX_DATA_LINES:
+                    self.data.append(text[:_MAX_DATA_CHARS])
+            case Saved(step):
+                self.saves.add(step)
+            case Resumed(step) if not self.series:  # An earlier start of the step saw that attempt.
+                self.restarts.add(step)
+            case Resumed():
                 self.restart()
-            else:
-                self.restarts.add(int(event[2]))
+            case Progress() | Metrics():
+                self._add_values(event)
 
-    def _add(self, progress: Progress) -> None:
-        if self.last and progress.step < self.last.step:
-            self.restart()
-        self.last, self._is_new_attempt = progress, False
-        if not math.isfinite(progress.loss):
-            return
-        self._place(Point(self.restarts.count, progress.step, progress.loss, progress.rate))
-        while len(self.points) > _MAX_POINTS:
-            self._stride *= 2
-            earlier, self.points = self.points, []
-            for point in earlier:
-                self._place(point)
-
-    def _place(self, point: Point) -> None:
-        last = self.points[-1] if self.points else None
-        # A job that restarts without end must not keep a point for each attempt.
-        belongs = last and (last.attempt == point.attempt or point.attempt > _MAX_MARKS)
-        if last and belongs and last.reports + point.reports <= self._stride:
-            last.absorb(point)
-        else:
-            self.points.append(point)
+    def _add_values(self, event: Progress | Metrics) -> None:
+        if isinstance(event, Progress):
+            if self.progress and event.step < self.progress.step:
+                self.restart()
+            self.progress, self._step = event, event.step
+        elif self.progress is None:  # Otherwise these steps may count something else, as epochs.
+            self._step = event.step
+        for name, value in event.values.items():
+            if name not in self.series:
+                if len(self.series) >= _MAX_SERIES and isinstance(event, Metrics):
+                    self.has_more_metrics = True
+                    continue
+                self.series[name] = Series()
+            self.series[name].add(self.restarts.count, event.step, value)

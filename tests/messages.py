@@ -153,13 +153,3 @@ SAVE_UNFINISHED = re.compile(r"did not finish")
 
 def resharded(processes):
     return line_with(RESUMED, re.compile(rf"saved by {processes}\b"))
-
-
-def saved_line(step):
-    """Return the line that a rank prints after a save, for tests of what reads that line."""
-    return f"Saved step {step} in 0.1 s: /x"
-
-
-def resumed_line(step):
-    """Return the line that a rank prints after a restore, for tests of what reads that line."""
-    return f"Resuming from step {step}: /x"

@@ -1,9 +1,10 @@
-"""What runs beside the model. Needs torch, once one of its names is used."""
+"""What a training program imports. Each name but `log_metrics` needs torch, once it is used."""
 
 import importlib
 from typing import TYPE_CHECKING, Any
 
 from kfp_trainjob.trainer.runtime.pip_install import require
+from kfp_trainjob.trainer.tracking.metrics import log_metrics
 
 if TYPE_CHECKING:
     from kfp_trainjob.trainer.checkpoint.checkpointer import Checkpointer
@@ -12,7 +13,7 @@ if TYPE_CHECKING:
     from kfp_trainjob.trainer.recipe import Recipe
 
 # Without the two callbacks, which `import *` would need their libraries for.
-__all__ = ["Checkpointer", "Recipe", "ResumableLoader", "load_model"]
+__all__ = ["Checkpointer", "Recipe", "ResumableLoader", "load_model", "log_metrics"]
 
 # Loaded on first use: the bootstrap lives in this package and runs before anything is installed.
 _MODULES = {

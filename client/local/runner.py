@@ -172,7 +172,7 @@ class Runner:
     ) -> Error | None:
         error_file = folder / "error.json"
         error_file.unlink(missing_ok=True)
-        own = {"PYTHONUNBUFFERED": "1", env.ERROR_FILE: str(error_file)}
+        own = {"PYTHONUNBUFFERED": "1", env.EVENTS: "1", env.ERROR_FILE: str(error_file)}
         # Parallel iterations run in threads, and their lines need telling apart.
         in_loop = threading.current_thread() is not threading.main_thread()
         with contextlib.closing(StepLog(name, folder / "step.log", prefixed=in_loop)) as display:

@@ -2,12 +2,15 @@
 
 import contextlib
 import importlib.util
+import logging
 import sys
 from pathlib import Path
 from typing import Any
 
-from kfp_trainjob.contract.events import Progress, read_progress
-from kfp_trainjob.contract.util.log import write_line
+from kfp_trainjob.contract import events, text_events
+from kfp_trainjob.contract.events import Progress
+from kfp_trainjob.contract.util import formatting
+from kfp_trainjob.contract.util.log import logger, write_line
 
 
 class StepLog:
@@ -19,10 +22,15 @@ class StepLog:
         self._wants_bar = sys.stderr.isatty() and has_tqdm and not prefixed
 
     def show(self, line: str) -> None:
+        text, event = events.find(line)
+        if event:
+            line = f"{text}{event}"
         if not self._log.closed:
             with contextlib.suppress(OSError):  # On a full disk, the line is still to be shown.
                 self._log.write(line + "\n")
-        if self._wants_bar and (progress := read_progress(line)):
+        if event and not logger.isEnabledFor(logging.INFO):
+            return
+        if self._wants_bar and isinstance(progress := event or text_events.parse(line), Progress):
             self._advance(progress)
         elif self._bar is not None:
             self._bar.write(line, file=sys.stderr)
@@ -47,7 +55,7 @@ class StepLog:
                 dynamic_ncols=True,
             )
         self._bar.set_description(epoch, refresh=False)
-        self._bar.set_postfix_str(f"loss {progress.loss:.4f}", refresh=False)
+        self._bar.set_postfix_str(f"loss {formatting.metric(progress.loss)}", refresh=False)
         self._bar.update(progress.step - self._bar.n)
         if progress.step == progress.steps:
             self._end_bar()

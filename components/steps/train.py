@@ -88,7 +88,7 @@ def _train(step: Step) -> str:
     artifacts.write(output, "checkpoint", request.spec.checkpoint_uri, variables)
     report = step.inputs["report"]
     # A resumed run finds its job finished, and the report from that time has the curves.
-    if history.points or not os.path.exists(report.path):
+    if history.series or not os.path.exists(report.path):
         pages.write(report, lambda: pages.training(request, history, began))
     return request.spec.checkpoint_uri
 

@@ -1,4 +1,4 @@
-"""Formats counts, sizes and durations for messages."""
+"""Formats counts, sizes, durations and metrics for messages."""
 
 
 def count(number: int, noun: str) -> str:
@@ -23,3 +23,8 @@ def duration(seconds: float) -> str:
         if amount or parts:
             parts.append(f"{amount} {unit}" if amount else "")
     return " ".join(filter(None, parts[:2])) or "0 s"
+
+
+def metric(value: float) -> str:
+    """Format a metric with four decimals, or with an exponent where those would hide it."""
+    return f"{value:.4f}" if value == 0 or 1e-3 <= abs(value) < 1e6 else f"{value:.4g}"

@@ -8,10 +8,10 @@ from kfp_trainjob.launcher import kinds
 from kfp_trainjob.launcher.cluster import suspend
 from kfp_trainjob.launcher.cluster.attempts import Attempts
 from kfp_trainjob.launcher.cluster.lease import Lease
+from kfp_trainjob.launcher.job_output import JobOutput
 from kfp_trainjob.launcher.kinds import job_labels
 from kfp_trainjob.launcher.kube.client import Api, ApiError
 from kfp_trainjob.launcher.kube.objects import Object
-from kfp_trainjob.launcher.log_throttle import LogThrottle
 from kfp_trainjob.launcher.monitor.job_watcher import DELETED, JobWatcher
 from kfp_trainjob.launcher.monitor.logs import Logs
 from kfp_trainjob.launcher.preflight import accelerator_use, checks
@@ -42,7 +42,7 @@ class ClusterJob:
             self._api, request.key, placement.lease_seconds, job_labels.own_labels(request)
         )
         self._attempts = Attempts(self._api, request, self._lease, kinds.named(request.kind)[0])
-        self.output, self.spent = LogThrottle(request.num_nodes), self._lease.spent
+        self.output, self.spent = JobOutput(request.num_nodes), self._lease.spent
         self._logs = Logs(self._api, self.output.lines)
         self._view: JobWatcher | None = None
         self._has_begun = False

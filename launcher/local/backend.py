@@ -16,9 +16,9 @@ from kfp_trainjob.contract.failure import Failure
 from kfp_trainjob.contract.util.formatting import count
 from kfp_trainjob.contract.util.log import logger
 from kfp_trainjob.contract.util.subprocesses import module_command
+from kfp_trainjob.launcher.job_output import JobOutput
 from kfp_trainjob.launcher.local import loopback, process_layout
 from kfp_trainjob.launcher.local.process_guard import GuardedProcess
-from kfp_trainjob.launcher.log_throttle import LogThrottle
 from kfp_trainjob.launcher.request import GRACE_SECONDS, Request
 from kfp_trainjob.launcher.state import LimitUsage, Phase, State
 
@@ -33,7 +33,7 @@ _ECHO_SECONDS = 10.0
 class LocalJob:
     def __init__(self, request: Request) -> None:
         self.name, self._request = request.key, request
-        self.output, self.spent = LogThrottle(), LimitUsage()
+        self.output, self.spent = JobOutput(), LimitUsage()
         self._folder = tempfile.TemporaryDirectory(prefix="kfp-trainjob-")
         self._parts: list[process_layout.PodProcess] = []
         self._nodes: list[GuardedProcess] = []

@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from kfp_trainjob import Error
-from kfp_trainjob.contract import bundle, events, uris
+from kfp_trainjob.contract import bundle, uris
 from kfp_trainjob.contract.checkpoint_manifest import File, Manifest
 from kfp_trainjob.contract.errors import IntegrityError, UsageError
 from kfp_trainjob.contract.failure import Failure, first_failure
@@ -97,12 +97,6 @@ def test_lines_come_out_whole_however_the_bytes_arrive(texts, size):
 def test_a_progress_bar_is_thinned_out_and_an_endless_line_is_cut():
     assert list(line_reader.split([b"\r1%\r2%\r3%\r100%\n"])) == ["1%", "100%"]
     assert max(map(len, line_reader.split([b"x" * 65536] * 4))) == line_reader.MAX_LINE_CHARS
-
-
-def test_a_progress_line_reads_back():
-    line = events.Progress(epoch=1, epochs=3, step=5, steps=90, loss=0.5, rate=1200, left=7)
-    assert str(line) == "epoch 1/3  step 5/90  loss 0.5000  1,200 examples/s  7 s left"
-    assert events.read_progress(f"[node 0] {line}") == line
 
 
 @given(st.text(max_size=20), st.integers(0, 3000))

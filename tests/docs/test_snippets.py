@@ -16,7 +16,7 @@ from helpers import ROOT, commit_export, compile_body, move_alias, write, write_
 from kfp_trainjob import components
 from kfp_trainjob.components import Site
 from kfp_trainjob.components.steps.common import artifacts
-from kfp_trainjob.contract import events
+from kfp_trainjob.contract import events, text_events
 from kfp_trainjob.storage.backends.base import open_store
 from kfp_trainjob.storage.registry.aliases import Alias
 from kfp_trainjob.trainer.data.image.pixels import square
@@ -225,10 +225,15 @@ def test_the_loader_for_xgboost_is_that_of_the_tested_example():
     assert snippet("docs/kinds.md", "xgboost.Booster") in example
 
 
+def test_the_call_of_log_metrics(capsys):
+    exec(snippet("docs/experiments.md", "import log_metrics"), {})
+    assert capsys.readouterr().err == "Metrics at step 120: loss 3e-05, grad_norm 0.53\n"
+
+
 def test_the_lines_and_the_pointer_are_read(tmp_path):
-    assert events.read_progress(snippet("docs/jobs.md", "examples/s")).rate == 4100
-    figures = events.read_figures(snippet("docs/experiments.md", "Metrics at step"))
-    assert figures == (120, {"grad_norm": 0.53, "learning_rate": 2e-4})
+    assert text_events.parse(snippet("docs/jobs.md", "examples/s")).examples_per_second == 4100
+    metrics = text_events.parse(snippet("docs/experiments.md", "Metrics at step"))
+    assert metrics == events.Metrics(120, {"grad_norm": 0.53, "learning_rate": 2e-4})
     pointer = snippet("docs/formats.md", "format_version")
     artifact = SimpleNamespace(path=write(tmp_path, "pointer", pointer))
     assert artifacts.read(artifact) == json.loads(pointer)["uri"]

@@ -12,10 +12,10 @@ from kfp_trainjob.components.config.job_options import seconds
 from kfp_trainjob.contract.errors import UsageError
 from kfp_trainjob.contract.failure import Failure, first_failure
 from kfp_trainjob.contract.util.formatting import duration
+from kfp_trainjob.launcher.job_output import JobOutput
 from kfp_trainjob.launcher.kinds.merge import merge
 from kfp_trainjob.launcher.kube.rbac import Denial
 from kfp_trainjob.launcher.limits import Clock, Limits
-from kfp_trainjob.launcher.log_throttle import LogThrottle
 from kfp_trainjob.launcher.monitor.disruptions import DisruptionTracker
 from kfp_trainjob.launcher.monitor.pod_status import Pod
 from kfp_trainjob.launcher.state import LimitUsage, Phase, State
@@ -109,7 +109,7 @@ def test_pods_that_end_because_of_a_suspension_are_no_failure(changes):
 @given(st.lists(st.tuples(st.integers(0, 2), st.integers(1, 300), st.floats(0, 8)), max_size=12))
 def test_every_line_is_shown_in_order_or_counted_and_the_last_is_shown(batches):
     written, now, sent = [], [0.0], [0, 0, 0]
-    output = LogThrottle(1000, written.append, lambda: now[0])
+    output = JobOutput(1000, written.append, lambda: now[0])
     for node, size, pause in batches:
         now[0] += pause
         output.lines(str(node), [f"{sent[node] + n} {'x' * 300}" for n in range(size)])
@@ -130,7 +130,7 @@ def test_every_line_is_shown_in_order_or_counted_and_the_last_is_shown(batches):
 
 def test_lines_that_repeat_one_step_are_no_progress():
     now = [0]
-    output = LogThrottle(write=lambda _: None, clock=lambda: now[0])
+    output = JobOutput(write=lambda _: None, clock=lambda: now[0])
     for now[0], step in [(1, 5), (2, 6), (9, 6)]:
         output.lines("node 0", [f"epoch 1/1  step {step}/10  loss 1.0  9 examples/s  3 s left"])
     assert output.last_sign == 2

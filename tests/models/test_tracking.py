@@ -29,7 +29,7 @@ WORK = """
             with open(f"/proc/{os.getppid()}/stat") as file:
                 os.kill(int(file.read().split()[3]), signal.SIGTERM)
             time.sleep(60)
-        print("epoch 1/1  step 2/2  loss 0.4000  10 examples/s  0 s left")
+        print("epoch 1/1  step 2/2  loss 3e-5  10 examples/s  0 s left")
         print("Metrics at step 2: top.5 (%) 0.75, odd nan")
 """
 PIPELINE = """
@@ -77,14 +77,14 @@ def server(tmp_path):
     process.wait()
 
 
-def test_one_run_has_the_figures_of_both_attempts_the_scores_and_the_model(server, tracked):
+def test_one_run_has_the_metrics_of_both_attempts_the_scores_and_the_model(server, tracked):
     outputs, log = tracked(server, pause=20)
     client = mlflow.MlflowClient(server)
     (found,) = client.search_runs([client.get_experiment_by_name("kfp-trainjob").experiment_id])
 
     assert "Restarting (1 of 2)" in log
     losses = client.get_metric_history(found.info.run_id, "loss")
-    assert [(each.step, each.value) for each in losses] == [(1, 0.9), (2, 0.4)]
+    assert [(each.step, each.value) for each in losses] == [(1, 0.9), (2, 3e-5)]
     assert {"test/accuracy": 1, "top_5 ___": 0.75}.items() <= found.data.metrics.items()
     assert (found.info.status, found.data.params["rate"]) == ("FINISHED", "0.1")
     assert found.data.tags["kfp_trainjob.model_uri"] == outputs["Output"]
@@ -92,7 +92,7 @@ def test_one_run_has_the_figures_of_both_attempts_the_scores_and_the_model(serve
 
 def test_a_server_that_is_down_fails_nothing_and_tensorboard_goes_on(tracked, tmp_path):
     _, log = tracked(f"http://127.0.0.1:{free_ports(1)[0]}", pause=0)
-    assert "The figures do not reach mlflow, and the job goes on" in log
+    assert "The metrics do not reach mlflow, and the job goes on" in log
     events = EventAccumulator(str(next(tmp_path.glob("*/checkpoints/*/tensorboard")))).Reload()
     assert events.Tensors("loss")[-1].step == 2
 

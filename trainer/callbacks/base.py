@@ -13,8 +13,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from kfp_trainjob.contract.events import Progress, report_interval
-from kfp_trainjob.contract.util.log import logger
+from kfp_trainjob.contract.events import Metrics, Progress, emit, report_interval
 from kfp_trainjob.trainer.checkpoint import signals, weight_checks
 from kfp_trainjob.trainer.checkpoint.checkpointer import Checkpointer
 from kfp_trainjob.trainer.loop import distributed
@@ -98,14 +97,12 @@ class FrameworkCheckpoints:
         rate = max((step - before) / (self._since[0] - then), 0)
         left = max(steps - step, 0) / rate if rate else 0
         if distributed.rank_and_size()[0] == 0:
-            logger.info(
-                str(Progress(epoch, epochs, step, max(steps, step), loss, abs(rate) * batch, left))
-            )
+            emit(Progress(epoch, epochs, step, max(steps, step), loss, abs(rate) * batch, left))
 
     def report_metrics(self, step: int, metrics: Mapping[str, Any]) -> None:
-        numbers = [f"{k} {float(v):.6g}" for k, v in metrics.items() if isinstance(v, int | float)]
+        numbers = {str(k): float(v) for k, v in metrics.items() if isinstance(v, int | float)}
         if numbers and distributed.rank_and_size()[0] == 0:
-            logger.info(f"Metrics at step {step}: {', '.join(numbers)}")
+            emit(Metrics(step, numbers))
 
     def close(self) -> None:
         """With no last save: the script stores its own result."""

@@ -17,12 +17,12 @@ from typing import Any, NoReturn
 
 from torch import Tensor, nn
 
-from kfp_trainjob.contract import checkpoint_manifest, env
+from kfp_trainjob.contract import checkpoint_manifest, env, events
 from kfp_trainjob.contract.errors import Error, UsageError, check_whole
 from kfp_trainjob.contract.job_spec import STOPPED_EXIT_CODE, JobSpec
 from kfp_trainjob.contract.manifest_details import Details, ResumeState
 from kfp_trainjob.contract.util.durations import Interval
-from kfp_trainjob.contract.util.formatting import count, duration
+from kfp_trainjob.contract.util.formatting import duration
 from kfp_trainjob.contract.util.log import logger
 from kfp_trainjob.storage.backends.base import open_store
 from kfp_trainjob.trainer.checkpoint import (
@@ -34,7 +34,7 @@ from kfp_trainjob.trainer.checkpoint import (
 from kfp_trainjob.trainer.checkpoint.collectives import Collectives
 from kfp_trainjob.trainer.checkpoint.series_io import SeriesIO
 from kfp_trainjob.trainer.checkpoint.tensors import reader, staging
-from kfp_trainjob.trainer.data.resumable_loader import ResumableLoader
+from kfp_trainjob.trainer.data.resumable_loader import ResumableLoader, position
 from kfp_trainjob.trainer.loop.progress_meter import ProgressMeter
 from kfp_trainjob.trainer.node import warm_start
 from kfp_trainjob.trainer.runtime import data_guard, job_context, provenance
@@ -129,8 +129,9 @@ class Checkpointer:
         self._details = provenance.with_parent(self._details, saved.provenance.parent)
         self._has_resumed = True
         self._saved, self._seen, self._saved_at, self._meter = step, None, time.monotonic(), None
-        resharded = f", saved by {count(saved_by, 'process')}" * (saved_by != self._peers.size)
-        self._log(logging.INFO, f"Resuming from step {step}{resharded}: {source.store.uri}")
+        if self._peers.rank == 0:
+            resharded_from = saved_by if saved_by != self._peers.size else 0
+            events.emit(events.Resumed(step, source.store.uri, resharded_from))
         return step
 
     def step(self, step: int, *, loss: Tensor | float | None = None) -> None:
@@ -291,7 +292,8 @@ class Checkpointer:
             self._failure = error
             return
         seconds, grace = time.monotonic() - self._saved_at, job_context.grace_seconds()
-        self._log(logging.INFO, f"Saved step {step} in {seconds:.1f} s: {uri}")
+        if self._peers.rank == 0:
+            events.emit(events.Saved(step, seconds, uri))
         if grace is not None and seconds > grace and not self._has_warned:
             self._has_warned = True
             setting = "grace_period" if self._job else "torchrun's --shutdown-timeout"
@@ -321,7 +323,7 @@ class Checkpointer:
             if (loader := next(loaders, None)) is None or self._peers.rank:
                 return
             self._meter = ProgressMeter(loader)  # It has no rate yet.
-            if loader._left:
+            if position(loader).batches_left:
                 return
         self._meter.add(step, loss)
 

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from kfp_trainjob.contract import checkpoint_manifest, env
 from kfp_trainjob.contract.errors import IntegrityError, UsageError
+from kfp_trainjob.contract.util import formatting
 from kfp_trainjob.contract.util.log import logger
 from kfp_trainjob.storage.backends.base import Store
 from kfp_trainjob.storage.checkpoints.commit_protocol import Committed
@@ -74,7 +75,8 @@ def leave_weights(
             logger.info(f"Skipped: {error.message}")
             continue
         if best and details.score is not None:
-            logger.info(f"The best weights are those of step {details.step}: {details.score:.4f}")
+            score = formatting.metric(details.score or 0)
+            logger.info(f"The best weights are those of step {details.step}: {score}")
         facts = {**provenance.facts_of(details), "higher_is_better": higher_is_better}
         (folder / checkpoint_manifest.FACTS).write_text(json.dumps(facts))
         return

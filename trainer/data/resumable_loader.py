@@ -4,7 +4,7 @@ import math
 import os
 import random
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy
 import torch
@@ -147,6 +147,21 @@ class ResumableLoader:
                 seed = hash((self._seed, epoch, start + self._rank)) % 2**32
                 yield seed, order[places % self._size].tolist()
             done = 0
+
+
+class Position(NamedTuple):
+    """How far a loader has come. The examples are those of all ranks and all epochs."""
+
+    epochs: int
+    batches_left: int
+    examples_done: int
+    examples: int
+    rank: int
+
+
+def position(loader: ResumableLoader) -> Position:
+    done, total = loader.epoch * loader._size + loader._done, loader._epochs * loader._size
+    return Position(loader._epochs, loader._left, done, total, loader._rank)
 
 
 def _grouped(order: Tensor, lengths: Tensor, block: int, generator: torch.Generator) -> Tensor:

@@ -4,9 +4,8 @@ import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from kfp_trainjob.contract.events import DATA_SUMMARY
+from kfp_trainjob.contract import events
 from kfp_trainjob.contract.util.formatting import count
-from kfp_trainjob.contract.util.log import logger
 
 _NAMED = 5
 
@@ -52,7 +51,7 @@ def printable(name: str) -> str:
 
 
 def log(lines: Sequence[str]) -> None:
-    """Write the summary where the train step's report finds it."""
+    """Report the summary, for the log and the train step's report."""
     if os.environ.get("RANK", "0") == "0":
         for line in lines:
-            logger.info(f"{DATA_SUMMARY}{line}")
+            events.emit(events.DataSummary(line))

@@ -8,6 +8,7 @@ from typing import Any
 import numpy
 
 from kfp_trainjob.contract.errors import UsageError
+from kfp_trainjob.contract.util import formatting
 from kfp_trainjob.trainer.evaluation import score_limits, task
 from kfp_trainjob.trainer.evaluation.metrics import Array, Confusion, Labels, Mean, Metric, Ranking
 from kfp_trainjob.trainer.evaluation.task import DetectedTask, Form
@@ -153,7 +154,9 @@ def of_user(
 
 
 def headline(figures: Mapping[str, float]) -> str:
-    return ", ".join(f"{name} {value:.4f}" for name, value in figures.items() if "/" not in name)
+    return ", ".join(
+        f"{name} {formatting.metric(value)}" for name, value in figures.items() if "/" not in name
+    )
 
 
 def _says_yes(outputs: Array, form: Form) -> Array:

@@ -1,4 +1,4 @@
-"""Logs a training's progress."""
+"""Reports a training's progress."""
 
 import math
 import time
@@ -6,9 +6,8 @@ from collections.abc import Callable
 
 from torch import Tensor
 
-from kfp_trainjob.contract.events import Progress, report_interval
-from kfp_trainjob.contract.util.log import logger
-from kfp_trainjob.trainer.data.resumable_loader import ResumableLoader
+from kfp_trainjob.contract.events import Progress, emit, report_interval
+from kfp_trainjob.trainer.data.resumable_loader import ResumableLoader, position
 
 
 class ProgressMeter:
@@ -20,33 +19,29 @@ class ProgressMeter:
         # By steps and not by time, because all ranks must take part in the same reports.
         self._every = report_interval(len(loader))
         self._sum: Tensor | float = 0.0
-        self._count, self._left = 0, loader._left
-        self._first = self._last = time.monotonic(), self._examples
+        here = position(loader)
+        self._count, self._batches_left = 0, here.batches_left
+        self._first = self._last = time.monotonic(), here.examples_done
 
     def add(self, step: int, loss: Tensor | float) -> float | None:
-        """Returns the mean loss whenever it reports."""
-        loader = self._loader
+        """Count one step's loss. At a step that is reported, return the mean since the last one."""
+        here = position(self._loader)
         self._sum = self._sum + (loss.detach().float() if isinstance(loss, Tensor) else loss)
         self._count += 1
-        batches, self._left = max(self._left - loader._left, 1), loader._left
-        if step % self._every and self._left:
+        batches_a_step = max(self._batches_left - here.batches_left, 1)
+        self._batches_left = here.batches_left
+        if step % self._every and here.batches_left:
             return None
         total = self._mean(self._sum) if self._mean and isinstance(self._sum, Tensor) else self._sum
         mean, self._sum, self._count = float(total) / self._count, 0.0, 0
-        if loader._rank == 0:
-            now = time.monotonic(), self._examples
+        if here.rank == 0:
+            now = time.monotonic()
             overall, rate = (
-                (now[1] - done) / max(now[0] - then, 1e-9)
+                (here.examples_done - done) / max(now - then, 1e-9)
                 for then, done in (self._first, self._last)
             )
-            self._last = now
-            left = (loader._epochs * loader._size - self._examples) / overall if overall else 0
-            steps = step + math.ceil(self._left / batches)
-            logger.info(
-                str(Progress(loader.epoch + 1, loader._epochs, step, steps, mean, rate, left))
-            )
+            self._last = now, here.examples_done
+            left = (here.examples - here.examples_done) / overall if overall else 0
+            steps = step + math.ceil(here.batches_left / batches_a_step)
+            emit(Progress(self._loader.epoch + 1, here.epochs, step, steps, mean, rate, left))
         return mean
-
-    @property
-    def _examples(self) -> int:
-        return self._loader.epoch * self._loader._size + self._loader._done

@@ -18,7 +18,7 @@ from kfp_trainjob.trainer.checkpoint.checkpointer import Checkpointer
 from kfp_trainjob.trainer.checkpoint.tensors import shards
 from kfp_trainjob.trainer.data import batches, trained_on
 from kfp_trainjob.trainer.data.preparation import TOKENIZER_FOLDER
-from kfp_trainjob.trainer.data.resumable_loader import ResumableLoader
+from kfp_trainjob.trainer.data.resumable_loader import ResumableLoader, position
 from kfp_trainjob.trainer.evaluation import class_names
 from kfp_trainjob.trainer.loop import distributed
 from kfp_trainjob.trainer.loop.lr_schedule import Schedule
@@ -90,11 +90,11 @@ def train(recipe: Recipe, device: torch.device) -> None:
             facts["model"] |= {"preparation": prepared.as_dict()} if prepared else {}
             checkpointer._annotate(facts)
         loss, step = stepper.step(inputs, targets), step + 1
-        schedule.advance(len(loader) - loader._left, len(loader))
+        schedule.advance(len(loader) - position(loader).batches_left, len(loader))
         if (mean := meter.add(step, loss)) is not None and not math.isfinite(mean):
             raise _diverged(f"the loss is {mean} at step {step}")
         is_due = step % recipe.validate_every == 0 if recipe.validate_every else loader.ends_epoch
-        if validation and (is_due or not loader._left):
+        if validation and (is_due or not position(loader).batches_left):
             score, is_best = validation.run(stepper.model, step)
             schedule.observe(score)
             if is_best:

@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from kfp_trainjob.contract import events
 from kfp_trainjob.contract.errors import UsageError, choices
 from kfp_trainjob.contract.util.formatting import count
 from kfp_trainjob.contract.util.log import logger
@@ -49,9 +50,8 @@ class Validation:
         is_best = math.isfinite(merit) and (record["best"] is None or merit > record["best"])
         record.update({"best": merit, "since": 0} if is_best else {"since": record["since"] + 1})
         if self._world.rank == 0:
-            logger.info(
-                f"Validation at step {step}: {scores.headline(figures)}{' (best)' * is_best}"
-            )
+            overall = {name: value for name, value in figures.items() if "/" not in name}
+            events.emit(events.Metrics(step, overall, is_validation=True, is_best=is_best))
             if self.has_stalled:
                 tries = count(record["since"], "validation")
                 logger.info(f"Stopping early: {recipe.monitor} has not improved for {tries}.")

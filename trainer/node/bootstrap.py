@@ -32,7 +32,6 @@ from kfp_trainjob.contract.util import log, processes
 from kfp_trainjob.contract.util.log import logger
 from kfp_trainjob.storage.backends.base import open_store
 from kfp_trainjob.storage.registry import holds
-from kfp_trainjob.trainer import tracking
 from kfp_trainjob.trainer.node import (
     mpi,
     ray_driver,
@@ -48,6 +47,7 @@ from kfp_trainjob.trainer.node.output.output_dir import OutputFolder
 from kfp_trainjob.trainer.node.output.working_folder import WorkingFolder
 from kfp_trainjob.trainer.node.topology import Topology
 from kfp_trainjob.trainer.runtime import job_context, pip_install, provenance, writable_dirs
+from kfp_trainjob.trainer.tracking.session import track_job
 
 
 def main(argv: list[str]) -> int:
@@ -244,7 +244,7 @@ class _Node:
         os.environ[env.SHARED_URI] = gathering.shared()
         with contextlib.ExitStack() as stack:
             stack.enter_context(status_reporter.published(work, self.here.node if output else 1))
-            ending = stack.enter_context(tracking.followed(spec, work, self.here))
+            outcome = stack.enter_context(track_job(spec, work, self.here))
             command = _enter(spec, folder)
             if self.crew:
                 command = mpi.aborting(command)
@@ -256,7 +256,7 @@ class _Node:
             failure = supervisor.run(
                 command, cwd=cwd, work=work, output=output, under=under, starter=starter
             )
-            ending.status = "FAILED" if failure else "FINISHED"
+            outcome.status = "FAILED" if failure else "FINISHED"
         if failure is None:
             leftover_processes.end()
         if self.crew and failure is None:

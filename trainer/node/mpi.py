@@ -19,7 +19,7 @@ import uuid
 from pathlib import Path
 from typing import Any
 
-from kfp_trainjob.contract import env
+from kfp_trainjob.contract import env, events
 from kfp_trainjob.contract.errors import Stopped, UsageError
 from kfp_trainjob.contract.failure import REPORT_MARK, Failure, first_failure
 from kfp_trainjob.contract.job_spec import JobSpec
@@ -125,7 +125,7 @@ def _relay(command: list[str]) -> Failure | None:
                     if failure := Failure.loads(line.partition(REPORT_MARK)[2]):
                         failures.append(failure)
                     elif not failures and not stopped:  # Or mpirun's own pages would hide it.
-                        tail.append(line)
+                        tail.append(events.render(line))
                         write_line(line)
                 break
             except Stopped as error:

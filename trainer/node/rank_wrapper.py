@@ -18,8 +18,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from kfp_trainjob.contract import env
-from kfp_trainjob.contract.events import read_figures, read_progress
+from kfp_trainjob.contract import env, events, text_events
 from kfp_trainjob.contract.failure import FINISHED_MARK, Failure
 from kfp_trainjob.contract.job_spec import STOPPED_EXIT_CODE
 from kfp_trainjob.contract.util import line_reader
@@ -27,6 +26,7 @@ from kfp_trainjob.trainer.node import gloo_interface
 from kfp_trainjob.trainer.node.supervisor import CODE_PATH, FIRST_RANK, is_native_frame
 
 _TORCH_PREFIX = re.compile(r"^\[rank\d+\]: ?")
+_RAY_PREFIX = re.compile(r"\(\S{0,200} ?pid=[^()]{1,100}\) ")
 _NCCL_TIMEOUT = re.compile(r"collective operation time(out|d out)")
 _CHAINED = ("During handling of the above", "The above exception was the direct cause")
 # An older traceback was caught and logged, and is not why the process ended.
@@ -128,7 +128,7 @@ def _run(
     command: list[str], cwd: str, prefix: str, stopped_at: list[float]
 ) -> tuple[int, list[Stamped]]:
     errors: collections.deque[Stamped] = collections.deque(maxlen=300)
-    variables = {**gloo_interface.for_gloo(os.environ), **os.environ}
+    variables = {**gloo_interface.for_gloo(os.environ), **os.environ, env.EVENTS: "1"}
     if code := variables.pop(CODE_PATH, ""):
         path = [code, variables.get("PYTHONPATH")]
         variables["PYTHONPATH"] = os.pathsep.join(filter(None, path))
@@ -136,12 +136,13 @@ def _run(
     is_first = os.environ.get("RANK", "0") == "0"
 
     def relay(descriptor: int, keep: bool) -> None:
-        for line in line_reader.split(line_reader.chunks(descriptor)):
+        lines = line_reader.split(line_reader.chunks(descriptor))
+        for line in (each for raw in lines for each in _with_event_apart(raw)):
             line = _TORCH_PREFIX.sub("", line)
             if keep and not is_native_frame(line):
-                errors.append((time.time(), line))
+                errors.append((time.time(), events.render(line)))
             if is_first:
-                _note_progress(line)
+                _pass_on_metrics(line)
             # One write for each line, so that the ranks of a node do not cut into each other.
             with contextlib.suppress(OSError):
                 os.write(1, f"{prefix}{line}\n".encode())
@@ -165,15 +166,27 @@ def _run(
     return exit_code, list(errors)
 
 
-def _note_progress(line: str) -> None:
-    """For the bootstrap, which passes it on to the cluster and to the trackers."""
-    if (path := os.environ.get(env.PROGRESS_FILE)) and read_progress(line):
+def _with_event_apart(line: str) -> list[str]:
+    """Give an event a line of its own, if it follows text that another writer left unfinished."""
+    text, event = events.find(line)
+    if event and text and not _RAY_PREFIX.fullmatch(text):
+        return [text, events.encode(event)]
+    return [line]
+
+
+def _pass_on_metrics(line: str) -> None:
+    """Write a line's metrics to the files that the status reporter and the uploader read."""
+    event = events.find(line)[1] or text_events.parse(line)
+    if not isinstance(event, events.Progress | events.Metrics):
+        return
+    record = f"{events.encode(event)}\n".encode()
+    if (path := os.environ.get(env.PROGRESS_FILE)) and isinstance(event, events.Progress):
         with contextlib.suppress(OSError):
-            Path(f"{path}.new").write_text(line)
+            Path(f"{path}.new").write_bytes(record)
             os.replace(f"{path}.new", path)
-    if (path := os.environ.get(env.FIGURES_FILE)) and read_figures(line):
-        with contextlib.suppress(OSError), open(path, "a", errors="replace") as file:
-            file.write(f"{line}\n")
+    if path := os.environ.get(env.METRICS_FILE):
+        with contextlib.suppress(OSError), open(path, "ab") as file:
+            file.write(record)
 
 
 def last_traceback(errors: Sequence[Stamped]) -> list[Stamped]:

@@ -18,7 +18,7 @@ from kfp_trainjob.contract.util import ports, quantities
 
 # How Ray's job server hands a runtime environment to a driver's own `ray.init()`.
 _JOB_CONFIG = "RAY_JOB_CONFIG_JSON_ENV_VAR"
-_FOR_WORKERS = (env.PARAMS, env.OUTPUT_DIR, env.SHARED_URI, env.STORAGE)
+_FOR_WORKERS = (env.PARAMS, env.OUTPUT_DIR, env.SHARED_URI, env.STORAGE, env.LOG_LEVEL)
 _START_SECONDS = 120
 
 
@@ -27,6 +27,7 @@ def surrounded(spec: JobSpec, code: Path | None) -> Iterator[None]:
     config = json.loads(os.environ.get(_JOB_CONFIG) or "{}")
     runtime = config.setdefault("runtime_env", {})
     runtime.setdefault("env_vars", {}).update({name: os.environ[name] for name in _FOR_WORKERS})
+    runtime["env_vars"][env.EVENTS] = "1"  # Ray forwards the workers' output to the driver.
     runtime.pop("working_dir", None)  # On an existing cluster, that was how we got here.
     if code:
         runtime["working_dir"] = str(code)

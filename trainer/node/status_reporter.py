@@ -1,4 +1,4 @@
-"""Hands rank 0's progress to the cluster, where Trainer or Open Data Hub has asked for it.
+"""Reports rank 0's progress to the cluster, where Trainer or Open Data Hub has asked for it.
 
 Trainer names a server to post to. Open Data Hub polls the pod, and takes the last values from its
 termination message. Neither may ever fail or slow the training.
@@ -17,11 +17,10 @@ import threading
 import urllib.request
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
-from kfp_trainjob.contract import env
+from kfp_trainjob.contract import env, events
 from kfp_trainjob.contract.errors import UsageError
-from kfp_trainjob.contract.events import Progress, read_progress
+from kfp_trainjob.contract.events import Progress
 from kfp_trainjob.contract.secrets import transport
 from kfp_trainjob.contract.util.log import logger
 
@@ -43,23 +42,23 @@ def published(work: Path, node: int) -> Iterator[None]:
 
 
 def _latest(path: Path) -> Progress | None:
-    return read_progress(path.read_text()) if path.exists() else None
+    event = events.find(path.read_text())[1] if path.exists() else None
+    return event if isinstance(event, Progress) else None
+
+
+def _finite(value: float) -> float | None:
+    return value if math.isfinite(value) else None
 
 
 def _overall(progress: Progress) -> dict[str, int]:
     return {
         "progressPercentage": min(100 * progress.step // max(progress.steps, 1), 100),
-        "estimatedRemainingSeconds": round(progress.left),
+        "estimatedRemainingSeconds": max(round(_finite(progress.seconds_left) or 0), 0),
     }
 
 
-def trainer_status(progress: Progress) -> dict[str, Any]:
-    metrics = {
-        "epoch": progress.epoch,
-        "step": progress.step,
-        "loss": progress.loss,
-        "examples_per_second": progress.rate,
-    }
+def trainer_status(progress: Progress) -> dict[str, object]:
+    metrics = {"epoch": progress.epoch, "step": progress.step, **progress.values}
     return {
         **_overall(progress),
         "metrics": [{"name": name, "value": str(value)} for name, value in metrics.items()],
@@ -67,17 +66,16 @@ def trainer_status(progress: Progress) -> dict[str, Any]:
     }
 
 
-def odh_metrics(progress: Progress | None) -> dict[str, Any]:
+def odh_metrics(progress: Progress | None) -> dict[str, object]:
     if progress is None:
         return {}
-    loss = progress.loss if math.isfinite(progress.loss) else None
     return {
         **_overall(progress),
         "currentStep": progress.step,
         "totalSteps": progress.steps,
         "currentEpoch": float(progress.epoch),
         "totalEpochs": progress.epochs,
-        "trainMetrics": {"loss": loss, "examples_per_second": progress.rate},
+        "trainMetrics": {name: _finite(value) for name, value in progress.values.items()},
         "evalMetrics": {},
     }
 
@@ -109,7 +107,7 @@ def _posted(path: Path) -> Iterator[None]:
         thread.join(timeout=3)
 
 
-def _post(body: dict[str, Any]) -> None:
+def _post(body: dict[str, object]) -> None:
     transport.check(os.environ[_URL], "Trainer's token")
     # Read each time: the token is replaced within the hour.
     token = Path(os.environ[_TOKEN]).read_text().strip()
@@ -133,7 +131,7 @@ def _served(path: Path) -> Iterator[None]:
             self.end_headers()
             self.wfile.write(json.dumps(odh_metrics(_latest(path))).encode())
 
-        def log_message(self, *_: Any) -> None:
+        def log_message(self, *_: object) -> None:
             pass
 
     class Server(http.server.ThreadingHTTPServer):

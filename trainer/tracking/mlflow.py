@@ -1,24 +1,24 @@
-"""One MLflow run for a job, however often that starts."""
+"""Keeps one MLflow run for a job, however often the job restarts."""
 
 import contextlib
 import json
 import netrc
 import os
 import re
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
 from urllib.parse import urlsplit
 
 from kfp_trainjob.contract.secrets import transport
+from kfp_trainjob.trainer.tracking.base import Point, TrackedRun
 
 _JOB = "kfp_trainjob.job"
 _LOGINS = ("TOKEN", "PASSWORD", "AUTH")
 _BATCH, _MAX_PARAMS, _MAX_VALUE = 900, 100, 500
 
 
-class Sink:
-    def __init__(self, order: Mapping[str, Any]) -> None:
-        _keep_login_private(order["mlflow"]["uri"])
+class MlflowTracker:
+    def __init__(self, tracked: TrackedRun) -> None:
+        _keep_login_private(tracked.mlflow["uri"])
         # Its own retries would take minutes.
         os.environ.update(MLFLOW_HTTP_REQUEST_MAX_RETRIES="0", MLFLOW_HTTP_REQUEST_TIMEOUT="10")
         os.environ.update(
@@ -26,9 +26,9 @@ class Sink:
         )
         from mlflow import MlflowClient, entities
 
-        self._entities, self._client = entities, MlflowClient(order["mlflow"]["uri"])
-        client, job = self._client, order["job"].rpartition("/")[2]
-        name = order["mlflow"].get("experiment") or "kfp-trainjob"
+        self._entities, self._client = entities, MlflowClient(tracked.mlflow["uri"])
+        client, job = self._client, tracked.job.rpartition("/")[2]
+        name = tracked.mlflow.get("experiment") or "kfp-trainjob"
         known = client.get_experiment_by_name(name)
         experiment = known.experiment_id if known else client.create_experiment(name)
         runs = client.search_runs([experiment], f"tags.`{_JOB}` = '{_key(job)}'", max_results=1)
@@ -38,15 +38,15 @@ class Sink:
         self._run = run.info.run_id
         params = [
             entities.Param(_key(key), (v if isinstance(v, str) else json.dumps(v))[:_MAX_VALUE])
-            for key, v in order.get("params", {}).items()
+            for key, v in (tracked.params or {}).items()
             if _key(key) not in run.data.params
         ]
-        tags = [entities.RunTag(f"kfp_trainjob.{k}", v) for k, v in order.get("tags", {}).items()]
+        tags = [entities.RunTag(f"kfp_trainjob.{k}", v) for k, v in tracked.tags.items()]
         client.log_batch(self._run, params=params[:_MAX_PARAMS], tags=tags)
-        if "params" in order:
+        if tracked.params is not None:
             client.update_run(self._run, "RUNNING")
 
-    def send(self, points: Sequence[tuple[str, float, int, float]], status: str | None) -> None:
+    def send(self, points: Sequence[Point], status: str | None) -> None:
         metrics = [self._entities.Metric(_key(n), v, int(t * 1000), s) for n, v, s, t in points]
         for start in range(0, len(metrics), _BATCH):
             self._client.log_batch(self._run, metrics=metrics[start : start + _BATCH])

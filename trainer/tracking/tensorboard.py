@@ -1,26 +1,26 @@
-"""TensorBoard's event files, in the job's folder of the storage."""
+"""Writes TensorBoard's event files to the job's folder in the storage."""
 
 import tempfile
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 from kfp_trainjob.contract import layout
 from kfp_trainjob.storage.backends.base import open_store
+from kfp_trainjob.trainer.tracking.base import Point, TrackedRun
 
 _UPLOAD_SECONDS = 30
 
 
-class Sink:
-    def __init__(self, order: Mapping[str, Any]) -> None:
+class TensorBoardTracker:
+    def __init__(self, tracked: TrackedRun) -> None:
         from tensorboard import summary
 
-        self._store, self._scratch = open_store(order["job"]), tempfile.TemporaryDirectory()
+        self._store, self._scratch = open_store(tracked.job), tempfile.TemporaryDirectory()
         self._writer = summary.Writer(self._scratch.name)
         self._uploaded = 0.0
 
-    def send(self, points: Sequence[tuple[str, float, int, float]], status: str | None) -> None:
+    def send(self, points: Sequence[Point], status: str | None) -> None:
         for name, value, step, moment in points:
             self._writer.add_scalar(name, value, step, wall_time=moment)
         if status is not None or (points and time.time() - self._uploaded > _UPLOAD_SECONDS):

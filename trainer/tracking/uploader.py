@@ -1,74 +1,80 @@
-"""Reads the job's lines of figures as they come, until its standard input ends."""
+"""The uploader process: it sends rank 0's metrics as they come, until its standard input ends."""
 
-import importlib
 import json
 import math
 import select
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
 
+from kfp_trainjob.contract import events
 from kfp_trainjob.contract.errors import Error
-from kfp_trainjob.contract.events import read_figures
 from kfp_trainjob.contract.util.log import logger
 from kfp_trainjob.trainer.runtime import pip_install
+from kfp_trainjob.trainer.tracking.base import EVENTS_FILE, REQUEST_FILE, Point, TrackedRun, Tracker
+from kfp_trainjob.trainer.tracking.mlflow import MlflowTracker
+from kfp_trainjob.trainer.tracking.tensorboard import TensorBoardTracker
 
-Point = tuple[str, float, int, float]  # A name, a value, a step and a time.
 _PAUSE_SECONDS = 2
 _MAX_WAITING = 200_000
 
 
-class _Outlet:
-    """Keeps what it could not send, for when the server is back."""
+class _BufferedTracker:
+    """Keeps the points that it could not send, until the server is back."""
 
-    def __init__(self, name: str, order: dict[str, Any]) -> None:
-        self._name, self._order, self._has_warned = name, order, False
-        self._sink: Any = None
+    def __init__(self, name: str, connect: Callable[[TrackedRun], Tracker], run: TrackedRun):
+        self._name, self._connect, self._run = name, connect, run
+        self._tracker: Tracker | None = None
         self._waiting: list[Point] = []
-        in_pod, index = order["in_pod"], order.get("index", "")
-        pip_install.provide([name], [], purpose="Tracking", in_pod=in_pod, index=index)
+        self._has_warned = False
+        pip_install.provide([name], [], purpose="Tracking", in_pod=run.in_pod, index=run.pip_index)
 
     def send(self, points: list[Point], status: str | None) -> None:
         self._waiting = (self._waiting + points)[-_MAX_WAITING:]
-        if self._sink is None and self._order.get("is_lazy") and not self._waiting:
+        if self._tracker is None and self._run.starts_with_first_metric and not self._waiting:
             return
         try:
-            module = importlib.import_module(f"{__package__}.{self._name}")
-            self._sink = self._sink or module.Sink(self._order)
-            self._sink.send(self._waiting, status)
+            self._tracker = self._tracker or self._connect(self._run)
+            self._tracker.send(self._waiting, status)
             self._waiting = []
         except Exception as error:  # Whatever it is, the job must not notice.
             if not self._has_warned or status:
                 cause = f"{type(error).__name__}: {' '.join(str(error).split())[:200]}"
                 logger.warning(
-                    f"The figures do not reach {self._name}, and the job goes on. {cause}"
+                    f"The metrics do not reach {self._name}, and the job goes on. {cause}"
                 )
             self._has_warned = True
 
 
-def _outlets(order: dict[str, Any]) -> Iterator[_Outlet]:
-    for name in filter(order.get, ("tensorboard", "mlflow")):
+def _trackers(run: TrackedRun) -> Iterator[_BufferedTracker]:
+    for name, connect in (("tensorboard", TensorBoardTracker), ("mlflow", MlflowTracker)):
         try:
-            yield _Outlet(name, order)
+            if getattr(run, name):
+                yield _BufferedTracker(name, connect, run)
         except Error as error:
             logger.warning(f"{error.message} {error.fix}")
 
 
+def _points(line: bytes) -> list[Point]:
+    _, event = events.find(line.decode(errors="replace"))
+    if not isinstance(event, events.Progress | events.Metrics):
+        return []
+    return [Point(name, value, event.step, time.time()) for name, value in event.values.items()]
+
+
 def main(folder: Path) -> None:
-    order = json.loads((folder / "order.json").read_text())
-    outlets, status, rest = list(_outlets(order)), None, ""
-    points = [(name, value, 0, time.time()) for name, value in order.get("metrics", {}).items()]
-    with (folder / "lines").open(errors="replace") as file:
+    run = TrackedRun(**json.loads((folder / REQUEST_FILE).read_text()))
+    trackers, status, rest = list(_trackers(run)), None, b""
+    points = [Point(name, value, 0, time.time()) for name, value in run.metrics.items()]
+    with (folder / EVENTS_FILE).open("rb") as file:
         while status is None:
             if select.select([sys.stdin], [], [], _PAUSE_SECONDS)[0]:
                 status = sys.stdin.read()
-            *lines, rest = (rest + file.read()).split("\n")
-            for step, figures in filter(None, map(read_figures, lines)):
-                points += [(name, value, step, time.time()) for name, value in figures.items()]
-            for outlet in outlets:
-                outlet.send([point for point in points if math.isfinite(point[1])], status)
+            *lines, rest = (rest + file.read()).split(b"\n")
+            points += [point for line in lines for point in _points(line)]
+            for tracker in trackers:
+                tracker.send([point for point in points if math.isfinite(point.value)], status)
             points = []
 
 

@@ -9,6 +9,7 @@ import time
 from collections.abc import Iterator
 
 from kfp_trainjob.client.cli import common, tables
+from kfp_trainjob.contract import events
 from kfp_trainjob.contract.errors import UsageError, choices
 from kfp_trainjob.contract.util.formatting import duration
 from kfp_trainjob.contract.util.log import logger
@@ -123,7 +124,7 @@ def _logs(api: Api, options: argparse.Namespace) -> None:
     def show(mark: str, lines: list[str]) -> None:
         try:
             with lock:
-                print("\n".join(f"[{mark}] {line}" for line in lines), flush=True)
+                print("\n".join(f"[{mark}] {events.render(line)}" for line in lines), flush=True)
         except BrokenPipeError:
             broken.set()
             logs.close()

@@ -14,9 +14,10 @@ from kfp_trainjob.contract.pod import env_relevance
 from kfp_trainjob.storage.backends.base import Store, open_store
 from kfp_trainjob.storage.checkpoints.commit_protocol import Committed
 from kfp_trainjob.storage.registry import holds
-from kfp_trainjob.trainer import models, tracking
+from kfp_trainjob.trainer import models
 from kfp_trainjob.trainer.models import worker
 from kfp_trainjob.trainer.runtime import pip_install, writable_dirs
+from kfp_trainjob.trainer.tracking.session import add_to_run
 
 
 def source(step: Step, name: str) -> contextlib.AbstractContextManager[Committed]:
@@ -96,4 +97,4 @@ def work(task: str, options: Mapping[str, Any], code: str, context: Context) -> 
 
 def track(context: Context, checkpoint_uri: str, **facts: Any) -> None:
     index = context.site.pip_index
-    tracking.note(context.tracking, checkpoint_uri, in_pod=context.in_pod, index=index, **facts)
+    add_to_run(context.tracking, checkpoint_uri, in_pod=context.in_pod, index=index, **facts)

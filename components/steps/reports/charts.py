@@ -1,10 +1,10 @@
-"""The reports' charts, as SVG.
+"""Draws the reports' charts as SVG.
 
 leather draws them: it is pure Python, so it loads at once and brings no NumPy into a user's image.
 """
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from decimal import Decimal
 
 import leather
 from leather import theme
@@ -21,12 +21,13 @@ theme.tick_font_size = theme.legend_font_size = theme.axis_title_font_size = 12
 theme.tick_font_char_width = theme.legend_font_char_width = 7
 
 
-def curve(history: MetricHistory, field: str, name: str) -> str:
-    """One of the points' fields over the steps, with a break at each restart."""
-    points = [(point.step, _drawable(getattr(point, field))) for point in history.points]
-    line: list[tuple[Any, Any]] = []
-    for index, point in enumerate(history.points):
-        if index and point.attempt != history.points[index - 1].attempt:
+def curve(history: MetricHistory, metric: str, name: str) -> str:
+    """Draw one metric over the steps, with a break at each restart."""
+    series = history.series[metric].points
+    points = [(point.step, _drawable(point.value)) for point in series]
+    line: list[tuple[int | None, float | None]] = []
+    for index, point in enumerate(series):
+        if index and point.attempt != series[index - 1].attempt:
             line.append((None, None))
         line.append(points[index])
     low, high = _span([value for _, value in points])
@@ -59,7 +60,7 @@ def bars(values: Mapping[str, float], name: str) -> str:
 
 
 def _drawable(value: float) -> float:
-    """leather's ticks have 28 digits."""
+    """Limit a value to what leather can draw: its ticks have 28 digits."""
     return max(-1e18, min(value, 1e18))
 
 
@@ -68,5 +69,5 @@ def _span(values: Sequence[float]) -> tuple[float, float]:
     return low, high if high > low else 1
 
 
-def _tick(value: Any, _index: int, _count: int) -> str:
+def _tick(value: Decimal, _index: int, _count: int) -> str:
     return f"{value:,.0f}" if 1000 <= abs(value) < 1e12 else f"{float(value):.3g}"

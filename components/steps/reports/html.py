@@ -2,7 +2,6 @@
 
 import base64
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
 from xml.etree import ElementTree as tree
 
 # KFP shows a report in a sandboxed frame, where nothing beside the file itself can be loaded.
@@ -17,7 +16,7 @@ p { margin: 4px 0; overflow-wrap: anywhere } img { max-width: 100% }
 th, td { padding: 3px 10px; text-align: left; vertical-align: top;
          border-bottom: 1px solid #e4e7eb }
 p, td { white-space: pre-wrap } td { overflow-wrap: anywhere } th { font-weight: 600 }
-.figures td, .figures thead th + th { text-align: right; font-variant-numeric: tabular-nums;
+.numbers td, .numbers thead th + th { text-align: right; font-variant-numeric: tabular-nums;
                                       white-space: nowrap }
 .matrix td { text-align: center; padding: 3px 6px; border: 1px solid #fff; font-size: 12px }
 .matrix th { border: 0; font-size: 12px; font-weight: 400; white-space: nowrap; padding: 3px 6px }
@@ -62,13 +61,13 @@ class Page:
     def text(self, text: str, kind: str = "") -> None:
         add(self.body, "p", text, kind=kind)
 
-    def tiles(self, figures: Mapping[str, object]) -> None:
+    def tiles(self, values: Mapping[str, object]) -> None:
         row = add(self.body, "div", kind="tiles")
-        for name, value in figures.items():
+        for name, value in values.items():
             add(add(row, "div", name), "b", value)
 
     def table(
-        self, columns: Sequence[str], rows: Iterable[Sequence[Any]], kind: str = "figures"
+        self, columns: Sequence[str], rows: Iterable[Sequence[object]], kind: str = "numbers"
     ) -> None:
         """The first cell of a row is its name. A cell may be a pair of text and a class."""
         table = add(add(self.body, "div", kind="wide"), "table", kind=kind)
@@ -76,12 +75,12 @@ class Page:
         for name in columns:
             add(head, "th", name)
         body = add(table, "tbody")
-        for name, *cells in rows:
+        for label, *cells in rows:
             row = add(body, "tr")
-            add(row, "th", name)
+            add(row, "th", label)
             for cell in cells:
-                text, own = cell if isinstance(cell, tuple) else (cell, "")
-                add(row, "td", text, kind=own)
+                text, cell_kind = cell if isinstance(cell, tuple) else (cell, "")
+                add(row, "td", text, kind=cell_kind)
 
     def drawing(self, svg: str, description: str) -> None:
         encoded = base64.b64encode(svg.encode(errors="replace")).decode()

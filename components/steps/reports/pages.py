@@ -1,4 +1,4 @@
-"""What each step's HTML report says."""
+"""Builds each step's HTML report."""
 
 import json
 import math
@@ -6,11 +6,11 @@ import shlex
 import time
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 from kfp_trainjob.components.steps.common.promotion_rule import Rule, Verdict
 from kfp_trainjob.components.steps.reports.html import Page, add
-from kfp_trainjob.contract.util.formatting import count, duration, size
+from kfp_trainjob.contract.util.formatting import count, duration, metric, size
 from kfp_trainjob.contract.util.log import logger
 from kfp_trainjob.launcher.metric_history import MetricHistory
 from kfp_trainjob.launcher.request import Request
@@ -19,10 +19,17 @@ from kfp_trainjob.storage.registry.aliases import Move
 
 _MAX_ROWS = 100
 _MAX_MATRIX = 40
+_MAX_CURVES = 12
+_TITLES = {"loss": ("Loss", "loss"), "examples_per_second": ("Throughput", "examples/s")}
 
 
-def write(artifact: Any, build: Callable[[], Page]) -> None:
-    """The step's work is done by now, and is not to be lost over its report."""
+class _Artifact(Protocol):
+    @property
+    def path(self) -> str: ...
+
+
+def write(artifact: _Artifact, build: Callable[[], Page]) -> None:
+    """Write a report. A failure is only a warning, since the step's work is already done."""
     try:
         Path(artifact.path).write_bytes(bytes(build()))
     except (ArithmeticError, ImportError, LookupError, OSError, TypeError, ValueError) as error:
@@ -32,19 +39,13 @@ def write(artifact: Any, build: Callable[[], Page]) -> None:
 def training(request: Request, history: MetricHistory, began: float) -> Page:
     page, spec = Page("Training"), request.spec
     page.text(spec.checkpoint_uri, "note")
-    figures = {"Time": duration(time.monotonic() - began), "Size": request.size}
-    if last := history.last:
-        figures |= {"Steps": f"{last.step:,}", "Last loss": _figure(last.loss)}
-    page.tiles(figures | {"Saves": history.saves.count, "Restarts": history.restarts.count})
-    if history.points:
-        from kfp_trainjob.components.steps.reports import charts
-
-        page.heading("Loss")
-        page.drawing(charts.curve(history, "loss", "loss"), "The loss at each step")
-        page.heading("Throughput")
-        page.drawing(charts.curve(history, "rate", "examples/s"), "Examples a second")
-    else:
-        page.text("There are no curves, as this step saw no progress lines from the job.", "note")
+    tiles = {"Time": duration(time.monotonic() - began), "Size": request.size}
+    if history.progress:
+        tiles["Steps"] = f"{history.progress.step:,}"
+    if loss := history.series.get("loss"):
+        tiles["Last loss"] = _number(loss.last_value)
+    page.tiles(tiles | {"Saves": history.saves.count, "Restarts": history.restarts.count})
+    _metrics(page, history)
     if history.data:
         page.heading("Data")
         for line in history.data:
@@ -60,6 +61,24 @@ def training(request: Request, history: MetricHistory, began: float) -> Page:
     return page
 
 
+def _metrics(page: Page, history: MetricHistory) -> None:
+    if not history.series:
+        page.text("There are no curves, as the job reported no progress or metrics.", "note")
+        return
+    from kfp_trainjob.components.steps.reports import charts
+
+    names = sorted(history.series, key=lambda name: name not in _TITLES)
+    for name in [name for name in names if history.series[name].points][:_MAX_CURVES]:
+        title, legend = _TITLES.get(name, (name, "value"))
+        page.heading(title)
+        page.drawing(charts.curve(history, name, legend), f"{title} at each step")
+    page.heading("Last values")
+    rows = [[n, f"{s.last_step:,}", _number(s.last_value)] for n, s in history.series.items()]
+    page.table(["metric", "step", "value"], rows)
+    if history.has_more_metrics:
+        page.text("The job reported more metrics. The trackers get all of them.", "note")
+
+
 def evaluation(result: Mapping[str, Any]) -> Page:
     page, scores, confusion = Page("Evaluation"), result["scores"], result["confusion"]
     page.text(result["source"]["uri"], "note")
@@ -67,7 +86,7 @@ def evaluation(result: Mapping[str, Any]) -> Page:
     if result["moved"]:
         left_out = count(result["moved"], "test example")
         page.text(f"Left out {left_out}, which moved there from the training data.", "note")
-    general = {name: _figure(value) for name, value in scores.items() if "/" not in name}
+    general = {name: _number(value) for name, value in scores.items() if "/" not in name}
     page.tiles({**dict(list(general.items())[:_MAX_ROWS]), "examples": f"{result['examples']:,}"})
     if result["mistakes"]:
         page.heading("The worst mistakes")
@@ -84,7 +103,7 @@ def evaluation(result: Mapping[str, Any]) -> Page:
         _confusion(page, confusion["classes"], confusion["matrix"])
         page.heading("Each class")
         keys = ("precision", "recall", "f1", "support")
-        rows = [[c, *(_figure(scores[f"{k}/{c}"]) for k in keys)] for c in confusion["classes"]]
+        rows = [[c, *(_number(scores[f"{k}/{c}"]) for k in keys)] for c in confusion["classes"]]
         page.table(["class", *keys], rows)
     return page
 
@@ -118,7 +137,7 @@ def export(exported: Committed) -> Page:
     page.table(["format", "size", "latency", "largest difference"], rows)
     for name, each in details.formats.items():
         if "score" in (cost := each.quality):
-            scores = f"{_figure(cost['exported'])}, and the model's {_figure(cost['original'])}"
+            scores = f"{_number(cost['exported'])}, and the model's {_number(cost['original'])}"
             page.text(
                 f"On {cost['examples']:,} examples, the {cost['score']} of {name} is {scores}."
             )
@@ -157,8 +176,8 @@ def promotion(alias: str, uri: str, rule: Rule, verdict: Verdict, moves: list[Mo
     for name in names[:_MAX_ROWS]:
         values = [scores.get(name, math.nan) for scores in sides.values()]
         gaps = [values[0] - other for other in values[1:]]
-        change = [f"{gap:+.4f}" if math.isfinite(gap) else "-" for gap in gaps]
-        rows.append([name, *map(_figure, values), *change])
+        change = [_difference(gap) for gap in gaps]
+        rows.append([name, *map(_number, values), *change])
     page.table(["score", *sides, *["difference"] * (len(sides) - 1)], rows)
     if moves:
         page.heading(f"The last {count(len(moves), 'move')} of {alias}")
@@ -185,7 +204,7 @@ def sweep(trials: list[dict[str, Any]], best: dict[str, Any] | None, higher: boo
         [
             each["number"],
             *(json.dumps(each["params"][name], ensure_ascii=False) for name in names),
-            _figure(each["score"]) if "score" in each else (each["error"], "bad"),
+            _number(each["score"]) if "score" in each else (each["error"], "bad"),
         ]
         for each in [*scored, *(each for each in trials if "score" not in each)]
     ]
@@ -193,7 +212,7 @@ def sweep(trials: list[dict[str, Any]], best: dict[str, Any] | None, higher: boo
     return page
 
 
-def _facts(page: Page, facts: Mapping[str, Any]) -> None:
+def _facts(page: Page, facts: Mapping[str, object]) -> None:
     rows = [
         [name, value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)]
         for name, value in facts.items()
@@ -201,9 +220,15 @@ def _facts(page: Page, facts: Mapping[str, Any]) -> None:
     page.table([], rows[:_MAX_ROWS], "")
 
 
-def _figure(value: float) -> str:
+def _number(value: float) -> str:
     if not math.isfinite(value):
         return "-"
     if float(value).is_integer() and 1 < abs(value) < 1e15:
         return f"{value:,.0f}"
-    return f"{value:.4f}" if value == 0 or 1e-3 <= abs(value) < 1e6 else f"{value:.3e}"
+    return metric(value)
+
+
+def _difference(value: float) -> str:
+    if not math.isfinite(value):
+        return "-"
+    return f"+{metric(abs(value))}" if value >= 0 else metric(value)

@@ -1,21 +1,24 @@
+import base64
 import math
 import random
+import re
 import time
+from xml.etree import ElementTree
 
 import numpy
 import pytest
 
 from kfp_trainjob.components.steps.common.promotion_rule import Rule, Verdict
 from kfp_trainjob.components.steps.reports import pages
-from kfp_trainjob.contract.events import Progress
+from kfp_trainjob.contract.events import Metrics, Progress, Resumed, Saved, encode
 from kfp_trainjob.contract.job_spec import JobSpec
-from kfp_trainjob.launcher.log_throttle import LogThrottle
+from kfp_trainjob.launcher.job_output import JobOutput
 from kfp_trainjob.launcher.metric_history import MetricHistory
 from kfp_trainjob.launcher.request import Request
 from kfp_trainjob.trainer.evaluation import scores
 from kfp_trainjob.trainer.evaluation.error_analysis import WorstErrors
 from kfp_trainjob.trainer.evaluation.task import DetectedTask, Form
-from messages import assert_names, resumed_line, saved_line
+from messages import assert_names
 
 MARKUP = '</td></style><script>alert("x")</script><img src=x onerror=alert(1)> & $é$'
 
@@ -26,13 +29,17 @@ def training(history, **params):
 
 
 def test_the_log_gives_the_curve_its_saves_and_its_restarts(show):
-    output = LogThrottle(write=lambda _: None)
-    lines = [str(Progress(1, 1, step, 90, 1 / step, 100, 1)) for step in range(10, 100, 10)]
-    output.lines("node 0", [*lines[:3], saved_line(30), *lines[3:5]])
+    output = JobOutput(write=lambda _: None)
+    lines = [encode(Progress(1, 1, step, 90, 1 / step, 100, 1)) for step in range(10, 100, 10)]
+    output.lines("node 0", [*lines[:3], encode(Saved(30, 0.1, "/x")), *lines[3:5]])
     output.forget()
-    output.lines("node 0", [resumed_line(30), *lines[3:]])
+    output.lines("node 0", [encode(Resumed(30, "/x")), *lines[3:]])
     history = output.history
-    assert (history.saves.steps, history.restarts.steps, len(history.points)) == ([30], [50], 11)
+    assert (history.saves.steps, history.restarts.steps, len(history.series["loss"].points)) == (
+        [30],
+        [50],
+        11,
+    )
 
     frame = show(training(history, note=MARKUP))
     assert frame.locator("img").count() == 2
@@ -42,27 +49,50 @@ def test_the_log_gives_the_curve_its_saves_and_its_restarts(show):
 def test_a_million_steps_stay_small_and_keep_their_shape(show):
     history, rng = MetricHistory(), random.Random(0)
     for step in range(1, 10**6 + 1):
-        history.read("", Progress(1, 1, step, 10**6, 2 - step / 10**6 + rng.random(), 500, 1))
+        history.add(Progress(1, 1, step, 10**6, 2 - step / 10**6 + rng.random(), 500, 1))
         if step % 100 == 0:
-            history.read(saved_line(step), None)
+            history.add(Saved(step, 0.1, "/x"))
         if step % 2500 == 0:
             history.restart()
     assert (history.saves.count, history.restarts.count) == (10_000, 400)
-    assert sum(point.reports for point in history.points) == 10**6
-    assert (history.points[0].loss, history.points[-2].loss) == pytest.approx((2.5, 1.5), abs=0.05)
+    points = history.series["loss"].points
+    assert sum(point.reports for point in points) == 10**6
+    assert (points[0].value, points[-2].value) == pytest.approx((2.5, 1.5), abs=0.05)
     report = training(history)
     assert len(report) < 300_000
     assert "1,000,000" in show(report).inner_text("body")
 
 
 @pytest.mark.parametrize(
-    "losses", [[], [0], [0, 0], [-3, 4], [1e-4, 1e30], [math.nan], [1, math.inf]]
+    "losses",
+    [
+        [],
+        [0],
+        [0, 0],
+        [-3, 4],
+        [1e-4, 1e30],
+        [math.nan],
+        [1, math.inf],
+        [1e-300, 5e-324],
+        [-1e308, 1e308],
+    ],
 )
 def test_any_losses_can_be_drawn(losses, show):
     history = MetricHistory()
     for step, loss in enumerate(losses):
-        history.read("", Progress(1, 1, step, 2, loss, 0, 0))
-    assert show(training(history)).locator("img").count() == 2 * any(map(math.isfinite, losses))
+        history.add(Progress(1, 1, step, 2, loss, 0, 0))
+    curves = any(map(math.isfinite, losses)) + bool(losses)  # The throughput is always finite.
+    assert show(training(history)).locator("img").count() == curves
+
+
+def test_a_small_loss_keeps_its_digits_in_the_table_and_the_chart():
+    output = JobOutput(write=lambda _: None)
+    output.lines("node 0", [encode(Metrics(1, {"loss": 6e-5})), encode(Metrics(2, {"loss": 3e-5}))])
+    report = training(output.history).decode()
+    assert "<b>3e-05</b>" in report
+    assert "<th>loss</th><td>2</td><td>3e-05</td>" in report
+    chart = ElementTree.fromstring(base64.b64decode(re.search(r"base64,([^\"]*)", report)[1]))
+    assert {"2.5e-05", "5e-05"} <= {each.text for each in chart.iter()}
 
 
 @pytest.mark.parametrize("width", [3, 100, 1000])

@@ -12,10 +12,10 @@ from kfp_trainjob.contract.failure import FINISHED_MARK, Failure
 from kfp_trainjob.contract.job_spec import JobSpec
 from kfp_trainjob.launcher import lifecycle
 from kfp_trainjob.launcher.cluster import render as jobs
+from kfp_trainjob.launcher.job_output import JobOutput
 from kfp_trainjob.launcher.kinds.base import ClusterFacts
 from kfp_trainjob.launcher.kinds.training_operator import PyTorchJob
 from kfp_trainjob.launcher.limits import Limits
-from kfp_trainjob.launcher.log_throttle import LogThrottle
 from kfp_trainjob.launcher.monitor import pending_reasons
 from kfp_trainjob.launcher.monitor.disruptions import DisruptionTracker
 from kfp_trainjob.launcher.monitor.pod_status import Pod
@@ -105,7 +105,7 @@ def test_a_manifests_worker_that_gave_up_on_its_master_restarts_the_job():
 def test_a_job_that_gives_up_after_a_rank_has_finished_is_not_restarted():
     lost = Failure(1, 1, 0, rank=1, evidence="RuntimeError: Connection closed by peer")
     state = State(Phase.DISRUPTED, Reason("the pod of node 0 was deleted"), echoes=[lost])
-    output = LogThrottle(write=lambda line: pytest.fail(f"It shows {line}"))
+    output = JobOutput(write=lambda line: pytest.fail(f"It shows {line}"))
     output.lines("node 0", [f"{FINISHED_MARK}0"])
     steps = dict.fromkeys(["start", "stop"], lambda *_: None)
     backend = SimpleNamespace(
