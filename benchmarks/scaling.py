@@ -36,10 +36,10 @@ def measure(kind, folder):
 
     began = time.process_time()
     if kind == "texts":
-        pack = texts.pack(folder, columns.Wanted("classification"))
+        records = texts.read_records(folder, columns.ColumnSettings("classification"))
     else:
-        pack = images.pack(folder, 256)
-    read = sum(len(pack.content(row)) for row in range(len(pack.labels)))
+        records = images.read_records(folder, 256)
+    read = sum(len(records.content(row)) for row in range(len(records.labels)))
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1000
     print(time.process_time() - began, peak, read / 1e6)
 

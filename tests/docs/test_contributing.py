@@ -69,6 +69,6 @@ def test_an_export_format(module, monkeypatch, tmp_path):
     options = ExportOptions.from_json(
         step_arguments.check("export", {"formats": ["npz"], "input_shape": [2]})
     )
-    with models.opened(source, options, tmp_path / "scratch") as found:
+    with models.open_model(source, options, tmp_path / "scratch") as found:
         made = export.export(found, options, open_store(tmp_path / "out"), tmp_path / "scratch")
     assert made.details.formats["npz"].files == ["model.npz"]

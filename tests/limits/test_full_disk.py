@@ -53,10 +53,10 @@ def on_small_disk(tmp_path):
 
 WORK = """
     import os, sys, numpy
-    from kfp_trainjob.trainer.data import columns, texts
+    from kfp_trainjob.trainer.data.text import columns, texts
 
     def pack():
-        texts.pack(os.environ["DATA"], columns.Wanted("classification"))
+        texts.read_records(os.environ["DATA"], columns.ColumnSettings("classification"))
 
     def save():
         numpy.save(os.environ["KFP_TRAINJOB_OUTPUT_DIR"] + "/a.npy", numpy.zeros(2**20))

@@ -62,7 +62,7 @@ def test_an_image_past_the_limit_is_refused_by_its_header(name, side, data):
 
 def test_a_model_of_the_first_release_still_leaves_out_what_pillow_refuses(data):
     blank_png(data / "a/scan.png", 16_000, 16_000, rows=1)
-    assert len(version_1.image_pack(str(data), 8, 0).keys) == 20
+    assert len(version_1.image_records(str(data), 8, 0).keys) == 20
 
 
 def test_image_size_has_a_maximum():
@@ -77,7 +77,7 @@ def test_input_shape_has_a_maximum():
 
 def test_an_images_key_is_that_of_its_bytes(data):
     path = data / "a/0.png"
-    ((key, _),) = image_files.decoded([path], 8, pixels.square)
+    ((key, _),) = image_files.decode_all([path], 8, pixels.square)
     assert key == record_cache.key_of(path.read_bytes())
 
 

@@ -119,16 +119,17 @@ def test_links_in_an_archive_get_their_files_without_a_search_for_each(tmp_path)
         add("hard", type=tarfile.LNKTYPE, linkname=".blobs/3")
         add("loop", type=tarfile.SYMTYPE, linkname="loop")
         add("outside", type=tarfile.SYMTYPE, linkname="../a.tar.gz")
-    setup = "from kfp_trainjob.trainer.data.sources import fetch, listed"
-    contents = "{name: file.read_text() for name, file in listed(fetch(path)).files.items()}"
+    setup = "from kfp_trainjob.trainer.data.sources import fetch, list_files"
+    contents = "{name: file.read_text() for name, file in list_files(fetch(path)).files.items()}"
     expected = {f"links/{n}": str(n) for n in range(count)}
     expected |= {"first": "7", "hard": "3", "loop": "", "outside": ""}
     assert capped(setup, contents, megabytes=50, path=path) == expected
 
 
 def test_many_classes_with_folders_inside_are_placed_in_linear_time():
-    setup = "from kfp_trainjob.trainer.data.image.class_folders import places"
-    labels = "len({p.label for p in places([f'n{n}/x/a.png' for n in range(40_000)], '').values()})"
+    setup = "from kfp_trainjob.trainer.data.image.class_folders import find_classes"
+    found = "find_classes([f'n{n}/x/a.png' for n in range(40_000)], '')"
+    labels = f"len({{each.label for each in {found}.values()}})"
     assert capped(setup, labels, megabytes=150) == 40_000
 
 
@@ -136,4 +137,4 @@ def test_many_classes_with_folders_inside_are_placed_in_linear_time():
 def test_a_folder_past_a_limit_is_refused(limit, value, tmp_path, monkeypatch):
     monkeypatch.setattr(sources, limit, value)
     with refused(UsageError, data := folders(tmp_path / "data", {"a/b/c": 10}), value):
-        sources.listed(data)
+        sources.list_files(data)

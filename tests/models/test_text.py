@@ -70,5 +70,5 @@ def test_the_held_out_loss_falls_and_the_export_says_the_same(method, run, tmp_p
 def test_a_data_set_of_the_hubs_form_keeps_its_own_parts(reviews, tmp_path):
     for name, rows in (("train", reviews[::3]), ("test", reviews[1::30])):
         (tmp_path / f"{name}.jsonl").write_text("\n".join(map(json.dumps, rows)))
-    pack = texts.pack(f"hf://{tmp_path}", columns.Wanted("classification"))
-    assert (pack.classes, int((pack.parts == 2).sum())) == (["fresh", "rotten"], 30)
+    records = texts.read_records(f"hf://{tmp_path}", columns.ColumnSettings("classification"))
+    assert (records.classes, int((records.split_ids == 2).sum())) == (["fresh", "rotten"], 30)

@@ -8,7 +8,7 @@ from PIL import Image
 
 from kfp_trainjob.trainer.data.image import images
 from kfp_trainjob.trainer.data.text import texts
-from kfp_trainjob.trainer.data.text.columns import Wanted
+from kfp_trainjob.trainer.data.text.columns import ColumnSettings
 
 
 def table(path, tag, size, labels="ab", encoding="utf-8"):
@@ -46,18 +46,18 @@ def folders(root, sizes):
 
 
 def read_texts(path, task="classification", text="", label="", encoding=""):
-    return texts.pack(str(path), Wanted(task, text, label), encoding)
+    return texts.read_records(str(path), ColumnSettings(task, text, label), encoding)
 
 
 def read_images(path, encoding=""):
-    return images.pack(str(path), 8, encoding)
+    return images.read_records(str(path), 8, encoding)
 
 
-def examples(pack, parts=(0, 1, 2)):
+def examples(records, parts=(0, 1, 2)):
     """Return the content and the class of each example in those splits."""
-    rows = [row for row, part in enumerate(pack.parts) if part in parts]
-    return [(pack.content(row), pack.classes[pack.labels[row]]) for row in rows]
+    rows = [row for row, part in enumerate(records.split_ids) if part in parts]
+    return [(records.content(row), records.classes[records.labels[row]]) for row in rows]
 
 
-def summary_of(pack):
-    return "\n".join(pack.about.lines)
+def summary_of(records):
+    return "\n".join(records.info.lines)

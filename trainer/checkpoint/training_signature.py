@@ -76,7 +76,7 @@ def of_data(dataset: Any, workers: int, name: str) -> dict[str, Any]:
         finally:
             stateful.Random().load_state_dict(generators)
     else:  # A file that the dataset opens at its first read must not be shared with the workers.
-        options = {"generator": torch.Generator(), **batches.in_workers(1)}
+        options = {"generator": torch.Generator(), **batches.worker_options(1)}
         (digest,) = DataLoader(_InWorker(dataset), batch_size=None, **options)
     return {name: {"digest": digest}} if digest else {}
 

@@ -20,13 +20,13 @@ from torch.utils.data import (
 )
 
 from kfp_trainjob.contract.errors import UsageError
+from kfp_trainjob.trainer.data.arrays import is_pair
 from kfp_trainjob.trainer.data.record_dataset import RecordDataset
-from kfp_trainjob.trainer.models.base import is_pair
 
 Batch = tuple[Tensor, Tensor]
 
 
-def size(dataset: object, role: str = "training") -> int:
+def checked_length(dataset: object, role: str = "training") -> int:
     if isinstance(dataset, IterableDataset | DataLoader) or not isinstance(dataset, Sized):
         raise UsageError(
             f"The {role} data is a {type(dataset).__name__}.",
@@ -37,37 +37,39 @@ def size(dataset: object, role: str = "training") -> int:
     return len(dataset)
 
 
-def in_order(
+def iterate_rows(
     dataset: Dataset[Any], order: list[int], batch_size: int, workers: int = 0
 ) -> Iterator[Batch]:
     # Data held as tensors is indexed a batch at a time, which skips the work for each example.
     if type(dataset) is TensorDataset:
         for rows in torch.tensor(order).split(batch_size):  # type: ignore[no-untyped-call]
-            yield pair([tensor[rows] for tensor in dataset.tensors])
+            yield as_pair([tensor[rows] for tensor in dataset.tensors])
     else:
-        yield from map(pair, DataLoader(dataset, batch_size, sampler=order, **in_workers(workers)))
+        yield from map(
+            as_pair, DataLoader(dataset, batch_size, sampler=order, **worker_options(workers))
+        )
 
 
-def in_workers(count: int) -> dict[str, Any]:
+def worker_options(count: int) -> dict[str, Any]:
     """A DataLoader's options. From Python 3.14 it would pickle the dataset, closures and all."""
     forks = count and sys.platform == "linux"
     return {"num_workers": count, "multiprocessing_context": "fork" if forks else None}
 
 
-def whole(data: Any, batch_size: int) -> Iterator[Batch]:
+def iterate(data: Any, batch_size: int) -> Iterator[Batch]:
     """One pass over a dataset, a pair of tensors, or any iterable of batches."""
     if is_pair(data):
         data = _as_dataset(*data)
     elif isinstance(data, list | tuple) and data and _is_one_example(data[0]):
-        return in_order(data, list(range(len(data))), batch_size)  # type: ignore[arg-type]
+        return iterate_rows(data, list(range(len(data))), batch_size)  # type: ignore[arg-type]
     if isinstance(data, IterableDataset):
-        return map(pair, DataLoader(data, batch_size))
+        return map(as_pair, DataLoader(data, batch_size))
     if isinstance(data, Dataset) or (
         hasattr(data, "__getitem__") and not hasattr(data, "__iter__")
     ):
-        return in_order(data, list(range(len(data))), batch_size) if len(data) else iter(())
+        return iterate_rows(data, list(range(len(data))), batch_size) if len(data) else iter(())
     if isinstance(data, Iterable):
-        return map(pair, data)
+        return map(as_pair, data)
     raise UsageError(
         f"The data function returned a {type(data).__name__}.",
         fix="Return a Dataset, a DataLoader or a pair of tensors.",
@@ -101,7 +103,7 @@ def _is_one_example(item: Any) -> bool:
     return is_two and (isinstance(item[1], int | float) or getattr(item[1], "shape", None) == ())
 
 
-def unloaded(data: Any) -> Any:
+def unwrap_loader(data: Any) -> Any:
     """Return the dataset of a plain DataLoader, whose examples then have a known order."""
     if type(data) is not DataLoader or data.collate_fn is not default_collate:
         return data
@@ -109,7 +111,7 @@ def unloaded(data: Any) -> Any:
     return data.dataset if is_whole and len(data.sampler) == len(data.dataset) else data  # type: ignore[arg-type]
 
 
-def pair(batch: Any) -> Batch:
+def as_pair(batch: Any) -> Batch:
     is_two = isinstance(batch, list | tuple) and len(batch) == 2
     if not is_two or not all(isinstance(part, Tensor) for part in batch):
         raise UsageError(

@@ -9,7 +9,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 from kfp_trainjob.contract.errors import UsageError
-from kfp_trainjob.trainer.data.summary import Summary, some
+from kfp_trainjob.trainer.data.summary import Summary, first_few
 
 MAX_CHARS = 1000
 # How programs write an empty cell. Two of these are codes as well, where the others are such codes.
@@ -19,7 +19,7 @@ _MISSING_AMONG_NUMBERS = ("N/A", "n/a", "None", "?", "-")
 _NUMBER = re.compile(r"-?\d+([.,]\d+)?")
 
 
-def plain(label: str) -> str:
+def normalize(label: str) -> str:
     """Return what the spellings of one label have in common. `1,000` is not a spelling of `1`."""
     # Only full-width letters are folded. NFKC would also join x² with x2.
     text = re.sub("[\uff00-\uffef]+", lambda wide: unicodedata.normalize("NFKC", wide[0]), label)
@@ -28,9 +28,9 @@ def plain(label: str) -> str:
     return re.sub(r"^(-?\d+)[.,](0{1,2}|0{4,})$", r"\1", text)
 
 
-def in_order(names: Collection[str]) -> list[str]:
+def sort_classes(names: Collection[str]) -> list[str]:
     def place(name: str) -> tuple[bool, int, str, str]:
-        text = plain(name)
+        text = normalize(name)
         return not text.isdecimal(), int(text) if text.isdecimal() else 0, text, name
 
     return sorted(names, key=place)
@@ -42,18 +42,19 @@ def match(names: Collection[str], known: Collection[str]) -> dict[str, str]:
     groups: dict[str, tuple[list[str], list[str]]] = collections.defaultdict(lambda: ([], []))
     for side, each in enumerate((names, known)):
         for name in (name for name in each if name not in found):
-            groups[plain(name)][side].append(name)
+            groups[normalize(name)][side].append(name)
     for own, theirs in (group for group in groups.values() if all(group)):
         if len(own) > 1 or len(theirs) > 1:
             raise UsageError(
-                f"It is not clear which of the classes {some(theirs)} is meant by {some(own)}.",
+                f"It is not clear which of the classes {first_few(theirs)} is meant by "
+ f"{first_few(own)}.",
                 fix="Spell each class in the same way everywhere.",
             )
         found[own[0]] = theirs[0]
     return found
 
 
-class Known:
+class KnownClasses:
     """Classes that come group by group. Matching a group takes no longer as they grow."""
 
     def __init__(self) -> None:
@@ -61,13 +62,13 @@ class Known:
 
     def add(self, names: Iterable[str]) -> None:
         for name in names:
-            self._alike[plain(name)].add(name)
+            self._alike[normalize(name)].add(name)
 
     def match(self, names: Collection[str]) -> dict[str, str]:
-        return match(names, {each for name in names for each in self._alike[plain(name)]})
+        return match(names, {each for name in names for each in self._alike[normalize(name)]})
 
 
-def of_cell(cell: Any, where: str) -> str:
+def from_cell(cell: Any, where: str) -> str:
     """Return the one label in a table's cell, which is empty if there is none."""
     if isinstance(cell, str) and re.fullmatch(r"\[.{0,1000}\]", cell.strip()):
         with contextlib.suppress(ValueError, SyntaxError, TypeError):
@@ -88,7 +89,9 @@ def _of_text(label: str, where: str) -> str:
     return unicodedata.normalize("NFC", label)
 
 
-def of_table(seen: Mapping[str, int], untyped: Collection[str], summary: Summary) -> dict[str, str]:
+def merge_spellings(
+    seen: Mapping[str, int], untyped: Collection[str], summary: Summary
+) -> dict[str, str]:
     """Return the class of each spelling, but for those that stand for an empty cell.
 
     `seen` counts the spellings. `untyped` are those from files that have no null, such as CSV.
@@ -96,20 +99,20 @@ def of_table(seen: Mapping[str, int], untyped: Collection[str], summary: Summary
     missing = _missing(seen, untyped)
     groups = collections.defaultdict(list)
     for spelling in (spelling for spelling in seen if spelling not in missing):
-        groups[plain(spelling)].append(spelling)
+        groups[normalize(spelling)].append(spelling)
     _check_single(groups)
     classes: dict[str, str] = {}
     for key, spellings in groups.items():
         if len({each for each in spellings if len(each) == 1}) > 1:
             raise UsageError(
-                f"It is not clear whether the labels {some(spellings)} are one class.",
+                f"It is not clear whether the labels {first_few(spellings)} are one class.",
                 fix="Spell them alike if they are. Else give them longer names that differ.",
             )
         name = max(spellings, key=lambda each: (seen[each], each == key, each))
         classes |= dict.fromkeys(spellings, name)
     merged = [f"{spelling!r} as {name!r}" for spelling, name in classes.items() if spelling != name]
     if merged:
-        summary.notes.append(f"Read the labels {some(merged, most=10)}.")
+        summary.notes.append(f"Read the labels {first_few(merged, most=10)}.")
     return classes
 
 
@@ -123,8 +126,8 @@ def _missing(seen: Collection[str], untyped: Collection[str]) -> set[str]:
         if code in seen and all(re.fullmatch(form, label) for label in others):
             if code in untyped:
                 raise UsageError(
-                    f"It is not clear whether the label {code} is a class like {some(others)}, or "
-                    "stands for an empty cell.",
+                    f"It is not clear whether the label {code} is a class like "
+ f"{first_few(others)}, or stands for an empty cell.",
                     fix="Empty those cells. If it is a class, save the table as JSON Lines.",
                 )
             missing.remove(code)

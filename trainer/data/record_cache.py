@@ -18,8 +18,8 @@ import numpy
 from kfp_trainjob.contract.errors import UsageError
 from kfp_trainjob.contract.util.formatting import count
 from kfp_trainjob.trainer.data import labels, splits, summary
-from kfp_trainjob.trainer.data.splits import Array
-from kfp_trainjob.trainer.data.summary import Summary, some
+from kfp_trainjob.trainer.data.arrays import Array
+from kfp_trainjob.trainer.data.summary import Summary, first_few
 from kfp_trainjob.trainer.evaluation import example_hashes
 from kfp_trainjob.trainer.runtime import cache
 
@@ -39,9 +39,9 @@ class RecordInfo:
 
 @dataclass(frozen=True)
 class Layout:
-    about: RecordInfo
+    info: RecordInfo
     labels: Array
-    parts: Array
+    split_ids: Array
 
 
 class Writer:
@@ -52,11 +52,11 @@ class Writer:
         self._numbers: dict[str, int] = {}
         self.spellings: collections.Counter[str] = collections.Counter()
 
-    def add(self, part: int, label: str, key: int, content: bytes) -> None:
+    def add(self, split: int, label: str, key: int, content: bytes) -> None:
         self.end += self._file.write(content)
         self.spellings[label] += 1
         number = self._numbers.setdefault(label, len(self._numbers))
-        self._index.extend([self.end, part, key, number])
+        self._index.extend([self.end, split, key, number])
 
     def columns(self) -> Array:
         """Return each example's end in the file, given split, key and number of its spelling."""
@@ -68,32 +68,34 @@ class Writer:
         known = [index.get(class_of[s], -1) if s in class_of else -1 for s in self._numbers]
         return numpy.asarray(numpy.array(known, numpy.int64)[self.columns()[3]])
 
-    def lay_out(self, class_of: Mapping[str, str], noun: str, account: Summary) -> Layout:
+    def lay_out(self, class_of: Mapping[str, str], noun: str, data_summary: Summary) -> Layout:
         """Split the examples. A spelling that `class_of` lacks stands for an empty cell."""
         _, given, keys, _ = self.columns()
-        classes = labels.in_order(set(class_of.values()))
+        classes = labels.sort_classes(set(class_of.values()))
         numbers = self.numbered(class_of, classes)
         for spelling in (each for each in self.spellings if each not in class_of):
             reason = f"the label {spelling} stands for an empty cell"
-            account.leave_out(noun, reason, number=self.spellings[spelling])
+            data_summary.leave_out(noun, reason, number=self.spellings[spelling])
         given = numpy.where(numbers < 0, splits.LEFT_OUT, given)
-        given = splits.without_unlabelled(given, numbers, classes, noun, account)
-        given = splits.without_copies(given, keys, noun, account)
+        given = splits.without_unlabelled(given, numbers, classes, noun, data_summary)
+        given = splits.without_copies(given, keys, noun, data_summary)
 
         classes = [classes[number] for number in numpy.unique(numbers[given >= 0])]
         numbers = self.numbered(class_of, classes)
-        parts = splits.by_content(given, numbers, keys)
+        split_ids = splits.by_content(given, numbers, keys)
         digest = hashlib.sha256(json.dumps(classes).encode())
-        digest.update(numpy.stack([keys, numbers, parts])[:, parts >= 0].astype("<i8").tobytes())
-        lines = [*account.lines(), _sources_of_splits(given)]
-        about = RecordInfo(classes, f"sha256:{digest.hexdigest()}", lines)
-        for entry in account.left_out.values():
-            about.left_out[entry.noun] = about.left_out.get(entry.noun, 0) + entry.number
-        return Layout(about, numbers, parts)
+        digest.update(
+            numpy.stack([keys, numbers, split_ids])[:, split_ids >= 0].astype("<i8").tobytes()
+        )
+        lines = [*data_summary.lines(), _sources_of_splits(given)]
+        info = RecordInfo(classes, f"sha256:{digest.hexdigest()}", lines)
+        for entry in data_summary.left_out.values():
+            info.left_out[entry.noun] = info.left_out.get(entry.noun, 0) + entry.number
+        return Layout(info, numbers, split_ids)
 
 
 def key_of(raw: bytes) -> int:
-    return int(example_hashes.of_contents([raw])[0])
+    return int(example_hashes.hash_contents([raw])[0])
 
 
 def _sources_of_splits(given: Array) -> str:
@@ -117,10 +119,10 @@ class RecordFile:
         weakref.finalize(self, held.close)
         entry = cache.using(f"packs/2-{source}", lambda folder: _write(folder, read), stamp)
         folder = held.enter_context(entry)
-        self.about = RecordInfo(**json.loads((folder / "about.json").read_text()))
-        self.classes = self.about.classes
+        self.info = RecordInfo(**json.loads((folder / "about.json").read_text()))
+        self.classes = self.info.classes
         index = numpy.load(folder / "index.npy")
-        self._ends, self._given, self.keys, self.labels, self.parts = index
+        self._ends, self._given, self.keys, self.labels, self.split_ids = index
         self._file = os.open(folder / "records", os.O_RDONLY)
         held.callback(os.close, self._file)
 
@@ -131,8 +133,8 @@ class RecordFile:
     def sizes(self) -> Array:
         return numpy.asarray(numpy.diff(self._ends, prepend=0))
 
-    def rows(self, part: int) -> Array:
-        return numpy.flatnonzero(self.parts == part)
+    def rows(self, split: int) -> Array:
+        return numpy.flatnonzero(self.split_ids == split)
 
     def find(self, keys: Array) -> Array:
         """Return the row of each key. Of copies, those that were given for testing come first."""
@@ -147,31 +149,31 @@ class RecordFile:
         numbers = numpy.array([index[known[n]] if n in known else -1 for n in self.classes])
         own = self.labels[rows]
         if len(lacking := own[numbers[own] < 0]):
-            names = some([self.classes[number] for number in numpy.unique(lacking)])
+            names = first_few([self.classes[number] for number in numpy.unique(lacking)])
             raise UsageError(
                 f"The model lacks the classes {names}, which {count(len(lacking), 'example')} of "
-                f"the data have. Its classes are {some(classes)}.",
+                f"the data have. Its classes are {first_few(classes)}.",
                 fix="Give data with the model's own classes, or train a model on this data.",
             )
         return numpy.asarray(numbers[own])
 
-    def announce(self, noun: str) -> None:
+    def check_and_log(self, noun: str) -> None:
         """Refuse data that cannot be trained on, and log the summary of any other."""
-        sizes = [len(self.rows(part)) for part in range(len(splits.PURPOSES))]
+        sizes = [len(self.rows(split)) for split in range(len(splits.PURPOSES))]
         if not all(sizes):
             raise UsageError(
                 f"The data has {count(sum(sizes), noun)}, and none is left for "
                 f"{splits.PURPOSES[sizes.index(0)]}.",
                 fix="Give at least 3 different examples of each class.",
-                evidence="\n".join(self.about.lines),
+                evidence="\n".join(self.info.lines),
             )
         if self.classes != [""] and len(self.classes) < 2:
             raise UsageError(f"The data has one class: {self.classes[0]}.", fix="Give two or more.")
-        lines = list(self.about.lines)
-        for part, purpose in enumerate(splits.PURPOSES):
-            present = set(numpy.unique(self.labels[self.parts == part]).tolist())
+        lines = list(self.info.lines)
+        for split, purpose in enumerate(splits.PURPOSES):
+            present = set(numpy.unique(self.labels[self.split_ids == split]).tolist())
             if absent := [name for i, name in enumerate(self.classes) if i not in present]:
-                lines.append(f"There is no {noun} for {purpose} of {some(absent)}.")
+                lines.append(f"There is no {noun} for {purpose} of {first_few(absent)}.")
         summary.log([*lines, sizes_line(sizes, noun, len(self.classes))])
 
 
@@ -199,5 +201,5 @@ def positions(wanted: Array, keys: Array) -> Array:
 def _write(folder: Path, read: Callable[[Writer], Layout]) -> None:
     with (folder / "records").open("wb") as file:
         layout = read(writer := Writer(file))
-    numpy.save(folder / "index.npy", [*writer.columns()[:3], layout.labels, layout.parts])
-    (folder / "about.json").write_text(json.dumps(dataclasses.asdict(layout.about)))
+    numpy.save(folder / "index.npy", [*writer.columns()[:3], layout.labels, layout.split_ids])
+    (folder / "about.json").write_text(json.dumps(dataclasses.asdict(layout.info)))

@@ -5,14 +5,14 @@ from typing import Any
 
 from torch.utils.data import Dataset
 
+from kfp_trainjob.trainer.data.arrays import Array
 from kfp_trainjob.trainer.data.record_cache import RecordFile
-from kfp_trainjob.trainer.data.splits import Array
 
 
 class RecordDataset(Dataset[Any]):
     def __init__(
         self,
-        pack: RecordFile,
+        records: RecordFile,
         rows: Array,
         classes: Sequence[str],
         decode: Callable[[bytes, int], Any],
@@ -21,19 +21,19 @@ class RecordDataset(Dataset[Any]):
         is_ragged: bool = False,
     ) -> None:
         """`decode` makes an example of a record and its label. Training has `augment` do that."""
-        self._pack, self._rows, self._classes = pack, rows, classes
+        self._records, self._rows, self._classes = records, rows, classes
         self._decode, self._make = decode, augment or decode
-        self._labels = pack.labels_for(rows, classes)
-        self.fingerprint, self.example_keys = pack.about.digest, pack.keys[rows]
-        self.lengths = pack.sizes()[rows] if is_ragged else None
+        self._labels = records.labels_for(rows, classes)
+        self.fingerprint, self.example_keys = records.info.digest, records.keys[rows]
+        self.lengths = records.sizes()[rows] if is_ragged else None
 
     def __len__(self) -> int:
         return len(self._rows)
 
     def __getitem__(self, index: int) -> Any:
-        return self._make(self._pack.content(self._rows[index]), int(self._labels[index]))
+        return self._make(self._records.content(self._rows[index]), int(self._labels[index]))
 
     def select(self, keys: Array) -> "RecordDataset":
         """Return the examples with these keys, from any split, as they are for evaluation."""
-        rows, is_ragged = self._pack.find(keys), self.lengths is not None
-        return RecordDataset(self._pack, rows, self._classes, self._decode, is_ragged=is_ragged)
+        rows, is_ragged = self._records.find(keys), self.lengths is not None
+        return RecordDataset(self._records, rows, self._classes, self._decode, is_ragged=is_ragged)

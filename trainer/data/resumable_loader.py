@@ -50,7 +50,7 @@ class ResumableLoader:
     ) -> None:
         check_whole(batch_size, "batch_size", least=1)
         check_whole(epochs, "epochs", least=1)
-        self._size, self._fetch = batches.size(dataset), _Fetch(dataset, collate)
+        self._size, self._fetch = batches.checked_length(dataset), _Fetch(dataset, collate)
         self._batch_size, self._epochs, self._workers = batch_size, epochs, workers
         self._shuffle, self._seed = shuffle, seed
         self._rank, self._ranks = distributed.rank_and_size()
@@ -97,7 +97,7 @@ class ResumableLoader:
                 collate_fn=_unchanged,
                 worker_init_fn=_leave_group,
                 generator=torch.Generator(),
-                **batches.in_workers(self._workers),
+                **batches.worker_options(self._workers),
             )
         for batch in loaded:
             if self.ends_epoch:

@@ -16,17 +16,17 @@ _FORMS = {
 _FILLERS = {"data", "dataset", "set", "split", "part", "of", "images"}
 
 
-def named(name: str) -> int | None:
+def split_of(name: str) -> int | None:
     """Return the split in a name such as `test`, `seg_train`, `TestSet` or `train-00001`."""
-    parts = set(map(_part_of, _words(name))) - {None}
-    if {TRAIN, TEST} <= parts:
+    split_ids = set(map(_split_of_word, _words(name))) - {None}
+    if {TRAIN, TEST} <= split_ids:
         return None
-    return next((part for part in (TRAIN, TEST, VALIDATION) if part in parts), None)
+    return next((split for split in (TRAIN, TEST, VALIDATION) if split in split_ids), None)
 
 
-def is_plain(name: str) -> bool:
+def is_only_split_name(name: str) -> bool:
     """Say whether a name says nothing but its split, unlike `blood_test`."""
-    return not _subject(name)
+    return not _other_words(name)
 
 
 def assign(names: Sequence[str]) -> list[int | None]:
@@ -35,21 +35,21 @@ def assign(names: Sequence[str]) -> list[int | None]:
     # What all have in common, such as the folder that an archive adds, tells none apart.
     levels = [len(set(level)) == 1 for level in zip(*paths, strict=False)]
     shared = [*levels, False].index(False)
-    deciding = [next((n for n in path[shared:] if named(n) is not None), "") for path in paths]
-    parts = list(map(named, deciding))
+    deciding = [next((n for n in path[shared:] if split_of(n) is not None), "") for path in paths]
+    split_ids = list(map(split_of, deciding))
     subjects = {
-        _subject(path[shared]) for path, part in zip(paths, parts, strict=True)
-        if part is None and path[shared:]
+        _other_words(path[shared]) for path, split in zip(paths, split_ids, strict=True)
+        if split is None and path[shared:]
     }  # fmt: skip
-    has_training = TRAIN in parts
-    for name, part in zip(deciding, parts, strict=True):
-        is_settled = has_training or is_plain(name) or _subject(name) in subjects
-        if part is not None and not is_settled:
+    has_training = TRAIN in split_ids
+    for name, split in zip(deciding, split_ids, strict=True):
+        is_settled = has_training or is_only_split_name(name) or _other_words(name) in subjects
+        if split is not None and not is_settled:
             raise UsageError(
-                f"It is not clear whether {printable(name)} is data for {PURPOSES[part]}.",
+                f"It is not clear whether {printable(name)} is data for {PURPOSES[split]}.",
                 fix="Put the data in folders named train and test, or rename it.",
             )
-    return parts
+    return split_ids
 
 
 def _words(name: str) -> list[str]:
@@ -58,10 +58,10 @@ def _words(name: str) -> list[str]:
     return re.findall(r"[^\W\d_]+", re.sub(r"(h[eo]ld)[\W_](out)", r"\1\2", name))
 
 
-def _part_of(word: str) -> int | None:
+def _split_of_word(word: str) -> int | None:
     forms = _FORMS.items()
     return next((p for p, form in forms if re.fullmatch(f"({form})(set|data)?", word)), None)
 
 
-def _subject(name: str) -> tuple[str, ...]:
-    return tuple(w for w in _words(name) if w not in _FILLERS and _part_of(w) is None)
+def _other_words(name: str) -> tuple[str, ...]:
+    return tuple(w for w in _words(name) if w not in _FILLERS and _split_of_word(w) is None)

@@ -1,68 +1,65 @@
 """Holds examples out by their content, so that no seed, name or new example moves one."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy
-from numpy.typing import NDArray
 
 from kfp_trainjob.contract.errors import UsageError
 from kfp_trainjob.contract.util.formatting import count
-from kfp_trainjob.trainer.data.summary import Summary, some
+from kfp_trainjob.trainer.data.arrays import Array
+from kfp_trainjob.trainer.data.summary import Summary, first_few
 
 TRAIN, VALIDATION, TEST = range(3)
 LEFT_OUT = -1
 PURPOSES = ("training", "validation", "testing")
 SHARE = 0.1
 
-Array = NDArray[Any]
-
 
 def without_unlabelled(
     given: Array, labels: Array, classes: Sequence[str], noun: str, summary: Summary
 ) -> Array:
     """Leave out a test split whose labels are hidden, and refuse a split with foreign classes."""
-    parts, trained = given.copy(), numpy.unique(labels[given == TRAIN])
+    split_ids, trained = given.copy(), numpy.unique(labels[given == TRAIN])
     if not len(trained):
         raise UsageError(
             "The data holds no examples for training.",
             fix="Put some in a file or a folder named train.",
             evidence="\n".join(summary.lines()),
         )
-    for part in (VALIDATION, TEST):
-        own = numpy.unique(labels[given == part])
+    for split in (VALIDATION, TEST):
+        own = numpy.unique(labels[given == split])
         if not len(own) or numpy.isin(own, trained).any():
             continue
-        theirs, ours = (some([classes[label] for label in each]) for each in (own, trained))
-        if part != TEST or len(own) > 1:
+        theirs, ours = (first_few([classes[label] for label in each]) for each in (own, trained))
+        if split != TEST or len(own) > 1:
             raise UsageError(
-                f"The data for {PURPOSES[part]} shares no class with the data for training: it "
+                f"The data for {PURPOSES[split]} shares no class with the data for training: it "
                 f"has {theirs}, and training has {ours}.",
                 fix="Name the classes in the same way in each split.",
             )
         reason = f"the test split is unlabelled: its only label, {theirs}, is not in training"
         summary.leave_out(noun, reason, number=int((given == TEST).sum()))
-        parts[given == TEST] = LEFT_OUT
-    return parts
+        split_ids[given == TEST] = LEFT_OUT
+    return split_ids
 
 
 def without_copies(given: Array, keys: Array, noun: str, summary: Summary) -> Array:
     """Keep each example in one of the user's splits: training before testing before validation."""
-    parts = given.copy()
-    for part, other in ((TEST, TRAIN), (VALIDATION, TRAIN), (VALIDATION, TEST)):
-        own = parts == part
-        copies = own & numpy.isin(keys, keys[parts == other])
+    split_ids = given.copy()
+    for split, other in ((TEST, TRAIN), (VALIDATION, TRAIN), (VALIDATION, TEST)):
+        own = split_ids == split
+        copies = own & numpy.isin(keys, keys[split_ids == other])
         if other == TRAIN and own.any() and copies.sum() == own.sum():
             raise UsageError(
-                f"All {count(int(own.sum()), noun)} for {PURPOSES[part]} are exact copies of "
+                f"All {count(int(own.sum()), noun)} for {PURPOSES[split]} are exact copies of "
                 "training examples, so they cannot score a model.",
                 fix="Remove them from the training data, or give the data with no splits.",
                 evidence="\n".join(summary.notes),
             )
-        reason = f"given for {PURPOSES[part]}, and also for {PURPOSES[other]}"
+        reason = f"given for {PURPOSES[split]}, and also for {PURPOSES[other]}"
         summary.leave_out(noun, reason, number=int(copies.sum()))
-        parts[copies] = LEFT_OUT
-    return parts
+        split_ids[copies] = LEFT_OUT
+    return split_ids
 
 
 def by_content(given: Array, labels: Array, keys: Array) -> Array:
@@ -78,17 +75,17 @@ def by_content(given: Array, labels: Array, keys: Array) -> Array:
 
 def divide(given: Array, labels: Array, draws: Array) -> Array:
     """Of each class, a tenth goes to each split that the user has not given. Draws are in 0..1."""
-    parts = given.copy()
-    if not (parts == TEST).any():
-        parts[parts == VALIDATION] = TEST  # The score to report is that on the user's own.
+    split_ids = given.copy()
+    if not (split_ids == TEST).any():
+        split_ids[split_ids == VALIDATION] = TEST  # The score to report is that on the user's own.
     order = numpy.argsort(labels, kind="stable")
     classes = numpy.split(order, numpy.flatnonzero(numpy.diff(labels[order])) + 1)
-    for part, own in ((TEST, draws), (VALIDATION, 1 - draws)):
-        for members in () if (parts == part).any() else classes:
-            rows = members[parts[members] == TRAIN]
+    for split, own in ((TEST, draws), (VALIDATION, 1 - draws)):
+        for members in () if (split_ids == split).any() else classes:
+            rows = members[split_ids[members] == TRAIN]
             ordered = numpy.unique(own[rows])
             if len(ordered) > 1:
                 # Whatever its luck, a small class gives one at least, and a fifth at most.
                 held = max(min(int((ordered < SHARE).sum()), len(ordered) // 5), 1)
-                parts[rows[own[rows] < ordered[held]]] = part
-    return parts
+                split_ids[rows[own[rows] < ordered[held]]] = split
+    return split_ids

@@ -19,7 +19,7 @@ class LeftOut:
     first: list[str] = field(default_factory=list)
 
     def __str__(self) -> str:
-        which = f": {some(self.first, self.number)}" if self.first else ""
+        which = f": {first_few(self.first, self.number)}" if self.first else ""
         return f"Left out {count(self.number, self.noun)} ({self.reason}){which}."
 
 
@@ -39,7 +39,7 @@ class Summary:
         return [*self.notes, *map(str, self.left_out.values())]
 
 
-def some(names: Sequence[str], total: int = 0, most: int = _NAMED) -> str:
+def first_few(names: Sequence[str], total: int = 0, most: int = _NAMED) -> str:
     """List the first few names. `total` says how many there are, if not all are given."""
     shown = names[:most]
     rest = (total or len(names)) - len(shown)

@@ -18,8 +18,8 @@ from kfp_trainjob.contract.manifest_details import ModelRecord, Reference
 from kfp_trainjob.storage.backends.base import open_store
 from kfp_trainjob.storage.checkpoints.commit_protocol import Committed
 from kfp_trainjob.trainer.data import batches
+from kfp_trainjob.trainer.data.arrays import Array
 from kfp_trainjob.trainer.evaluation import example_hashes, leakage
-from kfp_trainjob.trainer.evaluation.metrics import Array
 from kfp_trainjob.trainer.loop.distributed import World
 from kfp_trainjob.trainer.models import loading
 from kfp_trainjob.trainer.recipe import Recipe, seed_everything
@@ -29,41 +29,41 @@ _MAX_BYTES = 2**34
 _BATCH_SIZE = 256
 
 
-def of_sources(data: Any, rows: list[int] | None = None) -> Array | None:
+def hash_sources(data: Any, rows: list[int] | None = None) -> Array | None:
     """Return hashes of the files or records behind a dataset, which no transform changes."""
     rows = list(range(len(data))) if rows is None and hasattr(data, "__len__") else rows
     if hasattr(data, "example_keys"):
         return numpy.asarray(data.example_keys[rows], "<i8")
     if isinstance(data, Subset) and rows is not None:
-        return of_sources(data.dataset, [int(data.indices[row]) for row in rows])
+        return hash_sources(data.dataset, [int(data.indices[row]) for row in rows])
     if isinstance(data, ConcatDataset):
-        parts = [part for part in map(of_sources, data.datasets) if part is not None]
+        parts = [part for part in map(hash_sources, data.datasets) if part is not None]
         return numpy.concatenate(parts)[rows] if len(parts) == len(data.datasets) else None
     if rows is not None and any(base.__name__ == "DatasetFolder" for base in type(data).__mro__):
-        return example_hashes.of_contents(Path(data.samples[row][0]).read_bytes() for row in rows)
+        return example_hashes.hash_contents(Path(data.samples[row][0]).read_bytes() for row in rows)
     return None
 
 
-def of_dataset(data: Any, recipe: Recipe, rank: int = 0, ranks: int = 1) -> Array:
+def hash_dataset(data: Any, recipe: Recipe, rank: int = 0, ranks: int = 1) -> Array:
     """Return hashes of one rank's share. Inputs that are random at each read have none."""
     rows = list(range(rank, len(data), ranks))
     if not rows:
-        return example_hashes.NONE
-    if (known := of_sources(data, rows)) is not None:
+        return example_hashes.EMPTY
+    if (known := hash_sources(data, rows)) is not None:
         return known
 
     def read(rows: list[int], workers: int) -> Array:
         size = _BATCH_SIZE if type(data) is TensorDataset else recipe.batch_size
-        parts = batches.in_order(data, rows, size, workers)
-        return numpy.concatenate([example_hashes.of_rows(batches.as_array(x)) for x, _ in parts])
+        parts = batches.iterate_rows(data, rows, size, workers)
+        return numpy.concatenate([example_hashes.hash_rows(batches.as_array(x)) for x, _ in parts])
 
     # A flip leaves half of the reads unchanged, so a second read of all would find only those.
     if type(data) is not TensorDataset and (read(rows[:16], 0) != read(rows[:16], 0)).any():
-        return example_hashes.NONE
+        return example_hashes.EMPTY
     return read(rows, recipe.workers)
 
 
-def of_model(stored: Committed, *, may_derive: bool = True) -> Array:
+def hashes_of_model(stored: Committed, *, may_derive: bool = True) -> Array:
     """Return what a checkpoint or an export was trained on, its warm starts included."""
     if checkpoint_manifest.TRAINED_ON in stored.manifest.files:
         with tempfile.TemporaryDirectory() as scratch:
@@ -71,7 +71,7 @@ def of_model(stored: Committed, *, may_derive: bool = True) -> Array:
                 checkpoint_manifest.TRAINED_ON
             ]
             return numpy.asarray(numpy.load(path, allow_pickle=False))
-    details, known = stored.manifest.details, example_hashes.NONE
+    details, known = stored.manifest.details, example_hashes.EMPTY
     try:
         if may_derive and details.model.recipe:
             known = _derived(stored)
@@ -87,7 +87,7 @@ def of_model(stored: Committed, *, may_derive: bool = True) -> Array:
     if reference := details.provenance.parent:
         with contextlib.suppress(UsageError):  # It is gone, and as unknown as any pretrained model.
             parent = stored.relative(reference)
-    return numpy.union1d(known, of_model(parent, may_derive=may_derive)) if parent else known
+    return numpy.union1d(known, hashes_of_model(parent, may_derive=may_derive)) if parent else known
 
 
 def _has_our_split(record: ModelRecord) -> bool:
@@ -105,33 +105,33 @@ def _derived(stored: Committed) -> Array:
         data = recipe.train_data()
         if batches.fingerprint(data) != recorded:
             raise UsageError("Its training data has changed since.")
-        return of_dataset(data, recipe)
+        return hash_dataset(data, recipe)
 
 
 def inherit(parent: Reference | None) -> Array:
     """Return the warm start's hashes on rank 0. The job keeps them, as that may be pruned."""
     if parent is None or os.environ["RANK"] != "0":
-        return example_hashes.NONE
+        return example_hashes.EMPTY
     shared = open_store(os.environ[env.SHARED_URI])
     if (content := shared.read(_INHERITED, _MAX_BYTES)) is not None:
         return numpy.asarray(numpy.load(io.BytesIO(content), allow_pickle=False))
-    inherited = of_model(Committed.open(parent.uri))
+    inherited = hashes_of_model(Committed.open(parent.uri))
     numpy.save(packed := io.BytesIO(), inherited)
     shared.write(_INHERITED, packed.getvalue())
     return inherited
 
 
-def unseen(held_out: Any, data: Any, recipe: Recipe, inherited: Array) -> Any:
+def without_leaked(held_out: Any, data: Any, recipe: Recipe, inherited: Array) -> Any:
     """Return the validation data less what has moved there from a warm start's training data.
 
     Every rank calls this, and rank 0 has `inherited`.
     """
     kept: list[Any] = [None]
-    if len(inherited) and len(own := of_dataset(held_out, recipe)):
+    if len(inherited) and len(own := hash_dataset(held_out, recipe)):
         has_moved = numpy.isin(own, inherited)
         if has_moved.any():
-            has_moved &= ~numpy.isin(own, of_dataset(data, recipe))
-        kept[0] = numpy.flatnonzero(leakage.kept(has_moved, "validation")).tolist()
+            has_moved &= ~numpy.isin(own, hash_dataset(data, recipe))
+        kept[0] = numpy.flatnonzero(leakage.keep_mask(has_moved, "validation")).tolist()
     dist.broadcast_object_list(kept)
     return (
         held_out if kept[0] is None or len(kept[0]) == len(held_out) else Subset(held_out, kept[0])
@@ -141,7 +141,7 @@ def unseen(held_out: Any, data: Any, recipe: Recipe, inherited: Array) -> Any:
 def record(data: Any, recipe: Recipe, inherited: Array, world: World) -> None:
     """Every rank calls this once the training is over. Rank 0 writes the file."""
     shares: list[Any] = [None] * world.size
-    dist.all_gather_object(shares, of_dataset(data, recipe, world.rank, world.size))
+    dist.all_gather_object(shares, hash_dataset(data, recipe, world.rank, world.size))
     if world.rank == 0:
         path = Path(os.environ[env.OUTPUT_DIR], checkpoint_manifest.TRAINED_ON)
         path.parent.mkdir(parents=True, exist_ok=True)

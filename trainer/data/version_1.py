@@ -19,9 +19,9 @@ import numpy
 from kfp_trainjob.contract.errors import UsageError
 from kfp_trainjob.storage.file_tree import is_data, walk
 from kfp_trainjob.trainer.data import sources, splits
+from kfp_trainjob.trainer.data.arrays import Array
 from kfp_trainjob.trainer.data.record_cache import Layout, RecordFile, RecordInfo, Writer, key_of
-from kfp_trainjob.trainer.data.splits import Array
-from kfp_trainjob.trainer.data.text import columns, hub, tables, texts
+from kfp_trainjob.trainer.data.text import columns, hub, table_files, tables, texts
 
 _SPLITS = ("train(ing)?", "val(id(ation)?)?|dev|eval", "test(ing)?")
 _IMAGES = {".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".ppm"}
@@ -42,27 +42,29 @@ def hash_of(name: str) -> int:
     return int.from_bytes(digest[:8], "big", signed=True)
 
 
-def _pack(source: str, stamp: str, read: Callable[[], Iterator[Example]], seed: int) -> RecordFile:
+def _record_file(
+    source: str, stamp: str, read: Callable[[], Iterator[Example]], seed: int
+) -> RecordFile:
     def lay_out(writer: Writer) -> Layout:
         digest, names = hashlib.sha256(), array.array("q")
         spellings: dict[str, collections.Counter[str]] = collections.defaultdict(
             collections.Counter
         )
-        for part, label, name, key, content in read():
+        for split, label, name, key, content in read():
             plain = " ".join(unicodedata.normalize("NFKC", label).split()).casefold()
             plain = re.sub(r"^(-?\d+)[.,]0+$", r"\1", re.sub(r"(?<=\w)\.$", "", plain))
             spellings[plain][unicodedata.normalize("NFC", label.strip())] += 1
-            writer.add(part, plain, key, content)
+            writer.add(split, plain, key, content)
             names.append(hash_of(name))
-            digest.update(ascii((writer.end, part, plain, names[-1])).encode() + content)
+            digest.update(ascii((writer.end, split, plain, names[-1])).encode() + content)
         if not names:
             raise UsageError("The data holds no examples.", fix="Check it.")
         order = sorted(spellings, key=lambda n: (0, int(n), n) if n.isdecimal() else (1, 0, n))
         class_of = {k: max((c, n == k, n) for n, c in spellings[k].items())[2] for k in order}
         labels = writer.numbered(class_of, classes := list(class_of.values()))
         lines = ["The data is read and split as release 0.1.0 did, which began this training."]
-        about = RecordInfo(classes, f"sha256:{digest.hexdigest()}-{seed}", lines)
-        return Layout(about, labels, divide(writer.columns()[1], labels, numpy.array(names), seed))
+        info = RecordInfo(classes, f"sha256:{digest.hexdigest()}-{seed}", lines)
+        return Layout(info, labels, divide(writer.columns()[1], labels, numpy.array(names), seed))
 
     return RecordFile(f"version-1-{source}-{seed}", stamp, lay_out)
 
@@ -75,18 +77,18 @@ def _fetch(uri: str) -> Path:
 
 def _split_of(name: str) -> int | None:
     words = re.split(r"[\W_]+", name.lower())
-    parts = [p for p, form in enumerate(_SPLITS) if any(re.fullmatch(form, w) for w in words)]
-    return parts[0] if len(parts) == 1 else None
+    split_ids = [p for p, form in enumerate(_SPLITS) if any(re.fullmatch(form, w) for w in words)]
+    return split_ids[0] if len(split_ids) == 1 else None
 
 
-def image_pack(uri: str, side: int, seed: int) -> RecordFile:
+def image_records(uri: str, side: int, seed: int) -> RecordFile:
     from kfp_trainjob.trainer.data.image import image_files
 
     root = _inner(_fetch(uri))
     tops = {folder: _split_of(folder.name) for folder in _folders(root)}
     homes = {root: splits.TRAIN}
-    if any(part == splits.TRAIN and _folders(top) for top, part in tops.items()):
-        homes = {_inner(top): part for top, part in tops.items() if part is not None}
+    if any(split == splits.TRAIN and _folders(top) for top, split in tops.items()):
+        homes = {_inner(top): split for top, split in tops.items() if split is not None}
     files = {}
     for path in sorted(path for path in walk(root) if path.suffix.lower() in _IMAGES):
         home = next((home for home in homes if path.parent.is_relative_to(home)), path.parent)
@@ -96,12 +98,12 @@ def image_pack(uri: str, side: int, seed: int) -> RecordFile:
             files[path] = homes[home], name.split("/")[len(home.parts) - len(root.parts)], name
 
     def read() -> Iterator[Example]:
-        squares = image_files.decoded(list(files), side, _square, is_version_1=True)
+        squares = image_files.decode_all(list(files), side, _square, is_version_1=True)
         for place, (key, square) in zip(files.values(), squares, strict=True):
             if square:
                 yield (*place, key, square)
 
-    return _pack(sources.key(uri, side), sources.stamp(list(files), str(root)), read, seed)
+    return _record_file(sources.key(uri, side), sources.stamp(list(files), str(root)), read, seed)
 
 
 def _folders(folder: Path) -> list[Path]:
@@ -126,10 +128,10 @@ def _square(opened: Any, side: int) -> bytes:
     return pixels.encoded(ImageOps.fit(pixels.on_white(image), (side, side)))
 
 
-def text_pack(uri: str, wanted: columns.Wanted, encoding: str, seed: int) -> RecordFile:
+def text_records(uri: str, wanted: columns.ColumnSettings, encoding: str, seed: int) -> RecordFile:
     is_sft = wanted.task == "sft"
     usual = (columns.PROMPTS, columns.COMPLETIONS) if is_sft else (columns.TEXTS, columns.LABELS)
-    given = map(tables.column, (wanted.text, wanted.label))
+    given = map(tables.normalize_name, (wanted.text, wanted.label))
     known = [[own] if own else names for own, names in zip(given, usual, strict=True)]
     needed = {*known[0], *known[1], *([*columns.CHATS, "input", "instruction"] * is_sft)}
     source = sources.key(uri, repr(wanted), encoding)
@@ -138,7 +140,7 @@ def text_pack(uri: str, wanted: columns.Wanted, encoding: str, seed: int) -> Rec
         found = [next((name for name in each if name in names), "") for each in known]
         return found if all(found) else [n for n in columns.CHATS if n in names and is_sft][:1]
 
-    def examples(part: int, table: tables.Table, keys: dict[str, int]) -> Iterator[Example]:
+    def examples(split: int, table: tables.Table, keys: dict[str, int]) -> Iterator[Example]:
         chosen: list[str] = []
         for row in table.rows(needed):
             if not (chosen := find(row.cells) or chosen):
@@ -149,33 +151,35 @@ def text_pack(uri: str, wanted: columns.Wanted, encoding: str, seed: int) -> Rec
             text = json.dumps(_exchange(cells, row)) if is_sft else str(cells[0]).strip()
             label, content = "" if is_sft else str(cells[1]).strip(), text.encode(errors="replace")
             if label.lower() not in ("nan", "#n/a", "null"):
-                yield part, label, text, keys.get(row.where) or key_of(content), content
+                yield split, label, text, keys.get(row.where) or key_of(content), content
 
     def read_hub() -> Iterator[Example]:
         for table in loaded:
-            if (part := _split_of(table.name)) is not None:
-                yield from examples(part, table, _keys(table, wanted))
+            if (split := _split_of(table.name)) is not None:
+                yield from examples(split, table, _keys(table, wanted))
 
     def read_files() -> Iterator[Example]:
-        for path, part in parts.items():
+        for path, split in split_ids.items():
             name, keys = path.name, {}
             with contextlib.suppress(UsageError):
-                keys = _keys(tables.read(path, name, wanted.is_header, encoding), wanted)
-            old = tables.read(path, name, lambda n: bool(find(n)), _encoding(path), verbatim=True)
-            yield from examples(part, old, keys)
+                keys = _keys(table_files.read(path, name, wanted.is_header, encoding), wanted)
+            old = table_files.read(
+                path, name, lambda n: bool(find(n)), _encoding(path), verbatim=True
+            )
+            yield from examples(split, old, keys)
 
     if uri.startswith(hub.SCHEME):
         stamp, loaded = hub.load(uri)
-        return _pack(source, sources.stamp([], stamp), read_hub, seed)
-    parts = {(root := _fetch(uri)): splits.TRAIN}
+        return _record_file(source, sources.stamp([], stamp), read_hub, seed)
+    split_ids = {(root := _fetch(uri)): splits.TRAIN}
     if root.is_dir():
-        files = sorted(path for path in walk(root) if path.suffix.lower() in tables.SUFFIXES)
+        files = sorted(path for path in walk(root) if path.suffix.lower() in table_files.SUFFIXES)
         named = {f: p for f in files if (p := _split_of(str(f.relative_to(root)))) is not None}
-        parts = named if splits.TRAIN in named.values() else dict.fromkeys(files, splits.TRAIN)
-    return _pack(source, sources.stamp(list(parts)), read_files, seed)
+        split_ids = named if splits.TRAIN in named.values() else dict.fromkeys(files, splits.TRAIN)
+    return _record_file(source, sources.stamp(list(split_ids)), read_files, seed)
 
 
-def _keys(table: tables.Table, wanted: columns.Wanted) -> dict[str, int]:
+def _keys(table: tables.Table, wanted: columns.ColumnSettings) -> dict[str, int]:
     """Return the key that each row has today, when more of its columns may be used."""
     keys = {}
     for choice in wanted.options(table.columns)[:1]:

@@ -16,7 +16,7 @@ _MAX_BYTES = 16 * 2**20
 _SHOWN = 8
 
 
-def agreed(sources: Mapping[str, Sequence[Any] | None]) -> list[str]:
+def reconcile(sources: Mapping[str, Sequence[Any] | None]) -> list[str]:
     """`sources` has each list by a phrase that says where it is from."""
     listed = {where: list(map(str, names)) for where, names in sources.items() if names is not None}
     given = {where: names for where, names in listed.items() if names}
@@ -35,7 +35,7 @@ def agreed(sources: Mapping[str, Sequence[Any] | None]) -> list[str]:
     return names
 
 
-def of_data(data: Any) -> list[str]:
+def from_data(data: Any) -> list[str]:
     """Return `dataset.classes`, also from behind a Subset or a DataLoader."""
     subsets = []
     while not hasattr(data, "classes") and hasattr(data, "dataset"):
@@ -54,7 +54,7 @@ def of_data(data: Any) -> list[str]:
     return [] if is_cut_down else list(map(str, names))
 
 
-def of_model(
+def from_model(
     record: ModelRecord, origin: Committed, scratch: Path, given: Sequence[str] | None
 ) -> list[str]:
     """Return the names that the step was given, the model records, and the job wrote."""
@@ -71,7 +71,7 @@ def of_model(
         entry = origin.manifest.files[name]
         if posixpath.basename(name).lower() in _FILES and entry.size <= _MAX_BYTES:
             sources[name] = _read(origin.fetch([name], scratch)[name], name)
-    return agreed(sources)
+    return reconcile(sources)
 
 
 def _read(path: Path, name: str) -> list[str]:

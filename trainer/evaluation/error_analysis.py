@@ -9,8 +9,8 @@ from dataclasses import dataclass
 import numpy
 
 from kfp_trainjob.contract.models.results import Mistake
+from kfp_trainjob.trainer.data.arrays import Array
 from kfp_trainjob.trainer.evaluation import scores, task
-from kfp_trainjob.trainer.evaluation.metrics import Array
 from kfp_trainjob.trainer.evaluation.task import DetectedTask, Form
 
 _MISTAKES, _SIDE = 24, 96
@@ -34,7 +34,7 @@ class WorstErrors:
 
     def add(self, start: int, inputs: Array, outputs: Array, targets: Array) -> None:
         """`start` is the index of the batch's first example."""
-        outputs, targets = task.columns(outputs), task.columns(targets)
+        outputs, targets = task.as_columns(outputs), task.as_columns(targets)
         kinds, sizes = (
             {outputs.dtype.kind, targets.dtype.kind},
             {inputs.shape[:1], targets.shape[:1]},
@@ -46,7 +46,7 @@ class WorstErrors:
         ):
             return
         labels = task.labels_of(numpy.nan_to_num(targets)).clip(0, max(outputs.shape[1] - 1, 1))
-        badness = -scores.log_chances(outputs, Form.LOGITS)[numpy.arange(len(labels)), labels]
+        badness = -scores.log_probabilities(outputs, Form.LOGITS)[numpy.arange(len(labels)), labels]
         is_lone = outputs.shape[1] == 1
         sides = labels if is_lone else numpy.where(outputs.argmax(1) == labels, -1, 0)
         for side, kept in self._suspects.items():
@@ -58,15 +58,15 @@ class WorstErrors:
             kept[:] = sorted(kept, key=lambda each: -each.badness)[:_MISTAKES]
 
     def worst(
-        self, reading: DetectedTask, classes: Sequence[str], scored: Container[int]
+        self, detected: DetectedTask, classes: Sequence[str], scored: Container[int]
     ) -> list[Mistake]:
         """`scored` has the indexes of the examples that were not left out."""
-        if reading.task not in ("binary", "multiclass") or reading.form is Form.LABELS:
+        if detected.task not in ("binary", "multiclass") or detected.form is Form.LABELS:
             return []
         found = []
         for each in (each for kept in self._suspects.values() for each in kept):
-            predicted = int(scores.predictions(each.outputs[None], reading)[0])
-            chances = numpy.exp(scores.log_chances(each.outputs[None], reading.form)[0])
+            predicted = int(scores.predicted_classes(each.outputs[None], detected)[0])
+            chances = numpy.exp(scores.log_probabilities(each.outputs[None], detected.form)[0])
             if predicted != each.label and each.index in scored:
                 found.append((chances[each.label], each.index, predicted, chances.max(), each))
         return [

@@ -10,10 +10,11 @@ from kfp_trainjob.contract.models.options import EvaluateOptions
 from kfp_trainjob.contract.models.results import EvaluationResult, ScoredWeights
 from kfp_trainjob.contract.util.formatting import count
 from kfp_trainjob.contract.util.log import logger
+from kfp_trainjob.trainer.data.arrays import Array
 from kfp_trainjob.trainer.evaluation import leakage, output_selection, predictions, scores, task
 from kfp_trainjob.trainer.evaluation.predictions import Predictions
 from kfp_trainjob.trainer.evaluation.task import DetectedTask, Evidence
-from kfp_trainjob.trainer.models.base import Array, LoadedModel
+from kfp_trainjob.trainer.models.base import LoadedModel
 from kfp_trainjob.trainer.runtime import user_code
 
 _MAX_NAMED = 100
@@ -21,54 +22,54 @@ _MAX_NAMED = 100
 
 @dataclass(frozen=True)
 class Result:
-    reading: DetectedTask
+    detected: DetectedTask
     scored: scores.Scored
     own: list[str]  # The names of the user's metrics.
-    has_own_loss: bool
+    has_recipe_loss: bool
 
 
-def evaluate(found: LoadedModel, options: EvaluateOptions) -> EvaluationResult:
-    everything = predictions.of_own_data(found, options)
-    made = everything.only(leakage.kept(moved(everything, options), "test"))
+def evaluate(model: LoadedModel, options: EvaluateOptions) -> EvaluationResult:
+    everything = predictions.predict_test_data(model, options)
+    made = everything.only(leakage.keep_mask(moved(everything, options), "test"))
     if has_nan(made):
         raise Error(
             "The model has no score: its outputs hold NaN.",
             fix="Check whether its training diverged, and whether the data holds NaN.",
         )
     result = score(made, options)
-    figures, reading = result.scored.scores, result.reading
-    main = options.score or scores.main_score(reading, result.own, figures)
+    score_values, detected = result.scored.scores, result.detected
+    main = options.score or scores.main_score(detected, result.own, score_values)
     if main is None:
         raise UsageError(
             "The task is custom, and there is nothing to score the model by.",
             fix="Pass metrics=, a function of (outputs, targets).",
         )
-    if main not in figures:
-        general = [name for name in figures if "/" not in name]
-        raise UsageError(f"There is no score {main!r}. {reading}", fix=choices(main, general))
-    if not math.isfinite(figures[main]):
+    if main not in score_values:
+        general = [name for name in score_values if "/" not in name]
+        raise UsageError(f"There is no score {main!r}. {detected}", fix=choices(main, general))
+    if not math.isfinite(score_values[main]):
         raise Error(
-            f"The model has no score: its {main} is {figures[main]}.",
+            f"The model has no score: its {main} is {score_values[main]}.",
             fix="Check whether its training diverged.",
         )
-    several = len(output_selection.named(made.outputs)) > 1
-    task_line = f"{reading} Output {made.key!r} is scored." if several else str(reading)
+    several = len(output_selection.by_key(made.outputs)) > 1
+    task_line = f"{detected} Output {made.key!r} is scored." if several else str(detected)
     logger.info(task_line)
-    left_out = [name for name, value in figures.items() if not math.isfinite(value)]
+    left_out = [name for name, value in score_values.items() if not math.isfinite(value)]
     for name in left_out[:_MAX_NAMED]:
-        logger.info(f"{name} is {figures[name]}, which KFP cannot carry, so it is left out.")
+        logger.info(f"{name} is {score_values[name]}, which KFP cannot carry, so it is left out.")
     if left_out[_MAX_NAMED:]:
         logger.info(f"So are {count(len(left_out) - _MAX_NAMED, 'other score')}.")
-    figures = {name: value for name, value in figures.items() if math.isfinite(value)}
-    general = [name for name in figures if "/" not in name]
-    shown = {name: figures[name] for name in general[:_MAX_NAMED]}
-    logger.info(f"Evaluated {count(len(made.rows), 'example')}: {scores.headline(shown)}")
-    origin = found.origin.reference
+    score_values = {name: value for name, value in score_values.items() if math.isfinite(value)}
+    general = [name for name in score_values if "/" not in name]
+    shown = {name: score_values[name] for name in general[:_MAX_NAMED]}
+    logger.info(f"Evaluated {count(len(made.rows), 'example')}: {scores.format_overall(shown)}")
+    origin = model.origin.reference
     return EvaluationResult(
-        scores=figures,
+        scores=score_values,
         main=main,
-        task=reading.task,
-        form=reading.form.value,
+        task=detected.task,
+        form=detected.form.value,
         output=made.key,
         description=task_line,
         left_out=left_out,
@@ -76,9 +77,9 @@ def evaluate(found: LoadedModel, options: EvaluateOptions) -> EvaluationResult:
         moved=len(everything.rows) - len(made.rows),
         data_fingerprint=made.fingerprint,
         classes=made.classes,
-        source=ScoredWeights(uri=origin.uri, digest=origin.digest, weights=found.weights),
+        source=ScoredWeights(uri=origin.uri, digest=origin.digest, weights=model.weights),
         confusion=result.scored.confusion,
-        mistakes=made.mistakes.worst(reading, result.scored.classes, made.rows),
+        mistakes=made.mistakes.worst(detected, result.scored.classes, made.rows),
     )
 
 
@@ -89,41 +90,45 @@ def moved(made: Predictions, options: EvaluateOptions, trained_on: Array | None 
     `trained_on` is the record of another model, to be used in place of this one's.
     """
     if trained_on is None:
-        trained_on = made.model.trained_on(with_own_data=not options.data)
+        trained_on = made.model.trained_on_hashes(uses_recipe_data=not options.data)
     seen: Array = numpy.isin(made.examples, trained_on)
-    return seen & ~numpy.isin(made.examples, made.model.training_data) if seen.any() else seen
+    return (
+        seen & ~numpy.isin(made.examples, made.model.current_training_hashes)
+        if seen.any()
+        else seen
+    )
 
 
 def score(made: Predictions, options: EvaluateOptions, judge: LoadedModel | None = None) -> Result:
     """`judge` is the model whose recipe's loss and metrics count, if that is another one."""
     model, judge = made.model, judge or made.model
     arrays = model.as_array(made.output), judge.as_array(made.targets)
-    metrics = user_code.resolve(options.metrics) if options.metrics else judge.own_metrics()
-    given = options.task or judge.own_task()
+    metrics = user_code.resolve(options.metrics) if options.metrics else judge.recipe_metrics()
+    given = options.task or judge.recipe_task()
 
-    def read(kind: task.Loss | None) -> DetectedTask:
+    def read(kind: task.LossKind | None) -> DetectedTask:
         evidence = Evidence(
             task=given,
             probabilities=options.probabilities,
             classes=len(made.classes),
             loss=kind,
-            squashes=lambda: model.squashes(made.first_batch, made.key),
-            has_own_scores=bool(metrics) or judge.has_own_loss,
+            outputs_probabilities=lambda: model.outputs_probabilities(made.first_batch, made.key),
+            has_user_scores=bool(metrics) or judge.has_recipe_loss,
         )
-        return task.read(*arrays, evidence)
+        return task.detect(*arrays, evidence)
 
     try:
-        loss, kind = judge.own_loss(made.outputs, made.output, made.targets)
+        loss, kind = judge.recipe_loss(made.outputs, made.output, made.targets)
     except IndexError:  # A label beyond the outputs, which the reading explains better.
-        read(task.Loss.CLASSES)
+        read(task.LossKind.CLASSES)
         raise
     # Another model's loss says nothing about what these outputs are.
-    reading = read(kind if judge is model else None)
-    scored = scores.standard(reading, *arrays, made.classes)
+    detected = read(kind if judge is model else None)
+    scored = scores.built_in(detected, *arrays, made.classes)
     classes = len(scored.classes or made.classes)
-    own = scores.of_user(metrics, made.output, made.targets, classes) if metrics else {}
+    own = scores.user_defined(metrics, made.output, made.targets, classes) if metrics else {}
     scored.scores |= ({} if loss is None else {"loss": loss}) | own
-    return Result(reading, scored, list(own), loss is not None)
+    return Result(detected, scored, list(own), loss is not None)
 
 
 def has_nan(made: Predictions) -> bool:

@@ -6,24 +6,24 @@ from collections.abc import Iterable, Sequence
 
 import numpy
 
-from kfp_trainjob.trainer.evaluation.metrics import Array
+from kfp_trainjob.trainer.data.arrays import Array
 
-NONE = numpy.zeros(0, "<i8")
+EMPTY = numpy.zeros(0, "<i8")
 
 
-def of_contents(contents: Iterable[bytes]) -> Array:
+def hash_contents(contents: Iterable[bytes]) -> Array:
     return numpy.frombuffer(b"".join(hashlib.sha256(each).digest()[:8] for each in contents), "<i8")
 
 
-def of_rows(batch: Array) -> Array:
+def hash_rows(batch: Array) -> Array:
     """Return a hash of each example, which its float type and its batch make no difference to."""
     batch = numpy.atleast_1d(batch)
     if batch.dtype.kind not in "fiub":  # Text and objects, whose bytes are padding and addresses.
-        return of_contents(repr(row).encode() for row in batch.tolist())
+        return hash_contents(repr(row).encode() for row in batch.tolist())
     rows = numpy.ascontiguousarray(batch, "<f4" if batch.dtype.kind == "f" else "<i8")
-    return of_contents(row.tobytes() for row in rows.reshape(len(rows), -1))
+    return hash_contents(row.tobytes() for row in rows.reshape(len(rows), -1))
 
 
-def combined(parts: Sequence[Array]) -> Array:
+def combine(parts: Sequence[Array]) -> Array:
     """Return a hash of each example from those of its parts. A lone part keeps its own."""
     return functools.reduce(lambda first, second: first * 1_000_003 + second, parts)

@@ -3,13 +3,13 @@
 from kfp_trainjob.contract.errors import UsageError
 from kfp_trainjob.contract.util.formatting import count
 from kfp_trainjob.contract.util.log import logger
-from kfp_trainjob.trainer.evaluation.metrics import Array
+from kfp_trainjob.trainer.data.arrays import Array
 
 # The rest would be too few to tell two models apart, and no fair sample.
 _MOST_MOVED = 0.9
 
 
-def kept(has_moved: Array, split: str) -> Array:
+def keep_mask(has_moved: Array, split: str) -> Array:
     """Return which examples of the "test" or "validation" split stay, and count the others."""
     counted = f"Of {count(len(has_moved), f'{split} example')}, {has_moved.sum():,}"
     if has_moved.mean() > _MOST_MOVED:

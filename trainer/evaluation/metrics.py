@@ -9,9 +9,9 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy
-from numpy.typing import NDArray
 
-Array = NDArray[Any]
+from kfp_trainjob.trainer.data.arrays import Array
+
 # Scores travel in the next step's 128 KiB of arguments, and a larger matrix is unreadable.
 MAX_LISTED_CLASSES = 100
 

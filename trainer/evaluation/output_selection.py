@@ -6,12 +6,12 @@ from typing import Any
 import numpy
 
 from kfp_trainjob.contract.errors import UsageError, choices
-from kfp_trainjob.trainer.evaluation.metrics import Array
+from kfp_trainjob.trainer.data.arrays import Array
 
 Key = str | int
 
 
-def named(outputs: Any) -> dict[Key, Any]:
+def by_key(outputs: Any) -> dict[Key, Any]:
     """Return each output by its key, or else by its position."""
     if hasattr(outputs, "_asdict"):
         outputs = outputs._asdict()
@@ -20,7 +20,7 @@ def named(outputs: Any) -> dict[Key, Any]:
     return dict(enumerate(outputs if isinstance(outputs, list | tuple) else [outputs]))
 
 
-def by_name(outputs: Mapping[Key, Any], wanted: Key | None) -> Key | None:
+def explicit_key(outputs: Mapping[Key, Any], wanted: Key | None) -> Key | None:
     """Return the key that `output=` or the name `logits` settles, if one of them does."""
     keys = list(outputs)
     if wanted is None:
@@ -37,7 +37,7 @@ def by_name(outputs: Mapping[Key, Any], wanted: Key | None) -> Key | None:
 
 def choose(outputs: Mapping[Key, Any], targets: Array, classes: int, wanted: Key | None) -> Key:
     """`classes` is the number of class names, where those are known."""
-    if (key := by_name(outputs, wanted)) is not None:
+    if (key := explicit_key(outputs, wanted)) is not None:
         return key
     shapes = {key: tuple(each.shape) for key, each in outputs.items() if hasattr(each, "shape")}
     widths = _widths(targets, classes)

@@ -14,10 +14,12 @@ from kfp_trainjob.contract.catalog import LOSSY_FORMATS
 from kfp_trainjob.contract.errors import UsageError
 from kfp_trainjob.contract.models.options import EvaluateOptions
 from kfp_trainjob.storage.checkpoints.commit_protocol import Committed
+from kfp_trainjob.trainer.data.arrays import Array
 from kfp_trainjob.trainer.evaluation import class_names, example_hashes, output_selection
 from kfp_trainjob.trainer.evaluation.error_analysis import WorstErrors
 from kfp_trainjob.trainer.evaluation.output_selection import Key
-from kfp_trainjob.trainer.models.base import Array, LoadedModel, Predict, read_onnx
+from kfp_trainjob.trainer.models.base import LoadedModel
+from kfp_trainjob.trainer.models.formats import Predict, read_onnx
 
 _BATCH_SIZE = 256
 
@@ -37,7 +39,7 @@ class Predictions:
 
     @property
     def output(self) -> Any:
-        return output_selection.named(self.outputs)[self.key]
+        return output_selection.by_key(self.outputs)[self.key]
 
     @property
     def examples(self) -> Array:
@@ -47,8 +49,8 @@ class Predictions:
     @property
     def pairs(self) -> Array:
         """A hash of each input with its target."""
-        return example_hashes.combined(
-            [self.inputs, example_hashes.of_rows(self.model.as_array(self.targets))]
+        return example_hashes.combine(
+            [self.inputs, example_hashes.hash_rows(self.model.as_array(self.targets))]
         )
 
     @property
@@ -69,11 +71,11 @@ class Predictions:
         )
 
 
-def of_own_data(
+def predict_test_data(
     model: LoadedModel, options: EvaluateOptions, params: Mapping[str, object] | None = None
 ) -> Predictions:
     model.prepare()
-    if (data := model.held_out(options, params)) is None:
+    if (data := model.test_data(options, params)) is None:
         raise UsageError(
             "There is no data to evaluate on.",
             fix='Pass data="module:function", or give the recipe test_data.',
@@ -87,28 +89,28 @@ def predict(
     """`reader` is the model whose data it is, if that is another one."""
     reader, served = reader or model, _served(model)
     with tempfile.TemporaryDirectory() as scratch:
-        own = class_names.of_model(model.record, model.origin, Path(scratch), options.classes)
-    classes = class_names.agreed(
-        {"the model or classes=": own, "the data": class_names.of_data(data)}
+        own = class_names.from_model(model.record, model.origin, Path(scratch), options.classes)
+    classes = class_names.reconcile(
+        {"the model or classes=": own, "the data": class_names.from_data(data)}
     )
-    data, sources = reader.with_sources(data)
+    data, sources = reader.with_source_hashes(data)
     mistakes: dict[Key, WorstErrors] = collections.defaultdict(WorstErrors)
     given, wanted, seen, first_batch, start = [], [], [], None, 0
     for inputs, targets in reader.batches(data, options.batch_size or _BATCH_SIZE):
         plain, result = reader.as_arrays(inputs), model.predict(inputs)
         if served:
-            result = model.like(result, served(plain[0]))
-        parts = output_selection.named(result)
-        if (key := output_selection.by_name(parts, options.output)) is not None:
+            result = model.structured_like(result, served(plain[0]))
+        parts = output_selection.by_key(result)
+        if (key := output_selection.explicit_key(parts, options.output)) is not None:
             parts = {key: parts[key]}
-            result = result if model.has_own_loss else parts  # The others may be far larger.
+            result = result if model.has_recipe_loss else parts  # The others may be far larger.
         for key, part in parts.items():
             if hasattr(part, "shape"):
                 mistakes[key].add(start, plain[0], model.as_array(part), reader.as_array(targets))
         first_batch = inputs if first_batch is None else first_batch
         given.append(result)
         wanted.append(targets)
-        seen.append(example_hashes.combined(list(map(example_hashes.of_rows, plain))))
+        seen.append(example_hashes.combine(list(map(example_hashes.hash_rows, plain))))
         start += len(seen[-1])
     if not start:
         raise UsageError("The data to evaluate on is empty.", fix="Check where it is read from.")
@@ -118,7 +120,7 @@ def predict(
             f"The data has {start:,} inputs and {len(targets):,} targets.",
             fix="Give one target for each input, with the examples along the first dimension.",
         )
-    parts = output_selection.named(result)
+    parts = output_selection.by_key(result)
     asked = options.output if len(parts) > 1 else None
     key = output_selection.choose(parts, reader.as_array(targets), len(classes), asked)
     inputs, rows = numpy.concatenate(seen), numpy.arange(start)

@@ -17,33 +17,36 @@ from kfp_trainjob.contract.models.requests import CompareRequest
 from kfp_trainjob.contract.models.results import ComparisonResult
 from kfp_trainjob.storage.checkpoints.commit_protocol import Committed
 from kfp_trainjob.trainer import models
+from kfp_trainjob.trainer.data.arrays import Array
 from kfp_trainjob.trainer.evaluation import evaluate, leakage, predictions
 from kfp_trainjob.trainer.evaluation.predictions import Predictions
-from kfp_trainjob.trainer.models.base import Array, LoadedModel
+from kfp_trainjob.trainer.models.base import LoadedModel
 from kfp_trainjob.trainer.runtime import user_code
 
 _MAX_LOCATIONS = 3
 
 
-def compare(found: LoadedModel, request: CompareRequest, scratch: Path) -> ComparisonResult:
+def compare(model: LoadedModel, request: CompareRequest, scratch: Path) -> ComparisonResult:
     options = request.options
-    new = predictions.of_own_data(found, options)
+    new = predictions.predict_test_data(model, options)
     own_options = replace(request.champion.options, batch_size=options.batch_size)
     export, code = Committed.open(own_options.checkpoint), request.champion.bundle
     with (
-        models.opened(export, own_options, scratch / "rival", code) as rival,
+        models.open_model(export, own_options, scratch / "rival", code) as rival,
         user_code.importable(code),
     ):
-        trained_on = rival.trained_on(with_own_data=not options.data)
+        trained_on = rival.trained_on_hashes(uses_recipe_data=not options.data)
         current = _on_own_data(rival, own_options, new, options, trained_on)
     if current is None:
         current = _on_new_data(rival, own_options, new, options)
 
     has_moved = evaluate.moved(new, options) | evaluate.moved(new, options, trained_on)
     if not numpy.array_equal(current.examples, new.examples):
-        still_in_training = numpy.isin(new.examples, found.trained_on(with_own_data=False))
+        still_in_training = numpy.isin(
+            new.examples, model.trained_on_hashes(uses_recipe_data=False)
+        )
         has_moved |= numpy.isin(current.examples, trained_on) & ~still_in_training
-    kept = leakage.kept(has_moved, "test")
+    kept = leakage.keep_mask(has_moved, "test")
     new, current = new.only(kept), current.only(kept)
     challenger = evaluate.score(new, options)
     champion = _champion(
@@ -68,14 +71,14 @@ def _on_own_data(
         shared = {"encoding": ""} if "encoding" in accepted else {}  # Recorded only when set.
         shared |= {name: theirs[name] for name in DATA_PARAMETERS if name in theirs}
         rival.prepare()
-        data = rival.own_data(shared)
+        data = rival.recipe_test_data(shared)
         if hasattr(data, "select"):
             return predictions.predict(rival, data.select(new.sources), own)
     failure = "Its own data code gives other examples, or other targets for them."
     for located in _locations(rival, own, new.model, options):
         moved = replace(own, data_args=located) if own.data and located else own
         try:
-            current = predictions.of_own_data(rival, moved, located)
+            current = predictions.predict_test_data(rival, moved, located)
         except Exception as error:  # Its data code can raise anything, as when a file has gone.
             failure = f"Its own data code fails: {getattr(error, 'message', repr(error))}"
             continue
@@ -88,14 +91,14 @@ def _on_own_data(
 
 
 def _locations(
-    rival: LoadedModel, own: EvaluateOptions, found: LoadedModel, options: EvaluateOptions
+    rival: LoadedModel, own: EvaluateOptions, model: LoadedModel, options: EvaluateOptions
 ) -> Iterator[dict[str, Any]]:
     """Yield its data's own arguments, and then those with the paths that the new data has.
 
     The fewest paths come first, since one of them may name a vocabulary or a scaler.
     """
     old = (own.data_args or {}) if own.data else rival.record.params
-    new = (options.data_args or {}) if own.data else found.record.params
+    new = (options.data_args or {}) if own.data else model.record.params
     changed = [key for key in new if new[key] != old.get(key, new[key]) and _is_location(new[key])]
     for size in range(len(changed := changed[:_MAX_LOCATIONS]) + 1):
         for keys in itertools.combinations(changed, size):
@@ -124,7 +127,7 @@ def _on_new_data(
 ) -> Predictions:
     new.model.prepare()
     named = replace(own, classes=new.classes)  # So that it is refused if its classes are others.
-    current = predictions.predict(rival, new.model.held_out(options), named, reader=new.model)
+    current = predictions.predict(rival, new.model.test_data(options), named, reader=new.model)
     if not numpy.array_equal(current.inputs, new.inputs):
         raise UsageError("The test data gives other examples, or another order, at each read.")
     return current
@@ -139,12 +142,12 @@ def _champion(
     """Return those of its scores that mean what the new model's do."""
     if evaluate.has_nan(current):
         return dict.fromkeys(challenger.scored.scores, math.nan)
-    task = challenger.reading.task
+    task = challenger.detected.task
     old, now = (each.model.as_array(each.targets) for each in (current, new))
     if task in ("custom", "regression") and not numpy.array_equal(old.ravel(), now.ravel()):
         raise UsageError("Its targets differ from the new model's, as with another tokenizer.")
     alone = evaluate.score(current, replace(options, task=task, metrics=None))
-    is_alike = (alone.reading == challenger.reading or task == "custom") and current.classes in (
+    is_alike = (alone.detected == challenger.detected or task == "custom") and current.classes in (
         new.classes,
         [],
     )
@@ -157,9 +160,9 @@ def _champion(
         return evaluate.score(current, settled, new.model).scored.scores
     # The new model's loss and metrics would misread outputs of another form.
     unfit = {*challenger.own, *alone.own}
-    unfit |= {"loss"} if challenger.has_own_loss or alone.has_own_loss else set()
+    unfit |= {"loss"} if challenger.has_recipe_loss or alone.has_recipe_loss else set()
     return {name: value for name, value in alone.scored.scores.items() if name not in unfit}
 
 
 def _is_probabilities(result: evaluate.Result) -> bool | None:
-    return {"probabilities": True, "logits": False}.get(result.reading.form.value)
+    return {"probabilities": True, "logits": False}.get(result.detected.form.value)

@@ -9,8 +9,9 @@ import numpy
 
 from kfp_trainjob.contract.errors import UsageError
 from kfp_trainjob.contract.models.results import ConfusionMatrix
+from kfp_trainjob.trainer.data.arrays import Array
 from kfp_trainjob.trainer.evaluation import score_limits, task
-from kfp_trainjob.trainer.evaluation.metrics import Array, Confusion, Labels, Mean, Metric, Ranking
+from kfp_trainjob.trainer.evaluation.metrics import Confusion, Labels, Mean, Metric, Ranking
 from kfp_trainjob.trainer.evaluation.task import DetectedTask, Form
 
 _LEAST_CHANCE = 1e-12
@@ -27,15 +28,15 @@ class Scored:
 class Scorer:
     """The built-in metrics of one reading of a model's outputs."""
 
-    def __init__(self, reading: DetectedTask, classes: Sequence[str]) -> None:
-        self._reading, self._names = reading, _names(reading, classes)
-        self._labels = numpy.array(reading.labels, int)
+    def __init__(self, detected: DetectedTask, classes: Sequence[str]) -> None:
+        self._detected, self._names = detected, _names(detected, classes)
+        self._labels = numpy.array(detected.labels, int)
         self._metrics: dict[str, Metric] = {}
 
     def update(self, outputs: Array, targets: Array) -> "Scorer":
-        if self._reading.task != "custom":
-            feed = getattr(self, f"_feed_{self._reading.task}")
-            feed(task.columns(outputs), task.columns(targets))
+        if self._detected.task != "custom":
+            feed = getattr(self, f"_feed_{self._detected.task}")
+            feed(task.as_columns(outputs), task.as_columns(targets))
         return self
 
     def merge(self, other: "Scorer") -> "Scorer":
@@ -68,26 +69,28 @@ class Scorer:
         self._feed_mean("mae", abs(errors))
 
     def _feed_multiclass(self, outputs: Array, targets: Array) -> None:
-        labels, form = task.labels_of(targets).clip(0), self._reading.form
+        labels, form = task.labels_of(targets).clip(0), self._detected.form
         if form in (Form.LOGITS, Form.PROBABILITIES):
-            self._feed_mean("loss", -log_chances(outputs, form)[numpy.arange(len(labels)), labels])
-        new = functools.partial(Confusion, self._names, is_binary=self._reading.task == "binary")
-        predicted = predictions(outputs, self._reading)
+            self._feed_mean(
+                "loss", -log_probabilities(outputs, form)[numpy.arange(len(labels)), labels]
+            )
+        new = functools.partial(Confusion, self._names, is_binary=self._detected.task == "binary")
+        predicted = predicted_classes(outputs, self._detected)
         if len(self._labels):
             predicted, labels = self._labels.searchsorted([predicted, labels])
         self._feed("classes", new, predicted, labels)
 
     def _feed_binary(self, outputs: Array, targets: Array) -> None:
         self._feed_multiclass(outputs, targets)
-        if self._reading.form is not Form.LABELS:
+        if self._detected.form is not Form.LABELS:
             # Not the probabilities of logits, which would round the large ones to a tie.
             ranks = numpy.diff(outputs.astype(float)) if outputs.shape[1] == 2 else outputs
             self._feed("ranking", Ranking, ranks, task.labels_of(targets)[:, None] > 0)
 
     def _feed_multilabel(self, outputs: Array, targets: Array) -> None:
-        form, answers = self._reading.form, targets > 0
+        form, answers = self._detected.form, targets > 0
         if form is not Form.LABELS:
-            chances = log_chances(outputs.reshape(-1, 1), form)
+            chances = log_probabilities(outputs.reshape(-1, 1), form)
             self._feed_mean("loss", -numpy.where(answers.ravel(), chances[:, 1], chances[:, 0]))
         new = functools.partial(Labels, self._names)
         self._feed("labels", new, _says_yes(outputs, form), answers)
@@ -95,27 +98,27 @@ class Scorer:
             self._feed("ranking", Ranking, outputs, answers)
 
 
-def standard(
-    reading: DetectedTask, outputs: Array, targets: Array, classes: Sequence[str]
+def built_in(
+    detected: DetectedTask, outputs: Array, targets: Array, classes: Sequence[str]
 ) -> Scored:
     """Score a part at a time, so that the float64 copies stay small."""
-    scorer = Scorer(reading, classes)
-    if reading.task != "custom":
+    scorer = Scorer(detected, classes)
+    if detected.task != "custom":
         step = min(_ROWS_AT_ONCE, _VALUES_AT_ONCE // max(outputs[:1].size, 1) or 1)
         for start in range(0, len(targets), step):
             scorer.update(outputs[start : start + step], targets[start : start + step])
     return scorer.compute()
 
 
-def predictions(outputs: Array, reading: DetectedTask) -> Array:
+def predicted_classes(outputs: Array, detected: DetectedTask) -> Array:
     """Return each example's class, of a binary or a multiclass task."""
     if outputs.shape[1] > 1:
         return numpy.asarray(outputs.argmax(1))
-    is_label = reading.task == "multiclass"
-    return (outputs if is_label else _says_yes(outputs, reading.form))[:, 0].astype(int)
+    is_label = detected.task == "multiclass"
+    return (outputs if is_label else _says_yes(outputs, detected.form))[:, 0].astype(int)
 
 
-def log_chances(outputs: Array, form: Form) -> Array:
+def log_probabilities(outputs: Array, form: Form) -> Array:
     """Return log-probabilities with a column for each class. One column stands for two."""
     values = outputs.astype(float)
     if form is not Form.LOGITS:
@@ -129,15 +132,15 @@ def log_chances(outputs: Array, form: Form) -> Array:
 
 
 def main_score(
-    reading: DetectedTask, own: Iterable[str], scores: Mapping[str, float]
+    detected: DetectedTask, own: Iterable[str], scores: Mapping[str, float]
 ) -> str | None:
     """`own` has the names of the user's metrics."""
-    usual = ["accuracy"] if reading.task in ("binary", "multiclass") else []
-    last = ["macro_f1"] if reading.task == "multilabel" else []
+    usual = ["accuracy"] if detected.task in ("binary", "multiclass") else []
+    last = ["macro_f1"] if detected.task == "multilabel" else []
     return next((name for name in (*usual, *own, *last, "loss") if name in scores), None)
 
 
-def of_user(
+def user_defined(
     function: Callable[[Any, Any], Any], outputs: Any, targets: Any, classes: int = 0
 ) -> dict[str, float]:
     """Return the user's scores. They may be more for more classes, or for wider outputs."""
@@ -155,23 +158,25 @@ def of_user(
         ) from error
 
 
-def headline(figures: Mapping[str, float]) -> str:
-    return ", ".join(f"{name} {value:.4f}" for name, value in figures.items() if "/" not in name)
+def format_overall(score_values: Mapping[str, float]) -> str:
+    return ", ".join(
+        f"{name} {value:.4f}" for name, value in score_values.items() if "/" not in name
+    )
 
 
 def _says_yes(outputs: Array, form: Form) -> Array:
     return outputs > (0.5 if form is Form.PROBABILITIES else 0)
 
 
-def _names(reading: DetectedTask, classes: Sequence[str]) -> list[str]:
-    if not reading.width:
+def _names(detected: DetectedTask, classes: Sequence[str]) -> list[str]:
+    if not detected.width:
         return []
-    if reading.labels:
-        return list(map(str, reading.labels))
-    if classes and (len(classes) != reading.width or len(set(classes)) != reading.width):
+    if detected.labels:
+        return list(map(str, detected.labels))
+    if classes and (len(classes) != detected.width or len(set(classes)) != detected.width):
         raise UsageError(
-            f"The model has {reading.width} classes, and {len(set(classes))} different names "
+            f"The model has {detected.width} classes, and {len(set(classes))} different names "
             "are given.",
             fix="Give one name for each of the model's outputs, in their order.",
         )
-    return list(classes) or [str(index) for index in range(reading.width)]
+    return list(classes) or [str(index) for index in range(detected.width)]

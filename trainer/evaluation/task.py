@@ -7,7 +7,8 @@ from dataclasses import dataclass, field
 import numpy
 
 from kfp_trainjob.contract.errors import UsageError
-from kfp_trainjob.trainer.evaluation.metrics import MAX_LISTED_CLASSES, Array
+from kfp_trainjob.trainer.data.arrays import Array
+from kfp_trainjob.trainer.evaluation.metrics import MAX_LISTED_CLASSES
 
 _NAME_IT = 'Set task=, or pass metrics= with task="custom".'
 
@@ -20,7 +21,7 @@ class Form(enum.Enum):
     VALUES = "values"
 
 
-class Loss(enum.Enum):
+class LossKind(enum.Enum):
     """The kind of a well-known loss that was given the model's outputs as they are."""
 
     CLASSES = enum.auto()
@@ -36,10 +37,10 @@ class Evidence:
     task: str = ""
     probabilities: bool | None = None
     classes: int = 0  # How many names there are.
-    loss: Loss | None = None
+    loss: LossKind | None = None
     # Whether the model ends in a sigmoid or a softmax (True) or in a linear layer (False).
-    squashes: Callable[[], bool | None] = lambda: None
-    has_own_scores: bool = False  # The user's metrics or loss can score it without a task.
+    outputs_probabilities: Callable[[], bool | None] = lambda: None
+    has_user_scores: bool = False  # The user's metrics or loss can score it without a task.
 
 
 @dataclass(frozen=True)
@@ -61,37 +62,37 @@ class _Unclear(UsageError):
     """The numbers allow no built-in metric, or several readings with different scores."""
 
 
-def read(outputs: Array, targets: Array, evidence: Evidence) -> DetectedTask:
+def detect(outputs: Array, targets: Array, evidence: Evidence) -> DetectedTask:
     """`outputs` and `targets` are all of the data, so that the batch size decides nothing."""
     if evidence.task == "custom":
         return DetectedTask("custom")
     try:
-        outputs, targets = columns(outputs), columns(targets)
+        outputs, targets = as_columns(outputs), as_columns(targets)
         task = evidence.task or _task(outputs, targets, evidence)
         if not _are_numbers(outputs, targets):
             raise _no_fit(outputs, targets, task)
         return _READERS[task](outputs, targets, evidence)
     except _Unclear as error:
-        if evidence.task or not evidence.has_own_scores:
+        if evidence.task or not evidence.has_user_scores:
             raise UsageError(error.message, fix=error.fix) from None
         return DetectedTask("custom", why=f"{error.message} {error.fix}")
 
 
-def columns(values: Array) -> Array:
+def as_columns(values: Array) -> Array:
     """Give one value for each example the shape (examples, 1), whatever shape it came in."""
     return values.reshape(-1, 1) if values.ndim and values.size == len(values) else values
 
 
 def labels_of(targets: Array) -> Array:
     """Return class indexes, from those or from one-hot rows."""
-    targets = columns(targets)
+    targets = as_columns(targets)
     return (targets.argmax(1) if targets.shape[1] > 1 else targets[:, 0]).astype(int)
 
 
 def _task(outputs: Array, targets: Array, evidence: Evidence) -> str:
     if not _are_numbers(outputs, targets):
         raise _no_fit(outputs, targets)
-    if evidence.loss is Loss.DISTANCE:
+    if evidence.loss is LossKind.DISTANCE:
         return "regression"
     if outputs.shape[1:] == targets.shape[1:] == (1,):
         return _task_of_one_column(outputs, targets, evidence)
@@ -101,7 +102,7 @@ def _task(outputs: Array, targets: Array, evidence: Evidence) -> str:
         raise _no_fit(outputs, targets)
     is_flat = outputs.ndim == 2 and outputs.shape == targets.shape
     if is_flat and _is_among(targets, 0, 1):
-        is_binary_loss = evidence.loss in (Loss.BINARY_LOGITS, Loss.BINARY_PROBABILITIES)
+        is_binary_loss = evidence.loss in (LossKind.BINARY_LOGITS, LossKind.BINARY_PROBABILITIES)
         return "multiclass" if _sums_to_one(targets) and not is_binary_loss else "multilabel"
     if evidence.loss or _is_among(targets, 0, 1) or (is_flat and _sums_to_one(targets)):
         raise _Unclear(
@@ -154,7 +155,7 @@ def _multiclass(outputs: Array, targets: Array, evidence: Evidence) -> DetectedT
     if width == 1:
         raise _no_fit(outputs, targets, "multiclass")
     is_chance = _is_chance(outputs) and _sums_to_one(outputs)
-    is_known = evidence.task or evidence.loss is Loss.CLASSES or is_chance
+    is_known = evidence.task or evidence.loss is LossKind.CLASSES or is_chance
     _check_range(labels, width, UsageError if is_known else _Unclear)
     if evidence.classes not in (0, width):
         raise (UsageError if is_known else _Unclear)(
@@ -173,7 +174,7 @@ def _multiclass(outputs: Array, targets: Array, evidence: Evidence) -> DetectedT
     if is_chance:
         return DetectedTask("multiclass", Form.PROBABILITIES, width)
     _check_chances(outputs, evidence)
-    is_linear = not evidence.probabilities and evidence.squashes() is False
+    is_linear = not evidence.probabilities and evidence.outputs_probabilities() is False
     return DetectedTask("multiclass", Form.LOGITS if is_linear else Form.RANKS, width)
 
 
@@ -196,17 +197,19 @@ def _form(outputs: Array, targets: Array, evidence: Evidence) -> Form:
     """Of outputs that each answer yes or no: a logit says yes above 0, a probability above 0.5."""
     if outputs.dtype.kind != "f" and (_is_among(outputs, 0, 1) or _is_among(outputs, -1, 1)):
         return Form.LABELS
-    by_loss = {Loss.BINARY_LOGITS: False, Loss.BINARY_PROBABILITIES: True, None: None}
+    by_loss = {LossKind.BINARY_LOGITS: False, LossKind.BINARY_PROBABILITIES: True, None: None}
     said = by_loss.get(evidence.loss) if evidence.probabilities is None else evidence.probabilities
     if said is not None:
         _check_chances(outputs, evidence)
         return Form.PROBABILITIES if said else Form.LOGITS
     is_chance = _is_chance(outputs)
-    squashes = evidence.squashes() if is_chance else False
+    outputs_probabilities = evidence.outputs_probabilities() if is_chance else False
     # Logits that fill so much of 0..1, or come so close to 0, would also have left it.
-    if squashes or (squashes is None and (numpy.ptp(outputs) >= 0.25 or outputs.min() < 0.01)):
+    if outputs_probabilities or (
+        outputs_probabilities is None and (numpy.ptp(outputs) >= 0.25 or outputs.min() < 0.01)
+    ):
         return Form.PROBABILITIES
-    if squashes is None or _estimates_its_targets(outputs, targets):
+    if outputs_probabilities is None or _estimates_its_targets(outputs, targets):
         raise _Unclear(
             f"The outputs run from {outputs.min():.3g} to {outputs.max():.3g}, and may be logits "
             "or probabilities. The two give different scores.",

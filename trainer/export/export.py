@@ -22,9 +22,11 @@ from kfp_trainjob.contract.secrets import secret_tree
 from kfp_trainjob.contract.util.log import logger
 from kfp_trainjob.storage.backends.base import Store
 from kfp_trainjob.storage.checkpoints import commit_protocol
+from kfp_trainjob.trainer.data.arrays import Array
 from kfp_trainjob.trainer.evaluation import class_names
 from kfp_trainjob.trainer.export import onnx_int8
-from kfp_trainjob.trainer.models.base import Array, LoadedModel, Predict, output_names
+from kfp_trainjob.trainer.models.base import LoadedModel
+from kfp_trainjob.trainer.models.formats import Predict, output_names
 from kfp_trainjob.trainer.runtime import provenance, user_code
 
 # Neither is the traced size, so a batch size that got baked in shows.
@@ -33,15 +35,17 @@ _TRACED_BATCH = 2
 _TIMED_CALLS, _TIMED_SECONDS = 30, 0.5
 
 
-def export(found: LoadedModel, options: ExportOptions, target: Store, scratch: Path) -> Manifest:
-    known, spec = dict(found.formats()), _input_spec(found, options)
-    if "onnx" in known and len(found.inputs(spec)) == 1:
-        known["onnx-int8"] = onnx_int8.as_int8(found, known["onnx"], options, spec["dtype"])
-    names = options.formats or list(known)[: found.default_formats]
+def export(model: LoadedModel, options: ExportOptions, target: Store, scratch: Path) -> Manifest:
+    known, spec = dict(model.formats()), _input_spec(model, options)
+    if "onnx" in known and len(model.input_specs(spec)) == 1:
+        known["onnx-int8"] = onnx_int8.as_int8(model, known["onnx"], options, spec["dtype"])
+    names = options.formats or list(known)[: model.default_format_count]
     for name in (name for name in names if name not in known):
         raise UsageError(f"This kind of model has no format {name}.", fix=choices(name, known))
-    example, *probes = (found.probe(spec, size) for size in (_TRACED_BATCH, *CHECKED_BATCHES))
-    original = found.outputs
+    example, *probes = (
+        model.random_batch(spec, size) for size in (_TRACED_BATCH, *CHECKED_BATCHES)
+    )
+    original = model.predict_arrays
     with _blamed(
         UsageError,
         f"The model cannot take a batch of {spec['dtype']} examples of shape "
@@ -54,7 +58,7 @@ def export(found: LoadedModel, options: ExportOptions, target: Store, scratch: P
             "The model's outputs are not numbers.", fix="Check whether its training diverged."
         )
     in_use = user_code.in_use()
-    classes = class_names.of_model(found.record, found.origin, scratch, options.classes)
+    classes = class_names.from_model(model.record, model.origin, scratch, options.classes)
 
     formats = {}
     entries: dict[str, checkpoint_manifest.File] = {}
@@ -86,28 +90,28 @@ def export(found: LoadedModel, options: ExportOptions, target: Store, scratch: P
             quality=kind.assess(reloaded) if kind.assess else {},
         )
 
-    if code := _code_to_load(in_use, formats.keys(), found.origin.manifest):
+    if code := _code_to_load(in_use, formats.keys(), model.origin.manifest):
         (scratch / "code").write_bytes(code)
         entries |= commit_protocol.publish(target, {checkpoint_manifest.CODE: scratch / "code"})
-    outputs, stored = expected[-1], found.origin.manifest
+    outputs, stored = expected[-1], model.origin.manifest
     if checkpoint_manifest.TRAINED_ON in stored.files:
         entries |= commit_protocol.publish(
-            target, found.origin.fetch([checkpoint_manifest.TRAINED_ON], scratch)
+            target, model.origin.fetch([checkpoint_manifest.TRAINED_ON], scratch)
         )
     details = Details(
         created=checkpoint_manifest.now(),
         formats=formats,
-        inputs=found.inputs(spec),
+        inputs=model.input_specs(spec),
         outputs=[
             {"name": name, "dtype": str(output.dtype), "shape": ["batch", *output.shape[1:]]}
             for name, output in zip(output_names(len(outputs)), outputs, strict=True)
         ],
         classes=classes,
-        model=replace(found.record, input=spec, classes=classes),
+        model=replace(model.record, input=spec, classes=classes),
         source=Source(
-            uri=found.origin.store.uri,
+            uri=model.origin.store.uri,
             digest=stored.digest,
-            weights=found.weights,
+            weights=model.weights,
             sha256=checkpoint_manifest.results(stored),
             latency_ms=_latency(original, probes[0]),
         ),
@@ -147,8 +151,8 @@ def _latency(predict: Predict, example: Array) -> float:
     return round(1000 * statistics.median(times), 4)
 
 
-def _input_spec(found: LoadedModel, options: ExportOptions) -> dict[str, Any]:
-    spec = dict(found.record.input or {"dtype": "float32"})
+def _input_spec(model: LoadedModel, options: ExportOptions) -> dict[str, Any]:
+    spec = dict(model.record.input or {"dtype": "float32"})
     if options.input_shape is not None:
         spec["shape"] = ["batch", *options.input_shape]
     if options.input_dtype:

@@ -15,8 +15,10 @@ import numpy
 from kfp_trainjob.contract.errors import Error, UsageError
 from kfp_trainjob.contract.models.options import ExportOptions
 from kfp_trainjob.contract.util.log import logger
+from kfp_trainjob.trainer.data.arrays import Array
 from kfp_trainjob.trainer.evaluation import output_selection, scores, task
-from kfp_trainjob.trainer.models.base import Array, Format, LoadedModel, Predict, read_onnx
+from kfp_trainjob.trainer.models.base import LoadedModel
+from kfp_trainjob.trainer.models.formats import Format, Predict, read_onnx
 
 FILE = "model.int8.onnx"
 CALIBRATION_EXAMPLES, _BATCH_SIZE = 500, 20
@@ -24,11 +26,11 @@ CALIBRATION_EXAMPLES, _BATCH_SIZE = 500, 20
 MAX_ACCURACY_LOST, MAX_RELATIVE_ERROR = 0.05, 0.1
 
 
-def as_int8(found: LoadedModel, onnx: Format, options: ExportOptions, dtype: str) -> Format:
-    def held_out() -> Any:
+def as_int8(model: LoadedModel, onnx: Format, options: ExportOptions, dtype: str) -> Format:
+    def test_data() -> Any:
         """Anew for each pass, as it may be an iterator."""
-        found.prepare_data()
-        if (data := found.held_out(options)) is None:
+        model.prepare_data()
+        if (data := model.test_data(options)) is None:
             raise UsageError(
                 "onnx-int8 needs data, to be calibrated and scored on.",
                 fix="Give export data=, as for evaluate.",
@@ -36,24 +38,24 @@ def as_int8(found: LoadedModel, onnx: Format, options: ExportOptions, dtype: str
         return data
 
     def batches(data: Any) -> Iterator[tuple[Array, Array]]:
-        for inputs, targets in found.batches(data, _BATCH_SIZE):
-            yield found.as_array(inputs).astype(dtype), found.as_array(targets)
+        for inputs, targets in model.batches(data, _BATCH_SIZE):
+            yield model.as_array(inputs).astype(dtype), model.as_array(targets)
 
     def write(example: Array, folder: Path) -> None:
-        sample = None if options.data else found.own_sample(CALIBRATION_EXAMPLES)
-        inputs = (batch for batch, _ in batches(held_out() if sample is None else sample))
+        sample = None if options.data else model.training_sample(CALIBRATION_EXAMPLES)
+        inputs = (batch for batch, _ in batches(test_data() if sample is None else sample))
         with tempfile.TemporaryDirectory() as scratch:
             onnx.write(example, Path(scratch))
             first = itertools.islice(inputs, CALIBRATION_EXAMPLES // _BATCH_SIZE)
             _quantize(Path(scratch, "model.onnx"), folder / FILE, first)
 
     def assess(reloaded: Predict) -> dict[str, Any]:
-        rows = [(found.outputs(x), reloaded(x), [y]) for x, y in batches(held_out())]
+        rows = [(model.predict_arrays(x), reloaded(x), [y]) for x, y in batches(test_data())]
         before, after, (targets,) = (
             [numpy.concatenate(each) for each in zip(*side, strict=True)]
             for side in zip(*rows, strict=True)
         )
-        return _judge(before, after, targets, found.own_task())
+        return _judge(before, after, targets, model.recipe_task())
 
     return Format(write, functools.partial(read_onnx, name=FILE), math.inf, assess)
 
@@ -81,8 +83,8 @@ def _judge(
     was: dict[str, float] = {}
     with contextlib.suppress(UsageError):  # Where the task is not clear, the outputs are compared.
         key = int(output_selection.choose(dict(enumerate(before)), targets, 0, None))
-        reading = task.read(before[key], targets, task.Evidence(known_task))
-        was, now = (scores.standard(reading, x[key], targets, []).scores for x in (before, after))
+        detected = task.detect(before[key], targets, task.Evidence(known_task))
+        was, now = (scores.built_in(detected, x[key], targets, []).scores for x in (before, after))
     error = max(
         float(numpy.linalg.norm(new.astype(float) - old) / (numpy.linalg.norm(old) + 1e-30))
         for old, new in zip(before, after, strict=True)

@@ -39,17 +39,17 @@ def train(recipe: Recipe, device: torch.device) -> None:
     seed_everything(recipe.seed)
     # Before joining: a slow download must not run into the group's time limit.
     data = recipe.train_data()
-    examples = batches.size(data)
+    examples = batches.checked_length(data)
     seed_everything(recipe.seed)
     held_out = recipe.validation_data() if recipe.validation_data else None
     named = {"the training data": data, "the validation data": held_out}
-    lists = {where: class_names.of_data(each) for where, each in named.items()}
-    classes = class_names.agreed({"Recipe's classes": recipe.classes, **lists})
+    lists = {where: class_names.from_data(each) for where, each in named.items()}
+    classes = class_names.reconcile({"Recipe's classes": recipe.classes, **lists})
     facts: dict[str, Any] = {"seed": recipe.seed, "data_fingerprint": batches.fingerprint(data)}
     prepared = recipe.preparation() if isinstance(recipe, PreparedRecipe) else None
     world = distributed.join(device)
     if held_out is not None and job.details.provenance.parent:
-        held_out = trained_on.unseen(held_out, data, recipe, inherited)
+        held_out = trained_on.without_leaked(held_out, data, recipe, inherited)
 
     seed_everything(recipe.seed)
     stepper = TrainStep(recipe, world)
@@ -79,12 +79,12 @@ def train(recipe: Recipe, device: torch.device) -> None:
     if step and stepper.needs_rehearsal:
         generators = stateful.Random().state_dict()
         first = next(iter(ResumableLoader(data, recipe.batch_size, **options)))
-        stepper.rehearse(*batches.pair(first))
+        stepper.rehearse(*batches.as_pair(first))
         stateful.Random().load_state_dict(generators)
 
     meter = ProgressMeter(loader, _mean_of_ranks)
     for batch in () if validation and validation.has_stalled else loader:
-        inputs, targets = batches.pair(batch)
+        inputs, targets = batches.as_pair(batch)
         if "model" not in facts:
             facts["model"] = {"input": batches.describe(inputs), "classes": classes}
             facts["model"] |= {"preparation": prepared.as_dict()} if prepared else {}

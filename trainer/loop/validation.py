@@ -22,7 +22,7 @@ class Validation:
     def __init__(self, recipe: Recipe, data: Any, world: World, classes: Sequence[str]) -> None:
         self._recipe, self._data, self._world, self._classes = recipe, data, world, classes
         self._reading: task.DetectedTask | None = None
-        self._size = batches.size(data, "validation")
+        self._size = batches.checked_length(data, "validation")
         self.record: dict[str, Any] = {"best": None, "since": 0}  # Saved with the training.
 
     @property
@@ -50,7 +50,7 @@ class Validation:
         record.update({"best": merit, "since": 0} if is_best else {"since": record["since"] + 1})
         if self._world.rank == 0:
             logger.info(
-                f"Validation at step {step}: {scores.headline(figures)}{' (best)' * is_best}"
+                f"Validation at step {step}: {scores.format_overall(figures)}{' (best)' * is_best}"
             )
             if self.has_stalled:
                 tries = count(record["since"], "validation")
@@ -61,7 +61,7 @@ class Validation:
     def _score(self, model: nn.Module) -> tuple[task.DetectedTask, dict[str, float]]:
         recipe = self._recipe
         whole, targets = self._predict(model)
-        parts, answers = output_selection.named(whole), batches.as_array(targets)
+        parts, answers = output_selection.by_key(whole), batches.as_array(targets)
         try:
             key = output_selection.choose(parts, answers, len(self._classes), None)
         except UsageError as error:
@@ -73,18 +73,22 @@ class Validation:
             }
 
         def squashes() -> bool | None:
-            first, _ = next(batches.in_order(self._data, list(range(min(self._size, 8))), 8))
-            return torch_evidence.squashes(
-                lambda: output_selection.named(model(first.to(self._world.device)))[key].cpu()
+            first, _ = next(batches.iterate_rows(self._data, list(range(min(self._size, 8))), 8))
+            return torch_evidence.outputs_probabilities(
+                lambda: output_selection.by_key(model(first.to(self._world.device)))[key].cpu()
             )
 
-        loss, kind = torch_evidence.measured(lambda: recipe.loss(whole, targets), parts[key])
+        loss, kind = torch_evidence.measure_loss(lambda: recipe.loss(whole, targets), parts[key])
         evidence = task.Evidence(recipe.task or "", None, len(self._classes), kind, squashes, True)
         values = batches.as_array(parts[key])
-        reading = task.read(values, answers, evidence)
-        figures = scores.standard(reading, values, answers, self._classes).scores | {"loss": loss}
+        reading = task.detect(values, answers, evidence)
+        figures = scores.built_in(reading, values, answers, self._classes).scores | {"loss": loss}
         classes = len(self._classes)
-        own = scores.of_user(recipe.metrics, parts[key], targets, classes) if recipe.metrics else {}
+        own = (
+            scores.user_defined(recipe.metrics, parts[key], targets, classes)
+            if recipe.metrics
+            else {}
+        )
         return reading, figures | own
 
     def _predict(self, model: nn.Module) -> tuple[Any, Tensor]:
@@ -99,7 +103,7 @@ class Validation:
         rows = [row % self._size for row in range(world.rank * each, (world.rank + 1) * each)]
         pairs = [
             (batches.on_cpu(model(inputs.to(world.device))), targets.cpu())
-            for inputs, targets in batches.in_order(
+            for inputs, targets in batches.iterate_rows(
                 self._data, rows, recipe.batch_size, recipe.workers
             )
         ]

@@ -17,7 +17,7 @@ __all__: list[str] = []
 KERAS_FILES = (".keras", ".h5", "saved_model.pb")
 
 
-def of(source: Committed, options: ModelOptions) -> str:
+def framework_of(source: Committed, options: ModelOptions) -> str:
     record = source.manifest.details.model
     if options.load or (record.load and not options.model):
         return "custom"
@@ -30,11 +30,11 @@ def of(source: Committed, options: ModelOptions) -> str:
 
 
 @contextlib.contextmanager
-def opened(
+def open_model(
     source: Committed, options: ModelOptions, scratch: Path, step_code: bytes | None = None
 ) -> Iterator["LoadedModel"]:
     """With the stored code importable for as long as it is in use."""
-    module = importlib.import_module(f"{__name__}.{of(source, options)}")
-    with module.opened(source, options, scratch, step_code) as found:
+    module = importlib.import_module(f"{__name__}.{framework_of(source, options)}")
+    with module.open_model(source, options, scratch, step_code) as found:
         found.export = source if source.manifest.kind == "export" else None
         yield found

@@ -17,8 +17,10 @@ from kfp_trainjob.contract.errors import UsageError, choices
 from kfp_trainjob.contract.manifest_details import ModelRecord
 from kfp_trainjob.contract.models.options import ModelOptions
 from kfp_trainjob.storage.checkpoints.commit_protocol import Committed
-from kfp_trainjob.trainer.evaluation.output_selection import Key, named
-from kfp_trainjob.trainer.models.base import Array, Format, LoadedModel, Predict
+from kfp_trainjob.trainer.data.arrays import Array
+from kfp_trainjob.trainer.evaluation.output_selection import Key, by_key
+from kfp_trainjob.trainer.models.base import LoadedModel
+from kfp_trainjob.trainer.models.formats import Format, Predict
 from kfp_trainjob.trainer.runtime import user_code
 
 _METHODS = ("predict_proba", "inplace_predict", "predict")
@@ -26,7 +28,7 @@ _RETURN = "Return a function from a batch of inputs to their outputs, or a model
 
 
 @contextlib.contextmanager
-def opened(
+def open_model(
     source: Committed, options: ModelOptions, scratch: Path, step_code: bytes | None
 ) -> Iterator["CustomModel"]:
     record = source.manifest.details.model
@@ -53,7 +55,7 @@ class CustomModel(LoadedModel):
     def predict(self, inputs: Any) -> Any:
         return self._call(self.function, inputs)
 
-    def squashes(self, inputs: Any, key: Key) -> bool | None:
+    def outputs_probabilities(self, inputs: Any, key: Key) -> bool | None:
         return getattr(self.function, "__name__", "") == "predict_proba" or None
 
     def batches(self, data: Any, size: int) -> Iterator[tuple[Any, Any]]:
@@ -63,7 +65,7 @@ class CustomModel(LoadedModel):
         with _blamed(f"What {self.record.load} returned cannot take a batch.", _RETURN):
             result = function(inputs)
             if _are_several(result, len(self.as_arrays(inputs)[0])):
-                return {key: self.as_array(each) for key, each in named(result).items()}
+                return {key: self.as_array(each) for key, each in by_key(result).items()}
             outputs = self.as_array(result)
         return self._indexes(outputs) if getattr(function, "__name__", "") == "predict" else outputs
 
@@ -80,10 +82,10 @@ class CustomModel(LoadedModel):
             shutil.copytree(self.folder, folder, dirs_exist_ok=True)
 
         def read(folder: Path) -> Predict:
-            return functools.partial(outputs, _load(self.record, folder)[0])
+            return functools.partial(predict_arrays, _load(self.record, folder)[0])
 
-        def outputs(function: Callable[[Any], Any], batch: Array) -> list[Array]:
-            return list(named(self._call(function, batch)).values())
+        def predict_arrays(function: Callable[[Any], Any], batch: Array) -> list[Array]:
+            return list(by_key(self._call(function, batch)).values())
 
         return {"native": Format(write, read, tolerance=1e-6)}
 

@@ -17,9 +17,10 @@ from kfp_trainjob.contract.errors import UsageError, choices
 from kfp_trainjob.contract.models.options import ModelOptions
 from kfp_trainjob.storage.checkpoints.commit_protocol import Committed
 from kfp_trainjob.trainer import models
+from kfp_trainjob.trainer.data.arrays import Array
 from kfp_trainjob.trainer.evaluation.output_selection import Key
-from kfp_trainjob.trainer.models import base
-from kfp_trainjob.trainer.models.base import Array, Format, LoadedModel, Predict
+from kfp_trainjob.trainer.models.base import LoadedModel
+from kfp_trainjob.trainer.models.formats import Format, Predict, read_onnx
 from kfp_trainjob.trainer.runtime import user_code
 
 _GRAPH = "saved_model.pb"
@@ -28,7 +29,7 @@ os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 
 
 @contextlib.contextmanager
-def opened(
+def open_model(
     source: Committed, options: ModelOptions, scratch: Path, step_code: bytes | None
 ) -> Iterator["KerasModel"]:
     origin = source
@@ -58,7 +59,7 @@ class KerasModel(LoadedModel):
     def predict(self, inputs: Any) -> dict[Key, Array]:
         return self.function(inputs)
 
-    def squashes(self, inputs: Any, key: Key) -> bool | None:
+    def outputs_probabilities(self, inputs: Any, key: Key) -> bool | None:
         last = getattr(self.model, "layers", [None])[-1]
         activation = getattr(getattr(last, "activation", None), "__name__", "")
         is_alone = len(getattr(self.model, "outputs", None) or [None]) == 1
@@ -73,7 +74,7 @@ class KerasModel(LoadedModel):
             "keras": Format(
                 lambda _, f: self.model.save(f / "model.keras"), _reader("model.keras"), 1e-6
             ),
-            "onnx": Format(self._write_onnx, base.read_onnx, tolerance=1e-3),
+            "onnx": Format(self._write_onnx, read_onnx, tolerance=1e-3),
         }
 
     def _write_graph(self, _: Array, folder: Path) -> None:

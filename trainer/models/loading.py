@@ -56,13 +56,13 @@ def load_model(
     with (
         commit_protocol.naming_a_good_save(uri),
         tempfile.TemporaryDirectory() as scratch,
-        rebuilt(Committed.open(uri), options, Path(scratch)) as found,
+        rebuild(Committed.open(uri), options, Path(scratch)) as found,
     ):
         return found.model
 
 
 @contextlib.contextmanager
-def rebuilt(
+def rebuild(
     source: Committed, options: ModelOptions, scratch: Path, step_code: bytes | None = None
 ) -> Iterator[RebuiltModel]:
     """The model, with the stored code importable for as long as it is in use."""

@@ -18,20 +18,22 @@ from kfp_trainjob.contract.models.options import ModelOptions
 from kfp_trainjob.storage.checkpoints.commit_protocol import Committed
 from kfp_trainjob.trainer.checkpoint import weights
 from kfp_trainjob.trainer.data import batches, trained_on
+from kfp_trainjob.trainer.data.arrays import Array
 from kfp_trainjob.trainer.evaluation import example_hashes
-from kfp_trainjob.trainer.evaluation.output_selection import Key, named
-from kfp_trainjob.trainer.evaluation.task import Loss
+from kfp_trainjob.trainer.evaluation.output_selection import Key, by_key
+from kfp_trainjob.trainer.evaluation.task import LossKind
 from kfp_trainjob.trainer.loop.distributed import pick_device
-from kfp_trainjob.trainer.models import base, loading, torch_evidence
-from kfp_trainjob.trainer.models.base import INPUT, Array, Format, LoadedModel, Predict
+from kfp_trainjob.trainer.models import loading, torch_evidence
+from kfp_trainjob.trainer.models.base import LoadedModel
+from kfp_trainjob.trainer.models.formats import INPUT, Format, Predict, output_names, read_onnx
 from kfp_trainjob.trainer.recipe import Recipe, seed_everything
 
 
 @contextlib.contextmanager
-def opened(
+def open_model(
     source: Committed, options: ModelOptions, scratch: Path, step_code: bytes | None
 ) -> Iterator["TorchModel"]:
-    with loading.rebuilt(source, options, scratch, step_code) as found, torch.no_grad():
+    with loading.rebuild(source, options, scratch, step_code) as found, torch.no_grad():
         yield TorchModel(found.record, found.origin, found.weights, found.model, found.recipe)
 
 
@@ -55,13 +57,13 @@ class TorchModel(LoadedModel):
         # A copy, as a model may change its input in place.
         return batches.on_cpu(self.model(inputs.to(pick_device(), dtype, copy=True)))
 
-    def squashes(self, inputs: Tensor, key: Key) -> bool | None:
-        return torch_evidence.squashes(lambda: named(self.predict(inputs))[key])
+    def outputs_probabilities(self, inputs: Tensor, key: Key) -> bool | None:
+        return torch_evidence.outputs_probabilities(lambda: by_key(self.predict(inputs))[key])
 
-    def outputs(self, batch: Array) -> list[Array]:
+    def predict_arrays(self, batch: Array) -> list[Array]:
         return _predictor(self.model)(batch)
 
-    def own_data(self, params: Mapping[str, Any]) -> Any:
+    def recipe_test_data(self, params: Mapping[str, Any]) -> Any:
         recipe = self.recipe
         if recipe and params:
             recipe = loading.recipe_of(
@@ -70,47 +72,51 @@ class TorchModel(LoadedModel):
             seed_everything(recipe.seed)
         return recipe.test_data() if recipe and recipe.test_data else None
 
-    def with_sources(self, data: Any) -> tuple[Any, Array | None]:
-        dataset = batches.unloaded(data)
-        sources = trained_on.of_sources(dataset)
+    def with_source_hashes(self, data: Any) -> tuple[Any, Array | None]:
+        dataset = batches.unwrap_loader(data)
+        sources = trained_on.hash_sources(dataset)
         return data if sources is None else dataset, sources
 
-    def trained_on(self, *, with_own_data: bool) -> Array:
-        return trained_on.of_model(self.origin, may_derive=with_own_data)
+    def trained_on_hashes(self, *, uses_recipe_data: bool) -> Array:
+        return trained_on.hashes_of_model(self.origin, may_derive=uses_recipe_data)
 
     @functools.cached_property
-    def training_data(self) -> Array:
+    def current_training_hashes(self) -> Array:
         # Data that this step cannot read shows no example to be in it still.
         with contextlib.suppress(OSError, Error):
             if self.recipe:
                 seed_everything(self.recipe.seed)
-                return trained_on.of_dataset(self.recipe.train_data(), self.recipe)
-        return example_hashes.NONE
+                return trained_on.hash_dataset(self.recipe.train_data(), self.recipe)
+        return example_hashes.EMPTY
 
-    def own_sample(self, size: int) -> Any:
+    def training_sample(self, size: int) -> Any:
         if self.recipe is None:
             return None
         seed_everything(self.recipe.seed)
         data = self.recipe.train_data()
-        return torch.utils.data.Subset(data, torch.randperm(batches.size(data))[:size].tolist())
+        return torch.utils.data.Subset(
+            data, torch.randperm(batches.checked_length(data))[:size].tolist()
+        )
 
-    def own_metrics(self) -> Callable[[Any, Any], Any] | None:
+    def recipe_metrics(self) -> Callable[[Any, Any], Any] | None:
         return self.recipe.metrics if self.recipe else None
 
-    def own_task(self) -> str:
+    def recipe_task(self) -> str:
         return (self.recipe and self.recipe.task) or ""
 
     @property
-    def has_own_loss(self) -> bool:
+    def has_recipe_loss(self) -> bool:
         return self.recipe is not None
 
-    def own_loss(self, outputs: Any, scored: Any, targets: Any) -> tuple[float | None, Loss | None]:
+    def recipe_loss(
+        self, outputs: Any, scored: Any, targets: Any
+    ) -> tuple[float | None, LossKind | None]:
         if (recipe := self.recipe) is None:
             return None, None
-        return torch_evidence.measured(lambda: recipe.loss(outputs, targets), scored)
+        return torch_evidence.measure_loss(lambda: recipe.loss(outputs, targets), scored)
 
     def batches(self, data: Any, size: int) -> Iterator[tuple[Tensor, Tensor]]:
-        return ((inputs.cpu(), targets.cpu()) for inputs, targets in batches.whole(data, size))
+        return ((inputs.cpu(), targets.cpu()) for inputs, targets in batches.iterate(data, size))
 
     def join(self, parts: Sequence[Any]) -> Any:
         return batches.join(parts)
@@ -118,7 +124,7 @@ class TorchModel(LoadedModel):
     def take(self, batch: Any, kept: Array) -> Any:
         return batches.take(batch, torch.from_numpy(kept))
 
-    def like(self, outputs: Any, arrays: list[Array]) -> Any:
+    def structured_like(self, outputs: Any, arrays: list[Array]) -> Any:
         rest = iter(arrays)
         return tree_map_only(Tensor, lambda _: torch.from_numpy(next(rest)), outputs)
 
@@ -127,7 +133,7 @@ class TorchModel(LoadedModel):
 
     def formats(self) -> Mapping[str, Format]:
         return {
-            "onnx": Format(self._write_onnx, base.read_onnx, tolerance=1e-3),
+            "onnx": Format(self._write_onnx, read_onnx, tolerance=1e-3),
             "pt2": Format(self._write_pt2, _read_pt2, tolerance=1e-5),
             "safetensors": Format(
                 lambda _, f: weights.save(self.model, f), self._read_weights, 1e-6
@@ -136,7 +142,7 @@ class TorchModel(LoadedModel):
 
     def _write_onnx(self, example: Array, folder: Path) -> None:
         inputs, sizes = {INPUT: torch.tensor(example)}, {0: torch.export.Dim("batch")}
-        names = base.output_names(len(self.outputs(example)))
+        names = output_names(len(self.predict_arrays(example)))
         write_onnx(self.model, inputs, sizes, names, folder)
 
     def _write_pt2(self, example: Array, folder: Path) -> None:

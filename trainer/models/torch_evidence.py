@@ -7,14 +7,14 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from kfp_trainjob.trainer.evaluation.task import Loss
+from kfp_trainjob.trainer.evaluation.task import LossKind
 
 _LAST_LAYERS = dict.fromkeys(["sigmoid", "sigmoid_", "special_expit", "softmax"], True)
 _LAST_LAYERS |= dict.fromkeys(["linear", "conv1d", "conv2d", "conv3d"], False)
-_LOSSES = dict.fromkeys(["mse_loss", "l1_loss", "smooth_l1_loss", "huber_loss"], Loss.DISTANCE)
-_LOSSES |= dict.fromkeys(["cross_entropy", "nll_loss"], Loss.CLASSES)
-_LOSSES["binary_cross_entropy_with_logits"] = Loss.BINARY_LOGITS
-_LOSSES["binary_cross_entropy"] = Loss.BINARY_PROBABILITIES
+_LOSSES = dict.fromkeys(["mse_loss", "l1_loss", "smooth_l1_loss", "huber_loss"], LossKind.DISTANCE)
+_LOSSES |= dict.fromkeys(["cross_entropy", "nll_loss"], LossKind.CLASSES)
+_LOSSES["binary_cross_entropy_with_logits"] = LossKind.BINARY_LOGITS
+_LOSSES["binary_cross_entropy"] = LossKind.BINARY_PROBABILITIES
 _LAST_CALLS = 8
 
 
@@ -33,7 +33,7 @@ class _Watch(TorchFunctionMode):
         return result
 
 
-def squashes(predict: Callable[[], Tensor]) -> bool | None:
+def outputs_probabilities(predict: Callable[[], Tensor]) -> bool | None:
     """Return True for outputs of a sigmoid or a softmax, and False for those of a linear layer."""
     with _Watch(_LAST_LAYERS) as watch:
         outputs = predict()
@@ -43,7 +43,7 @@ def squashes(predict: Callable[[], Tensor]) -> bool | None:
     return None
 
 
-def measured(loss: Callable[[], Any], outputs: Tensor) -> tuple[float, Loss | None]:
+def measure_loss(loss: Callable[[], Any], outputs: Tensor) -> tuple[float, LossKind | None]:
     """Return the loss, and its kind if it gave these very outputs to a well-known one."""
     with _Watch(_LOSSES) as watch:
         value = float(loss())

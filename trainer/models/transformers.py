@@ -14,9 +14,10 @@ from kfp_trainjob.contract.models.options import ModelOptions
 from kfp_trainjob.contract.util.log import logger
 from kfp_trainjob.storage.checkpoints.commit_protocol import Committed
 from kfp_trainjob.trainer.data import batches
+from kfp_trainjob.trainer.data.arrays import Array
 from kfp_trainjob.trainer.loop.distributed import pick_device
 from kfp_trainjob.trainer.models import loading
-from kfp_trainjob.trainer.models.base import Array, Format, Predict
+from kfp_trainjob.trainer.models.formats import Format, Predict
 from kfp_trainjob.trainer.models.torch import TorchModel, write_onnx
 from kfp_trainjob.trainer.recipes import text, text_models, tokenizing
 
@@ -24,32 +25,32 @@ _INPUTS = ("input_ids", "attention_mask")
 
 
 @contextlib.contextmanager
-def opened(
+def open_model(
     source: Committed, options: ModelOptions, scratch: Path, step_code: bytes | None
 ) -> Iterator["Classifier"]:
-    with loading.rebuilt(source, options, scratch, step_code) as found, torch.no_grad():
+    with loading.rebuild(source, options, scratch, step_code) as found, torch.no_grad():
         kind = Answerer if isinstance(found.model, text_models.Answering) else Classifier
         yield kind(found.record, found.origin, found.weights, found.model, found.recipe)
 
 
 class Classifier(TorchModel):
     model: text_models.Tuned
-    auto_class, default_formats = "AutoModelForSequenceClassification", 2
+    auto_class, default_format_count = "AutoModelForSequenceClassification", 2
 
     def batches(self, data: Any, size: int) -> Iterator[tuple[Tensor, Tensor]]:
         return super().batches(data, min(size, self.recipe.batch_size if self.recipe else size))
 
-    def probe(self, spec: Mapping[str, Any], size: int) -> Array:
+    def random_batch(self, spec: Mapping[str, Any], size: int) -> Array:
         """Each size has another length, and its first row is padded."""
         shape, words = (size, 5 + 2 * size), len(self.model.tokenizer) // 2
         ids = numpy.random.default_rng(size).integers(words // 4, words, shape)
         ids[0, -2:] = text_models.PAD
         return ids
 
-    def inputs(self, spec: Mapping[str, Any]) -> list[dict[str, Any]]:
+    def input_specs(self, spec: Mapping[str, Any]) -> list[dict[str, Any]]:
         return [{"name": name, "dtype": "int64", "shape": ["batch", "length"]} for name in _INPUTS]
 
-    def outputs(self, batch: Array) -> list[Array]:
+    def predict_arrays(self, batch: Array) -> list[Array]:
         return self._predictor(self.model.net)(batch)
 
     def formats(self) -> Mapping[str, Format]:
@@ -112,7 +113,7 @@ class Answerer(Classifier):
         nets, ids = (self.model.net, self._base), inputs.to(pick_device())
         return torch.cat([self.model.tally(net, ids) for net in nets if net is not None], 1).cpu()
 
-    def own_metrics(self) -> Callable[[Any, Any], Any]:
+    def recipe_metrics(self) -> Callable[[Any, Any], Any]:
         def scores(tallies: Tensor, _: Tensor) -> dict[str, Tensor]:
             if self._base is None:
                 return text.answer_scores(tallies)

@@ -75,10 +75,10 @@ def perform(request: WorkerRequest[JsonObject], scratch: Path) -> JsonObject:
         from kfp_trainjob.trainer.evaluation import evaluate, rescoring
         from kfp_trainjob.trainer.export import export
 
-        if models.of(source, options) == "torch":
+        if models.framework_of(source, options) == "torch":
             _import_torch(request)
 
-    with models.opened(source, options, scratch / "source", code) as model:
+    with models.open_model(source, options, scratch / "source", code) as model:
         if isinstance(request, ExportRequest):
             target = open_store(request.target)
             with user_code.importable(code if options.data else None):

@@ -43,40 +43,40 @@ def recipe(
 ) -> Recipe:
     """`classes` and `prepared` are a trained model's, which is built again and fetches nothing."""
     stored = prepared or Preparation()
-    sources.direct_model_caches()
+    sources.set_model_cache_dirs()
     named, is_new = image_set(data), classes is None
     is_small = not arch and named.endswith("mnist")
     arch, batch_size = arch or "resnet18", batch_size or (100 if is_small else 32)
     side = 28 if is_small else image_size or image_models.settings(arch)["input_size"][-1]
-    source = named_datasets.Source(named, data_dir, seed if stored.version == 1 else None)
+    source = named_datasets.NamedDataset(named, data_dir, seed if stored.version == 1 else None)
 
     @functools.cache
-    def pack() -> record_cache.RecordFile:
+    def records() -> record_cache.RecordFile:
         if stored.version == 1:
-            return version_1.image_pack(data, round(side * _MARGIN), seed)
-        return images.pack(data, round(side * _MARGIN), encoding)
+            return version_1.image_records(data, round(side * _MARGIN), seed)
+        return images.read_records(data, round(side * _MARGIN), encoding)
 
     if is_new and not named:
-        pack().announce("image")
-    names = classes or (named_datasets.CLASSES[named] if named else pack().classes)
+        records().check_and_log("image")
+    names = classes or (named_datasets.CLASSES[named] if named else records().classes)
 
     def preparation() -> Preparation:
-        ranges = {} if named else pack().about.ranges | stored.ranges
+        ranges = {} if named else records().info.ranges | stored.ranges
         return dataclasses.replace(stored, ranges=ranges)
 
     @functools.cache
-    def dataset(part: int) -> Dataset[Any]:
+    def dataset(split: int) -> Dataset[Any]:
         if not named:
             crop = functools.partial(_crop, side=side, ranges=preparation().ranges)
-            augment = functools.partial(crop, at_random=True) if part == splits.TRAIN else None
-            return RecordDataset(pack(), pack().rows(part), names, crop, augment=augment)
-        values, labels = source.load(part)
+            augment = functools.partial(crop, at_random=True) if split == splits.TRAIN else None
+            return RecordDataset(records(), records().rows(split), names, crop, augment=augment)
+        values, labels = source.load(split)
         if is_small:
             return TensorDataset(values / 255, labels)
-        return named_datasets.Enlarged(source, values, labels, side)
+        return named_datasets.ResizedImages(source, values, labels, side)
 
     if is_new and named:
-        sizes = [len(source.load(part)[1]) for part in range(len(splits.PURPOSES))]
+        sizes = [len(source.load(split)[1]) for split in range(len(splits.PURPOSES))]
         summary.log([f"The data is {named}.", record_cache.sizes_line(sizes, "image", len(names))])
 
     def model() -> nn.Module:

@@ -15,7 +15,7 @@ from kfp_trainjob.trainer.data.preparation import Preparation
 from kfp_trainjob.trainer.data.record_cache import RecordFile
 from kfp_trainjob.trainer.data.record_dataset import RecordDataset
 from kfp_trainjob.trainer.data.text import texts
-from kfp_trainjob.trainer.data.text.columns import Wanted
+from kfp_trainjob.trainer.data.text.columns import ColumnSettings
 from kfp_trainjob.trainer.loop.lr_schedule import warm_up_and_decay
 from kfp_trainjob.trainer.recipe import PreparedRecipe, Recipe
 from kfp_trainjob.trainer.recipes import text_models, tokenizing
@@ -41,9 +41,9 @@ def recipe(
     prepared: Preparation | None = None,
 ) -> Recipe:
     """`classes` and `prepared` are those of a trained model that is built again."""
-    sources.direct_model_caches()
+    sources.set_model_cache_dirs()
     stored, is_new, is_sft = prepared or Preparation(), classes is None, task == "sft"
-    wanted = Wanted(task, text_column, label_column)
+    wanted = ColumnSettings(task, text_column, label_column)
 
     @functools.cache
     def tokenizer() -> Any:
@@ -61,34 +61,34 @@ def recipe(
         return tokens
 
     @functools.cache
-    def pack() -> RecordFile:
+    def records() -> RecordFile:
         if stored.version == 1:
-            return version_1.text_pack(data, wanted, encoding, seed)
+            return version_1.text_records(data, wanted, encoding, seed)
         is_cut = tokenizing.is_exchange_cut if is_sft else tokenizing.is_text_cut
         fit = texts.LengthCheck(
             functools.partial(is_cut, tokenizer(), length()), f"{digest()} {length()}"
         )
-        found = texts.pack(data, wanted, encoding, fit)
-        if stored.is_paired not in (None, found.about.is_paired):
+        found = texts.read_records(data, wanted, encoding, fit)
+        if stored.is_paired not in (None, found.info.is_paired):
             forms = ["single texts", "pairs of texts"]
             raise UsageError(
-                f"The model was trained on {forms[not found.about.is_paired]}, and {data} now "
-                f"gives {forms[found.about.is_paired]}.",
+                f"The model was trained on {forms[not found.info.is_paired]}, and {data} now "
+                f"gives {forms[found.info.is_paired]}.",
                 fix="Give data with the columns that it was trained on, or train a new model.",
             )
         return found
 
     if is_new:
-        pack().announce("text")
-    names = [] if is_sft else classes or pack().classes
+        records().check_and_log("text")
+    names = [] if is_sft else classes or records().classes
 
-    def dataset(part: int) -> RecordDataset:
+    def dataset(split: int) -> RecordDataset:
         encode = tokenizing.with_answer if is_sft else tokenizing.with_label
         decode = functools.partial(encode, tokenizer(), length())
-        return RecordDataset(pack(), pack().rows(part), names, decode, is_ragged=True)
+        return RecordDataset(records(), records().rows(split), names, decode, is_ragged=True)
 
     def preparation() -> Preparation:
-        return dataclasses.replace(stored, tokenizer=digest(), is_paired=pack().about.is_paired)
+        return dataclasses.replace(stored, tokenizer=digest(), is_paired=records().info.is_paired)
 
     def save_tokenizer(folder: Path) -> None:
         tokenizer().save_pretrained(folder)

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from kfp_trainjob.contract.errors import UsageError
 from kfp_trainjob.trainer.data import sources
-from kfp_trainjob.trainer.data.summary import some
+from kfp_trainjob.trainer.data.summary import first_few
 
 PAD = -1
 # Of each matrix's singular directions, the share that OSFT may change.
@@ -47,10 +47,10 @@ def whole_base(kind: str, name: str, **options: Any) -> Any:
         others = sorted(report["unexpected_keys"])
         raise UsageError(
             f"The model {name} lacks {len(lacking):,} of its weights, which would be random: "
-            f"{some(sorted(lacking))}.",
+            f"{first_few(sorted(lacking))}.",
             fix="Save it with save_pretrained, from the model itself and not from a wrapper such "
             "as DDP, and with the config.json that belongs to it.",
-            evidence=f"Its files have other weights: {some(others)}." if others else "",
+            evidence=f"Its files have other weights: {first_few(others)}." if others else "",
         )
     return net
 

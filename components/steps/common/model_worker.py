@@ -82,7 +82,9 @@ def work(request: WorkerRequest[Result], context: Context) -> Result:
     stored = Committed.open(options.checkpoint)
     _check_variables(stored, options)
     writable_dirs.adopt_user()
-    modules = preflight.modules_for(request.NAME, options.to_json(), models.of(stored, options))
+    modules = preflight.modules_for(
+        request.NAME, options.to_json(), models.framework_of(stored, options)
+    )
     trained_with = stored.manifest.details.provenance.packages
     wanted = trained_with if options.packages is None else options.packages
     opened = [stored, *map(Committed.open, request.other_uris)]

@@ -155,7 +155,7 @@ def _check_belongs(exported: Committed, evaluation: EvaluationRecord | None) -> 
             fix='Pass export(...).outputs["model"].',
         )
     classes = exported.manifest.details.classes
-    class_names.agreed(
+    class_names.reconcile(
         {"evaluate": evaluation.classes if evaluation else None, "the export": classes}
     )
     if not evaluation or evaluation.source.digest == exported.manifest.digest:

@@ -27,12 +27,12 @@ def folder(small_data, tmp_path):
 
 @pytest.mark.parametrize("form", ["zip", "gztar"])
 def test_a_messy_folder_and_its_archive_are_the_same_data(form, folder, tmp_path, capsys):
-    pack = images.pack(str(folder), 28)
-    pack.announce("image")
-    assert (pack.classes, len(pack.labels)) == (["bag", "pantalón", "sneaker"], 30)
+    records = images.read_records(str(folder), 28)
+    records.announce("image")
+    assert (records.classes, len(records.labels)) == (["bag", "pantalón", "sneaker"], 30)
     assert_line(capsys.readouterr().err, "1 image", "bag/broken.jpg")
     archive = shutil.make_archive(str(tmp_path / "a"), form, folder.parent)
-    assert images.pack(archive, 28).about.digest == pack.about.digest
+    assert images.read_records(archive, 28).info.digest == records.info.digest
 
 
 @pytest.mark.parametrize("form", pictures.FORMS, ids=lambda form: form[0])
@@ -41,7 +41,7 @@ def test_every_form_of_an_image_is_read_upright_and_in_its_own_shades(form, tmp_
     original = Image.linear_gradient("L").resize((28, 28))
     (tmp_path / "a").mkdir()
     change(original).save(tmp_path / "a" / f"one{suffix}", **options)
-    read = Image.open(io.BytesIO(images.pack(str(tmp_path), 28).content(0)))
+    read = Image.open(io.BytesIO(images.read_records(str(tmp_path), 28).content(0)))
     assert abs(numpy.asarray(read, float) - numpy.asarray(original)[..., None]).mean() < 5
 
 
@@ -49,7 +49,7 @@ def test_too_many_unreadable_images_stop_the_run(folder):
     for path in list((folder / "bag").glob("*.JPG")):
         path.write_bytes(path.read_bytes()[:700])
     with refused(UsageError, "5%", 31, "bag/1é.JPG"):
-        images.pack(str(folder), 28)
+        images.read_records(str(folder), 28)
 
 
 def test_a_class_does_not_vanish_because_it_cannot_be_read(tmp_path):
@@ -67,9 +67,9 @@ def test_an_image_needs_no_suffix_and_all_else_is_counted(tmp_path):
     for name in "ab":
         (tmp_path / name / "gone.png").symlink_to(tmp_path / "nowhere.png")
     (tmp_path / "a/notes.txt").write_text("No image.")
-    pack = read_images(tmp_path)
-    assert (len(examples(pack)), pack.about.left_out) == (40, {"image": 3, "file": 1})
-    assert_line(summary_of(pack), "a/gone.png", "b/gone.png")
+    records = read_images(tmp_path)
+    assert (len(examples(records)), records.info.left_out) == (40, {"image": 3, "file": 1})
+    assert_line(summary_of(records), "a/gone.png", "b/gone.png")
 
 
 def test_links_in_a_tar_file_are_its_images_too(tmp_path):
@@ -100,10 +100,10 @@ def test_links_in_a_tar_file_are_its_images_too(tmp_path):
 def test_the_folders_give_the_classes_and_the_splits(homes, learnt, tested, tmp_path):
     if "A" in homes and (tmp_path.parent / tmp_path.name.upper()).exists():
         pytest.skip("This file system does not tell A from a.")
-    pack = read_images(folders(tmp_path, dict.fromkeys(homes.split(), 3)))
+    records = read_images(folders(tmp_path, dict.fromkeys(homes.split(), 3)))
     for part, expected in {TRAIN: learnt, VALIDATION: learnt, TEST: tested}.items():
-        assert {label for _, label in examples(pack, [part])} == set(expected.split())
-    assert len(examples(pack)) + pack.about.left_out.get("image", 0) == 3 * len(homes.split())
+        assert {label for _, label in examples(records, [part])} == set(expected.split())
+    assert len(examples(records)) + records.info.left_out.get("image", 0) == 3 * len(homes.split())
 
 
 @pytest.mark.parametrize(
@@ -152,9 +152,9 @@ def test_deep_images_keep_their_range_and_a_dark_one_stays_dark(dtype, white, tm
     for name, shades in {"bright": ramp, "dark": ramp / 4}.items():
         (tmp_path / name).mkdir()
         Image.fromarray((shades * white).astype(dtype)).save(tmp_path / name / "0.tif")
-    pack = images.pack(str(tmp_path), 32)
+    records = images.read_records(str(tmp_path), 32)
     for row, shades in enumerate([ramp, ramp / 4]):
-        given = pixels.values(Image.open(io.BytesIO(pack.content(row))), pack.about.ranges)
+        given = pixels.values(Image.open(io.BytesIO(records.content(row))), records.info.ranges)
         assert abs(given - shades[..., None]).max() < (1 / white if dtype == "uint16" else 1e-6)
 
 

@@ -37,8 +37,8 @@ def test_a_small_class_gives_one_at_least_and_a_fifth_at_most():
 
 def test_another_name_moves_no_image(tmp_path):
     def split():
-        pack = read_images(tmp_path)
-        return [{content for content, _ in examples(pack, [part])} for part in range(3)]
+        records = read_images(tmp_path)
+        return [{content for content, _ in examples(records, [part])} for part in range(3)]
 
     folders(tmp_path, {"cat": 40, "dog": 40})
     before = split()
@@ -95,10 +95,10 @@ def as_tables(rows, root, rng):
 @pytest.mark.parametrize("seed", range(25))
 def test_used_plus_counted_equals_given_and_no_example_is_in_two_splits(seed, form, tmp_path):
     rows = invent(rng := random.Random(seed))
-    pack, number, noun = form(rows, tmp_path, rng)
-    used = [[(label, number(c)) for c, label in examples(pack, [part])] for part in range(3)]
+    records, number, noun = form(rows, tmp_path, rng)
+    used = [[(label, number(c)) for c, label in examples(records, [part])] for part in range(3)]
 
-    assert sum(map(len, used)) + pack.about.left_out.get(noun, 0) == len(rows)
+    assert sum(map(len, used)) + records.info.left_out.get(noun, 0) == len(rows)
     assert sum(len({n for _, n in own}) for own in used) == len({n for own in used for _, n in own})
     learnt = [(label, n) for home, label, n in rows if home in ("train", "december")]
     held_out = [(label, n) for home, label, n in rows if (label, n) not in learnt]
@@ -111,8 +111,8 @@ def test_used_plus_counted_equals_given_and_no_example_is_in_two_splits(seed, fo
 def test_copies_with_different_labels_stay_together_and_are_found_in_order(tmp_path):
     lines = [f"{n},{label}" for n in range(30) for label in ("ab" if n < 25 else "ac")]
     (tmp_path / "a.csv").write_text("\n".join(["text,label", *lines]))
-    pack = read_texts(tmp_path / "a.csv")
-    assert pack.parts[::2].tolist() == pack.parts[1::2].tolist()
-    assert pack.find(pack.keys[[8, 2, 8, 2]]).tolist() == [8, 2, 9, 3]
+    records = read_texts(tmp_path / "a.csv")
+    assert records.split_ids[::2].tolist() == records.split_ids[1::2].tolist()
+    assert records.find(records.keys[[8, 2, 8, 2]]).tolist() == [8, 2, 9, 3]
     with refused(UsageError, 1, 2):
-        pack.find(numpy.array([pack.keys[0], 12345]))
+        records.find(numpy.array([records.keys[0], 12345]))

@@ -15,8 +15,8 @@ from testbed.own_data import examples, json_lines, read_texts, summary_of, table
 TABLES = ROOT / "tests/inputs/tables"
 
 
-def tags(pack, *parts):
-    return collections.Counter(text.split()[0].decode() for text, _ in examples(pack, parts))
+def tags(records, *parts):
+    return collections.Counter(text.split()[0].decode() for text, _ in examples(records, parts))
 
 
 @pytest.mark.parametrize(
@@ -30,23 +30,23 @@ def tags(pack, *parts):
     ],
 )
 def test_an_untidy_table_gives_the_clean_ones_records(name, facts):
-    clean, pack = examples(read_texts(TABLES / "clean.csv")), read_texts(TABLES / name)
+    clean, records = examples(read_texts(TABLES / "clean.csv")), read_texts(TABLES / name)
     assert (len(clean), clean[4], clean[3][0].decode()[:4]) == (6, (b"NA", "negative"), "Très")
-    assert examples(pack) == clean
-    assert_line(summary_of(pack), *facts)
+    assert examples(records) == clean
+    assert_line(summary_of(records), *facts)
 
 
 def test_a_row_without_a_label_is_named_and_unclear_columns_are_asked_for():
-    pack = read_texts(TABLES / "missing-label.csv")
-    assert len(examples(pack)) == 5
-    assert_line(summary_of(pack), "1 row", "missing-label.csv", "row 7")
+    records = read_texts(TABLES / "missing-label.csv")
+    assert len(examples(records)) == 5
+    assert_line(summary_of(records), "1 row", "missing-label.csv", "row 7")
     with refused(UsageError, "title", "body", "mood", "verdict", "text_column", "label_column"):
         read_texts(TABLES / "unclear-columns.csv")
     with refused(UsageError, "clean.csv", "rating"):
         read_texts(TABLES / "clean.csv", label="rating")
-    pack = read_texts(TABLES / "unclear-columns.csv", text="Body", label="mood")
-    assert examples(pack) == examples(read_texts(TABLES / "clean.csv"))
-    assert_line(summary_of(pack), "body", "mood", "title", "verdict")
+    records = read_texts(TABLES / "unclear-columns.csv", text="Body", label="mood")
+    assert examples(records) == examples(read_texts(TABLES / "clean.csv"))
+    assert_line(summary_of(records), "body", "mood", "title", "verdict")
 
 
 @pytest.mark.parametrize(
@@ -83,11 +83,11 @@ def test_a_broken_table_is_refused_with_its_row(name, text, facts, tmp_path):
 def test_no_table_is_dropped_for_its_name_and_no_test_file_is_learnt(learnt, tested, tmp_path):
     for name in (*learnt, *tested):
         table(tmp_path / name, name, 30)
-    pack = read_texts(tmp_path)
-    assert tags(pack, TRAIN, VALIDATION, TEST) == dict.fromkeys([*learnt, *tested], 30)
-    assert set(tags(pack, TRAIN)) == set(learnt)
-    assert not tested or tags(pack, TEST) == dict.fromkeys(tested, 30)
-    assert_names(summary_of(pack), *learnt, *tested)
+    records = read_texts(tmp_path)
+    assert tags(records, TRAIN, VALIDATION, TEST) == dict.fromkeys([*learnt, *tested], 30)
+    assert set(tags(records, TRAIN)) == set(learnt)
+    assert not tested or tags(records, TEST) == dict.fromkeys(tested, 30)
+    assert_names(summary_of(records), *learnt, *tested)
 
 
 def test_files_that_hold_no_examples_are_counted(tmp_path):
@@ -97,9 +97,9 @@ def test_files_that_hold_no_examples_are_counted(tmp_path):
     write(tmp_path, "README.md", "# Data\n\n| text | label |\n| --- | --- |\n| a | b |\n")
     write(tmp_path, "dataset_info.json", json.dumps({"size": 30}, indent=1))
     (tmp_path / "train.zip").write_bytes(b"PK\3\4")
-    pack = read_texts(tmp_path)
-    assert (len(examples(pack)), pack.about.left_out) == (30, {"row": 3, "file": 3})
-    assert_names(summary_of(pack), "test.csv", "sample_submission.csv", "README.md")
+    records = read_texts(tmp_path)
+    assert (len(examples(records)), records.info.left_out) == (30, {"row": 3, "file": 3})
+    assert_names(summary_of(records), "test.csv", "sample_submission.csv", "README.md")
 
 
 @pytest.mark.parametrize(
@@ -122,9 +122,9 @@ def test_a_table_that_does_not_go_with_the_others_is_refused(name, text, facts, 
 def test_copies_of_training_rows_do_not_score_the_model(tmp_path):
     table(tmp_path / "train.csv", "x", 30)
     table(tmp_path / "test.csv", "x", 40)
-    pack = read_texts(tmp_path)
-    assert [text for text, _ in examples(pack, [TEST])] == [b"x %d" % n for n in range(30, 40)]
-    assert_line(summary_of(pack), "30 rows", "testing", "training")
+    records = read_texts(tmp_path)
+    assert [text for text, _ in examples(records, [TEST])] == [b"x %d" % n for n in range(30, 40)]
+    assert_line(summary_of(records), "30 rows", "testing", "training")
 
 
 @pytest.mark.parametrize(
@@ -137,10 +137,10 @@ def test_hidden_test_labels_leave_the_scoring_to_the_validation_split(names, cla
         rows = {"sentence": [f"{part} {n}" for n in range(size)], "label": labels}
         stored = pyarrow.table(rows, metadata={"huggingface": json.dumps(about)} if names else None)
         pyarrow.parquet.write_table(stored, tmp_path / f"{part}-00000-of-00001.parquet")
-    pack = read_texts(tmp_path)
-    assert pack.classes == classes
-    assert examples(pack, [TEST]) == [(b"validation %d" % n, classes[n % 2]) for n in range(20)]
-    assert_names(summary_of(pack), "21 rows", "validation split")
+    records = read_texts(tmp_path)
+    assert records.classes == classes
+    assert examples(records, [TEST]) == [(b"validation %d" % n, classes[n % 2]) for n in range(20)]
+    assert_names(summary_of(records), "21 rows", "validation split")
 
 
 @pytest.mark.parametrize(
@@ -172,13 +172,13 @@ def test_stray_quotes_swallow_no_rows_and_real_ones_still_hold_line_breaks(tmp_p
     said = [f"x {n}" for n in range(100)]
     said[10], said[90] = '"x opens a quote', 'the screen is 5"'
     rows = [f"{text}\t{'ab'[n % 2]}" for n, text in enumerate(said)]
-    pack = read_texts(write(tmp_path, "a.tsv", "\n".join(["text\tlabel", *rows])))
-    assert [text.decode() for text, _ in examples(pack)] == said
+    records = read_texts(write(tmp_path, "a.tsv", "\n".join(["text\tlabel", *rows])))
+    assert [text.decode() for text, _ in examples(records)] == said
     for name, gap in {"b.tsv": "\t", "b.csv": ","}.items():
-        pack = read_texts(
+        records = read_texts(
             write(tmp_path, name, f'text{gap}label\n"one, two\nthree"{gap}a\nx{gap}b')
         )
-        assert examples(pack) == [(b"one, two\nthree", "a"), (b"x", "b")]
+        assert examples(records) == [(b"one, two\nthree", "a"), (b"x", "b")]
 
 
 @pytest.mark.parametrize(
@@ -196,9 +196,9 @@ def test_stray_quotes_swallow_no_rows_and_real_ones_still_hold_line_breaks(tmp_p
 )
 def test_labels_are_one_class_only_where_that_is_plain(labels, expected, tmp_path):
     path = json_lines(tmp_path / "a.jsonl", lambda n: {"text": n, "label": labels[n]}, len(labels))
-    pack = read_texts(path)
-    assert [label for _, label in examples(pack)] == expected
-    assert pack.about.left_out.get("row", 0) == len(labels) - len(expected)
+    records = read_texts(path)
+    assert [label for _, label in examples(records)] == expected
+    assert records.info.left_out.get("row", 0) == len(labels) - len(expected)
 
 
 @pytest.mark.parametrize(
@@ -222,8 +222,12 @@ def test_a_missing_label_is_not_replaced_by_another_column(tmp_path):
 
     json_lines(tmp_path / "a.jsonl", record, 90)
     json_lines(tmp_path / "b.jsonl", lambda n: record(300 + 3 * n), 5)
-    pack = read_texts(tmp_path)
-    assert (pack.classes, len(examples(pack)), pack.about.left_out) == (["0", "1"], 60, {"row": 35})
+    records = read_texts(tmp_path)
+    assert (records.classes, len(examples(records)), records.info.left_out) == (
+        ["0", "1"],
+        60,
+        {"row": 35},
+    )
 
 
 def turn(role, content, **more):
@@ -255,8 +259,8 @@ ASKED, ANSWERED = turn("user", "Hello"), turn("assistant", "Bonjour")
     ],
 )
 def test_all_that_an_answer_depends_on_is_used(record, expected, tmp_path):
-    pack = read_texts(json_lines(tmp_path / "a.jsonl", lambda _: record, 1), "sft")
-    assert json.loads(pack.content(0)) == expected
+    records = read_texts(json_lines(tmp_path / "a.jsonl", lambda _: record, 1), "sft")
+    assert json.loads(records.content(0)) == expected
 
 
 @pytest.mark.parametrize(

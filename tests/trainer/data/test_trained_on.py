@@ -119,7 +119,7 @@ class Rows(torch.utils.data.Dataset):
 
 
 def hashed(data, *share):
-    return trained_on.of_dataset(data, Recipe(model=list, train_data=list, batch_size=3), *share)
+    return trained_on.hash_dataset(data, Recipe(model=list, train_data=list, batch_size=3), *share)
 
 
 def test_an_example_has_one_hash_whatever_holds_it_and_whichever_rank_reads_it():

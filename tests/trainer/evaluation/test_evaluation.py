@@ -19,7 +19,7 @@ from kfp_trainjob.trainer import Recipe
 from kfp_trainjob.trainer.evaluation import evaluate as evaluation
 from kfp_trainjob.trainer.evaluation import example_hashes
 from kfp_trainjob.trainer.evaluation.task import Evidence
-from kfp_trainjob.trainer.evaluation.task import read as read_task
+from kfp_trainjob.trainer.evaluation.task import detect as read_task
 from kfp_trainjob.trainer.models.custom import CustomModel
 from kfp_trainjob.trainer.models.torch import TorchModel
 from messages import EMPTY, assert_names, refused, suggests
@@ -42,14 +42,14 @@ def evaluate(data, model=None, recipe=None, **options):
     model = model or nn.Identity()
     plan = None if recipe is None else Recipe(model=nn.Identity, train_data=list, **recipe)
     found = TorchModel(ModelRecord(), ORIGIN, "", model, plan)
-    found.held_out = lambda *_: data
+    found.test_data = lambda *_: data
     with torch.no_grad():
         return evaluation.evaluate(found, EvaluateOptions(**{"batch_size": 4, **options}))
 
 
 def of_function(function, data, **options):
     found = CustomModel(ModelRecord(load="m:load"), ORIGIN, "", None, function, [])
-    found.held_out = lambda *_: data
+    found.test_data = lambda *_: data
     return evaluation.evaluate(found, EvaluateOptions(**{"batch_size": 4, **options}))
 
 
@@ -300,7 +300,7 @@ def test_what_cannot_be_scored_says_why(data, options, kind, facts):
 def test_the_hashes_that_checkpoints_store_never_change():
     # The first 8 bytes, little-endian, of `printf abc | sha256sum` and of that of 1.0 as a float32.
     expected = [bytes.fromhex(text) for text in ("ba7816bf8f01cfea", "e00e5eb9444182f3")]
-    found = [example_hashes.of_contents([b"abc"]), example_hashes.of_rows(numpy.ones((1, 1)))]
+    found = [example_hashes.hash_contents([b"abc"]), example_hashes.hash_rows(numpy.ones((1, 1)))]
     assert [each.tobytes() for each in found] == expected
 
 

@@ -6,7 +6,7 @@ import numpy
 import pytest
 from sklearn import metrics
 
-from kfp_trainjob.trainer.evaluation.scores import Scorer, standard
+from kfp_trainjob.trainer.evaluation.scores import Scorer, built_in
 from kfp_trainjob.trainer.evaluation.task import DetectedTask, Form
 
 SEEDS = range(8)
@@ -103,11 +103,11 @@ def test_regression(seed):
 def test_logits_too_large_for_a_probability_keep_their_order():
     logits, labels = numpy.array([40.0, 50, 60, 70]), numpy.array([0, 0, 1, 1])
     assert (
-        standard(DetectedTask("binary", Form.LOGITS, 2), logits, labels, []).scores["roc_auc"] == 1
+        built_in(DetectedTask("binary", Form.LOGITS, 2), logits, labels, []).scores["roc_auc"] == 1
     )
 
 
 def test_a_thousand_classes_keep_the_scores_small():
     reading = DetectedTask("multiclass", Form.LOGITS, 1000)
-    scored = standard(reading, numpy.eye(1000), numpy.arange(1000), [])
+    scored = built_in(reading, numpy.eye(1000), numpy.arange(1000), [])
     assert (sorted(scored.scores), scored.confusion) == (["accuracy", "loss", "macro_f1"], None)

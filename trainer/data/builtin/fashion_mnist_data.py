@@ -80,7 +80,7 @@ def locate(data_dir: str = "") -> Path:
     return cached("data/fashion-mnist", _fetch)
 
 
-def _read(folder: Path, name: str, official: bool) -> idx.Array:
+def _read(folder: Path, name: str, official: bool) -> idx.IdxArray:
     path = idx.find(folder, name)
     if not official:
         fix = "Copy the four Fashion-MNIST files there again, or leave data_dir empty."
@@ -93,7 +93,7 @@ def _read(folder: Path, name: str, official: bool) -> idx.Array:
     array = idx.read(path, fix)
     # A given folder may hold other images on purpose, so only its structure is checked.
     if official:
-        header = struct.pack(f">HBB{len(array.shape)}I", 0, 8, len(array.shape), *array.shape)
+        header = struct.records(f">HBB{len(array.shape)}I", 0, 8, len(array.shape), *array.shape)
         if hashlib.sha256(header + array.values).hexdigest() != CHECKSUMS[name]:
             raise UsageError(f"{path} does not match its published checksum.", fix=fix)
     return array

@@ -14,7 +14,7 @@ _UNSIGNED_BYTES = b"\0\0\x08"
 
 
 @dataclass(frozen=True)
-class Array:
+class IdxArray:
     shape: tuple[int, ...]
     values: bytes
 
@@ -28,7 +28,7 @@ def find(folder: Path, name: str) -> Path | None:
     return None
 
 
-def read(path: Path, fix: str) -> Array:
+def read(path: Path, fix: str) -> IdxArray:
     def damaged(why: str) -> UsageError:
         return UsageError(f"The data file {path} cannot be used: {why}.", fix=fix)
 
@@ -52,4 +52,4 @@ def read(path: Path, fix: str) -> Array:
         raise damaged(f"it is truncated, with {len(values):,} of {size:,} values")
     if len(values) > size:
         raise damaged("it is longer than its header says")
-    return Array(shape, values)
+    return IdxArray(shape, values)

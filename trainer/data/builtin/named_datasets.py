@@ -12,8 +12,8 @@ from torch.utils.data import Dataset
 
 from kfp_trainjob.contract.errors import UsageError
 from kfp_trainjob.trainer.data import record_cache, sources, splits, version_1
+from kfp_trainjob.trainer.data.arrays import Array
 from kfp_trainjob.trainer.data.builtin import fashion_mnist_data
-from kfp_trainjob.trainer.data.splits import Array
 from kfp_trainjob.trainer.evaluation import example_hashes
 from kfp_trainjob.trainer.runtime.cache import cached
 
@@ -25,17 +25,17 @@ CLASSES = {
 
 
 @dataclass
-class Source:
+class NamedDataset:
     name: str
     data_dir: str
     version_1_seed: int | None  # That version drew the validation images by their rows and a seed.
 
-    def load(self, part: int) -> tuple[Tensor, Tensor]:
+    def load(self, split: int) -> tuple[Tensor, Tensor]:
         """Return bytes of shape (count, channels, side, side), and labels."""
-        if part == splits.TEST:
+        if split == splits.TEST:
             return _whole(self.name, is_test=True, data_dir=self.data_dir)
-        pixels, labels, parts = self._training
-        return pixels[parts == part], labels[parts == part]
+        pixels, labels, split_ids = self._training
+        return pixels[split_ids == split], labels[split_ids == split]
 
     @functools.cached_property
     def _training(self) -> tuple[Tensor, Tensor, Array]:
@@ -44,16 +44,16 @@ class Source:
         given = numpy.append(numpy.full(len(labels), splits.TRAIN), splits.TEST)
         classes = numpy.append(labels.numpy(), 0)
         if self.version_1_seed is None:
-            keys = example_hashes.of_contents(image.tobytes() for image in pixels.numpy())
-            parts = splits.by_content(given, classes, numpy.append(keys, 0))
+            keys = example_hashes.hash_contents(image.tobytes() for image in pixels.numpy())
+            split_ids = splits.by_content(given, classes, numpy.append(keys, 0))
         else:
             rows = numpy.array([version_1.hash_of(str(row)) for row in range(len(given))])
-            parts = version_1.divide(given, classes, rows, self.version_1_seed)
-        return pixels, labels, parts[:-1]
+            split_ids = version_1.divide(given, classes, rows, self.version_1_seed)
+        return pixels, labels, split_ids[:-1]
 
 
-class Enlarged(Dataset[Any]):
-    def __init__(self, source: Source, pixels: Tensor, labels: Tensor, side: int) -> None:
+class ResizedImages(Dataset[Any]):
+    def __init__(self, source: NamedDataset, pixels: Tensor, labels: Tensor, side: int) -> None:
         self._source, self._pixels, self._labels, self._side = source, pixels, labels, side
 
     def __len__(self) -> int:
@@ -68,21 +68,21 @@ class Enlarged(Dataset[Any]):
     def example_keys(self) -> Array:
         return _keys(self._pixels)
 
-    def select(self, keys: Array) -> "Enlarged":
+    def select(self, keys: Array) -> "ResizedImages":
         """Return the examples with these keys, from any split."""
-        parts = map(self._source.load, (splits.TEST, splits.VALIDATION, splits.TRAIN))
-        pixels, labels = map(torch.cat, zip(*parts, strict=True))
+        loaded = map(self._source.load, (splits.TEST, splits.VALIDATION, splits.TRAIN))
+        pixels, labels = map(torch.cat, zip(*loaded, strict=True))
         rows = record_cache.positions(keys, _keys(pixels))
-        return Enlarged(self._source, pixels[rows], labels[rows], self._side)
+        return ResizedImages(self._source, pixels[rows], labels[rows], self._side)
 
 
 def _keys(pixels: Tensor) -> Array:
     """These equal the hashes of the tensors that the small CNN gets for the same images."""
     starts = range(0, len(pixels), 1024)
-    parts = (
-        example_hashes.of_rows((pixels[start : start + 1024] / 255).numpy()) for start in starts
+    hashes = (
+        example_hashes.hash_rows((pixels[start : start + 1024] / 255).numpy()) for start in starts
     )
-    return numpy.concatenate([example_hashes.NONE, *parts])
+    return numpy.concatenate([example_hashes.EMPTY, *hashes])
 
 
 def _whole(name: str, *, is_test: bool, data_dir: str) -> tuple[Tensor, Tensor]:

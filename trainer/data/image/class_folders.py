@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from kfp_trainjob.contract.errors import UsageError
 from kfp_trainjob.contract.util import decoding
 from kfp_trainjob.trainer.data import labels, split_names, splits
-from kfp_trainjob.trainer.data.summary import printable, some
+from kfp_trainjob.trainer.data.summary import first_few, printable
 
 LAYOUT = "Give a folder for each class, either directly or under train, val and test."
 _NAME_THE_ENCODING = 'Name it, such as encoding="gb18030", or rename the folders.'
@@ -17,8 +17,8 @@ Folder = tuple[str, ...]
 
 
 @dataclass(frozen=True)
-class Place:
-    part: int
+class Placement:
+    split: int
     label: str
 
 
@@ -37,20 +37,20 @@ class Tree:
     def inner(self, folder: Folder, classes: Collection[str] = ()) -> Folder:
         """An archive often adds a folder around all the rest."""
         while len(names := self.inside(folder)) == 1 and self.inside((*folder, names[0])):
-            if labels.plain(names[0]) in classes:
+            if labels.normalize(names[0]) in classes:
                 break
             folder = (*folder, names[0])
         return folder
 
 
-def places(images: Iterable[str], encoding: str) -> dict[Folder, Place]:
+def find_classes(images: Iterable[str], encoding: str) -> dict[Folder, Placement]:
     """Return the place of each class's folder. `images` are relative paths."""
     tree = Tree(images)
     groups = _groups(tree)
     text = _decoded({folder[-1] for _, folders in groups for folder in folders}, encoding)
-    found: dict[Folder, Place] = {}
-    known = labels.Known()
-    for part, folders in groups:
+    found: dict[Folder, Placement] = {}
+    known = labels.KnownClasses()
+    for split, folders in groups:
         own: dict[str, Folder] = {}
         for (
             folder
@@ -60,7 +60,7 @@ def places(images: Iterable[str], encoding: str) -> dict[Folder, Place]:
                 name = f"{text[folder[-1]]} ({(number := number + 1)})"
             own[name] = folder
         same = known.match(own)
-        found |= {folder: Place(part, same.get(name, name)) for name, folder in own.items()}
+        found |= {folder: Placement(split, same.get(name, name)) for name, folder in own.items()}
         known.add(same.get(name, name) for name in own)
     return found
 
@@ -70,18 +70,20 @@ def _groups(tree: Tree) -> list[tuple[int, list[Folder]]]:
     root = tree.inner(())
     tops = tree.inside(root)
     nested = [name for name in tops if tree.inside((*root, name))]
-    if root and split_names.named(root[-1]) == splits.TRAIN:
-        inside = set(map(split_names.named, nested))
+    if root and split_names.split_of(root[-1]) == splits.TRAIN:
+        inside = set(map(split_names.split_of, nested))
         if splits.TRAIN not in inside or inside.isdisjoint([splits.VALIDATION, splits.TEST]):
             return [(splits.TRAIN, [(*root, name) for name in tops])]
     # A class may be called "train" or "blood_test" too, but has no classes inside it.
-    parts = dict(zip(nested, split_names.assign([*nested, ""]), strict=False))
-    held_out = [name for name in nested if parts[name] not in (None, splits.TRAIN)]
-    training = [name for name in nested if parts[name] == splits.TRAIN]
+    split_ids = dict(zip(nested, split_names.assign([*nested, ""]), strict=False))
+    held_out = [name for name in nested if split_ids[name] not in (None, splits.TRAIN)]
+    training = [name for name in nested if split_ids[name] == splits.TRAIN]
     flat_tests = [
         name
         for name in tops
-        if name not in parts and split_names.named(name) and split_names.is_plain(name)
+        if name not in split_ids
+        and split_names.split_of(name)
+        and split_names.is_only_split_name(name)
     ]
     placed = {*training, *held_out, *flat_tests}
     others = [name for name in tops if name not in placed]
@@ -96,14 +98,14 @@ def _groups(tree: Tree) -> list[tuple[int, list[Folder]]]:
 
     if not training and not held_out:
         return [(splits.TRAIN, [(*root, name) for name in tops])]
-    named = {labels.plain(f[-1]) for top in (*training, *held_out) for f in classes_in(top)}
+    named = {labels.normalize(f[-1]) for top in (*training, *held_out) for f in classes_in(top)}
     # Any other folder is a class itself, or holds more classes to train on, or is unlabelled.
-    direct = [n for n in others if labels.plain(n) in named or not (training or n in parts)]
-    direct += [name for name in flat_tests if labels.plain(name) in named]
-    holders = parts.keys() - direct
+    direct = [n for n in others if labels.normalize(n) in named or not (training or n in split_ids)]
+    direct += [name for name in flat_tests if labels.normalize(name) in named]
+    holders = split_ids.keys() - direct
     more = [name for name in others if name in holders]
     for name in more if training else ():
-        if named.isdisjoint(labels.plain(folder[-1]) for folder in classes_in(name, named)):
+        if named.isdisjoint(labels.normalize(folder[-1]) for folder in classes_in(name, named)):
             raise UsageError(
                 f"The folder {printable(name)} is in no split, and shares no class with them.",
                 fix="Move its classes under train, or move it out of the data.",
@@ -111,12 +113,12 @@ def _groups(tree: Tree) -> list[tuple[int, list[Folder]]]:
     groups = [(splits.TRAIN, classes_in(top)) for top in training]
     groups += [(splits.TRAIN, [(*root, name) for name in direct])]
     groups += [(splits.TRAIN, classes_in(top, named)) for top in more]
-    known = {labels.plain(folder[-1]) for _, folders in groups for folder in folders}
-    return groups + [(parts[top] or splits.TRAIN, classes_in(top, known)) for top in held_out]
+    known = {labels.normalize(folder[-1]) for _, folders in groups for folder in folders}
+    return groups + [(split_ids[top] or splits.TRAIN, classes_in(top, known)) for top in held_out]
 
 
 def _unclear(name: str, others: list[str]) -> UsageError:
-    beside = f" like {some(others)}" if others else ""
+    beside = f" like {first_few(others)}" if others else ""
     return UsageError(
         f"It is not clear whether the folder {printable(name)} is a split, or a class{beside}.",
         fix="Put the folders of all classes under train, and any others under test or val.",
@@ -135,7 +137,7 @@ def _decoded(names: Collection[str], encoding: str) -> dict[str, str]:
         text = {name: raw[name].decode(encoding) if name in raw else name for name in names}
     except UnicodeError as error:
         raise UsageError(
-            f"The names of the folders {some(list(raw))} are not {encoding}.",
+            f"The names of the folders {first_few(list(raw))} are not {encoding}.",
             fix=_NAME_THE_ENCODING,
         ) from error
     return {name: unicodedata.normalize("NFC", each) for name, each in text.items()}

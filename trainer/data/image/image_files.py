@@ -62,7 +62,7 @@ def raised_limit() -> Iterator[None]:
         Image.MAX_IMAGE_PIXELS = earlier
 
 
-def decoded(
+def decode_all(
     paths: Sequence[Path],
     side: int,
     decode: Callable[[Image.Image, int], Result],

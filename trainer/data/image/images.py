@@ -11,9 +11,9 @@ from kfp_trainjob.contract.errors import UsageError
 from kfp_trainjob.contract.util.formatting import count
 from kfp_trainjob.trainer.data import sources, splits
 from kfp_trainjob.trainer.data.image import class_folders, image_files, pixels
-from kfp_trainjob.trainer.data.image.class_folders import Folder, Place
+from kfp_trainjob.trainer.data.image.class_folders import Folder, Placement
 from kfp_trainjob.trainer.data.record_cache import Layout, RecordFile, Writer
-from kfp_trainjob.trainer.data.summary import Summary, some
+from kfp_trainjob.trainer.data.summary import Summary, first_few
 from kfp_trainjob.trainer.data.text import text_files
 
 MAX_UNREADABLE = 0.05
@@ -24,9 +24,9 @@ _SUFFIXES |= {".pgm", ".pbm", ".avif", ".heic", ".heif", ".jp2", ".jxl", ".tga",
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM", "JPEG2000")
 
 
-def pack(uri: str, side: int, encoding: str = "") -> RecordFile:
+def read_records(uri: str, side: int, encoding: str = "") -> RecordFile:
     text_files.check_encoding(encoding)
-    listing = sources.listed(sources.fetch(uri, encoding))
+    listing = sources.list_files(sources.fetch(uri, encoding))
 
     def read(writer: Writer) -> Layout:
         with image_files.raised_limit():
@@ -45,10 +45,10 @@ def _read(listing: sources.Listing, uri: str, side: int, encoding: str, writer: 
             evidence="\n".join(summary.lines()),
         )
     deep, unreadable, read = [], [], set()
-    squares = image_files.decoded([listing.root / name for name in files], side, pixels.square)
+    squares = image_files.decode_all([listing.root / name for name in files], side, pixels.square)
     for (name, place), (key, square) in zip(files.items(), squares, strict=True):
         if square:
-            writer.add(place.part, place.label, key, square.content)
+            writer.add(place.split, place.label, key, square.content)
             read.add(place)
             deep += [dataclasses.replace(square, content=b"")] if square.kind else []
             continue
@@ -57,17 +57,17 @@ def _read(listing: sources.Listing, uri: str, side: int, encoding: str, writer: 
         if len(unreadable) > max(MAX_UNREADABLE * len(files), 1):
             raise _unreadable(f"Over {MAX_UNREADABLE:.0%} of the {len(files):,} images", unreadable)
     for place in (place for place in files.values() if place not in read):
-        which = f"The images of the class {place.label} for {splits.PURPOSES[place.part]}"
+        which = f"The images of the class {place.label} for {splits.PURPOSES[place.split]}"
         raise _unreadable(which, [name for name in unreadable if files[name] == place])
     ranges = pixels.ranges_of(deep)
     for kind, (low, high) in ranges.items():
         summary.notes.append(f"In {kind} images, {low:g} is black and {high:g} is white.")
     layout = writer.lay_out({label: label for label in writer.spellings}, "image", summary)
-    layout.about.ranges = ranges
+    layout.info.ranges = ranges
     return layout
 
 
-def _placed(listing: sources.Listing, encoding: str, summary: Summary) -> dict[str, Place]:
+def _placed(listing: sources.Listing, encoding: str, summary: Summary) -> dict[str, Placement]:
     """Return the place of each image in a class's folder, and count all other files."""
     # A link to an image that is gone is an image that cannot be read.
     gone = [name for name in listing.broken if Path(name).suffix.lower() in _SUFFIXES]
@@ -79,20 +79,20 @@ def _placed(listing: sources.Listing, encoding: str, summary: Summary) -> dict[s
             images.append(name)
         else:
             summary.leave_out("file", "not an image", name)
-    places, files = class_folders.places(images, encoding), {}
+    places, files = class_folders.find_classes(images, encoding), {}
     homes: dict[int, collections.Counter[Folder]] = collections.defaultdict(collections.Counter)
     for name in sorted(images):
         parts = tuple(name.split("/"))
         if folder := next((parts[:n] for n in range(len(parts)) if parts[:n] in places), None):
             files[name] = places[folder]
-            homes[places[folder].part][folder[:-1]] += 1
+            homes[places[folder].split][folder[:-1]] += 1
         else:
             summary.leave_out("image", "not in a class's folder", name)
-    for part, own in sorted(homes.items()):
+    for split, own in sorted(homes.items()):
         names = [
             f"{'/'.join(h) or listing.root.name} ({count(n, 'image')})" for h, n in own.items()
         ]
-        summary.notes.append(f"Given for {splits.PURPOSES[part]}: {some(names, most=20)}.")
+        summary.notes.append(f"Given for {splits.PURPOSES[split]}: {first_few(names, most=20)}.")
     return files
 
 
@@ -110,5 +110,5 @@ def _unreadable(which: str, names: Sequence[str]) -> UsageError:
     return UsageError(
         f"{which} cannot be read.",
         fix="Copy them again, convert them to JPEG or PNG, or remove them.",
-        evidence=some(names),
+        evidence=first_few(names),
     )

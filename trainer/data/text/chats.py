@@ -5,7 +5,7 @@ import json
 from typing import Any
 
 from kfp_trainjob.contract.errors import UsageError
-from kfp_trainjob.trainer.data.text.columns import CONTEXT, SYSTEM, Choice
+from kfp_trainjob.trainer.data.text.columns import CONTEXT, SYSTEM, ColumnChoice
 from kfp_trainjob.trainer.data.text.tables import Row
 
 # A list of messages, or the texts of a prompt and its completion.
@@ -29,7 +29,7 @@ def text_of(cell: Any, where: str) -> str:
     return cell if isinstance(cell, str) else str(cell)
 
 
-def exchange_of(row: Row, choice: Choice) -> Exchange | None:
+def exchange_of(row: Row, choice: ColumnChoice) -> Exchange | None:
     """Return None if it has nothing to learn from."""
     where = row.where
     cells = [row.cells.get(name) for name in (*choice.texts, choice.label) if name]

@@ -4,7 +4,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from kfp_trainjob.contract.errors import UsageError, choices
-from kfp_trainjob.trainer.data.summary import some
+from kfp_trainjob.trainer.data.summary import first_few
 from kfp_trainjob.trainer.data.text import tables
 
 TEXTS = ("text", "sentence", "review", "content", "comment", "message")
@@ -26,7 +26,7 @@ _SHOWN = 30
 
 
 @dataclass(frozen=True)
-class Choice:
+class ColumnChoice:
     texts: tuple[str, ...]  # A text or a pair of texts. For sft, a prompt or a chat.
     label: str  # For sft, the completion. A chat has none.
     beside: tuple[str, ...] = ()  # For sft, the system prompt and the context.
@@ -37,7 +37,7 @@ class Choice:
 
 
 @dataclass(frozen=True)
-class Wanted:
+class ColumnSettings:
     """The recipe's `task`, `text_column` and `label_column`."""
 
     task: str
@@ -46,10 +46,10 @@ class Wanted:
 
     def texts_among(self, names: Collection[str]) -> list[tuple[str, ...]]:
         """Return each way to read the texts that no other one includes."""
-        if text := tables.column(self.text):
-            given = (text,) if text in names else tuple(map(tables.column, text.split(",")))
+        if text := tables.normalize_name(self.text):
+            given = (text,) if text in names else tuple(map(tables.normalize_name, text.split(",")))
             return [given] if len(given) <= 2 and all(name in names for name in given) else []
-        names = set(names) - {tables.column(self.label)}
+        names = set(names) - {tables.normalize_name(self.label)}
         if self.task == "sft":
             return [(name,) for name in PROMPTS if name in names]
         pairs: list[tuple[str, ...]] = [pair for pair in _PAIRS if names.issuperset(pair)]
@@ -58,10 +58,12 @@ class Wanted:
 
     def labels_among(self, names: Collection[str]) -> list[str]:
         known = COMPLETIONS if self.task == "sft" else LABELS
-        found = [n for n in ([tables.column(self.label)] if self.label else known) if n in names]
+        found = [
+            n for n in ([tables.normalize_name(self.label)] if self.label else known) if n in names
+        ]
         return found[:1] if found[:1] in (["label"], ["labels"]) else found
 
-    def options(self, names: Collection[str]) -> list[Choice]:
+    def options(self, names: Collection[str]) -> list[ColumnChoice]:
         texts, is_sft = self.texts_among(names), self.task == "sft"
         found = [(t, label) for t in texts for label in self.labels_among(names) if label not in t]
         if is_sft and not self.label:
@@ -70,14 +72,14 @@ class Wanted:
             found = [*([] if named else found), *((chat, "") for chat in chats if len(chat) == 1)]
         beside = [name for name in (*SYSTEM, *CONTEXT) if is_sft and name in names]
         return [
-            Choice(t, label, tuple(name for name in beside if name not in (*t, label)))
+            ColumnChoice(t, label, tuple(name for name in beside if name not in (*t, label)))
             for t, label in found
         ]
 
     def is_header(self, names: Sequence[str]) -> bool:
         return bool(self.options(names))
 
-    def choose(self, names: Sequence[str], where: str) -> Choice:
+    def choose(self, names: Sequence[str], where: str) -> ColumnChoice:
         if len(found := self.options(names)) == 1:
             return found[0]
         for given, present in ((self.text, self.texts_among), (self.label, self.labels_among)):
@@ -88,7 +90,7 @@ class Wanted:
         what = "prompt and the answer" if self.task == "sft" else "text and the label"
         raise UsageError(
             f"{where}: it is not clear which columns hold the {what}. "
-            f"It has {some([name[:40] for name in names], most=_SHOWN)}.",
+            f"It has {first_few([name[:40] for name in names], most=_SHOWN)}.",
             fix='Name them with text_column and label_column, and a pair as text_column="a,b". '
             "The table needs a header row.",
         )

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from kfp_trainjob.contract.errors import UsageError
-from kfp_trainjob.trainer.data.text import tables
+from kfp_trainjob.trainer.data.text import arrow_tables, tables
 
 SCHEME = "hf://"
 
@@ -23,7 +23,7 @@ def load(uri: str) -> tuple[str, list[tables.Table]]:
             fix="Write hf://OWNER/NAME or hf://OWNER/NAME:CONFIG. A private one needs $HF_TOKEN.",
         ) from error
     found = [
-        tables.of_features(
+        arrow_tables.from_features(
             str(split), data.column_names, functools.partial(_items, data), data.features.to_dict()
         )
         for split, data in loaded.items()

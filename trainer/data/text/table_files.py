@@ -2,35 +2,65 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 from kfp_trainjob.contract.errors import UsageError
 from kfp_trainjob.trainer.data import split_names, splits
 from kfp_trainjob.trainer.data.sources import Listing
-from kfp_trainjob.trainer.data.summary import Summary, printable, some
-from kfp_trainjob.trainer.data.text import tables
-from kfp_trainjob.trainer.data.text.columns import Choice, Wanted
-from kfp_trainjob.trainer.data.text.tables import Table
+from kfp_trainjob.trainer.data.summary import Summary, first_few, printable
+from kfp_trainjob.trainer.data.text import arrow_tables, csv_tables, json_tables, text_files
+from kfp_trainjob.trainer.data.text.columns import ColumnChoice, ColumnSettings
+from kfp_trainjob.trainer.data.text.tables import IsHeader, Table
+from kfp_trainjob.trainer.data.text.text_files import TextFile
 
+SUFFIXES = (".csv", ".tsv", ".jsonl", ".ndjson", ".json", ".parquet")
 _SHOWN = 20
 
 
 @dataclass(frozen=True)
-class Source:
+class ChosenTable:
     table: Table
-    part: int
-    choice: Choice
+    split: int
+    choice: ColumnChoice
 
 
-def opened(listing: Listing, wanted: Wanted, encoding: str, summary: Summary) -> list[Table]:
+def suffix_of(path: Path) -> str:
+    is_compressed = path.suffix.lower() in (".gz", ".bz2", ".xz")
+    return (path.with_suffix("") if is_compressed else path).suffix.lower()
+
+
+def read(
+    path: Path, name: str, is_header: IsHeader, encoding: str = "", *, verbatim: bool = False
+) -> Table:
+    """`is_header` tells the columns' names from a title above them.
+
+    With `verbatim`, quotes may join any lines, and a Parquet file's labels stay numbers.
+    """
+    with text_files.binary(path, name) as file:
+        start = file.read(4)
+    if start == b"PAR1":
+        return arrow_tables.read_parquet(path, name, verbatim)
+    if start in (b"PK\3\4", b"\xd0\xcf\x11\xe0"):
+        raise UsageError(f"{name} is a workbook, or an archive.", fix="Save it as CSV.")
+    text, suffix = TextFile(path, name, encoding), suffix_of(path)
+    first = text.first_character()
+    if suffix in (".jsonl", ".ndjson", ".json") or (suffix not in SUFFIXES and first in ("[", "{")):
+        return json_tables.read(text, is_list=first == "[")
+    return csv_tables.read(text, is_header, verbatim)
+
+
+def open_tables(
+    listing: Listing, wanted: ColumnSettings, encoding: str, summary: Summary
+) -> list[Table]:
     """Open each file that is a table, whatever its name, and count the others."""
     listing.count_passed_over(summary)
     found = []
     for name, path in listing.files.items():
-        is_expected = len(listing.files) == 1 or tables.suffix_of(path) in tables.SUFFIXES
+        is_expected = len(listing.files) == 1 or suffix_of(path) in SUFFIXES
         try:
-            table = tables.read(path, printable(name), wanted.is_header, encoding)
+            table = read(path, printable(name), wanted.is_header, encoding)
         except UsageError as error:
-            is_aside = not path.stat().st_size or tables.is_one_object(path, name, encoding)
+            is_aside = not path.stat().st_size or json_tables.is_one_object(path, name, encoding)
             if len(listing.files) == 1 or (is_expected and not is_aside):
                 raise
             summary.leave_out("file", "not a table", f"{name} ({error.message.rstrip('.')})")
@@ -43,7 +73,9 @@ def opened(listing: Listing, wanted: Wanted, encoding: str, summary: Summary) ->
     return found
 
 
-def sources_of(found: Sequence[Table], wanted: Wanted, summary: Summary) -> list[Source]:
+def choose_tables(
+    found: Sequence[Table], wanted: ColumnSettings, summary: Summary
+) -> list[ChosenTable]:
     """A table that has no split in its name is for training."""
     usable = [table for table in found if wanted.is_header(table.columns)]
     if not usable:
@@ -61,12 +93,12 @@ def sources_of(found: Sequence[Table], wanted: Wanted, summary: Summary) -> list
             chosen.append((table, wanted.choose(columns or table.columns, table.name)))
         else:
             summary.leave_out("row", reason, table.name, sum(1 for _ in table.rows(())))
-    parts = split_names.assign([table.name for table, _ in chosen])
+    split_ids = split_names.assign([table.name for table, _ in chosen])
     if len(chosen) == 1 and len(found) > 1:  # Alone among the usable ones, it is still a test file.
-        parts = split_names.assign([chosen[0][0].name, *(t.name for t in found)])[:1]
+        split_ids = split_names.assign([chosen[0][0].name, *(t.name for t in found)])[:1]
     sources = [
-        Source(table, part or splits.TRAIN, choice)
-        for (table, choice), part in zip(chosen, parts, strict=True)
+        ChosenTable(table, split or splits.TRAIN, choice)
+        for (table, choice), split in zip(chosen, split_ids, strict=True)
     ]
     by_width = {len(each.choice.texts): each.table.name for each in sources}
     if len(by_width) > 1:
@@ -78,32 +110,32 @@ def sources_of(found: Sequence[Table], wanted: Wanted, summary: Summary) -> list
     return sources
 
 
-def _why_unused(table: Table, columns: Sequence[str], wanted: Wanted) -> str:
+def _why_unused(table: Table, columns: Sequence[str], wanted: ColumnSettings) -> str:
     """Return why a table holds no examples. It is empty if the table may well hold some."""
-    part = split_names.named(table.name)
-    if part == splits.TEST and wanted.texts_among(columns) and not wanted.labels_among(columns):
+    split = split_names.split_of(table.name)
+    if split == splits.TEST and wanted.texts_among(columns) and not wanted.labels_among(columns):
         return "the test split is unlabelled: it has no column of labels"
-    if part is None and tuple(filter(None, columns)) in wanted.texts_among(columns):
+    if split is None and tuple(filter(None, columns)) in wanted.texts_among(columns):
         return "in a table with no column of labels"
     has_half = wanted.texts_among(table.columns) or wanted.labels_among(table.columns)
-    first = next(table.rows(None if has_half and part is None else ()), None)
+    first = next(table.rows(None if has_half and split is None else ()), None)
     has_words = first and any(" " in str(cell).strip() for cell in first.cells.values())
-    if first and (part is not None or (has_half and has_words)):
+    if first and (split is not None or (has_half and has_words)):
         return ""
     return "in a table with other columns"
 
 
-def _describe(sources: Sequence[Source], summary: Summary) -> None:
-    for part, purpose in enumerate(splits.PURPOSES):
-        own = [each.table for each in sources if each.part == part]
+def _describe(sources: Sequence[ChosenTable], summary: Summary) -> None:
+    for split, purpose in enumerate(splits.PURPOSES):
+        own = [each.table for each in sources if each.split == split]
         if names := [f"{t.name} ({t.encoding})" if t.encoding else t.name for t in own]:
-            summary.notes.append(f"Given for {purpose}: {some(names, most=_SHOWN)}.")
+            summary.notes.append(f"Given for {purpose}: {first_few(names, most=_SHOWN)}.")
     lines = []
     for each in sources:
         others = [name for name in each.table.columns if name and name not in each.choice.names]
         lines.append(
-            f"Columns used: {some(each.choice.names)}. "
-            f"Columns ignored: {some(others, most=_SHOWN) or 'none'}."
+            f"Columns used: {first_few(each.choice.names)}. "
+            f"Columns ignored: {first_few(others, most=_SHOWN) or 'none'}."
         )
         summary.leave_out("line", "above the header", each.table.name, each.table.above_header)
     summary.notes += list(dict.fromkeys(lines))[:_SHOWN]

@@ -11,8 +11,8 @@ from kfp_trainjob.trainer.data import labels, sources
 from kfp_trainjob.trainer.data.record_cache import Layout, RecordFile, Writer, key_of
 from kfp_trainjob.trainer.data.summary import Summary
 from kfp_trainjob.trainer.data.text import chats, hub, table_files, tables, text_files
-from kfp_trainjob.trainer.data.text.columns import Choice, Wanted
-from kfp_trainjob.trainer.data.text.table_files import Source
+from kfp_trainjob.trainer.data.text.columns import ColumnChoice, ColumnSettings
+from kfp_trainjob.trainer.data.text.table_files import ChosenTable
 
 BETWEEN_TEXTS = b"\xff"  # No UTF-8 text holds this byte.
 MAX_CLASSES = 10_000
@@ -27,38 +27,38 @@ class LengthCheck:
     key: str  # It changes when the answers of `is_cut` may.
 
 
-def pack(
-    uri: str, wanted: Wanted, encoding: str = "", fit: LengthCheck | None = None
+def read_records(
+    uri: str, wanted: ColumnSettings, encoding: str = "", fit: LengthCheck | None = None
 ) -> RecordFile:
     text_files.check_encoding(encoding)
     if uri.startswith(hub.SCHEME):
         listing, (stamp, found) = None, hub.load(uri)
     else:
         # No result depends on the tables' own names, so a zip's default encoding will do.
-        listing = sources.listed(sources.fetch(uri, "cp437"))
+        listing = sources.list_files(sources.fetch(uri, "cp437"))
         stamp = listing.stamp()
 
     def read(writer: Writer) -> Layout:
         summary = Summary()
-        own = table_files.opened(listing, wanted, encoding, summary) if listing else found
+        own = table_files.open_tables(listing, wanted, encoding, summary) if listing else found
         if not own:
             raise UsageError(
                 f"{uri} holds no table.",
-                fix=f"Give {', '.join(tables.SUFFIXES)} files.",
+                fix=f"Give {', '.join(table_files.SUFFIXES)} files.",
                 evidence="\n".join(summary.lines()),
             )
-        return _read(table_files.sources_of(own, wanted, summary), wanted, fit, writer, summary)
+        return _read(table_files.choose_tables(own, wanted, summary), wanted, fit, writer, summary)
 
     source = sources.key(uri, dataclasses.astuple(wanted), encoding, fit and fit.key)
     return RecordFile(source, sources.stamp([], stamp), read)
 
 
-def columns_read(choice: Choice, task: str) -> set[str]:
+def columns_read(choice: ColumnChoice, task: str) -> set[str]:
     """Return the columns that `content_of` and the label need."""
     return {*choice.names, *(chats.UNUSED_COLUMNS if task == "sft" else ())}
 
 
-def content_of(row: tables.Row, choice: Choice, task: str) -> bytes | None:
+def content_of(row: tables.Row, choice: ColumnChoice, task: str) -> bytes | None:
     """Return an example without its label, or None if a cell that it needs is empty."""
     if task == "sft":
         exchange = chats.exchange_of(row, choice)
@@ -71,18 +71,24 @@ def content_of(row: tables.Row, choice: Choice, task: str) -> bytes | None:
 
 
 def _read(
-    found: list[Source], wanted: Wanted, fit: LengthCheck | None, writer: Writer, summary: Summary
+    found: list[ChosenTable],
+    wanted: ColumnSettings,
+    fit: LengthCheck | None,
+    writer: Writer,
+    summary: Summary,
 ) -> Layout:
     is_sft, cut = wanted.task == "sft", 0
     untyped: set[str] = set()
-    joined: list[tuple[tables.Row, Source]] = []
+    joined: list[tuple[tables.Row, ChosenTable]] = []
     for source in found:
         for row in source.table.rows(columns_read(source.choice, wanted.task)):
             if row.lines:
                 joined.append((dataclasses.replace(row, cells={}), source))
             _check_lengths(row, source.choice)
             content = content_of(row, source.choice, wanted.task)
-            label = "" if is_sft else labels.of_cell(row.cells.get(source.choice.label), row.where)
+            label = (
+                "" if is_sft else labels.from_cell(row.cells.get(source.choice.label), row.where)
+            )
             if content is None or not (label or is_sft):
                 what = "label" if content else "prompt or answer" if is_sft else "text"
                 summary.leave_out("row", f"no {what}", row.where)
@@ -91,7 +97,7 @@ def _read(
                 cut += bool(fit and fit.is_cut(content))
             except UsageError as error:
                 raise UsageError(f"{row.where}: {error.message}", fix=error.fix) from error
-            writer.add(source.part, label, key_of(content), content)
+            writer.add(source.split, label, key_of(content), content)
             if not source.table.is_typed:
                 untyped.add(label)
     for row, source in joined:
@@ -100,7 +106,7 @@ def _read(
         summary.notes.append(f"{count(cut, 'row')} will be cut to max_length.")
 
     rows = writer.spellings.total()
-    class_of = {"": ""} if is_sft else labels.of_table(writer.spellings, untyped, summary)
+    class_of = {"": ""} if is_sft else labels.merge_spellings(writer.spellings, untyped, summary)
     if (classes := len(set(class_of.values()))) > min(max(rows // 2, 20), MAX_CLASSES):
         raise UsageError(
             f"The {rows:,} rows have {classes:,} different labels.",
@@ -108,11 +114,11 @@ def _read(
             f"every two rows, and {MAX_CLASSES:,} at most.",
         )
     layout = writer.lay_out(class_of, "row", summary)
-    layout.about.is_paired = not is_sft and len(found[0].choice.texts) > 1
+    layout.info.is_paired = not is_sft and len(found[0].choice.texts) > 1
     return layout
 
 
-def _check_lengths(row: tables.Row, choice: Choice) -> None:
+def _check_lengths(row: tables.Row, choice: ColumnChoice) -> None:
     for name in choice.names:
         if isinstance(cell := row.cells.get(name), str) and len(cell) > tables.MAX_CELL:
             raise UsageError(
@@ -122,7 +128,7 @@ def _check_lengths(row: tables.Row, choice: Choice) -> None:
             )
 
 
-def _check_quotes(row: tables.Row, source: Source, known: Collection[str]) -> None:
+def _check_quotes(row: tables.Row, source: ChosenTable, known: Collection[str]) -> None:
     """Refuse a cell of several lines that are each a row, as two stray quotes make one."""
     names = source.table.columns
     if known:
