@@ -47,7 +47,7 @@ def match(names: Collection[str], known: Collection[str]) -> dict[str, str]:
         if len(own) > 1 or len(theirs) > 1:
             raise UsageError(
                 f"It is not clear which of the classes {first_few(theirs)} is meant by "
- f"{first_few(own)}.",
+                f"{first_few(own)}.",
                 fix="Spell each class in the same way everywhere.",
             )
         found[own[0]] = theirs[0]
@@ -127,7 +127,7 @@ def _missing(seen: Collection[str], untyped: Collection[str]) -> set[str]:
             if code in untyped:
                 raise UsageError(
                     f"It is not clear whether the label {code} is a class like "
- f"{first_few(others)}, or stands for an empty cell.",
+                    f"{first_few(others)}, or stands for an empty cell.",
                     fix="Empty those cells. If it is a class, save the table as JSON Lines.",
                 )
             missing.remove(code)

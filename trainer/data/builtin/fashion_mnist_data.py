@@ -93,7 +93,7 @@ def _read(folder: Path, name: str, official: bool) -> idx.IdxArray:
     array = idx.read(path, fix)
     # A given folder may hold other images on purpose, so only its structure is checked.
     if official:
-        header = struct.records(f">HBB{len(array.shape)}I", 0, 8, len(array.shape), *array.shape)
+        header = struct.pack(f">HBB{len(array.shape)}I", 0, 8, len(array.shape), *array.shape)
         if hashlib.sha256(header + array.values).hexdigest() != CHECKSUMS[name]:
             raise UsageError(f"{path} does not match its published checksum.", fix=fix)
     return array
