@@ -28,7 +28,7 @@ def folder(small_data, tmp_path):
 @pytest.mark.parametrize("form", ["zip", "gztar"])
 def test_a_messy_folder_and_its_archive_are_the_same_data(form, folder, tmp_path, capsys):
     records = images.read_records(str(folder), 28)
-    records.announce("image")
+    records.check_and_log("image")
     assert (records.classes, len(records.labels)) == (["bag", "pantalón", "sneaker"], 30)
     assert_line(capsys.readouterr().err, "1 image", "bag/broken.jpg")
     archive = shutil.make_archive(str(tmp_path / "a"), form, folder.parent)
