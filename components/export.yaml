@@ -4,9 +4,20 @@
 # Inputs:
 #    arguments: str [Default: '{}']
 #    checkpoint: system.Artifact
+#    checkpoint_uri: str [Default: '']
 #    code: str [Default: '']
+#    data: str [Default: '']
+#    data_args: dict [Default: {}]
+#    env: dict [Default: {}]
+#    formats: list [Default: []]
+#    input_dtype: str [Default: '']
+#    input_shape: list [Default: []]
+#    model_args: dict [Default: {}]
+#    model_class: str [Default: '']
 #    run_id: str [Default: '']
 #    site: str [Default: '']
+#    storage: str [Default: '']
+#    weights: str [Default: '']
 # Outputs:
 #    model: system.Model
 #    model_uri: str
@@ -25,12 +36,61 @@ components:
       parameters:
         arguments:
           defaultValue: '{}'
-          description: The arguments of export(), as JSON or base64 JSON.
+          description: Arguments without an input of their own, as JSON.
+          isOptional: true
+          parameterType: STRING
+        checkpoint_uri:
+          defaultValue: ''
+          description: The output of train, or the URI of a checkpoint, an export
+            or an alias.
           isOptional: true
           parameterType: STRING
         code:
           defaultValue: ''
-          description: The step's own code, as a base64 tar.gz.
+          description: The step's code, as a base64 tar.gz.
+          isOptional: true
+          parameterType: STRING
+        data:
+          defaultValue: ''
+          description: For onnx-int8, a function as in evaluate. By default a recipe's
+            training data calibrates the file, and its test data scores it.
+          isOptional: true
+          parameterType: STRING
+        data_args:
+          defaultValue: {}
+          description: Keyword arguments of data.
+          isOptional: true
+          parameterType: STRUCT
+        env:
+          defaultValue: {}
+          description: Environment variables, on top of those of train.
+          isOptional: true
+          parameterType: STRUCT
+        formats:
+          defaultValue: []
+          description: For torch, any of onnx, onnx-int8, pt2 and safetensors, and
+            ["onnx"] by default. Other frameworks have their own.
+          isOptional: true
+          parameterType: LIST
+        input_dtype:
+          defaultValue: ''
+          description: The input's type. float32 by default.
+          isOptional: true
+          parameterType: STRING
+        input_shape:
+          defaultValue: []
+          description: One example's shape, without the batch. A recipe's and a Keras
+            model's are known.
+          isOptional: true
+          parameterType: LIST
+        model_args:
+          defaultValue: {}
+          description: Keyword arguments to build that class with.
+          isOptional: true
+          parameterType: STRUCT
+        model_class:
+          defaultValue: ''
+          description: The model's class, if train was not given it.
           isOptional: true
           parameterType: STRING
         run_id:
@@ -40,7 +100,18 @@ components:
           parameterType: STRING
         site:
           defaultValue: ''
-          description: The site's settings, as JSON or base64 JSON.
+          description: The keys of a site file, as JSON.
+          isOptional: true
+          parameterType: STRING
+        storage:
+          defaultValue: ''
+          description: 'Where checkpoints and exports go: pvc://claim/path or s3://bucket/prefix.'
+          isOptional: true
+          parameterType: STRING
+        weights:
+          defaultValue: ''
+          description: '"best.pt" or "last.pt:ema", where several saved states could
+            be the model.'
           isOptional: true
           parameterType: STRING
     outputDefinitions:
@@ -64,13 +135,13 @@ deploymentSpec:
         - --executor_input
         - '{{$}}'
         - --function_to_execute
-        - export_step
+        - call_step
         - --disable_artifact_previews
         command:
         - python3
         - -c
         - "import importlib.util, json, os, subprocess, sys, tempfile\ninstall, command\
-          \ = json.loads(sys.argv[1]), sys.argv[2:]\nif not all(map(importlib.util.find_spec,\
+          \ = json.loads(sys.argv[1]), sys.argv[3:]\nif not all(map(importlib.util.find_spec,\
           \ [\"kfp\", \"kfp_trainjob\"])):\n    if not install:\n        sys.exit(\"\
           error: This step's image lacks kfp-trainjob. In the site file, name [images]\
           \ \"\n                 \"that have it, or a pip requirement that installs\
@@ -82,6 +153,7 @@ deploymentSpec:
           ] = os.pathsep.join(filter(None, [folder, os.getenv(\"PYTHONPATH\")]))\n\
           os.execvp(command[0], command)\n"
         - '[]'
+        - --kfp-trainjob-step=export
         - sh
         - -ec
         - 'program_path=$(mktemp -d)
@@ -92,20 +164,21 @@ deploymentSpec:
           _KFP_RUNTIME=true python3 -m kfp.dsl.executor_main                         --component_module_path                         "$program_path/ephemeral_component.py"                         "$@"
 
           '
-        - "\nimport kfp\nfrom kfp import dsl\nfrom kfp.dsl import *\nfrom typing import\
-          \ *\n\ndef export_step(\n    *,\n    model: dsl.Output[dsl.Model],\n   \
-          \ report: dsl.Output[dsl.HTML],\n    checkpoint: Optional[dsl.Input[dsl.Artifact]]\
-          \ = None,  # noqa: UP045\n    arguments: str = \"{}\",\n    code: str =\
-          \ \"\",\n    site: str = \"\",\n    run_id: str = \"\",\n) -> NamedTuple(\"\
-          Outputs\", [(\"model_uri\", str)]):  # type: ignore[valid-type]\n    \"\"\
-          \"Exports a checkpoint's model, reloads the export and compares it with\
-          \ the original.\n\n    Args:\n        checkpoint: The checkpoint output\
-          \ of train.\n        arguments: The arguments of export(), as JSON or base64\
-          \ JSON.\n        code: The step's own code, as a base64 tar.gz.\n      \
-          \  site: The site's settings, as JSON or base64 JSON.\n        run_id: The\
-          \ run's id, which keeps a cache from skipping the step.\n    \"\"\"\n  \
-          \  inputs = dict(locals())\n    from kfp_trainjob.components._steps import\
-          \ run_step\n\n    return run_step(\"export\", inputs, contract=2)\n\n"
+        - 'from typing import NamedTuple, Optional
+
+          from kfp import dsl
+
+          from kfp_trainjob.components._steps import run_step
+
+          def call_step(*, checkpoint: Optional[dsl.Input[dsl.Artifact]] = None, arguments:
+          str = ''{}'', code: str = '''', site: str = '''', run_id: str = '''', checkpoint_uri:
+          str = '''', model_class: str = '''', model_args: dict = {}, data: str =
+          '''', data_args: dict = {}, weights: str = '''', env: dict = {}, formats:
+          list = [], input_shape: list = [], input_dtype: str = '''', storage: str
+          = '''', model: dsl.Output[dsl.Model], report: dsl.Output[dsl.HTML]) -> NamedTuple("Outputs",
+          [("model_uri", str)]): return run_step("export", locals(), contract=2)
+
+          '
         image: pytorch/pytorch:2.13.0-cuda13.0-cudnn9-runtime
 pipelineInfo:
   name: export
@@ -139,12 +212,34 @@ root:
           parameters:
             arguments:
               componentInputParameter: arguments
+            checkpoint_uri:
+              componentInputParameter: checkpoint_uri
             code:
               componentInputParameter: code
+            data:
+              componentInputParameter: data
+            data_args:
+              componentInputParameter: data_args
+            env:
+              componentInputParameter: env
+            formats:
+              componentInputParameter: formats
+            input_dtype:
+              componentInputParameter: input_dtype
+            input_shape:
+              componentInputParameter: input_shape
+            model_args:
+              componentInputParameter: model_args
+            model_class:
+              componentInputParameter: model_class
             run_id:
               componentInputParameter: run_id
             site:
               componentInputParameter: site
+            storage:
+              componentInputParameter: storage
+            weights:
+              componentInputParameter: weights
         taskInfo:
           name: export
   inputDefinitions:
@@ -158,12 +253,61 @@ root:
     parameters:
       arguments:
         defaultValue: '{}'
-        description: The arguments of export(), as JSON or base64 JSON.
+        description: Arguments without an input of their own, as JSON.
+        isOptional: true
+        parameterType: STRING
+      checkpoint_uri:
+        defaultValue: ''
+        description: The output of train, or the URI of a checkpoint, an export or
+          an alias.
         isOptional: true
         parameterType: STRING
       code:
         defaultValue: ''
-        description: The step's own code, as a base64 tar.gz.
+        description: The step's code, as a base64 tar.gz.
+        isOptional: true
+        parameterType: STRING
+      data:
+        defaultValue: ''
+        description: For onnx-int8, a function as in evaluate. By default a recipe's
+          training data calibrates the file, and its test data scores it.
+        isOptional: true
+        parameterType: STRING
+      data_args:
+        defaultValue: {}
+        description: Keyword arguments of data.
+        isOptional: true
+        parameterType: STRUCT
+      env:
+        defaultValue: {}
+        description: Environment variables, on top of those of train.
+        isOptional: true
+        parameterType: STRUCT
+      formats:
+        defaultValue: []
+        description: For torch, any of onnx, onnx-int8, pt2 and safetensors, and ["onnx"]
+          by default. Other frameworks have their own.
+        isOptional: true
+        parameterType: LIST
+      input_dtype:
+        defaultValue: ''
+        description: The input's type. float32 by default.
+        isOptional: true
+        parameterType: STRING
+      input_shape:
+        defaultValue: []
+        description: One example's shape, without the batch. A recipe's and a Keras
+          model's are known.
+        isOptional: true
+        parameterType: LIST
+      model_args:
+        defaultValue: {}
+        description: Keyword arguments to build that class with.
+        isOptional: true
+        parameterType: STRUCT
+      model_class:
+        defaultValue: ''
+        description: The model's class, if train was not given it.
         isOptional: true
         parameterType: STRING
       run_id:
@@ -173,7 +317,18 @@ root:
         parameterType: STRING
       site:
         defaultValue: ''
-        description: The site's settings, as JSON or base64 JSON.
+        description: The keys of a site file, as JSON.
+        isOptional: true
+        parameterType: STRING
+      storage:
+        defaultValue: ''
+        description: 'Where checkpoints and exports go: pvc://claim/path or s3://bucket/prefix.'
+        isOptional: true
+        parameterType: STRING
+      weights:
+        defaultValue: ''
+        description: '"best.pt" or "last.pt:ema", where several saved states could
+          be the model.'
         isOptional: true
         parameterType: STRING
   outputDefinitions:

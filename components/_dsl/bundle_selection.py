@@ -10,9 +10,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from kfp_trainjob.components._dsl import gitignore
+from kfp_trainjob.components._dsl import gitignore, template_builder
 from kfp_trainjob.components._dsl.gitignore import Pattern, Rules
-from kfp_trainjob.components.config import argument_template
 from kfp_trainjob.contract import uris
 from kfp_trainjob.contract.errors import UsageError
 from kfp_trainjob.contract.secrets import secret_names, secret_search
@@ -65,7 +64,7 @@ def _patterns(given: Any, name: str) -> list[Pattern]:
     given = [] if given is None else [given] if isinstance(given, str | os.PathLike) else given
     is_list = isinstance(given, list | tuple)
     if not is_list or not all(
-        isinstance(each, str | os.PathLike) and not argument_template.REFERENCE.search(str(each))
+        isinstance(each, str | os.PathLike) and not template_builder.REFERENCE.search(str(each))
         for each in given
     ):
         raise UsageError(

@@ -1,13 +1,14 @@
 """Chooses a sweep's best trial, by the validation scores in their checkpoints."""
 
 import json
-from typing import Any
+from dataclasses import replace
 
+from kfp_trainjob.components.config.arguments.sweep import SweepSelectArguments, Trial
 from kfp_trainjob.components.steps import Step
 from kfp_trainjob.components.steps.common import trial_scores
 from kfp_trainjob.components.steps.reports import pages
-from kfp_trainjob.contract import params
 from kfp_trainjob.contract.errors import Error
+from kfp_trainjob.contract.params import Object
 from kfp_trainjob.contract.util.log import logger
 
 _NO_SCORE = (
@@ -16,26 +17,27 @@ _NO_SCORE = (
 )
 
 
-def run(step: Step) -> tuple[str, dict[str, Any], float]:
-    trials = [params.decode(text, "results") for text in step.inputs["results"]]
-    trials.sort(key=lambda trial: trial["number"])
+def run(step: Step[SweepSelectArguments]) -> tuple[str, Object, float]:
+    trials = sorted(map(Trial.decode, step.inputs["outcomes"]), key=lambda trial: trial.number)
     scores = []
-    for trial in (trial for trial in trials if "uri" in trial):
-        score = trial_scores.read(trial)
-        trial |= {"score": score.value} if score else {"error": _NO_SCORE}
-        scores += [score] if score else []
-    higher = step.arguments.get("higher_is_better")
+    for index, trial in enumerate(trials):
+        if score := trial.uri and trial_scores.read(trial):
+            scores.append(score)
+            trials[index] = replace(trial, score=score.value)
+        elif trial.uri:
+            trials[index] = replace(trial, error=_NO_SCORE)
+    higher = step.arguments.higher_is_better
     if higher is None and len(scores) > 1:
         higher = trial_scores.direction(scores)
     elif higher is None:  # A lone score wins in either direction.
         higher = any(score.higher_is_better for score in scores)
-    scored = [trial for trial in trials if "score" in trial]
-    best = (max if higher else min)(scored, key=lambda trial: trial["score"], default=None)
+    top = (max if higher else min)(scores, key=lambda score: score.value, default=None)
+    best = next((trial for trial in trials if top and trial.number == top.trial), None)
     for trial in trials:
-        outcome = f"{trial['score']:.6g} in {trial['uri']}" if "score" in trial else trial["error"]
-        shown = json.dumps(trial["params"], ensure_ascii=False)
-        logger.info(f"Trial {trial['number']} {shown}: {outcome}{' (best)' * (trial is best)}")
+        outcome = trial.error or f"{trial.score:.6g} in {trial.uri}"
+        shown = json.dumps(trial.params, ensure_ascii=False)
+        logger.info(f"Trial {trial.number} {shown}: {outcome}{' (best)' if trial is best else ''}")
     pages.write(step.inputs["report"], lambda: pages.sweep(trials, best, higher))
-    if best is None:
-        raise Error("No trial has a score.", fix="Each one's reason is above.")
-    return best["uri"], best["params"], float(best["score"])
+    if best is None or top is None:
+        raise Error("No trial has a score.", fix="Each trial's reason is above.")
+    return best.uri, best.params, float(top.value)

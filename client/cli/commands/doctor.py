@@ -9,7 +9,8 @@ from dataclasses import replace
 
 from kfp_trainjob.client import step_accounts, storage_probe
 from kfp_trainjob.client.cli import common
-from kfp_trainjob.components.config import step_arguments, validators
+from kfp_trainjob.components.config import validators
+from kfp_trainjob.components.config.arguments.train import TrainArguments
 from kfp_trainjob.components.config.site import Site
 from kfp_trainjob.components.steps.common import build_request, preflight
 from kfp_trainjob.components.steps.common.context import KUBERNETES, Context
@@ -44,15 +45,15 @@ def main(options: argparse.Namespace) -> None:
 
 def _examine(site: Site, options: argparse.Namespace) -> Iterator[tuple[str, Finding]]:
     given = {"command": ["true"], "runtime": options.runtime, "num_nodes": options.num_nodes}
-    arguments = step_arguments.check("train", given | {"kind": options.kind})
-    is_trainjob = arguments.get("kind", site.kind or "TrainJob") == "TrainJob"
+    arguments = TrainArguments.parse(given | {"kind": options.kind})
+    is_trainjob = (arguments.kind or site.kind or "TrainJob") == "TrainJob"
     image = {} if is_trainjob else {"image": "unused"}  # Each step may bring its own.
     storage = options.storage or site.storage
     if options.probe and not storage:
         raise UsageError("--probe needs the storage.", fix=_SET_STORAGE)
     context = Context(site, KUBERNETES, in_pod=False, storage=uris.parse(storage or "."))
     request = build_request.build(
-        arguments | image, context, key="train-doctor", run_id="", code=b""
+        arguments.updated(image), context, key="train-doctor", run_id="", code=b""
     )
     api = common.api(site)
     version = api.call("GET", "/version")["gitVersion"]

@@ -3,15 +3,14 @@
 import argparse
 import json
 import os
-from typing import Any
 
 from kfp_trainjob.client import load_pipeline, parameters
 from kfp_trainjob.client.cli import common
 from kfp_trainjob.components._dsl import inspect_pipeline
-from kfp_trainjob.components.config.validators import LATER
+from kfp_trainjob.components.config.argument_template import has_later
+from kfp_trainjob.components.config.arguments.train import TrainArguments
 from kfp_trainjob.components.steps.common import build_request, preflight
 from kfp_trainjob.components.steps.common.context import Context
-from kfp_trainjob.contract import params
 from kfp_trainjob.contract.errors import UsageError, choices
 from kfp_trainjob.contract.util.log import logger
 from kfp_trainjob.launcher import kinds
@@ -40,14 +39,15 @@ def main(options: argparse.Namespace) -> None:
 
 
 def _render(step: inspect_pipeline.PlannedStep, options: argparse.Namespace) -> list[Object]:
-    arguments = step.arguments() or {}
-    if unknown := [name for name, value in arguments.items() if _holds_later(value)]:
+    arguments = step.arguments()
+    assert isinstance(arguments, TrainArguments)
+    if unknown := [name for name, value in arguments.as_dict().items() if has_later(value)]:
         logger.info(
             f"note: Step {step.task} is shown without {', '.join(unknown)}, which the run decides."
         )
     context = Context.read(step.site, os.environ)
     preflight.check_reachable(context)
-    known = {name: value for name, value in arguments.items() if name not in unknown}
+    known = arguments.without(*unknown)
     key = derive_key("train", "", step.task)
     request = build_request.build(known, context, key=key, run_id="RUN-ID", code=step.code)
     site = context.site
@@ -83,9 +83,3 @@ def _render(step: inspect_pipeline.PlannedStep, options: argparse.Namespace) -> 
         if (namespace := api.namespace if api else site.namespace) and each["kind"] != CLUSTER_WIDE:
             each["metadata"]["namespace"] = namespace
     return objects
-
-
-def _holds_later(value: Any) -> bool:
-    leaves: list[Any] = []
-    params.map_leaves(value, leaves.append)
-    return any(leaf is LATER for leaf in leaves)

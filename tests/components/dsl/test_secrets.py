@@ -13,7 +13,7 @@ from kfp import compiler, dsl
 from helpers import ROOT, cli, compile_body, pipeline_file, write
 from kfp_trainjob import components
 from kfp_trainjob.components import Site, _steps, evaluate, train
-from kfp_trainjob.components.config import step_arguments
+from kfp_trainjob.components.config import fields, step_table
 from kfp_trainjob.contract import bundle
 from kfp_trainjob.contract.errors import UsageError
 from messages import NOTE, assert_error, assert_line, refused
@@ -81,15 +81,14 @@ def test_a_secret_in_any_argument_reaches_no_yaml_and_no_log(step, name, tmp_pat
     assert not TELLTALE.search("".join(capsys.readouterr()).encode())
 
 
-@pytest.mark.parametrize("step", step_arguments.STEPS)
+@pytest.mark.parametrize("step", [step.name for step in step_table.STEPS])
 def test_a_secret_that_arrives_at_run_time_reaches_no_manifest_report_or_log(
     step, tmp_path, capsys
 ):
     os.environ.update(HF_TOKEN=SECRET, KFP_TRAINJOB_BACKEND="local")
     os.environ["KFP_TRAINJOB_STORAGE"] = str(tmp_path)
-    for name in step_arguments._ARGUMENTS[step]:
-        slots = [{"path": [name], "value": {"input": "given", "type": "str"}}]
-        inputs = {"arguments": json.dumps({"$inputs": slots}), "site": ""}
+    for name in fields.rules(step_table.named(step).arguments_type):
+        inputs = {"arguments": json.dumps({name: {"$input": "given"}}), "site": ""}
         for value in planted():
             with pytest.raises(SystemExit, match="2"):
                 _steps.run_step(step, {**inputs, "given": value}, contract=_steps.CONTRACT)
