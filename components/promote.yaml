@@ -2,11 +2,22 @@
 # Name: promote
 # Description: Moves an alias to an export whose score is good enough.
 # Inputs:
-#    arguments: str
+#    alias: str [Default: '']
+#    arguments: str [Default: '{}']
+#    at_least: float
+#    at_most: float
+#    beat_current: bool [Default: True]
 #    evaluation: system.Artifact
+#    fail_if_refused: bool [Default: False]
+#    higher_is_better: bool
+#    metric: str [Default: '']
 #    model: system.Artifact
+#    model_uri: str [Default: '']
 #    run_id: str [Default: '']
+#    scored_on: str [Default: '']
+#    scores: dict [Default: {}]
 #    site: str [Default: '']
+#    storage: str [Default: '']
 # Outputs:
 #    alias_uri: str
 #    promoted: bool
@@ -22,7 +33,7 @@ components:
             schemaTitle: system.Artifact
             schemaVersion: 0.0.1
           description: The evaluation output of evaluate, to score the current model
-            in the same way.
+            alike.
           isOptional: true
         model:
           artifactType:
@@ -31,17 +42,80 @@ components:
           description: The model output of export.
           isOptional: true
       parameters:
+        alias:
+          defaultValue: ''
+          description: The alias to move, such as production. Other steps read it
+            as alias://NAME.
+          isOptional: true
+          parameterType: STRING
         arguments:
-          description: The arguments of promote(), as JSON or base64 JSON.
+          defaultValue: '{}'
+          description: Arguments without an input of their own, as JSON.
+          isOptional: true
+          parameterType: STRING
+        at_least:
+          description: The lowest score that passes. An int8 file must pass the thresholds
+            with its own score.
+          isOptional: true
+          parameterType: NUMBER_DOUBLE
+        at_most:
+          description: The highest score that passes.
+          isOptional: true
+          parameterType: NUMBER_DOUBLE
+        beat_current:
+          defaultValue: true
+          description: The model must beat the one that has the alias, and a tie does
+            not. For that the step gets the image and resources of evaluate. With
+            False, give a threshold.
+          isOptional: true
+          parameterType: BOOLEAN
+        fail_if_refused:
+          defaultValue: false
+          description: A refusal fails the step. By default the step succeeds.
+          isOptional: true
+          parameterType: BOOLEAN
+        higher_is_better:
+          description: The metric's direction. By default as its name or a lone threshold
+            says.
+          isOptional: true
+          parameterType: BOOLEAN
+        metric:
+          defaultValue: ''
+          description: The score that decides. By default the main one of evaluate,
+            else the only one, else accuracy.
+          isOptional: true
+          parameterType: STRING
+        model_uri:
+          defaultValue: ''
+          description: The output of export, or an export's URI.
+          isOptional: true
           parameterType: STRING
         run_id:
           defaultValue: ''
           description: The run's id, which keeps a cache from skipping the step.
           isOptional: true
           parameterType: STRING
+        scored_on:
+          defaultValue: ''
+          description: 'For scores that do not come from evaluate: a name for their
+            data. Such scores take an empty alias. They beat a current model only
+            if its scores have the same name.'
+          isOptional: true
+          parameterType: STRING
+        scores:
+          defaultValue: {}
+          description: The output of evaluate, which must have scored the same weights.
+            Or any dict of numbers, or one number.
+          isOptional: true
+          parameterType: STRUCT
         site:
           defaultValue: ''
-          description: The site's settings, as JSON or base64 JSON.
+          description: The keys of a site file, as JSON.
+          isOptional: true
+          parameterType: STRING
+        storage:
+          defaultValue: ''
+          description: 'Where checkpoints and exports go: pvc://claim/path or s3://bucket/prefix.'
           isOptional: true
           parameterType: STRING
     outputDefinitions:
@@ -65,13 +139,13 @@ deploymentSpec:
         - --executor_input
         - '{{$}}'
         - --function_to_execute
-        - promote_step
+        - call_step
         - --disable_artifact_previews
         command:
         - python3
         - -c
         - "import importlib.util, json, os, subprocess, sys, tempfile\ninstall, command\
-          \ = json.loads(sys.argv[1]), sys.argv[2:]\nif not all(map(importlib.util.find_spec,\
+          \ = json.loads(sys.argv[1]), sys.argv[3:]\nif not all(map(importlib.util.find_spec,\
           \ [\"kfp\", \"kfp_trainjob\"])):\n    if not install:\n        sys.exit(\"\
           error: This step's image lacks kfp-trainjob. In the site file, name [images]\
           \ \"\n                 \"that have it, or a pip requirement that installs\
@@ -83,6 +157,7 @@ deploymentSpec:
           ] = os.pathsep.join(filter(None, [folder, os.getenv(\"PYTHONPATH\")]))\n\
           os.execvp(command[0], command)\n"
         - '[]'
+        - --kfp-trainjob-step=promote
         - sh
         - -ec
         - 'program_path=$(mktemp -d)
@@ -93,21 +168,23 @@ deploymentSpec:
           _KFP_RUNTIME=true python3 -m kfp.dsl.executor_main                         --component_module_path                         "$program_path/ephemeral_component.py"                         "$@"
 
           '
-        - "\nimport kfp\nfrom kfp import dsl\nfrom kfp.dsl import *\nfrom typing import\
-          \ *\n\ndef promote_step(\n    *,\n    arguments: str,\n    report: dsl.Output[dsl.HTML],\n\
-          \    model: Optional[dsl.Input[dsl.Artifact]] = None,  # noqa: UP045\n \
-          \   evaluation: Optional[dsl.Input[dsl.Artifact]] = None,  # noqa: UP045\n\
-          \    site: str = \"\",\n    run_id: str = \"\",\n) -> NamedTuple(\"Outputs\"\
-          , [(\"promoted\", bool), (\"reason\", str), (\"alias_uri\", str)]):  # type:\
-          \ ignore[valid-type]\n    \"\"\"Moves an alias to an export whose score\
-          \ is good enough.\n\n    Args:\n        arguments: The arguments of promote(),\
-          \ as JSON or base64 JSON.\n        model: The model output of export.\n\
-          \        evaluation: The evaluation output of evaluate, to score the current\
-          \ model in the same way.\n        site: The site's settings, as JSON or\
-          \ base64 JSON.\n        run_id: The run's id, which keeps a cache from skipping\
-          \ the step.\n    \"\"\"\n    inputs = dict(locals())\n    from kfp_trainjob.components._steps\
-          \ import run_step\n\n    return run_step(\"promote\", inputs, contract=2)\n\
-          \n"
+        - 'from typing import NamedTuple, Optional
+
+          from kfp import dsl
+
+          from kfp_trainjob.components._steps import run_step
+
+          def call_step(*, model: Optional[dsl.Input[dsl.Artifact]] = None, evaluation:
+          Optional[dsl.Input[dsl.Artifact]] = None, arguments: str = ''{}'', site:
+          str = '''', run_id: str = '''', model_uri: str = '''', scores: dict = {},
+          alias: str = '''', metric: str = '''', at_least: float = None, at_most:
+          float = None, beat_current: bool = True, higher_is_better: bool = None,
+          scored_on: str = '''', fail_if_refused: bool = False, storage: str = '''',
+          report: dsl.Output[dsl.HTML]) -> NamedTuple("Outputs", [("promoted", bool),
+          ("reason", str), ("alias_uri", str)]): return run_step("promote", locals(),
+          contract=2)
+
+          '
         image: python:3.11-slim
 pipelineInfo:
   name: promote
@@ -145,12 +222,34 @@ root:
             model:
               componentInputArtifact: model
           parameters:
+            alias:
+              componentInputParameter: alias
             arguments:
               componentInputParameter: arguments
+            at_least:
+              componentInputParameter: at_least
+            at_most:
+              componentInputParameter: at_most
+            beat_current:
+              componentInputParameter: beat_current
+            fail_if_refused:
+              componentInputParameter: fail_if_refused
+            higher_is_better:
+              componentInputParameter: higher_is_better
+            metric:
+              componentInputParameter: metric
+            model_uri:
+              componentInputParameter: model_uri
             run_id:
               componentInputParameter: run_id
+            scored_on:
+              componentInputParameter: scored_on
+            scores:
+              componentInputParameter: scores
             site:
               componentInputParameter: site
+            storage:
+              componentInputParameter: storage
         taskInfo:
           name: promote
   inputDefinitions:
@@ -160,7 +259,7 @@ root:
           schemaTitle: system.Artifact
           schemaVersion: 0.0.1
         description: The evaluation output of evaluate, to score the current model
-          in the same way.
+          alike.
         isOptional: true
       model:
         artifactType:
@@ -169,17 +268,80 @@ root:
         description: The model output of export.
         isOptional: true
     parameters:
+      alias:
+        defaultValue: ''
+        description: The alias to move, such as production. Other steps read it as
+          alias://NAME.
+        isOptional: true
+        parameterType: STRING
       arguments:
-        description: The arguments of promote(), as JSON or base64 JSON.
+        defaultValue: '{}'
+        description: Arguments without an input of their own, as JSON.
+        isOptional: true
+        parameterType: STRING
+      at_least:
+        description: The lowest score that passes. An int8 file must pass the thresholds
+          with its own score.
+        isOptional: true
+        parameterType: NUMBER_DOUBLE
+      at_most:
+        description: The highest score that passes.
+        isOptional: true
+        parameterType: NUMBER_DOUBLE
+      beat_current:
+        defaultValue: true
+        description: The model must beat the one that has the alias, and a tie does
+          not. For that the step gets the image and resources of evaluate. With False,
+          give a threshold.
+        isOptional: true
+        parameterType: BOOLEAN
+      fail_if_refused:
+        defaultValue: false
+        description: A refusal fails the step. By default the step succeeds.
+        isOptional: true
+        parameterType: BOOLEAN
+      higher_is_better:
+        description: The metric's direction. By default as its name or a lone threshold
+          says.
+        isOptional: true
+        parameterType: BOOLEAN
+      metric:
+        defaultValue: ''
+        description: The score that decides. By default the main one of evaluate,
+          else the only one, else accuracy.
+        isOptional: true
+        parameterType: STRING
+      model_uri:
+        defaultValue: ''
+        description: The output of export, or an export's URI.
+        isOptional: true
         parameterType: STRING
       run_id:
         defaultValue: ''
         description: The run's id, which keeps a cache from skipping the step.
         isOptional: true
         parameterType: STRING
+      scored_on:
+        defaultValue: ''
+        description: 'For scores that do not come from evaluate: a name for their
+          data. Such scores take an empty alias. They beat a current model only if
+          its scores have the same name.'
+        isOptional: true
+        parameterType: STRING
+      scores:
+        defaultValue: {}
+        description: The output of evaluate, which must have scored the same weights.
+          Or any dict of numbers, or one number.
+        isOptional: true
+        parameterType: STRUCT
       site:
         defaultValue: ''
-        description: The site's settings, as JSON or base64 JSON.
+        description: The keys of a site file, as JSON.
+        isOptional: true
+        parameterType: STRING
+      storage:
+        defaultValue: ''
+        description: 'Where checkpoints and exports go: pvc://claim/path or s3://bucket/prefix.'
         isOptional: true
         parameterType: STRING
   outputDefinitions:

@@ -19,35 +19,6 @@
 #    model_uri: str
 #    params: dict
 components:
-  comp-choose:
-    executorLabel: exec-choose
-    inputDefinitions:
-      parameters:
-        arguments:
-          parameterType: STRING
-        results:
-          parameterType: LIST
-        run_id:
-          defaultValue: ''
-          isOptional: true
-          parameterType: STRING
-        site:
-          defaultValue: ''
-          isOptional: true
-          parameterType: STRING
-    outputDefinitions:
-      artifacts:
-        report:
-          artifactType:
-            schemaTitle: system.HTML
-            schemaVersion: 0.0.1
-      parameters:
-        checkpoint_uri:
-          parameterType: STRING
-        params:
-          parameterType: STRUCT
-        score:
-          parameterType: NUMBER_DOUBLE
   comp-evaluate:
     executorLabel: exec-evaluate
     inputDefinitions:
@@ -61,15 +32,15 @@ components:
       parameters:
         arguments:
           defaultValue: '{}'
-          description: The arguments of evaluate(), as JSON or base64 JSON.
+          description: Arguments without an input of their own, as JSON.
           isOptional: true
           parameterType: STRING
-        checkpoint_in:
+        checkpoint_value:
           isOptional: true
           parameterType: STRING
         code:
           defaultValue: ''
-          description: The step's own code, as a base64 tar.gz.
+          description: The step's code, as a base64 tar.gz.
           isOptional: true
           parameterType: STRING
         run_id:
@@ -79,7 +50,7 @@ components:
           parameterType: STRING
         site:
           defaultValue: ''
-          description: The site's settings, as JSON or base64 JSON.
+          description: The keys of a site file, as JSON.
           isOptional: true
           parameterType: STRING
     outputDefinitions:
@@ -118,15 +89,15 @@ components:
       parameters:
         arguments:
           defaultValue: '{}'
-          description: The arguments of export(), as JSON or base64 JSON.
+          description: Arguments without an input of their own, as JSON.
           isOptional: true
           parameterType: STRING
-        checkpoint_in:
+        checkpoint_value:
           isOptional: true
           parameterType: STRING
         code:
           defaultValue: ''
-          description: The step's own code, as a base64 tar.gz.
+          description: The step's code, as a base64 tar.gz.
           isOptional: true
           parameterType: STRING
         run_id:
@@ -136,7 +107,7 @@ components:
           parameterType: STRING
         site:
           defaultValue: ''
-          description: The site's settings, as JSON or base64 JSON.
+          description: The keys of a site file, as JSON.
           isOptional: true
           parameterType: STRING
     outputDefinitions:
@@ -156,9 +127,9 @@ components:
     dag:
       outputs:
         parameters:
-          pipelinechannel--train-checkpoint_uri:
+          pipelinechannel--train-outcome:
             valueFromParameter:
-              outputParameterKey: checkpoint_uri
+              outputParameterKey: outcome
               producerSubtask: train
       tasks:
         train:
@@ -167,32 +138,64 @@ components:
             name: comp-train
           inputs:
             parameters:
+              arch:
+                componentInputParameter: pipelinechannel--arch
               arguments:
                 runtimeValue:
-                  constant: eyJyZWNpcGUiOiJpbWFnZXMiLCJwYXJhbXMiOnsiZGF0YSI6bnVsbCwiYXJjaCI6bnVsbCwiZXBvY2hzIjpudWxsLCJzZWVkIjpudWxsLCJkYXRhX2RpciI6bnVsbCwiZW5jb2RpbmciOm51bGx9LCJudW1fbm9kZXMiOm51bGwsInJlc291cmNlc19wZXJfbm9kZSI6eyJncHUiOm51bGwsIm1lbW9yeSI6bnVsbH0sInRyaWFsIjpudWxsLCIkaW5wdXRzIjpbeyJwYXRoIjpbInBhcmFtcyIsImRhdGEiXSwidmFsdWUiOnsiaW5wdXQiOiJwYXJhbXNfZGF0YSIsInR5cGUiOiJzdHIifX0seyJwYXRoIjpbInBhcmFtcyIsImFyY2giXSwidmFsdWUiOnsiaW5wdXQiOiJwYXJhbXNfYXJjaCIsInR5cGUiOiJzdHIifX0seyJwYXRoIjpbInBhcmFtcyIsImVwb2NocyJdLCJ2YWx1ZSI6eyJpbnB1dCI6InBhcmFtc19lcG9jaHMiLCJ0eXBlIjoiaW50In19LHsicGF0aCI6WyJwYXJhbXMiLCJzZWVkIl0sInZhbHVlIjp7ImlucHV0IjoicGFyYW1zX3NlZWQiLCJ0eXBlIjoiaW50In19LHsicGF0aCI6WyJwYXJhbXMiLCJkYXRhX2RpciJdLCJ2YWx1ZSI6eyJpbnB1dCI6InBhcmFtc19kYXRhX2RpciIsInR5cGUiOiJzdHIifX0seyJwYXRoIjpbInBhcmFtcyIsImVuY29kaW5nIl0sInZhbHVlIjp7ImlucHV0IjoicGFyYW1zX2VuY29kaW5nIiwidHlwZSI6InN0ciJ9fSx7InBhdGgiOlsibnVtX25vZGVzIl0sInZhbHVlIjp7ImlucHV0IjoibnVtX25vZGVzIiwidHlwZSI6ImludCJ9fSx7InBhdGgiOlsicmVzb3VyY2VzX3Blcl9ub2RlIiwiZ3B1Il0sInZhbHVlIjp7ImlucHV0IjoicmVzb3VyY2VzX3Blcl9ub2RlX2dwdSIsInR5cGUiOiJpbnQifX0seyJwYXRoIjpbInJlc291cmNlc19wZXJfbm9kZSIsIm1lbW9yeSJdLCJ2YWx1ZSI6eyJpbnB1dCI6InJlc291cmNlc19wZXJfbm9kZV9tZW1vcnkiLCJ0eXBlIjoic3RyIn19LHsicGF0aCI6WyJ0cmlhbCJdLCJ2YWx1ZSI6eyJpbnB1dCI6InRyaWFsIiwidHlwZSI6InN0ciJ9fV19
+                  constant: '{
+
+                    "recipe": "images",
+
+                    "params": {
+
+                    "data": {"$input": "data"},
+
+                    "arch": {"$input": "arch"},
+
+                    "epochs": {"$input": "epochs"},
+
+                    "seed": {"$input": "seed"},
+
+                    "data_dir": {"$input": "data_dir"},
+
+                    "encoding": {"$input": "encoding"}
+
+                    },
+
+                    "num_nodes": {"$input": "num_nodes"},
+
+                    "resources_per_node": {
+
+                    "gpu": {"$input": "gpus"},
+
+                    "memory": {"$input": "memory"}
+
+                    },
+
+                    "trial": {"$input": "trial"}
+
+                    }'
+              data:
+                componentInputParameter: pipelinechannel--data
+              data_dir:
+                componentInputParameter: pipelinechannel--data_dir
+              encoding:
+                componentInputParameter: pipelinechannel--encoding
+              epochs:
+                componentInputParameter: pipelinechannel--epochs
+              gpus:
+                componentInputParameter: pipelinechannel--gpus
+              memory:
+                componentInputParameter: pipelinechannel--memory
               num_nodes:
                 componentInputParameter: pipelinechannel--num_nodes
-              params_arch:
-                componentInputParameter: pipelinechannel--arch
-              params_data:
-                componentInputParameter: pipelinechannel--data
-              params_data_dir:
-                componentInputParameter: pipelinechannel--data_dir
-              params_encoding:
-                componentInputParameter: pipelinechannel--encoding
-              params_epochs:
-                componentInputParameter: pipelinechannel--epochs
-              params_seed:
-                componentInputParameter: pipelinechannel--seed
-              resources_per_node_gpu:
-                componentInputParameter: pipelinechannel--gpus
-              resources_per_node_memory:
-                componentInputParameter: pipelinechannel--memory
               run_id:
                 runtimeValue:
                   constant: '{{$.pipeline_job_uuid}}'
+              seed:
+                componentInputParameter: pipelinechannel--seed
               trial:
-                componentInputParameter: pipelinechannel--trials-trials-loop-item
+                componentInputParameter: pipelinechannel--sweep-plan-trials-loop-item
           taskInfo:
             name: train
     inputDefinitions:
@@ -215,51 +218,21 @@ components:
           parameterType: NUMBER_INTEGER
         pipelinechannel--seed:
           parameterType: NUMBER_INTEGER
-        pipelinechannel--trials-trials:
+        pipelinechannel--sweep-plan-trials:
           parameterType: LIST
-        pipelinechannel--trials-trials-loop-item:
+        pipelinechannel--sweep-plan-trials-loop-item:
           parameterType: STRING
     outputDefinitions:
       parameters:
-        pipelinechannel--train-checkpoint_uri:
+        pipelinechannel--train-outcome:
           parameterType: LIST
-  comp-train:
-    executorLabel: exec-train
+  comp-sweep-plan:
+    executorLabel: exec-sweep-plan
     inputDefinitions:
       parameters:
         arguments:
-          description: The arguments of train(), as JSON or base64 JSON.
-          parameterType: STRING
-        code:
-          defaultValue: ''
-          description: The code to run, as a base64 tar.gz.
-          isOptional: true
-          parameterType: STRING
-        num_nodes:
-          isOptional: true
-          parameterType: NUMBER_INTEGER
-        params_arch:
-          isOptional: true
-          parameterType: STRING
-        params_data:
-          isOptional: true
-          parameterType: STRING
-        params_data_dir:
-          isOptional: true
-          parameterType: STRING
-        params_encoding:
-          isOptional: true
-          parameterType: STRING
-        params_epochs:
-          isOptional: true
-          parameterType: NUMBER_INTEGER
-        params_seed:
-          isOptional: true
-          parameterType: NUMBER_INTEGER
-        resources_per_node_gpu:
-          isOptional: true
-          parameterType: NUMBER_INTEGER
-        resources_per_node_memory:
+          defaultValue: '{}'
+          description: Arguments without an input of their own, as JSON.
           isOptional: true
           parameterType: STRING
         run_id:
@@ -267,9 +240,108 @@ components:
           description: The run's id, which keeps a cache from skipping the step.
           isOptional: true
           parameterType: STRING
+        seed:
+          isOptional: true
+          parameterType: NUMBER_INTEGER
         site:
           defaultValue: ''
-          description: The site's settings, as JSON or base64 JSON.
+          description: The keys of a site file, as JSON.
+          isOptional: true
+          parameterType: STRING
+        space:
+          isOptional: true
+          parameterType: STRUCT
+        trials:
+          isOptional: true
+          parameterType: NUMBER_INTEGER
+    outputDefinitions:
+      parameters:
+        trials:
+          parameterType: LIST
+  comp-sweep-select:
+    executorLabel: exec-sweep-select
+    inputDefinitions:
+      parameters:
+        arguments:
+          defaultValue: '{}'
+          description: Arguments without an input of their own, as JSON.
+          isOptional: true
+          parameterType: STRING
+        outcomes:
+          isOptional: true
+          parameterType: LIST
+        run_id:
+          defaultValue: ''
+          description: The run's id, which keeps a cache from skipping the step.
+          isOptional: true
+          parameterType: STRING
+        site:
+          defaultValue: ''
+          description: The keys of a site file, as JSON.
+          isOptional: true
+          parameterType: STRING
+    outputDefinitions:
+      artifacts:
+        report:
+          artifactType:
+            schemaTitle: system.HTML
+            schemaVersion: 0.0.1
+      parameters:
+        checkpoint_uri:
+          parameterType: STRING
+        params:
+          parameterType: STRUCT
+        score:
+          parameterType: NUMBER_DOUBLE
+  comp-train:
+    executorLabel: exec-train
+    inputDefinitions:
+      parameters:
+        arch:
+          isOptional: true
+          parameterType: STRING
+        arguments:
+          defaultValue: '{}'
+          description: Arguments without an input of their own, as JSON.
+          isOptional: true
+          parameterType: STRING
+        code:
+          defaultValue: ''
+          description: The step's code, as a base64 tar.gz.
+          isOptional: true
+          parameterType: STRING
+        data:
+          isOptional: true
+          parameterType: STRING
+        data_dir:
+          isOptional: true
+          parameterType: STRING
+        encoding:
+          isOptional: true
+          parameterType: STRING
+        epochs:
+          isOptional: true
+          parameterType: NUMBER_INTEGER
+        gpus:
+          isOptional: true
+          parameterType: NUMBER_INTEGER
+        memory:
+          isOptional: true
+          parameterType: STRING
+        num_nodes:
+          isOptional: true
+          parameterType: NUMBER_INTEGER
+        run_id:
+          defaultValue: ''
+          description: The run's id, which keeps a cache from skipping the step.
+          isOptional: true
+          parameterType: STRING
+        seed:
+          isOptional: true
+          parameterType: NUMBER_INTEGER
+        site:
+          defaultValue: ''
+          description: The keys of a site file, as JSON.
           isOptional: true
           parameterType: STRING
         trial:
@@ -286,99 +358,23 @@ components:
             schemaTitle: system.HTML
             schemaVersion: 0.0.1
       parameters:
-        checkpoint_uri:
+        outcome:
           parameterType: STRING
-  comp-trials:
-    executorLabel: exec-trials
-    inputDefinitions:
-      parameters:
-        arguments:
-          parameterType: STRING
-        run_id:
-          defaultValue: ''
-          isOptional: true
-          parameterType: STRING
-        seed:
-          isOptional: true
-          parameterType: NUMBER_INTEGER
-        site:
-          defaultValue: ''
-          isOptional: true
-          parameterType: STRING
-        space:
-          isOptional: true
-          parameterType: STRUCT
-        trials:
-          isOptional: true
-          parameterType: NUMBER_INTEGER
-    outputDefinitions:
-      parameters:
-        trials:
-          parameterType: LIST
 deploymentSpec:
   executors:
-    exec-choose:
-      container:
-        args:
-        - --executor_input
-        - '{{$}}'
-        - --function_to_execute
-        - choose_step
-        - --disable_artifact_previews
-        command:
-        - python3
-        - -c
-        - "import importlib.util, json, os, subprocess, sys, tempfile\ninstall, command\
-          \ = json.loads(sys.argv[1]), sys.argv[2:]\nif not all(map(importlib.util.find_spec,\
-          \ [\"kfp\", \"kfp_trainjob\"])):\n    if not install:\n        sys.exit(\"\
-          error: This step's image lacks kfp-trainjob. In the site file, name [images]\
-          \ \"\n                 \"that have it, or a pip requirement that installs\
-          \ it, and compile again.\")\n    folder = tempfile.mkdtemp()\n    pip =\
-          \ [sys.executable, \"-m\", \"pip\", \"install\", \"--quiet\", \"--disable-pip-version-check\"\
-          ]\n    if subprocess.call([*pip, \"--no-cache-dir\", \"--target\", folder,\
-          \ *install]):\n        sys.exit(\"error: pip could not install the site\
-          \ file's requirement. Its reason is above.\")\n    os.environ[\"PYTHONPATH\"\
-          ] = os.pathsep.join(filter(None, [folder, os.getenv(\"PYTHONPATH\")]))\n\
-          os.execvp(command[0], command)\n"
-        - '[]'
-        - sh
-        - -ec
-        - 'program_path=$(mktemp -d)
-
-
-          printf "%s" "$0" > "$program_path/ephemeral_component.py"
-
-          _KFP_RUNTIME=true python3 -m kfp.dsl.executor_main                         --component_module_path                         "$program_path/ephemeral_component.py"                         "$@"
-
-          '
-        - "\nimport kfp\nfrom kfp import dsl\nfrom kfp.dsl import *\nfrom typing import\
-          \ *\n\ndef choose_step(\n    *,\n    arguments: str,\n    results: list,\
-          \  # type: ignore[type-arg]\n    report: dsl.Output[dsl.HTML],\n    site:\
-          \ str = \"\",\n    run_id: str = \"\",\n) -> NamedTuple(\"Outputs\", [(\"\
-          checkpoint_uri\", str), (\"params\", dict), (\"score\", float)]):  # type:\
-          \ ignore[valid-type]\n    \"\"\"Chooses the trial with the best validation\
-          \ score.\"\"\"\n    inputs = dict(locals())\n    from kfp_trainjob.components._steps\
-          \ import run_step\n\n    return run_step(\"choose\", inputs, contract=2)\n\
-          \n"
-        image: python:3.11-slim
-        resources:
-          cpuRequest: 0.1
-          memoryRequest: 0.268435456
-          resourceCpuRequest: 100m
-          resourceMemoryRequest: 256Mi
     exec-evaluate:
       container:
         args:
         - --executor_input
         - '{{$}}'
         - --function_to_execute
-        - evaluate_step
+        - call_step
         - --disable_artifact_previews
         command:
         - python3
         - -c
         - "import importlib.util, json, os, subprocess, sys, tempfile\ninstall, command\
-          \ = json.loads(sys.argv[1]), sys.argv[2:]\nif not all(map(importlib.util.find_spec,\
+          \ = json.loads(sys.argv[1]), sys.argv[3:]\nif not all(map(importlib.util.find_spec,\
           \ [\"kfp\", \"kfp_trainjob\"])):\n    if not install:\n        sys.exit(\"\
           error: This step's image lacks kfp-trainjob. In the site file, name [images]\
           \ \"\n                 \"that have it, or a pip requirement that installs\
@@ -390,6 +386,7 @@ deploymentSpec:
           ] = os.pathsep.join(filter(None, [folder, os.getenv(\"PYTHONPATH\")]))\n\
           os.execvp(command[0], command)\n"
         - '[]'
+        - --kfp-trainjob-step=evaluate
         - sh
         - -ec
         - 'program_path=$(mktemp -d)
@@ -400,22 +397,20 @@ deploymentSpec:
           _KFP_RUNTIME=true python3 -m kfp.dsl.executor_main                         --component_module_path                         "$program_path/ephemeral_component.py"                         "$@"
 
           '
-        - "\nimport kfp\nfrom kfp import dsl\nfrom kfp.dsl import *\nfrom typing import\
-          \ *\n\ndef evaluate_step(\n    *,\n    checkpoint_in: str = None,\n    metrics:\
-          \ dsl.Output[dsl.Metrics],\n    confusion_matrix: dsl.Output[dsl.ClassificationMetrics],\n\
-          \    evaluation: dsl.Output[dsl.Artifact],\n    report: dsl.Output[dsl.HTML],\n\
-          \    checkpoint: Optional[dsl.Input[dsl.Artifact]] = None,  # noqa: UP045\n\
-          \    arguments: str = \"{}\",\n    code: str = \"\",\n    site: str = \"\
-          \",\n    run_id: str = \"\",\n) -> NamedTuple(\"Outputs\", [(\"scores\"\
-          , dict), (\"score\", float)]):  # type: ignore[valid-type]\n    \"\"\"Rebuilds\
-          \ a model from its checkpoint and scores it on held-out data.\n\n    Args:\n\
-          \        checkpoint: The checkpoint output of train.\n        arguments:\
-          \ The arguments of evaluate(), as JSON or base64 JSON.\n        code: The\
-          \ step's own code, as a base64 tar.gz.\n        site: The site's settings,\
-          \ as JSON or base64 JSON.\n        run_id: The run's id, which keeps a cache\
-          \ from skipping the step.\n    \"\"\"\n    inputs = dict(locals())\n   \
-          \ from kfp_trainjob.components._steps import run_step\n\n    return run_step(\"\
-          evaluate\", inputs, contract=2)\n\n"
+        - 'from typing import NamedTuple, Optional
+
+          from kfp import dsl
+
+          from kfp_trainjob.components._steps import run_step
+
+          def call_step(*, checkpoint: Optional[dsl.Input[dsl.Artifact]] = None, arguments:
+          str = ''{}'', code: str = '''', site: str = '''', run_id: str = '''', checkpoint_value:
+          str = None, metrics: dsl.Output[dsl.Metrics], confusion_matrix: dsl.Output[dsl.ClassificationMetrics],
+          evaluation: dsl.Output[dsl.Artifact], report: dsl.Output[dsl.HTML]) -> NamedTuple("Outputs",
+          [("scores", dict), ("score", float)]): return run_step("evaluate", locals(),
+          contract=2)
+
+          '
         image: pytorch/pytorch:2.13.0-cuda13.0-cudnn9-runtime
         resources:
           cpuRequest: 0.5
@@ -428,13 +423,13 @@ deploymentSpec:
         - --executor_input
         - '{{$}}'
         - --function_to_execute
-        - export_step
+        - call_step
         - --disable_artifact_previews
         command:
         - python3
         - -c
         - "import importlib.util, json, os, subprocess, sys, tempfile\ninstall, command\
-          \ = json.loads(sys.argv[1]), sys.argv[2:]\nif not all(map(importlib.util.find_spec,\
+          \ = json.loads(sys.argv[1]), sys.argv[3:]\nif not all(map(importlib.util.find_spec,\
           \ [\"kfp\", \"kfp_trainjob\"])):\n    if not install:\n        sys.exit(\"\
           error: This step's image lacks kfp-trainjob. In the site file, name [images]\
           \ \"\n                 \"that have it, or a pip requirement that installs\
@@ -446,6 +441,7 @@ deploymentSpec:
           ] = os.pathsep.join(filter(None, [folder, os.getenv(\"PYTHONPATH\")]))\n\
           os.execvp(command[0], command)\n"
         - '[]'
+        - --kfp-trainjob-step=export
         - sh
         - -ec
         - 'program_path=$(mktemp -d)
@@ -456,40 +452,38 @@ deploymentSpec:
           _KFP_RUNTIME=true python3 -m kfp.dsl.executor_main                         --component_module_path                         "$program_path/ephemeral_component.py"                         "$@"
 
           '
-        - "\nimport kfp\nfrom kfp import dsl\nfrom kfp.dsl import *\nfrom typing import\
-          \ *\n\ndef export_step(\n    *,\n    checkpoint_in: str = None,\n    model:\
-          \ dsl.Output[dsl.Model],\n    report: dsl.Output[dsl.HTML],\n    checkpoint:\
-          \ Optional[dsl.Input[dsl.Artifact]] = None,  # noqa: UP045\n    arguments:\
-          \ str = \"{}\",\n    code: str = \"\",\n    site: str = \"\",\n    run_id:\
-          \ str = \"\",\n) -> NamedTuple(\"Outputs\", [(\"model_uri\", str)]):  #\
-          \ type: ignore[valid-type]\n    \"\"\"Exports a checkpoint's model, reloads\
-          \ the export and compares it with the original.\n\n    Args:\n        checkpoint:\
-          \ The checkpoint output of train.\n        arguments: The arguments of export(),\
-          \ as JSON or base64 JSON.\n        code: The step's own code, as a base64\
-          \ tar.gz.\n        site: The site's settings, as JSON or base64 JSON.\n\
-          \        run_id: The run's id, which keeps a cache from skipping the step.\n\
-          \    \"\"\"\n    inputs = dict(locals())\n    from kfp_trainjob.components._steps\
-          \ import run_step\n\n    return run_step(\"export\", inputs, contract=2)\n\
-          \n"
+        - 'from typing import NamedTuple, Optional
+
+          from kfp import dsl
+
+          from kfp_trainjob.components._steps import run_step
+
+          def call_step(*, checkpoint: Optional[dsl.Input[dsl.Artifact]] = None, arguments:
+          str = ''{}'', code: str = '''', site: str = '''', run_id: str = '''', checkpoint_value:
+          str = None, model: dsl.Output[dsl.Model], report: dsl.Output[dsl.HTML])
+          -> NamedTuple("Outputs", [("model_uri", str)]): return run_step("export",
+          locals(), contract=2)
+
+          '
         image: pytorch/pytorch:2.13.0-cuda13.0-cudnn9-runtime
         resources:
           cpuRequest: 0.5
           memoryRequest: 1.073741824
           resourceCpuRequest: 500m
           resourceMemoryRequest: 1Gi
-    exec-train:
+    exec-sweep-plan:
       container:
         args:
         - --executor_input
         - '{{$}}'
         - --function_to_execute
-        - train_step
+        - call_step
         - --disable_artifact_previews
         command:
         - python3
         - -c
         - "import importlib.util, json, os, subprocess, sys, tempfile\ninstall, command\
-          \ = json.loads(sys.argv[1]), sys.argv[2:]\nif not all(map(importlib.util.find_spec,\
+          \ = json.loads(sys.argv[1]), sys.argv[3:]\nif not all(map(importlib.util.find_spec,\
           \ [\"kfp\", \"kfp_trainjob\"])):\n    if not install:\n        sys.exit(\"\
           error: This step's image lacks kfp-trainjob. In the site file, name [images]\
           \ \"\n                 \"that have it, or a pip requirement that installs\
@@ -501,6 +495,7 @@ deploymentSpec:
           ] = os.pathsep.join(filter(None, [folder, os.getenv(\"PYTHONPATH\")]))\n\
           os.execvp(command[0], command)\n"
         - '[]'
+        - --kfp-trainjob-step=sweep-plan
         - sh
         - -ec
         - 'program_path=$(mktemp -d)
@@ -511,41 +506,36 @@ deploymentSpec:
           _KFP_RUNTIME=true python3 -m kfp.dsl.executor_main                         --component_module_path                         "$program_path/ephemeral_component.py"                         "$@"
 
           '
-        - "\nimport kfp\nfrom kfp import dsl\nfrom kfp.dsl import *\nfrom typing import\
-          \ *\n\ndef train_step(\n    *,\n    params_data: str = None,\n    params_arch:\
-          \ str = None,\n    params_epochs: int = None,\n    params_seed: int = None,\n\
-          \    params_data_dir: str = None,\n    params_encoding: str = None,\n  \
-          \  num_nodes: int = None,\n    resources_per_node_gpu: int = None,\n   \
-          \ resources_per_node_memory: str = None,\n    trial: str = None,\n    arguments:\
-          \ str,\n    checkpoint: dsl.Output[dsl.Model],\n    report: dsl.Output[dsl.HTML],\n\
-          \    code: str = \"\",\n    site: str = \"\",\n    run_id: str = \"\",\n\
-          ) -> NamedTuple(\"Outputs\", [(\"checkpoint_uri\", str)]):  # type: ignore[valid-type]\n\
-          \    \"\"\"Runs a distributed training job and waits for its checkpoint.\n\
-          \n    Args:\n        arguments: The arguments of train(), as JSON or base64\
-          \ JSON.\n        code: The code to run, as a base64 tar.gz.\n        site:\
-          \ The site's settings, as JSON or base64 JSON.\n        run_id: The run's\
-          \ id, which keeps a cache from skipping the step.\n    \"\"\"\n    inputs\
-          \ = dict(locals())\n    from kfp_trainjob.components._steps import run_step\n\
-          \n    return run_step(\"train\", inputs, contract=2)\n\n"
+        - 'from typing import NamedTuple, Optional
+
+          from kfp import dsl
+
+          from kfp_trainjob.components._steps import run_step
+
+          def call_step(*, arguments: str = ''{}'', site: str = '''', run_id: str
+          = '''', space: dict = None, trials: int = None, seed: int = None) -> NamedTuple("Outputs",
+          [("trials", list)]): return run_step("sweep-plan", locals(), contract=2)
+
+          '
         image: python:3.11-slim
         resources:
           cpuRequest: 0.1
           memoryRequest: 0.268435456
           resourceCpuRequest: 100m
           resourceMemoryRequest: 256Mi
-    exec-trials:
+    exec-sweep-select:
       container:
         args:
         - --executor_input
         - '{{$}}'
         - --function_to_execute
-        - trials_step
+        - call_step
         - --disable_artifact_previews
         command:
         - python3
         - -c
         - "import importlib.util, json, os, subprocess, sys, tempfile\ninstall, command\
-          \ = json.loads(sys.argv[1]), sys.argv[2:]\nif not all(map(importlib.util.find_spec,\
+          \ = json.loads(sys.argv[1]), sys.argv[3:]\nif not all(map(importlib.util.find_spec,\
           \ [\"kfp\", \"kfp_trainjob\"])):\n    if not install:\n        sys.exit(\"\
           error: This step's image lacks kfp-trainjob. In the site file, name [images]\
           \ \"\n                 \"that have it, or a pip requirement that installs\
@@ -557,6 +547,7 @@ deploymentSpec:
           ] = os.pathsep.join(filter(None, [folder, os.getenv(\"PYTHONPATH\")]))\n\
           os.execvp(command[0], command)\n"
         - '[]'
+        - --kfp-trainjob-step=sweep-select
         - sh
         - -ec
         - 'program_path=$(mktemp -d)
@@ -567,14 +558,73 @@ deploymentSpec:
           _KFP_RUNTIME=true python3 -m kfp.dsl.executor_main                         --component_module_path                         "$program_path/ephemeral_component.py"                         "$@"
 
           '
-        - "\nimport kfp\nfrom kfp import dsl\nfrom kfp.dsl import *\nfrom typing import\
-          \ *\n\ndef trials_step(\n    *,\n    space: dict = None,\n    trials: int\
-          \ = None,\n    seed: int = None,\n    arguments: str,\n    site: str = \"\
-          \",\n    run_id: str = \"\",\n) -> NamedTuple(\"Outputs\", [(\"trials\"\
-          , list)]):  # type: ignore[valid-type]\n    \"\"\"Lists the trials of a\
-          \ grid or a random search.\"\"\"\n    inputs = dict(locals())\n    from\
-          \ kfp_trainjob.components._steps import run_step\n\n    return run_step(\"\
-          trials\", inputs, contract=2)\n\n"
+        - 'from typing import NamedTuple, Optional
+
+          from kfp import dsl
+
+          from kfp_trainjob.components._steps import run_step
+
+          def call_step(*, arguments: str = ''{}'', site: str = '''', run_id: str
+          = '''', outcomes: list = None, report: dsl.Output[dsl.HTML]) -> NamedTuple("Outputs",
+          [("checkpoint_uri", str), ("params", dict), ("score", float)]): return run_step("sweep-select",
+          locals(), contract=2)
+
+          '
+        image: python:3.11-slim
+        resources:
+          cpuRequest: 0.1
+          memoryRequest: 0.268435456
+          resourceCpuRequest: 100m
+          resourceMemoryRequest: 256Mi
+    exec-train:
+      container:
+        args:
+        - --executor_input
+        - '{{$}}'
+        - --function_to_execute
+        - call_step
+        - --disable_artifact_previews
+        command:
+        - python3
+        - -c
+        - "import importlib.util, json, os, subprocess, sys, tempfile\ninstall, command\
+          \ = json.loads(sys.argv[1]), sys.argv[3:]\nif not all(map(importlib.util.find_spec,\
+          \ [\"kfp\", \"kfp_trainjob\"])):\n    if not install:\n        sys.exit(\"\
+          error: This step's image lacks kfp-trainjob. In the site file, name [images]\
+          \ \"\n                 \"that have it, or a pip requirement that installs\
+          \ it, and compile again.\")\n    folder = tempfile.mkdtemp()\n    pip =\
+          \ [sys.executable, \"-m\", \"pip\", \"install\", \"--quiet\", \"--disable-pip-version-check\"\
+          ]\n    if subprocess.call([*pip, \"--no-cache-dir\", \"--target\", folder,\
+          \ *install]):\n        sys.exit(\"error: pip could not install the site\
+          \ file's requirement. Its reason is above.\")\n    os.environ[\"PYTHONPATH\"\
+          ] = os.pathsep.join(filter(None, [folder, os.getenv(\"PYTHONPATH\")]))\n\
+          os.execvp(command[0], command)\n"
+        - '[]'
+        - --kfp-trainjob-step=train
+        - sh
+        - -ec
+        - 'program_path=$(mktemp -d)
+
+
+          printf "%s" "$0" > "$program_path/ephemeral_component.py"
+
+          _KFP_RUNTIME=true python3 -m kfp.dsl.executor_main                         --component_module_path                         "$program_path/ephemeral_component.py"                         "$@"
+
+          '
+        - 'from typing import NamedTuple, Optional
+
+          from kfp import dsl
+
+          from kfp_trainjob.components._steps import run_step
+
+          def call_step(*, arguments: str = ''{}'', code: str = '''', site: str =
+          '''', run_id: str = '''', data: str = None, arch: str = None, epochs: int
+          = None, seed: int = None, data_dir: str = None, encoding: str = None, num_nodes:
+          int = None, gpus: int = None, memory: str = None, trial: str = None, checkpoint:
+          dsl.Output[dsl.Model], report: dsl.Output[dsl.HTML]) -> NamedTuple("Outputs",
+          [("outcome", str)]): return run_step("train", locals(), contract=2)
+
+          '
         image: python:3.11-slim
         resources:
           cpuRequest: 0.1
@@ -597,7 +647,7 @@ root:
         checkpoint_uri:
           valueFromParameter:
             outputParameterKey: checkpoint_uri
-            producerSubtask: choose
+            producerSubtask: sweep-select
         model_uri:
           valueFromParameter:
             outputParameterKey: model_uri
@@ -605,43 +655,27 @@ root:
         params:
           valueFromParameter:
             outputParameterKey: params
-            producerSubtask: choose
+            producerSubtask: sweep-select
     tasks:
-      choose:
-        cachingOptions: {}
-        componentRef:
-          name: comp-choose
-        dependentTasks:
-        - for-loop-1
-        inputs:
-          parameters:
-            arguments:
-              runtimeValue:
-                constant: e30=
-            results:
-              taskOutputParameter:
-                outputParameterKey: pipelinechannel--train-checkpoint_uri
-                producerTask: for-loop-1
-            run_id:
-              runtimeValue:
-                constant: '{{$.pipeline_job_uuid}}'
-        taskInfo:
-          name: choose
       evaluate:
         cachingOptions: {}
         componentRef:
           name: comp-evaluate
         dependentTasks:
-        - choose
+        - sweep-select
         inputs:
           parameters:
             arguments:
               runtimeValue:
-                constant: eyJjaGVja3BvaW50IjpudWxsLCIkaW5wdXRzIjpbeyJwYXRoIjpbImNoZWNrcG9pbnQiXSwidmFsdWUiOnsiaW5wdXQiOiJjaGVja3BvaW50X2luIiwidHlwZSI6InN0ciJ9fV19
-            checkpoint_in:
+                constant: '{
+
+                  "checkpoint": {"$input": "checkpoint_value"}
+
+                  }'
+            checkpoint_value:
               taskOutputParameter:
                 outputParameterKey: checkpoint_uri
-                producerTask: choose
+                producerTask: sweep-select
             run_id:
               runtimeValue:
                 constant: '{{$.pipeline_job_uuid}}'
@@ -652,16 +686,20 @@ root:
         componentRef:
           name: comp-export
         dependentTasks:
-        - choose
+        - sweep-select
         inputs:
           parameters:
             arguments:
               runtimeValue:
-                constant: eyJjaGVja3BvaW50IjpudWxsLCIkaW5wdXRzIjpbeyJwYXRoIjpbImNoZWNrcG9pbnQiXSwidmFsdWUiOnsiaW5wdXQiOiJjaGVja3BvaW50X2luIiwidHlwZSI6InN0ciJ9fV19
-            checkpoint_in:
+                constant: '{
+
+                  "checkpoint": {"$input": "checkpoint_value"}
+
+                  }'
+            checkpoint_value:
               taskOutputParameter:
                 outputParameterKey: checkpoint_uri
-                producerTask: choose
+                producerTask: sweep-select
             run_id:
               runtimeValue:
                 constant: '{{$.pipeline_job_uuid}}'
@@ -671,7 +709,7 @@ root:
         componentRef:
           name: comp-for-loop-1
         dependentTasks:
-        - trials
+        - sweep-plan
         inputs:
           parameters:
             pipelinechannel--arch:
@@ -692,27 +730,35 @@ root:
               componentInputParameter: num_nodes
             pipelinechannel--seed:
               componentInputParameter: seed
-            pipelinechannel--trials-trials:
+            pipelinechannel--sweep-plan-trials:
               taskOutputParameter:
                 outputParameterKey: trials
-                producerTask: trials
+                producerTask: sweep-plan
         iteratorPolicy:
           parallelismLimit: 2
         parameterIterator:
-          itemInput: pipelinechannel--trials-trials-loop-item
+          itemInput: pipelinechannel--sweep-plan-trials-loop-item
           items:
-            inputParameter: pipelinechannel--trials-trials
+            inputParameter: pipelinechannel--sweep-plan-trials
         taskInfo:
-          name: for-loop-1
-      trials:
+          name: sweep-trials
+      sweep-plan:
         cachingOptions: {}
         componentRef:
-          name: comp-trials
+          name: comp-sweep-plan
         inputs:
           parameters:
             arguments:
               runtimeValue:
-                constant: eyJzcGFjZSI6bnVsbCwidHJpYWxzIjpudWxsLCJzZWVkIjpudWxsLCIkaW5wdXRzIjpbeyJwYXRoIjpbInNwYWNlIl0sInZhbHVlIjp7ImlucHV0Ijoic3BhY2UiLCJ0eXBlIjoiZGljdCJ9fSx7InBhdGgiOlsidHJpYWxzIl0sInZhbHVlIjp7ImlucHV0IjoidHJpYWxzIiwidHlwZSI6ImludCJ9fSx7InBhdGgiOlsic2VlZCJdLCJ2YWx1ZSI6eyJpbnB1dCI6InNlZWQiLCJ0eXBlIjoiaW50In19XX0=
+                constant: '{
+
+                  "space": {"$input": "space"},
+
+                  "trials": {"$input": "trials"},
+
+                  "seed": {"$input": "seed"}
+
+                  }'
             run_id:
               runtimeValue:
                 constant: '{{$.pipeline_job_uuid}}'
@@ -723,7 +769,27 @@ root:
             trials:
               componentInputParameter: trials
         taskInfo:
-          name: trials
+          name: sweep-plan
+      sweep-select:
+        cachingOptions: {}
+        componentRef:
+          name: comp-sweep-select
+        dependentTasks:
+        - for-loop-1
+        inputs:
+          parameters:
+            arguments:
+              runtimeValue:
+                constant: '{}'
+            outcomes:
+              taskOutputParameter:
+                outputParameterKey: pipelinechannel--train-outcome
+                producerTask: for-loop-1
+            run_id:
+              runtimeValue:
+                constant: '{{$.pipeline_job_uuid}}'
+        taskInfo:
+          name: sweep-select
   inputDefinitions:
     parameters:
       arch:

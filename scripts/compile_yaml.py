@@ -7,17 +7,17 @@ from pathlib import Path
 
 from kfp_trainjob import components, pipelines
 from kfp_trainjob.client.compiled_pipeline import to_yaml
-from kfp_trainjob.components._dsl.task import plain_component
+from kfp_trainjob.components._dsl import component
+from kfp_trainjob.components.config import step_table
 from kfp_trainjob.contract import env
 
 
 def compiled() -> dict[Path, str]:
     os.environ.pop(env.SITE, None)
     found = {}
-    for name in filter(str.islower, components.__all__):
-        module = importlib.import_module(f"{components.__name__}.{name}")
-        if body := getattr(module, f"{name}_step", None):
-            found[module.__file__] = plain_component(body)
+    for step in step_table.STEPS:
+        if step.name in components.__all__:
+            found[Path(components.__path__[0], step.name)] = component.standalone(step)
     for _, name, _ in pkgutil.iter_modules(pipelines.__path__):
         module = importlib.import_module(f"{pipelines.__name__}.{name}")
         found[module.__file__] = getattr(module, name)

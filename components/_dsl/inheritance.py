@@ -2,17 +2,21 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import TypeVar
 
 from kfp import dsl
 
-from kfp_trainjob.components._dsl import pod_settings
+from kfp_trainjob.components._dsl import pod_settings, template_builder
 from kfp_trainjob.components._dsl.lineage import Producer
-from kfp_trainjob.components.config import argument_template, job_options, kind_rules
+from kfp_trainjob.components.config import argument_template, fields, kind_rules
+from kfp_trainjob.components.config.arguments.train import TrainArguments
 from kfp_trainjob.components.config.site import Site
 from kfp_trainjob.components.config.validators import LATER
 from kfp_trainjob.contract.errors import UsageError
+from kfp_trainjob.contract.params import Object
 from kfp_trainjob.contract.pod import env_relevance
+
+_T = TypeVar("_T")
 
 
 @dataclass(frozen=True)
@@ -23,19 +27,18 @@ class InheritedSettings:
     origins: Sequence[Producer]
 
     def site(self) -> Site:
-        site: Site = self._agreed("site", [each.site for each in self.origins], "site")
-        return site
+        return self._agreed("site", [each.site for each in self.origins], "site")
 
-    def image(self) -> Any:
+    def image(self) -> object:
         own = "image" if self.step != "promote" else ""
         return self._agreed("image", [_image(each) for each in self.origins], own)
 
-    def pod(self) -> dict[str, Any]:
+    def pod(self) -> Object:
         """Return the `mounts`, `secret_env` and `pull_secrets` of all of them."""
         given = [
             each.arguments if each.step == "train" else each.trained_with for each in self.origins
         ]
-        merged: dict[str, Any] = {}
+        merged: Object = {}
         for name in ("mounts", "secret_env"):
             tables = [pod_settings.constants(each, name) for each in given]
             merged[name] = {}
@@ -48,7 +51,7 @@ class InheritedSettings:
         secrets = (name for each in given for name in pod_settings.constants(each, "pull_secrets"))
         return {**merged, "pull_secrets": list(dict.fromkeys(secrets))}
 
-    def variables(self, *, is_complete: bool, has_pointer: bool, has_own: bool) -> dict[str, Any]:
+    def variables(self, *, is_complete: bool, has_pointer: bool, has_own: bool) -> Object:
         """Return the arguments that give the step the training's variables.
 
         A KFP artifact of ours brings its own `env`, so that settles what cannot be settled here.
@@ -86,7 +89,7 @@ class InheritedSettings:
             trained_with=self.pod(),
         )
 
-    def _agreed(self, what: str, values: list[Any], argument: str) -> Any:
+    def _agreed(self, what: str, values: list[_T], argument: str) -> _T:
         if not _are_same(values):
             why = "differs between the branches that its input may come from"
         elif values[0] is LATER:
@@ -100,18 +103,24 @@ class InheritedSettings:
         )
 
 
-def _known(made: Producer) -> dict[str, Any]:
-    """Return what decides the kind of job, with `LATER` for a pipeline parameter."""
-    known: dict[str, Any] = argument_template.constant_or_later(made.arguments)
-    return known | {"kind": job_options.CHECKS["kind"](known.get("kind") or "", "kind")}
+def _known(made: Producer) -> TrainArguments:
+    """Return the arguments that decide the kind of job, with `LATER` for a pipeline parameter."""
+    rules = fields.rules(TrainArguments)
+    known = {
+        name: template_builder.constant_or_later(value)
+        for name, value in made.arguments.items()
+        if name in rules and value is not None
+    }
+    known["kind"] = fields.check_one(TrainArguments, "kind", known.get("kind") or "")
+    return TrainArguments().updated(known)
 
 
 def is_torch(made: Producer) -> bool:
     known = _known(made)
-    return not known.get("manifest") and kind_rules.of(known, made.site)[1] == "torch"
+    return not known.manifest and kind_rules.of(known, made.site)[1] == "torch"
 
 
-def _image(made: Producer) -> Any:
+def _image(made: Producer) -> object:
     """Return None for the site's runtime image."""
     if made.step != "train":
         return made.image
@@ -121,7 +130,7 @@ def _image(made: Producer) -> Any:
     return image
 
 
-def _layers(made: Producer) -> list[Any]:
+def _layers(made: Producer) -> list[object]:
     """Each may be a pipeline parameter as a whole, so only the step can merge them."""
     layers = [*(made.arguments.get("trained_env") or []), made.arguments.get("env")]
     return [
@@ -132,16 +141,16 @@ def _layers(made: Producer) -> list[Any]:
 def _has_constant_secrets(made: Producer) -> bool:
     if made.step != "train":
         return bool(made.arguments.get("has_secret_env"))
-    given = argument_template.constant_or_later(made.arguments.get("secret_env"))
+    given = template_builder.constant_or_later(made.arguments.get("secret_env"))
     return bool(given) and not argument_template.has_later(given)
 
 
-def _are_same(values: Iterable[Any]) -> bool:
+def _are_same(values: Iterable[object]) -> bool:
     first, *others = map(_comparable, values)
     return all(each == first for each in others)
 
 
-def _comparable(value: Any) -> Any:
+def _comparable(value: object) -> object:
     """`==` on a pipeline parameter builds a condition."""
     if isinstance(value, dsl.pipeline_channel.PipelineChannel):
         return value.pattern

@@ -1,30 +1,37 @@
 """What `evaluate` and `export` share: both rebuild a model from a checkpoint."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from kfp import dsl
 
-from kfp_trainjob.components._dsl import bundle_files, bundle_functions, inheritance, lineage, task
-from kfp_trainjob.components.config import argument_template, validators
+from kfp_trainjob.components._dsl import (
+    bundle_files,
+    bundle_functions,
+    inheritance,
+    lineage,
+    task,
+    template_builder,
+)
+from kfp_trainjob.components.config import fields, validators
+from kfp_trainjob.components.config.arguments.model import EvaluateArguments
 from kfp_trainjob.components.config.site import choose_site
 from kfp_trainjob.components.config.validators import LATER
 from kfp_trainjob.contract.errors import UsageError
+from kfp_trainjob.contract.params import Object
 from kfp_trainjob.contract.secrets import secret_guard
 from kfp_trainjob.contract.slicing.stored import Stored
 
 if TYPE_CHECKING:
     from kfp.dsl import PipelineTask
+    from kfp.dsl.pipeline_channel import PipelineChannel
 
-_TARGETS = ("model", "load", "data", "metrics")
+_TARGETS = fields.names(EvaluateArguments, lambda rule: rule.is_definition)
 
 
-def create(
-    body: Callable[..., Any], arguments: dict[str, Any], needs: Mapping[str, str]
-) -> "PipelineTask":
-    """`needs` has the arguments that only a recipe can do without, each with its fix."""
-    secret_guard.check(arguments)
+def create(step: str, arguments: Object, needs: Mapping[str, str]) -> "PipelineTask":
+    """Add the task. `needs` has the arguments that only a recipe can omit, each with its fix."""
     checkpoint, code, image, resources, site = (
         arguments.pop(name) for name in ("checkpoint", "code", "image", "resources", "site")
     )
@@ -37,7 +44,6 @@ def create(
     if code is not None and isinstance(arguments["model"] or arguments["load"], str):
         arguments["model_in_step_code"] = True
 
-    step = body.__name__.removesuffix("_step")
     found = lineage.origins(checkpoint)
     trainings = [made for made in found if made]
     for upstream in found:
@@ -52,13 +58,13 @@ def create(
     named = [*site.secret_env, *pod["secret_env"]]
     secret_guard.check_files(files, named, way_out="Keep the file out of code= with .gitignore")
     made = task.Producer(arguments, files, site, image, {} if resources is None else resources, pod)
-    return task.create(body, made, artifacts)
+    return task.create(step, made, artifacts)
 
 
 def _check_ahead(
     upstream: task.Producer | None,
     step: str,
-    arguments: dict[str, Any],
+    arguments: Object,
     files: bundle_files.Files,
     needs: Mapping[str, str],
 ) -> None:
@@ -77,10 +83,10 @@ def _check_ahead(
 
 
 def _check_importable(
-    upstream: task.Producer, files: bundle_files.Files, arguments: Mapping[str, Any]
+    upstream: task.Producer, files: bundle_files.Files, arguments: Mapping[str, object]
 ) -> None:
     trained = upstream.arguments
-    given = {name: argument_template.constant_or_later(arguments.get(name)) for name in _TARGETS}
+    given = {name: template_builder.constant_or_later(arguments.get(name)) for name in _TARGETS}
     given["model"] = given["model"] or (None if given["load"] else trained.get("model"))
     targets = {name: validators.target(v, name) for name, v in given.items() if isinstance(v, str)}
     stored = Stored(upstream.files, trained, files)
@@ -89,7 +95,9 @@ def _check_importable(
         stored.seeds(targets["data"], targets.values())
 
 
-def evaluation_behind(scores: Any) -> tuple[task.Producer, Any, Any] | None:
+def evaluation_behind(
+    scores: "PipelineChannel",
+) -> "tuple[task.Producer, PipelineChannel, PipelineChannel] | None":
     """Return what `evaluate` was given, and its outputs `scores` and `evaluation`."""
     if not lineage.is_evaluation(found := lineage.origins(scores)):
         return None
@@ -102,7 +110,7 @@ def evaluation_behind(scores: Any) -> tuple[task.Producer, Any, Any] | None:
     )
 
 
-def export_behind(model: Any) -> task.Producer | None:
+def export_behind(model: object) -> task.Producer | None:
     """Return what `export` was given. Of several, the formats of all count."""
     found = lineage.origins(model)
     if not all(found):
@@ -113,8 +121,8 @@ def export_behind(model: Any) -> task.Producer | None:
     return replace(exports[0], arguments={"formats": formats})
 
 
-def take_source(arguments: dict[str, Any], name: str, step: str, source: Any) -> dict[str, Any]:
-    """Returns it as the task's artifact, or puts it among the arguments if it is a URI."""
+def take_source(arguments: Object, name: str, step: str, source: object) -> Object:
+    """Return the source as the task's artifact, or put it among the arguments if it is a URI."""
     if source is None or isinstance(source, dsl.PipelineTask):
         what = "None" if source is None else "a task"
         raise UsageError(f"{name} is {what}.", fix=f'Pass {step}(...).outputs["{name}"].')
@@ -125,7 +133,7 @@ def take_source(arguments: dict[str, Any], name: str, step: str, source: Any) ->
 
 
 def _check_against(
-    upstream: task.Producer, step: str, arguments: Mapping[str, Any], needs: Mapping[str, str]
+    upstream: task.Producer, step: str, arguments: Mapping[str, object], needs: Mapping[str, str]
 ) -> None:
     if upstream.arguments.get("recipe") is not None or "formats" in upstream.arguments:
         return

@@ -45,7 +45,6 @@ class Kind(abc.ABC):
     # For a job that still has pods. In the foreground, its name is not free while they run.
     deletion = "Foreground"
     framework = TORCH
-    arguments: tuple[str, ...] = ()  # The arguments of `train` that only this kind takes.
     needs_manifest = False  # It cannot be chosen with `kind=`.
     has_runtime = False  # A runtime supplies the image, unless the job names one.
     completes_torchtune = False  # Its controller completes the command `tune run`.

@@ -30,7 +30,6 @@ class TrainJob(Kind):
     product, controller = "Kubeflow Trainer v2", "the Trainer and JobSet controllers"
     pod_label = jobset.JobSet.pod_label
     deletion = "Background"  # Trainer makes a job's children again for as long as the job exists.
-    arguments = ("runtime", "framework", "initializers")
     has_runtime = completes_torchtune = True
 
     def framework_for(self, runtime: str) -> Framework:

@@ -3,7 +3,6 @@
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any
 
 from kfp_trainjob.components.config import validators
 from kfp_trainjob.components.config.site import Site, from_settings, from_variable
@@ -35,8 +34,8 @@ class Context:
             site = replace(site, namespace=environ[env.NAMESPACE])
 
         storage = environ.get(env.STORAGE) or site.storage
-        on_claim = bool(site.storage) and uris.parse(site.storage).scheme == "pvc"
-        if backend == LOCAL and not environ.get(env.STORAGE) and (on_claim or not storage):
+        on_pvc = bool(site.storage) and uris.parse(site.storage).scheme == "pvc"
+        if backend == LOCAL and not environ.get(env.STORAGE) and (on_pvc or not storage):
             storage = uris.DEFAULT_STORAGE
         if not storage:
             raise UsageError(
@@ -48,11 +47,11 @@ class Context:
 
     @property
     def reaches_storage(self) -> bool:
-        """Whether the step that waits for a job can. It mounts no claim."""
+        """Whether the step that waits for a job can. It mounts no PVC."""
         return self.backend == LOCAL or self.storage.scheme == "s3"
 
     @property
-    def tracking(self) -> dict[str, Any]:
+    def tracking(self) -> dict[str, object]:
         settings = {"mlflow": dict(self.site.mlflow), "tensorboard": self.site.tensorboard}
         return {name: value for name, value in settings.items() if value}
 

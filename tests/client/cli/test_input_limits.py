@@ -52,10 +52,9 @@ def test_large_parameters_are_refused_before_the_first_step(tmp_path):
 
 
 def test_a_step_refuses_a_large_value_from_the_ui(capsys):
-    slots = [{"path": ["args"], "value": {"input": "given", "type": "list"}}]
     inputs = {
-        "arguments": json.dumps({"command": ["x"], "$inputs": slots}),
-        "given": ["x" * 40_000],
+        "arguments": json.dumps({"command": ["x"], "args": {"$input": "given"}}),
+        "given": ["x" * 50_000],
     }
     with pytest.raises(SystemExit, match="2"):
         _steps.run_step("train", inputs, contract=_steps.CONTRACT)

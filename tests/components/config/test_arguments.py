@@ -11,8 +11,9 @@ from kubernetes.utils import parse_quantity
 import kfp_trainjob
 from helpers import ROOT, compile_body
 from kfp_trainjob.components import _steps, evaluate, export, train
+from kfp_trainjob.components._dsl.template_builder import Template
 from kfp_trainjob.components.config import resources
-from kfp_trainjob.components.config.argument_template import Template, fill
+from kfp_trainjob.components.config.argument_template import fill
 from kfp_trainjob.components.train import _split
 from kfp_trainjob.contract import params
 from kfp_trainjob.contract.errors import UsageError
@@ -149,7 +150,7 @@ LEAVES = st.none() | st.booleans() | st.integers() | st.floats(-1e300, 1e300) | 
 VALUES = st.recursive(LEAVES, lambda v: st.lists(v) | st.dictionaries(st.text(), v), max_leaves=15)
 
 
-@given(st.dictionaries(st.text() | st.just("$inputs"), VALUES))
+@given(st.dictionaries(st.text() | st.sampled_from(["$input", "$text", "$dict"]), VALUES))
 def test_any_constants_arrive_with_their_types_and_text(values):
     sent = params.encode(Template({"params": values}, set()).body)
     assert repr(fill(params.decode(sent, "arguments"), {})) == repr({"params": values})
@@ -162,4 +163,4 @@ def test_a_loop_over_constants_of_any_type_compiles(items):
             train(command=["echo", f"{item}"], params={"item": item})
 
     (task,) = compile_body(body)[0]["components"]["comp-for-loop-2"]["dag"]["tasks"].values()
-    assert "command_1" in task["inputs"]["parameters"]
+    assert "item" in task["inputs"]["parameters"]

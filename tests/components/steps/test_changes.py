@@ -9,14 +9,16 @@ import pytest
 
 from helpers import ROOT, commit_export, move_alias, write
 from kfp_trainjob.components import Site
-from kfp_trainjob.components.config import step_arguments
+from kfp_trainjob.components.config.arguments.retrain import RetrainCheckArguments
+from kfp_trainjob.components.config.arguments.sweep import SweepSelectArguments, Trial
+from kfp_trainjob.components.config.arguments.train import TrainArguments
 from kfp_trainjob.components.retrain import _identity
 from kfp_trainjob.components.steps import Step, retrain_check, sweep_select
 from kfp_trainjob.components.steps import train as train_body
 from kfp_trainjob.components.steps.common import build_request
 from kfp_trainjob.components.steps.common.context import KUBERNETES, LOCAL, Context
 from kfp_trainjob.components.train import prepare
-from kfp_trainjob.contract import checkpoint_manifest, params, uris
+from kfp_trainjob.contract import checkpoint_manifest, uris
 from kfp_trainjob.contract.errors import UsageError
 from kfp_trainjob.contract.job_spec import JobSpec
 from kfp_trainjob.storage.backends.base import open_store
@@ -38,7 +40,7 @@ def night(tmp_path):
     def night(site=None, **train):
         training = prepare({"command": ["true"], **train})
         code, settings = _identity(training, {"evaluate": {}, "export": {}, "promote": {}})
-        arguments = {"alias": "a", "code": code, "settings": settings}
+        arguments = RetrainCheckArguments(alias="a", code=code, settings=settings)
         step = Step({"run_id": "now"}, arguments, context(tmp_path, **(site or {})))
         trains, digests, night.start = retrain_check.run(step)
         ledger = retrain_history.of(open_store(tmp_path / "storage"), "a")
@@ -105,7 +107,7 @@ def test_a_run_that_is_resumed_after_its_promotion_keeps_its_warm_start(night, t
 
 def test_the_step_refuses_a_finished_job_on_a_cluster_that_had_another_env(tmp_path):
     def request(rate):
-        arguments = step_arguments.check("train", {"command": ["true"], "env": {"RATE": rate}})
+        arguments = TrainArguments.parse({"command": ["true"], "env": {"RATE": rate}})
         return build_request.build(
             arguments, context(tmp_path, KUBERNETES), key="j", run_id="", code=b""
         )
@@ -128,10 +130,11 @@ def chosen(folder, outcomes, **arguments):
                 write(output.path, name, json.dumps(content))
         output.close(finished=True)
         gathering.finish(None)
-        trial = {"number": number, "params": {"n": number}, "uri": spec.checkpoint_uri}
-        results.append(params.encode(trial))
+        results.append(Trial(number, {"n": number}, uri=spec.checkpoint_uri).encode())
     report = SimpleNamespace(path=str(folder / "report.html"), uri="", metadata={})
-    return sweep_select.run(Step({"results": results, "report": report}, arguments, None))[1]["n"]
+    return sweep_select.run(
+        Step({"outcomes": results, "report": report}, SweepSelectArguments(**arguments), None)
+    )[1]["n"]
 
 
 def written(*scores):

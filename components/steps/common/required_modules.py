@@ -1,0 +1,23 @@
+"""The Python modules that must be importable where a step's model is."""
+
+from kfp_trainjob.components.config.validators import LATER
+from kfp_trainjob.contract.catalog import EXPORT_FORMATS
+
+_OF_TORCH = ("torch", "numpy", "safetensors")
+
+
+def for_training(framework: str, *, has_recipe: bool) -> list[str]:
+    if has_recipe:
+        return list(_OF_TORCH)
+    return ["torch"] if framework == "torch" else []
+
+
+def for_model(family: str, formats: list[str] | None = None) -> list[str]:
+    """`formats` is None for a step that exports nothing, and empty for the default format."""
+    known = [] if formats is None or formats is LATER else [n for n in formats if n is not LATER]
+    if family in ("torch", "transformers"):
+        names = ["onnx"] if formats == [] else known
+        return [*_OF_TORCH, *(module for name in names for module in EXPORT_FORMATS[name])]
+    if family == "keras":
+        return ["numpy", "tensorflow", *(["tf2onnx", "onnxruntime"] if "onnx" in known else [])]
+    return ["numpy"]
