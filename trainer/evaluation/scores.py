@@ -161,7 +161,9 @@ def user_defined(
 
 def format_overall(score_values: Mapping[str, float]) -> str:
     return ", ".join(
-        f"{name} {formatting.metric(value)}" for name, value in score_values.items() if "/" not in name
+        f"{name} {formatting.metric(value)}"
+        for name, value in score_values.items()
+        if "/" not in name
     )
 
 

@@ -6,7 +6,7 @@ import shlex
 import time
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Protocol
 
 from kfp_trainjob.components.config.arguments.sweep import Trial
 from kfp_trainjob.components.steps.common.promotion_rule import Rule, Verdict
