@@ -16,12 +16,12 @@ from typing import NoReturn
 
 from torch import Tensor, nn
 
-from kfp_trainjob.contract import checkpoint_manifest, env
+from kfp_trainjob.contract import checkpoint_manifest, env, events
 from kfp_trainjob.contract.errors import Error, UsageError, check_whole
 from kfp_trainjob.contract.job_spec import STOPPED_EXIT_CODE, JobSpec
 from kfp_trainjob.contract.manifest_details import Details, ResumeState
 from kfp_trainjob.contract.util.durations import Interval
-from kfp_trainjob.contract.util.formatting import count, duration
+from kfp_trainjob.contract.util.formatting import duration
 from kfp_trainjob.contract.util.log import logger
 from kfp_trainjob.storage.backends.base import open_store
 from kfp_trainjob.trainer.checkpoint import (
@@ -113,10 +113,9 @@ class CheckpointSession:
         self._details = provenance.with_parent(self._details, saved.provenance.parent)
         self._has_resumed = True
         self._saved, self._seen, self._saved_at, self._meter = step, None, time.monotonic(), None
-        resharded = (
-            "" if saved_by == self._peers.size else f", saved by {count(saved_by, 'process')}"
-        )
-        self._log(logging.INFO, f"Resuming from step {step}{resharded}: {source.store.uri}")
+        if self._peers.rank == 0:
+            resharded_from = saved_by if saved_by != self._peers.size else 0
+            events.emit(events.Resumed(step, source.store.uri, resharded_from))
         return step
 
     def step(self, step: int, loss: Tensor | float | None = None) -> None:
@@ -282,7 +281,8 @@ class CheckpointSession:
             self._failure = error
             return
         seconds, grace = time.monotonic() - self._saved_at, job_context.grace_seconds()
-        self._log(logging.INFO, f"Saved step {step} in {seconds:.1f} s: {uri}")
+        if self._peers.rank == 0:
+            events.emit(events.Saved(step, seconds, uri))
         if grace is not None and seconds > grace and not self._has_warned:
             self._has_warned = True
             setting = "grace_period" if self._job else "torchrun's --shutdown-timeout"

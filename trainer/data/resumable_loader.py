@@ -100,7 +100,7 @@ class ResumableLoader:
     ) -> None:
         check_whole(batch_size, "batch_size", least=1)
         check_whole(epochs, "epochs", least=1)
-        size, (rank, ranks) = batches.size(dataset), distributed.rank_and_size()
+        size, (rank, ranks) = batches.checked_length(dataset), distributed.rank_and_size()
         self._position = Position(size, epochs, batch_size, drop_last, rank, ranks)
         self._parts = LoaderParts(dataset, workers, self._position)
         self._fetch, self._workers = _Fetch(dataset, collate), workers
@@ -146,7 +146,7 @@ class ResumableLoader:
                 collate_fn=_unchanged,
                 worker_init_fn=_leave_group,
                 generator=torch.Generator(),
-                **batches.in_workers(self._workers),
+                **batches.worker_options(self._workers),
             )
         for batch in loaded:
             self._position.advance()

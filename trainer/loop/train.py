@@ -42,17 +42,17 @@ def train(recipe: Recipe, device: torch.device) -> None:
     seed_everything(recipe.seed)
     # Before joining: a slow download must not run into the group's time limit.
     data = recipe.train_data()
-    examples = batches.size(data)
+    examples = batches.checked_length(data)
     seed_everything(recipe.seed)
     held_out = recipe.validation_data() if recipe.validation_data else None
     named = {"the training data": data, "the validation data": held_out}
-    lists = {where: class_names.of_data(each) for where, each in named.items()}
-    classes = class_names.agreed({"Recipe's classes": recipe.classes, **lists})
+    lists = {where: class_names.from_data(each) for where, each in named.items()}
+    classes = class_names.reconcile({"Recipe's classes": recipe.classes, **lists})
     fingerprint = batches.fingerprint(data)
     prepared = recipe.preparation() if isinstance(recipe, PreparedRecipe) else None
     world = distributed.join(device)
     if held_out is not None and job.details.provenance.parent:
-        held_out = trained_on.unseen(held_out, data, recipe, inherited)
+        held_out = trained_on.without_leaked(held_out, data, recipe, inherited)
 
     seed_everything(recipe.seed)
     stepper = TrainStep(recipe, world)
@@ -85,12 +85,12 @@ def train(recipe: Recipe, device: torch.device) -> None:
     if step and stepper.needs_rehearsal:
         generators = stateful.Random().state_dict()
         first = next(iter(_loader(recipe, data, recipe.batch_size, workers=0)))
-        stepper.rehearse(*batches.pair(first))
+        stepper.rehearse(*batches.as_pair(first))
         stateful.Random().load_state_dict(generators)
 
     meter = ProgressMeter(loader, _mean_of_ranks)
     for batch in () if validation and validation.has_stalled else loader:
-        inputs, targets = batches.pair(batch)
+        inputs, targets = batches.as_pair(batch)
         if facts.model.input is None:
             model = ModelRecord(
                 input=batches.describe(inputs),

@@ -13,7 +13,6 @@ from kfp_trainjob.contract.failure import Failure
 from kfp_trainjob.contract.manifest_details import Reference
 from kfp_trainjob.contract.util.log import logger
 from kfp_trainjob.storage.backends.base import open_store
-from kfp_trainjob.trainer import tracking
 from kfp_trainjob.trainer.node import status_reporter, supervisor, user_program
 from kfp_trainjob.trainer.node.frameworks.base import Framework
 from kfp_trainjob.trainer.node.output import leftover_processes, working_folder
@@ -23,6 +22,7 @@ from kfp_trainjob.trainer.node.output.working_folder import WorkingFolder
 from kfp_trainjob.trainer.node.rank_wrapper import CODE_PATH, RankCommand
 from kfp_trainjob.trainer.runtime import job_context, provenance, warm_start, writable_dirs
 from kfp_trainjob.trainer.runtime.rank_notes import RankNotes
+from kfp_trainjob.trainer.tracking.session import track_job
 
 
 def run(framework: Framework) -> Failure | None:
@@ -158,13 +158,13 @@ class _Attempt:
             stack.enter_context(
                 status_reporter.published(work, self._topology.node if output else 1)
             )
-            ending = stack.enter_context(tracking.followed(spec, work, self._topology))
+            outcome = stack.enter_context(track_job(spec, work, self._topology))
             user_program.set_variables(spec, output_dir)
             words = user_program.command(spec, output_dir)
             command = RankCommand(words, str(code_folder or Path.cwd()))
             launch = stack.enter_context(self._framework.launching(command, code_folder))
             failure = supervisor.run(launch, work, output)
-            ending.status = "FAILED" if failure else "FINISHED"
+            outcome.status = "FAILED" if failure else "FINISHED"
         if failure is None:
             leftover_processes.end()
             self._framework.wait_for_ranks()

@@ -18,9 +18,10 @@ from kfp_trainjob.contract.pod import env_relevance
 from kfp_trainjob.storage.backends.base import Store, open_store
 from kfp_trainjob.storage.checkpoints.commit_protocol import Committed
 from kfp_trainjob.storage.registry import holds
-from kfp_trainjob.trainer import models, tracking
+from kfp_trainjob.trainer import models
 from kfp_trainjob.trainer.models import worker
 from kfp_trainjob.trainer.runtime import pip_install, writable_dirs
+from kfp_trainjob.trainer.tracking.session import add_to_run
 
 Options = TypeVar("Options", bound=ModelOptions)
 
@@ -85,7 +86,7 @@ def work(request: WorkerRequest[Result], context: Context) -> Result:
     _check_variables(stored, options)
     writable_dirs.adopt_user()
     formats = list(options.formats or []) if isinstance(options, ExportOptions) else None
-    modules = required_modules.for_model(models.of(stored, options), formats)
+    modules = required_modules.for_model(models.framework_of(stored, options), formats)
     trained_with = stored.manifest.details.provenance.packages
     wanted = trained_with if options.packages is None else options.packages
     opened = [stored, *map(Committed.open, request.other_uris)]
@@ -104,4 +105,4 @@ def work(request: WorkerRequest[Result], context: Context) -> Result:
 
 def track(context: Context, checkpoint_uri: str, **facts: Any) -> None:
     index = context.site.pip_index
-    tracking.note(context.tracking, checkpoint_uri, in_pod=context.in_pod, index=index, **facts)
+    add_to_run(context.tracking, checkpoint_uri, in_pod=context.in_pod, index=index, **facts)

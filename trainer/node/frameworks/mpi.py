@@ -20,7 +20,7 @@ import uuid
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from kfp_trainjob.contract import env
+from kfp_trainjob.contract import env, events
 from kfp_trainjob.contract.errors import Stopped, UsageError
 from kfp_trainjob.contract.failure import REPORT_MARK, Failure, first_failure
 from kfp_trainjob.contract.job_spec import JobSpec
@@ -212,7 +212,7 @@ def _relay(command: list[str]) -> Failure | None:
                     if failure := Failure.loads(line.partition(REPORT_MARK)[2]):
                         failures.append(failure)
                     elif not failures and not stopped:  # mpirun's help would hide the cause.
-                        tail.append(line)
+                        tail.append(events.render(line))
                         write_line(line)
                 break
             except Stopped as error:

@@ -22,7 +22,7 @@ from kfp_trainjob.trainer.runtime.topology import Topology
 
 # Ray's job server passes a runtime environment to a driver's `ray.init()` in this variable.
 _JOB_CONFIG = "RAY_JOB_CONFIG_JSON_ENV_VAR"
-_FOR_WORKERS = (env.PARAMS, env.OUTPUT_DIR, env.SHARED_URI, env.STORAGE)
+_FOR_WORKERS = (env.PARAMS, env.OUTPUT_DIR, env.SHARED_URI, env.STORAGE, env.LOG_LEVEL)
 _START_SECONDS = 120
 
 
@@ -43,6 +43,7 @@ def _set_runtime_env(spec: JobSpec, code: Path | None) -> None:
     config = json.loads(os.environ.get(_JOB_CONFIG) or "{}")
     runtime = config.setdefault("runtime_env", {})
     runtime.setdefault("env_vars", {}).update({name: os.environ[name] for name in _FOR_WORKERS})
+    runtime["env_vars"][env.EVENTS] = "1"  # Ray forwards the workers' output to the driver.
     runtime.pop("working_dir", None)  # On an existing cluster, it held our own bootstrap.
     if code:
         runtime["working_dir"] = str(code)
