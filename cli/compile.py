@@ -5,7 +5,9 @@ from pathlib import Path
 
 from kfp_trainjob.cli import gaps, loading
 from kfp_trainjob.cli.package import Package
+from kfp_trainjob.cli.server import releases
 from kfp_trainjob.components import _values
+from kfp_trainjob.components.site import kfp_release
 from kfp_trainjob.contract.errors import UsageError
 
 
@@ -16,6 +18,7 @@ def main(options: argparse.Namespace) -> None:
     if not options.manifests and (options.namespace or options.pipeline_name):
         raise UsageError("-n and --pipeline-name are for manifests.", fix="Add --manifests.")
     package = Package.load(options.pipeline, options.site, options.pipeline_name)
+    releases.check_declared(package.pipeline, kfp_release(package.site))
     gaps.warn(package.pipeline)
     text = package.text
     if options.manifests:

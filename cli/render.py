@@ -12,7 +12,7 @@ from kfp_trainjob.components._values import LATER
 from kfp_trainjob.contract import params
 from kfp_trainjob.contract.errors import UsageError, choices
 from kfp_trainjob.contract.log import say
-from kfp_trainjob.launcher import jobs, kinds, rights
+from kfp_trainjob.launcher import fit, jobs, kinds, rights
 from kfp_trainjob.launcher.api import ignoring
 from kfp_trainjob.launcher.checks import Cluster
 from kfp_trainjob.launcher.kinds import schema
@@ -67,12 +67,13 @@ def _render(step: _plan.PlannedStep, options: argparse.Namespace) -> list[Object
         with ignoring(403):
             cluster.look_up(request)
         cluster.find_default_queue(request)
-        objects = cluster.objects(request, f"{key}-0")
+        facts, objects = cluster.facts, cluster.objects(request, f"{key}-0")
     else:
         kind = kinds.of(request.documents[0]) if request.documents else None
-        objects = jobs.build(
-            kind or kinds.named(request.kind)[0], request, Facts(found), f"{key}-0"
-        )
+        facts = Facts(found)
+        objects = jobs.build(kind or kinds.named(request.kind)[0], request, facts, f"{key}-0")
+    for finding in fit.dropped_grace(request, facts) if request.kind == "TrainJob" else ():
+        say(f"warning: {finding}")
     for each in objects:
         if (namespace := api.namespace if api else site.namespace) and each["kind"] != CLUSTER_WIDE:
             each["metadata"]["namespace"] = namespace

@@ -8,7 +8,7 @@ from typing import Any
 
 from kfp_trainjob.components import _cluster, _resources, _search, _secrets, _values
 from kfp_trainjob.components._values import LATER
-from kfp_trainjob.contract import direction, env, macros, params, uris
+from kfp_trainjob.contract import direction, env, macros, params, references, uris
 from kfp_trainjob.contract.catalog import (
     EXPORT_FORMATS,
     INPUT_DTYPES,
@@ -199,6 +199,9 @@ def check(step: str, given: Mapping[str, Any]) -> Arguments:
         for name, value in _values.table(given, step, known).items()
         if value is not None and value != ""
     }
+    if isinstance(variables := arguments.get("env"), dict):
+        for name in (name for name in variables if variables[name] is not LATER):
+            references.check(name, variables[name])
     if step == "train":
         if (trial := arguments.get("trial")) and arguments.get("params") is not LATER:
             own = {} if trial is LATER else params.decode(trial, "trial")["params"]

@@ -11,6 +11,8 @@ from kfp_trainjob.contract import env, layout, references, uris
 from kfp_trainjob.contract.catalog import RECIPES
 from kfp_trainjob.contract.errors import UsageError
 from kfp_trainjob.contract.job import JobSpec
+from kfp_trainjob.contract.log import say
+from kfp_trainjob.launcher import sizing
 from kfp_trainjob.launcher.limits import Limits
 from kfp_trainjob.launcher.request import Placement, Request, Server
 
@@ -118,6 +120,8 @@ def build(arguments: Arguments, context: Context, *, key: str, run_id: str, code
         min_nodes=arguments.get("min_nodes", 0),
         parameter_servers=arguments.get("parameter_servers", 0),
     )
+    if crowded := sizing.crowding(request.procs_per_node, request.resources):
+        say(f"warning: {crowded}")
     request = _with_references(request)
     if spec.manifest:
         from kfp_trainjob.components import _manifest

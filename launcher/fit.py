@@ -41,6 +41,9 @@ def of_runtime(request: Request, facts: Facts, *, is_restricted: bool) -> Iterat
             f"{title} cannot run this job: {'; '.join(faults)}.",
             fix=f"Choose another runtime. {facts.command('manifests runtime')} prints one.",
         )
+    kept = {} if accelerators.count(request.resources) else sizing.of_runtime(request, facts)
+    if crowded := sizing.crowding(request.procs_per_node, kept):
+        yield crowded
     if is_restricted and not runtimes.may_be_restricted(runtime):
         message = f"{title} does not meet Pod Security `restricted`, which this namespace has."
         yield Finding(Level.WARNING, message, f"{facts.command('manifests runtime')} prints one.")
@@ -63,6 +66,19 @@ def asked_grace(request: Request) -> int:
     return int(next(filter(None, (dig(pod, "spec").get(GRACE) for pod in pods[::-1])), 0))
 
 
+def dropped_grace(request: Request, facts: Facts) -> Iterator[Finding]:
+    """Warn of a TrainJob's grace period that is left out because the job is queued."""
+    own = dig(runtimes.node_template(facts.runtime), "spec").get(GRACE)
+    if facts.queues(request) and asked_grace(request) not in (0, own):
+        period = duration(30 if own is None else own)
+        message = (
+            "grace_period is not sent, since Kueue queues this TrainJob and could not start it "
+            f"with one. Its pods get {period} to stop"
+            f"{'' if facts.runtime else ', unless the runtime sets another period'}."
+        )
+        yield Finding(Level.WARNING, message, f"Set {GRACE} in the runtime instead.")
+
+
 def of_settings(request: Request, facts: Facts) -> Iterator[Finding]:
     if facts.runtime:
         runtimes.check_patch(facts.runtime, dig(request.placement.patch, "pod", "spec"))
@@ -72,13 +88,8 @@ def of_settings(request: Request, facts: Facts) -> Iterator[Finding]:
             f"Trainer {facts.schema.release} cannot take Kueue's changes to a job beside ours.",
             fix='Upgrade Trainer, use kind="PyTorchJob", or remove queue.',
         )
-    own_grace = dig(runtimes.node_template(facts.runtime), "spec").get(GRACE)
-    if is_queued and asked_grace(request) not in (0, own_grace):
-        message = (
-            "grace_period is not sent, since Kueue queues this TrainJob and could not start it "
-            f"with one. Its pods get {duration(30 if own_grace is None else own_grace)} to stop."
-        )
-        yield Finding(Level.WARNING, message, f"Set {GRACE} in the runtime instead.")
+    if is_queued:
+        yield from dropped_grace(request, facts)
     if facts.schema.has_pod_metadata:
         return
     lost = [name for name in ("labels", "annotations") if getattr(request.placement, name)]

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from kfp_trainjob.launcher import own_manifest, sizing
-from kfp_trainjob.launcher.kinds import metadata
+from kfp_trainjob.launcher.kinds import metadata, pod
 from kfp_trainjob.launcher.kinds.kind import Facts, Kind
 from kfp_trainjob.launcher.kinds.merge import merge
 from kfp_trainjob.launcher.objects import Object
@@ -32,9 +32,7 @@ def _own(kind: Kind, request: Request, facts: Facts, name: str) -> list[Object]:
 
 
 def _share_claim(kind: Kind, job: Object, group: int) -> None:
-    shared: Object = {"fsGroup": group, "fsGroupChangePolicy": "OnRootMismatch"}
-    if kind.name == "MPIJob":  # fsGroup would let the group read the ssh key, which ssh refuses.
-        shared = {"supplementalGroups": [group]}
+    shared = pod.sharing(group, has_ssh=kind.name == "MPIJob")
     for template in kind.templates(job):
         spec = template["spec"]
         spec["securityContext"] = {**shared, **spec.get("securityContext", {})}

@@ -10,7 +10,7 @@ import time
 from dataclasses import replace
 from pathlib import Path
 
-from kfp_trainjob.contract import env
+from kfp_trainjob.contract import env, references
 from kfp_trainjob.contract.errors import UsageError
 from kfp_trainjob.contract.failure import Failure
 from kfp_trainjob.contract.log import count, say
@@ -69,8 +69,11 @@ class LocalJob:
             say("mounts and initializers are for clusters. The job sees this computer's files.")
         if unset := [name for name in request.placement.secret_env if name not in shared]:
             say(f"note: secret_env comes from this environment, which lacks {', '.join(unset)}.")
-        say(f"Starting job {self.name} on this computer: {request.size}")
         self._parts = rehearsal.parts(request)
+        # Each node sets these before it expands the references in `env`.
+        provided = dict.fromkeys(["HOME", "USER", "CUDA_VISIBLE_DEVICES", env.CACHE], "")
+        references.check_set(provided | shared | self._parts[0].variables)
+        say(f"Starting job {self.name} on this computer: {request.size}")
         for index, part in enumerate(self._parts):
             own = {
                 # A pod sees only the GPUs that it asked for.
