@@ -111,15 +111,15 @@ def _left_behind(
         return
     if os.path.isdir(found) and not _found(f"{glob.escape(found)}/*"):
         return  # An empty folder is no input.
-    is_a_path = "/" in word.text or _NAMES_A_PATH.search(word.option)
-    is_a_path = is_a_path or (os.path.isfile(found) and PurePosixPath(path).suffix)
+    has_suffix = os.path.isfile(found) and bool(PurePosixPath(path).suffix)
+    is_a_path = "/" in word.text or has_suffix or bool(_NAMES_A_PATH.search(word.option))
     # As in `--split test`, a bare word may be a folder's name by chance.
     if not (is_a_path or word.option.lower().endswith("data")):
         return
     if _is_discarded(path, arguments.get("discard", [])):
         return  # The job writes or downloads it.
     may_be_made = word.follows_a_command or _NAMES_A_SAVE.search(word.option)
-    is_certain = bool(is_a_path) and not may_be_made
+    is_certain = is_a_path and not may_be_made
     if step.code:
         if not _is_shipped(path, step.code):
             yield Unreachable(word.text, is_certain=is_certain)

@@ -20,8 +20,8 @@ def check(resources: Mapping[str, str], framework: str, source: str) -> None:
     listed = " and ".join(f"{amount} of {name}" for name, amount in whole.items())
     if total > 1 and any(map(accelerators.is_mig, whole)):
         raise UsageError(
-            f"{source} gives a node {listed}. A process sees only one MIG slice and NCCL cannot "
-            "join slices, so the others would be idle.",
+            f"{source} gives a node {listed}. A process sees only one MIG slice and "
+            "NCCL cannot join slices, so the others would be idle.",
             fix="Ask for one larger slice or for whole GPUs. If your program assigns the slices "
             "itself, set procs_per_node.",
         )

@@ -167,7 +167,7 @@ def test_a_retraining_of_ones_own_recurs_as_pods_through_the_server(
 
 @pytest.mark.slow
 def test_two_nights_of_retrain_on_two_machines(namespace, real_data, tmp_path):
-    path = compiled(tmp_path, "retrain", as_in_the_guide(namespace, tmp_path))
+    path = compiled(tmp_path, "retrain", as_in_the_guide(namespace, tmp_path, "2.15"))
     given = {"data_dir": "pvc://models/data", "at_least": 0.3, "formats": ["safetensors"]}
     nights = []
     for size in (1000, 2000):
@@ -198,7 +198,7 @@ def test_a_sweep_runs_as_pods_and_outlives_a_trials_crash(namespace, tmp_path):
         """,
     )
     run = Run(
-        namespace, compiled(tmp_path, "pipe.py", as_in_the_guide(namespace, tmp_path)), "2.15.0"
+        namespace, compiled(tmp_path, "pipe.py", as_in_the_guide(namespace, tmp_path, "2.15")), "2.15.0"
     )
     assert run.execute()["Output"] == {"width": 4}
     assert run.parameters["choose"]["score"] == 0.25
