@@ -198,7 +198,9 @@ def test_a_sweep_runs_as_pods_and_outlives_a_trials_crash(namespace, tmp_path):
         """,
     )
     run = Run(
-        namespace, compiled(tmp_path, "pipe.py", as_in_the_guide(namespace, tmp_path, "2.15")), "2.15.0"
+        namespace,
+        compiled(tmp_path, "pipe.py", as_in_the_guide(namespace, tmp_path, "2.15")),
+        "2.15.0",
     )
     assert run.execute()["Output"] == {"width": 4}
     assert run.parameters["choose"]["score"] == 0.25
