@@ -111,16 +111,31 @@ def _out_of_reach(
     volumes = {path: name for _, name, path in _volumes(pod)}
     volumes |= {each["mountPath"]: "" for each in pod.get("emptyDirMounts", [])}
     for each in unreachable_paths.unreachable(step, arguments, volumes):
-        text = (
-            f"{each.path} is a path on this computer, and no pod has it. Put it in the storage and "
-            "give its pvc:// or s3:// URI, or use mounts."
+        yield PortabilityProblem(_explained(each), each.is_certain and not step.conditional)
+
+
+def _explained(found: unreachable_paths.UnreachablePath) -> str:
+    if found.mounted_as:
+        return (
+            f"No pod can open {found.path}: pvc:// reaches only the storage's claim. "
+            f"Give {found.mounted_as}, where mounts has put it."
         )
-        if each.claim:
-            text = (
-                f"No pod mounts {each.path}: pvc:// reaches only the storage's claim. Add "
-                f'mounts={{"/data": "pvc://{each.claim}"}}, and give the path under /data.'
-            )
-        yield PortabilityProblem(text, not step.conditional)
+    if found.claim:
+        return (
+            f"No pod mounts {found.path}: pvc:// reaches only the storage's claim. Add "
+            f'mounts={{"/data": "pvc://{found.claim}"}}, and give the path under /data.'
+        )
+    lack = "no pod has it" if found.is_certain else "the job's pods may lack it"
+    text = (
+        f"{found.path} is a path on this computer, and {lack}. "
+        "Put it in the storage and give its pvc:// or s3:// URI, or use mounts."
+    )
+    if found.path.lower().startswith(("/", "~", "$", "file:")):
+        return text
+    return (
+        f"{text} A small file can travel with code= and include=. If the job makes or downloads "
+        "it, name it in discard=."
+    )
 
 
 def _pods(platform: Any) -> dict[str, dict[str, Any]]:

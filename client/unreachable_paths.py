@@ -1,17 +1,23 @@
 """Finds the paths among a step's arguments that its pods will not have."""
 
+import fnmatch
+import glob
 import os
+import posixpath
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import Any
 
+from kfp_trainjob.client import command_words
+from kfp_trainjob.client.command_words import Word
 from kfp_trainjob.components._dsl.inspect_pipeline import PlannedStep
-from kfp_trainjob.components.config import argument_template, job_options
-from kfp_trainjob.contract import env, params, uris
+from kfp_trainjob.components.config import argument_template, job_options, kind_rules
+from kfp_trainjob.contract import bundle, env, params, uris
 from kfp_trainjob.contract.catalog import RECIPES, image_set
 from kfp_trainjob.contract.pod import env_relevance
+from kfp_trainjob.launcher.request import Placement
 
 # The arguments that we open ourselves. The others go to the user's code, and may be any text.
 _LOCATIONS = {
@@ -21,16 +27,25 @@ _LOCATIONS = {
     "promote": ["model"],
     "fingerprint": ["data"],
 }
-_FREE = ("command", "args", "params", "model_args", "data_args")
+_FREE = ("params", "model_args", "data_args")
 # An image has its own.
 _SYSTEM = ("/bin", "/dev", "/etc", "/lib", "/lib64", "/opt", "/proc", "/sys", "/usr", "/var/lib")
 _CLAIM = re.compile(rf"(?:(?i:pvc)://|{env.PVC_MOUNTS}/)([^/\s]+)")
+_HOME = re.compile(r"^(~|\$HOME|\$\{HOME\})/")
+# By the name of the option or the variable that has a word as its value.
+_NAMES_A_PATH = re.compile(r"(?i)(dir|directory|folder|path|file|root)s?$")
+_NAMES_AN_OUTPUT = re.compile(
+    r"(?i)(^|[-_.])(o|out|output|save|log|logging|cache|tmp|result)s?(dir|[-_.]|$)"
+)
+_NAMES_A_SAVE = re.compile(r"(?i)(ckpt|checkpoint|work|model)s?[-_.]?dir")
 
 
 @dataclass(frozen=True)
 class UnreachablePath:
     path: str
     claim: str = ""  # Empty for a path on this computer.
+    mounted_as: str = ""  # Where `mounts` has put that path of the claim.
+    is_certain: bool = True
 
 
 def unreachable(
@@ -47,20 +62,103 @@ def unreachable(
     def is_mounted(word: str) -> bool:
         return any(map(PurePosixPath(word).is_relative_to, volumes))
 
+    def of_claim(word: str, claim: re.Match[str]) -> Iterator[UnreachablePath]:
+        """Whoever opens a pvc:// URI looks in one place, wherever else the claim is mounted."""
+        inside = word[claim.end() :].strip("/")
+        if not is_mounted(f"{env.PVC_MOUNTS}/{claim[1]}/{inside}"):
+            yield UnreachablePath(word, claim[1], _mounted_as(step, arguments, claim[1], inside))
+
     has_workdir = bool(arguments.get("image"))
-    for word in _locations(step.kind, arguments):
-        if claim := _CLAIM.match(word):
-            if not is_mounted(f"{env.PVC_MOUNTS}/{claim[1]}"):
-                yield UnreachablePath(word, claim[1])
-        elif not is_mounted(word) and _is_here(word, has_workdir):
-            yield UnreachablePath(word)
+    for text in _locations(step.kind, arguments):
+        if claim := _CLAIM.match(text):
+            yield from of_claim(text, claim)
+        elif not is_mounted(text) and _is_here(text, has_workdir):
+            yield UnreachablePath(text)
     for word in _free_words(arguments):
-        if claim := _CLAIM.match(word):
-            # The user's code may know where `mounts` has put a pvc:// path.
-            if not (is_mounted(word) if word.startswith("/") else claim[1] in volumes.values()):
-                yield UnreachablePath(word, claim[1])
-        elif not is_mounted(word) and _is_the_users(word):
-            yield UnreachablePath(word)
+        path = re.sub(r"(?i)^file://(localhost(?=/))?", "", word.text)
+        if claim := _CLAIM.match(path):
+            yield from of_claim(path, claim)
+        elif path.startswith("/"):
+            if not is_mounted(path) and _is_the_users(path):
+                yield UnreachablePath(word.text)
+        elif _NAMES_AN_OUTPUT.search(word.option):
+            continue  # The job makes its own.
+        elif _HOME.match(path):
+            # Tools make their own hidden folders, such as ~/.cache, in any home.
+            rest = _HOME.sub("", path)
+            if rest[:1] not in ("", ".") and _found(os.path.expanduser(f"~/{rest}")):
+                yield UnreachablePath(word.text, is_certain=not word.follows_a_command)
+        elif step.kind == "train":  # The code of a later step is known only when it runs.
+            yield from _left_behind(step, arguments, word)
+
+
+def _mounted_as(step: PlannedStep, arguments: Mapping[str, Any], claim: str, inside: str) -> str:
+    given = {"mounts": arguments["mounts"]} if "mounts" in arguments else {}
+    for mount in job_options.as_mounts(
+        job_options.combined(vars(step.compiled_site()), given)["mounts"]
+    ):
+        path = PurePosixPath(inside)
+        if (mount.kind, mount.name) == ("pvc", claim) and path.is_relative_to(mount.sub_path):
+            return str(mount.path / path.relative_to(mount.sub_path))
+    return ""
+
+
+def _left_behind(
+    step: PlannedStep, arguments: Mapping[str, Any], word: Word
+) -> Iterator[UnreachablePath]:
+    """Yield a relative path that this computer has, and the job's working folder lacks."""
+    path = posixpath.normpath(word.text)
+    first = path.partition("/")[0]
+    # A bare glob, such as *.png, may be a filter for another folder.
+    if not path.strip("./") or re.search(r"[*?[]", first) or not (found := _found(path)):
+        return
+    if os.path.isdir(found) and not _found(f"{glob.escape(found)}/*"):
+        return  # An empty folder is no input.
+    has_suffix = os.path.isfile(found) and bool(PurePosixPath(path).suffix)
+    is_a_path = "/" in word.text or has_suffix or bool(_NAMES_A_PATH.search(word.option))
+    # As in `--split test`, a bare word may be a folder's name by chance.
+    if not (is_a_path or word.option.lower().endswith("data")):
+        return
+    if _is_discarded(path, arguments.get("discard", [])):
+        return  # The job writes or downloads it.
+    may_be_made = word.follows_a_command or _NAMES_A_SAVE.search(word.option)
+    is_certain = is_a_path and not may_be_made
+    if step.code:
+        if not _is_shipped(path, step.code):
+            yield UnreachablePath(word.text, is_certain=is_certain)
+    elif not arguments.get("image"):  # Else the working folder is that image's.
+        yield UnreachablePath(
+            word.text, is_certain=is_certain and _has_stock_image(step, arguments)
+        )
+
+
+def _is_discarded(path: str, patterns: Any) -> bool:
+    if argument_template.has_later(patterns):
+        return True
+    names = (pattern.removeprefix("./").strip("/") for pattern in patterns)
+    return any(fnmatch.fnmatchcase(f"/{path}/", f"*/{name}/*") for name in names)
+
+
+def _is_shipped(path: str, code: bytes) -> bool:
+    """Say whether the code has that file, a file in that folder, or a match of that glob."""
+    return any(
+        f"{name}/".startswith(f"{path}/") or fnmatch.fnmatchcase(f"{name}/", f"{path}/*")
+        for name in bundle.read(code)
+    )
+
+
+def _has_stock_image(step: PlannedStep, arguments: Mapping[str, Any]) -> bool:
+    site = step.compiled_site()
+    if image := kind_rules.image(arguments, site):
+        return "kfp-trainjob-runtime:" in image
+    return (arguments.get("runtime") or site.runtime) in ("", Placement.runtime, "kfp-trainjob")
+
+
+def _found(path: str) -> str:
+    """Return the path if this computer has it, or the first match of a glob."""
+    if "\0" in path:
+        return ""
+    return path if os.path.exists(path) else next(glob.iglob(path), "")
 
 
 def _of_job(step: PlannedStep, arguments: Mapping[str, Any]) -> dict[str, str] | None:
@@ -94,14 +192,22 @@ def _locations(kind: str, arguments: Mapping[str, Any]) -> list[str]:
     return words
 
 
-def _free_words(arguments: Mapping[str, Any]) -> list[str]:
-    names = [name for name in _FREE if name != "params" or arguments.get("recipe") not in RECIPES]
-    words = _texts([arguments.get(name) for name in names])
+def _free_words(arguments: Mapping[str, Any]) -> Iterator[Word]:
+    line = [word for name in ("command", "args") for word in _listed(arguments.get(name))]
+    yield from command_words.of_command(line)
+    for name in _FREE:
+        if name != "params" or arguments.get("recipe") not in RECIPES:
+            yield from command_words.of_values(arguments.get(name))
     if isinstance(given := arguments.get("env"), dict):  # A job makes its own cache folders.
-        words += _texts(
-            [value for name, value in given.items() if not env_relevance.is_exempt(name)]
+        yield from command_words.of_values(
+            {k: v for k, v in given.items() if not env_relevance.is_exempt(k)}
         )
-    return [word if _CLAIM.match(word) else word.rpartition("=")[2] for word in words]
+
+
+def _listed(value: Any) -> Sequence[str]:
+    """What is known only in the run keeps its place, as an empty word."""
+    items = value if isinstance(value, list) else []
+    return [item if isinstance(item, str) else "" for item in items]
 
 
 def _texts(value: Any) -> list[str]:
@@ -125,4 +231,4 @@ def _is_the_users(word: str) -> bool:
     path, homes = Path(word), {Path.cwd(), Path(os.path.expanduser("~"))}
     homes -= {Path("/"), Path("/tmp"), *map(Path, _SYSTEM)}
     is_home = word == os.path.expanduser("~")
-    return any(map(path.is_relative_to, homes)) and not is_home and os.path.exists(path)
+    return any(map(path.is_relative_to, homes)) and not is_home and bool(_found(word))

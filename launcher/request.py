@@ -64,7 +64,7 @@ class Placement:
     keep_job: bool = False
     gang: str = ""
     ray_cluster: str = ""
-    group: int | None = None  # Shares the storage's claim. A TrainJob has its runtime's.
+    group: int | None = None  # Shares the storage's claim.
 
 
 @dataclass(frozen=True)

@@ -17,6 +17,7 @@ from kfp_trainjob.contract.errors import UsageError
 
 Number = tuple[int, int]
 
+_OLDEST = (2, 5)
 _STRICT = (2, 14)  # The release that followed 2.5.
 _TELL_SITE = "Set kfp_version in the site file to the server's release."
 
@@ -32,7 +33,7 @@ class ReleaseRequirement:
         return f"{self.feature} needs KFP {_shown(self.since)}"
 
 
-_RUN_ID = ReleaseRequirement((2, 5), "a step's run id")
+_RUN_ID = ReleaseRequirement(_OLDEST, "a step's run id")
 _COLLECTED = ReleaseRequirement((2, 14), "sweep, like any dsl.Collected,")
 # By the message and the field in KFP's schemas.
 _FIELDS = {
@@ -91,18 +92,39 @@ def check(pipeline: Any, release: Release, declared: Number | None, host: str) -
     `declared` is the site's `kfp_version`.
     """
     least = release.least if release.is_exact else max(release.least, declared or _STRICT)
-    lacked = [need for need in needs(pipeline) if need.since > least]
-    lacked = [need for need in lacked if least >= _STRICT or not need.may_be_dropped]
-    if not lacked:
+    features, ways = _lacked(pipeline, least)
+    if not features:
         return ""
-    features = "; ".join(dict.fromkeys(map(str, lacked)))
-    ways = " ".join(dict.fromkeys(need.way_round for need in lacked if need.way_round))
     if release.is_exact:
+        upgrade = "Otherwise upgrade" if ways and least >= _OLDEST else "Upgrade"
         raise UsageError(
             f"The KFP server at {host} is {release.name}, and {features}.",
-            fix=f"{ways} {'Otherwise upgrade' if ways else 'Upgrade'} the server.".strip(),
+            fix=f"{ways} {upgrade} the server.".strip(),
         )
     return f"The server says only that it is {release.name}, and {features}. {ways}".strip()
+
+
+def check_declared(pipeline: Any, declared: Number | None) -> None:
+    """Refuse what the release in the site's `kfp_version` lacks."""
+    if declared is None:
+        return
+    features, ways = _lacked(pipeline, declared)
+    if features:
+        ways = ways.replace(_TELL_SITE, "")
+        raise UsageError(
+            f"The site's kfp_version is {_shown(declared)}, and {features}.",
+            fix=f"{ways} Compile for a newer server, and set kfp_version to its release.".strip(),
+        )
+
+
+def _lacked(pipeline: Any, release: Number) -> tuple[str, str]:
+    """Return the features that a release lacks, and the ways to do without them."""
+    if release < _OLDEST:  # No setting helps there.
+        return str(_RUN_ID), f"KFP {_shown(release)} is not supported."
+    lacked = [need for need in needs(pipeline) if need.since > release]
+    lacked = [need for need in lacked if release >= _STRICT or not need.may_be_dropped]
+    features = "; ".join(dict.fromkeys(map(str, lacked)))
+    return features, " ".join(dict.fromkeys(need.way_round for need in lacked if need.way_round))
 
 
 def needs(pipeline: Any) -> list[ReleaseRequirement]:

@@ -17,6 +17,7 @@ from kfp_trainjob.contract.catalog import (
     BuiltinRecipe,
 )
 from kfp_trainjob.contract.errors import UsageError, choices
+from kfp_trainjob.contract.pod import env_references
 from kfp_trainjob.contract.secrets import secret_guard
 from kfp_trainjob.contract.util import kfp_macros
 from kfp_trainjob.launcher import frameworks
@@ -201,6 +202,9 @@ def check(step: str, given: Mapping[str, Any]) -> Arguments:
         for name, value in validators.table(given, step, known).items()
         if value is not None and value != ""
     }
+    if isinstance(variables := arguments.get("env"), dict):
+        for name in (name for name in variables if variables[name] is not LATER):
+            env_references.check(name, variables[name])
     if step == "train":
         if (trial := arguments.get("trial")) and arguments.get("params") is not LATER:
             own = {} if trial is LATER else params.decode(trial, "trial")["params"]

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from kfp_trainjob.launcher.kinds import job_labels
+from kfp_trainjob.launcher.kinds import job_labels, pod_template
 from kfp_trainjob.launcher.kinds.base import ClusterFacts, Kind
 from kfp_trainjob.launcher.kinds.merge import merge
 from kfp_trainjob.launcher.kube.objects import Object
@@ -33,9 +33,7 @@ def _own(kind: Kind, request: Request, facts: ClusterFacts, name: str) -> list[O
 
 
 def _share_claim(kind: Kind, job: Object, group: int) -> None:
-    shared: Object = {"fsGroup": group, "fsGroupChangePolicy": "OnRootMismatch"}
-    if kind.name == "MPIJob":  # fsGroup would let the group read the ssh key, which ssh refuses.
-        shared = {"supplementalGroups": [group]}
+    shared = pod_template.sharing(group, has_ssh=kind.name == "MPIJob")
     for template in kind.templates(job):
         spec = template["spec"]
         spec["securityContext"] = {**shared, **spec.get("securityContext", {})}

@@ -139,6 +139,13 @@ def scheduling(request: Request) -> Object:
     return {key: value for key, value in fields.items() if value}
 
 
+def sharing(group: int, *, has_ssh: bool) -> Object:
+    """Return the securityContext through which a pod shares the storage's claim."""
+    if has_ssh:  # fsGroup would let the group read the ssh key, which ssh refuses.
+        return {"supplementalGroups": [group]}
+    return {"fsGroup": group, "fsGroupChangePolicy": "OnRootMismatch"}
+
+
 def volumes(request: Request, name: str) -> tuple[list[Object], list[Object]]:
     """The volumes, and the container's mounts. `name` is the job's, and its ConfigMap's."""
     own: list[tuple[str, str, Object]] = [

@@ -174,6 +174,18 @@ def _initializer(given: Mapping[str, Any]) -> Object:
     return fields
 
 
+def _sharing(request: Request, facts: ClusterFacts) -> Object:
+    """Return the site's group, where Trainer lets a job set one and the runtime names none."""
+    group, field = request.placement.group, "securityContext"
+    if group is None or facts.assigns_ids or field not in facts.schema.pod_fields:
+        return {}
+    for job in (CONTAINER, LAUNCHER):
+        own = dig(runtime_jobs(facts.runtime), job, "spec", "template", "spec", field)
+        if own.keys() & {"fsGroup", "supplementalGroups"}:
+            return {}
+    return {field: pod_template.sharing(group, has_ssh=request.spec.framework == "mpi")}
+
+
 def _layers(request: Request, name: str, facts: ClusterFacts, grace: int) -> list[Layer]:
     schema = facts.schema
     shared: Object = {"spec": pod_template.scheduling(request)}
@@ -198,6 +210,7 @@ def _layers(request: Request, name: str, facts: ClusterFacts, grace: int) -> lis
         raise trainjob_overrides.refused(schema, "mount one claim twice (mounts, with the storage)")
 
     node = merge(merge(shared, first), {"spec": {"volumes": volumes, GRACE: grace or None}})
+    node["spec"] |= _sharing(request, facts)
     node = merge(node, request.placement.patch.get("pod") or {})
     if any(c.get("name") == CONTAINER and c.get("env") for c in node["spec"].get("containers", [])):
         raise UsageError(

@@ -13,6 +13,7 @@ from pathlib import Path
 from kfp_trainjob.contract import env
 from kfp_trainjob.contract.errors import UsageError
 from kfp_trainjob.contract.failure import Failure
+from kfp_trainjob.contract.pod import env_references
 from kfp_trainjob.contract.util.formatting import count
 from kfp_trainjob.contract.util.log import logger
 from kfp_trainjob.contract.util.subprocesses import module_command
@@ -76,8 +77,11 @@ class LocalJob:
             logger.info(
                 f"note: secret_env comes from this environment, which lacks {', '.join(unset)}."
             )
-        logger.info(f"Starting job {self.name} on this computer: {request.size}")
         self._parts = process_layout.pod_processes(request)
+        # Each node sets these before it expands the references in `env`.
+        provided = dict.fromkeys(["HOME", "USER", "CUDA_VISIBLE_DEVICES", env.CACHE], "")
+        env_references.check_set(provided | shared | self._parts[0].variables)
+        logger.info(f"Starting job {self.name} on this computer: {request.size}")
         for index, part in enumerate(self._parts):
             own = {
                 # A pod sees only the GPUs that it asked for.

@@ -45,6 +45,11 @@ def of_runtime(request: Request, facts: ClusterFacts, *, is_restricted: bool) ->
             f"{title} cannot run this job: {'; '.join(faults)}.",
             fix=f"Choose another runtime. {facts.command('manifests runtime')} prints one.",
         )
+    kept = (
+        {} if accelerators.count(request.resources) else accelerator_use.of_runtime(request, facts)
+    )
+    if crowded := accelerator_use.crowding(request.procs_per_node, kept):
+        yield crowded
     if is_restricted and not trainjob_runtimes.may_be_restricted(runtime):
         message = f"{title} does not meet Pod Security `restricted`, which this namespace has."
         yield Finding(Level.WARNING, message, f"{facts.command('manifests runtime')} prints one.")
@@ -67,6 +72,19 @@ def asked_grace(request: Request) -> int:
     return int(next(filter(None, (dig(pod, "spec").get(GRACE) for pod in pods[::-1])), 0))
 
 
+def dropped_grace(request: Request, facts: ClusterFacts) -> Iterator[Finding]:
+    """Warn of a TrainJob's grace period that is left out because the job is queued."""
+    own = dig(trainjob_runtimes.node_template(facts.runtime), "spec").get(GRACE)
+    if facts.queues(request) and asked_grace(request) not in (0, own):
+        period = duration(30 if own is None else own)
+        message = (
+            "grace_period is not sent, since Kueue queues this TrainJob and could not start it "
+            f"with one. Its pods get {period} to stop"
+            f"{'' if facts.runtime else ', unless the runtime sets another period'}."
+        )
+        yield Finding(Level.WARNING, message, f"Set {GRACE} in the runtime instead.")
+
+
 def of_settings(request: Request, facts: ClusterFacts) -> Iterator[Finding]:
     if facts.runtime:
         trainjob_runtimes.check_patch(facts.runtime, dig(request.placement.patch, "pod", "spec"))
@@ -76,13 +94,8 @@ def of_settings(request: Request, facts: ClusterFacts) -> Iterator[Finding]:
             f"Trainer {facts.schema.release} cannot take Kueue's changes to a job beside ours.",
             fix='Upgrade Trainer, use kind="PyTorchJob", or remove queue.',
         )
-    own_grace = dig(trainjob_runtimes.node_template(facts.runtime), "spec").get(GRACE)
-    if is_queued and asked_grace(request) not in (0, own_grace):
-        message = (
-            "grace_period is not sent, since Kueue queues this TrainJob and could not start it "
-            f"with one. Its pods get {duration(30 if own_grace is None else own_grace)} to stop."
-        )
-        yield Finding(Level.WARNING, message, f"Set {GRACE} in the runtime instead.")
+    if is_queued:
+        yield from dropped_grace(request, facts)
     if facts.schema.has_pod_metadata:
         return
     lost = [name for name in ("labels", "annotations") if getattr(request.placement, name)]

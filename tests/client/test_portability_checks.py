@@ -92,3 +92,16 @@ def test_the_steps_of_inner_pipelines_keep_their_own_code_and_mounts(tmp_path):
             mounted += [mount["constant"] for mount in settings[label]["pvcMount"]]
             assert mounted[-1] == score["score"]
     assert sorted(mounted) == ["first", "first", "second", "second", "third"]
+
+
+@pytest.mark.parametrize(
+    ("pipeline", "old", "new", "fact"),
+    [("sweep", "2.5", "2.14", "sweep"), ("classifier", "2.4", "2.5", "run id")],
+)
+def test_a_pipeline_is_not_compiled_for_too_old_a_kfp(pipeline, old, new, fact, call, tmp_path):
+    words = ["compile", pipeline, "--site", "site.toml", "-o", "out.yaml"]
+    write(tmp_path, "site.toml", f'storage = "pvc://models"\nkfp_version = "{old}"')
+    assert_error(call(*words, status=2).err, "kfp_version", old, new, fact)
+    assert not (tmp_path / "out.yaml").exists()
+    write(tmp_path, "site.toml", f'storage = "pvc://models"\nkfp_version = "{new}"')
+    call(*words)

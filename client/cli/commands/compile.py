@@ -5,7 +5,9 @@ from pathlib import Path
 
 from kfp_trainjob.client import load_pipeline, portability_checks
 from kfp_trainjob.client.compiled_pipeline import CompiledPipeline
+from kfp_trainjob.client.server import releases
 from kfp_trainjob.components.config import validators
+from kfp_trainjob.components.config.site import kfp_release
 from kfp_trainjob.contract.errors import UsageError
 
 
@@ -16,6 +18,7 @@ def main(options: argparse.Namespace) -> None:
     if not options.manifests and (options.namespace or options.pipeline_name):
         raise UsageError("-n and --pipeline-name are for manifests.", fix="Add --manifests.")
     package = CompiledPipeline.load(options.pipeline, options.site, options.pipeline_name)
+    releases.check_declared(package.pipeline, kfp_release(package.site))
     portability_checks.warn(package.pipeline)
     text = package.text
     if options.manifests:

@@ -22,6 +22,7 @@ from kfp_trainjob.launcher.kinds.trainjob_runtimes import CLUSTER_WIDE
 from kfp_trainjob.launcher.kube import rbac
 from kfp_trainjob.launcher.kube.client import ignoring
 from kfp_trainjob.launcher.kube.objects import Object
+from kfp_trainjob.launcher.preflight import runtime_compatibility
 from kfp_trainjob.launcher.preflight.checks import ClusterChecks
 from kfp_trainjob.launcher.request import derive_key
 
@@ -73,12 +74,15 @@ def _render(step: inspect_pipeline.PlannedStep, options: argparse.Namespace) -> 
         with ignoring(403):
             cluster.look_up(request)
         cluster.find_default_queue(request)
-        objects = cluster.objects(request, f"{key}-0")
+        facts, objects = cluster.facts, cluster.objects(request, f"{key}-0")
     else:
         kind = kinds.of(request.documents[0]) if request.documents else None
-        objects = render.build(
-            kind or kinds.named(request.kind)[0], request, ClusterFacts(found), f"{key}-0"
-        )
+        facts = ClusterFacts(found)
+        objects = render.build(kind or kinds.named(request.kind)[0], request, facts, f"{key}-0")
+    for finding in (
+        runtime_compatibility.dropped_grace(request, facts) if request.kind == "TrainJob" else ()
+    ):
+        logger.warning(str(finding))
     for each in objects:
         if (namespace := api.namespace if api else site.namespace) and each["kind"] != CLUSTER_WIDE:
             each["metadata"]["namespace"] = namespace

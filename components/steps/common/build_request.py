@@ -13,8 +13,10 @@ from kfp_trainjob.contract.catalog import RECIPES, STOCK_IMAGES
 from kfp_trainjob.contract.errors import UsageError
 from kfp_trainjob.contract.job_spec import JobSpec
 from kfp_trainjob.contract.pod import env_references
+from kfp_trainjob.contract.util.log import logger
 from kfp_trainjob.launcher import kinds
 from kfp_trainjob.launcher.limits import Limits
+from kfp_trainjob.launcher.preflight import accelerator_use
 from kfp_trainjob.launcher.request import ApiServer, Placement, Request
 
 # What `reproduce` needs, to start it in the same way.
@@ -124,6 +126,8 @@ def build(arguments: Arguments, context: Context, *, key: str, run_id: str, code
         min_nodes=arguments.get("min_nodes", 0),
         parameter_servers=arguments.get("parameter_servers", 0),
     )
+    if crowded := accelerator_use.crowding(request.procs_per_node, request.resources):
+        logger.warning(crowded)
     request = _with_references(request)
     if spec.manifest:
         from kfp_trainjob.launcher.manifests import user_manifest

@@ -1,5 +1,7 @@
 """What a container's command line starts."""
 
+import difflib
+import itertools
 import re
 from collections.abc import Iterator
 
@@ -9,6 +11,19 @@ _TORCH_LAUNCHERS = (
     r"\b(torchrun|torch\.distributed\.(run|launch)|accelerate|deepspeed|tune|swift)\b"
 )
 _SWITCHES = ("standalone", "m", "module", "no_python", "run_path", "use_env", "virtual_local_rank")
+_OPTIONS = """
+    nnodes nproc_per_node rdzv_backend rdzv_endpoint rdzv_id rdzv_conf max_restarts monitor_interval
+    start_method event_log_handler role log_dir redirects tee log_line_prefix_template
+    local_ranks_filter duplicate_stdout_filters duplicate_stderr_filters node_rank master_addr
+    master_port local_addr logs_specs numa_binding signals_to_handle shutdown_timeout
+"""
+_ONLY_PRINT = ("h", "help", "print_completion")
+# Where it is the program of a command, and not a word in another's.
+_CALL = re.compile(
+    r"(?:(?:^|[;&|\n]|\s-\w*c\s|\bexec\s)[ \t]*(?:\w+=\S*[ \t]+)*(?:[\w./-]*/)?torchrun"
+    r"|-m torch\.distributed\.(?:run|launch))(?![^\s;])([^;&|<>#\n]*)"
+)
+_SUBSTITUTION = re.compile(r"\$\((?:[^()]|\([^()]*\))*\)|\$\{[^{}]*\}|`[^`]*`")
 
 
 def line(container: Object) -> str:
@@ -60,6 +75,78 @@ def torchrun_options(container: Object) -> dict[str, str]:
         name = name.replace("-", "_")
         options[name] = value.strip("\"'") if equals or name in _SWITCHES else next(rest, "")
     return options
+
+
+def misuse(container: Object, *, gets_args: bool) -> tuple[str, str] | None:
+    """Return why torchrun would stop at once at this command line, and the fix.
+
+    `gets_args` is for a runtime, to whose command a job may add the script.
+    """
+    parts = [container.get("command"), container.get("args", [])]
+    if not all(isinstance(part, list) for part in parts) or not parts[0]:
+        return None
+    text = " ".join(str(word) or "''" for part in parts for word in part or [])
+    call = _CALL.search(_SUBSTITUTION.sub("$_", text.replace("\\\n", " ")))
+    if not call:
+        return None
+    known, given = [*_OPTIONS.split(), *_SWITCHES, *_ONLY_PRINT], set()
+    rest = iter(re.findall(r"""(?:"[^"]*"|'[^']*'|\S)+""", call[1]))
+    for word in (each.strip("\"'") for each in rest):
+        if word == "--":
+            continue
+        if not word.startswith("-"):
+            if re.fullmatch(r"(.*/)?python[\d.]*", word) and "no_python" not in given:
+                message = f"torchrun starts Python itself, and takes {word} for the script."
+                return message, f"Remove {word}, or add --no-python."
+            return None
+        flag, equals, _ = word.partition("=")
+        name = flag.lstrip("-").replace("-", "_")
+        if "$" in flag or re.fullmatch(r"-[rt].+", word):
+            continue
+        # argparse takes the beginning of an option's name for the whole.
+        meant = name if name in known else next((o for o in known if o.startswith(name)), "")
+        if meant in _ONLY_PRINT:
+            return None
+        if not meant or (len(name) > 1 and not flag.startswith("--")):
+            near = difflib.get_close_matches(name, known, 1)
+            fix = f"Did you mean '--{near[0]}'?" if near else "Put it after the script."
+            return f"torchrun has no option {flag}.", fix
+        given.add(meant)
+        if not equals and meant not in _SWITCHES:
+            next(rest, "")
+    if gets_args:
+        return None
+    return "torchrun is given no script.", "Name the script after torchrun's options."
+
+
+def no_endpoint(container: Object, nodes: int, *others: Object) -> tuple[str, str] | None:
+    """Return what happens to a c10d rendezvous that has no address, and the fix.
+
+    `others` are the containers whose variables this one inherits.
+    """
+    options, text = torchrun_options(container), line(container)
+    if nodes < 2 or options.get("rdzv_backend") != "c10d" or options.get("rdzv_endpoint"):
+        return None
+    # Trainer completes `tune run`, and a variable may hold further options.
+    if re.search(r"PET_RDZV_ENDPOINT|\btune run\b", text) or _has_hidden_options(text):
+        return None
+    for each in (container, *others):
+        names = [variable.get("name") for variable in each.get("env") or []]
+        if each.get("envFrom") or "PET_RDZV_ENDPOINT" in names:
+            return None
+    return (
+        f"With --rdzv_backend c10d and no --rdzv_endpoint, each of the {nodes} pods looks for the "
+        "others on localhost.",
+        "Add --rdzv_endpoint with the first pod's address, or remove --rdzv_backend.",
+    )
+
+
+def _has_hidden_options(text: str) -> bool:
+    words = _SUBSTITUTION.sub("$_", text).replace("\\\n", " ").split()
+    return any(
+        word.lstrip("\"'").startswith("$") and not re.fullmatch(r"-[^=]*", before)
+        for before, word in itertools.pairwise(words)
+    )
 
 
 def fixed_node_rank(container: Object) -> str:

@@ -6,6 +6,7 @@ from typing import Any
 
 from kfp_trainjob.contract import env
 from kfp_trainjob.contract.secrets.secret_names import looks_secret
+from kfp_trainjob.launcher.kinds import trainjob_runtimes
 from kfp_trainjob.launcher.kube.objects import Object, dig
 from kfp_trainjob.launcher.manifests.lint import (
     commands,
@@ -93,9 +94,20 @@ def of_meaning(document: Document, own_runtimes: Mapping[str, Object]) -> Iterat
             and "containers" in value
         ):
             yield from containers.of_pod(document, where, value)
+            if document.kind == "JobSet":
+                yield from _of_rendezvous(document, where, value)
     yield from training_operator.check(document)
     yield from rayjob.check(document)
     yield from trainjob.check(document, own_runtimes)
+
+
+def _of_rendezvous(document: Document, where: Where, pod: Object) -> Iterator[Remark]:
+    """No operator tells a JobSet's torchrun how many nodes there are, so its own line does."""
+    for index, container in enumerate(pod["containers"]):
+        asked = commands.torchrun_options(container).get("nnodes", "").rpartition(":")[2]
+        nodes = int(asked) if re.fullmatch(r"\d{1,9}", asked) else 1
+        if odd := commands.no_endpoint(container, nodes):
+            yield document.remark(WARNING, (*where, "containers", index, "command"), *odd)
 
 
 def _of_variables(document: Document, where: Where, container: Object) -> Iterator[Remark]:
@@ -112,6 +124,8 @@ def _of_variables(document: Document, where: Where, container: Object) -> Iterat
             message = f"No shell reads {found[0]}, so the program gets it as it is."
             fix = f"Write $({found[1] or found[2]}), which Kubernetes expands."
             yield document.remark(WARNING, (*where, *word), message, fix)
+    if odd := commands.misuse(container, gets_args=document.kind in trainjob_runtimes.KINDS):
+        yield document.remark(WARNING, (*where, "command"), *odd)
     parts = {key: container[key] for key in ("command", "args", "env") if key in container}
     for at, text in _walk(parts, where):
         for name in (

@@ -109,7 +109,10 @@ def _of_torch(document: Document, kind: PyTorchJob) -> Iterator[Remark]:
             yield document.remark(
                 WARNING, (*at, "command"), *commands.same_rank(rank, claims[rank])
             )
-        if odd := commands.disagreement(container, kind.nodes(document.body), leads=leads):
+        odd = commands.disagreement(container, kind.nodes(document.body), leads=leads)
+        if "elasticPolicy" not in spec:  # With one, the operator sets the endpoint.
+            odd = odd or commands.no_endpoint(container, kind.nodes(document.body))
+        if odd:
             yield document.remark(WARNING, (*at, "command"), *odd)
         if not commands.is_plain_python(container):
             continue

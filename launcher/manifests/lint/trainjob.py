@@ -104,6 +104,10 @@ def _of_job(document: Document, name: str, runtime: Object) -> Iterator[Remark]:
     yield from containers.of_container(document, top, trainer, "resourcesPerNode")
     if "numNodes" in trainer and (odd := commands.disagreement(trainer, trainer["numNodes"])):
         yield document.remark(WARNING, (*top, "command"), *odd)
+    if odd := commands.no_endpoint(
+        trainer, trainer.get("numNodes", 1), trainjob_runtimes.node_container(runtime)
+    ):
+        yield document.remark(WARNING, (*top, "command"), *odd)
     if (rank := commands.fixed_node_rank(trainer)) and trainer.get("numNodes", 1) > 1:
         yield document.remark(
             WARNING, (*top, "command"), *commands.same_rank(rank, trainer["numNodes"])

@@ -52,6 +52,61 @@ def test_a_path_that_no_pod_has(pipeline, parameter, fact, send, tmp_path):
     assert_error(send(pipeline, "-p", parameter, status=2), fact)
 
 
+@pytest.mark.parametrize(
+    ("uri", "fact"), [("pvc://sets/other", "mounts"), ("pvc://sets/pets/a", "/data/a")]
+)
+def test_a_claim_is_not_opened_through_a_mount_elsewhere(uri, fact, send):
+    body = f"train(command=['fit', '{uri}'], mounts={{'/data': 'pvc://sets/pets'}})"
+    assert_error(send(body, status=2), uri, fact)
+
+
+@pytest.fixture
+def project(tmp_path, monkeypatch):
+    for name in ("fit.py", "table.csv", "test/a", "runs/a", "home/sets/a", "home/.cache/a"):
+        write(tmp_path, name, "")
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    return lambda arguments: f"train({arguments})".replace("HERE", str(tmp_path))
+
+
+@pytest.mark.parametrize(
+    ("arguments", "fact"),
+    [
+        ("command=['bash', '-lc', 'cd /app && fit --data=\"HERE/photos\";ls']", "photos"),
+        ("command=['sh', '-c'], args=['fit pvc://sets/a | tee log']", "pvc://sets/a"),
+        ("command=['fit', 'HERE/photos/*/*.png']", "*.png"),
+        ("command=['fit', 'file://HERE/photos']", "photos"),
+        ("command=['fit', '--data=~/sets']", "~/sets"),
+        ("command=['sh', '-c', 'fit $HOME/sets']", "$HOME/sets"),
+        ("command=['python', 'fit.py']", "fit.py"),
+        ("code='fit.py', args=['table.csv']", "table.csv"),
+        ("code='fit.py', args=['--data-dir', 'photos']", "photos"),
+        ("code='fit.py', params={'images': './photos/a/*'}", "photos"),
+    ],
+)
+def test_a_path_of_this_computer_in_any_form(arguments, fact, send, project):
+    assert_error(send(project(arguments), status=2), fact)
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        "code='fit.py', args=['--split', 'test', '--out', './runs', '*.csv', '.', 'a/b', '~/no']",
+        "code='fit.py', args=['--prompt', 'What is in HERE/photos today?', '~/.cache']",
+        "code='fit.py', include=['table.csv', 'photos'], args=['./table.csv', 'photos/*/*.png']",
+        "code='fit.py', args=['--root', './photos'], discard=['photos/']",
+        "command=['python', 'fit.py'], image='mine'",
+        "command=['sh', '-c', 'echo HERE/photos; fit pvc://models/a > table.csv  # ./photos']",
+    ],
+)
+def test_ordinary_arguments_are_no_paths_of_this_computer(arguments, send, project):
+    assert not lines_with(send(project(arguments)), WARNING)
+
+
+def test_a_path_that_an_earlier_command_may_make_is_only_warned_of(send, project):
+    said = send(project("command=['sh', '-c', 'download\\nfit table.csv']"))
+    assert_line(said, WARNING, "table.csv")
+
+
 def test_run_refuses_it_too(send):
     said = send("classifier", "-p", "data=pvc://sets/a", command=["run"], status=2)
     assert_error(said, "pvc://sets/a", "mounts")

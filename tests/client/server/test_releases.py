@@ -43,7 +43,11 @@ def test_a_sweep_is_refused_before_anything_is_sent_to_kfp_2_5(command, api, sen
 
 def test_a_mounted_folder_names_the_release_and_the_way_round(api, send):
     api.release = "2.4.1"
-    assert_error(send(["upload"], "classifier", FOLDER, 2), "2.4.1", "2.16", "kfp_version")
+    said = send(["upload"], "classifier", FOLDER, 2)
+    assert_error(said, "2.4.1", "2.5", "not supported")
+    assert "kfp_version" not in said
+    api.release = "2.5.0"
+    assert_error(send(["upload"], "classifier", FOLDER, 2), "2.16", "kfp_version")
     api.release = "2.15.0"  # It does not say which it is, and refuses the run.
     assert_line(send(["upload"], "classifier", FOLDER), WARNING, "2.16", "kfp_version")
     assert_error(send(["run"], "classifier", FOLDER, 1), "subPath", "2.16", "kfp_version")

@@ -6,9 +6,13 @@ import os
 import pytest
 
 from helpers import ROOT, cli, pipeline_file, write
+from kfp_trainjob.contract import env
 from kfp_trainjob.contract.errors import UsageError
+from kfp_trainjob.contract.job_spec import JobSpec
 from kfp_trainjob.contract.pod import env_references
-from messages import assert_error, refused
+from kfp_trainjob.launcher.local.backend import LocalJob
+from kfp_trainjob.launcher.request import Request
+from messages import JOB_STARTED, assert_error, refused
 
 AROUND = {"PATH": "/bin", "HOME": "/home/a", "USER": "a"}
 
@@ -21,6 +25,10 @@ AROUND = {"PATH": "/bin", "HOME": "/home/a", "USER": "a"}
         ({"LD_LIBRARY_PATH": "/a:$LD_LIBRARY_PATH"}, {"LD_LIBRARY_PATH": "/a"}),
         ({"XLA_FLAGS": "$XLA_FLAGS --a"}, {"XLA_FLAGS": " --a"}),
         ({"A": "$B/a", "B": "/runs/${USER}_1"}, {"A": "/runs/a_1/a", "B": "/runs/a_1"}),
+        ({"A": "run-$(USER) of ${USER}", "B": "run-$USER"}, {"A": "run-a of a", "B": "run-a"}),
+        ({"A": "${NO:-${HOME}/b} ${USER:-b}"}, {"A": "/home/a/b a"}),
+        ({"A": "${B:-c}|${B-c}|${NO-c}", "B": ""}, {"A": "c||c", "B": ""}),
+        ({"A": "0.5 $$USD/hour $${B%c}"}, {"A": "0.5 $USD/hour ${B%c}"}),
         ({"A": "/a/$$HOME/b"}, {"A": "/a/$HOME/b"}),
         ({"A": "$KFP_TRAINJOB_OUTPUT_DIR/a"}, {"A": "{{kfp_trainjob.output_dir}}/a"}),
     ],
@@ -43,13 +51,29 @@ def test_a_reference_without_a_value_is_named(given):
 
 
 @pytest.mark.parametrize("how", ["command=['a'], kind='RayJob', image='a'", "manifest='job.yaml'"])
-def test_a_job_whose_pods_cannot_expand_it_is_refused(how, call, tmp_path):
+@pytest.mark.parametrize("reference", ["$PATH", "$(HOME)", "${HOME:-b}"])
+def test_a_job_whose_pods_cannot_expand_it_is_refused(how, reference, call, tmp_path):
     write(tmp_path, "job.yaml", (ROOT / "examples/kinds/job.yaml").read_text())
     pipeline_file(
-        tmp_path, f"@dsl.pipeline\ndef p():\n    train({how}, env={{'PATH': '/a:$PATH'}})"
+        tmp_path, f"@dsl.pipeline\ndef p():\n    train({how}, env={{'PATH': 'run-{reference}'}})"
     )
     words = ["jobs", "render", "pipe.py", "--trainer", "v2.3", "--storage", "pvc://models"]
-    assert_error(call(*words, status=2).err, "$PATH")
+    assert_error(call(*words, status=2).err, reference)
+
+
+def test_a_form_that_needs_a_shell_fails_the_compile(call, tmp_path):
+    body = "train(command=['a'], env={'A': '${HOME%/*}'})"
+    pipeline_file(tmp_path, f"@dsl.pipeline\ndef p():\n    {body}")
+    assert_error(call("compile", "pipe.py", "-o", "a.yaml", status=2).err, "A", "$${HOME%/*}")
+
+
+def test_a_local_job_does_not_start_with_a_reference_that_is_not_set(tmp_path, capsys):
+    given = {env.TO_EXPAND: json.dumps({"PRICE": "0.5 $USD/hour"})}
+    job = LocalJob(Request("a", JobSpec(str(tmp_path), command=["true"]), env=given))
+    with refused(UsageError, "PRICE", "$$USD"):
+        job.start()
+    job.stop(False)
+    assert not JOB_STARTED.search(capsys.readouterr().err)
 
 
 @pytest.mark.process

@@ -30,7 +30,7 @@ def pods(site, **more):
     return compile_body(body)[1]
 
 
-@pytest.mark.parametrize("kind", ["PyTorchJob", "TFJob", "RayJob"])
+@pytest.mark.parametrize("kind", ["TrainJob", "PyTorchJob", "TFJob", "RayJob"])
 @pytest.mark.parametrize(("setting", "group"), [("", 1000), ("group = 7", 7), ("group = false", 0)])
 def test_every_kind_gets_the_claims_group(kind, setting, group, call, tmp_path):
     write(tmp_path, "site.toml", f'storage = "pvc://models"\nkind = "{kind}"\n{setting}')

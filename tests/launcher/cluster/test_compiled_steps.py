@@ -21,10 +21,10 @@ def compiled(folder, pipeline, site):
     return folder / "out.yaml"
 
 
-def as_in_the_guide(namespace, folder):
+def as_in_the_guide(namespace, folder, release):
     """Installs the site of docs/cluster.md on a new claim, as NFS's CSI driver makes one."""
     site = snippets.snippet("docs/cluster.md", "[images]").partition("[images]")[0]
-    site = site.replace("kubeflow", namespace.name) + IMAGES
+    site = site.replace("kubeflow", namespace.name).replace("2.16", release) + IMAGES
     namespace.apply(namespace.manifests("runtime", "--site", str(write(folder, "site.toml", site))))
     namespace.add_claim(permissions=0o755)
     namespace.cluster.kubelet.on_nfs.add(namespace.name)
@@ -36,7 +36,7 @@ def test_the_classifier_runs_step_by_step_as_pods(
     storage, release, namespace, real_data, request, tmp_path
 ):
     if storage == "pvc":
-        site = as_in_the_guide(namespace, tmp_path)
+        site = as_in_the_guide(namespace, tmp_path, release)
         write_subset(real_data, namespace.claim_folder() / "data", 3000, 500)
         root, data = "pvc://models", "pvc://models/data"
     else:
@@ -133,12 +133,12 @@ def test_a_retraining_of_ones_own_recurs_as_pods_through_the_server(
     namespace, kfp_api, call, tmp_path
 ):
     """On KFP 2.5, which cannot mount a claim's folder."""
-    site = as_in_the_guide(namespace, tmp_path)
+    site = as_in_the_guide(namespace, tmp_path, "2.5")
     rows = [
         f"{x / 9 + (x > 4) - 1},{y / 9 - 0.5},{int(x > 4)}\n" for y in range(10) for x in range(10)
     ]
     write(namespace.claim_folder(), "tables/table.csv", "".join(rows * 3))
-    more = 'kfp_version = "2.5"\nmounts = { "/data" = "pvc://models/tables" }\n'
+    more = 'mounts = { "/data" = "pvc://models/tables" }\n'
     write(tmp_path, "site.toml", more + site)
     api, results = kfp_api(), []
     api.release = "2.5.0"
@@ -167,7 +167,7 @@ def test_a_retraining_of_ones_own_recurs_as_pods_through_the_server(
 
 @pytest.mark.slow
 def test_two_nights_of_retrain_on_two_machines(namespace, real_data, tmp_path):
-    path = compiled(tmp_path, "retrain", as_in_the_guide(namespace, tmp_path))
+    path = compiled(tmp_path, "retrain", as_in_the_guide(namespace, tmp_path, "2.15"))
     given = {"data_dir": "pvc://models/data", "at_least": 0.3, "formats": ["safetensors"]}
     nights = []
     for size in (1000, 2000):
@@ -198,7 +198,9 @@ def test_a_sweep_runs_as_pods_and_outlives_a_trials_crash(namespace, tmp_path):
         """,
     )
     run = Run(
-        namespace, compiled(tmp_path, "pipe.py", as_in_the_guide(namespace, tmp_path)), "2.15.0"
+        namespace,
+        compiled(tmp_path, "pipe.py", as_in_the_guide(namespace, tmp_path, "2.15")),
+        "2.15.0",
     )
     assert run.execute()["Output"] == {"width": 4}
     assert run.parameters["choose"]["score"] == 0.25

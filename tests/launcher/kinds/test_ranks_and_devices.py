@@ -23,7 +23,7 @@ from kfp_trainjob.launcher.request import Request
 from kfp_trainjob.launcher.state import LimitUsage, Phase, Reason, State
 from kfp_trainjob.trainer.node import gloo_interface
 from kfp_trainjob.trainer.runtime import provenance
-from messages import assert_error, assert_names, refused
+from messages import WARNING, assert_error, assert_names, lines_with, refused
 
 MIG = "nvidia.com/mig-2g.20gb"
 
@@ -45,6 +45,7 @@ def render(call, tmp_path):
     [
         ({"amd.com/gpu": 4}, {}, 4),
         ({"habana.ai/gaudi": 8}, {}, 8),
+        ({"aws.amazon.com/neuroncore": 2}, {}, 2),
         ({"gpu.intel.com/i915": 2}, {}, 2),
         ({"gpu": 2, "rdma/hca": 8, "example.com/nic": 4}, {}, 2),
         ({"vpc.amazonaws.com/efa": 4}, {}, 1),
@@ -65,11 +66,32 @@ def test_each_accelerator_gets_a_process(resources, arguments, processes, render
         ({MIG: 1, "gpu": 1}, {}),
         ({MIG: 2}, {"runtime": "jax-distributed"}),
         ({"example.com/npu": 4}, {}),
+        ({"aws.amazon.com/neuron": 4}, {}),
+        ({"amd.com/gpu": 1, "nvidia.com/gpu": 1}, {}),
+        ({MIG: 1, "nvidia.com/mig-1g.10gb": 1}, {}),
     ],
     ids=str,
 )
 def test_devices_that_may_sit_idle_are_refused(resources, arguments, render):
-    assert_error(render(resources, 2, **arguments), next(iter(resources)), "procs_per_node")
+    names = ["nvidia.com/gpu" if name == "gpu" else name for name in resources]
+    assert_error(render(resources, 2, **arguments), *names, "procs_per_node")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "facts"),
+    [
+        ({"resources_per_node": {"gpu": 2}, "procs_per_node": 4}, ["procs_per_node", 4, 2]),
+        ({"resources_per_node": {"gpu": 2}, "procs_per_node": 2}, []),
+        ({"procs_per_node": 4}, []),
+        ({"queue": "a", "grace_period": 300}, ["grace_period", 30, "runtime"]),
+        ({"queue": "a", "grace_period": 300, "kind": "PyTorchJob"}, []),
+    ],
+    ids=str,
+)
+def test_render_warns_of_a_setting_that_will_not_hold(arguments, facts, call, tmp_path):
+    pipeline_file(tmp_path, f"@dsl.pipeline\ndef p():\n    train(command=['a'], **{arguments!r})")
+    said = call("jobs", "render", "pipe.py", "--trainer", "v2.3", "--storage", "s3://b1/a").err
+    assert len(lines_with(said, WARNING, *facts)) == len(lines_with(said, WARNING)) == bool(facts)
 
 
 def test_a_mig_slice_is_recorded_as_a_gpu(monkeypatch):

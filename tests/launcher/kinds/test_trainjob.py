@@ -177,3 +177,14 @@ def test_every_pod_of_the_runtime_gets_the_settings():
         assert pod["spec"].get("tolerations") == [{"key": "spot"}]
         assert pod["spec"]["serviceAccountName"] == "trainer"
         assert pod["metadata"]["labels"]["sidecar.istio.io/inject"] == "false"
+
+
+def test_the_sites_group_is_set_where_trainer_allows_it_and_the_runtime_has_none():
+    def context(framework="torch", **facts):
+        return built(request(framework, {"group": 7}), **facts)[1].get("securityContext", {})
+
+    assert context(schema=trainjob_schema.RELEASES["v2.2"], runtime=runtime())["fsGroup"] == 7
+    assert context("mpi") == {"supplementalGroups": [7]}
+    assert not context(schema=trainjob_schema.RELEASES["v2.1"])
+    assert not context(runtime=runtime(securityContext={"fsGroup": 8}))
+    assert not context(assigns_ids=True)

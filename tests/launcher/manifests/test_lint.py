@@ -143,6 +143,9 @@ TORCH = (ROOT / "examples/kinds/job.yaml").read_text()
         (TORCH, "run, ", "run, --master_addr=localhost, ", "warning", ["command", "localhost"]),
         (TORCH, "run, ", "run, --rdzv-endpoint, '127.0.0.1:1', ", "warning", ["command", 2]),
         (TORCH, "run, ", "run, --node-rank, '1', ", "warning", ["command", "node rank 1"]),
+        (TORCH, "run, ", "run, --rdzv_backend, c10d, ", "warning", ["command", "--rdzv_endpoint"]),
+        (TORCH, "run, ", "run, --nproc_per_nod3=1, ", "warning", ["command", "--nproc_per_node"]),
+        (TORCH, "run, ", "run, python, ", "warning", ["command", "python", "--no-python"]),
         (TORCH, "python3, -m,", "python3 -m,", "error", ["command"]),
         (TORCH, "image: pytorch/", "image: gcr.io/PROJECT_ID/", "error", ["image", "PROJECT_ID"]),
         (TORCH, "replicas: 1", "replicas: {{ .n }}", "error", ["replicas", "helm template"]),
@@ -270,3 +273,48 @@ def test_the_shipped_fields_are_those_of_the_crds():
     derive = runpy.run_path(str(ROOT / "scripts/derive_fields.py"))["derive"]
     shipped = (ROOT / "launcher/manifests/lint/fields.json").read_text()
     assert derive() == shipped, "Run `make fields`."
+
+
+def trainjob(script, **more):
+    trainer = {"numNodes": 2, "command": ["bash", "-c", script], **more}
+    spec = {"runtimeRef": {"name": "torch-distributed"}, "trainer": trainer}
+    head = {"apiVersion": "trainer.kubeflow.org/v1alpha1", "kind": "TrainJob"}
+    return yaml.safe_dump({**head, "metadata": {"name": "a"}, "spec": spec})
+
+
+@pytest.mark.parametrize(
+    ("script", "fact"),
+    [
+        ("torchrun --rdzv-backend=c10d a.py", "--rdzv_endpoint"),
+        ("torchrun", "script"),
+        ("cd /a && torchrun --nnodes 2\n  a.py", "script"),
+        ("torchrun --nodes 2 a.py", "--nnodes"),
+        ("A=1 /bin/torchrun --tee 3 python3 a.py", "python3"),
+    ],
+)
+def test_a_torchrun_line_that_cannot_work_is_warned_of(script, fact, check):
+    found = check(trainjob(script))
+    assert [each["level"] for each in found] == ["warning"]
+    assert_found(found, "command", fact)
+
+
+@pytest.mark.parametrize(
+    "script",
+    [
+        "which torchrun; torchrun --help",
+        "torchrun --nproc-per-node $(nvidia-smi -L | wc -l) \\\n -r 3 --max-r=1 -m a --own",
+        "torchrun --no-python python a.py",
+        "torchrun --rdzv_backend c10d $MORE a.py",
+        "PET_RDZV_ENDPOINT=a:1 torchrun --rdzv_backend c10d a.py",
+        "torchrun --rdzv_backend c10d --rdzv_endpoint $PET_MASTER_ADDR a.py",
+    ],
+)
+def test_a_torchrun_line_that_may_work_is_no_finding(script, check):
+    assert check(trainjob(script)) == []
+
+
+def test_an_endpoint_may_come_from_a_variable_or_the_operator(check):
+    variables = [{"name": "PET_RDZV_ENDPOINT", "value": "a:1"}]
+    assert check(trainjob("torchrun --rdzv_backend c10d a.py", env=variables)) == []
+    elastic = TORCH.replace("run, ", "run, --rdzv_backend=c10d, ")
+    assert check(elastic.replace("  nprocPerNode:", "  elasticPolicy: {}\n  nprocPerNode:")) == []
