@@ -15,18 +15,13 @@ from kfp_trainjob.client.command_words import Word
 from kfp_trainjob.components._dsl.inspect_pipeline import PlannedStep
 from kfp_trainjob.components.config import argument_template, job_options, kind_rules
 from kfp_trainjob.contract import bundle, env, params, uris
+from kfp_trainjob.components.config.arguments.train import TrainArguments
+from kfp_trainjob.components.config.fields import Arguments
 from kfp_trainjob.contract.catalog import RECIPES, image_set
 from kfp_trainjob.contract.pod import env_relevance
 from kfp_trainjob.launcher.request import Placement
 
-# The arguments that we open ourselves. The others go to the user's code, and may be any text.
-_LOCATIONS = {
-    "train": ["warm_start"],
-    "evaluate": ["checkpoint"],
-    "export": ["checkpoint"],
-    "promote": ["model"],
-    "fingerprint": ["data"],
-}
+# These go to the user's code, and may be any text.
 _FREE = ("params", "model_args", "data_args")
 # An image has its own.
 _SYSTEM = ("/bin", "/dev", "/etc", "/lib", "/lib64", "/opt", "/proc", "/sys", "/usr", "/var/lib")
@@ -49,13 +44,14 @@ class UnreachablePath:
 
 
 def unreachable(
-    step: PlannedStep, arguments: Mapping[str, Any], volumes: Mapping[str, str]
+    step: PlannedStep, checked: Arguments, volumes: Mapping[str, str]
 ) -> Iterator[UnreachablePath]:
     """`volumes` has the paths at which KFP mounts something in the step's pod, with its name."""
-    if step.kind == "train":
+    arguments = checked.as_dict()
+    if step.definition.runs_job:
         if arguments.keys() & {"manifest", "ray_cluster"}:
             return  # Those pods have mounts of their own.
-        if (of_job := _of_job(step, arguments)) is None:
+        if (of_job := _of_job(step, checked)) is None:
             return
         volumes = of_job
 
@@ -69,7 +65,7 @@ def unreachable(
             yield UnreachablePath(word, claim[1], _mounted_as(step, arguments, claim[1], inside))
 
     has_workdir = bool(arguments.get("image"))
-    for text in _locations(step.kind, arguments):
+    for text in _locations(checked):
         if claim := _CLAIM.match(text):
             yield from of_claim(text, claim)
         elif not is_mounted(text) and _is_here(text, has_workdir):
@@ -88,15 +84,14 @@ def unreachable(
             rest = _HOME.sub("", path)
             if rest[:1] not in ("", ".") and _found(os.path.expanduser(f"~/{rest}")):
                 yield UnreachablePath(word.text, is_certain=not word.follows_a_command)
-        elif step.kind == "train":  # The code of a later step is known only when it runs.
+        elif step.definition.runs_job:  # The code of a later step is known only when it runs.
             yield from _left_behind(step, arguments, word)
 
 
 def _mounted_as(step: PlannedStep, arguments: Mapping[str, Any], claim: str, inside: str) -> str:
     given = {"mounts": arguments["mounts"]} if "mounts" in arguments else {}
-    for mount in job_options.as_mounts(
-        job_options.combined(vars(step.compiled_site()), given)["mounts"]
-    ):
+    settings = job_options.combined(step.compiled_site(), TrainArguments().updated(given))
+    for mount in job_options.as_mounts(settings.mounts):
         path = PurePosixPath(inside)
         if (mount.kind, mount.name) == ("pvc", claim) and path.is_relative_to(mount.sub_path):
             return str(mount.path / path.relative_to(mount.sub_path))
@@ -149,7 +144,7 @@ def _is_shipped(path: str, code: bytes) -> bool:
 
 def _has_stock_image(step: PlannedStep, arguments: Mapping[str, Any]) -> bool:
     site = step.compiled_site()
-    if image := kind_rules.image(arguments, site):
+    if image := kind_rules.image(TrainArguments().updated(arguments), site):
         return "kfp-trainjob-runtime:" in image
     return (arguments.get("runtime") or site.runtime) in ("", Placement.runtime, "kfp-trainjob")
 
@@ -161,25 +156,28 @@ def _found(path: str) -> str:
     return path if os.path.exists(path) else next(glob.iglob(path), "")
 
 
-def _of_job(step: PlannedStep, arguments: Mapping[str, Any]) -> dict[str, str] | None:
+def _of_job(step: PlannedStep, checked: Arguments) -> dict[str, str] | None:
     """Return None where the run decides what the job mounts."""
-    site = step.compiled_site()
-    given = {name: arguments[name] for name in ("mounts", "patch") if name in arguments}
+    site, arguments = step.compiled_site(), checked.as_dict()
+    given: dict[str, object] = {
+        name: arguments[name] for name in ("mounts", "patch") if name in arguments
+    }
     if argument_template.has_later(given):
         return None
-    settings = job_options.combined(vars(site), given)
-    volumes = {mount.path: mount.name for mount in job_options.as_mounts(settings["mounts"])}
+    settings = job_options.combined(site, type(checked)().updated(given))
+    volumes = {mount.path: mount.name for mount in job_options.as_mounts(settings.mounts)}
     for uri in (site.storage, arguments.get("warm_start")):
         if isinstance(uri, str) and (claim := _CLAIM.match(uri)):
             volumes[f"{env.PVC_MOUNTS}/{claim[1]}"] = claim[1]
-    for container in settings["patch"].get("pod", {}).get("spec", {}).get("containers") or []:
+    for container in settings.patch.get("pod", {}).get("spec", {}).get("containers") or []:
         for mount in container.get("volumeMounts") or []:
             volumes[mount.get("mountPath", "")] = mount.get("name", "")
     return volumes
 
 
-def _locations(kind: str, arguments: Mapping[str, Any]) -> list[str]:
-    words = _texts([arguments.get(name) for name in _LOCATIONS.get(kind, [])])
+def _locations(checked: Arguments) -> list[str]:
+    arguments = checked.as_dict()
+    words = _texts(list(checked.as_dict(lambda rule: rule.is_location).values()))
     recipe, given = arguments.get("recipe"), arguments.get("params")
     if recipe in RECIPES and isinstance(given, dict):
         words += _texts(given.get("data_dir"))

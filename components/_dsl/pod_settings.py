@@ -7,8 +7,10 @@ from typing import TYPE_CHECKING, Any
 
 from kfp import dsl
 
-from kfp_trainjob.components.config import argument_template, job_options
+from kfp_trainjob.components._dsl import template_builder
+from kfp_trainjob.components.config import argument_template, fields, job_options
 from kfp_trainjob.components.config import resources as _resources
+from kfp_trainjob.components.config.arguments.train import TrainArguments
 from kfp_trainjob.components.config.site import Site, group_of, is_older_than
 from kfp_trainjob.components.config.validators import LATER
 from kfp_trainjob.components.steps.common import subfolder_mounts
@@ -30,7 +32,7 @@ def connect(task: "PipelineTask", site: Site, *, waits: bool) -> None:
     from kfp import kubernetes
 
     storage = uris.parse(site.storage) if site.storage else None
-    # The waiting step mounts no claim, so that it never holds one that the job needs.
+    # The waiting step mounts no PVC, so that it never holds one that the job needs.
     if not waits and storage and storage.scheme == "pvc":
         kubernetes.mount_pvc(task, storage.host, storage.mount)
         if (group := group_of_steps(site)) is not None:
@@ -61,14 +63,14 @@ def _claim_of(site: Site) -> str:
     return storage.host if storage.scheme == "pvc" else ""
 
 
-def inherit(task: "PipelineTask", site: Site, trained_with: Mapping[str, Any]) -> None:
+def inherit(task: "PipelineTask", site: Site, trained_with: Mapping[str, object]) -> None:
     """The user's code needs the same data and tokens when it is evaluated. KFP takes constants."""
     from kfp import kubernetes
 
-    names = ("mounts", "secret_env", "pull_secrets")
+    names = fields.names(job_options.JobSettings, lambda rule: rule.is_inherited)
     constant = {name: found for name in names if (found := constants(trained_with, name))}
-    settings = job_options.combined(vars(site), constant)
-    mounts = job_options.as_mounts(settings["mounts"])
+    settings = job_options.combined(site, TrainArguments().updated(constant))
+    mounts = job_options.as_mounts(settings.mounts)
     for mount in (mount for mount in mounts if not mount.sub_path):  # KFP cannot mount one key.
         if mount.kind == "pvc":
             kubernetes.mount_pvc(task, mount.name, mount.path)
@@ -77,16 +79,16 @@ def inherit(task: "PipelineTask", site: Site, trained_with: Mapping[str, Any]) -
         else:
             kubernetes.use_config_map_as_volume(task, mount.name, mount.path)
     _mount_folders(task, site, [each for each in mounts if each.kind == "pvc" and each.sub_path])
-    for variable, source in settings["secret_env"].items():
+    for variable, source in settings.secret_env.items():
         secret, _, key = source.partition("/")
         # With False, the field would be written, and KFP 2.14 refuses it.
         kubernetes.use_secret_as_env(task, secret, {key: step_pod.hidden(variable)}, optional=None)
-    if extra := settings["pull_secrets"][len(site.pull_secrets) :]:
+    if extra := settings.pull_secrets[len(site.pull_secrets) :]:
         kubernetes.set_image_pull_secrets(task, extra)
 
 
 def _mount_folders(task: "PipelineTask", site: Site, mounts: list[Mount]) -> None:
-    """The whole claim is mounted too: to link to, or to tell that KFP has dropped the folder."""
+    """The whole PVC is mounted too: to link to, or to tell that KFP has dropped the folder."""
     from kfp import kubernetes
 
     is_linked = is_older_than(site, (2, 16))
@@ -103,30 +105,32 @@ def _mount_folders(task: "PipelineTask", site: Site, mounts: list[Mount]) -> Non
         task.set_env_variable(env.SUBFOLDERS, subfolder_mounts.encode(folders))
 
 
-def constants(settings: Mapping[str, Any], name: str) -> Any:
+def constants(settings: Mapping[str, object], name: str) -> Any:
     """Return those entries of a list or a dict that are constants, in their usual form."""
-    given = argument_template.constant_or_later(settings.get(name))
+    given = template_builder.constant_or_later(settings.get(name))
     if isinstance(given, dict):
         given = {
             key: value for key, value in given.items() if not argument_template.has_later(value)
         }
     elif isinstance(given, list):
         given = [value for value in given if value is not LATER]
-    return {} if given is None or given is LATER else job_options.CHECKS[name](given, name)
+    return {} if given is None or given is LATER else fields.check_one(TrainArguments, name, given)
 
 
-def request_resources(task: "PipelineTask", site: Site, given: Mapping[str, Any]) -> None:
-    """For the step's own pod, through the few resources that KFP can express."""
+def request_resources(task: "PipelineTask", site: Site, given: Mapping[str, object]) -> None:
+    """Request them for the step's own pod. KFP can express only a few resources."""
     from kfp import kubernetes
 
-    channel = dsl.pipeline_channel.PipelineChannel
     if not isinstance(given, Mapping):
         raise UsageError("resources must be a dict.", fix="Its values may be pipeline parameters.")
-    dynamic = {key: value for key, value in given.items() if isinstance(value, channel)}
-    for key in (key for key, value in dynamic.items() if value.channel_type not in _TEXT):
+    dynamic = {
+        k: v for k, v in given.items() if isinstance(v, dsl.pipeline_channel.PipelineChannel)
+    }
+    if wrong := [key for key, value in dynamic.items() if value.channel_type not in _TEXT]:
+        key = wrong[0]
         raise UsageError(
-            f"resources[{key!r}] is a parameter that is no str, and KFP would read it as empty.",
-            fix='Declare it as text, such as gpus: str = "1", which train takes too.',
+            f"resources[{key!r}] is a parameter that is not a str, and KFP would read it as empty.",
+            fix='Declare it as a string, such as gpus: str = "1", which train takes too.',
         )
     resources = _resources.check({**given, **dict.fromkeys(dynamic, LATER)}, "resources")
     resources |= {_resources.GPU if key == "gpu" else key: value for key, value in dynamic.items()}

@@ -2,6 +2,7 @@
 
 import json
 
+from kfp_trainjob.components.config.arguments.model import ExportArguments
 from kfp_trainjob.components.steps import Step
 from kfp_trainjob.components.steps.common import artifacts, model_worker
 from kfp_trainjob.components.steps.reports import pages
@@ -15,9 +16,9 @@ from kfp_trainjob.storage.checkpoints.commit_protocol import Committed, read_man
 from kfp_trainjob.storage.registry import holds
 
 
-def run(step: Step) -> tuple[str]:
+def run(step: Step[ExportArguments]) -> tuple[str]:
     output, code = step.inputs["model"], step.inputs["code"]
-    asked = json.dumps([step.arguments, code], sort_keys=True)  # For --resume.
+    asked = json.dumps([step.arguments.as_dict(), code], sort_keys=True)  # For --resume.
     key = derive_key("export", step.inputs["run_id"], f"{output.uri} {asked}")
     uri = str(step.context.storage / layout.EXPORTS / key)
     # A step that is started again must not write over what it has committed.

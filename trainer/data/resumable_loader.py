@@ -4,7 +4,7 @@ import math
 import os
 import random
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy
 import torch
@@ -50,7 +50,7 @@ class ResumableLoader:
     ) -> None:
         check_whole(batch_size, "batch_size", least=1)
         check_whole(epochs, "epochs", least=1)
-        self._size, self._fetch = batches.size(dataset), _Fetch(dataset, collate)
+        self._size, self._fetch = batches.checked_length(dataset), _Fetch(dataset, collate)
         self._batch_size, self._epochs, self._workers = batch_size, epochs, workers
         self._shuffle, self._seed = shuffle, seed
         self._rank, self._ranks = distributed.rank_and_size()
@@ -97,7 +97,7 @@ class ResumableLoader:
                 collate_fn=_unchanged,
                 worker_init_fn=_leave_group,
                 generator=torch.Generator(),
-                **batches.in_workers(self._workers),
+                **batches.worker_options(self._workers),
             )
         for batch in loaded:
             if self.ends_epoch:
@@ -147,6 +147,21 @@ class ResumableLoader:
                 seed = hash((self._seed, epoch, start + self._rank)) % 2**32
                 yield seed, order[places % self._size].tolist()
             done = 0
+
+
+class Position(NamedTuple):
+    """How far a loader has come. The examples are those of all ranks and all epochs."""
+
+    epochs: int
+    batches_left: int
+    examples_done: int
+    examples: int
+    rank: int
+
+
+def position(loader: ResumableLoader) -> Position:
+    done, total = loader.epoch * loader._size + loader._done, loader._epochs * loader._size
+    return Position(loader._epochs, loader._left, done, total, loader._rank)
 
 
 def _grouped(order: Tensor, lengths: Tensor, block: int, generator: torch.Generator) -> Tensor:

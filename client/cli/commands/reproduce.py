@@ -12,7 +12,7 @@ from typing import Any
 
 from kfp_trainjob.client.cli import common
 from kfp_trainjob.components import _steps
-from kfp_trainjob.components.config import step_arguments
+from kfp_trainjob.components.config.arguments.train import TrainArguments
 from kfp_trainjob.components.steps.common import build_request, preflight, run_job
 from kfp_trainjob.components.steps.common.context import Context
 from kfp_trainjob.contract import bundle, catalog, checkpoint_manifest, env, layout, uris
@@ -47,7 +47,7 @@ def main(options: argparse.Namespace) -> None:
         logger.info(
             f"note: Its job named {', '.join(unset)}, which are not set. No value is recorded."
         )
-    preflight.check("train", arguments, context)
+    arguments = preflight.check("train", arguments, context)
     run_id = f"reproduce-{secrets.token_hex(4)}"
     key = derive_key("train", run_id, given.store.uri)
     request = build_request.build(arguments, context, key=key, run_id=run_id, code=code)
@@ -174,7 +174,7 @@ def _original(given: Committed) -> tuple[Committed | None, dict[str, str]]:
     return checkpoint, expected
 
 
-def _arguments(source: Committed, *, on_cluster: bool) -> dict[str, Any]:
+def _arguments(source: Committed, *, on_cluster: bool) -> TrainArguments:
     made, model = source.manifest.details.provenance, source.manifest.details.model
     names = ("params", "packages", "num_nodes", "procs_per_node", *["image"] * on_cluster)
     arguments = {**made.work, **{name: getattr(made, name) for name in names}}
@@ -194,7 +194,7 @@ def _arguments(source: Committed, *, on_cluster: bool) -> dict[str, Any]:
     if model.recipe in ("images", "text"):
         version = {env.PREPARATION: str(Preparation.of(model).version)}
         arguments["env"] = (arguments.get("env") or {}) | version
-    return step_arguments.check("train", arguments)
+    return TrainArguments.parse(arguments)
 
 
 def _code(source: Committed) -> bytes:

@@ -1,9 +1,9 @@
 """The validation scores of a sweep's trials, and whether the highest or the lowest wins."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
+from kfp_trainjob.components.config.arguments.sweep import Trial
 from kfp_trainjob.contract.errors import UsageError
 from kfp_trainjob.storage.checkpoints.commit_protocol import Committed
 
@@ -23,12 +23,12 @@ class Score:
         return f"Trial {self.trial}: {shown} in {self.uri}"
 
 
-def read(trial: Mapping[str, Any]) -> Score | None:
-    details = Committed.open(trial["uri"]).manifest.details
+def read(trial: Trial) -> Score | None:
+    details = Committed.open(trial.uri).manifest.details
     if details.score is None:
         return None
     about = details.score, details.metric, details.direction
-    return Score(trial["number"], trial["uri"], *about)
+    return Score(trial.number, trial.uri, *about)
 
 
 def direction(scores: Sequence[Score]) -> bool:
