@@ -14,9 +14,9 @@ from kfp_trainjob.client import command_words
 from kfp_trainjob.client.command_words import Word
 from kfp_trainjob.components._dsl.inspect_pipeline import PlannedStep
 from kfp_trainjob.components.config import argument_template, job_options, kind_rules
-from kfp_trainjob.contract import bundle, env, params, uris
 from kfp_trainjob.components.config.arguments.train import TrainArguments
 from kfp_trainjob.components.config.fields import Arguments
+from kfp_trainjob.contract import bundle, env, params, uris
 from kfp_trainjob.contract.catalog import RECIPES, image_set
 from kfp_trainjob.contract.pod import env_relevance
 from kfp_trainjob.launcher.request import Placement

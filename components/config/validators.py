@@ -12,9 +12,9 @@ from collections.abc import Callable, Collection, Mapping
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from kfp_trainjob.contract import env, uris
-from kfp_trainjob.contract.pod import env_references
 from kfp_trainjob.contract.errors import UsageError, choices
 from kfp_trainjob.contract.params import Object
+from kfp_trainjob.contract.pod import env_references
 
 # It may stand in for a value of any type.
 LATER: Any = object()

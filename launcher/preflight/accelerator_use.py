@@ -6,7 +6,7 @@ from dataclasses import replace
 from kfp_trainjob.contract.errors import UsageError
 from kfp_trainjob.contract.pod import accelerators
 from kfp_trainjob.contract.util import quantities
-from kfp_trainjob.contract.util.log import count
+from kfp_trainjob.contract.util.formatting import count
 from kfp_trainjob.launcher.kinds import trainjob_runtimes
 from kfp_trainjob.launcher.kinds.base import ClusterFacts
 from kfp_trainjob.launcher.kube.objects import dig
