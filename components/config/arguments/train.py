@@ -120,7 +120,7 @@ class TrainArguments(Arguments, JobSettings):
         yaml_type=str,
     )
     env: dict[str, str] = argument(
-        validators.environment,
+        validators.expandable_environment,
         "Environment variables. They are stored in the YAML, so a [secret](secrets.md) is refused.",
         default={},
         with_manifest=True,
