@@ -42,7 +42,7 @@ def on_disk(model: nn.Module, size: int, folder: Path) -> None:
     before = resident("VmRSS")
     with Checkpointer(folder / "series", {"model": model}, keep=1) as checkpointer:
         checkpointer.step(0)
-        checkpointer._session._stage._reserving.join()  # As it has by the time that a save is due.
+        checkpointer._session._buffers._reserving.join()  # It has ended before a save is due.
         first = timed(lambda: checkpointer.save(0))
         checkpointer.save(1)
         checkpointer.wait()

@@ -86,7 +86,7 @@ def ranks(folder: Path) -> None:
     with Checkpointer(folder / "one", state) as checkpointer:
         checkpointer.save(1)
     details = Committed.open(folder / "one").manifest.details
-    state[stateful.RANDOM] = stateful.Random()
+    state[stateful.RANDOM] = stateful.RandomState()
     replicated = [
         name for rank in range(RANKS) for name in staging.StagingBuffers(rank, RANKS).fill(state)
     ]

@@ -12,7 +12,7 @@ from kfp_trainjob.trainer.runtime.resume_guard import Identity
 
 
 class Checkpointer:
-    """Keeps a training's state safe. With several ranks, all of them make every call.
+    """Saves and restores a training's state. With several ranks, all of them make every call.
 
     Args:
         uri: A folder, `pvc://` or `s3://` location for its checkpoints. In a job, leave it out.
@@ -20,11 +20,11 @@ class Checkpointer:
             `load_state_dict`, tensors, generators and dicts. Each rank's RNG is saved too.
         every: How often `step` saves: a number of steps, or a time such as `"5m"`.
         keep: How many checkpoints to keep, beside the best.
-        config: What makes this training this one, such as its arguments. A checkpoint with another
-            config is not resumed. By default a `ResumableLoader`'s data, with a job's code,
-            parameters and variables, or outside a job the optimisers' settings.
-        higher_is_better: Of the `score` that is given to `save`. Without it, the saves with the
-            highest and the lowest score are both kept.
+        config: The settings that identify this training, such as its arguments. A checkpoint with
+            another config is not resumed. The default is a `ResumableLoader`'s data, together with
+            a job's code, parameters and variables, or outside a job the optimisers' settings.
+        higher_is_better: Whether a higher `score` in `save` is better. Without it, the saves with
+            the highest and the lowest score are both kept.
     """
 
     def __init__(

@@ -43,14 +43,15 @@ def pick_device(local_rank: int = 0, local_size: int = 1) -> torch.device:
 
 
 def take_device() -> torch.device:
-    """Before the user's code runs, so that its `.cuda()` means this rank's GPU."""
+    """Select this rank's GPU before the user's code runs, so that its `.cuda()` uses that one."""
     processes = int(os.environ["LOCAL_WORLD_SIZE"])
     device = pick_device(int(os.environ["LOCAL_RANK"]), processes)
     job = job_context.job()
     asked = job and accelerators.any_among(job.details.provenance.resources)
     if device.type == "cuda":
         torch.cuda.set_device(device)
-    elif asked and os.environ.get("CUDA_VISIBLE_DEVICES") != "":  # So on a laptop without one.
+    # A laptop without a GPU sets it to be empty.
+    elif asked and os.environ.get("CUDA_VISIBLE_DEVICES") != "":
         usable = torch.cuda.device_count() * torch.cuda.is_available()
         raise UsageError(
             f"The job holds GPUs, and would train on the CPU: torch {torch.__version__} can use "
@@ -62,15 +63,16 @@ def take_device() -> torch.device:
 
 def join(device: torch.device) -> World:
     world = World(int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]), device)
-    # NCCL's own 10 minutes are short for a download. An elastic job finds a lost node by them.
-    patience = None if env.NODE in os.environ else datetime.timedelta(minutes=30)
+    # NCCL's default of 10 minutes is short for a download. An elastic job keeps the default, since
+    # that is how it notices a lost node.
+    timeout = None if env.NODE in os.environ else datetime.timedelta(minutes=30)
     bound = device if device.type == "cuda" else None
-    dist.init_process_group(world.backend, timeout=patience, device_id=bound)
+    dist.init_process_group(world.backend, timeout=timeout, device_id=bound)
     return world
 
 
 def leave() -> None:
-    """Only after success: a failing rank must print its traceback before its peers notice."""
+    """Call this only after success: a rank that fails must print its traceback first."""
     dist.barrier()
     close_group()
 

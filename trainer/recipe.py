@@ -1,4 +1,4 @@
-"""A recipe: the parts of a training that are the user's, for the loop that is ours."""
+"""A recipe holds the user's parts of a training, for the loop in `loop/` to run."""
 
 import random
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -60,11 +60,11 @@ class Recipe:
         precision: `"float32"`, or `"bfloat16"` or `"float16"` for mixed precision.
         fsdp: Shards the model with FSDP2. A list of classes makes each of those a unit.
         validation_data: Gives a map-style dataset that is scored during training.
-        validate_every: Steps between validations. By default each epoch's end.
+        validate_every: Steps between validations. By default it runs after each epoch.
         monitor: The validation score that says which weights are best.
-        higher_is_better: Of that score. By default as the words of its name say.
+        higher_is_better: Whether a higher score is better. By default its name decides.
         patience: Stops after this many validations with no new best.
-        keep_best: The result has the best weights, and not the last.
+        keep_best: Whether the result has the best weights instead of the last.
         compile: Trains through `torch.compile`, which takes time at each start.
         task: As in `evaluate`. By default it is read from the loss, the outputs and the targets.
     """
@@ -117,20 +117,20 @@ class Recipe:
 
 @dataclass(frozen=True, kw_only=True)
 class PreparedRecipe(Recipe):
-    """A built-in recipe that reads the user's data, and says how for the checkpoint."""
+    """A built-in recipe that reads the user's data, and records its preparation in checkpoints."""
 
     preparation: Callable[[], Preparation]
     save_tokenizer: Callable[[Path], None] | None = None
 
 
 def wants_higher(recipe: Recipe) -> bool:
-    """Without validation data nothing is monitored, so any name will do."""
+    """Return whether a higher monitored metric is better. Without validation data, it is False."""
     is_monitored = recipe.validation_data is not None
     return is_monitored and metric_direction.settle(recipe.monitor, recipe.higher_is_better)
 
 
 def seed_everything(seed: int) -> None:
-    """Every step does this before it makes data, so that a random split is the same in each."""
+    """Every step calls this before it makes data, so that a random split is the same in each."""
     random.seed(seed)
     numpy.random.seed(seed % 2**32)
     torch.manual_seed(seed % 2**64)
@@ -161,7 +161,7 @@ def _check_choices(recipe: Recipe) -> None:
 
 
 def build(target: str, params: Mapping[str, Any], stored: ModelRecord | None = None) -> Recipe:
-    """The recipe that a built-in name or `module:function` stands for.
+    """Return the recipe that a built-in name or `module:function` stands for.
 
     `stored` is a trained model's record, whose classes and preparation a built-in recipe keeps.
     """

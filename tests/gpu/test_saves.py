@@ -53,7 +53,7 @@ def test_cuda_state_is_staged_in_pinned_memory_and_the_rng_comes_back(device, tm
         checkpointer.save(1)
         drawn = nn.init.uniform_(model.weight).clone()
         parts = (
-            checkpointer._session._stage._parts
+            checkpointer._session._buffers._parts
         )  # Those of the RNG hold nothing from the device.
         pinned = {parts[file][1]._buffer.is_pinned() for file in parts if file.startswith("model")}
         assert pinned == {device.type == "cuda"}

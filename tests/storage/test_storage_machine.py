@@ -41,17 +41,17 @@ class Job:
 
     def start(self):
         work, self.value = Path(tempfile.mkdtemp(dir=self.scratch)), torch.zeros(1)
-        gathering = OutputCommit(self.spec, None, 0, 1)
-        output = gathering.begin(work)
+        committer = OutputCommit(self.spec, None, 0, 1)
+        output = committer.begin(work)
         with mock.patch.dict(os.environ, {env.OUTPUT_DIR: str(output.path)}):
             parent = warm_start.provide(self.spec, work / "warm-start")
-            details = provenance.with_parent(gathering.details, parent)
+            details = provenance.with_parent(committer.details, parent)
             job_context.JobContext(self.spec.series_uri, 0, 1, Identity(), details, "", "").publish(
                 work
             )
             checkpointer = Checkpointer(state={"value": self.value})
             assert (checkpointer.restore() or 0, self.value.item()) == (self.step, self.step)
-        self.attempt = gathering, output, checkpointer, parent
+        self.attempt = committer, output, checkpointer, parent
 
     def save(self):
         self.step += 1
@@ -60,9 +60,9 @@ class Job:
         self.attempt[2].wait()
 
     def finish(self):
-        gathering, output, _, parent = self.attempt
+        committer, output, _, parent = self.attempt
         write(output.path, "model.pt", self.spec.folder)
-        gathering.finish(parent)
+        committer.finish(parent)
         self.kill()
 
     def kill(self):

@@ -1,4 +1,4 @@
-"""Keeps another library's own checkpoint files through a Checkpointer."""
+"""Stores another library's own checkpoint files as the state of a checkpoint."""
 
 import math
 import os
@@ -46,9 +46,10 @@ class FrameworkCheckpoints:
             self._session.set_signature(lambda: size if job_context.job() else describe() | size)
 
     def state_dict(self) -> dict[str, Tensor]:
-        if not self._is_training:  # The Checkpointer's first look.
+        if not self._is_training:  # The session only checks that the state can be saved.
             return {}
-        for name, parameter in self._model.named_parameters():  # The files are only bytes to us.
+        # The library's files cannot be checked, so check the model itself.
+        for name, parameter in self._model.named_parameters():
             if not weight_checks.is_finite(parameter):
                 raise weight_checks.diverged(name, self._step)
         with tempfile.TemporaryDirectory() as folder:
@@ -63,7 +64,7 @@ class FrameworkCheckpoints:
         self._restored = state
 
     def restore(self) -> Path | None:
-        """A folder with the files of the last save. Those that rank 0 wrote are for all."""
+        """Return a folder with the last save's files, in which every rank also gets rank 0's."""
         if self._session is None:
             return None
         step = self._session.restore()
@@ -71,13 +72,13 @@ class FrameworkCheckpoints:
         self._is_training = True
         if step is None:
             return None
-        for name, content in {**_of_rank_0(self._restored), **self._restored}.items():
+        for name, content in {**_broadcast_from_rank_0(self._restored), **self._restored}.items():
             (path := Path(self._scratch.name, name)).parent.mkdir(parents=True, exist_ok=True)
             content.numpy().tofile(path)
         self._restored = {}
         return Path(self._scratch.name)
 
-    def check(self, describe: Callable[[], Signature]) -> None:
+    def check_settings(self, describe: Callable[[], Signature]) -> None:
         """Compare and record settings that the library has built only after the restore."""
         if self._session and job_context.job() is None:
             self._session.extend_signature(describe)
@@ -104,7 +105,7 @@ class FrameworkCheckpoints:
             emit(Metrics(step, numbers))
 
     def close(self) -> None:
-        """With no last save: the script stores its own result."""
+        """Wait for the save in progress. The script stores its final result itself."""
         if self._session:
             self._session.wait()
             self._session.release()
@@ -115,12 +116,12 @@ def is_due(step: int, steps: int) -> bool:
     return step % report_interval(steps) == 0 or step == steps
 
 
-def _of_rank_0(files: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
+def _broadcast_from_rank_0(files: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
     rank, size = distributed.rank_and_size()
     if size == 1:
         return files
     group: Any = dist.new_group(backend="gloo")
-    sizes: list[Any] = [{name: len(content) for name, content in files.items()}]
+    sizes = [{name: len(content) for name, content in files.items()}]
     dist.broadcast_object_list(sizes, 0, group)
     if rank:
         files = {name: torch.empty(length, dtype=torch.uint8) for name, length in sizes[0].items()}

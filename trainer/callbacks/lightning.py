@@ -18,10 +18,10 @@ _FILE = "last.ckpt"
 
 
 class LightningCallback(Callback):
-    """Reports progress, saves when the job is stopped, and makes `trainer.fit()` go on from there.
+    """Reports progress, saves when the job is stopped, and makes `trainer.fit()` resume.
 
     Args:
-        uri: Where the saves go. By default the job's own place, and outside a job nowhere.
+        uri: Where the saves go. By default a job stores them, and a plain script saves nothing.
     """
 
     def __init__(self, uri: str | os.PathLike[str] | None = None) -> None:
@@ -45,13 +45,15 @@ class LightningCallback(Callback):
     def on_fit_start(self, trainer: Trainer, module: LightningModule) -> None:
         """The optimisers are built by now, and do not have the saved settings yet."""
         optimizers = {f"optimizers[{n}]": each for n, each in enumerate(trainer.optimizers)}
-        self._checkpoints.check(lambda: training_signature.describe(optimizers, in_job=False))
+        self._checkpoints.check_settings(
+            lambda: training_signature.describe(optimizers, in_job=False)
+        )
 
     def on_train_start(self, trainer: Trainer, module: LightningModule) -> None:
         self._step = trainer.global_step
         if isinstance(loader := trainer.train_dataloader, DataLoader):
             data = loader.dataset, loader.num_workers, "train_dataloader"
-            self._checkpoints.check(lambda: training_signature.of_data(*data))
+            self._checkpoints.check_settings(lambda: training_signature.of_data(*data))
         if self._is_resuming:
             internals.skip_trained_batches(trainer)
 

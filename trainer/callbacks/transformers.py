@@ -24,8 +24,8 @@ class TransformersCallback(TrainerCallback):
     """Reports progress, saves when the job is stopped, and makes `trainer.train()` resume.
 
     Args:
-        trainer: The one that it is added to. A callback alone could not make that resume.
-        uri: Where the saves go. By default the job's own place, and outside a job nowhere.
+        trainer: The trainer that gets this callback. Its `train` is wrapped so that it resumes.
+        uri: Where the saves go. By default a job stores them, and a plain script saves nothing.
     """
 
     def __init__(self, trainer: Trainer, uri: str | os.PathLike[str] | None = None) -> None:
@@ -33,7 +33,7 @@ class TransformersCallback(TrainerCallback):
         self._trainer, train = trainer, trainer.train
 
         @functools.wraps(train)
-        def resuming(resume_from_checkpoint: Any = None, *others: Any, **named: Any) -> Any:
+        def resuming(resume_from_checkpoint: Any = None, *others: Any, **named: Any) -> object:
             assert trainer.model is not None
             self._checkpoints = FrameworkCheckpoints(uri, self._save, trainer.model, self._describe)
             if folder := self._checkpoints.restore():
@@ -75,7 +75,7 @@ class TransformersCallback(TrainerCallback):
         return training_signature.settings("args", settings) | examples
 
     def _save(self, folder: Path) -> None:
-        """Apart from the user's own checkpoints, which it must neither replace nor rotate away."""
+        """Save outside the user's output folder, so that their checkpoints are not rotated."""
         args = self._trainer.args
         ours = {"output_dir": str(folder), "push_to_hub": False, "save_only_model": False}
         theirs = {name: getattr(args, name) for name in ours}

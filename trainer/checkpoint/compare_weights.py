@@ -1,4 +1,4 @@
-"""Whether two checkpoints hold the same results, whatever their logs say."""
+"""Tells whether two checkpoints hold the same results, whatever their logs say."""
 
 import json
 import math
@@ -7,11 +7,14 @@ import tempfile
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from kfp_trainjob.contract import checkpoint_manifest
 from kfp_trainjob.contract.util.formatting import count
 from kfp_trainjob.storage.checkpoints.commit_protocol import Committed
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 _LOG_SUFFIXES = {".log", ".out", ".err", ".wandb"}
 _TEXT_SUFFIXES = {".txt", ".csv", ".tsv", ".jsonl", ".yaml", ".yml"}
@@ -28,7 +31,7 @@ _RUN_KEYS = re.compile(
 )
 _MAX_JSON_BYTES = 2**24
 
-Key = tuple[Any, ...]
+Key = tuple[object, ...]
 
 
 @dataclass(frozen=True)
@@ -38,7 +41,7 @@ class Comparison:
 
 
 def is_log(name: str) -> bool:
-    """Whether a file is known to be a log or to describe the run. All others are results."""
+    """Return whether a file is a known log or describes the run. All other files are results."""
     path = PurePosixPath(name.lower())
     if path.suffix in _LOG_SUFFIXES or _RUN_FILES.fullmatch(path.name):
         return True
@@ -53,7 +56,7 @@ def compare(
     original: Committed | None,
     new: Committed,
 ) -> Comparison:
-    """`expected` and `found` are the files' digests. Without `original` they are all there is."""
+    """`expected` and `found` map files to digests. Without `original`, only those are compared."""
     gaps, logs = [], []
     working = {
         name for each in (original, new) if each for name in each.manifest.details.working_files
@@ -68,21 +71,23 @@ def compare(
             is_note = name in working and PurePosixPath(name).suffix in (*_TEXT_SUFFIXES, ".json")
             gap = "" if is_note else f"only one of them has {name}"
         else:
-            gap = _file_gap(name, original, new)
+            gap = _file_difference(name, original, new)
         gaps += [gap] if gap else []
         logs += [] if gap else [name]
     more = [f"and so on for {count(len(gaps) - 5, 'file')}"] if len(gaps) > 5 else []
     return Comparison("; ".join([*gaps[:5], *more]), logs)
 
 
-def _file_gap(name: str, original: Committed | None, new: Committed) -> str:
+def _file_difference(name: str, original: Committed | None, new: Committed) -> str:
     with tempfile.TemporaryDirectory() as scratch:
         old = _values(original, name, Path(scratch, "original")) if original else {}
         fresh = _values(new, name, Path(scratch, "new")) if old else {}
         if not old or old.keys() != fresh.keys():
             return f"{name} has other bytes"
         tensors = [key for key in old if hasattr(old[key], "isnan")]
-        gaps = [gap for key in tensors if (gap := _tensor_gap(old[key], fresh[key])) is not None]
+        gaps = [
+            gap for key in tensors if (gap := _tensor_difference(old[key], fresh[key])) is not None
+        ]
     if gaps:
         largest = max(gaps)
         how = f"by at most {largest:.3g}" if largest < math.inf else "some in shape, type or NaN"
@@ -115,7 +120,7 @@ def _values(source: Committed, name: str, scratch: Path) -> dict[Key, Any]:
     return {} if content is None else dict(_leaves(content, ()))
 
 
-def _leaves(value: Any, key: Key) -> Iterator[tuple[Key, Any]]:
+def _leaves(value: Any, key: Key) -> Iterator[tuple[Key, object]]:
     if type(value).__name__ == "Namespace":
         value = vars(value)
     if isinstance(value, list | tuple):
@@ -129,7 +134,7 @@ def _leaves(value: Any, key: Key) -> Iterator[tuple[Key, Any]]:
         yield key, value
 
 
-def _describes_run(key: Key, old: Any, new: Any) -> bool:
+def _describes_run(key: Key, old: object, new: object) -> bool:
     if all(isinstance(each, str | Path) and str(each).startswith("/") for each in (old, new)):
         return True  # Each job has folders of its own.
     name = next((part for part in reversed(key) if isinstance(part, str)), "")
@@ -137,7 +142,7 @@ def _describes_run(key: Key, old: Any, new: Any) -> bool:
     return not isinstance(old, tuple) and bool(_RUN_KEYS.fullmatch("_".join(words).lower()))
 
 
-def _tensor_gap(old: Any, new: Any) -> float | None:
+def _tensor_difference(old: "Tensor", new: "Tensor") -> float | None:
     if not hasattr(new, "isnan") or (old.shape, old.dtype) != (new.shape, new.dtype):
         return math.inf
     old, new = (each.dequantize() if each.is_quantized else each.to_dense() for each in (old, new))

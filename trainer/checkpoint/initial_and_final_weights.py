@@ -1,4 +1,4 @@
-"""A job's first weights, from a warm start, and its last, for the steps that follow."""
+"""Loads a job's first weights from its warm start, and writes its last for the later steps."""
 
 import json
 import os
@@ -42,9 +42,9 @@ def warm_start(items: Mapping[str, object], folder: Path, *, is_first: bool) -> 
         if key in copies or key in stored:
             choice = next((name for name in (key, main) if name in stored), "")
             try:
-                name = weight_search.load(stateful.bare(models[key]), source, folder, choice)
+                name = weight_search.load(stateful.unwrap(models[key]), source, folder, choice)
             except UsageError as error:
-                error.fix = "The warm start must be of the same model. Else, start without it."
+                error.fix = "The warm start must be of the same model. Otherwise, start without it."
                 raise
             outcome = f"is loaded from the source's {name}"
         if is_first:
@@ -63,7 +63,7 @@ def _is_copy(model: nn.Module, of: nn.Module) -> bool:
 def write_final_weights(
     store: Store, items: Mapping[str, object], *, best: bool, higher_is_better: bool | None
 ) -> None:
-    """From the storage, where a sharded model is whole without any rank gathering it."""
+    """Read the weights back from storage, so that no rank has to gather a sharded model."""
     if (key := model_key(items)) is None:
         return
     folder = Path(os.environ[env.OUTPUT_DIR])

@@ -1,10 +1,9 @@
-"""One training's series of checkpoints, as all its ranks write to it and read from it."""
+"""Writes and reads one training's series of checkpoints, on all its ranks together."""
 
 import contextlib
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from kfp_trainjob.contract import layout
 from kfp_trainjob.contract.checkpoint_manifest import File, Manifest
@@ -28,21 +27,21 @@ from kfp_trainjob.trainer.runtime.resume_guard import Identity
 
 
 class SeriesIO:
-    """Every method is collective. Rank 0 alone lists, claims, commits and prunes."""
+    """Every rank must make each call. Only rank 0 lists, claims, commits and prunes."""
 
     def __init__(
         self, store: Store, peers: Collectives, keep: int, identity: Identity | None
     ) -> None:
         self.store, self._peers, self._keep, self._identity = store, peers, keep, identity
-        self.signature: Signature = {}  # Rank 0's is stored and compared, as the identity is.
+        self.signature: Signature = {}  # Only rank 0's signature is stored and compared.
         self._stored_signature: Signature = {}
-        self._standings: dict[Entry, SaveStatus] = {}
-        self.generation = 0  # Claimed at the first step, so that a reader fences nobody.
+        self._statuses: dict[Entry, SaveStatus] = {}
+        self.generation = 0  # It is claimed at the first step, so that a reader fences no writer.
         self._has_restored = False
         self._pruner = Pruner.of_series(store)
-        peers.from_first(self._look)
+        peers.on_rank_0(self._list_entries)
 
-    def _look(self) -> list[tuple[int, int]]:
+    def _list_entries(self) -> list[tuple[int, int]]:
         entries = series.entries(self.store)
         if not entries and commit_protocol.read_manifest(self.store):
             raise UsageError(
@@ -54,7 +53,7 @@ class SeriesIO:
         return [(entry.generation, entry.step) for entry in entries]
 
     def extend_signature(self, describe: Callable[[], Signature]) -> None:
-        """For what is known only after the restore."""
+        """Compare and record settings that are known only after the restore."""
 
         def add() -> None:
             self.signature |= (more := describe())
@@ -62,23 +61,23 @@ class SeriesIO:
                 self.store.uri, training_signature.changes(self._stored_signature, more)
             )
 
-        self._peers.from_first(add)
+        self._peers.on_rank_0(add)
 
     def claim(self, step: int) -> None:
-        def take() -> int:
+        def take_generation() -> int:
             if not self._has_restored and not self.generation:
                 self._check_nothing_is_lost(step)
             return self._fence.claim()
 
-        def look_for_it() -> None:
+        def check_visible() -> None:
             if self.store.read(f"{layout.CLAIMS}/{fence.name_of(generation)}", 100) is None:
                 raise UsageError(
                     f"Rank {self._peers.rank} does not see the same {self.store.uri} as rank 0.",
                     fix="Use S3, or a volume that all nodes mount.",
                 )
 
-        generation = self._peers.from_first(take)
-        self._peers.together(look_for_it)
+        generation = self._peers.on_rank_0(take_generation)
+        self._peers.on_all_ranks(check_visible)
         self.generation = generation
 
     def _check_nothing_is_lost(self, step: int) -> None:
@@ -97,14 +96,13 @@ class SeriesIO:
         folder = self.store.under(Entry(self.generation, step).name)
         has_begun_to_commit = False
 
-        def publish() -> dict[str, Any]:
-            return {
-                name: vars(entry) for name, entry in commit_protocol.publish(folder, files).items()
-            }
+        def publish() -> list[tuple[str, int, str]]:
+            published = commit_protocol.publish(folder, files)
+            return [(name, entry.size, entry.sha256) for name, entry in published.items()]
 
-        def commit(reports: list[dict[str, Any]]) -> None:
+        def commit(reports: list[list[tuple[str, int, str]]]) -> None:
             nonlocal has_begun_to_commit
-            entries = {name: File(**entry) for each in reports for name, entry in each.items()}
+            entries = {name: File(size, sha256) for each in reports for name, size, sha256 in each}
             assert details.resume is not None
             identity = self._identity.to_json() if self._identity else None
             resume = replace(details.resume, identity=identity, setup=self.signature)
@@ -115,10 +113,10 @@ class SeriesIO:
             self._prune()
 
         try:
-            self._peers.together(publish, commit)
+            self._peers.gather(publish, commit)
         except Error:
             if self._peers.rank == 0 and not has_begun_to_commit:
-                with contextlib.suppress(Error):  # It may be what has filled the disk.
+                with contextlib.suppress(Error):  # The unfinished save may have filled the disk.
                     series.remove(folder)
             raise
         return folder.uri
@@ -127,18 +125,18 @@ class SeriesIO:
         if signals.received():  # The grace period is for saving.
             return
         try:
-            self._standings = retention.survey(self.store, self._standings)
-            if entries := retention.prunable(self._standings, self._keep, self.generation):
+            self._statuses = retention.survey(self.store, self._statuses)
+            if entries := retention.prunable(self._statuses, self._keep, self.generation):
                 self._fence.check()
                 fenced = self.store.under("", self._fence.check)
-                list(self._pruner.prune(pruning.saves_of(fenced, self._standings, entries)))
+                list(self._pruner.prune(pruning.saves_of(fenced, self._statuses, entries)))
         except Error as error:
             logger.warning(f"Older checkpoints were not pruned. {error}")
 
-    def newest(self, items: Mapping[str, Any]) -> tuple[Committed, dict[str, Any]] | None:
-        """The newest checkpoint that verifies on every rank, and this rank's state from it."""
+    def newest(self, items: Mapping[str, object]) -> tuple[Committed, dict[str, object]] | None:
+        """Return the newest checkpoint that verifies on every rank, with this rank's state."""
         damaged, unfinished = 0, []
-        for entry in (Entry(*pair) for pair in self._peers.from_first(self._look)):
+        for entry in (Entry(*pair) for pair in self._peers.on_rank_0(self._list_entries)):
             try:
                 if found := self._read(entry, items):
                     self._has_restored, self.generation = True, 0
@@ -147,10 +145,11 @@ class SeriesIO:
                 unfinished.append(entry.generation)
             except IntegrityError as error:
                 why = error.message.replace(self.store.under(entry.name).uri, "it")
-                damaged, self._standings[entry] = damaged + 1, SaveStatus("damaged")
+                damaged, self._statuses[entry] = damaged + 1, SaveStatus("damaged")
             if self._peers.rank == 0:
                 logger.info(f"Skipped {self.store.uri}/{entry.name}: {why[0].lower()}{why[1:]}")
-        # A writer that is killed leaves one. Several have lost their manifests, as in a bad copy.
+        # A killed writer leaves one unfinished save. If a generation has several, they have lost
+        # their manifests, as in an incomplete copy.
         damaged += sum(unfinished.count(generation) > 1 for generation in unfinished)
         if damaged:
             raise IntegrityError(
@@ -161,36 +160,37 @@ class SeriesIO:
         return None
 
     def _read(
-        self, entry: Entry, items: Mapping[str, Any]
-    ) -> tuple[Committed, dict[str, Any]] | None:
-        folder, peers, state = self.store.under(entry.name), self._peers, {}
+        self, entry: Entry, items: Mapping[str, object]
+    ) -> tuple[Committed, dict[str, object]] | None:
+        folder, peers = self.store.under(entry.name), self._peers
+        state: dict[str, object] = {}
 
         def fetch_manifest() -> str | None:
             manifest = commit_protocol.read_manifest(folder)
-            if manifest and (about := manifest.details.resume):
-                stored = {"processes": about.world_size, **about.setup}
-                changes = resume_guard.changes(Identity.from_json(about.identity), self._identity)
+            if manifest and (resume := manifest.details.resume):
+                stored = {"processes": resume.world_size, **resume.setup}
+                changes = resume_guard.changes(Identity.from_json(resume.identity), self._identity)
                 resume_guard.refuse(
                     folder.uri, changes + training_signature.changes(stored, self.signature)
                 )
                 self._stored_signature = stored
             return manifest.dumps().decode() if manifest else None
 
-        if (text := peers.from_first(fetch_manifest)) is None:
+        if (text := peers.on_rank_0(fetch_manifest)) is None:
             return None
         source = Committed(folder, Manifest.loads(text.encode(), folder.uri))
-        peers.together(
+        peers.on_all_ranks(
             lambda: state.update(Reader(source, peers.rank, peers.size).state_for(items))
         )
         return source, state
 
 
 def by_preference(store: Store, *, best: bool, higher_is_better: bool) -> Iterator[Committed]:
-    """For one process: the best first, or the newest."""
+    """Yield the committed saves, the best or the newest first. One rank may call this alone."""
     entries = series.entries(store)
     if best:
-        standings = retention.survey(store, {})
-        entries = retention.by_merit(standings, higher_is_better=higher_is_better) or entries
+        statuses = retention.survey(store, {})
+        entries = retention.by_merit(statuses, higher_is_better=higher_is_better) or entries
     for entry in entries:
         with contextlib.suppress(IntegrityError):
             if manifest := commit_protocol.read_manifest(store.under(entry.name)):

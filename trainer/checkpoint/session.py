@@ -1,4 +1,4 @@
-"""Saves a training in the background, saves it when it is stopped, and resumes it."""
+"""Saves a training in the background and when it is stopped, and resumes it."""
 
 import atexit
 import contextlib
@@ -42,7 +42,7 @@ from kfp_trainjob.trainer.runtime.provenance import TrainingFacts
 from kfp_trainjob.trainer.runtime.rank_notes import ExitReason
 from kfp_trainjob.trainer.runtime.resume_guard import Identity
 
-# Agreeing takes about 0.4 ms, so a fast loop does it at every few steps.
+# The ranks take about 0.4 ms to agree, so a fast loop does that only every few steps.
 _AGREE_SECONDS, _MAX_STEPS_APART = 0.1, 10
 
 
@@ -72,26 +72,26 @@ class CheckpointSession:
             keep = job.keep if job else JobSpec.keep_checkpoints
         check_whole(keep, "keep", least=1)
         self._every, self._higher_is_better = Interval.read(every, "every"), higher_is_better
-        self._items = {**state, stateful.RANDOM: stateful.Random()}
+        self._items = {**state, stateful.RANDOM: stateful.RandomState()}
         self._details = job.details if job else provenance.outside_a_job()
         store = open_store(job_context.location(uri, job))
-        # Two groups, since the background's calls would otherwise cross the loop's.
+        # The background thread has its own group, so that its calls never cross the loop's.
         self._peers, self._writers = Collectives(), Collectives()
         own_identity = identity or (job.identity if job else None)
         self._series = SeriesIO(store, self._writers, keep, own_identity)
         if identity is None:
             self.set_signature(lambda: training_signature.describe(self._items, in_job=bool(job)))
         self._has_resumed = False
-        self._stage = staging.StagingBuffers(self._peers.rank, self._peers.size)
+        self._buffers = staging.StagingBuffers(self._peers.rank, self._peers.size)
         self._thread: threading.Thread | None = None
         self._failure: BaseException | None = None
         self._meter: ProgressMeter | None = None
-        self._seen: int | None = None  # The last step that the loop reported.
-        self._saved: int | None = None  # The last step that is stored, or on its way.
-        self._highest = -1  # In this generation.
+        self._last_step: int | None = None  # The last step that the loop reported.
+        self._saved_step: int | None = None  # The last step that is saved or being saved.
+        self._highest_step = -1  # The highest step that this generation has saved.
         self._saved_at = self._agreed_at = time.monotonic()
         self._steps_apart = self._countdown = 1
-        self._has_warned = self._is_checked = self.is_closed = False
+        self._has_warned = self._has_compared_ranks = self.is_closed = False
         atexit.register(self._at_exit)
 
     def restore(self) -> int | None:
@@ -105,14 +105,19 @@ class CheckpointSession:
             return None
         source, state = found
         for key in list(state):
-            stateful.put_back(self._items[key], state.pop(key))
+            stateful.load_state(self._items[key], state.pop(key))
         saved = source.manifest.details
         assert saved.step is not None
         assert saved.resume is not None
         step, saved_by = saved.step, saved.resume.world_size
         self._details = provenance.with_parent(self._details, saved.provenance.parent)
         self._has_resumed = True
-        self._saved, self._seen, self._saved_at, self._meter = step, None, time.monotonic(), None
+        self._saved_step, self._last_step, self._saved_at, self._meter = (
+            step,
+            None,
+            time.monotonic(),
+            None,
+        )
         if self._peers.rank == 0:
             resharded_from = saved_by if saved_by != self._peers.size else 0
             events.emit(events.Resumed(step, source.store.uri, resharded_from))
@@ -120,9 +125,9 @@ class CheckpointSession:
 
     def step(self, step: int, loss: Tensor | float | None = None) -> None:
         is_first = not self._series.generation
-        self._begin(step, to_ctrl_c=True)
+        self._begin(step, with_interrupts=True)
         if is_first:
-            self._stage.reserve(self._items)
+            self._buffers.reserve(self._items)
         if loss is not None:
             self._report(step, loss)
         is_due = bool(self._every.steps) and step % self._every.steps == 0
@@ -132,14 +137,14 @@ class CheckpointSession:
         is_stopping, is_time = self._agree()
         if is_stopping:
             self._stop(step, None)
-        if (is_due or is_time) and step != self._saved:
+        if (is_due or is_time) and step != self._saved_step:
             self._save(step, None)
 
     def save(self, step: int, score: float | None = None) -> None:
-        self._begin(step, to_ctrl_c=False)
+        self._begin(step, with_interrupts=False)
         score = float(score) if score is not None and math.isfinite(score) else None
         if self._agree()[0]:
-            self._saved = None  # The caller may have changed the state since.
+            self._saved_step = None  # The caller may have changed the state since.
             self._stop(step, score)
         self._save(step, score)
 
@@ -148,23 +153,23 @@ class CheckpointSession:
             self._thread.join()
             self._thread = None
         if failure := self._failure:
-            self._failure = self._saved = None
+            self._failure = self._saved_step = None
             raise failure
 
     def finish(self) -> None:
         """Save the last step unless it is saved, wait for that, and release the session."""
         try:
-            if self._seen is not None and self._seen != self._saved:
-                self._save(self._seen, None)
+            if self._last_step is not None and self._last_step != self._saved_step:
+                self._save(self._last_step, None)
             self.wait()
-            if self._seen is not None and self._agree()[0]:
-                self._stop(self._seen, None)
+            if self._last_step is not None and self._agree()[0]:
+                self._stop(self._last_step, None)
         finally:
             self.release()
 
     def write_final_weights(self, *, best: bool) -> None:
         """In a job, put the weights of the last or the best save in the output folder."""
-        if self._job and self._saved is not None and self._peers.rank == 0:
+        if self._job and self._saved_step is not None and self._peers.rank == 0:
             initial_and_final_weights.write_final_weights(
                 self._series.store, self._items, best=best, higher_is_better=self._higher_is_better
             )
@@ -192,7 +197,7 @@ class CheckpointSession:
 
     def claim_series(self, step: int) -> None:
         """Become the series' writer before the first step, while signals still end the process."""
-        self._begin(step, to_ctrl_c=False)
+        self._begin(step, with_interrupts=False)
         self.release_signals()
 
     def release_signals(self) -> None:
@@ -203,40 +208,40 @@ class CheckpointSession:
         self.is_closed = True
         atexit.unregister(self._at_exit)
         signals.release(self)
-        self._stage = staging.StagingBuffers(0, 1)
+        self._buffers = staging.StagingBuffers(0, 1)
         self._peers.close()
         self._writers.close()
 
     def _manifest_details(self) -> Details:
-        """The job's warm start is no parent of these weights unless something has read it."""
+        """Name the job's warm start as the parent only if something has read it."""
         folder = os.environ.get(env.WARM_START_DIR)
         if self._has_resumed or not folder or warm_start.was_used(Path(folder)):
             return self._details
         return provenance.with_parent(self._details, None)
 
-    def _begin(self, step: int, *, to_ctrl_c: bool) -> None:
+    def _begin(self, step: int, *, with_interrupts: bool) -> None:
         if self.is_closed:
-            raise UsageError("This Checkpointer is closed.", fix="Make a new one.")
+            raise UsageError("This Checkpointer is closed.", fix="Create a new Checkpointer.")
         if type(step) is not int or not 0 <= step < 10**18:
-            raise UsageError(f"step is {step!r}.", fix="Give a whole number, 0 or more.")
-        self._seen = step
-        signals.listen(self, to_ctrl_c=to_ctrl_c)
+            raise UsageError(f"step is {step!r}.", fix="Give an integer that is 0 or more.")
+        self._last_step = step
+        signals.listen(self, with_interrupts=with_interrupts)
         if not self._series.generation:
-            staging.check_savable(self._items)  # Now, and not when a preemption needs it.
+            staging.check_savable(self._items)  # Fail now, and not during a preemption.
             self._claim(step)
 
     def _claim(self, step: int) -> None:
         self._series.claim(step)
-        self._highest = -1
+        self._highest_step = -1
 
     def _agree(self) -> tuple[bool, bool]:
-        """Whether to stop, and whether it is time to save."""
+        """Return whether any rank was told to stop, and whether a timed save is due."""
         now, is_busy = time.monotonic(), bool(self._thread and self._thread.is_alive())
-        pace = (now - self._agreed_at) / max(self._steps_apart - self._countdown, 1)
-        apart = min(int(_AGREE_SECONDS / max(pace, 1e-6)) + 1, _MAX_STEPS_APART)
+        step_seconds = (now - self._agreed_at) / max(self._steps_apart - self._countdown, 1)
+        apart = min(int(_AGREE_SECONDS / max(step_seconds, 1e-6)) + 1, _MAX_STEPS_APART)
         is_time = 0 < self._every.seconds <= now - self._saved_at
         flags = signals.received(), is_time, is_busy, self._failure is not None, -apart
-        stopping, timed, busy, failed, least = self._peers.largest(*map(int, flags))
+        stopping, timed, busy, failed, least = self._peers.all_max(*map(int, flags))
         self._countdown = self._steps_apart = -least if self._peers.size > 1 else 1
         self._agreed_at = time.monotonic()
         if failed and not stopping:
@@ -246,12 +251,13 @@ class CheckpointSession:
     def _save(self, step: int, score: float | None) -> None:
         self.wait()
         began = time.monotonic()
-        if not self._is_checked and self._peers.size > 1:
-            self._peers.together(lambda: staging.signature(self._items), staging.check_equal)
-        self._is_checked = True
-        if step <= self._highest:  # Its folder must be new, and count as the newest.
+        if not self._has_compared_ranks and self._peers.size > 1:
+            self._peers.gather(lambda: staging.signature(self._items), staging.check_equal)
+        self._has_compared_ranks = True
+        # A new generation gives it a new folder that sorts as the newest.
+        if step <= self._highest_step:
             self._claim(step)
-        files: dict[str, Path | memoryview] = {**self._stage.fill(self._items)}
+        files: dict[str, Path | memoryview] = {**self._buffers.fill(self._items)}
         if self._job and self._job.code and self._peers.rank == 0:
             files[checkpoint_manifest.CODE] = Path(self._job.code)
         modules = [key for key, item in self._items.items() if isinstance(item, nn.Module)]
@@ -266,7 +272,7 @@ class CheckpointSession:
                 version=reader.VERSION, world_size=self._peers.size, modules=modules
             ),
         )
-        self._saved, self._highest, self._saved_at = step, step, began
+        self._saved_step, self._highest_step, self._saved_at = step, step, began
         self._thread = threading.Thread(
             target=self._write, args=[step, files, details], daemon=True
         )
@@ -274,8 +280,8 @@ class CheckpointSession:
 
     def _write(self, step: int, files: Mapping[str, Path | memoryview], details: Details) -> None:
         try:
-            self._stage.settle()
-            self._writers.together(lambda: self._stage.check_finite(step))
+            self._buffers.wait_for_copies()
+            self._writers.on_all_ranks(lambda: self._buffers.check_finite(step))
             uri = self._series.write(step, files, details)
         except BaseException as error:
             self._failure = error
@@ -297,7 +303,7 @@ class CheckpointSession:
             self.wait()
         except Error as error:
             self._log(logging.WARNING, f"The previous save failed. {error.message}")
-        if step != self._saved:
+        if step != self._saved_step:
             self._save(step, score)
         self.wait()
         message = f"The training stopped at step {step}, which is saved."
@@ -329,8 +335,8 @@ class CheckpointSession:
             with contextlib.suppress(OSError, ValueError):
                 sys.stdout.flush()
             os._exit(1)
-        if self._seen not in (None, self._saved):
+        if self._last_step not in (None, self._saved_step):
             self._log(
-                logging.WARNING, f"Step {self._seen} is not saved, as close() was not reached."
+                logging.WARNING, f"Step {self._last_step} is not saved, as close() was not reached."
             )
         self.release()

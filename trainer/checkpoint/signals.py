@@ -17,12 +17,12 @@ _received: list[int] = []
 _listeners: set[int] = set()
 
 
-def listen(listener: object, *, to_ctrl_c: bool) -> None:
+def listen(listener: object, *, with_interrupts: bool) -> None:
     if threading.current_thread() is not threading.main_thread():
         return
-    for number in [signal.SIGTERM, *([signal.SIGINT, signal.SIGHUP] if to_ctrl_c else [])]:
+    for number in [signal.SIGTERM, *([signal.SIGINT, signal.SIGHUP] if with_interrupts else [])]:
         if number not in _previous and signal.getsignal(number) != signal.SIG_IGN:
-            _previous[number] = signal.signal(number, _note)
+            _previous[number] = signal.signal(number, _handle)
     if not _listeners and (notes := RankNotes.of_this_process()):
         notes.set_listening(True)
     _listeners.add(id(listener))
@@ -38,20 +38,21 @@ def release(listener: object) -> None:
         if not _listeners:
             if notes := RankNotes.of_this_process():
                 notes.set_listening(False)
-            _forget()
+            _restore_handlers()
 
 
-def _note(number: int, _frame: object) -> None:
+def _handle(number: int, _frame: object) -> None:
     if number == signal.SIGINT and _received and "TORCHELASTIC_RUN_ID" not in os.environ:
-        raise KeyboardInterrupt  # The second time. torchrun may pass one on twice.
+        # A second Ctrl-C aborts, except under torchrun, which may pass one on twice.
+        raise KeyboardInterrupt
     if not _received:
-        # Not `print`, which the signal may have interrupted.
+        # The signal may have interrupted `print`, which is not reentrant.
         with contextlib.suppress(OSError):
             os.write(2, f"{signal.Signals(number).name}: stopping after the next save.\n".encode())
     _received.append(number)
 
 
-def _forget() -> None:
+def _restore_handlers() -> None:
     with contextlib.suppress(ValueError):
         while _previous:
             number, handler = _previous.popitem()
@@ -61,8 +62,8 @@ def _forget() -> None:
 
 
 def _after_fork() -> None:
-    _forget()  # A worker must still end when it is told to.
-    # A signal to the process group would kill a data loader's, and that raises before the save.
+    _restore_handlers()  # A worker must still end when it is told to.
+    # A signal to the group would kill a data loader's worker, which raises before the save.
     if any(frame.f_globals.get("__name__") == _LOADER for frame, _ in traceback.walk_stack(None)):
         os.setpgid(0, 0)
 

@@ -1,4 +1,4 @@
-"""Takes the state out of what a user wants saved, and puts it back."""
+"""Reads and restores the state of each kind of object that a user can save."""
 
 import random
 import re
@@ -15,10 +15,10 @@ from kfp_trainjob.contract.errors import UsageError
 from kfp_trainjob.trainer.checkpoint.tensors import shards
 from kfp_trainjob.trainer.internals import torch as internals
 
-RANDOM = "_random"  # No key of the user's can be this.
+RANDOM = "_random"  # A user's key cannot begin with an underscore.
 
 
-def check(state: Mapping[str, Any]) -> None:
+def check(state: Mapping[str, object]) -> None:
     if not isinstance(state, Mapping) or not state:
         raise UsageError(
             "Checkpointer has no state.", fix='Pass a dict, such as state={"model": model}.'
@@ -44,11 +44,11 @@ def check(state: Mapping[str, Any]) -> None:
 
 
 def is_shared(item: object) -> bool:
-    """The same on all ranks or sharded over them. Of anything else, each rank has its own."""
+    """Return whether the item is replicated or sharded. Each rank saves its own of any other."""
     return isinstance(item, nn.Module | Optimizer | nn.Parameter) or shards.is_sharded(item)
 
 
-def bare(model: nn.Module) -> nn.Module:
+def unwrap(model: nn.Module) -> nn.Module:
     while True:
         if isinstance(model, DistributedDataParallel | nn.DataParallel):
             model = model.module
@@ -60,7 +60,7 @@ def bare(model: nn.Module) -> nn.Module:
 
 def state_of(item: Any) -> Any:
     if isinstance(item, nn.Module):
-        own = bare(item).state_dict(keep_vars=True)
+        own = unwrap(item).state_dict(keep_vars=True)
         return {internals.uncompiled_key(name): value for name, value in own.items()}
     if isinstance(item, torch.Generator):
         return item.get_state()
@@ -70,12 +70,12 @@ def state_of(item: Any) -> Any:
 
 
 @torch.no_grad()
-def put_back(item: Any, state: Any) -> None:
+def load_state(item: Any, state: Any) -> None:
     if isinstance(item, nn.Module):
-        own = bare(item).state_dict()  # It carries the modules' versions.
+        own = unwrap(item).state_dict()  # It carries the modules' versions.
         for name in own:
             own[name] = state[internals.uncompiled_key(name)]
-        bare(item).load_state_dict(own)
+        unwrap(item).load_state_dict(own)
     elif isinstance(item, torch.Generator):
         item.set_state(state)
     elif isinstance(item, numpy.random.Generator):
@@ -87,19 +87,22 @@ def put_back(item: Any, state: Any) -> None:
             del item[name]
         for name, value in state.items():
             old = item.get(name)
-            is_like = isinstance(old, Tensor) and isinstance(value, Tensor)
-            if is_like and (old.shape, old.dtype) == (value.shape, value.dtype):  # type: ignore[union-attr]
-                put_back(old, value)
+            if isinstance(old, Tensor) and _has_shape_and_dtype(value, old):
+                load_state(old, value)
             else:
                 item[name] = value
     else:
         item.load_state_dict(state)
 
 
-class Random:
-    """This process's generators."""
+def _has_shape_and_dtype(value: object, like: Tensor) -> bool:
+    return isinstance(value, Tensor) and (value.shape, value.dtype) == (like.shape, like.dtype)
 
-    def state_dict(self) -> dict[str, Any]:
+
+class RandomState:
+    """The state of this process's global random generators."""
+
+    def state_dict(self) -> dict[str, object]:
         version, words, gauss = random.getstate()
         uses_cuda = torch.cuda.is_initialized()  # type: ignore[no-untyped-call]
         return {

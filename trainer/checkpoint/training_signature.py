@@ -1,4 +1,4 @@
-"""What the objects of a state say about which training this is, where no `config` does."""
+"""Derives a training's settings and data digest from its state, for when it has no `config`."""
 
 import hashlib
 import random
@@ -20,14 +20,14 @@ from kfp_trainjob.trainer.runtime.resume_guard import Identity
 
 Signature = dict[str, object]  # A manifest stores it as `resume.setup`.
 
-# These choose a kernel or count progress.
-_NO_SETTINGS = {"params", "param_names", "foreach", "fused", "capturable", "differentiable"}
-_NO_SETTINGS |= {"verbose", "last_epoch", "best", "num_bad_epochs", "cooldown_counter", "T_cur"}
+# These keys choose a kernel or count progress.
+_NOT_SETTINGS = {"params", "param_names", "foreach", "fused", "capturable", "differentiable"}
+_NOT_SETTINGS |= {"verbose", "last_epoch", "best", "num_bad_epochs", "cooldown_counter", "T_cur"}
 _EXAMPLES, _EXAMPLES_READ_TWICE = 256, 32
 
 
 def describe(items: Mapping[str, object], *, in_job: bool) -> Signature:
-    """In a job, code and parameters stand for the settings, which may then follow a resize."""
+    """A job leaves out the optimiser's settings, which may change when it is resized."""
     found: Signature = {}
     for key, item in items.items():
         if isinstance(item, ResumableLoader):
@@ -36,7 +36,7 @@ def describe(items: Mapping[str, object], *, in_job: bool) -> Signature:
         elif isinstance(item, Optimizer) and not in_job:
             found[key] = type(item).__name__
             for number, group in enumerate(item.param_groups):
-                # A scheduler moves lr, and keeps the first under this name.
+                # A scheduler changes lr, and keeps its first value as initial_lr.
                 own = {**group, "lr": group.get("initial_lr", group.get("lr")), "initial_lr": {}}
                 found |= settings(f"{key}[{number}]" if number else key, own)
         elif isinstance(item, LRScheduler | ReduceLROnPlateau) and not in_job:
@@ -45,7 +45,7 @@ def describe(items: Mapping[str, object], *, in_job: bool) -> Signature:
 
 
 def changes(stored: Mapping[str, object], own: Mapping[str, object]) -> list[str]:
-    """Only of what both have: another release of torch has other settings."""
+    """Compare only the names that both have, since each release of torch has other settings."""
     found = []
     for name in sorted(stored.keys() & own.keys()):
         if stored[name] != own[name] and isinstance(own[name], dict):
@@ -58,7 +58,7 @@ def changes(stored: Mapping[str, object], own: Mapping[str, object]) -> list[str
 def settings(prefix: str, values: Mapping[str, object]) -> Signature:
     """Return the plain values among these, as JSON gives them back."""
 
-    def plain(value: Any) -> Any:
+    def plain(value: object) -> object:
         if isinstance(value, Tensor | numpy.generic):
             value = value.tolist()
         if isinstance(value, list | tuple):
@@ -67,18 +67,18 @@ def settings(prefix: str, values: Mapping[str, object]) -> Signature:
             return str(value)
         return value if isinstance(value, int | float | str) else None
 
-    wanted = {k: v for k, v in values.items() if k not in _NO_SETTINGS and str(k)[:1] != "_"}
+    wanted = {k: v for k, v in values.items() if k not in _NOT_SETTINGS and str(k)[:1] != "_"}
     return {f"{prefix}.{k}": plain(v) for k, v in wanted.items() if not isinstance(v, Mapping)}
 
 
-def of_data(dataset: Any, workers: int, name: str) -> Signature:
+def of_data(dataset: object, workers: int, name: str) -> Signature:
     """Return the dataset's digest under its name, or nothing if no two reads of it are alike."""
     if not workers or type(dataset) is TensorDataset:
-        generators = stateful.Random().state_dict()
+        generators = stateful.RandomState().state_dict()
         try:
             digest = _digest(dataset)
         finally:
-            stateful.Random().load_state_dict(generators)
+            stateful.RandomState().load_state_dict(generators)
     else:  # A file that the dataset opens at its first read must not be shared with the workers.
         options = {"generator": torch.Generator(), **batches.worker_options(1)}
         (digest,) = DataLoader(_InWorker(dataset), batch_size=None, **options)
@@ -86,7 +86,7 @@ def of_data(dataset: Any, workers: int, name: str) -> Signature:
 
 
 class _InWorker(Dataset[str]):
-    def __init__(self, dataset: Any) -> None:
+    def __init__(self, dataset: object) -> None:
         self._dataset = dataset
 
     def __len__(self) -> int:
@@ -97,7 +97,7 @@ class _InWorker(Dataset[str]):
 
 
 def _digest(dataset: Any) -> str:
-    """Of all data that is held as tensors or in a list, and else of evenly spread examples."""
+    """Hash all the data if it is in tensors or a list, and otherwise evenly spread examples."""
     if type(dataset) is Subset:
         inner = _digest(dataset.dataset)
         return _hashed([inner, numpy.asarray(dataset.indices)])
@@ -121,10 +121,10 @@ def _digest(dataset: Any) -> str:
         return ""
 
 
-def _hashed(value: Any) -> str:
+def _hashed(value: object) -> str:
     digest = hashlib.sha256()
 
-    def add(item: Any) -> None:
+    def add(item: object) -> None:
         if isinstance(item, Tensor) and item.layout == torch.strided:
             digest.update(f"{item.dtype}{list(item.shape)}".encode())
             flat = torch.empty(0) if not item.numel() else item.detach().cpu().reshape(-1)

@@ -1,7 +1,6 @@
-"""Finds weights that no model should be given: those that are not finite, or break a tie."""
+"""Finds weights that a model must not load: values that are not finite, or a broken tie."""
 
 from collections.abc import Iterator, Mapping
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -21,7 +20,7 @@ def is_finite(tensor: Tensor) -> bool:
             return all(is_finite(part.float()) for part in values.reshape(-1).split(2**22))  # type: ignore[no-untyped-call]
         except RuntimeError:  # The packed 4-bit type has no conversion, and no NaN or infinity.
             return True
-    # One pass with no copy. NaN reaches both extremes.
+    # This takes one pass and no copy. A NaN makes both extremes NaN.
     return all(bool(extreme.isfinite()) for extreme in torch.aminmax(values))
 
 
@@ -33,7 +32,7 @@ def diverged(name: str, step: int) -> Error:
     )
 
 
-def not_finite(own: Mapping[str, Any], saved: Mapping[str, Any]) -> Iterator[str]:
+def not_finite(own: Mapping[str, object], saved: Mapping[str, Tensor]) -> Iterator[str]:
     """Yield the model's parameters that would not be finite. `own` is from `keep_vars=True`."""
     for name, parameter in own.items():
         if isinstance(parameter, nn.Parameter):
@@ -45,7 +44,9 @@ def not_finite(own: Mapping[str, Any], saved: Mapping[str, Any]) -> Iterator[str
                 yield name
 
 
-def first_broken_tie(own: Mapping[str, Any], saved: Mapping[str, Any]) -> tuple[str, str] | None:
+def first_broken_tie(
+    own: Mapping[str, object], saved: Mapping[str, Tensor]
+) -> tuple[str, str] | None:
     """Return two names that are one tensor in the model, and different tensors in `saved`."""
     firsts: dict[object, str] = {}
     for name, tensor in own.items():

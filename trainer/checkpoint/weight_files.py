@@ -16,7 +16,7 @@ from kfp_trainjob.storage.checkpoints.commit_protocol import Committed
 from kfp_trainjob.trainer.checkpoint.tensors import safetensors_buffer, state_codec
 from kfp_trainjob.trainer.checkpoint.tensors.reader import Reader
 
-State = dict[str, Any]  # Tensors, and the extra state of modules.
+State = dict[str, Any]  # It holds tensors, and the extra state of modules.
 
 FILE = "model.safetensors"
 SHARD_BYTES = 5 * 10**9
@@ -31,7 +31,7 @@ class Unreadable(Exception):
 
 
 def save(model: nn.Module | State, folder: Path, shard_bytes: int = SHARD_BYTES) -> None:
-    """One file, or shards with an index in the layout that Hugging Face reads."""
+    """Write one file, or shards with an index in the layout that Hugging Face reads."""
     state = model.state_dict() if isinstance(model, nn.Module) else model
     extra = {name: value for name, value in state.items() if not isinstance(value, Tensor)}
     state = {name: value for name, value in state.items() if name not in extra}
@@ -57,6 +57,7 @@ def save(model: nn.Module | State, folder: Path, shard_bytes: int = SHARD_BYTES)
 
 
 def read(source: Committed, file: str, scratch: Path) -> Any:
+    """Return all that a file holds. In a save of a series, `file` is the key of a model."""
     if source.manifest.details.resume:
         return Reader(source).weights(file)
     path = source.fetch([file], scratch)[file]
@@ -109,7 +110,7 @@ def _decode_extra(text: str | None) -> State:
 
 
 def _harmless_types() -> list[Any]:
-    """What scripts save beside their weights: their arguments, and scores from numpy."""
+    """Return the types that scripts save beside their weights: arguments and NumPy scores."""
     dtypes = [type(numpy.dtype(code)) for code in "?bBhHiIlLefd"]
     rebuilders = [numpy.float64(0).__reduce__()[0], numpy.zeros(0).__reduce__()[0]]
     return [argparse.Namespace, pathlib.PosixPath, numpy.dtype, numpy.ndarray, *dtypes, *rebuilders]

@@ -59,7 +59,7 @@ class _Search:
 
 
 def load(model: nn.Module, source: Committed, scratch: Path, choice: str = "") -> str:
-    """Loads the one saved state that fits `model` exactly, and returns its name."""
+    """Load the one saved state that fits `model` exactly, and return its name."""
     uri, stored = source.store.uri, source.manifest.files
     files, others = (
         [
@@ -69,7 +69,8 @@ def load(model: nn.Module, source: Committed, scratch: Path, choice: str = "") -
         ]
         for names in checkpoint_manifest.by_folder(source.manifest)
     )
-    if resume := source.manifest.details.resume:  # Its models go by their keys.
+    # A save of a series names its models by their keys.
+    if resume := source.manifest.details.resume:
         files = resume.modules
         if choice and choice not in files:
             raise UsageError(f"{uri} has no model {choice!r}.", fix=choices(choice, files))
@@ -110,14 +111,14 @@ def load(model: nn.Module, source: Committed, scratch: Path, choice: str = "") -
         )
     for line in unreadable:
         logger.info(line)
-    _check_sound(model, best, uri)
+    _check_values(model, best, uri)
     live = model.state_dict()
     state = {name: shards.cut_like(live[name], value) for name, value in best.state.items()}
     model.load_state_dict(state, strict=True)
     return best.name
 
 
-def _check_sound(model: nn.Module, saved: _Candidate, uri: str) -> None:
+def _check_values(model: nn.Module, saved: _Candidate, uri: str) -> None:
     own = model.state_dict(keep_vars=True)
     if tie := weight_checks.first_broken_tie(own, saved.state):
         first, second = tie
@@ -153,15 +154,15 @@ def _states(content: object, name: str, depth: int = 0) -> Iterator[tuple[str, S
 def _fit(model: nn.Module, name: str, saved: State) -> _Candidate:
     own = model.state_dict(keep_vars=True)
     if saved.keys() != own.keys():
-        # Both sides are bared, since a model may have a `module` of its own.
-        bare = {_unwrapped_key(key): key for key in own}
-        saved = {bare.get(_unwrapped_key(key), key): value for key, value in saved.items()}
+        # Unwrap both sides, since a model may have a `module` of its own.
+        unwrapped = {_unwrapped_key(key): key for key in own}
+        saved = {unwrapped.get(_unwrapped_key(key), key): value for key, value in saved.items()}
     if "n_averaged" not in own:  # The counter that torch's AveragedModel keeps beside its model.
         saved = {key: value for key, value in saved.items() if key != "n_averaged"}
     # safetensors keeps one name for each set of tied weights.
     memory = {key: weight_checks.memory_of(v) for key, v in own.items() if isinstance(v, Tensor)}
     tied = {memory[key]: value for key, value in saved.items() if key in memory}
-    state = {key: tied[place] for key, place in memory.items() if place in tied} | saved
+    state = {key: tied[address] for key, address in memory.items() if address in tied} | saved
     problems = [f"missing: {key}" for key in own if key not in state]
     for key, value in state.items():
         if key not in own:

@@ -1,4 +1,4 @@
-"""A recipe's learning rate. It follows the share of the data done, so a job can be resized."""
+"""A recipe's learning rate, which follows the share of data done so that a job can be resized."""
 
 import warnings
 from typing import Any
@@ -13,7 +13,7 @@ _WARM_UP = 0.05
 
 
 def warm_up_and_decay(done: float) -> float:
-    """The built-in recipes' schedule."""
+    """Return the built-in recipes' learning-rate factor after this share of the training."""
     return min(done / _WARM_UP, (1 - done) / (1 - _WARM_UP))
 
 
@@ -29,7 +29,7 @@ class Schedule:
                 f"ReduceLROnPlateau would follow {recipe.monitor} in the wrong direction.",
                 fix=f"Build it with mode={wanted!r}.",
             )
-        # It cannot know that mixed precision skips a step now and then.
+        # The scheduler cannot know that mixed precision skips a step now and then.
         warnings.filterwarnings("ignore", message=r"Detected call of `lr_scheduler\.step\(\)`")
 
     def _build(self, steps: int) -> None:
@@ -38,7 +38,7 @@ class Schedule:
         if self._recipe.scheduler:
             self._scheduler = self._recipe.scheduler(self._optimizer, steps)
         else:
-            # The middle of each step, so that a ramp from or to zero wastes none.
+            # Take the middle of each step, so that a ramp from or to zero wastes no step.
             self._scheduler = LambdaLR(
                 self._optimizer, lambda step: factor(min((step + 0.5) / self._planned, 1.0))
             )
@@ -48,7 +48,7 @@ class Schedule:
         return isinstance(self._scheduler, ReduceLROnPlateau)
 
     def advance(self, done: int, steps: int) -> None:
-        """To the same share of the steps that it was built for."""
+        """Step the scheduler to the share `done / steps` of the steps that it was built for."""
         while not self._follows_scores and self._taken < done * self._planned // steps:
             self._scheduler.step()
             self._taken += 1
@@ -57,7 +57,7 @@ class Schedule:
         if self._follows_scores:
             self._scheduler.step(score)
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> dict[str, object]:
         return {"planned": self._planned, "taken": self._taken, "own": self._scheduler.state_dict()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:

@@ -17,7 +17,7 @@ _LAYOUTS = (torch.contiguous_format, torch.channels_last)
 
 
 def tune(device: torch.device) -> None:
-    """Before the user's code is imported, so that it can choose otherwise."""
+    """Call this before the user's code is imported, so that the code can override it."""
     if device.type == "cuda":
         torch.set_float32_matmul_precision("high")  # TF32
         torch.backends.cudnn.benchmark = True
@@ -39,41 +39,41 @@ def _keep_freed_memory() -> None:
 
 
 def loader_workers() -> int:
-    """On the CPU, a worker would only take a core from the training."""
+    """Return how many loader workers to use. On the CPU, they would slow the training."""
     share = (os.cpu_count() or 1) // int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
     return max(min(share - 1, _MAX_WORKERS), 0) if torch.cuda.is_available() else 0
 
 
 def fuse(optimizer: Optimizer) -> None:
-    """Gives a stock Adam its one-kernel step, unless the recipe has chosen a kind of step.
+    """Give a stock Adam its fused step, unless the recipe has chosen an implementation.
 
-    Not SGD: fused, its momentum starts from garbage when float16 skips the first step.
+    SGD is left alone: its fused momentum is uninitialised if float16 skips the first step.
     """
     groups = optimizer.param_groups
-    is_open = type(optimizer) in (torch.optim.Adam, torch.optim.AdamW) and all(
+    is_default = type(optimizer) in (torch.optim.Adam, torch.optim.AdamW) and all(
         group["fused"] is None and group["foreach"] is None and not group["differentiable"]
         for group in groups
     )
-    if is_open and all(
+    if is_default and all(
         each.is_floating_point() and any(each.is_contiguous(memory_format=f) for f in _LAYOUTS)
         for group in groups
         for each in group["params"]
     ):
         for group in groups:
             group["fused"] = True
-        _let_it_unscale(optimizer)
-        optimizer.register_load_state_dict_post_hook(_let_it_unscale)
+        _update_unscaling(optimizer)
+        optimizer.register_load_state_dict_post_hook(_update_unscaling)
 
 
-def _let_it_unscale(optimizer: Optimizer) -> None:
-    """Or float16's scaler would make the host wait for each step. A checkpoint may be unfused."""
+def _update_unscaling(optimizer: Optimizer) -> None:
+    """A fused step that unscales saves a host sync. A restored optimiser may be unfused."""
     set_unscales_gradients(optimizer, all(group["fused"] for group in optimizer.param_groups))
 
 
 class DevicePrefetcher:
     """Sends batches to a GPU from pinned memory, on a stream of their own.
 
-    The host does not wait for a step, so the next batch travels while the GPU works on this one.
+    The host does not wait for a step, so the next batch is copied while the GPU works on this one.
     """
 
     def __init__(self, device: torch.device) -> None:
@@ -95,5 +95,5 @@ class DevicePrefetcher:
             ]
         computing.wait_stream(self._stream)
         for tensor in sent:
-            tensor.record_stream(computing)  # Or the next batch could be given its memory.
+            tensor.record_stream(computing)  # This keeps the next batch out of its memory.
         return sent

@@ -38,9 +38,9 @@ def train(recipe: Recipe, device: torch.device) -> None:
     # These come first, since each of them may refuse.
     higher_is_better = wants_higher(recipe)
     inherited = trained_on.inherit(job.details.provenance.parent)
-    # The same seed everywhere, so that data made or split at random is the same on each rank.
+    # Every rank uses the same seed, so that data made or split at random is the same on each.
     seed_everything(recipe.seed)
-    # Before joining: a slow download must not run into the group's time limit.
+    # Load the data before joining, so that a slow download cannot hit the group's timeout.
     data = recipe.train_data()
     examples = batches.checked_length(data)
     seed_everything(recipe.seed)
@@ -82,11 +82,11 @@ def train(recipe: Recipe, device: torch.device) -> None:
             f"with {count(world.size, 'process')} ({world.device.type}, {world.backend})"
         )
     step = session.restore() or 0
-    if step and stepper.needs_rehearsal:
-        generators = stateful.Random().state_dict()
+    if step and stepper.needs_warm_up:
+        generators = stateful.RandomState().state_dict()
         first = next(iter(_loader(recipe, data, recipe.batch_size, workers=0)))
-        stepper.rehearse(*batches.as_pair(first))
-        stateful.Random().load_state_dict(generators)
+        stepper.warm_up(*batches.as_pair(first))
+        stateful.RandomState().load_state_dict(generators)
 
     meter = ProgressMeter(loader, _mean_of_ranks)
     for batch in () if validation and validation.has_stalled else loader:

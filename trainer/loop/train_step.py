@@ -4,8 +4,7 @@ import contextlib
 import copy
 import os
 import shutil
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor, nn
@@ -36,16 +35,16 @@ class TrainStep:
         self._forward = _compiled(self._parallel, world) if recipe.compile else self._parallel
         self._loss = recipe.loss
         if isinstance(recipe.loss, nn.Module) and world.device.type != "cpu":
-            # A copy, as validation calls it on the CPU.
+            # Move a copy, since validation calls the original on the CPU.
             self._loss = copy.deepcopy(recipe.loss).to(world.device)
-        self._feeder = performance.DevicePrefetcher(world.device)
+        self._prefetcher = performance.DevicePrefetcher(world.device)
         self.optimizer = recipe.optimizer(self.model.parameters())
         performance.fuse(self.optimizer)
         self._is_scaled = recipe.precision == "float16"
         self._scaler = torch.amp.GradScaler(world.device.type, enabled=self._is_scaled)
 
     @property
-    def state(self) -> dict[str, Any]:
+    def state(self) -> dict[str, object]:
         scaler = {"scaler": self._scaler} if self._is_scaled else {}
         return {"model": self.model, "optimizer": self.optimizer, **scaler}
 
@@ -59,19 +58,19 @@ class TrainStep:
         return loss
 
     @property
-    def needs_rehearsal(self) -> bool:
-        """DDP orders its buckets anew after a first pass, and on 3 ranks that changes the sums."""
+    def needs_warm_up(self) -> bool:
+        """DDP reorders its buckets after the first pass, which changes sums on 3 or more ranks."""
         return self._world.size > 2 and not self._is_sharded
 
-    def rehearse(self, inputs: Tensor, targets: Tensor) -> None:
-        """A pass that leaves no trace."""
+    def warm_up(self, inputs: Tensor, targets: Tensor) -> None:
+        """Run a forward and a backward pass that change neither weights nor buffers."""
         buffers = [buffer.clone() for buffer in self.model.buffers()]
         self._backward(inputs, targets)
         for buffer, kept in zip(self.model.buffers(), buffers, strict=True):
-            stateful.put_back(buffer, kept)
+            stateful.load_state(buffer, kept)
 
     def _backward(self, inputs: Tensor, targets: Tensor) -> Tensor:
-        recipe, (inputs, targets) = self._recipe, self._feeder.send(inputs, targets)
+        recipe, (inputs, targets) = self._recipe, self._prefetcher.send(inputs, targets)
         if self._channels_last and inputs.dim() == 4:
             inputs = inputs.contiguous(memory_format=torch.channels_last)
         self.optimizer.zero_grad()
@@ -79,7 +78,7 @@ class TrainStep:
         for start in range(0, len(inputs), recipe.batch_size):
             rows = slice(start, start + recipe.batch_size)
             with self._reducing(rows.stop >= len(inputs)):
-                with self._mixed():
+                with self._autocast():
                     loss = self._loss(self._forward(inputs[rows]), targets[rows])
                 if len(inputs) > recipe.batch_size:
                     loss = loss * (len(inputs[rows]) / len(inputs))
@@ -87,14 +86,14 @@ class TrainStep:
             losses.append(loss.detach())
         return losses[0] if len(losses) == 1 else torch.stack(losses).sum()
 
-    def _mixed(self) -> contextlib.AbstractContextManager[Any]:
+    def _autocast(self) -> contextlib.AbstractContextManager[object]:
         if self._recipe.precision == "float32":
             return contextlib.nullcontext()
         return torch.autocast(self._world.device.type, getattr(torch, self._recipe.precision))
 
     @contextlib.contextmanager
     def _reducing(self, is_last: bool) -> Iterator[None]:
-        """FSDP reduces every batch: holding the gradients back would keep them whole."""
+        """Delay DDP's all-reduce to the last batch. FSDP reduces every batch, to save memory."""
         if is_last or not isinstance(self._parallel, DistributedDataParallel):
             yield
         else:
@@ -102,7 +101,7 @@ class TrainStep:
                 yield
 
 
-def _compiled(model: nn.Module, world: World) -> Any:
+def _compiled(model: nn.Module, world: World) -> Callable[..., Tensor]:
     variable, usual = ("CC", ["gcc", "clang"]) if world.device.type == "cuda" else ("CXX", ["g++"])
     if not any(map(shutil.which, [os.environ[variable]] if variable in os.environ else usual)):
         raise UsageError(

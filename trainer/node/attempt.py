@@ -92,7 +92,7 @@ class _Attempt:
         finally:
             ignore_stop_signals()
             with contextlib.suppress(Error):
-                output.close(finished=not output.is_copied or commit.is_committed())
+                output.close(finished=not output.is_mirrored or commit.is_committed())
 
     def _finish(self, working: WorkingFolder | None) -> None:
         try:

@@ -1,4 +1,4 @@
-"""One rank of a job whose work is a function or a recipe."""
+"""Runs one rank of a job whose work is a function or a recipe."""
 
 import asyncio
 import inspect

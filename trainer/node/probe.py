@@ -1,4 +1,4 @@
-"""The second half of `doctor --probe`: does with a job's result what the later steps would."""
+"""The second half of `doctor --probe`, which uses a job's result as the later steps would."""
 
 import contextlib
 import tempfile
@@ -37,4 +37,4 @@ def _probe(spec: job_spec.JobSpec) -> None:
     for name in (layout.EXPORTS, layout.ALIASES):
         check_writable(f"{spec.storage}/{name}")
     parent, _, key = spec.folder.rpartition("/")
-    open_store(parent).clear(key)  # As pruning does.
+    open_store(parent).clear(key)  # Pruning needs this permission too.

@@ -107,7 +107,7 @@ def run(launch: Launch, work: Path, output: OutputFolder | None = None) -> Failu
             stopping.set()
             if output:
                 output.announce_stop()
-            share = _SCRIPT_SHARE if output and output.is_copied else 1
+            share = _SCRIPT_SHARE if output and output.is_mirrored else 1
             script_grace = float(os.environ.get(env.SCRIPT_GRACE_SECONDS) or grace * share)
             launch.stop(process, notes, grace, script_grace)
             # A peer's lost connection can stop this pod before its own failure is reported.

@@ -19,7 +19,7 @@ from kfp_trainjob.contract.errors import UsageError, explaining_full_disk, is_la
 from kfp_trainjob.contract.util import quantities
 from kfp_trainjob.trainer.runtime.writable_dirs import cache_dir
 
-# Of the entries that are neither in use nor the last used of their kind.
+# These bound the entries that are neither in use nor the last used of their kind.
 MAX_BYTES, MAX_ENTRIES = 20 * 2**30, 1000
 # The cache's folder may hold a user's own files too, so only entries of these kinds are removed,
 # with a digest for a name and a lock file beside them.
@@ -30,7 +30,7 @@ _USE, _FILLING, _PARTIAL = ".use", ".lock", ".partial"
 
 Fill = Callable[[Path], None]
 
-_for_life: dict[Path, contextlib.ExitStack] = {}
+_held_until_exit: dict[Path, contextlib.ExitStack] = {}
 
 
 @dataclass(frozen=True)
@@ -95,7 +95,7 @@ def make_room(needed: float) -> bool:
 
 def _keep(folder: Path, stack: contextlib.ExitStack) -> None:
     # The earlier lock may be on a file that someone has deleted with the whole cache.
-    earlier, _for_life[folder] = _for_life.get(folder), stack.pop_all()
+    earlier, _held_until_exit[folder] = _held_until_exit.get(folder), stack.pop_all()
     if earlier:
         earlier.close()
 
@@ -123,7 +123,8 @@ def _fill(folder: Path, fill: Fill) -> None:
     partial = _beside(folder, _PARTIAL)
     shutil.rmtree(partial, ignore_errors=True)
     try:
-        with explaining_full_disk(folder.parent, LARGER_DISK):  # While it is still full.
+        # Measure the disk before cleaning up.
+        with explaining_full_disk(folder.parent, LARGER_DISK):
             partial.mkdir()
             fill(partial)
             _beside(folder, _USE).write_text(str(_measure(partial)))
@@ -164,11 +165,11 @@ def _idle(root: Path) -> list[_Entry]:
             for path in (root / kind).iterdir():
                 if path.suffix in (_USE, _FILLING) and _OWN_NAME.fullmatch(path.stem):
                     names.add(path.stem)
-        found += [_look_at(root / kind / name) for name in names]
+        found += [_idle_entry(root / kind / name) for name in names]
     return sorted(filter(None, found), key=lambda entry: entry.used)
 
 
-def _look_at(folder: Path) -> _Entry | None:
+def _idle_entry(folder: Path) -> _Entry | None:
     mark = _beside(folder, _USE)
     with contextlib.suppress(OSError):  # Another user's entry is not ours to remove.
         used = (mark if mark.exists() else _beside(folder, _FILLING)).stat().st_mtime_ns

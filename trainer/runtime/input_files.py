@@ -46,7 +46,7 @@ class InputFiles:
                 self.digests[label] = digest
 
     def changes(self) -> list[str]:
-        """A file that is gone is no change: a job that still needs it fails by itself."""
+        """A file that is gone counts as unchanged, since a job that needs it fails by itself."""
         return [
             f"what {label} names has changed"
             for label, digest in self.digests.items()
@@ -58,13 +58,13 @@ class InputFiles:
         """Call `store` whenever the digests change, so that a hard kill loses little of that."""
         done = threading.Event()
 
-        def keep_looking() -> None:
+        def poll() -> None:
             pause, least = _FIRST_PAUSE_SECONDS, self._listing_seconds * _PAUSE_PER_LISTING
             while self._stamps and not done.wait(max(pause, least)):
-                self._look(store)
+                self._check_for_writes(store)
                 pause = min(pause * 1.5, _LONGEST_PAUSE_SECONDS)
 
-        thread = threading.Thread(target=keep_looking, daemon=True)
+        thread = threading.Thread(target=poll, daemon=True)
         thread.start()
         try:
             yield
@@ -72,13 +72,13 @@ class InputFiles:
             done.set()
             if self._listing_seconds < _LAST_LISTING_SECONDS:
                 thread.join()
-                self._look(store)
+                self._check_for_writes(store)
 
-    def _look(self, store: Callable[[], None]) -> None:
+    def _check_for_writes(self, store: Callable[[], None]) -> None:
         written = [label for label in self._stamps if self._is_written(label)]
         if written:
             self.digests.update(dict.fromkeys(written))
-            with contextlib.suppress(StorageError):  # The next look tries again.
+            with contextlib.suppress(StorageError):  # The next poll tries again.
                 store()
                 self._stamps = {k: v for k, v in self._stamps.items() if k not in written}
 

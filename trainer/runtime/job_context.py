@@ -1,4 +1,4 @@
-"""What a node tells the Checkpointer in its ranks about the job."""
+"""What a node tells its ranks about the job."""
 
 import json
 import os
@@ -22,10 +22,11 @@ class JobContext:
     every: int | str
     keep: int
     identity: Identity
-    details: Details  # For each manifest.
+    details: Details  # Each save's manifest starts from these details.
     code: str  # The bundle's path, if there is one.
-    code_folder: str  # Where it is unpacked.
-    expected_data: dict[str, str] = field(default_factory=dict)  # For `reproduce`.
+    code_folder: str  # The folder in which the bundle is unpacked.
+    # The digests that `reproduce` expects.
+    expected_data: dict[str, str] = field(default_factory=dict)
 
     @property
     def folder(self) -> str:
@@ -79,13 +80,14 @@ def output_variables(params: Mapping[str, object], output_dir: Path | str) -> di
 def location(uri: str | os.PathLike[str] | None, job: JobContext | None) -> str:
     if uri is None and job is None:
         raise UsageError(
-            "Checkpointer has no location, and this is no job of a pipeline.",
+            "Checkpointer has no location, and it is not running in a pipeline's job.",
             fix='Give a folder or an s3:// URI, as in Checkpointer("checkpoints", state=...).',
         )
     given = None if uri is None else uris.parse(uri)
     if job is None:
         return str(given)
-    # These are each node's own, and the working folder ends with the attempt.
+    # The output and code folders belong to one node, so a path in them is mapped into the job's
+    # storage.
     if given is None or given.path == os.environ[env.OUTPUT_DIR]:
         return job.series_uri
     if given.scheme == "folder":
@@ -97,7 +99,7 @@ def location(uri: str | os.PathLike[str] | None, job: JobContext | None) -> str:
 
 
 def grace_seconds() -> int | None:
-    """How long this process has after SIGTERM, where that is known."""
+    """Return how long this process has after SIGTERM, if that is known."""
     by_torchrun = os.environ.get("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", "30")
     seconds = os.environ.get(env.GRACE_SECONDS) or (
         "TORCHELASTIC_RUN_ID" in os.environ and by_torchrun

@@ -27,7 +27,7 @@ from kfp_trainjob.storage.checkpoints import commit_protocol
 from kfp_trainjob.trainer.runtime import cache
 
 _FRAMEWORKS = {"tensorflow", "ray", "jax", "xgboost"}
-# In a project's folder, building it or running a pipeline writes these.
+# Building a project or running a pipeline writes these folders inside the project.
 _BY_PRODUCTS = ("build", "dist", "__pycache__", uris.DEFAULT_STORAGE)
 
 
@@ -50,7 +50,7 @@ def require(modules: Iterable[str], purpose: str) -> None:
 def provide(
     modules: Sequence[str], packages: Sequence[str], *, purpose: str, in_pod: bool, index: str = ""
 ) -> None:
-    """Makes `modules` and the user's `packages` importable here and in child processes.
+    """Make `modules` and the user's `packages` importable here and in child processes.
 
     A pod's image gets the modules that it lacks. A laptop is told which extra holds them.
     """
@@ -79,7 +79,7 @@ def prepend(variable: str, folder: str) -> None:
 
 
 def install(requirements: Sequence[str], index: str = "") -> Path:
-    """A cached folder with what `requirements` now resolve to and this environment lacks."""
+    """Return a cached folder with what `requirements` resolve to and this environment lacks."""
     # What is lacking depends on what is installed, so that is part of the key.
     present = sorted(f"{d.name}={d.version}" for d in importlib.metadata.distributions())
     python = [sys.version, sys.prefix, present, index]
@@ -104,9 +104,9 @@ def install(requirements: Sequence[str], index: str = "") -> Path:
             version = version_of(items)
         has_earlier = bool(version) and cache.path_of(name, version).is_dir()
         # With a copy to fall back on, a laptop that is offline need not wait for pip's retries.
-        patience = ["--retries", "1", "--timeout", "10"] if has_earlier else []
+        fail_fast = ["--retries", "1", "--timeout", "10"] if has_earlier else []
         try:
-            items = _resolve(requirements, [*options, *patience])
+            items = _resolve(requirements, [*options, *fail_fast])
         except UsageError:
             if not (has_earlier and (earlier := cache.existing(name, version))):
                 raise

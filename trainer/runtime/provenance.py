@@ -1,4 +1,4 @@
-"""What a checkpoint records about how it was made. Never a variable's value: it may be secret."""
+"""Records how a checkpoint was made. A variable's value is never recorded: it may be secret."""
 
 import contextlib
 import importlib.metadata
@@ -45,7 +45,7 @@ class TrainingFacts(JsonObject):
 
 
 def describe(spec: JobSpec, code: Path | None) -> Details:
-    """A checkpoint manifest's details, as far as they are known before the job runs."""
+    """Return a manifest's details, as far as they are known before the job runs."""
     model = ModelRecord()
     if spec.recipe:
         model = ModelRecord(recipe=spec.recipe, params=spec.params)
@@ -71,7 +71,7 @@ def describe(spec: JobSpec, code: Path | None) -> Details:
         hardware=_hardware(with_gpus=accelerators.any_among(spec.resources)),
         versions=versions([*named, *_FRAMEWORKS.get(spec.framework, ())]),
     )
-    # The digests are not in the provenance, which travels on with every export.
+    # The digests stay out of the provenance, which every export copies.
     return Details(model=model, provenance=made, input_digests=spec.input_digests)
 
 
@@ -111,12 +111,12 @@ def facts_of(details: Details, higher_is_better: bool | None) -> TrainingFacts:
 
 
 def outside_a_job() -> Details:
-    """The details of a checkpoint that a plain script saves."""
+    """Return the details of a checkpoint that a plain script saves."""
     return Details(provenance=Provenance(versions=versions([])))
 
 
 def _hardware(*, with_gpus: bool) -> dict[str, object]:
-    """What can change the last bits of a sum."""
+    """Describe the hardware, which can change the last bits of a sum."""
     threads = os.environ.get("OMP_NUM_THREADS", "")
     found: dict[str, object] = {
         "machine": platform.machine(),

@@ -1,4 +1,4 @@
-"""The global random generators of Python, NumPy and torch, while a data function runs."""
+"""Watches the global random generators of Python, NumPy and torch while a data function runs."""
 
 import contextlib
 import functools
@@ -7,19 +7,21 @@ import sys
 import traceback
 import types
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from typing import Any
+from dataclasses import dataclass
 
 from kfp_trainjob.contract.errors import UsageError
 from kfp_trainjob.trainer.internals.numpy import global_random_state
 
-States = Mapping[str, Any]
+States = Mapping[str, object]
+_Function = Callable[..., object]
+_Replacement = tuple[object, object]  # An original, and what stands in for it.
 
 _OWN_GENERATOR = {
     "python": "random.Random(0).{call}(...)",
     "numpy": "numpy.random.default_rng(0).permutation(...) or random_state=0",
     "torch": "generator=torch.Generator().manual_seed(0)",
 }
-# It shuffles the examples that it has just made up.
+# This module only shuffles the examples that it has just generated.
 _SYNTHETIC = "sklearn.datasets._samples_generator"
 # The installed modules that refer to none of a set of functions, with the identity and size of
 # their namespaces. With Transformers loaded, searching all of them takes a quarter of a second.
@@ -27,26 +29,36 @@ _WITHOUT: dict[frozenset[int], dict[str, tuple[int, int]]] = {}
 _INSTALLED = (sys.prefix, sys.base_prefix)
 
 
-def _controls() -> dict[str, tuple[Callable[..., Any], ...]]:
-    """Return how to read, set and seed each generator that is loaded."""
-    found: dict[str, tuple[Callable[..., Any], ...]] = {
-        "python": (random.getstate, random.setstate, random.seed)
-    }
+@dataclass(frozen=True)
+class _Generator:
+    get_state: _Function
+    set_state: _Function
+    seed: _Function
+
+
+def _generators() -> dict[str, _Generator]:
+    """Return the global generator of each library that is loaded."""
+    found = {"python": _Generator(random.getstate, random.setstate, random.seed)}
     if numpy := sys.modules.get("numpy"):
-        found["numpy"] = numpy.random.get_state, numpy.random.set_state, numpy.random.seed
+        found["numpy"] = _Generator(
+            numpy.random.get_state, numpy.random.set_state, numpy.random.seed
+        )
     if torch := sys.modules.get("torch"):
-        found["torch"] = torch.get_rng_state, torch.set_rng_state, torch.manual_seed
+        found["torch"] = _Generator(torch.get_rng_state, torch.set_rng_state, torch.manual_seed)
     return found
 
 
 def states() -> States:
-    return {name: read() for name, (read, _, _) in _controls().items()}
+    return {name: each.get_state() for name, each in _generators().items()}
 
 
 def restore(given: States) -> None:
     """A generator that `given` lacks gets the seed 0."""
-    for name, (_, write, seed) in _controls().items():
-        write(given[name]) if name in given else seed(0)
+    for name, generator in _generators().items():
+        if name in given:
+            generator.set_state(given[name])
+        else:
+            generator.seed(0)
 
 
 class _Watch:
@@ -54,9 +66,9 @@ class _Watch:
         self.target, self.known, self.is_on = target, set(known), True
         self.refusal: UsageError | None = None
 
-    def seeding(self, generator: str, function: Callable[..., Any]) -> Callable[..., Any]:
+    def seeding(self, generator: str, function: _Function) -> _Function:
         @functools.wraps(function)
-        def watched(*args: Any, **kwargs: Any) -> Any:
+        def watched(*args: object, **kwargs: object) -> object:
             is_fixed = any(each is not None for each in (*args, *kwargs.values()))
             (self.known.add if is_fixed else self.known.discard)(generator)
             return function(*args, **kwargs)
@@ -66,11 +78,11 @@ class _Watch:
     def splitting(
         self,
         generator: str,
-        function: Callable[..., Any],
+        function: _Function,
         applies: Callable[..., bool] = lambda *_, **__: True,
-    ) -> Callable[..., Any]:
+    ) -> _Function:
         @functools.wraps(function)
-        def watched(*args: Any, **kwargs: Any) -> Any:
+        def watched(*args: object, **kwargs: object) -> object:
             if self.is_on and generator not in self.known and applies(*args, **kwargs):
                 self._refuse(generator, function.__name__)
             return function(*args, **kwargs)
@@ -99,23 +111,25 @@ class _Watch:
         )
         raise self.refusal
 
-    def seeders(self) -> Iterator[tuple[Any, Any]]:
-        for name, (_, write, seed) in _controls().items():
-            yield from ((each, self.seeding(name, each)) for each in (write, seed))
+    def seeders(self) -> Iterator[_Replacement]:
+        for name, generator in _generators().items():
+            yield from (
+                (each, self.seeding(name, each)) for each in (generator.set_state, generator.seed)
+            )
 
-    def splitters(self) -> Iterator[tuple[Any, Any]]:
+    def splitters(self) -> Iterator[_Replacement]:
         yield from ((f, self.splitting("python", f)) for f in (random.shuffle, random.sample))
         if torch := sys.modules.get("torch"):
 
-            def is_global(*_: Any, generator: Any = None, **__: Any) -> bool:
+            def is_global(*_: object, generator: object = None, **__: object) -> bool:
                 return generator is None or generator is torch.default_generator
 
             yield torch.randperm, self.splitting("torch", torch.randperm, is_global)
         if numpy := sys.modules.get("numpy"):
             yield from self._for_numpy(numpy.random)
 
-    def _for_numpy(self, module: Any) -> Iterator[tuple[Any, Any]]:
-        def is_without_replacement(*args: Any, replace: bool = True, **_: Any) -> bool:
+    def _for_numpy(self, module: types.ModuleType) -> Iterator[_Replacement]:
+        def is_without_replacement(*args: object, replace: bool = True, **_: object) -> bool:
             return not (args[2] if len(args) > 2 else replace)
 
         watched = {
@@ -125,14 +139,14 @@ class _Watch:
         yield from ((getattr(module, name), function) for name, function in watched.items())
         # scikit-learn takes the object behind those functions. This one shares its state.
         methods = {name: staticmethod(function) for name, function in watched.items()}
-        stock, bit_generator = global_random_state(module)
-        yield stock, type("RandomState", (module.RandomState,), methods)(bit_generator)
+        original, bit_generator = global_random_state(module)
+        yield original, type("RandomState", (module.RandomState,), methods)(bit_generator)
 
 
 @contextlib.contextmanager
 def left_unseeded() -> Iterator[set[str]]:
     """Yield a set that afterwards has the loaded generators which got no seed in here."""
-    watch, unseeded = _Watch("", ()), set(_controls())
+    watch, unseeded = _Watch("", ()), set(_generators())
     with _replaced(watch.seeders()):
         yield unseeded
     unseeded -= watch.known
@@ -152,38 +166,38 @@ def refusing_splits(target: str, known: Collection[str]) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _replaced(pairs: Iterable[tuple[Any, Any]]) -> Iterator[None]:
-    """In every module, since `from random import shuffle` gives one its own reference."""
+def _replaced(pairs: Iterable[_Replacement]) -> Iterator[None]:
+    """Replace them in every module, since `from random import shuffle` copies the reference."""
     pairs = list(pairs)
-    forward = {id(stock): watched for stock, watched in pairs}
+    forward = {id(original): watched for original, watched in pairs}
     without = _WITHOUT.setdefault(frozenset(forward), {})
     changed, before = [], dict(sys.modules)
-    for name, space in _spaces(before):
-        if without.get(name) != (id(space), len(space)):
-            if _swap(space, forward):
-                changed.append(space)
-            elif str(space.get("__file__")).startswith(_INSTALLED):
-                without[name] = id(space), len(space)
+    for name, namespace in _namespaces(before):
+        if without.get(name) != (id(namespace), len(namespace)):
+            if _swap(namespace, forward):
+                changed.append(namespace)
+            elif str(namespace.get("__file__")).startswith(_INSTALLED):
+                without[name] = id(namespace), len(namespace)
     try:
         yield
     finally:
-        back = {id(watched): stock for stock, watched in pairs}
+        back = {id(watched): original for original, watched in pairs}
         new = {
             name: each for name, each in dict(sys.modules).items() if before.get(name) is not each
         }
-        for space in [*changed, *(space for _, space in _spaces(new))]:
-            _swap(space, back)
+        for namespace in [*changed, *(namespace for _, namespace in _namespaces(new))]:
+            _swap(namespace, back)
 
 
-def _spaces(modules: Mapping[str, Any]) -> Iterator[tuple[str, dict[str, Any]]]:
+def _namespaces(modules: Mapping[str, object]) -> Iterator[tuple[str, dict[str, object]]]:
     for name, module in modules.items():
         if issubclass(type(module), types.ModuleType):
-            yield name, object.__getattribute__(module, "__dict__")  # A lazy one stays asleep.
+            yield name, object.__getattribute__(module, "__dict__")  # This loads no lazy module.
 
 
-def _swap(space: dict[str, Any], replacements: Mapping[int, Any]) -> bool:
-    if replacements.keys().isdisjoint(map(id, list(space.values()))):
+def _swap(namespace: dict[str, object], replacements: Mapping[int, object]) -> bool:
+    if replacements.keys().isdisjoint(map(id, list(namespace.values()))):
         return False
-    found = [name for name, value in list(space.items()) if id(value) in replacements]
-    space.update({name: replacements[id(space[name])] for name in found})
+    found = [name for name, value in list(namespace.items()) if id(value) in replacements]
+    namespace.update({name: replacements[id(namespace[name])] for name in found})
     return True

@@ -1,4 +1,4 @@
-"""What must be the same for stored work to be continued."""
+"""Refuses to resume stored work that belongs to another training."""
 
 import json
 import os

@@ -9,6 +9,7 @@ import sys
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from kfp_trainjob.contract import bundle, checkpoint_manifest
@@ -34,9 +35,10 @@ class _Code:
     """What is importable of one checkpoint's code, with any step's code on top of it."""
 
     work: Mapping[str, Any] = field(default_factory=dict)  # What its job ran.
-    targets: Sequence[str] = ()  # What the step wants of it.
+    targets: Sequence[str] = ()  # The functions and classes that the step needs.
     of_job: Mapping[str, bytes] = field(default_factory=dict)
-    files: Mapping[str, bytes] = field(default_factory=dict)  # All that are on the path.
+    # Every file that is on the import path.
+    files: Mapping[str, bytes] = field(default_factory=dict)
     imported: dict[str, _Import] = field(default_factory=dict)
     lost: str = ""  # Why the job's code cannot be had, for an export that outlived its checkpoint.
     model: str = ""  # The target that builds the model, which the export itself provides for.
@@ -48,16 +50,16 @@ class _Layer:
 
     code: bytes
     folders: Sequence[Path]  # The last is its root.
-    names: Collection[str]  # Of its top-level modules.
-    shadowed: Mapping[str, Any]  # The modules that had those names before.
+    names: Collection[str]  # The names of its top-level modules.
+    shadowed: Mapping[str, ModuleType]  # The modules that had those names before.
 
 
-# Like `sys.path`, which it describes, this is one for the process. The last one is in force.
+# These stacks describe `sys.path`, so they are global too. The last entry is active.
 _OPEN: list[_Code] = []
 _LAYERS: list[_Layer] = []
 
 
-def _import(name: str) -> Any:
+def _import(name: str) -> ModuleType:
     if not (_OPEN and _OPEN[-1].files) or name in sys.modules:
         return importlib.import_module(name)
     before = set(sys.modules)
@@ -105,8 +107,8 @@ def _check_not_lost(target: str) -> None:
         )
 
 
-def call(target: str, params: Mapping[str, Any], argument: str = "params") -> Any:
-    """Calls `target(**params)`. `argument` is what the pipeline calls those values."""
+def call(target: str, params: Mapping[str, object], argument: str = "params") -> Any:
+    """Call `target(**params)`. `argument` is the pipeline's name for those values."""
     function = resolve(target)
     try:
         inspect.signature(function).bind(**params)
@@ -120,7 +122,7 @@ def call(target: str, params: Mapping[str, Any], argument: str = "params") -> An
     return function(**params)
 
 
-def make_data(target: str, params: Mapping[str, Any], *, is_seeded: bool) -> Any:
+def make_data(target: str, params: Mapping[str, object], *, is_seeded: bool) -> Any:
     """Call a step's data function, which gives the same data each time.
 
     `is_seeded` says that a recipe has just set its seed. Otherwise the function gets the seeds
@@ -154,7 +156,7 @@ def of_checkpoint(
     own_code: bytes | None,
     options: ModelOptions,
 ) -> Iterator[None]:
-    """Make the checkpoint's code importable, with the step's own code ahead of it."""
+    """Make a checkpoint's code importable, with the step's own code ahead of it."""
     targets = [target, *options.functions]
     wants_more = bool(options.functions or options.model or options.load)
     stored, lost = _stored(source, scratch, wants_more=wants_more)
@@ -162,10 +164,10 @@ def of_checkpoint(
     provenance = source.manifest.details.provenance
     code = _Code(provenance.work, list(filter(None, targets)), files, lost=lost, model=target)
     with contextlib.ExitStack() as stack:
-        if lost:  # Or its modules would be those of the model that it is compared with.
+        if lost:  # Hide the modules of the model that it is compared with.
             stack.enter_context(_others_hidden())
-        stack.enter_context(_as_in_its_job(provenance, scratch / "output"))
-        stack.enter_context(_in_force(code))
+        stack.enter_context(_job_environment(provenance, scratch / "output"))
+        stack.enter_context(_activated(code))
         for each in (*stored, own_code):
             stack.enter_context(importable(each))
         yield
@@ -210,7 +212,7 @@ def in_use() -> list[bytes]:
 @contextlib.contextmanager
 def _others_hidden() -> Iterator[None]:
     layers, path = list(_LAYERS), list(sys.path)
-    hidden = _take_out({name for layer in layers for name in layer.names})
+    hidden = _unload_modules({name for layer in layers for name in layer.names})
     folders = {str(folder) for layer in layers for folder in layer.folders}
     sys.path[:], _LAYERS[:] = [each for each in path if each not in folders], []
     try:
@@ -220,13 +222,13 @@ def _others_hidden() -> Iterator[None]:
         sys.modules.update(hidden)
 
 
-def _take_out(names: Collection[str]) -> dict[str, Any]:
+def _unload_modules(names: Collection[str]) -> dict[str, ModuleType]:
     found = [key for key in sys.modules if key.partition(".")[0] in names]
     return {key: sys.modules.pop(key) for key in found}
 
 
 @contextlib.contextmanager
-def _as_in_its_job(provenance: Provenance, output: Path) -> Iterator[None]:
+def _job_environment(provenance: Provenance, output: Path) -> Iterator[None]:
     """Give stored code its job's command line and parameters, which it may read at any time."""
     work = provenance.work
     command = work.get("command", [])
@@ -248,7 +250,7 @@ def _as_in_its_job(provenance: Provenance, output: Path) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _in_force(code: _Code) -> Iterator[None]:
+def _activated(code: _Code) -> Iterator[None]:
     _OPEN.append(code)
     try:
         yield
@@ -258,7 +260,7 @@ def _in_force(code: _Code) -> Iterator[None]:
 
 @contextlib.contextmanager
 def importable(code: bytes | None) -> Iterator[None]:
-    """Puts a bundle's modules ahead of any others with their names, and then back.
+    """Put a bundle's modules ahead of any others with their names while the block runs.
 
     A script that would train again if it were imported is cut down to what the step wants of it.
     """
@@ -271,7 +273,7 @@ def importable(code: bytes | None) -> Iterator[None]:
     stored = Stored(outer.of_job, outer.work, files)
     cuts = stored.cuts(outer.targets)
     with (
-        _in_force(replace(outer, files=files, imported=dict(outer.imported))),
+        _activated(replace(outer, files=files, imported=dict(outer.imported))),
         _on_path(code, bundle.archive_of(own | cuts) if cuts else code, stored.home),
     ):
         yield
@@ -288,7 +290,7 @@ def _on_path(code: bytes, cut: bytes, home: str) -> Iterator[None]:
         if path.suffix == ".py" or (path.is_dir() and any(path.glob("*.py")))
     } - set(sys.stdlib_module_names)
 
-    shadowed = _take_out(provided)
+    shadowed = _unload_modules(provided)
     _LAYERS.append(_Layer(code, folders, provided, shadowed))
     sys.path[:0] = map(str, folders)
     importlib.invalidate_caches()
@@ -298,5 +300,5 @@ def _on_path(code: bytes, cut: bytes, home: str) -> Iterator[None]:
         for folder in folders:
             sys.path.remove(str(folder))
         _LAYERS.pop()
-        _take_out(provided)
+        _unload_modules(provided)
         sys.modules.update(shadowed)

@@ -42,7 +42,7 @@ def provide(spec: JobSpec, folder: Path) -> Reference | None:
 
 
 def fetch(source: Committed, folder: Path) -> Reference:
-    """Puts a verified copy in `folder`, and returns the manifest's `parent`."""
+    """Put a verified copy in `folder`, and return the manifest's `parent`."""
     manifest = source.manifest
     names = [name for name in manifest.files if name != checkpoint_manifest.CODE]
     if manifest.kind == "export":
@@ -81,7 +81,7 @@ def watch(folder: Path) -> None:
 
 
 def was_used(folder: Path) -> bool:
-    """False only where it is known that no file has been read, linked or moved since `watch`."""
+    """Return False only if no file can have been read, linked or moved since `watch`."""
     try:
         stats = [os.stat(path) for path in json.loads(_list_of(folder).read_text())]
     except OSError:

@@ -1,4 +1,4 @@
-"""Writable places, for users that have no home: a pod's uid is often not in /etc/passwd."""
+"""Finds writable folders, also for a pod's user, who often has no home or /etc/passwd entry."""
 
 import contextlib
 import getpass
@@ -42,7 +42,7 @@ def work_folder(*, in_pod: bool) -> Iterator[Path]:
 
 
 def adopt_user() -> None:
-    """Gives this process and its children a home and a user name, where they lack them."""
+    """Give this process and its children a home and a user name, where they lack them."""
     if not os.access(os.path.expanduser("~"), os.W_OK):
         cache = cache_dir()
         (cache / "home").mkdir(exist_ok=True)

@@ -123,13 +123,13 @@ def chosen(folder, outcomes, **arguments):
     results = []
     for number, (own, facts) in enumerate(outcomes, 1):
         spec = JobSpec(f"{folder}/checkpoints/{number}", command=["true"])
-        gathering = OutputCommit(spec, None, 0, 1)
-        output = gathering.begin(folder)
+        committer = OutputCommit(spec, None, 0, 1)
+        output = committer.begin(folder)
         for name, content in (("score.json", own), (checkpoint_manifest.FACTS, facts)):
             if content is not None:
                 write(output.path, name, json.dumps(content))
         output.close(finished=True)
-        gathering.finish(None)
+        committer.finish(None)
         results.append(Trial(number, {"n": number}, uri=spec.checkpoint_uri).encode())
     report = SimpleNamespace(path=str(folder / "report.html"), uri="", metadata={})
     return sweep_select.run(

@@ -119,7 +119,7 @@ def test_parts_are_safetensors_of_any_type_and_buffers_are_reused(make, tmp_path
     for step in (1, 2):
         checkpointer.save(step)
         addresses |= {
-            part._buffer.data_ptr() for _, part in checkpointer._session._stage._parts.values()
+            part._buffer.data_ptr() for _, part in checkpointer._session._buffers._parts.values()
         }
     checkpointer.wait()
 

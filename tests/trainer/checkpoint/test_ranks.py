@@ -139,7 +139,7 @@ def test_closing_straight_after_a_call_never_hangs(torchrun, tmp_path):
         dist.init_process_group("gloo")
         for _ in range(100):
             peers = Collectives()
-            assert peers.largest(peers.rank) == [1]
+            assert peers.all_max(peers.rank) == [1]
             peers.close()
         print("closed")
         dist.destroy_process_group()

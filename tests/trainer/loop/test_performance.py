@@ -74,14 +74,14 @@ def test_the_first_step_gets_the_buffers_of_the_first_save_ready(tmp_path):
     model = net()
     with Checkpointer(tmp_path, {"model": model}) as checkpointer:
         checkpointer.step(1)
-        checkpointer._session._stage._reserving.join()
+        checkpointer._session._buffers._reserving.join()
         reserved, kept = (
-            dict(checkpointer._session._stage._parts),
+            dict(checkpointer._session._buffers._parts),
             nn.init.uniform_(model[0].bias).clone(),
         )
         checkpointer.save(1)
         assert reserved
-        assert checkpointer._session._stage._parts == reserved
+        assert checkpointer._session._buffers._parts == reserved
         nn.init.zeros_(model[0].bias)
         assert checkpointer.restore() == 1
     assert torch.equal(model[0].bias, kept)

@@ -46,14 +46,14 @@ class Node:
         )
         self.folder = WorkingFolder(self.cwd, code, spec)
         bundle.unpack(code.read_bytes(), self.cwd)
-        self.gathering = OutputCommit(spec, code, node, nodes)
-        self.output = self.gathering.begin(scratch)
+        self.committer = OutputCommit(spec, code, node, nodes)
+        self.output = self.committer.begin(scratch)
         self.out = self.output.path
 
     def finish(self):
         self.output.close(finished=True)
-        self.gathering.finish(None, self.folder)
-        return Committed.open(self.gathering._spec.checkpoint_uri)
+        self.committer.finish(None, self.folder)
+        return Committed.open(self.committer._spec.checkpoint_uri)
 
 
 @pytest.fixture
@@ -276,7 +276,7 @@ def test_too_many_files_are_refused_before_the_commit_and_the_rest_is_kept(
     write(job.out, "result", "x")
     with refused(UsageError, 5, "'images'", "discard="):
         job.finish()
-    job.gathering.rescue()
+    job.committer.rescue()
     left = open_store(tmp_path / "job").walk()
     assert {"work/node-0/result", "work/node-0.own/working-folder/model.pt"} <= set(left)
     assert not [name for name in left if name.startswith("final/")]

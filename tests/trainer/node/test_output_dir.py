@@ -29,9 +29,9 @@ def attempt(tmp_path):
 
     def attempt(uri, command="true"):
         scratch = Path(tempfile.mkdtemp(dir=tmp_path))
-        gathering = OutputCommit(JobSpec(str(uri), command=[command]), None, 0, 1)
-        outputs.append(gathering.begin(scratch))
-        return gathering, outputs[-1]
+        committer = OutputCommit(JobSpec(str(uri), command=[command]), None, 0, 1)
+        outputs.append(committer.begin(scratch))
+        return committer, outputs[-1]
 
     yield attempt
     for output in outputs:

@@ -30,10 +30,10 @@ class SafetensorsBuffer:
     def __init__(
         self, tensors: Mapping[str, Tensor], metadata: Mapping[str, str] | None = None
     ) -> None:
-        """Only their shapes and types are used."""
+        """Allocate a slot for each tensor. Their values are not copied."""
         entries: dict[str, object] = {"__metadata__": {"format": "pt", **(metadata or {})}}
         spans, end = {}, 0
-        # The widest first: the format allows no gaps, and each must be aligned.
+        # The format allows no gaps, so only putting the widest types first aligns every tensor.
         for name in sorted(tensors, key=lambda name: -tensors[name].element_size()):
             tensor = tensors[name]
             spans[name], end = (end, end + tensor.nbytes), end + tensor.nbytes
@@ -56,12 +56,12 @@ class SafetensorsBuffer:
         return as_memory(self._buffer)
 
     def touch(self) -> None:
-        """The kernel hands out a page at its first write, which takes longer than the copy."""
+        """Write to every page now, since a first write takes longer than the copy itself."""
         self._buffer.numpy()[::PAGE_BYTES] |= 0
 
 
 def allocate(size: int, *, pinned_for: torch.device | None = None) -> Tensor:
-    """It begins on a page, so that a disk can take it directly."""
+    """Return a page-aligned buffer, which direct I/O requires."""
     if pinned_for is None:  # NumPy asks for huge pages, and torch does not.
         memory = torch.from_numpy(numpy.empty(size + PAGE_BYTES, numpy.uint8))
     else:
@@ -77,7 +77,7 @@ def as_memory(buffer: Tensor) -> memoryview:
 
 
 def contents(buffer: Tensor) -> dict[str, Tensor]:
-    """Each tensor's bytes, in place."""
+    """Return a view of each tensor's bytes."""
     memory = as_memory(buffer)
     start = 8 + struct.unpack("<Q", memory[:8])[0]
     entries = json.loads(bytes(memory[8:start]))

@@ -1,15 +1,18 @@
-"""Which box of a whole tensor a rank holds."""
+"""Works out which box of a whole tensor a rank holds."""
 
 import math
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeGuard
 
 import torch
 from torch import Tensor
 
 from kfp_trainjob.contract.errors import UsageError
+
+if TYPE_CHECKING:
+    from torch.distributed.tensor import DTensor
 
 
 @dataclass(frozen=True)
@@ -36,15 +39,15 @@ class Box:
         return tuple(slice(at - origin, at - origin + size) for at, size, origin in axes)
 
 
-def is_sharded(tensor: object) -> bool:
-    # Importing it takes a second, and without it there can be no such tensor.
+def is_sharded(tensor: object) -> TypeGuard["DTensor"]:
+    # The import takes a second, and no DTensor can exist before it.
     module = sys.modules.get("torch.distributed.tensor")
     return module is not None and isinstance(tensor, module.DTensor)
 
 
-def local(tensor: Any) -> Tensor:
-    own: Tensor = tensor.detach().to_local() if is_sharded(tensor) else tensor.detach()
-    return own
+def local(tensor: Tensor) -> Tensor:
+    detached = tensor.detach()
+    return detached.to_local() if is_sharded(detached) else detached
 
 
 def box_of(tensor: Any) -> Box:
@@ -52,7 +55,9 @@ def box_of(tensor: Any) -> Box:
         return Box.whole(tensor.shape)
     start, shape = [0] * tensor.dim(), list(tensor.shape)
     mesh = tensor.device_mesh
-    for axis, (placement, at) in enumerate(zip(tensor.placements, _place(mesh), strict=True)):
+    for axis, (placement, at) in enumerate(
+        zip(tensor.placements, _coordinates(tensor), strict=True)
+    ):
         if type(placement).__name__ == "Shard":
             each = math.ceil(shape[placement.dim] / mesh.size(axis))
             skipped = min(at * each, shape[placement.dim])
@@ -66,34 +71,36 @@ def box_of(tensor: Any) -> Box:
     return Box(tuple(start), tuple(shape))
 
 
-def is_first_copy(tensor: Any) -> bool:
-    """Of the ranks that hold the same box."""
-    places = zip(tensor.placements, _place(tensor.device_mesh), strict=True)
+def is_first_copy(tensor: "DTensor") -> bool:
+    """Return whether this rank is the first of those that hold the same box."""
+    places = zip(tensor.placements, _coordinates(tensor), strict=True)
     return all(at == 0 for placement, at in places if placement.is_replicate())
 
 
-def shaped_like(model: Any, own: Tensor) -> Tensor:
-    """`own` is this rank's box. The strides matter too: they decide the order of a sum."""
-    like = local(model)
+def shaped_like(template: Tensor, own: Tensor) -> Tensor:
+    """Give this rank's box the template's sharding and strides, which fix the order of a sum."""
+    like = local(template)
     if own.stride() != like.stride() and own.shape == like.shape:
         own = torch.empty_like(like, dtype=own.dtype, device="cpu").copy_(own)
-    if not is_sharded(model):
+    if not is_sharded(template):
         return own
-    sharded: Tensor = type(model).from_local(
+    sharded: Tensor = type(template).from_local(
         own.to(like.device),
-        model.device_mesh,
-        model.placements,
-        shape=model.shape,
-        stride=model.stride(),
+        template.device_mesh,
+        template.placements,
+        shape=template.shape,
+        stride=template.stride(),
     )
     return sharded
 
 
-def cut_like(model: Tensor, whole: Tensor) -> Tensor:
-    if not is_sharded(model):
+def cut_like(template: Tensor, whole: Tensor) -> Tensor:
+    if not is_sharded(template):
         return whole
-    return shaped_like(model, whole[box_of(model).within(Box.whole(whole.shape))].contiguous())
+    return shaped_like(
+        template, whole[box_of(template).within(Box.whole(whole.shape))].contiguous()
+    )
 
 
-def _place(mesh: Any) -> list[int]:
-    return list(mesh.get_coordinate())
+def _coordinates(tensor: "DTensor") -> list[int]:
+    return list(tensor.device_mesh.get_coordinate() or ())

@@ -6,7 +6,7 @@ import json
 import math
 import threading
 from collections.abc import Mapping
-from typing import Any
+from typing import TypedDict
 
 import torch
 from torch import Tensor, nn
@@ -25,8 +25,23 @@ _MAX_WRITERS = 16
 Layout = dict[str, dict[str, Tensor]]  # Each file's tensors, by name.
 
 
+class Piece(TypedDict):
+    """Where a rank has stored its box of one tensor."""
+
+    file: str
+    start: tuple[int, ...]
+    shape: tuple[int, ...]
+
+
+class Index(TypedDict):
+    """A rank's index file, which has each key's encoded state and each tensor's piece."""
+
+    state: dict[str, state_codec.Node]
+    pieces: dict[str, Piece]
+
+
 def writers(world_size: int) -> range:
-    """The ranks that share the writing of what all of them hold."""
+    """Return the ranks that share the writing of replicated tensors."""
     return range(0, world_size, math.ceil(world_size / _MAX_WRITERS))
 
 
@@ -35,15 +50,15 @@ class StagingBuffers:
         self._rank, self._writers = rank, writers(world_size)
         self._parts: dict[str, tuple[object, SafetensorsBuffer]] = {}
         self._reserving: threading.Thread | None = None
-        self._copies: list[Any] = []
-        self._parameters: set[tuple[str, str]] = set()  # Each one's file and name.
+        self._copies: list[torch.cuda.Event] = []
+        self._parameters: set[tuple[str, str]] = set()  # Each parameter's file and name.
 
-    def reserve(self, state: Mapping[str, Any]) -> None:
-        """Gets the buffers ready in the background, so that the first save is as quick as any."""
+    def reserve(self, state: Mapping[str, object]) -> None:
+        """Allocate the buffers in the background, so that the first save is as quick as any."""
 
         def allocate(layout: Layout) -> None:
-            with contextlib.suppress(MemoryError, RuntimeError):  # The save meets it again.
-                self._fit(layout)
+            with contextlib.suppress(MemoryError, RuntimeError):  # The save will report the error.
+                self._allocate(layout)
                 for _, part in self._parts.values():
                     part.touch()
 
@@ -51,12 +66,12 @@ class StagingBuffers:
             self._reserving = threading.Thread(target=allocate, args=[self._plan(state)[1]])
             self._reserving.start()
 
-    def fill(self, state: Mapping[str, Any]) -> dict[str, memoryview]:
-        """This rank's files. They are valid from `settle` until the next call."""
+    def fill(self, state: Mapping[str, object]) -> dict[str, memoryview]:
+        """Return this rank's files, which are valid from `wait_for_copies` until the next call."""
         index, layout = self._plan(state)
         if self._reserving:
             self._reserving.join()
-        self._fit(layout)
+        self._allocate(layout)
         self._copies = device_to_host.start(
             [
                 (self._parts[file][1].slots[name], tensor)
@@ -67,21 +82,21 @@ class StagingBuffers:
         files = {file: part.content for file, (_, part) in self._parts.items()}
         return {**files, series.index_name(self._rank): memoryview(json.dumps(index).encode())}
 
-    def settle(self) -> None:
+    def wait_for_copies(self) -> None:
         for copy in self._copies:
             copy.synchronize()
 
-    def _plan(self, state: Mapping[str, Any]) -> tuple[dict[str, Any], Layout]:
-        index: dict[str, dict[str, Any]] = {"state": {}, "pieces": {}}
+    def _plan(self, state: Mapping[str, object]) -> tuple[Index, Layout]:
+        index: Index = {"state": {}, "pieces": {}}
         layout: Layout = {}
         loads, self._parameters = dict.fromkeys(self._writers, 0), set()
         for key, item in state.items():
-            node, tensors = _take_apart(key, item)
+            node, tensors = _split_tensors(key, item)
             if self._rank == 0 or not stateful.is_shared(item):
                 index["state"][key] = node
             number = filled = 0
             for name, tensor in tensors.items():
-                if not self._is_mine(item, tensor, loads):
+                if not self._is_written_here(item, tensor, loads):
                     continue
                 own, box = shards.local(tensor), shards.box_of(tensor)
                 if filled and filled + own.nbytes > PART_BYTES:
@@ -95,12 +110,12 @@ class StagingBuffers:
         return index, layout
 
     def check_finite(self, step: int) -> None:
-        """It reads the copies, so the training goes on meanwhile. Buffers may hold infinities."""
+        """Check the parameters' copies while the training continues. Buffers may be infinite."""
         for file, name in sorted(self._parameters):
             if not weight_checks.is_finite(self._parts[file][1].slots[name]):
                 raise weight_checks.diverged(name, step)
 
-    def _is_mine(self, item: object, tensor: Tensor, loads: dict[int, int]) -> bool:
+    def _is_written_here(self, item: object, tensor: Tensor, loads: dict[int, int]) -> bool:
         if tensor.numel() == 0:
             return False
         if not stateful.is_shared(item):
@@ -113,19 +128,19 @@ class StagingBuffers:
         loads[writer] += tensor.nbytes
         return writer == self._rank
 
-    def _fit(self, layout: Layout) -> None:
+    def _allocate(self, layout: Layout) -> None:
         shapes = {
             file: [(name, tensor.dtype, tensor.shape) for name, tensor in tensors.items()]
             for file, tensors in layout.items()
         }
-        # Those that no longer fit go first, so that two sets are never held.
+        # Free the buffers that no longer fit first, so that two sets are never held.
         self._parts = {f: known for f, known in self._parts.items() if known[0] == shapes.get(f)}
         for file, tensors in layout.items():
             if file not in self._parts:
                 self._parts[file] = shapes[file], SafetensorsBuffer(tensors)
 
 
-def _take_apart(key: str, item: object) -> tuple[state_codec.Node, dict[str, Tensor]]:
+def _split_tensors(key: str, item: object) -> tuple[state_codec.Node, dict[str, Tensor]]:
     tensors: dict[str, Tensor] = {}
     names: dict[int, str] = {}
 
@@ -148,17 +163,19 @@ def _take_apart(key: str, item: object) -> tuple[state_codec.Node, dict[str, Ten
     return state_codec.encode(stateful.state_of(item), key, take), tensors
 
 
-def check_savable(state: Mapping[str, Any]) -> None:
+def check_savable(state: Mapping[str, object]) -> None:
     for key, item in state.items():
-        _take_apart(key, item)
+        _split_tensors(key, item)
 
 
-def signature(state: Mapping[str, Any]) -> dict[str, str]:
-    """Of what must be equal on all ranks: each name and shape, and a sample of each parameter."""
+def signature(state: Mapping[str, object]) -> dict[str, str]:
+    """Hash what must be equal on all ranks: names, shapes and a sample of each parameter."""
     digests = {}
     for key, item in state.items():
         digest = hashlib.sha256()
-        for name, tensor in _take_apart(key, item)[1].items() if stateful.is_shared(item) else ():
+        for name, tensor in (
+            _split_tensors(key, item)[1].items() if stateful.is_shared(item) else ()
+        ):
             digest.update(f"{name} {tensor.shape} {tensor.dtype}".encode())
             if isinstance(tensor, nn.Parameter) and not shards.is_sharded(tensor):
                 corner = tensor.detach()[(slice(0, 2),) * tensor.dim()]

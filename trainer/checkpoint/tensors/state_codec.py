@@ -1,4 +1,4 @@
-"""A state dict as JSON with its tensors taken out, so that nothing has to be pickled."""
+"""Encodes a state dict as JSON with its tensors taken out, so that nothing is pickled."""
 
 import base64
 import collections
@@ -16,12 +16,12 @@ from kfp_trainjob.contract.errors import UsageError
 Node = Any  # JSON. Every object is a tagged value, such as {"tuple": [...]}.
 
 
-def encode(value: Any, path: str, take: Callable[[str, Tensor], str]) -> Node:
-    """`take` is given each tensor with its path, and returns the name that it is stored by."""
+def encode(value: object, path: str, store_tensor: Callable[[str, Tensor], str]) -> Node:
+    """`store_tensor` gets each tensor with its path, and returns the tensor's stored name."""
     if value is None or type(value) in (bool, int, str):
         return value
     if isinstance(value, Tensor):
-        name = take(path, value)
+        name = store_tensor(path, value)
         leaf = {"tensor": name, "dtype": dtype_name(value.dtype), "shape": list(value.shape)}
         return leaf | ({"cuda": True} if value.is_cuda else {})
     if isinstance(value, numpy.ndarray | numpy.generic) and value.dtype.kind in "biufcU":
@@ -30,15 +30,18 @@ def encode(value: Any, path: str, take: Callable[[str, Tensor], str]) -> Node:
     if isinstance(value, float):
         return value if math.isfinite(value) else {"float": repr(value)}
     if isinstance(value, Mapping):
-        pairs = [[encode(k, path, take), encode(v, f"{path}/{k}", take)] for k, v in value.items()]
+        pairs = [
+            [encode(k, path, store_tensor), encode(v, f"{path}/{k}", store_tensor)]
+            for k, v in value.items()
+        ]
         return {"counter" if isinstance(value, collections.Counter) else "dict": pairs}
     if isinstance(value, list | tuple | set):
-        items = [encode(item, f"{path}/{index}", take) for index, item in enumerate(value)]
+        items = [encode(item, f"{path}/{index}", store_tensor) for index, item in enumerate(value)]
         if isinstance(value, list):
             return items
         return {"set" if isinstance(value, set) else "tuple": items}
     if isinstance(value, collections.deque):
-        return {"deque": encode([list(value), value.maxlen], path, take)}
+        return {"deque": encode([list(value), value.maxlen], path, store_tensor)}
     if isinstance(value, bytes):
         return {"bytes": _text(value)}
     if isinstance(value, torch.dtype):
@@ -47,22 +50,22 @@ def encode(value: Any, path: str, take: Callable[[str, Tensor], str]) -> Node:
         return os.fspath(value)
     raise UsageError(
         f"{path} is a {type(value).__name__}, which cannot be saved without pickle.",
-        fix="Keep a state to tensors, arrays, numbers, text, and lists and dicts of those.",
+        fix="Keep a state to tensors, arrays, numbers, strings, and lists and dicts of those.",
     )
 
 
-def decode(node: Node, give: Callable[[Node], Tensor]) -> Any:
+def decode(node: Node, load_tensor: Callable[[Node], object]) -> Any:
     if isinstance(node, list):
-        return [decode(item, give) for item in node]
+        return [decode(item, load_tensor) for item in node]
     if not isinstance(node, dict):
         return node
     if "tensor" in node:
-        return give(node)
+        return load_tensor(node)
     if "numpy" in node:
         flat = numpy.frombuffer(base64.b64decode(node["numpy"]), node["dtype"]).copy()
         return flat[0] if node["shape"] is None else flat.reshape(node["shape"])
     ((kind, content),) = node.items()
-    return _BUILDERS[kind](decode(content, give))
+    return _BUILDERS[kind](decode(content, load_tensor))
 
 
 def dtype_name(dtype: torch.dtype) -> str:
@@ -80,7 +83,7 @@ def _text(content: bytes) -> str:
     return base64.b64encode(content).decode()
 
 
-_BUILDERS: dict[str, Callable[[Any], Any]] = {
+_BUILDERS: dict[str, Callable[[Node], object]] = {
     "dict": dict,
     "counter": lambda pairs: collections.Counter(dict(pairs)),
     "deque": lambda content: collections.deque(*content),

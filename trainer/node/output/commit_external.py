@@ -1,4 +1,4 @@
-"""Commits what a job wrote whose pods did not run our bootstrap."""
+"""Commits the output of a job whose pods did not run our bootstrap."""
 
 import tempfile
 from dataclasses import replace
@@ -26,13 +26,13 @@ def commit(spec: JobSpec, code: Path | None) -> None:
     else:
         job_files.check_count(names := written.walk())
         for name, stored in job_files.renamed(names).items():
-            with tempfile.TemporaryDirectory() as scratch:  # One at a time, for a pod's small disk.
+            with tempfile.TemporaryDirectory() as scratch:  # A pod's disk may hold only one file.
                 if path := written.fetch(name, Path(scratch)):
                     entries |= commit_protocol.publish(final, {stored: path})
     if code:
         entries |= commit_protocol.publish(final, {checkpoint_manifest.CODE: code})
     details = provenance.describe(spec, code)
-    # Those of this process say nothing of the job.
+    # This process's versions and hardware say nothing about the job.
     made = replace(details.provenance, versions={}, hardware={}, image=None)
     details = replace(details, created=checkpoint_manifest.now(), provenance=made)
-    commit_output.conclude(job, final, Manifest("checkpoint", entries, details))
+    commit_output.commit_manifest(job, final, Manifest("checkpoint", entries, details))

@@ -49,25 +49,27 @@ class OutputCommit:
         self._final = self._job.under(layout.FINAL)
         self.details = provenance.describe(spec, code)
         self.identity = resume_guard.of_job(self.details)
-        self._files: InputFiles | None = None  # Node 0 alone looks at them.
+        self._inputs: InputFiles | None = None  # Only node 0 checks the input files.
         self._working: dict[str, Path] = {}
 
     def is_committed(self) -> bool:
         return commit_protocol.read_manifest(self._final) is not None
 
     def has_finished(self) -> bool:
-        """Before this start, and with the same code, parameters and inputs."""
+        """Return whether an earlier attempt has committed. Raise if it ran another training."""
         if manifest := commit_protocol.read_manifest(self._final):
             details = manifest.details
-            self._check(self._final.uri, resume_guard.of_job(details), details.file_digests)
+            self._check_same_job(
+                self._final.uri, resume_guard.of_job(details), details.file_digests
+            )
         return manifest is not None
 
     def begin(self, scratch: Path) -> OutputFolder:
         check_writable(self._spec.folder)
         record = StartRecord.loads(self._read(layout.STARTED_AS))
-        self._check(self._job.uri, record.identity, record.file_digests)
-        if self._files:
-            found = {label: self._files.digests.get(label) for label in self._spec.paths}
+        self._check_same_job(self._job.uri, record.identity, record.file_digests)
+        if self._inputs:
+            found = {label: self._inputs.digests.get(label) for label in self._spec.paths}
             data_guard.check(self._spec.folder, self._spec.expected_data, found)
             self._record_start(self._job)
         self._output = OutputFolder(self._job, self._node, scratch, self.is_committed)
@@ -77,23 +79,23 @@ class OutputCommit:
         return self._output
 
     def watching_files(self) -> contextlib.AbstractContextManager[None]:
-        """For as long as the user's program runs."""
-        if self._files is None:
+        """Notice which input files the user's program writes to while the block runs."""
+        if self._inputs is None:
             return contextlib.nullcontext()
-        return self._files.watched(lambda: self._record_start(self._fenced))
+        return self._inputs.watched(lambda: self._record_start(self._fenced))
 
-    def _check(
+    def _check_same_job(
         self, uri: str, stored: resume_guard.Identity | None, files: Mapping[str, str | None]
     ) -> None:
         changes = resume_guard.changes(stored, self.identity)
         if self._node == 0:
-            self._files = InputFiles(self._spec, files)
-            changes += self._files.changes()
+            self._inputs = InputFiles(self._spec, files)
+            changes += self._inputs.changes()
         resume_guard.refuse(uri, changes)
 
     def _record_start(self, job: Store) -> None:
-        assert self._files is not None
-        job.write(layout.STARTED_AS, StartRecord(self.identity, self._files.digests).dumps())
+        assert self._inputs is not None
+        job.write(layout.STARTED_AS, StartRecord(self.identity, self._inputs.digests).dumps())
 
     def parent(self) -> Reference | None:
         """Return the warm start that this node's work comes from, over all its attempts."""
@@ -103,7 +105,7 @@ class OutputCommit:
         self._fenced.write(layout.parent_note(self._node), node_notes.dump_parent(parent))
 
     def abandon(self) -> None:
-        """Releases the nodes that wait for this one."""
+        """Tell the nodes that wait for this one that it has failed."""
         with contextlib.suppress(StorageError):
             self._fenced.write(layout.node_note(self._node), NodeResult(failed=True).dumps())
 
@@ -119,7 +121,7 @@ class OutputCommit:
             job_files.set_aside(self._job.under(f"{layout.OTHER_NODES}/{name}"), folder.new_files())
 
     def finish(self, parent: Reference | None, folder: WorkingFolder | None = None) -> None:
-        """Returns once the checkpoint is committed. A lone node commits, whichever it is."""
+        """Upload this node's files, and return once the checkpoint is committed."""
         working = self._working = folder.new_files() if folder else {}
         is_first = self._node == 0 or self._nodes == 1
         files, final = job_files.in_output(self._output.path), self._fenced.under(layout.FINAL)
@@ -168,14 +170,14 @@ class OutputCommit:
                 f"{count(len(plan.displaced), 'file')} of the working folders had another file's "
                 f"path, and moved under the node's name, as in {plan.displaced[0]}."
             )
-        conclude(self._job, final, Manifest("checkpoint", entries, details))
+        commit_manifest(self._job, final, Manifest("checkpoint", entries, details))
 
     def await_commit(self) -> None:
-        """For a node of an elastic job that did not end with rank 0."""
+        """Wait for the commit, on a node of an elastic job that did not end with rank 0."""
         _wait_until(self.is_committed)
 
     def shared_location(self) -> str:
-        """A folder or a URI for all nodes, which goes with the rest of the work."""
+        """Return a folder or URI that all nodes share, and that is deleted after the commit."""
         return str(self._job.local_folder(layout.SHARED) or f"{self._job.uri}/{layout.SHARED}")
 
     def _agree_on_names(self, output: list[str], working: Mapping[str, Path]) -> stored_names.Plan:
@@ -238,7 +240,7 @@ def _merge(results: Mapping[int, NodeResult]) -> dict[str, File]:
     return {name: entry for name, (entry, _) in merged.items()}
 
 
-def conclude(job: Store, final: Store, manifest: Manifest) -> None:
+def commit_manifest(job: Store, final: Store, manifest: Manifest) -> None:
     commit_protocol.commit(final, manifest)
     if own := [
         name for name in manifest.files if not name.startswith(checkpoint_manifest.OWN_FOLDER)
@@ -255,7 +257,7 @@ def conclude(job: Store, final: Store, manifest: Manifest) -> None:
 
 
 def _with_validation_score(details: Details, facts: TrainingFacts, own: Path | None) -> Details:
-    """For a sweep: the number in the job's own file, or else that of the weights that it kept."""
+    """Add a sweep's score, from the job's `score.json` or else from the weights that it kept."""
     metric, score, higher = facts.metric, facts.score, facts.higher_is_better
     with contextlib.suppress(OSError, ValueError, TypeError, OverflowError):
         if own and own.stat().st_size < _MAX_SCORE_BYTES:

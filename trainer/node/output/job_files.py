@@ -42,7 +42,9 @@ def renamed(names: Collection[str]) -> dict[str, str]:
         found[name] = stored = stored_names.storable(name, taken)
         taken[stored] = None
         if name.lower() == checkpoint_manifest.MANIFEST:
-            logger.info(f"{name} is stored as {stored}: the checkpoint's own has that name.")
+            logger.info(
+                f"{name} is stored as {stored}: the checkpoint's own manifest has that name."
+            )
     return found
 
 

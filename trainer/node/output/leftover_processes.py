@@ -7,16 +7,16 @@ from kfp_trainjob.contract.util.formatting import count
 from kfp_trainjob.contract.util.log import logger
 
 # A helper that ends with its parent needs a moment, and one that is told to stop may flush a log.
-_PATIENCE_SECONDS, _GRACE_SECONDS = 2, 5
+_EXIT_SECONDS, _GRACE_SECONDS = 2, 5
 
 
 def end() -> None:
-    if not (left := processes.remaining_after(_PATIENCE_SECONDS)):
+    if not (left := processes.remaining_after(_EXIT_SECONDS)):
         return
     names = ", ".join(sorted(set(map(processes.name_of, left)) - {""}))
     logger.info(
         f"Ending {count(len(left), 'process')} that the job left running: {names}. "
-        "A script must wait for any whose work it needs."
+        "A script must wait for each process whose work it needs."
     )
     processes.signal_all(left, signal.SIGTERM)
     processes.remaining_after(_GRACE_SECONDS)

@@ -19,14 +19,14 @@ from kfp_trainjob.storage.checkpoints.mirror import Mirror
 _SYNC_SECONDS = float(os.environ.get("KFP_TRAINJOB_SYNC_SECONDS") or 60)
 _SETTLE_SECONDS = 0.2
 _CHECK_SECONDS = 15.0
-_BEAT_SECONDS, _SILENCE_SECONDS = 1.0, 5.0
+_HEARTBEAT_SECONDS, _SILENCE_SECONDS = 1.0, 5.0
 _STOPPING = "stopping"
-# Its time tells a pruner that the job runs, even if its program writes nothing.
+# This file's modification time tells a pruner that the job runs, even if it writes nothing.
 _ALIVE, _ALIVE_SECONDS = "alive", 180.0
 
 
 class OutputFolder:
-    """On a claim or in a folder it is in the storage. On S3 it is local, and has a copy there."""
+    """On a PVC or in a folder, it lies in the storage. With S3, it is local and is mirrored."""
 
     def __init__(self, job: Store, node: int, scratch: Path, is_done: Callable[[], bool]) -> None:
         self._own, self._is_done = job.under(layout.node_own(node)), is_done
@@ -46,12 +46,12 @@ class OutputFolder:
         self._inherited = set(_inodes(stored)) if stored else set()
         self.superseded: Superseded | None = None
         self._closed, self._handed_over = threading.Event(), threading.Event()
-        self._keeper = threading.Thread(target=self._keep, daemon=True)
-        self._beat = threading.Thread(target=self._keep_beating, daemon=True)
-        self._keeper.start()
+        self._watcher = threading.Thread(target=self._watch, daemon=True)
+        self._heartbeat = threading.Thread(target=self._send_heartbeats, daemon=True)
+        self._watcher.start()
 
     @property
-    def is_copied(self) -> bool:
+    def is_mirrored(self) -> bool:
         return self._mirror is not None
 
     def is_own(self, inode: int) -> bool:
@@ -59,37 +59,37 @@ class OutputFolder:
         return inode not in self._inherited
 
     def check(self) -> None:
-        """Raises if the job's files are no longer this attempt's to change."""
+        """Raise Superseded if this attempt may no longer change the job's files."""
         self._fence.check()
         if self._is_done():
             raise Superseded("Another attempt has finished this job, so this one stores nothing.")
 
     def announce_stop(self) -> None:
-        """Kubernetes may start the next pod while this one is still saving."""
-        if self._beat.ident is None:
-            self._beat.start()
+        """Make the next attempt wait, since Kubernetes may start it while this one is saving."""
+        if self._heartbeat.ident is None:
+            self._heartbeat.start()
 
     def close(self, *, finished: bool) -> None:
         self._closed.set()
-        self._keeper.join()
+        self._watcher.join()
         if self._mirror and not finished and not self.superseded:
             self.announce_stop()
-            self._attempt(functools.partial(self._mirror.sync, settle=0))
+            self._try(functools.partial(self._mirror.sync, settle=0))
         self._handed_over.set()
-        if self._beat.ident is not None:
-            self._beat.join()
+        if self._heartbeat.ident is not None:
+            self._heartbeat.join()
 
-    def _keep(self) -> None:
+    def _watch(self) -> None:
         alive_at = time.monotonic()
         while not self.superseded and not self._closed.wait(min(_CHECK_SECONDS, _SYNC_SECONDS)):
-            self._attempt(self.check)
+            self._try(self.check)
             if time.monotonic() - alive_at >= _ALIVE_SECONDS and not self.superseded:
                 alive_at = time.monotonic()
-                self._attempt(lambda: self._own.write(_ALIVE, b""))
+                self._try(lambda: self._own.write(_ALIVE, b""))
             if self._mirror and time.monotonic() - self._mirror.synced_at >= _SYNC_SECONDS:
-                self._attempt(functools.partial(self._mirror.sync, _SETTLE_SECONDS))
+                self._try(functools.partial(self._mirror.sync, _SETTLE_SECONDS))
 
-    def _attempt(self, action: Callable[[], object]) -> None:
+    def _try(self, action: Callable[[], object]) -> None:
         try:
             action()
         except Superseded as error:
@@ -97,15 +97,15 @@ class OutputFolder:
         except (Error, OSError) as error:
             logger.warning(f"The output folder may not survive a restart. {error}")
 
-    def _keep_beating(self) -> None:
+    def _send_heartbeats(self) -> None:
         with contextlib.suppress(Error):
             while not self._handed_over.is_set():
                 self._own.write(_STOPPING, repr(time.time()).encode())
-                self._handed_over.wait(_BEAT_SECONDS)
+                self._handed_over.wait(_HEARTBEAT_SECONDS)
             self._own.delete(_STOPPING)
 
     def _wait_for_the_last_attempt(self) -> None:
-        """By whether its mark still changes, so that no two clocks are compared."""
+        """Wait for as long as its heartbeat changes, which needs no comparison of two clocks."""
         last, changed_at = None, 0.0
         while (beat := self._own.read(_STOPPING, 100)) is not None:
             if last is None:

@@ -32,12 +32,12 @@ class Listing:
 class Plan:
     # For each node, the stored name of each file of its working folder that it is to store.
     working: dict[int, dict[str, str]] = field(default_factory=dict)
-    in_place: list[str] = field(default_factory=list)  # Those that keep their own path.
-    displaced: list[str] = field(default_factory=list)  # Those whose path another file has.
+    in_place: list[str] = field(default_factory=list)  # The files that keep their own path.
+    displaced: list[str] = field(default_factory=list)  # The files whose path another file has.
 
 
 def plan(listings: Mapping[int, Listing]) -> Plan:
-    """The output folders win a clash, and then the lowest node. Equal files are stored once."""
+    """An output folder wins a clash, and then the lowest node does. Equal files are stored once."""
     taken = _Names(name for listing in listings.values() for name in listing.output)
     made, seen = Plan(), set()
     for node, listing in sorted(listings.items()):

@@ -1,4 +1,4 @@
-"""Finds the files that a job has written to its working folder, which goes with its node."""
+"""Finds the files that a job has written to its working folder, which is lost with its node."""
 
 import contextlib
 import os
@@ -32,7 +32,7 @@ _CLOCK_TICK_NS = 20 * 10**6  # A file's times come from a coarser clock than our
 
 
 class WorkingFolder:
-    """Make it before the program starts. `code` is the bundle that is unpacked there, if any."""
+    """Create this before the program starts. `code` is the bundle unpacked there, if any."""
 
     def __init__(self, path: Path, code: Path | None, spec: JobSpec) -> None:
         self.path, self._code = path.resolve(), code
@@ -40,11 +40,11 @@ class WorkingFolder:
         self._unwanted = [*_CACHES, *map(_glob, spec.discard)]
         self._secrets = secret_values.of_environment(spec.secret_variables)
         self._began_ns = time.time_ns() - _CLOCK_TICK_NS
-        self._passed: set[Path] = set()
+        self._skipped: set[Path] = set()
         if code is None:  # The image's own folder, which may hold mounts, or be the root.
-            self._passed = {*_mounts(), writable_dirs.cache_dir(), Path(tempfile.gettempdir())}
+            self._skipped = {*_mounts(), writable_dirs.cache_dir(), Path(tempfile.gettempdir())}
             if self.path == self.path.parent:
-                self._passed |= {each for each in self.path.iterdir() if each.is_dir()}
+                self._skipped |= {each for each in self.path.iterdir() if each.is_dir()}
 
     def new_files(self) -> dict[str, Path]:
         """Return what is new or changed, less caches, secrets and what `discard` names."""
@@ -72,7 +72,7 @@ class WorkingFolder:
         return found
 
     def _walk(self) -> Iterator[tuple[str, Path]]:
-        """What is above the code's folder has its path without the `../`, if that is free."""
+        """A file above the code's folder gets its path without the `../`, if that name is free."""
         seen = set()
         for root in [self.path, *self.path.parents[: CODE_DEPTH if self._code else 0]]:
             for name, path in self._walk_below(root):
@@ -82,11 +82,11 @@ class WorkingFolder:
                 yield name, path
 
     def _walk_below(self, root: Path) -> Iterator[tuple[str, Path]]:
-        """No link is followed: what it leads to is either found here too, or is not the job's."""
+        """No link is followed, since its target is either found here too or is not the job's."""
 
         def is_wanted(path: Path) -> bool:
-            is_passed = path in self._passed or self.path.is_relative_to(path)
-            return not (is_passed or _matches("/" / path.relative_to(root), self._unwanted))
+            is_skipped = path in self._skipped or self.path.is_relative_to(path)
+            return not (is_skipped or _matches("/" / path.relative_to(root), self._unwanted))
 
         for parent, folders, names in os.walk(root):
             if parent != str(root) and any(mark in names for mark in _CACHE_MARKS):
