@@ -94,8 +94,9 @@ format: $(VENV)/.dev
 yaml: $(VENV)/.dev  ## Compile the committed component and pipeline YAML again.
 	$(BIN)/python scripts/compile_yaml.py
 
-docs: $(VENV)/.dev  ## Write docs/options.md again.
+docs: $(VENV)/.dev  ## Write docs/options.md and the tables of arguments again.
 	$(BIN)/python scripts/write_options.py
+	$(BIN)/python scripts/write_arguments.py
 
 fields: $(VENV)/.dev  ## Derive the table of `jobs check` from Kubeflow's CRDs again.
 	PYTHONPATH=tests $(BIN)/python scripts/derive_fields.py

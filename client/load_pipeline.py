@@ -54,6 +54,8 @@ def load(name: str, site: str | None) -> Any:
     if not path.is_file():
         raise UsageError(f"There is no file {path}.", fix="Correct the pipeline's path.")
     pipeline = _choose(_import(path.resolve()), path, source[2]) if source else _from_yaml(path)
+    if not source:
+        pipeline_secret_scan.refuse_older_release(pipeline.pipeline_spec)
     pipeline_secret_scan.check(pipeline.pipeline_spec)
     for step in () if source else inspect_pipeline.steps(pipeline.pipeline_spec, {}):
         step.compiled_site()  # Another release may have let a secret into these.

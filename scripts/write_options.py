@@ -33,7 +33,7 @@ def built_in() -> dict[str, object]:
     return {n: getattr(importlib.import_module(f"{pipelines.__name__}.{n}"), n) for n in names}
 
 
-def _table(columns: list[str], rows: list[list[str]]) -> str:
+def table(columns: list[str], rows: list[list[str]]) -> str:
     lines = [
         [cell.replace("|", r"\|") for cell in row]
         for row in (columns, ["---"] * len(columns), *rows)
@@ -50,7 +50,7 @@ def _command(command: argparse.ArgumentParser) -> str:
             rows.append([f"`{written.strip()}`", each.help + " (required)" * _is_needed(each)])
     summary = f"{command.description[0].upper()}{command.description[1:]}."
     title = command.prog.removeprefix("kfp-trainjob ")
-    return f"## {title}\n\n{summary}\n\n{_table(['Argument', 'Meaning'], rows)}"
+    return f"## {title}\n\n{summary}\n\n{table(['Argument', 'Meaning'], rows)}"
 
 
 def _is_needed(action: argparse.Action) -> bool:
@@ -66,8 +66,8 @@ def _pipeline(name: str, pipeline: object) -> str:
     ]
     outputs = ", ".join(f"`{key}`" for key in pipeline.component_spec.outputs)
     summary = f"{text.splitlines()[0]} Its outputs: {outputs}."
-    table = _table(["Parameter", "Default", "Meaning"], rows)
-    return f"## The pipeline {name}\n\n{summary}\n\n{table}"
+    listed = table(["Parameter", "Default", "Meaning"], rows)
+    return f"## The pipeline {name}\n\n{summary}\n\n{listed}"
 
 
 def page() -> str:

@@ -4,16 +4,21 @@ import contextlib
 import functools
 import json
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from google.protobuf import json_format
 
+from kfp_trainjob import __version__
 from kfp_trainjob.components._dsl import inspect_pipeline
 from kfp_trainjob.contract import params
+from kfp_trainjob.contract.errors import UsageError
 from kfp_trainjob.contract.secrets import secret_guard
 
+if TYPE_CHECKING:
+    from kfp.pipeline_spec.pipeline_spec_pb2 import ComponentSpec, PipelineSpec, PipelineTaskSpec
 
-def check(spec: Any) -> None:
+
+def check(spec: "PipelineSpec") -> None:
     executors = json_format.MessageToDict(spec.deployment_spec).get("executors", {})
     ours = {
         label
@@ -31,13 +36,27 @@ def check(spec: Any) -> None:
     check_values(spec, _defaults(spec.root))
 
 
-def check_values(spec: Any, values: Mapping[str, Any]) -> None:
+def refuse_older_release(spec: "PipelineSpec") -> None:
+    """An older release encoded its steps' inputs in another way, which hides them from `check`."""
+    executors = json_format.MessageToDict(spec.deployment_spec).get("executors", {})
+    for each in spec.components.values():
+        has_our_inputs = {"arguments", "site", "run_id"} <= {*each.input_definitions.parameters}
+        container = executors.get(each.executor_label, {}).get("container", {})
+        is_ours = has_our_inputs and container.get("command", [])[:2] == ["python3", "-c"]
+        if is_ours and not inspect_pipeline.kind_of(container):
+            raise UsageError(
+                "This pipeline was compiled by an older kfp-trainjob.",
+                fix=f"Run `kfp-trainjob compile` again with {__version__}.",
+            )
+
+
+def check_values(spec: "PipelineSpec", values: Mapping[str, object]) -> None:
     """Check what each of our steps gets of the parameters, whether or not it will run."""
     for step in inspect_pipeline.steps(spec, values, with_items=True):
         step.check_values()
 
 
-def _defaults(component: Any) -> dict[str, Any]:
+def _defaults(component: "ComponentSpec") -> dict[str, object]:
     return {
         name: params.restore_ints(json_format.MessageToDict(each.default_value))
         for name, each in sorted(component.input_definitions.parameters.items())
@@ -45,7 +64,7 @@ def _defaults(component: Any) -> dict[str, Any]:
     }
 
 
-def _constants(task: Any) -> dict[str, Any]:
+def _constants(task: "PipelineTaskSpec") -> dict[str, object]:
     found = {
         name: json_format.MessageToDict(source.runtime_value.constant)
         for name, source in sorted(task.inputs.parameters.items())
@@ -72,7 +91,7 @@ def guard() -> None:
 
     create, override = builder.create_pipeline_spec, builder.modify_pipeline_spec_with_override
 
-    def checked(spec: Any) -> Any:
+    def checked(spec: "PipelineSpec") -> Any:
         if inspect_pipeline.steps(spec, {}):
             check(spec)
         return spec

@@ -1,13 +1,16 @@
 """The additions that CONTRIBUTING.md shows, made as it says."""
 
 import json
+import os
+import shutil
+import subprocess
 import sys
 import types
 
 import pytest
 import torch
 
-from helpers import commit_folder, pipeline_file
+from helpers import ROOT, commit_export, commit_folder, move_alias, pipeline_file
 from kfp_trainjob.components.config.arguments.model import ExportArguments
 from kfp_trainjob.components.config.arguments.train import TrainArguments
 from kfp_trainjob.contract import catalog
@@ -15,6 +18,7 @@ from kfp_trainjob.contract.models.options import ExportOptions
 from kfp_trainjob.launcher import kinds
 from kfp_trainjob.storage.backends.base import open_store
 from kfp_trainjob.storage.checkpoints.commit_protocol import Committed
+from kfp_trainjob.storage.registry.aliases import Alias
 from kfp_trainjob.trainer import models, recipe
 from kfp_trainjob.trainer.export import export
 from kfp_trainjob.trainer.loop.distributed import World
@@ -32,6 +36,75 @@ def module(monkeypatch):
         return made
 
     return module
+
+
+class Checkout:
+    """A copy of the package, to change as a contributor would."""
+
+    def __init__(self, folder):
+        self.folder, self.package = folder, folder / "source" / "kfp_trainjob"
+        for name in (
+            "client",
+            "components",
+            "contract",
+            "launcher",
+            "pipelines",
+            "storage",
+            "trainer",
+        ):
+            shutil.copytree(ROOT / name, self.package / name)
+        shutil.copy(ROOT / "__init__.py", self.package)
+
+    def apply(self, diff):
+        for part in diff.split("--- ")[1:]:
+            name, context, *added = part.splitlines(keepends=True)
+            path, after = self.package / name.strip(), context[1:]
+            assert path.read_text().count(after) == 1, after
+            path.write_text(path.read_text().replace(after, after + "".join(a[1:] for a in added)))
+
+    def command(self, *words):
+        done = subprocess.run(
+            [sys.executable, "-m", "kfp_trainjob.client.cli", *map(str, words), "--json"],
+            cwd=self.folder,
+            env={**os.environ, "PYTHONPATH": str(self.package.parent)},
+            capture_output=True,
+            text=True,
+        )
+        assert done.returncode == 0, done.stderr
+        return json.loads(done.stdout)
+
+
+@pytest.mark.process
+def test_an_argument_of_train(tmp_path):
+    checkout = Checkout(tmp_path)
+    checkout.apply(snippet("CONTRIBUTING.md", "cost_center"))
+    (tmp_path / "site.toml").write_text('storage = "pvc://a"\ncost_center = "research"\n')
+    body = "train(command=['true'])\n    train(command=['true'], cost_center='sales')"
+    path = pipeline_file(tmp_path, f"@dsl.pipeline\ndef p():\n    {body}")
+    found = checkout.command("jobs", "render", path, "--site", "site.toml", "--trainer", "v2.1")
+    jobs = [each for each in found if each["kind"] == "TrainJob"]
+    assert [job["metadata"]["labels"]["cost"] for job in jobs] == ["research", "sales"]
+
+
+@pytest.mark.process
+def test_a_step(tmp_path):
+    checkout = Checkout(tmp_path)
+    source = snippet("CONTRIBUTING.md", "class ResolveArguments")
+    (checkout.package / "components/resolve.py").write_text(source)
+    checkout.apply(snippet("CONTRIBUTING.md", "STEPS = ["))
+    uri = commit_export(tmp_path / "store", "first")
+    move_alias(Alias.named(open_store(tmp_path / "store"), "best"), uri)
+    path = pipeline_file(
+        tmp_path,
+        """
+        from kfp_trainjob.components.resolve import resolve
+
+        @dsl.pipeline
+        def p(name: str = "best") -> str:
+            return resolve(alias=name).output
+        """,
+    )
+    assert checkout.command("run", path, "--storage", "store") == {"Output": uri}
 
 
 def test_a_job_kind(module, monkeypatch, call, tmp_path):

@@ -6,6 +6,7 @@ import re
 
 import pytest
 
+import write_arguments
 import write_options
 from helpers import ROOT
 from kfp_trainjob import components
@@ -31,6 +32,11 @@ def named(page, heading, column):
 
 def test_the_page_of_options_is_not_stale():
     assert write_options.PAGE.read_text() == write_options.page(), "run make docs"
+
+
+def test_the_tables_of_arguments_are_not_stale():
+    for path, text in write_arguments.pages().items():
+        assert path.read_text() == text, "run make docs"
 
 
 @pytest.mark.parametrize("item", [*STEPS, Recipe])
@@ -59,9 +65,8 @@ def test_the_tables_of_the_built_in_recipes_are_their_parameters(name):
 def test_the_tables_of_the_site_file_are_its_keys():
     keys = {each.name for each in dataclasses.fields(Site)} - site._TABLES.keys() | {"version"}
     keys |= {f"{table}.{key}" for table, own in site._TABLES.items() for key in own}
-    assert (
-        named("docs/site.md", "The site", "Key") | named("docs/site.md", "Another", "Key") == keys
-    )
+    tables = [named("docs/site.md", title, "Key") for title in ("The site", "Job def", "Another")]
+    assert set().union(*tables) == keys
 
 
 def test_every_flag_and_variable_that_is_mentioned_exists():

@@ -45,6 +45,12 @@ def through_protobuf(value):
     return value
 
 
+def substitute(text, values):
+    """The launcher pastes each value with no escaping, into the JSON as well."""
+    pattern = r"\{\{\$\.inputs\.parameters\['([^']+)'\]\}\}"
+    return re.sub(pattern, lambda match: str(values[match[1]]), text)
+
+
 class Run:
     """Its records are by a task's name. In a loop that has the item's index, as in `train-0`."""
 
@@ -179,13 +185,8 @@ class Run:
         container = self._spec["deploymentSpec"]["executors"][label]["container"]
         values = executor_input["inputs"]["parameterValues"]
 
-        def substitute(text):
-            # Pasted with no escaping, into the JSON as well.
-            pattern = r"\{\{\$\.inputs\.parameters\['([^']+)'\]\}\}"
-            return re.sub(pattern, lambda match: str(values[match[1]]), text)
-
         # The launcher fills in {{$}} inside the pod, so Kubernetes never expands what is in it.
-        filled = substitute(json.dumps(executor_input))
+        filled = substitute(json.dumps(executor_input), values)
         assert len(filled.encode()) < 128 * 1024, "Argument list too long"
         args = [word.replace("{{$}}", filled.replace("$", "$$")) for word in container["args"]]
         platform = self._platform.get(label, {})
@@ -223,7 +224,7 @@ class Run:
         ]
         main = {
             "name": "main",
-            "image": substitute(container["image"]),
+            "image": substitute(container["image"], values),
             "command": container["command"],
             "args": args,
             "env": env,

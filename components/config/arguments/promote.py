@@ -43,7 +43,8 @@ class PromoteArguments(Arguments):
     )
     alias: str = argument(
         validators.alias,
-        "The alias to move, such as `production`. Other steps read it as `alias://NAME`.",
+        "The alias to move, which other steps read as `alias://NAME`. In Python it is `production` "
+        "by default.",
         default="",
         yaml_type=str,
     )

@@ -8,25 +8,30 @@ import contextlib
 import json
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from kfp_trainjob.contract.errors import UsageError
 from kfp_trainjob.contract.models.results import EvaluationRecord
+
+if TYPE_CHECKING:
+    from kfp.dsl import Artifact
 
 FORMAT_VERSION = 1
 _MAX_BYTES = 1024 * 1024
 
 
-def write(artifact: Any, kind: str, uri: str, variables: Mapping[str, str] | None = None) -> None:
+def write(
+    artifact: "Artifact", kind: str, uri: str, variables: Mapping[str, str] | None = None
+) -> None:
     """`variables` are the `env` that the model was made with, which holds no secret."""
-    pointer: dict[str, Any] = {"format_version": FORMAT_VERSION, "kind": kind, "uri": uri}
+    pointer: dict[str, object] = {"format_version": FORMAT_VERSION, "kind": kind, "uri": uri}
     if variables:
         pointer["env"] = dict(variables)
     Path(artifact.path).write_text(json.dumps(pointer) + "\n")
     artifact.metadata["location"] = uri
 
 
-def read(artifact: Any) -> str:
+def read(artifact: "Artifact") -> str:
     path = Path(artifact.path)
     if path.is_dir():  # `dsl.importer` brings the checkpoint itself.
         return str(path)
@@ -39,22 +44,22 @@ def read(artifact: Any) -> str:
         pass
     raise UsageError(
         f"The artifact {artifact.uri} is not a checkpoint that this release can read.",
-        fix='Pass train(...).outputs["checkpoint"], or a checkpoint_uri as text.',
+        fix='Pass train(...).outputs["checkpoint"], or a checkpoint_uri as a string.',
     )
 
 
-def read_env(artifact: Any) -> dict[str, str]:
+def read_env(artifact: "Artifact") -> dict[str, str]:
     """Return the variables in a pointer that `read` has accepted."""
     path = Path(artifact.path)
     return {} if path.is_dir() else dict(json.loads(path.read_bytes()).get("env", {}))
 
 
-def write_evaluation(artifact: Any, evaluation: EvaluationRecord) -> None:
+def write_evaluation(artifact: "Artifact", evaluation: EvaluationRecord) -> None:
     record = {"format_version": FORMAT_VERSION, "kind": "evaluation", **evaluation.to_json()}
     Path(artifact.path).write_text(json.dumps(record) + "\n")
 
 
-def read_evaluation(artifact: Any) -> EvaluationRecord:
+def read_evaluation(artifact: "Artifact") -> EvaluationRecord:
     with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
         record = json.loads(Path(artifact.path).read_bytes())
         if record["kind"] == "evaluation" and record["format_version"] <= FORMAT_VERSION:

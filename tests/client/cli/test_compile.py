@@ -1,4 +1,3 @@
-import json
 import os
 import runpy
 import subprocess
@@ -77,14 +76,14 @@ def test_other_yaml_is_refused(text, tmp_path):
 
 @pytest.mark.process
 def test_a_components_yaml_works_alone_under_plain_kfp_local(tmp_path):
-    arguments = json.dumps({"command": ["sh", "-c", "echo hi > $KFP_TRAINJOB_OUTPUT_DIR/greeting"]})
+    command = ["sh", "-c", "echo $WORD > $KFP_TRAINJOB_OUTPUT_DIR/greeting"]
     script = f"""
         from kfp import components, local
         local.init(local.SubprocessRunner(use_venv=False), workspace_root="workspace")
         train = components.load_component_from_file({str(ROOT / "components" / "train.yaml")!r})
-        train(arguments={arguments!r})
+        train(command={command!r}, env={{"WORD": "hi"}}, storage="store")
     """
-    env = {**os.environ, "KFP_TRAINJOB_BACKEND": "local", "KFP_TRAINJOB_STORAGE": "store"}
+    env = {**os.environ, "KFP_TRAINJOB_BACKEND": "local"}
     subprocess.run(
         [sys.executable, write(tmp_path, "go.py", script)], cwd=tmp_path, env=env, check=True
     )

@@ -10,7 +10,7 @@ from kubernetes.utils import parse_quantity
 
 import kfp_trainjob
 from helpers import ROOT, compile_body
-from kfp_trainjob.components import _steps, evaluate, export, train
+from kfp_trainjob.components import _steps, evaluate, export, promote, retrain, sweep, train
 from kfp_trainjob.components._dsl.template_builder import Template
 from kfp_trainjob.components.config import resources
 from kfp_trainjob.components.config.argument_template import fill
@@ -104,6 +104,24 @@ def test_later_steps_refuse_what_would_fail_after_the_training(step, arguments, 
 
     with refused(UsageError, *facts):
         compile_body(body)
+
+
+@pytest.mark.parametrize(
+    ("step", "wrong", "right"),
+    [
+        (train, "nodes", "num_nodes"),
+        (evaluate, "batchsize", "batch_size"),
+        (export, "format", "formats"),
+        (promote, "atleast", "at_least"),
+        (retrain, "warmstart", "warm_start"),
+        (sweep, "max_paralel", "max_parallel"),
+    ],
+)
+def test_a_misspelt_keyword_gets_the_nearest_one(step, wrong, right):
+    with refused(UsageError, wrong, suggests(right)) as caught:
+        step(**{wrong: 1})
+    assert isinstance(caught.value, TypeError)
+    assert f"\n    {right}: " in step.__doc__
 
 
 def test_a_step_outside_a_pipeline_says_where_it_belongs():
