@@ -4,9 +4,8 @@ import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from kfp_trainjob.contract.events import DATA_SUMMARY
+from kfp_trainjob.contract import events
 from kfp_trainjob.contract.util.formatting import count
-from kfp_trainjob.contract.util.log import logger
 
 _NAMED = 5
 
@@ -19,7 +18,7 @@ class LeftOut:
     first: list[str] = field(default_factory=list)
 
     def __str__(self) -> str:
-        which = f": {some(self.first, self.number)}" if self.first else ""
+        which = f": {first_few(self.first, self.number)}" if self.first else ""
         return f"Left out {count(self.number, self.noun)} ({self.reason}){which}."
 
 
@@ -39,7 +38,7 @@ class Summary:
         return [*self.notes, *map(str, self.left_out.values())]
 
 
-def some(names: Sequence[str], total: int = 0, most: int = _NAMED) -> str:
+def first_few(names: Sequence[str], total: int = 0, most: int = _NAMED) -> str:
     """List the first few names. `total` says how many there are, if not all are given."""
     shown = names[:most]
     rest = (total or len(names)) - len(shown)
@@ -52,7 +51,7 @@ def printable(name: str) -> str:
 
 
 def log(lines: Sequence[str]) -> None:
-    """Write the summary where the train step's report finds it."""
+    """Report the summary, for the log and the train step's report."""
     if os.environ.get("RANK", "0") == "0":
         for line in lines:
-            logger.info(f"{DATA_SUMMARY}{line}")
+            events.emit(events.DataSummary(line))
