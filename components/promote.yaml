@@ -44,8 +44,8 @@ components:
       parameters:
         alias:
           defaultValue: ''
-          description: The alias to move, such as production. Other steps read it
-            as alias://NAME.
+          description: The alias to move, which other steps read as alias://NAME.
+            In Python it is production by default.
           isOptional: true
           parameterType: STRING
         arguments:
@@ -270,8 +270,8 @@ root:
     parameters:
       alias:
         defaultValue: ''
-        description: The alias to move, such as production. Other steps read it as
-          alias://NAME.
+        description: The alias to move, which other steps read as alias://NAME. In
+          Python it is production by default.
         isOptional: true
         parameterType: STRING
       arguments:

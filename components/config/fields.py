@@ -94,7 +94,9 @@ def argument(
     return dataclasses.field(default=default, metadata={Rule: rule})
 
 
-def compile_time(description: str, *, affects_result: bool = True, with_manifest: bool = True) -> Rule:
+def compile_time(
+    description: str, *, affects_result: bool = True, with_manifest: bool = True
+) -> Rule:
     """Declare an argument that is used up when the pipeline is compiled, and so is no field."""
     return Rule(description, affects_result=affects_result, with_manifest=with_manifest)
 

@@ -27,7 +27,9 @@ class TrainArguments(Arguments, JobSettings):
         "A script, a folder or a function to [ship with the job](components.md#what-is-shipped). A "
         "relative path is looked up beside the pipeline's file, then in the working folder."
     )
-    entry = compile_time('What to run in a folder: `"train.py"` or `"module:function"`.', with_manifest=False)
+    entry = compile_time(
+        'What to run in a folder: `"train.py"` or `"module:function"`.', with_manifest=False
+    )
     include = compile_time(
         "Patterns of files in `code` to ship although git ignores them, they are hidden, or a link "
         "leads out of the folder."
