@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
+from transformers.trainer_utils import TrainOutput
 
 from kfp_trainjob.trainer.callbacks.base import FrameworkCheckpoints, is_due
 from kfp_trainjob.trainer.checkpoint import training_signature
@@ -33,7 +34,7 @@ class TransformersCallback(TrainerCallback):
         self._trainer, train = trainer, trainer.train
 
         @functools.wraps(train)
-        def resuming(resume_from_checkpoint: Any = None, *others: Any, **named: Any) -> object:
+        def resuming(resume_from_checkpoint: Any = None, *others: Any, **named: Any) -> TrainOutput:
             assert trainer.model is not None
             self._checkpoints = FrameworkCheckpoints(uri, self._save, trainer.model, self._describe)
             if folder := self._checkpoints.restore():

@@ -53,12 +53,14 @@ def local(tensor: Tensor) -> Tensor:
 def box_of(tensor: Any) -> Box:
     if not is_sharded(tensor):
         return Box.whole(tensor.shape)
+    from torch.distributed.tensor import Shard
+
     start, shape = [0] * tensor.dim(), list(tensor.shape)
     mesh = tensor.device_mesh
     for axis, (placement, at) in enumerate(
         zip(tensor.placements, _coordinates(tensor), strict=True)
     ):
-        if type(placement).__name__ == "Shard":
+        if type(placement) is Shard:  # A subclass, such as the strided one, has other boxes.
             each = math.ceil(shape[placement.dim] / mesh.size(axis))
             skipped = min(at * each, shape[placement.dim])
             start[placement.dim] += skipped
