@@ -91,7 +91,7 @@ class FrameworkCheckpoints:
     def report(
         self, epoch: int, epochs: int, step: int, steps: int, loss: float, batch: int
     ) -> None:
-        """`batch` is the examples of one step on all ranks."""
+        """Emit a progress event. `batch` is the number of examples in one step on all ranks."""
         then, before = self._since or (math.inf, step)
         self._since = time.monotonic(), step
         rate = max((step - before) / (self._since[0] - then), 0)
@@ -99,7 +99,7 @@ class FrameworkCheckpoints:
         if distributed.rank_and_size()[0] == 0:
             emit(Progress(epoch, epochs, step, max(steps, step), loss, abs(rate) * batch, left))
 
-    def report_metrics(self, step: int, metrics: Mapping[str, Any]) -> None:
+    def report_metrics(self, step: int, metrics: Mapping[str, object]) -> None:
         numbers = {str(k): float(v) for k, v in metrics.items() if isinstance(v, int | float)}
         if numbers and distributed.rank_and_size()[0] == 0:
             emit(Metrics(step, numbers))

@@ -112,12 +112,8 @@ class CheckpointSession:
         step, saved_by = saved.step, saved.resume.world_size
         self._details = provenance.with_parent(self._details, saved.provenance.parent)
         self._has_resumed = True
-        self._saved_step, self._last_step, self._saved_at, self._meter = (
-            step,
-            None,
-            time.monotonic(),
-            None,
-        )
+        self._saved_step, self._saved_at = step, time.monotonic()
+        self._last_step = self._meter = None
         if self._peers.rank == 0:
             resharded_from = saved_by if saved_by != self._peers.size else 0
             events.emit(events.Resumed(step, source.store.uri, resharded_from))

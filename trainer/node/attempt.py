@@ -159,7 +159,7 @@ class _Attempt:
                 status_reporter.published(work, self._topology.node if output else 1)
             )
             outcome = stack.enter_context(track_job(spec, work, self._topology))
-            user_program.set_variables(spec, output_dir)
+            os.environ.update(job_context.output_variables(spec.params, output_dir))
             words = user_program.command(spec, output_dir)
             command = RankCommand(words, str(code_folder or Path.cwd()))
             launch = stack.enter_context(self._framework.launching(command, code_folder))

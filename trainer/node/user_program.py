@@ -29,10 +29,6 @@ def install_packages(spec: JobSpec, framework_modules: Sequence[str]) -> None:
     )
 
 
-def set_variables(spec: JobSpec, output_dir: Path | str) -> None:
-    os.environ.update(job_context.output_variables(spec.params, output_dir))
-
-
 def command(spec: JobSpec, output_dir: Path | str) -> list[str]:
     entrypoint = [sys.executable, "-m", "kfp_trainjob.trainer.node.entrypoint"]
     if spec.recipe:
