@@ -12,7 +12,7 @@ from gpu.sizes import SIZES
 
 _TRAINING = ("kfp", "yaml", "leather", "safetensors", "PIL")
 _EXPORT = ("onnx", "onnxscript", "onnxruntime")
-# Each row, with the modules that our side of it needs beside torch and NumPy.
+# Each row, with the modules that our side of it needs beside torch, NumPy and psutil.
 ROWS = {
     "tests": (
         *_TRAINING,
@@ -46,7 +46,7 @@ def main(arguments: Sequence[str]) -> int:
 def _run(rows: list[str], size: str, table: Path, scratch: Path) -> bool:
     if unknown := [row for row in rows if row not in ROWS]:
         raise machine.Refusal(f"There is no row {unknown[0]!r}. Choose from {', '.join(ROWS)}.")
-    modules = ["torch", "numpy", *(module for row in rows for module in ROWS[row])]
+    modules = ["torch", "numpy", "psutil", *(module for row in rows for module in ROWS[row])]
     machine.require(modules)
     machine.prepare(scratch)
     # kfp may have been carried here without all of its own dependencies.

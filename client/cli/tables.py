@@ -1,28 +1,27 @@
-"""Prints rows for people, or as JSON."""
+"""Prints rows as a table, or as JSON."""
 
 import json
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 
-def show(rows: Sequence[Mapping[str, Any]], columns: Sequence[str], *, as_json: bool) -> None:
+def show(rows: Sequence[Mapping[str, object]], columns: Sequence[str], *, as_json: bool) -> None:
     if as_json:
         print(json.dumps(rows))
         return
+    from tabulate import tabulate
+
+    # As a first row, the names get no padding of their own.
     lines = [[name.upper() for name in columns], *([_cell(r[c]) for c in columns] for r in rows)]
-    widths = [max(len(line[index]) for line in lines) for index in range(len(columns))]
-    for line in lines:
-        print("  ".join(map(str.ljust, line, widths)).rstrip())
+    # A run named 1e5 or 007 is text, and the spaces in a path matter to whoever copies it.
+    print(tabulate(lines, tablefmt="plain", disable_numparse=True, preserve_whitespace=True))
 
 
-def _cell(value: Any) -> str:
+def _cell(value: object) -> str:
     if isinstance(value, Mapping):
         value = [f"{key}={item}" for key, item in value.items()]
     if isinstance(value, list):
         value = ", ".join(value)
-    return "-" if value in (None, "") else _on_one_line(str(value))
-
-
-def _on_one_line(text: str) -> str:
-    """Spaces are kept, so that a path can be copied."""
-    return " ".join(text.replace("\t", " ").splitlines())
+    if value in (None, ""):
+        return "-"
+    # tabulate would draw a rule in place of a row that begins with \x01.
+    return " ".join(str(value).replace("\t", " ").replace("\x01", " ").splitlines())

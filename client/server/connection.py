@@ -5,7 +5,6 @@ import contextlib
 import io
 import json
 import os
-import time
 import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -18,6 +17,7 @@ from kfp_server_api import ApiException
 from kfp_trainjob.client.server import auth
 from kfp_trainjob.client.server.releases import Release
 from kfp_trainjob.contract.errors import Error, UsageError
+from kfp_trainjob.contract.util.retry import poll
 
 _TIMEOUT = urllib3.Timeout(connect=5, read=60)
 _HEALTH_PAUSES = (0.5, 1, 2, 4)
@@ -111,8 +111,7 @@ class Server:
     def _health(self) -> dict[str, Any]:
         """The UI waits a second for the API server, and then answers without what it lacks."""
         api = self.client.healthzs
-        for pause in (0, *_HEALTH_PAUSES):
-            time.sleep(pause)
+        for _ in poll(_HEALTH_PAUSES):
             self.call(ANSWER, api.healthz_service_get_healthz)
             # The client's own type drops the release.
             health: dict[str, Any] = json.loads(api.api_client.last_response.data)
@@ -185,8 +184,7 @@ def find_or_make(find: Callable[[], str | None], make: Callable[[], object]) -> 
         if error.status != 409:
             raise
         is_ours, conflict = False, error
-    for pause in (0, 0.5, 2):  # KFP's Kubernetes store lists from a cache.
-        time.sleep(pause)
+    for _ in poll([0.5, 2]):  # KFP's Kubernetes store lists from a cache.
         if found := find():
             return found, is_ours
     if is_ours:

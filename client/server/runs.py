@@ -6,6 +6,7 @@ from typing import Any
 
 from kfp_trainjob.client.server.connection import Server, ServerRefused, ServerUnreachable
 from kfp_trainjob.contract.util.log import logger
+from kfp_trainjob.contract.util.retry import backoff
 
 ENDED = ("SUCCEEDED", "FAILED", "CANCELED", "SKIPPED")
 _PATIENCE_SECONDS = 600
@@ -15,7 +16,7 @@ _WORST_LAST = ("SUCCEEDED", "PENDING", "RUNNING", "FAILED")
 def follow(server: Server, run_id: str, names: Container[str]) -> Any:
     """`names` are those of the pipeline's steps."""
     states: dict[str, str] = {}
-    pause, silent_since, is_terminated = 0.25, None, False
+    pauses, silent_since, is_terminated = backoff(0.25, 10, 1.25), None, False
     while True:
         try:
             run = server.call("show the run", server.client.get_run, run_id)
@@ -39,8 +40,7 @@ def follow(server: Server, run_id: str, names: Container[str]) -> Any:
                     logger.info(f"{name}: {state.lower()}")
             if run.state in ENDED:
                 return run
-        time.sleep(pause)
-        pause = min(pause * 1.25, 10)
+        time.sleep(next(pauses))
 
 
 def steps(run: Any, names: Container[str]) -> dict[str, str]:

@@ -1,7 +1,6 @@
 """Recurring runs. KFP cannot change one, so a change is a swap that never has two active."""
 
 import contextlib
-import time
 from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass
 from typing import Any
@@ -12,6 +11,7 @@ from kfp_trainjob.client.server.cron import Trigger
 from kfp_trainjob.contract import params
 from kfp_trainjob.contract.errors import Error, UsageError, choices
 from kfp_trainjob.contract.util.log import logger
+from kfp_trainjob.contract.util.retry import retry
 from kfp_trainjob.launcher.kube.rbac import STEP_ACCOUNT
 
 # In the description, so that a swap that was killed can be told from a pause.
@@ -252,13 +252,9 @@ def _matches(schedule: Any, plan: ScheduleSpec) -> bool:
 
 
 def _patiently(call: Callable[[], object]) -> None:
-    """For calls that can be repeated."""
-    for pause in _PAUSES:
-        try:
-            call()
-            return
-        except (ServerUnreachable, ServerRefused) as error:
-            if isinstance(error, ServerRefused) and error.status < 500:
-                raise
-            time.sleep(pause)
-    call()
+    """Retry an idempotent call while the server is down."""
+
+    def is_transient(error: Error, _waited: float) -> bool:
+        return not isinstance(error, ServerRefused) or error.status >= 500
+
+    retry(call, (ServerUnreachable, ServerRefused), is_transient, _PAUSES)

@@ -1,4 +1,7 @@
-"""Finds and ends the processes that a program has left behind."""
+"""Finds and ends the processes that a job's program has left behind.
+
+A pod's main process has no psutil, so this reads /proc. Without /proc it finds nothing.
+"""
 
 import contextlib
 import ctypes
@@ -6,20 +9,17 @@ import glob
 import os
 import signal
 import stat
-import subprocess
 import sys
 import time
 from pathlib import Path
 
-# Elsewhere, an orphan becomes a child of the system's first process, and cannot be found.
-CAN_ADOPT_ORPHANS = sys.platform == "linux"
 _PR_SET_CHILD_SUBREAPER = 36
 _KILL_SECONDS = 5
 
 
 def adopt_orphans() -> None:
     """Make orphans this process's children, so that one that left its session is still found."""
-    if CAN_ADOPT_ORPHANS:
+    if sys.platform == "linux":  # Elsewhere, the system's first process adopts them.
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
 
 
@@ -73,18 +73,12 @@ def open_for_writing() -> set[str]:
 
 
 def _living() -> list[tuple[int, int]]:
-    """Each process that is not a zombie, with its parent."""
+    """Return each process that is not a zombie, with its parent."""
     rows = []
-    if sys.platform == "linux":
-        for pid in filter(str.isdigit, os.listdir("/proc")):
-            with contextlib.suppress(OSError, ValueError):
-                stat = Path(f"/proc/{pid}/stat").read_text(errors="replace")
-                state, parent = stat.rpartition(")")[2].split()[:2]
-                rows.append((pid, parent, state))
-    else:
-        listing = subprocess.Popen(["ps", "-Ao", "pid=,ppid=,stat="], stdout=subprocess.PIPE)
-        for line in listing.communicate()[0].decode().splitlines():
-            pid, parent, state = line.split()
-            if int(pid) != listing.pid:
-                rows.append((pid, parent, state))
-    return [(int(pid), int(parent)) for pid, parent, state in rows if not state.startswith("Z")]
+    for path in glob.iglob("/proc/[0-9]*/stat"):
+        with contextlib.suppress(OSError, ValueError):
+            pid, _, rest = Path(path).read_text(errors="replace").partition(" ")
+            state, parent = rest.rpartition(")")[2].split()[:2]
+            if state != "Z":
+                rows.append((int(pid), int(parent)))
+    return rows

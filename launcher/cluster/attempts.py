@@ -6,11 +6,12 @@ import time
 from kfp_trainjob.contract import job_spec
 from kfp_trainjob.contract.errors import UsageError
 from kfp_trainjob.contract.util.log import logger
+from kfp_trainjob.contract.util.retry import backoff
 from kfp_trainjob.launcher.cluster import library_zip, render, suspend
 from kfp_trainjob.launcher.cluster.lease import Lease
 from kfp_trainjob.launcher.kinds import job_labels
 from kfp_trainjob.launcher.kinds.base import Kind
-from kfp_trainjob.launcher.kube.client import Api, ApiError, backoff, ignoring
+from kfp_trainjob.launcher.kube.client import Api, ApiError, ignoring
 from kfp_trainjob.launcher.kube.objects import (
     BESIDE,
     CONFIG_MAPS,
@@ -121,7 +122,7 @@ class Attempts:
             max(self._next - _ATTEMPTS_TO_LOOK_FOR, 0), self._next + _ATTEMPTS_TO_LOOK_FOR
         )
         selector = self.kind.pod_selector([f"{self.request.key}-{number}" for number in numbers])
-        began, pauses, said = time.monotonic(), backoff(), False
+        began, pauses, said = time.monotonic(), backoff(longest=2), False
         while bodies := self._api.list(PODS, labelSelector=selector):
             self._next = max(self._next, *(self._number_of_pod(body) + 1 for body in bodies))
             waited = time.monotonic() - began
@@ -130,7 +131,7 @@ class Attempts:
             if waited > 3 and not said:
                 said = True
                 logger.info("Waiting: the pods of an earlier attempt are still stopping.")
-            time.sleep(min(next(pauses), 2))
+            time.sleep(next(pauses))
 
     def _number_of_pod(self, body: Object) -> int:
         return _number({"metadata": {"name": body["metadata"]["labels"][self.kind.pod_label]}})

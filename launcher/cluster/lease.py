@@ -19,6 +19,7 @@ from dataclasses import asdict
 
 from kfp_trainjob.contract.errors import Error, UsageError
 from kfp_trainjob.contract.util.log import logger
+from kfp_trainjob.contract.util.retry import backoff
 from kfp_trainjob.launcher.kinds.job_labels import KEY
 from kfp_trainjob.launcher.kube.client import Api, ApiError, ignoring
 from kfp_trainjob.launcher.kube.objects import (
@@ -129,7 +130,7 @@ class Lease:
     def _acquire(self, is_first: bool) -> Object | None:
         deadline, said = time.monotonic() + _START_SECONDS, False
         lease: Object | None = None
-        pause = 0.02
+        pauses = backoff(0.04, 1, 1.5)
         while lease is None or time.monotonic() < deadline:
             if lease is None:
                 lease = self._api.create(JOBS, self._manifest())
@@ -137,7 +138,7 @@ class Lease:
             if _timer_of(lease) == _DEADLINE and lease["spec"].get("suspend"):
                 self._api.delete(JOBS, self.name)
                 self._timer, lease = _TTL, None
-                time.sleep(pause := min(pause * 1.5, 1))
+                time.sleep(next(pauses))
                 continue
             self._timer, started = _timer_of(lease), _start_of(lease)
             if started and not self._is_expiring(lease):
@@ -151,7 +152,7 @@ class Lease:
                 logger.info(
                     "Waiting: Kubernetes is removing the expired lease of an earlier start."
                 )
-            time.sleep(pause := min(pause * 1.5, 1))
+            time.sleep(next(pauses))
             lease = self._api.get(JOBS, self.name)
         return None
 

@@ -1,8 +1,7 @@
 """What can be done to a job that exists: hold it, let it go on, and keep it."""
 
-import time
-
 from kfp_trainjob.contract.util.log import logger
+from kfp_trainjob.contract.util.retry import backoff, poll
 from kfp_trainjob.launcher.kinds import job_labels
 from kfp_trainjob.launcher.kinds.base import Kind
 from kfp_trainjob.launcher.kube.client import Api, ApiError, ignoring
@@ -34,16 +33,14 @@ def set_suspended(api: Api, kind: Kind, job: Object, suspended: bool) -> bool:
 
 def _wait_for_old_pods(api: Api, kind: Kind, job: Object) -> None:
     """Kubernetes would start the new pods at once, beside those that are still saving."""
-    began, has_said = time.monotonic(), False
-    while True:
-        waited = time.monotonic() - began
+    has_said = False
+    for waited in poll(backoff(longest=2, factor=1.2)):
         with ignoring(403):
             bodies = api.list(PODS, labelSelector=kind.pods_of(job))
             if any(may_be_running(body, api.now(), waited) for body in bodies):
                 if waited > 3 and not has_said:
                     has_said = True
                     logger.info("Waiting: the job's pods are still stopping.")
-                time.sleep(min(0.2 + waited / 10, 2))
                 continue
         return
 

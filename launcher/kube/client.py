@@ -5,7 +5,6 @@ import email.utils
 import http.client
 import json
 import os
-import random
 import time
 from collections.abc import Iterator, Mapping
 from urllib.parse import quote
@@ -16,6 +15,7 @@ from kubernetes.client.exceptions import ApiException
 from kfp_trainjob.contract import env
 from kfp_trainjob.contract.errors import Error
 from kfp_trainjob.contract.util.log import logger
+from kfp_trainjob.contract.util.retry import backoff, retry
 from kfp_trainjob.launcher.kube.auth import connect
 from kfp_trainjob.launcher.kube.objects import Object, Resource
 from kfp_trainjob.launcher.kube.rbac import Denial
@@ -105,21 +105,24 @@ class Api:
         body: Object | None = None,
         patience: float | None = None,
     ) -> Object:
-        started, pauses, said = time.monotonic(), backoff(), False
-        while True:
-            try:
-                response = self.open(method, path, query, body)
-                with self._translated():
-                    reply: Object = json.loads(response.read())
-                return reply
-            except ApiError as error:
-                waited = time.monotonic() - started
-                if not error.is_passing or waited >= self._patience(error, patience):
-                    raise
-                if waited > _SAY_AFTER_SECONDS and self._answered and not said:
-                    said = True
-                    logger.info(f"Waiting: the Kubernetes API is in trouble. Seen: {error.message}")
-                time.sleep(max(next(pauses), error.retry_after))
+        has_logged = False
+
+        def attempt() -> Object:
+            response = self.open(method, path, query, body)
+            with self._translated():
+                reply: Object = json.loads(response.read())
+            return reply
+
+        def should_retry(error: ApiError, waited: float) -> bool:
+            nonlocal has_logged
+            if not error.is_passing or waited >= self._patience(error, patience):
+                return False
+            if waited > _SAY_AFTER_SECONDS and self._answered and not has_logged:
+                has_logged = True
+                logger.info(f"Waiting: the Kubernetes API is in trouble. Seen: {error.message}")
+            return True
+
+        return retry(attempt, ApiError, should_retry, backoff())
 
     def _patience(self, error: ApiError, given: float | None) -> float:
         if given is not None:
@@ -138,6 +141,8 @@ class Api:
     ) -> urllib3.HTTPResponse:
         """One try, and the reply unread. `silence` is how long it may send nothing."""
         kind = "application/merge-patch+json" if method == "PATCH" else "application/json"
+
+        logger.debug(f"Kubernetes: {method} {path}")
 
         def send() -> urllib3.HTTPResponse:
             with self._translated():
@@ -229,11 +234,3 @@ def ignoring(*statuses: int) -> Iterator[None]:
     except ApiError as error:
         if error.status not in statuses:
             raise
-
-
-def backoff() -> Iterator[float]:
-    """With jitter, so that the steps of a whole cluster do not return at the same moment."""
-    pause = 0.2
-    while True:
-        yield pause * random.uniform(0.5, 1)
-        pause = min(pause * 2, 4)

@@ -9,7 +9,8 @@ from collections.abc import Callable, Iterator
 
 import urllib3
 
-from kfp_trainjob.launcher.kube.client import Api, ApiError, backoff
+from kfp_trainjob.contract.util.retry import backoff
+from kfp_trainjob.launcher.kube.client import Api, ApiError
 from kfp_trainjob.launcher.kube.objects import Object, Resource
 
 _WATCH_SECONDS = 600

@@ -6,8 +6,11 @@ owner holds, so it closes however the owner dies, SIGKILL included.
 
 import contextlib
 import functools
+import importlib
+import itertools
 import os
 import queue
+import shlex
 import signal
 import subprocess
 import sys
@@ -16,7 +19,10 @@ from collections.abc import Callable, Mapping, Sequence
 
 from kfp_trainjob.contract.env import LOG_LEVEL
 from kfp_trainjob.contract.util import line_reader, log, processes
+from kfp_trainjob.contract.util.retry import poll
 from kfp_trainjob.contract.util.subprocesses import module_command
+
+_KILL_SECONDS = 5
 
 
 class GuardedProcess:
@@ -38,6 +44,7 @@ class GuardedProcess:
             stderr=subprocess.STDOUT,
             start_new_session=True,
         )
+        log.logger.debug(f"Started process {self._process.pid}: {shlex.join(command)}")
         self._reader = threading.Thread(target=self._relay, args=[on_line], daemon=True)
         self._reader.start()
 
@@ -51,8 +58,8 @@ class GuardedProcess:
         self._process.stdin.close()
 
     def kill(self) -> None:
-        """With no grace period."""
-        processes.signal_all(processes.descendants(self._process.pid), signal.SIGKILL)
+        """Kill the command and all that it started, with no grace period."""
+        _kill_descendants(self._process.pid)
 
     def wait(self) -> int:
         status = self._process.wait()
@@ -67,12 +74,27 @@ class GuardedProcess:
                 on_line(line)
 
 
+def _kill_descendants(root: int) -> bool:
+    """Send SIGKILL to every live descendant of a process, and return whether there was any."""
+    import psutil
+
+    found = False
+    with contextlib.suppress(psutil.NoSuchProcess):
+        for process in psutil.Process(root).children(recursive=True):
+            with contextlib.suppress(psutil.Error):
+                if process.status() != psutil.STATUS_ZOMBIE:
+                    process.kill()
+                    found = True
+    return found
+
+
 def _guard(grace: float, command: list[str]) -> int:
     processes.adopt_orphans()
     news: queue.SimpleQueue[object] = queue.SimpleQueue()  # A signal handler may put into it.
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
         signal.signal(number, lambda *_: news.put(None))
     child = subprocess.Popen(command, stdin=subprocess.DEVNULL)
+    importlib.import_module("psutil")  # Now, so that it delays neither the start nor the end.
     for wait in (child.wait, functools.partial(os.read, 0, 1)):
         threading.Thread(target=lambda wait=wait: news.put(wait()), daemon=True).start()
     while news.empty():  # Only this thread runs the handlers, and another may get the signal.
@@ -81,7 +103,10 @@ def _guard(grace: float, command: list[str]) -> int:
     child.terminate()
     with contextlib.suppress(subprocess.TimeoutExpired):
         child.wait(grace)
-    processes.kill_descendants()
+    # This repeats, because a process may fork between the listing and the kill.
+    for waited in poll(itertools.repeat(0.01)):
+        if not _kill_descendants(os.getpid()) or waited > _KILL_SECONDS:
+            break
     return child.wait()
 
 

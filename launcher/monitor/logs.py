@@ -5,7 +5,8 @@ import time
 from collections.abc import Callable, Iterable
 
 from kfp_trainjob.contract.util import line_reader
-from kfp_trainjob.launcher.kube.client import Api, ApiError, backoff
+from kfp_trainjob.contract.util.retry import backoff
+from kfp_trainjob.launcher.kube.client import Api, ApiError
 from kfp_trainjob.launcher.kube.objects import PODS
 from kfp_trainjob.launcher.kube.watch import Stream
 from kfp_trainjob.launcher.monitor.pod_status import Pod

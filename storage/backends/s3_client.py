@@ -3,9 +3,7 @@
 import atexit
 import http.client
 import os
-import random
 import tempfile
-import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -19,6 +17,7 @@ from botocore.exceptions import BotoCoreError, ClientError
 
 from kfp_trainjob.contract import env
 from kfp_trainjob.contract.errors import StorageError
+from kfp_trainjob.contract.util.retry import backoff, retry
 from kfp_trainjob.storage import settings
 
 if TYPE_CHECKING:
@@ -70,21 +69,16 @@ class Connection:
 
     def patiently(self, call: Callable[[], Result]) -> Result:
         """boto3's own retries end within seconds, and do not cover a reply's body."""
-        began, pause = time.monotonic(), 0.1
-        while True:
-            try:
-                result = call()
-            except ERRORS as error:
-                if isinstance(error, ClientError):
-                    _ANSWERED.add(self._server)
-                patience = PATIENCE_LATER if self._server in _ANSWERED else PATIENCE_AT_FIRST
-                if not _is_passing(error) or time.monotonic() - began > patience:
-                    raise
-                time.sleep(pause * random.uniform(0.5, 1))
-                pause = min(pause * 2, 5)
-            else:
+
+        def should_retry(error: Exception, waited: float) -> bool:
+            if isinstance(error, ClientError):
                 _ANSWERED.add(self._server)
-                return result
+            patience = PATIENCE_LATER if self._server in _ANSWERED else PATIENCE_AT_FIRST
+            return _is_passing(error) and waited <= patience
+
+        result = retry(call, ERRORS, should_retry, backoff(0.1, 5))
+        _ANSWERED.add(self._server)
+        return result
 
     def fix_for(self, error: Exception) -> str:
         fix = f"Check that the S3 server at {self.client.meta.endpoint_url} is up, and is the one."

@@ -72,3 +72,9 @@ def test_the_command_in_a_report_can_be_pasted(tmp_path):
 def test_a_table_keeps_spaces_and_one_line_for_each_row(capsys):
     tables.show([{"uri": "/my  runs/a\xa0b", "why": "a\r\nb"}], ["uri", "why"], as_json=False)
     assert capsys.readouterr().out.splitlines()[1:] == ["/my  runs/a\xa0b  a b"]
+
+
+def test_a_table_shows_text_that_looks_like_a_number_as_it_is(capsys):
+    names = ["1e5", "007", "0.10", "1,000", "nan", "True", " 1"]
+    tables.show([{"run": name, "n": 1} for name in names], ["run", "n"], as_json=False)
+    assert capsys.readouterr().out.splitlines()[1:] == [f"{name:<5}  1" for name in names]

@@ -4,6 +4,7 @@ import collections
 import contextlib
 import os
 import re
+import shlex
 import signal
 import subprocess
 import sys
@@ -74,6 +75,8 @@ def run(launch: Launch, work: Path, output: OutputFolder | None = None) -> Failu
     # The command is in a file, because torchrun would rewrite "${local_rank}" in its arguments.
     launch.command.write(command_file := work / "command.json")
     wrapper = [sys.executable, "-m", "kfp_trainjob.trainer.node.rank_wrapper", str(command_file)]
+    logger.debug(f"Starting the ranks: {shlex.join([*launch.prefix, *wrapper])}")
+
     stopping, signalled = threading.Event(), threading.Event()
     tail: collections.deque[str] = collections.deque(maxlen=20)
 

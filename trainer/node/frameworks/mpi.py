@@ -25,6 +25,7 @@ from kfp_trainjob.contract.errors import Stopped, UsageError
 from kfp_trainjob.contract.failure import REPORT_MARK, Failure, first_failure
 from kfp_trainjob.contract.job_spec import JobSpec
 from kfp_trainjob.contract.util import line_reader
+from kfp_trainjob.contract.util.retry import backoff
 from kfp_trainjob.contract.util.log import logger, write_line
 from kfp_trainjob.contract.util.subprocesses import module_command
 from kfp_trainjob.trainer.node import supervisor
@@ -176,7 +177,7 @@ def _wait_for_workers(mpirun: list[str]) -> str:
     Open MPI 4 puts rank 0 on the launcher if the hostfile lists it, and 5 on the first line.
     """
     command = [*mpirun, "sh", "-c", 'echo "rank $OMPI_COMM_WORLD_RANK is on $(uname -n)"']
-    began, has_logged = time.monotonic(), False
+    began, has_logged, pauses = time.monotonic(), False, backoff(1.5, 15, 1.1)
     timeout = float(os.environ.get("PET_RDZV_CONF", "timeout=600").rpartition("=")[2])
     while (probe := subprocess.run(command, capture_output=True, text=True)).returncode:
         output = " ".join((probe.stderr or probe.stdout).replace("--", "").split())[:500]
@@ -189,7 +190,7 @@ def _wait_for_workers(mpirun: list[str]) -> str:
         if time.monotonic() - began > _LOG_AFTER_SECONDS and not has_logged:
             has_logged = True
             logger.info(f"Waiting: mpirun cannot reach the workers yet. Seen: {output}")
-        time.sleep(min(1 + (time.monotonic() - began) / 10, 15))
+        time.sleep(next(pauses))
     found = re.search(r"\brank 0 is on (\S+)", probe.stdout)
     return found[1] if found else ""
 

@@ -19,6 +19,7 @@ from kfp_trainjob.contract.errors import Error, StorageError
 from kfp_trainjob.contract.job_spec import JobSpec
 from kfp_trainjob.contract.manifest_details import Details, Reference
 from kfp_trainjob.contract.util.formatting import count
+from kfp_trainjob.contract.util.retry import backoff
 from kfp_trainjob.contract.util.log import logger
 from kfp_trainjob.storage import parallel
 from kfp_trainjob.storage.backends.base import Store, check_writable, open_store
@@ -275,8 +276,7 @@ def _with_validation_score(details: Details, facts: TrainingFacts, own: Path | N
 
 def _wait_until(poll: Callable[[], T | None]) -> T:
     """There is no timeout: a node may work for hours after the others, and its failure raises."""
-    delay = 0.02
+    pauses = backoff(0.02, 2, 1.3)
     while not (found := poll()):
-        time.sleep(delay)
-        delay = min(delay * 1.3, 2.0)
+        time.sleep(next(pauses))
     return found
