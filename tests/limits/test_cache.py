@@ -67,7 +67,8 @@ def test_small_entries_are_bounded_by_their_number(home, monkeypatch):
 def test_an_entry_stays_while_another_process_uses_it_and_goes_after_its_kill(home, monkeypatch):
     monkeypatch.setenv("KFP_TRAINJOB_CACHE_SIZE", "0")
     use(1)
-    code = f"from kfp_trainjob.trainer import cache; print(cache.existing({name(1)!r})); input()"
+    code = "from kfp_trainjob.trainer.runtime import cache\n"
+    code += f"print(cache.existing({name(1)!r})); input()"
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     with subprocess.Popen([sys.executable, "-uc", code], **pipes) as user:
         assert user.stdout.readline().strip() == str(home / name(1))

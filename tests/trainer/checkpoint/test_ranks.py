@@ -134,11 +134,11 @@ def test_sigterm_to_one_rank_and_its_workers_stops_all_at_one_step(torchrun, tmp
 def test_closing_straight_after_a_call_never_hangs(torchrun, tmp_path):
     script = """
         import torch.distributed as dist
-        from kfp_trainjob.trainer.checkpoint.collectives import Peers
+        from kfp_trainjob.trainer.checkpoint.collectives import Collectives
 
         dist.init_process_group("gloo")
         for _ in range(100):
-            peers = Peers()
+            peers = Collectives()
             assert peers.largest(peers.rank) == [1]
             peers.close()
         print("closed")

@@ -288,7 +288,7 @@ def test_the_limits_of_a_manifest_hold_under_a_cap_on_memory_and_time(count, len
         resource.setrlimit(resource.RLIMIT_AS, (2**29, 2**29))
         resource.setrlimit(resource.RLIMIT_CPU, (10, 10))
         from kfp_trainjob.contract.errors import UsageError
-        from kfp_trainjob.trainer import job_files
+        from kfp_trainjob.trainer.node.output import job_files
         try:
             job_files.check_count(["d" * {length} + f"/{{n}}" for n in range({count})])
         except UsageError as error:
