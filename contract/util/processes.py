@@ -13,13 +13,15 @@ import sys
 import time
 from pathlib import Path
 
+# Elsewhere, an orphan becomes a child of the system's first process, and cannot be found.
+CAN_ADOPT_ORPHANS = sys.platform == "linux"
 _PR_SET_CHILD_SUBREAPER = 36
 _KILL_SECONDS = 5
 
 
 def adopt_orphans() -> None:
     """Make orphans this process's children, so that one that left its session is still found."""
-    if sys.platform == "linux":  # Elsewhere, the system's first process adopts them.
+    if CAN_ADOPT_ORPHANS:
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
 
 

@@ -25,8 +25,8 @@ from kfp_trainjob.contract.errors import Stopped, UsageError
 from kfp_trainjob.contract.failure import REPORT_MARK, Failure, first_failure
 from kfp_trainjob.contract.job_spec import JobSpec
 from kfp_trainjob.contract.util import line_reader
-from kfp_trainjob.contract.util.retry import backoff
 from kfp_trainjob.contract.util.log import logger, write_line
+from kfp_trainjob.contract.util.retry import backoff
 from kfp_trainjob.contract.util.subprocesses import module_command
 from kfp_trainjob.trainer.node import supervisor
 from kfp_trainjob.trainer.node.frameworks.base import Framework, write_report

@@ -19,8 +19,8 @@ from kfp_trainjob.contract.errors import Error, StorageError
 from kfp_trainjob.contract.job_spec import JobSpec
 from kfp_trainjob.contract.manifest_details import Details, Reference
 from kfp_trainjob.contract.util.formatting import count
-from kfp_trainjob.contract.util.retry import backoff
 from kfp_trainjob.contract.util.log import logger
+from kfp_trainjob.contract.util.retry import backoff
 from kfp_trainjob.storage import parallel
 from kfp_trainjob.storage.backends.base import Store, check_writable, open_store
 from kfp_trainjob.storage.checkpoints import commit_protocol
