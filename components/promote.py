@@ -70,6 +70,7 @@ def promote(
 
 
 def _may_be_lossy(exported: task.Producer | None) -> bool:
+    """Say whether the export may have a lossy format, which `promote` would have to score."""
     formats = (exported.arguments.get("formats") or []) if exported else None
     exact = EXPORT_FORMATS.keys() - LOSSY_FORMATS
     is_known = isinstance(formats, list | tuple) and all(type(name) is str for name in formats)

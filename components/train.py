@@ -127,7 +127,7 @@ def _collect(
     else:
         path = bundle_files.locate(code)
         if path.suffix.lower() in (".yaml", ".yml") and not arguments.get("command"):
-            raise UsageError(f"code is {path.name}, which is no program.", fix="Use manifest=.")
+            raise UsageError(f"code is {path.name}, which is not a program.", fix="Use manifest=.")
         files = bundle_files.from_path(path, selection)
         if entry is not None or all(
             arguments.get(n) is None for n in ("command", "recipe", "manifest")

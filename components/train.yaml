@@ -37,7 +37,8 @@ components:
       parameters:
         args:
           defaultValue: []
-          description: The command line of the script or command.
+          description: The command line of the script or command. No shell reads it,
+            so $HOME and * stay as they are.
           isOptional: true
           parameterType: LIST
         arguments:
@@ -323,7 +324,8 @@ root:
     parameters:
       args:
         defaultValue: []
-        description: The command line of the script or command.
+        description: The command line of the script or command. No shell reads it,
+          so $HOME and * stay as they are.
         isOptional: true
         parameterType: LIST
       arguments:

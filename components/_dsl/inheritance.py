@@ -78,7 +78,7 @@ class InheritedSettings:
         first = self.origins[0]
         scores = [each.arguments.get("score") for each in self.origins]
         is_known = _are_same(scores) and scores[0] is not LATER
-        # They bear on no score, so the first that asks for any will do.
+        # Resources do not affect a score, so those of the first step that requests any will do.
         asked = next(filter(None, (each.resources for each in self.origins)), {})
         return replace(
             first,
@@ -121,7 +121,7 @@ def is_torch(made: Producer) -> bool:
 
 
 def _image(made: Producer) -> object:
-    """Return None for the site's runtime image."""
+    """Return the image that a step passes on, or None for the site's runtime image."""
     if made.step != "train":
         return made.image
     image = made.arguments.get("image")
@@ -131,7 +131,7 @@ def _image(made: Producer) -> object:
 
 
 def _layers(made: Producer) -> list[object]:
-    """Each may be a pipeline parameter as a whole, so only the step can merge them."""
+    """Return a step's `env` dicts unmerged, since each may be a pipeline parameter as a whole."""
     layers = [*(made.arguments.get("trained_env") or []), made.arguments.get("env")]
     return [
         each for each in layers if each is not None and not (isinstance(each, dict) and not each)
@@ -151,7 +151,7 @@ def _are_same(values: Iterable[object]) -> bool:
 
 
 def _comparable(value: object) -> object:
-    """`==` on a pipeline parameter builds a condition."""
+    """Replace each pipeline parameter with its name, since `==` on one builds a condition."""
     if isinstance(value, dsl.pipeline_channel.PipelineChannel):
         return value.pattern
     if isinstance(value, dict):

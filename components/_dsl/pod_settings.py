@@ -42,7 +42,7 @@ def connect(task: "PipelineTask", site: Site, *, waits: bool) -> None:
     if secret := site.s3.get("secret"):
         # KFP names a volume after its source. Optional variables need KFP 2.15.
         others = [m.name for m in job_options.as_mounts(site.mounts) if m.kind != "secret"]
-        if VOLUME_NAME.fullmatch(secret) and secret not in [*others, _claim_of(site)]:
+        if VOLUME_NAME.fullmatch(secret) and secret not in [*others, _pvc_of(site)]:
             kubernetes.use_secret_as_volume(task, secret, env.S3_SECRET_MOUNT, optional=True)
         else:
             keys = {key: step_pod.hidden(name) for key, name in env.S3_SECRET_KEYS.items()}
@@ -53,18 +53,18 @@ def connect(task: "PipelineTask", site: Site, *, waits: bool) -> None:
 
 
 def group_of_steps(site: Site) -> int | None:
-    """KFP 2.14 and 2.15 refuse a run that sets one, so the site has to ask for it."""
+    """Return the steps' `runAsGroup`. KFP 2.14 and 2.15 refuse one, so the site must ask for it."""
     is_asked_for = site.kfp_version or site.group is not None
     return group_of(site) if is_asked_for and not is_older_than(site, (2, 16)) else None
 
 
-def _claim_of(site: Site) -> str:
+def _pvc_of(site: Site) -> str:
     storage = uris.parse(site.storage or ".")
     return storage.host if storage.scheme == "pvc" else ""
 
 
 def inherit(task: "PipelineTask", site: Site, trained_with: Mapping[str, object]) -> None:
-    """The user's code needs the same data and tokens when it is evaluated. KFP takes constants."""
+    """Give a later step the training's mounts and Secrets. KFP takes only constant ones."""
     from kfp import kubernetes
 
     names = fields.names(job_options.JobSettings, lambda rule: rule.is_inherited)
@@ -88,7 +88,7 @@ def inherit(task: "PipelineTask", site: Site, trained_with: Mapping[str, object]
 
 
 def _mount_folders(task: "PipelineTask", site: Site, mounts: list[Mount]) -> None:
-    """The whole PVC is mounted too: to link to, or to tell that KFP has dropped the folder."""
+    """Mount the whole PVC too, to link to its files or to detect that KFP ignored the subpath."""
     from kfp import kubernetes
 
     is_linked = is_older_than(site, (2, 16))
@@ -99,7 +99,7 @@ def _mount_folders(task: "PipelineTask", site: Site, mounts: list[Mount]) -> Non
         else:
             kubernetes.mount_pvc(task, folder.claim, folder.path, folder.folder)
     for claim, path in {each.claim: each.location.mount for each in folders}.items():
-        if claim != _claim_of(site):
+        if claim != _pvc_of(site):
             kubernetes.mount_pvc(task, claim, path)
     if folders:
         task.set_env_variable(env.SUBFOLDERS, subfolder_mounts.encode(folders))

@@ -114,7 +114,7 @@ def object_name(value: object, name: str) -> str:
 
 @when_known
 def target(value: object, name: str) -> str:
-    """`module:name`, also when written as `path/to/file.py:name`."""
+    """Return `module:name`, which may also be written as `path/to/file.py:name`."""
     module, _, attribute = text(value, name).strip().partition(":")
     module = re.sub(r"(?i)^\./|\.py$", "", module.replace("\\", "/")).replace("/", ".")
     if not re.fullmatch(r"[\w-]+(\.[\w-]+)*", module) or not re.fullmatch(
@@ -143,7 +143,7 @@ def table(value: object, name: str, known: Collection[str] | None = None) -> Obj
 
 @when_known
 def word(value: object, name: str) -> str:
-    """For a command line or the environment, where numbers are as good as strings."""
+    """Return a string for a command line or the environment, which may be given as a number."""
     if isinstance(value, bool | int | float):
         return str(value)
     return str(text(os.fspath(value) if isinstance(value, os.PathLike) else value, name))
@@ -151,7 +151,7 @@ def word(value: object, name: str) -> str:
 
 @when_known
 def words(value: object, name: str) -> list[str]:
-    """A command line. One string is split as a shell would, but no shell ever runs it."""
+    """Return a command line. One string is split as a shell would, but no shell runs it."""
     if isinstance(value, str):
         try:
             value = shlex.split(value)
@@ -167,7 +167,7 @@ def words(value: object, name: str) -> list[str]:
 
 @when_known
 def each(value: object, name: str, check: Callable[[object, str], _T]) -> list[_T]:
-    """A list, for which one item may stand alone."""
+    """Check each item of a list. A single string counts as a list of one."""
     return [
         check(item, name) for item in sequence([value] if isinstance(value, str) else value, name)
     ]

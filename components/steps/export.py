@@ -1,4 +1,4 @@
-"""Exports a model, once."""
+"""Exports a model, unless an earlier start of the same step has committed the export."""
 
 import json
 

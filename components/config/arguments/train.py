@@ -71,7 +71,8 @@ class TrainArguments(Arguments, JobSettings):
     )
     args: list[str] = argument(
         validators.words,
-        "The command line of the script or command.",
+        "The command line of the script or command. No shell reads it, so `$HOME` and `*` stay as "
+        "they are.",
         default=[],
         for_nodes=True,
         yaml_type=list,

@@ -47,7 +47,7 @@ class Context:
 
     @property
     def reaches_storage(self) -> bool:
-        """Whether the step that waits for a job can. It mounts no PVC."""
+        """Whether the step that waits for a job can open the storage. That step mounts no PVC."""
         return self.backend == LOCAL or self.storage.scheme == "s3"
 
     @property

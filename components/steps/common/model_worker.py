@@ -66,7 +66,7 @@ def options(step: Step[ModelArguments], stored: Committed, kind: type[Options]) 
 
 
 def _check_variables(stored: Committed, options: ModelOptions) -> None:
-    """A checkpoint has the names of its job's variables, and never their values."""
+    """Refuse a step that lacks a variable of the job, whose value the checkpoint never holds."""
     details = stored.manifest.details
     is_built_in = details.model.recipe in RECIPES
     if options.has_secret_env or (is_built_in and not options.functions):

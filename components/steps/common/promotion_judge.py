@@ -20,7 +20,7 @@ from kfp_trainjob.trainer.evaluation import class_names, score_limits
 
 
 class Judge:
-    """`moves.promote` calls it with the last move, again whenever the alias has moved."""
+    """`promotion.promote` calls it with the alias's last move, and again if the alias moves."""
 
     def __init__(self, step: Step[PromoteArguments], alias: Alias, exported: Committed) -> None:
         self._step, self._alias, self._exported = step, alias, exported

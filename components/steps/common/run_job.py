@@ -1,4 +1,4 @@
-"""Sees a request through to its checkpoint, here or on a cluster."""
+"""Runs a request's job until it has a checkpoint, on this computer or on a cluster."""
 
 import functools
 import tempfile
@@ -48,7 +48,7 @@ def perform(request: Request, context: Context) -> MetricHistory:
 
 
 def _commit(request: Request, context: Context) -> None:
-    """What the bootstrap does in other jobs."""
+    """Commit the output of a job whose pods do not run our bootstrap, which would do it."""
     if request.has_bootstrap and not request.spec.manifest:
         return
     if context.reaches_storage:

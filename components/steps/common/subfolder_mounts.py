@@ -1,6 +1,6 @@
-"""Gives a step the folder of a claim that `mounts` names, which KFP can mount only from 2.16 on.
+"""Gives a step the folder of a PVC that `mounts` names, which KFP can mount only from 2.16 on.
 
-For an older server the step's pod has the whole claim, and an empty volume at the mount's path.
+For an older server the step's pod has the whole PVC, and an empty volume at the mount's path.
 The step fills that with the folder's tree, in which each file is a link.
 """
 
@@ -44,7 +44,7 @@ def provided(folders: Sequence[Subfolder]) -> Iterator[None]:
                 stack.enter_context(_linked(each))
             elif os.path.samefile(each.path, each.location.mount):
                 raise UsageError(
-                    f"KFP has mounted the whole claim at {each.path}, and not {each.location}.",
+                    f"KFP has mounted the whole PVC at {each.path}, and not {each.location}.",
                     fix='It is older than 2.16. Set kfp_version = "2.5" in the site file, and '
                     "compile again.",
                 )
