@@ -15,7 +15,7 @@ from kfp_trainjob.components._dsl import inspect_pipeline
 from kfp_trainjob.components.config.site import Site
 from kfp_trainjob.contract import checkpoint_manifest, params
 from kfp_trainjob.contract.errors import UsageError
-from kfp_trainjob.launcher.kube import rbac
+from kfp_trainjob.launcher.kube import yaml_output
 
 
 @dataclass(frozen=True)
@@ -80,7 +80,9 @@ class CompiledPipeline:
             self.pipeline, kubernetes_manifest_options=options, kubernetes_manifest_format=True
         )
         # The compiler leaves a default such as "1e-4" unquoted, which kubectl reads as a number.
-        return rbac.as_yaml(yaml.load_all(text, getattr(yaml, "CSafeLoader", yaml.SafeLoader)))
+        return yaml_output.as_yaml(
+            yaml.load_all(text, getattr(yaml, "CSafeLoader", yaml.SafeLoader))
+        )
 
 
 def to_yaml(pipeline: Any, **options: Any) -> str:

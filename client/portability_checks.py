@@ -45,7 +45,7 @@ def _find(pipeline: Any, values: Mapping[str, Any]) -> Iterator[PortabilityProbl
     spec, pods = pipeline.pipeline_spec, _pods(pipeline.platform_spec)
     yield from map(PortabilityProblem, [*_in_inputs(spec), *_in_steps(spec), *_in_volumes(pods)])
     for step in inspect_pipeline.steps(spec, values):
-        yield from _out_of_reach(step, pods.get(step.executor, {}))
+        yield from _unreachable(step, pods.get(step.executor, {}))
 
 
 def _in_inputs(spec: Any) -> Iterator[str]:
@@ -92,7 +92,7 @@ def _in_steps(spec: Any) -> Iterator[str]:
             )
 
 
-def _out_of_reach(
+def _unreachable(
     step: inspect_pipeline.PlannedStep, pod: Mapping[str, Any]
 ) -> Iterator[PortabilityProblem]:
     if step.inputs.get("site") is LATER or {env.SITE, env.STORAGE} & {*step.variables}:

@@ -3,11 +3,12 @@
 from collections.abc import Iterator, Sequence
 
 from kfp_trainjob.contract.errors import choices
+from kfp_trainjob.launcher.finding import Finding, Level
 from kfp_trainjob.launcher.kube import rbac
-from kfp_trainjob.launcher.kube.client import Api, ignoring
+from kfp_trainjob.launcher.kube.client import Api
+from kfp_trainjob.launcher.kube.errors import ignoring
 from kfp_trainjob.launcher.kube.objects import Resource
-from kfp_trainjob.launcher.preflight import permissions
-from kfp_trainjob.launcher.preflight.finding import Finding, Level
+from kfp_trainjob.launcher.preflight import permissions, step_role
 from kfp_trainjob.launcher.request import Request
 
 _ACCOUNTS = Resource("v1", "serviceaccounts")
@@ -42,15 +43,12 @@ def check(api: Api, request: Request, names: Sequence[str]) -> Iterator[Finding]
 
 
 def _of_account(api: Api, request: Request, name: str) -> Finding:
-    placement = request.placement
-    unused = {"workloads": not placement.queue, "jobs": not placement.lease_seconds}
-    wanted = [*rbac.BY_KIND[request.kind], *rbac.SHARED]
-    wanted = [right for right in wanted if not unused.get(right.resource)]
+    wanted = step_role.for_request(request, uses_kueue=bool(request.placement.queue))
     with ignoring(403):
         if not (lacked := permissions.missing_permissions_of(api, wanted, name)):
             return Finding(Level.OK, f"The steps' account {name} has all that a step needs.")
         denial = rbac.Denial(rbac.user_of(api.namespace, name), lacked, api.namespace)
-        level = Level.WARNING if all(right.without for right in lacked) else Level.ERROR
+        level = Level.WARNING if all(each.loss for each in lacked) else Level.ERROR
         command = f"kfp-trainjob manifests rbac -n {api.namespace} --service-account {name}"
         fix = f"Apply what `{command}` prints, or give doctor the account that your runs use."
         return Finding(level, str(denial), fix)

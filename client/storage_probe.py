@@ -12,11 +12,11 @@ from kfp_trainjob.components.steps.common import build_request
 from kfp_trainjob.components.steps.common.context import Context
 from kfp_trainjob.contract import env, job_spec
 from kfp_trainjob.contract.errors import Error, Stopped
-from kfp_trainjob.launcher import lifecycle
+from kfp_trainjob.launcher import kinds, lifecycle
 from kfp_trainjob.launcher.cluster.backend import ClusterJob
+from kfp_trainjob.launcher.finding import Finding, Level
 from kfp_trainjob.launcher.kinds.pod_template import SMALL
 from kfp_trainjob.launcher.kube.objects import Object
-from kfp_trainjob.launcher.preflight.finding import Finding, Level
 from kfp_trainjob.launcher.request import Mount, Placement, Request
 
 _WRITE = (
@@ -39,7 +39,9 @@ def run(arguments: Arguments, context: Context, account: str) -> Iterator[Findin
         request = build_request.build(arguments | own, context, key=key, run_id=key, code=b"")
         _see_through(request)
         where = f"a checkpoint to {context.storage}"
-        yield Finding(Level.OK, f"A {request.kind} of {request.size} has written {where}.")
+        yield Finding(
+            Level.OK, f"A {request.kind} of {kinds.describe(request)} has written {where}."
+        )
         left = f"The probe's folder stays: {request.spec.folder}"
         step = _like_a_step(request, context, account)
         _see_through(step)

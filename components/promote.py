@@ -8,8 +8,8 @@ from kfp import dsl
 
 from kfp_trainjob.components._dsl import model_task, task
 from kfp_trainjob.components.config.site import Site, choose_site, image_for
-from kfp_trainjob.contract.catalog import EXPORT_FORMATS, LOSSY_FORMATS
 from kfp_trainjob.contract.errors import UsageError
+from kfp_trainjob.contract.export_formats import EXPORT_FORMATS, LOSSY_FORMATS
 from kfp_trainjob.contract.secrets import secret_guard
 
 if TYPE_CHECKING:

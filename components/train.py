@@ -14,8 +14,8 @@ from kfp_trainjob.components.config import argument_template, validators
 from kfp_trainjob.components.config.site import Site, choose_site
 from kfp_trainjob.contract.errors import UsageError
 from kfp_trainjob.contract.secrets import secret_guard
+from kfp_trainjob.launcher.lint import document
 from kfp_trainjob.launcher.manifests import user_manifest
-from kfp_trainjob.launcher.manifests.lint import document
 
 if TYPE_CHECKING:
     from kfp.dsl import PipelineTask

@@ -1,4 +1,4 @@
-"""The built-in recipes and export formats, listed where they can be checked without torch."""
+"""The built-in recipes, listed where their parameters can be checked without torch."""
 
 import re
 from collections.abc import Mapping
@@ -6,13 +6,14 @@ from dataclasses import dataclass
 from typing import Any
 
 MAX_IMAGE_SIZE = 4096
+TASKS = ("multiclass", "binary", "multilabel", "regression", "custom")
 
 
 @dataclass(frozen=True)
 class Parameter:
-    default: Any
+    default: object
     minimum: float | None = None
-    maximum: int = 2**53  # Of an integer.
+    maximum: int = 2**53  # This applies only to an integer.
     among: tuple[str, ...] = ()
     is_required: bool = False
     # It is recorded only when it is set, so that a job from before it existed is the same job.
@@ -24,7 +25,7 @@ class BuiltinRecipe:
     factory: str
     parameters: Mapping[str, Parameter]
 
-    def with_defaults(self, params: Mapping[str, Any]) -> dict[str, Any]:
+    def with_defaults(self, params: Mapping[str, object]) -> dict[str, Any]:
         given = {name: value for name, value in params.items() if value is not None}
         full = {name: spec.default for name, spec in self.parameters.items()} | given
         unset = [n for n, s in self.parameters.items() if s.is_optional and full[n] == s.default]
@@ -77,67 +78,24 @@ RECIPES = {
 }
 # The parameters of a built-in recipe that say which raw examples there are.
 DATA_PARAMETERS = ("data", "data_dir", "encoding", "text_column", "label_column")
-# The pip names that differ from their modules', and the extra that has a module.
-DISTRIBUTIONS = {"PIL": "pillow", "mlflow": "mlflow-skinny"}
-EXTRAS = dict.fromkeys(["transformers", "peft", "pyarrow", "datasets"], "transformers")
-EXTRAS |= {"timm": "timm", "mlflow": "tracking", "tensorboard": "tracking"}
 
 
 def image_set(data: str) -> str:
-    """The name of a set that is known by one. Empty for the user's own images."""
+    """Return the name of a built-in image dataset, or "" for the user's own images."""
     known = {"": "fashion-mnist", "fashionmnist": "fashion-mnist", "cifar10": "cifar-10"}
     return (known | {"mnist": "mnist"}).get(re.sub(r"[-_ ]", "", data.lower()), "")
 
 
-def modules_of(recipe: str, params: Mapping[str, Any]) -> list[str]:
-    """What a built-in recipe needs beside torch, NumPy and safetensors."""
+def modules_of(recipe: str, params: Mapping[str, object]) -> list[str]:
+    """Return the modules that a built-in recipe needs beside torch, NumPy and safetensors."""
     data, arch, model = (str(params.get(name, "")) for name in ("data", "arch", "model"))
-    s3 = ["boto3"] * any(uri.startswith("s3://") for uri in (data, model))
+    s3 = ["boto3"] if any(uri.startswith("s3://") for uri in (data, model)) else []
     if recipe == "images":
-        timm = ["timm"] * bool(re.search(r"[./]", arch))
+        timm = ["timm"] if re.search(r"[./]", arch) else []
         reads_files = not image_set(data) or str(params.get("data_dir")).lower().endswith(".zip")
-        return ["PIL", "torchvision", *timm, *["chardet"] * reads_files, *s3]
+        return ["PIL", "torchvision", *timm, *(["chardet"] if reads_files else []), *s3]
     if recipe == "text":
-        tuning = ["peft"] * (params.get("method", "full") != "full")
-        hub = ["datasets"] * data.startswith("hf://")
+        tuning = ["peft"] if params.get("method", "full") != "full" else []
+        hub = ["datasets"] if data.startswith("hf://") else []
         return ["transformers", "pyarrow", "chardet", *tuning, *hub, *s3]
     return []
-
-
-# Official images, which get the site's `requirement`. Never a name that is free to take.
-STOCK_IMAGES = {
-    "launcher": "python:3.11-slim",
-    "runtime": "pytorch/pytorch:2.13.0-cuda13.0-cudnn9-runtime",
-}
-
-# Each format, with the packages that writing and reloading it needs beside its framework.
-EXPORT_FORMATS = {
-    "onnx": ("onnx", "onnxscript", "onnxruntime"),
-    "onnx-int8": ("onnx", "onnxscript", "onnxruntime"),
-    "transformers": (),
-    "pt2": (),
-    "safetensors": (),
-    "keras": (),
-    "savedmodel": (),
-    "native": (),
-}
-INPUT_DTYPES = ("float32", "float64", "float16", "int64", "int32", "uint8")
-LOSSY_FORMATS = frozenset({"onnx-int8"})
-TASKS = ("multiclass", "binary", "multilabel", "regression", "custom")
-
-# Each kind of job, with the framework that it starts. A TrainJob's is that of its runtime.
-KINDS = {
-    "TrainJob": "",
-    "PyTorchJob": "torch",
-    "TFJob": "tensorflow",
-    "MPIJob": "mpi",
-    "RayJob": "ray",
-}
-RUNTIME_FRAMEWORKS = ("torch", "mpi", "jax", "xgboost")
-
-
-def framework_of(kind: str, runtime: str) -> str:
-    """By the names that Trainer's own runtimes have, since a laptop has no runtime to look at."""
-    words = {"mpi": "mpi", "deepspeed": "mpi", "mlx": "mpi", "jax": "jax", "xgboost": "xgboost"}
-    named = (words[word] for word in re.split(r"[-.]", runtime) if word in words)
-    return KINDS.get(kind) or next(named, "torch")

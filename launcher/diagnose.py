@@ -18,8 +18,8 @@ _COLLECTIVE_TIMEOUT = (
     r"|collective operation timed out|Timed out waiting \d+ms for (recv|send)"
 )
 
-# What the failed rank printed, and what that means.
-_SIGNS = [
+# Each pattern matches what a failed rank printed, and comes with its explanation.
+_KNOWN_ERRORS = [
     (
         r"(CUDA|HIP)( error:)? out of memory|torch\.(cuda\.)?OutOfMemoryError"
         r"|CUBLAS_STATUS_ALLOC_FAILED",
@@ -49,7 +49,7 @@ _SIGNS = [
     ),
     (
         r"FileNotFoundError: .*: '(?![/~]|\w+://)[^'\n]+'\s*\Z",
-        "The job runs in a copy of code=, where a relative path finds only what travelled. "
+        "The job runs in a copy of code=, where a relative path finds only the bundled files. "
         "Give data by an absolute path, or a small file in a folder as code=.",
     ),
     (
@@ -60,12 +60,13 @@ _SIGNS = [
 ]
 
 
-def explain(name: str, state: State) -> Error:
+def explain(name: str, state: State, *, follows_log: bool = True) -> Error:
+    """Return the error for a failed job. `follows_log` says that its log is shown above it."""
     first = first_failure(state.failures)
     if first is None:
-        return error(name, state.reason or Reason("nothing says why"))
-    is_deserted = first.lost_peer or re.search(_COLLECTIVE_TIMEOUT, first.evidence)
-    if state.finished and is_deserted and not first.out_of_memory:
+        return error(name, state.reason or Reason("the cluster reports no reason"))
+    lost_a_peer = first.lost_peer or re.search(_COLLECTIVE_TIMEOUT, first.evidence)
+    if state.finished and lost_a_peer and not first.out_of_memory:
         return JobFailed(
             f"Job {name} failed: {state.finished[0]} had already finished while other ranks "
             "still needed it.",
@@ -73,8 +74,8 @@ def explain(name: str, state: State) -> Error:
             "together, and give each the same number of batches.",
             evidence=first.evidence,
         )
-    fix = _meaning(first)
-    if state.phase is Phase.STARTING and state.reason and not state.reason.routine:
+    fix = _meaning(first, follows_log)
+    if state.phase is Phase.STARTING and state.reason and not state.reason.is_routine:
         fix += f" Meanwhile, {state.reason}"
     return (UsageError if first.bad_input else JobFailed)(
         f"Job {name} failed: {first.who} {first.ending}.",
@@ -84,8 +85,10 @@ def explain(name: str, state: State) -> Error:
 
 
 def error(name: str, reason: Reason) -> Error:
-    failed = JobFailed(f"Job {name} failed: {reason.cause}.", fix=reason.fix, evidence=reason.seen)
-    failed.is_the_clusters = not reason.is_own
+    failed = JobFailed(
+        f"Job {name} failed: {reason.cause}.", fix=reason.fix, evidence=reason.evidence_line
+    )
+    failed.is_the_clusters = not reason.is_program_fault
     return failed
 
 
@@ -101,25 +104,28 @@ def stall(output: LogThrottle, limits: Limits, *, fatal: bool) -> Reason:
         f"The last line was: {output.last_line}" if output.last_line else "",
         f"Look for a rank that waits for the others or for data. If it is only quiet, {setting}."
         + stop,
-        is_own=True,
+        is_program_fault=True,
     )
 
 
-def _meaning(failure: Failure) -> str:
+def _meaning(failure: Failure, follows_log: bool) -> str:
     if failure.out_of_memory:
         return f"It ran out of memory: Kubernetes reports OOMKilled. {_MORE_MEMORY}"
     if failure.message:
         return failure.message
-    # An error that was caught and logged earlier is not the cause, so the last sign wins.
+    # An error that was caught and logged earlier is not the cause, so the last match wins.
     found = [
         (match.end(), meaning)
-        for pattern, meaning in _SIGNS
+        for pattern, meaning in _KNOWN_ERRORS
         for match in re.finditer(pattern, failure.evidence)
     ]
     if found:
         return max(found)[1]
     if failure.is_follower:
-        return "It lost a connection, and no other rank reported a cause. See the logs above."
+        return (
+            "It lost a connection, and no other rank reported a cause. See the logs of all ranks."
+        )
     if failure.exit_code in (-signal.SIGKILL, 128 + signal.SIGKILL):
         return f"Nothing says who killed it. If it was the kernel, for memory: {_MORE_MEMORY}"
-    return "Correct the error above: a restart would only repeat it."
+    action = "Correct the error above" if follows_log else "Correct the error in its log"
+    return f"{action}: a restart would only repeat it."

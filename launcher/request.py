@@ -9,14 +9,12 @@ from kfp_trainjob.contract import job_spec, uris
 from kfp_trainjob.contract.job_spec import JobSpec
 from kfp_trainjob.contract.pod import accelerators
 from kfp_trainjob.contract.util import log
-from kfp_trainjob.contract.util.formatting import count
+from kfp_trainjob.launcher import frameworks
 from kfp_trainjob.launcher.limits import Limits
 
 GRACE_SECONDS = 120
 # Trainer completes exactly this command, so nothing may be put before it.
 TORCHTUNE = ["tune", "run"]
-# These run a process for each accelerator. The others drive all of a node's from one.
-PER_DEVICE = ("torch", "mpi", "xgboost")
 
 
 @dataclass(frozen=True)
@@ -40,7 +38,7 @@ class Mount:
 
 @dataclass(frozen=True)
 class Placement:
-    """What matters on a cluster only."""
+    """The settings that apply only on a cluster."""
 
     server: ApiServer = field(default_factory=ApiServer)
     namespace: str = ""
@@ -50,30 +48,30 @@ class Placement:
     labels: Mapping[str, str] = field(default_factory=dict)
     annotations: Mapping[str, str] = field(default_factory=dict)
     node_selector: Mapping[str, str] = field(default_factory=dict)
-    tolerations: Sequence[Mapping[str, Any]] = ()
-    affinity: Mapping[str, Any] = field(default_factory=dict)
+    tolerations: Sequence[Mapping[str, object]] = ()
+    affinity: Mapping[str, object] = field(default_factory=dict)
     service_account: str = ""
     pull_secrets: Sequence[str] = ()
     mounts: Sequence[Mount] = ()
     env: Mapping[str, str] = field(default_factory=dict)
-    secret_env: Mapping[str, str] = field(default_factory=dict)  # Each as "secret/key".
+    secret_env: Mapping[str, str] = field(default_factory=dict)  # Each value is "secret/key".
     s3_secret: str = ""
-    initializers: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
-    patch: Mapping[str, Any] = field(default_factory=dict)
+    initializers: Mapping[str, Mapping[str, object]] = field(default_factory=dict)
+    patch: Mapping[str, object] = field(default_factory=dict)
     lease_seconds: int = 300
     keep_job: bool = False
     gang: str = ""
     ray_cluster: str = ""
-    group: int | None = None  # Shares the storage's claim. A TrainJob has its runtime's.
+    group: int | None = None  # The group that shares the storage's PVC, unless a runtime sets it.
 
 
 @dataclass(frozen=True)
 class Request:
-    key: str  # The same whenever the same step of the same run starts.
+    key: str  # It is the same whenever the same step of the same run starts.
     spec: JobSpec
     code: bytes = b""
     num_nodes: int = 1
-    procs_per_node: int | None = None  # None is one for each GPU, or one.
+    procs_per_node: int | None = None  # None means one for each accelerator, and at least one.
     resources: Mapping[str, str] = field(default_factory=dict)  # By their Kubernetes names.
     env: Mapping[str, str] = field(default_factory=dict)
     placement: Placement = field(default_factory=Placement)
@@ -89,39 +87,28 @@ class Request:
 
     @property
     def has_bootstrap(self) -> bool:
-        """If not, its pods run the user's command as it is, and we commit afterwards."""
+        """Return whether the pods run our bootstrap. If not, the step commits their output."""
         return not self.documents and self.spec.command != TORCHTUNE
 
     @property
+    def framework(self) -> frameworks.Framework:
+        return frameworks.get(self.spec.framework)
+
+    def with_framework(self, name: str) -> "Request":
+        return replace(self, spec=replace(self.spec, framework=name), has_assumed_framework=False)
+
+    @property
     def gpus(self) -> int:
-        return sum(
-            int(amount) for name, amount in self.resources.items() if accelerators.is_gpu(name)
-        )
+        return accelerators.count_gpus(self.resources)
 
     @property
     def procs(self) -> int:
-        devices = accelerators.count(self.resources) if self.spec.framework in PER_DEVICE else 0
+        devices = accelerators.count(self.resources) if self.framework.is_per_device else 0
         return self.procs_per_node or devices or 1
 
     @property
-    def size(self) -> str:
-        nodes = count(self.num_nodes, "worker" if self.kind in ("TFJob", "RayJob") else "node")
-        if self.kind == "Job":
-            if self.spec.command:
-                return "one pod, shaped like a step"
-            return "it commits what the pods wrote, since this step mounts no claim"
-        if self.parameter_servers:
-            return f"a chief, {nodes} and {count(self.parameter_servers, 'parameter server')}"
-        if self.placement.ray_cluster and self.spec.in_pod:
-            return f"on the RayCluster {self.placement.ray_cluster}"
-        if self.documents or self.spec.framework not in PER_DEVICE:
-            return nodes
-        least = f"{self.min_nodes} to " if self.min_nodes else ""
-        return f"{least}{nodes} with {count(self.procs, 'process')} each"
-
-    @property
     def mounts(self) -> list[Mount]:
-        """The claims of the storage and the warm start, if they are any, and then the user's."""
+        """Return the PVCs of the storage and the warm start, if any, and then the user's mounts."""
         storage = uris.parse(self.spec.folder)
         own = [Mount(storage.mount, "pvc", storage.host)] if storage.scheme == "pvc" else []
         source = uris.parse(self.spec.warm_start or self.spec.folder)
@@ -138,5 +125,5 @@ class Request:
 
 
 def derive_key(prefix: str, run_id: str, output_uri: str) -> str:
-    """KFP picks an output's URI once for each task and iteration, and keeps it across retries."""
+    """Derive a job's key. KFP picks an output's URI per task and iteration, and retries keep it."""
     return f"{prefix}-{hashlib.sha256(f'{run_id} {output_uri}'.encode()).hexdigest()[:16]}"

@@ -8,29 +8,29 @@ from kfp_trainjob.contract.failure import Failure
 
 
 class Phase(enum.Enum):
-    QUEUED = enum.auto()  # Or suspended. No limit applies.
+    QUEUED = enum.auto()  # The job is queued or suspended. No limit applies.
     STARTING = enum.auto()
     RUNNING = enum.auto()
     UNKNOWN = enum.auto()  # The cluster does not answer.
-    DISRUPTED = enum.auto()  # Through no fault of its own, so a restart can help.
+    DISRUPTED = enum.auto()  # The cluster caused the failure, so a restart can help.
     SUCCEEDED = enum.auto()
     FAILED = enum.auto()
 
 
 @dataclass(frozen=True)
 class Reason:
-    cause: str  # A clause. It is said once, so it holds no detail that comes and goes.
-    evidence: str = ""  # In the cluster's own words.
+    cause: str  # A clause. It is logged whenever it changes, so it holds no transient detail.
+    evidence: str = ""  # The cluster's own message.
     fix: str = ""
-    routine: bool = False  # Every healthy job passes through it.
+    is_routine: bool = False  # Every healthy job passes through it.
     is_suspension: bool = False  # The job waits until someone resumes it.
-    is_own: bool = False  # The job's program is the cause, though no node has failed.
+    is_program_fault: bool = False  # The job's program is the cause, though no node has failed.
 
     def __str__(self) -> str:
-        return " ".join(filter(None, [f"{self.cause}.", self.fix, self.seen]))
+        return " ".join(filter(None, [f"{self.cause}.", self.fix, self.evidence_line]))
 
     @property
-    def seen(self) -> str:
+    def evidence_line(self) -> str:
         return f"Seen: {' '.join(self.evidence.split())}" if self.evidence else ""
 
 
@@ -39,14 +39,14 @@ class State:
     phase: Phase
     reason: Reason | None = None
     failures: Sequence[Failure] = ()
-    # How long the cause may still take to appear, when every failure so far is an echo.
-    echo_seconds: float = 0
-    # The job's own verdict, which the deletion of its pods does not put in doubt.
-    is_settled: bool = False
-    # It is queued as a part of starting, so the time that it has taken to start stays counted.
+    # Seconds to wait for the root cause when all failures so far are lost connections to a peer.
+    root_cause_wait: float = 0
+    # The job's controller reported this state, and the deletion of its pods does not change it.
+    is_final: bool = False
+    # The job is queued as a part of starting, so its startup time stays counted.
     is_still_starting: bool = False
-    # The failures that came before a disruption and may have caused it, by ending the job.
-    echoes: Sequence[Failure] = ()
+    # The failures that preceded a disruption, and may have caused it by ending the job.
+    earlier_failures: Sequence[Failure] = ()
     finished: Sequence[str] = ()  # The ranks that have exited with success.
 
 
@@ -55,5 +55,5 @@ class LimitUsage:
     """What a job has used of its limits. It outlives a restart of the step."""
 
     restarts: int = 0
-    starting: float = 0  # Seconds since it last ran, or was preempted, suspended or restarted.
+    starting: float = 0  # Seconds since the job last ran, or was preempted, suspended or restarted.
     running: float = 0  # Seconds, over all its attempts.

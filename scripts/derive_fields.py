@@ -10,7 +10,7 @@ import yaml
 
 from testbed import install
 
-TARGET = Path(__file__).resolve().parents[1] / "launcher" / "manifests" / "lint" / "fields.json"
+TARGET = Path(__file__).resolve().parents[1] / "launcher" / "lint" / "fields.json"
 _LETTERS = {"string": "s", "integer": "i", "number": "n", "boolean": "b"}
 _UNUSED = ("kueue", "pipelines")
 

@@ -10,6 +10,7 @@ from kfp_trainjob import components
 from kfp_trainjob.client.cli.options import parser
 from kfp_trainjob.components.config import site
 from kfp_trainjob.contract import catalog, env
+from kfp_trainjob.contract.export_formats import EXPORT_FORMATS
 from kfp_trainjob.launcher import kinds
 
 PINNED = ROOT / "tests/golden/public.txt"
@@ -77,7 +78,7 @@ def built_in():
     for name, recipe in catalog.RECIPES.items():
         yield from (f"recipe {name} {k}: {v.default!r}" for k, v in recipe.parameters.items())
     yield from (f"kind {name}" for name in kinds.names())
-    yield from (f"export format {name}" for name in catalog.EXPORT_FORMATS)
+    yield from (f"export format {name}" for name in EXPORT_FORMATS)
 
 
 def settings():

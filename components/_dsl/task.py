@@ -17,8 +17,8 @@ from kfp_trainjob.components.config import argument_template, kind_rules, step_a
 from kfp_trainjob.components.config.site import Site
 from kfp_trainjob.components.config.validators import LATER
 from kfp_trainjob.contract import bundle, params
-from kfp_trainjob.contract.catalog import STOCK_IMAGES
 from kfp_trainjob.contract.errors import UsageError
+from kfp_trainjob.contract.pod.stock_images import STOCK_IMAGES
 
 if TYPE_CHECKING:
     from kfp.dsl import PipelineTask

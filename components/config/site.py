@@ -11,9 +11,9 @@ from typing import Any
 from kfp_trainjob.components.config import job_options, validators
 from kfp_trainjob.contract import env as variables
 from kfp_trainjob.contract import params, uris
-from kfp_trainjob.contract.catalog import STOCK_IMAGES
 from kfp_trainjob.contract.errors import UsageError, choices
 from kfp_trainjob.contract.job_spec import JobSpec
+from kfp_trainjob.contract.pod.stock_images import STOCK_IMAGES
 from kfp_trainjob.contract.secrets import secret_guard
 from kfp_trainjob.contract.util import decoding
 from kfp_trainjob.launcher.limits import Limits

@@ -9,14 +9,9 @@ from typing import Any
 from kfp_trainjob.components.config import job_options, resources, search_space, validators
 from kfp_trainjob.components.config.validators import LATER
 from kfp_trainjob.contract import env, metric_direction, params, uris
-from kfp_trainjob.contract.catalog import (
-    EXPORT_FORMATS,
-    INPUT_DTYPES,
-    RECIPES,
-    TASKS,
-    BuiltinRecipe,
-)
+from kfp_trainjob.contract.catalog import RECIPES, TASKS, BuiltinRecipe
 from kfp_trainjob.contract.errors import UsageError, choices
+from kfp_trainjob.contract.export_formats import EXPORT_FORMATS, INPUT_DTYPES
 from kfp_trainjob.contract.secrets import secret_guard
 from kfp_trainjob.contract.util import kfp_macros
 from kfp_trainjob.launcher import frameworks

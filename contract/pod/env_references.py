@@ -1,6 +1,6 @@
 """References to other variables in the values of `env`, such as `/opt/tools:$PATH`.
 
-Only the process that starts the user's program knows their values, so they travel there unexpanded.
+Only the process that starts the user's program knows their values, so they reach it unexpanded.
 """
 
 import json
@@ -80,7 +80,7 @@ def refuse(given: Mapping[str, str], where: str) -> None:
 
 
 def apply() -> None:
-    """Set the variables that have travelled to this process unexpanded."""
+    """Set the variables that have reached this process unexpanded."""
     if later := os.environ.get(env.TO_EXPAND):
         # Emptied and not removed, so that mpirun overrides it in the workers' pods.
         os.environ.update(expand(json.loads(later), os.environ), **{env.TO_EXPAND: "{}"})

@@ -9,7 +9,7 @@ _PLACEMENT = """
     NCCL_* TORCH_NCCL_* GLOO_* UCX_* FI_EFA_* FI_PROVIDER OMPI_* PET_* MASTER_ADDR MASTER_PORT
     LOCAL_RANK *_VISIBLE_DEVICES *_NUM_THREADS
 """
-# They say how bytes travel, who may send them, what is logged and where it is cached.
+# They configure transport, credentials, logging and caches.
 _PLUMBING = """
     AWS_* COMET_* I_MPI_* KFP_TRAINJOB_* MLFLOW_* NEPTUNE_* NVSHMEM_* OTEL_* PIP_* PMIX_* PRTE_*
     RCCL_* TORCHELASTIC_* UCC_* WANDB_* *_PROXY CURL_CA_BUNDLE GOOGLE_APPLICATION_CREDENTIALS
@@ -30,12 +30,12 @@ def is_placement(name: str) -> bool:
 
 
 def is_exempt(name: str) -> bool:
-    """Say whether a resume and `retrain` ignore a change in it."""
+    """Return whether a resume and `retrain` ignore a change in the variable."""
     return _is_among(name, _PLACEMENT + _PLUMBING)
 
 
 def can_change_a_model(name: str) -> bool:
-    """A missing credential makes a request fail, and changes no result."""
+    """Leave out credentials too: without one a request fails, but no result changes."""
     return not (is_exempt(name) or looks_secret(name))
 
 

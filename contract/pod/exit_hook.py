@@ -36,7 +36,7 @@ except ModuleNotFoundError as error:
         raise
 """
 
-# For a pod without our bootstrap. /dev/shm is writable also where the root file system is not.
+# This is for a pod without our bootstrap. /dev/shm is writable even if the root file system is not.
 _START = """\
 import os, signal, sys, tempfile
 try:
@@ -52,7 +52,7 @@ os.execvp(sys.argv[2], sys.argv[2:])
 
 
 def install(folder: Path, variables: MutableMapping[str, str]) -> None:
-    """Applies to the processes that are started with `variables`. `folder` must be new."""
+    """Install the hook for the processes that get `variables`. `folder` must not exist."""
     folder.mkdir()
     (folder / "sitecustomize.py").write_text(SITECUSTOMIZE)
     path = [str(folder), variables.get("PYTHONPATH")]
@@ -60,5 +60,5 @@ def install(folder: Path, variables: MutableMapping[str, str]) -> None:
 
 
 def python_arguments() -> list[str]:
-    """The arguments of a Python that installs the hook, and then becomes the command after them."""
+    """Return the arguments with which Python installs the hook, and then executes the rest."""
     return ["-I", "-c", _START, SITECUSTOMIZE]

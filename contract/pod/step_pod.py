@@ -34,7 +34,7 @@ def reveal() -> None:
 
 
 def sharing_fix() -> str:
-    """Say what gives a step access to the folders that a job made on a claim."""
+    """Say what gives a step access to the folders that a job made on a PVC."""
     return (
         f"This step runs as {os.getuid()}:{os.getgid()}. To give it the group of the job's pods, "
         'set kfp_version = "2.16" in the site file, or on an older KFP use an image with that '

@@ -1,18 +1,20 @@
-"""Makes sure that a step has exactly one job: the one that it left, or else a new one."""
+"""Gives a step exactly one job: the one that an earlier start created, or else a new one."""
 
 import base64
 import time
+from collections.abc import Callable
 
 from kfp_trainjob.contract import job_spec
 from kfp_trainjob.contract.errors import UsageError
 from kfp_trainjob.contract.util.log import logger
-from kfp_trainjob.launcher.cluster import library_zip, render, suspend
+from kfp_trainjob.launcher import kinds
+from kfp_trainjob.launcher.cluster import library_zip
 from kfp_trainjob.launcher.cluster.lease import Lease
 from kfp_trainjob.launcher.kinds import job_labels
 from kfp_trainjob.launcher.kinds.base import Kind
-from kfp_trainjob.launcher.kube.client import Api, ApiError, backoff, ignoring
+from kfp_trainjob.launcher.kube.client import Api, backoff
+from kfp_trainjob.launcher.kube.errors import ApiError, ignoring
 from kfp_trainjob.launcher.kube.objects import (
-    BESIDE,
     CONFIG_MAPS,
     PODS,
     Object,
@@ -20,8 +22,8 @@ from kfp_trainjob.launcher.kube.objects import (
     is_deleting,
     owner_uids,
 )
+from kfp_trainjob.launcher.kube.pod_status import may_be_running
 from kfp_trainjob.launcher.manifests import adapt
-from kfp_trainjob.launcher.monitor.pod_status import may_be_running
 from kfp_trainjob.launcher.request import Request
 from kfp_trainjob.launcher.state import Phase
 
@@ -31,11 +33,11 @@ _ATTEMPTS_TO_LOOK_FOR = 8
 class Attempts:
     def __init__(self, api: Api, request: Request, lease: Lease, kind: Kind) -> None:
         self._api, self.request, self._lease, self.kind = api, request, lease, kind
-        self.name = ""  # Set before the job is created, so that a stop in between finds it.
+        self.name = ""  # It is set before the job is created, so that a stop in between finds it.
         self._next = 0
 
     def adopt(self) -> Object | None:
-        """The active or succeeded job of an earlier start. Any other is deleted, unless kept."""
+        """Return an earlier start's active or succeeded job. Delete any other that is not kept."""
         selector = f"{job_labels.KEY}={self.request.key}"
         adopted = None
         found = self._api.list(self.kind.resource, labelSelector=selector)
@@ -45,14 +47,15 @@ class Attempts:
             self._next = max(self._next, _number(job) + 1)
             if adopted is None and self._can_adopt(job):
                 adopted, self.name = job, name
-            elif not suspend.kept_as(job):
+            elif not job_labels.kept_as(job):
                 self.discard(name)
         return adopted
 
-    def create(self, build: render.Build) -> Object:
+    def create(self, build: Callable[[str], list[Object]]) -> Object:
+        """Create the next attempt. `build` returns its objects, given its name."""
         self._wait_for_old_pods()
         self.name, self._next = f"{self.request.key}-{self._next}", self._next + 1
-        manifest, *beside = build(self.name)
+        manifest, *companions = build(self.name)
         contents = {**self.request.files(), job_spec.LIBRARY_FILE: library_zip.archive()}
         config_map = {
             "metadata": {"name": self.name, "labels": job_labels.own_labels(self.request)},
@@ -61,11 +64,11 @@ class Attempts:
         }
         self._create_owned(CONFIG_MAPS, config_map)
         try:
-            for document in beside:
-                self._create_beside(document)
+            for document in companions:
+                self._create_companion(document)
             return self._create_owned(self.kind.resource, manifest)
         except ApiError as error:
-            if error.status not in (400, 422) and "denied the request" not in error.message:
+            if not error.is_rejection:
                 raise
             raise UsageError(
                 f"The cluster refused the job. {error.message}",
@@ -73,22 +76,24 @@ class Attempts:
                 f"`kfp-trainjob jobs render PIPELINE -n {self._api.namespace}` shows the job.",
             ) from error
 
-    def discard(self, name: str, policy: str = "Background", patience: float | None = None) -> None:
-        with ignoring(403):  # The lease will do it.
-            self._api.delete(self.kind.resource, name, policy, patience)
+    def discard(
+        self, name: str, policy: str = "Background", retry_seconds: float | None = None
+    ) -> None:
+        with ignoring(403):  # The lease then deletes the job.
+            self._api.delete(self.kind.resource, name, policy, retry_seconds)
         for each in self.config_maps(name):
             with ignoring(403):
-                self._api.delete(CONFIG_MAPS, each, patience=patience)
+                self._api.delete(CONFIG_MAPS, each, retry_seconds=retry_seconds)
 
     def config_maps(self, name: str) -> list[str]:
         own = [d["metadata"]["name"] for d in self.request.documents if d["kind"] == "ConfigMap"]
         return [name, *(adapt.renamed(each, name) for each in own)]
 
-    def _create_beside(self, document: Object) -> None:
-        name, resource = document["metadata"]["name"], BESIDE[document["kind"]]
+    def _create_companion(self, document: Object) -> None:
+        name, resource = document["metadata"]["name"], kinds.companions()[document["kind"]]
         if resource is CONFIG_MAPS and name in self.config_maps(self.name):
             self._create_owned(resource, document)
-        # A claim holds data and a runtime serves other jobs, so neither is changed or deleted.
+        # A PVC holds data and a runtime serves other jobs, so neither is changed or deleted.
         elif self._api.get(resource, name):
             logger.info(f"The {document['kind']} {name} exists, and is used as it is.")
         else:
@@ -96,9 +101,11 @@ class Attempts:
             logger.info(f"Created the {document['kind']} {name}, which stays after the job.")
 
     def _can_adopt(self, job: Object) -> bool:
-        ending = self.kind.ending(job)
-        has_failed = suspend.kept_as(job) == "failed" or (ending and ending.phase is Phase.FAILED)
-        # One that points at an earlier lease is about to be deleted, whatever its state.
+        ending = self.kind.final_state(job)
+        has_failed = job_labels.kept_as(job) == "failed" or (
+            ending and ending.phase is Phase.FAILED
+        )
+        # A job that an earlier lease owns is about to be deleted, whatever its state.
         return not has_failed and not is_deleting(job) and owner_uids(job) <= self._our_uids
 
     @property
@@ -116,11 +123,13 @@ class Attempts:
             time.sleep(next(pauses))
 
     def _wait_for_old_pods(self) -> None:
-        """They hold GPUs, and write to the same storage. They may outlive their job."""
+        """Wait for earlier attempts' pods, which hold GPUs and write to the same storage."""
         numbers = range(
             max(self._next - _ATTEMPTS_TO_LOOK_FOR, 0), self._next + _ATTEMPTS_TO_LOOK_FOR
         )
-        selector = self.kind.pod_selector([f"{self.request.key}-{number}" for number in numbers])
+        selector = self.kind.selector_for_names(
+            [f"{self.request.key}-{number}" for number in numbers]
+        )
         began, pauses, said = time.monotonic(), backoff(), False
         while bodies := self._api.list(PODS, labelSelector=selector):
             self._next = max(self._next, *(self._number_of_pod(body) + 1 for body in bodies))

@@ -9,12 +9,13 @@ from kfp_trainjob.launcher.cluster import suspend
 from kfp_trainjob.launcher.cluster.attempts import Attempts
 from kfp_trainjob.launcher.cluster.lease import Lease
 from kfp_trainjob.launcher.kinds import job_labels
-from kfp_trainjob.launcher.kube.client import Api, ApiError
+from kfp_trainjob.launcher.kube.client import Api
+from kfp_trainjob.launcher.kube.errors import ApiError
 from kfp_trainjob.launcher.kube.objects import Object
 from kfp_trainjob.launcher.log_throttle import LogThrottle
 from kfp_trainjob.launcher.monitor.job_watcher import DELETED, JobWatcher
 from kfp_trainjob.launcher.monitor.logs import Logs
-from kfp_trainjob.launcher.preflight import accelerator_use, checks
+from kfp_trainjob.launcher.preflight import checks
 from kfp_trainjob.launcher.request import Request
 from kfp_trainjob.launcher.state import Phase, Reason, State
 
@@ -28,11 +29,11 @@ _SWEPT = Reason(
     fix="Exempt Jobs with the label app.kubernetes.io/managed-by=kfp-trainjob from clean-ups.",
 )
 _LINGER_SECONDS = 60
-_STOP_PATIENCE, _HURRIED_PATIENCE = 60, 5
+_STOP_RETRY_SECONDS, _HURRIED_RETRY_SECONDS = 60, 5
 
 
 class ClusterJob:
-    """With `linger`, a success stays on record for a minute, for a step that is then restarted."""
+    """With `linger`, the lease records a success for a minute, in case KFP restarts the step."""
 
     def __init__(self, request: Request, is_done: Callable[[], bool], *, linger: bool) -> None:
         self._request, self._is_done, self._linger = request, is_done, linger
@@ -41,10 +42,10 @@ class ClusterJob:
         self._lease = Lease(
             self._api, request.key, placement.lease_seconds, job_labels.own_labels(request)
         )
-        self._attempts = Attempts(self._api, request, self._lease, kinds.named(request.kind)[0])
-        self.output, self.spent = LogThrottle(request.num_nodes), self._lease.spent
+        self._attempts = Attempts(self._api, request, self._lease, kinds.get(request.kind))
+        self.output, self.usage = LogThrottle(request.num_nodes), self._lease.usage
         self._logs = Logs(self._api, self.output.lines)
-        self._view: JobWatcher | None = None
+        self._watcher: JobWatcher | None = None
         self._has_begun = False
 
     @property
@@ -59,7 +60,7 @@ class ClusterJob:
     def start(self) -> None:
         self._cluster = checks.before_job(self._api, self._request)
         self._attempts.kind, self._has_begun = self._cluster.kind, True
-        self._request = accelerator_use.with_runtime(self._request, self._cluster.facts)
+        self._request = self._cluster.kind.fit_to_runtime(self._request, self._cluster.facts)
         self._attempts.request = self._request
         self._lease.take()
         if job := self._attempts.adopt():
@@ -72,9 +73,9 @@ class ClusterJob:
             self._create()
 
     def state(self) -> State:
-        if self._view is None:
+        if self._watcher is None:
             return State(Phase.SUCCEEDED)
-        state = self._view.state()
+        state = self._watcher.state()
         if state.reason is DELETED and self._lease.has_lapsed:
             return State(Phase.DISRUPTED, _LAPSED)
         if state.reason is DELETED and self._lease.was_swept():
@@ -88,18 +89,18 @@ class ClusterJob:
     def restart(self) -> None:
         self._unfollow(succeeded=False)
         if self._lease.has_lapsed or self._lease.is_suspended or self._lease.was_swept():
-            self._lease.release(_STOP_PATIENCE)
+            self._lease.release(_STOP_RETRY_SECONDS)
             self._lease.take()
-        self._lease.record_spent()
+        self._lease.record_usage()
         self._attempts.discard(self.name)
         self._create()
 
     def stop(self, succeeded: bool | None) -> None:
-        """A step that is being terminated has under a second, and spends it on the delete."""
+        """Clean up. A terminated step has under a second, so it deletes the job first."""
         try:
             if succeeded is not None:
                 self._unfollow(succeeded)
-                if succeeded and self._view:
+                if succeeded and self._watcher:
                     logger.info(f"{self._title} succeeded")
         finally:
             try:
@@ -114,66 +115,70 @@ class ClusterJob:
     def _create(self) -> None:
         request = self._request
         job = self._attempts.create(lambda name: self._cluster.objects(request, name))
-        logger.info(f"Created {self._title}: {request.size}")
+        logger.info(f"Created {self._title}: {self._cluster.kind.describe(request)}")
         self._follow(job)
 
     def _follow(self, job: Object) -> None:
         cluster = self._cluster
         self.output.forget()
         self._logs = Logs(self._api, self.output.lines)
-        self._view = JobWatcher(self._api, cluster.kind, job, cluster.workloads, self._logs.update)
-        self._view.wait_until_ready()
+        self._watcher = JobWatcher(
+            self._api, cluster.kind, job, cluster.workloads, self._logs.update
+        )
+        self._watcher.wait_until_ready()
 
     def _unfollow(self, succeeded: bool | None) -> None:
         if succeeded is not None:
             self._logs.drain(everything=False)
         self._logs.close()
         self.output.flush(everything=True)
-        if self._view:
-            self._view.close()
+        if self._watcher:
+            self._watcher.close()
 
     def _charge_unseen_time(self) -> None:
-        """The job ran on while no step was counting."""
-        assert self._view is not None
-        if self._view.state().phase is Phase.RUNNING:
-            since = max((pod.started_at or 0 for pod in self._view.pods), default=0)
-            self.spent.running = max(self.spent.running, self._api.now() - since if since else 0)
+        """Count the time for which an adopted job ran while no step was watching it."""
+        assert self._watcher is not None
+        if self._watcher.state().phase is Phase.RUNNING:
+            since = max((pod.started_at or 0 for pod in self._watcher.pods), default=0)
+            self.usage.running = max(self.usage.running, self._api.now() - since if since else 0)
 
     def _clean_up(self, succeeded: bool | None) -> None:
-        patience = _HURRIED_PATIENCE if succeeded is None else _STOP_PATIENCE
+        retry_seconds = _HURRIED_RETRY_SECONDS if succeeded is None else _STOP_RETRY_SECONDS
         lingers = bool(succeeded and self._linger and self._lease.owners)
         if lingers:
             self._lease.record_success(_LINGER_SECONDS)
         if self._attempts.name and (succeeded is None or not self._keep(succeeded)):
             policy = "Background" if succeeded else self._attempts.kind.deletion
-            self._attempts.discard(self.name, policy, patience)
+            self._attempts.discard(self.name, policy, retry_seconds)
         if not lingers:
-            self._lease.release(patience)
+            self._lease.release(retry_seconds)
 
     def _keep(self, succeeded: bool) -> bool:
-        view = self._view
-        if not self._request.placement.keep_job or not view or view.state().reason is DELETED:
+        watcher = self._watcher
+        if not self._request.placement.keep_job or not watcher or watcher.state().reason is DELETED:
             return False
         try:
-            self._detach(view, succeeded)
+            self._detach(watcher, succeeded)
         except ApiError as error:
             logger.warning(f"Job {self.name} cannot be kept. {error.message}")
             return False
-        held = "" if view.kind.ending(view.job) else ", and suspended to free its resources"
+        held = (
+            "" if watcher.kind.final_state(watcher.job) else ", and suspended to free its resources"
+        )
         command = f"kfp-trainjob jobs delete {self.name} -n {self._api.namespace}"
         logger.info(f"The job is kept{held}. To remove it: {command}")
         return True
 
-    def _detach(self, view: JobWatcher, succeeded: bool) -> None:
+    def _detach(self, watcher: JobWatcher, succeeded: bool) -> None:
         config_maps = self._attempts.config_maps(self.name)
         try:
-            suspend.keep(self._api, view.kind, view.job, succeeded, config_maps)
+            suspend.keep(self._api, watcher.kind, watcher.job, succeeded, config_maps)
         except ApiError as error:
             # Trainer refuses every change to a job whose runtime has been deleted.
-            if error.is_passing or not view.kind.ending(view.job):
+            if error.is_transient or not watcher.kind.final_state(watcher.job):
                 raise
-            job = self._api.get(view.kind.resource, self.name)
-            if job is None or suspend.kept_as(job):  # Then something else was refused.
+            job = self._api.get(watcher.kind.resource, self.name)
+            if job is None or job_labels.kept_as(job):  # Then something else was refused.
                 raise
             if self._lease.owners:
                 self._lease.keep()

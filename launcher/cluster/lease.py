@@ -20,7 +20,8 @@ from dataclasses import asdict
 from kfp_trainjob.contract.errors import Error, UsageError
 from kfp_trainjob.contract.util.log import logger
 from kfp_trainjob.launcher.kinds.job_labels import KEY
-from kfp_trainjob.launcher.kube.client import Api, ApiError, ignoring
+from kfp_trainjob.launcher.kube.client import Api
+from kfp_trainjob.launcher.kube.errors import ApiError, ignoring
 from kfp_trainjob.launcher.kube.objects import (
     JOBS,
     Object,
@@ -30,32 +31,34 @@ from kfp_trainjob.launcher.kube.objects import (
     owned_by,
     timestamp,
 )
+from kfp_trainjob.launcher.preflight.step_role import WITHOUT_LEASE
 from kfp_trainjob.launcher.state import LimitUsage
 
 _START_SECONDS = 20
-_SPENT, _SUCCEEDED = "kfp-trainjob/spent", "kfp-trainjob/succeeded"
+_USAGE, _SUCCEEDED = "kfp-trainjob/spent", "kfp-trainjob/succeeded"
 # After an overdue renewal, a job that vanishes within this time went with its lease.
 _LAPSE_SECONDS = 60
 _DEADLINE, _TTL = "activeDeadlineSeconds", "ttlSecondsAfterFinished"
-WITHOUT = "With lease_seconds = 0 in the site file, a job needs no lease, and can outlive its run."
 
 
 class Lease:
-    """It also carries what a restarted step needs to know: `spent` and `succeeded`."""
+    """The lease's annotations also keep `usage` and `succeeded` for a restarted step."""
 
     def __init__(self, api: Api, key: str, seconds: int, labels: Mapping[str, str]) -> None:
         self._api, self._seconds, self._labels = api, seconds, labels
         self.name = f"{key}-lease"
-        self.owners: list[Object] = []  # For the objects that must not outlive the step.
-        self.spent, self.succeeded = LimitUsage(), False
+        self.owners: list[
+            Object
+        ] = []  # The owner references of objects that must not outlive the step.
+        self.usage, self.succeeded = LimitUsage(), False
         self._started = self._renewed_at = self._overdue_at = 0.0
         self.is_suspended = self.is_kept = self._was_swept = False
-        self._timer = _DEADLINE  # The field that ends it.
+        self._timer = _DEADLINE  # The field of the Job's spec that makes the lease expire.
         self._stopped = threading.Event()
         self._lock = threading.Lock()
 
     def take(self) -> None:
-        """Creates the lease, or takes over the one that an earlier start of this step left."""
+        """Create the lease, or take over the one that an earlier start of this step left."""
         self._stopped.set()
         is_first, self.owners = not self._renewed_at, []
         self.is_suspended = self._was_swept = False
@@ -68,7 +71,7 @@ class Lease:
                 raise
             raise UsageError(
                 f"The job was not started, as it has no lease to end it. {error.message}",
-                fix=f"{error.fix} {WITHOUT}".strip(),
+                fix=f"{error.fix} {WITHOUT_LEASE}".strip(),
                 evidence=error.evidence,
             ) from error
         if lease is None:
@@ -76,7 +79,8 @@ class Lease:
                 self._api.delete(JOBS, self.name)
             raise Error(
                 f"The job was not started, as Kubernetes did not start its lease, {self.name}.",
-                fix=f"Ask an administrator what holds up Jobs in {self._api.namespace}. {WITHOUT}",
+                fix=f"Ask an administrator what holds up Jobs in {self._api.namespace}. "
+                + WITHOUT_LEASE,
             )
         self.owners = owned_by(lease, JOBS.api_version, "Job")
         self._stopped, self._overdue_at = threading.Event(), 0.0
@@ -84,7 +88,7 @@ class Lease:
 
     @property
     def has_lapsed(self) -> bool:
-        """Whether it went unrenewed for too long, as in an outage or while a laptop slept."""
+        """Return whether it went unrenewed for too long, as in an outage or a laptop's sleep."""
         now = time.time()
         return bool(self.owners) and (self._is_overdue or now - self._overdue_at < _LAPSE_SECONDS)
 
@@ -97,30 +101,30 @@ class Lease:
         return self._was_swept
 
     def keep(self) -> None:
-        """Make it last, and with it all that it owns."""
+        """Remove the lease's timers, so that it and all that it owns stay."""
         self._stopped.set()
         with self._lock:
             self._api.patch(JOBS, self.name, {"spec": {_TTL: None, _DEADLINE: None}})
             self.is_kept = True
 
-    def record_spent(self) -> None:
+    def record_usage(self) -> None:
         if self.owners:
             with ignoring(404):
-                self._renew(self._seconds, patience=None)
+                self._renew(self._seconds, retry_seconds=None)
 
     def record_success(self, linger: int) -> None:
-        """Lets the lease end by itself in `linger` seconds."""
+        """Record the job's success, and let the lease expire in `linger` seconds."""
         self._stopped.set()
         self.succeeded = True
         if self.owners:
             with ignoring(404):
-                self._renew(min(linger, self._seconds), patience=30)
+                self._renew(min(linger, self._seconds), retry_seconds=30)
 
-    def release(self, patience: float) -> None:
+    def release(self, retry_seconds: float) -> None:
         self._stopped.set()
         if self._seconds and not self.is_kept:
             with ignoring(403):
-                self._api.delete(JOBS, self.name, patience=patience)
+                self._api.delete(JOBS, self.name, retry_seconds=retry_seconds)
 
     @property
     def _is_overdue(self) -> bool:
@@ -145,7 +149,7 @@ class Lease:
                 if is_first:
                     self._recall(dig(lease, "metadata", "annotations"))
                 with ignoring(404):
-                    return self._renew(self._seconds, patience=None)
+                    return self._renew(self._seconds, retry_seconds=None)
             if started and not said:
                 said, deadline = True, time.monotonic() + _LAPSE_SECONDS
                 logger.info(
@@ -155,23 +159,26 @@ class Lease:
             lease = self._api.get(JOBS, self.name)
         return None
 
-    def _recall(self, notes: Mapping[str, str]) -> None:
-        self.succeeded = notes.get(_SUCCEEDED) == "true"
+    def _recall(self, annotations: Mapping[str, str]) -> None:
+        self.succeeded = annotations.get(_SUCCEEDED) == "true"
         with contextlib.suppress(KeyError, ValueError, TypeError):
-            vars(self.spent).update(vars(LimitUsage(**json.loads(notes[_SPENT]))))
+            vars(self.usage).update(vars(LimitUsage(**json.loads(annotations[_USAGE]))))
 
     def _is_expiring(self, lease: Object) -> bool:
-        """Renewing at the last moment can be accepted while the job still dies."""
+        """Return whether it is too late to renew: the renewal could succeed and the job die."""
         end = timestamp(_start_of(lease)) + lease["spec"].get(self._timer, math.inf)
         return is_deleting(lease) or end - self._api.now() < 2
 
-    def _renew(self, seconds: int, patience: float | None) -> Object:
+    def _renew(self, seconds: int, retry_seconds: float | None) -> Object:
         with self._lock:
-            notes = {_SPENT: json.dumps(asdict(self.spent)), _SUCCEEDED: json.dumps(self.succeeded)}
+            annotations = {
+                _USAGE: json.dumps(asdict(self.usage)),
+                _SUCCEEDED: json.dumps(self.succeeded),
+            }
             deadline, asked_at = math.ceil(self._api.now() - self._started) + seconds, time.time()
             timers = {} if self.is_kept else {_TTL: 0, self._timer: deadline}
-            changes = {"metadata": {"annotations": notes}, "spec": timers}
-            lease = self._api.patch(JOBS, self.name, changes, patience)
+            changes = {"metadata": {"annotations": annotations}, "spec": timers}
+            lease = self._api.patch(JOBS, self.name, changes, retry_seconds)
             self.is_suspended |= self._timer == _DEADLINE and bool(lease["spec"].get("suspend"))
             if self._is_overdue:
                 self._overdue_at = time.time()
@@ -179,11 +186,11 @@ class Lease:
             return lease
 
     def _keep_renewing(self, stopped: threading.Event) -> None:
-        # Often, so that an outage of most of the lease still leaves time.
+        # Renew often, so that the lease survives an outage of most of its duration.
         pause = usual = max(self._seconds / 5, min(self._seconds / 3, 10))
         while not stopped.wait(pause):
             try:
-                self._renew(self._seconds, patience=0)
+                self._renew(self._seconds, retry_seconds=0)
                 pause = usual
             except ApiError as error:
                 if error.status == 404:

@@ -1,4 +1,4 @@
-"""The part of this package that travels to a job's pods, so that a stock image needs no rebuild."""
+"""Packs the part of this package that a job's pods need, so that a stock image needs no rebuild."""
 
 import io
 import zipfile
@@ -20,7 +20,7 @@ sys.exit(main(sys.argv[1:]))
 
 
 def archive() -> bytes:
-    """A zip file that Python can run: it starts the bootstrap."""
+    """Return a zip file that starts the bootstrap when Python runs it."""
     sources = [path for folder in _FOLDERS for path in (_ROOT / folder).rglob("*.py")]
     files = {
         f"kfp_trainjob/{path.relative_to(_ROOT).as_posix()}": path.read_bytes()

@@ -1,24 +1,23 @@
-"""What can be done to a job that exists: hold it, let it go on, and keep it."""
+"""Suspends, resumes and keeps a job that exists."""
 
 import time
 
 from kfp_trainjob.contract.util.log import logger
 from kfp_trainjob.launcher.kinds import job_labels
 from kfp_trainjob.launcher.kinds.base import Kind
-from kfp_trainjob.launcher.kube.client import Api, ApiError, ignoring
-from kfp_trainjob.launcher.kube.objects import CONFIG_MAPS, PODS, Object, dig, owned_by
+from kfp_trainjob.launcher.kube.client import Api
+from kfp_trainjob.launcher.kube.errors import ApiError, ignoring
+from kfp_trainjob.launcher.kube.objects import CONFIG_MAPS, PODS, Object, owned_by
+from kfp_trainjob.launcher.kube.pod_status import may_be_running
 from kfp_trainjob.launcher.monitor import kueue
-from kfp_trainjob.launcher.monitor.pod_status import may_be_running
-
-KEPT = "kfp-trainjob/kept"
 
 
 def set_suspended(api: Api, kind: Kind, job: Object, suspended: bool) -> bool:
-    """Returns whether that was a change.
+    """Suspend or resume a job, and return whether that changed anything.
 
     Kueue owns `suspend` on its jobs and would undo a change, so there the Workload is told.
     """
-    if suspended and (why := kind.cannot_suspend(job)):
+    if suspended and (why := kind.why_not_suspendable(job)):
         raise ApiError(422, f"The job cannot be suspended: {why}.", fix="Delete it instead.")
     if not suspended and kind.is_suspended(job):
         _wait_for_old_pods(api, kind, job)
@@ -28,17 +27,17 @@ def set_suspended(api: Api, kind: Kind, job: Object, suspended: bool) -> bool:
         for workload in changed:
             api.patch(resource, workload["metadata"]["name"], {"spec": {"active": not suspended}})
         return bool(changed)
-    api.patch(kind.resource, job["metadata"]["name"], kind.suspension(suspended))
+    api.patch(kind.resource, job["metadata"]["name"], kind.suspend_patch(suspended))
     return kind.is_suspended(job) != suspended
 
 
 def _wait_for_old_pods(api: Api, kind: Kind, job: Object) -> None:
-    """Kubernetes would start the new pods at once, beside those that are still saving."""
+    """Wait before a resume, or the new pods would run beside those that are still saving."""
     began, has_said = time.monotonic(), False
     while True:
         waited = time.monotonic() - began
         with ignoring(403):
-            bodies = api.list(PODS, labelSelector=kind.pods_of(job))
+            bodies = api.list(PODS, labelSelector=kind.selector_for(job))
             if any(may_be_running(body, api.now(), waited) for body in bodies):
                 if waited > 3 and not has_said:
                     has_said = True
@@ -49,19 +48,15 @@ def _wait_for_old_pods(api: Api, kind: Kind, job: Object) -> None:
 
 
 def keep(api: Api, kind: Kind, job: Object, succeeded: bool, config_maps: list[str]) -> None:
-    """Frees it from the lease. One that has not ended is suspended first, to free its GPUs."""
+    """Detach a job from its lease. An unfinished job is suspended first, to free its GPUs."""
     name = job["metadata"]["name"]
-    # Marked first, so that a restarted step never adopts a job that was given up.
-    mark = {KEPT: "succeeded" if succeeded else "failed"}
+    # The label is set first, so that a restarted step never adopts a job that was given up.
+    mark = {job_labels.KEPT: "succeeded" if succeeded else "failed"}
     api.patch(kind.resource, name, {"metadata": {"labels": mark}})
-    if not kind.ending(job):
+    if not kind.final_state(job):
         set_suspended(api, kind, job, True)
     api.patch(kind.resource, name, {"metadata": {"ownerReferences": None}})
     owners = owned_by(job, kind.resource.api_version, kind.name)
     for each in config_maps:
         with ignoring(404):
             api.patch(CONFIG_MAPS, each, {"metadata": {"ownerReferences": owners}})
-
-
-def kept_as(job: Object) -> str:
-    return str(dig(job, "metadata", "labels").get(KEPT, ""))

@@ -1,24 +1,26 @@
-"""One adapter for each kind of job: data and pure functions, no API calls. Private."""
+"""One adapter for each kind of job. All that is particular to a kind is in its adapter. Private."""
 
 from kfp_trainjob.launcher.kinds.base import Kind
-from kfp_trainjob.launcher.kinds.jobset import CommitJob, JobSet
-from kfp_trainjob.launcher.kinds.rayjob import RayJob
-from kfp_trainjob.launcher.kinds.training_operator import MPIJob, PyTorchJob, TFJob
-from kfp_trainjob.launcher.kinds.trainjob import TrainJob
+from kfp_trainjob.launcher.kinds.batch_job import BatchJob
+from kfp_trainjob.launcher.kinds.jobset import JobSet
+from kfp_trainjob.launcher.kinds.rayjob.adapter import RayJob
+from kfp_trainjob.launcher.kinds.training_operator.adapters import MPIJob, PyTorchJob, TFJob
+from kfp_trainjob.launcher.kinds.trainjob.adapter import TrainJob
+from kfp_trainjob.launcher.kube.objects import CONFIG_MAPS, PVCS, Object, Resource
+from kfp_trainjob.launcher.request import Request
 
 __all__: list[str] = []
 
-# A cluster serves one of the two MPIJobs.
+DEFAULT = TrainJob()
 ALL: list[Kind] = [
-    TrainJob(),
+    DEFAULT,
     PyTorchJob(),
     TFJob(),
-    MPIJob("v2beta1"),
+    MPIJob("v2beta1"),  # A cluster serves only one of the two versions.
     MPIJob("v1"),
     RayJob(),
     JobSet(),
 ]
-DEFAULT = ALL[0]
 
 
 def names() -> list[str]:
@@ -26,8 +28,12 @@ def names() -> list[str]:
     return list(dict.fromkeys(kind.name for kind in ALL if not kind.needs_manifest))
 
 
+def named(name: str) -> list[Kind]:
+    """Return each version of the kind with that name, the preferred one first."""
+    return [kind for kind in [*ALL, BatchJob()] if kind.name == name]
+
+
 def get(name: str) -> Kind:
-    """Return the kind of that name, in its preferred version."""
     return named(name)[0]
 
 
@@ -36,13 +42,30 @@ def owners() -> dict[str, str]:
     return {argument: kind.name for kind in ALL for argument in kind.arguments}
 
 
-def named(name: str) -> list[Kind]:
-    return [kind for kind in [*ALL, CommitJob()] if kind.name == name]
+def of(document: Object) -> Kind | None:
+    """Return the adapter for a document that is a job."""
+    wanted = document.get("kind"), document.get("apiVersion")
+    return next((kind for kind in ALL if (kind.name, kind.resource.api_version) == wanted), None)
 
 
-def of(document: dict[str, object]) -> Kind | None:
-    versions = named(str(document.get("kind")))
-    return next(
-        (k for k in versions if k in ALL and k.resource.api_version == document.get("apiVersion")),
-        None,
-    )
+def related_to(document: Object) -> Kind | None:
+    """Return the adapter for a job, or for an object that jobs run on, such as a runtime."""
+    name = str(document.get("kind"))
+    found = (kind for kind in ALL if name in (kind.name, *kind.companions, *kind.existing_objects))
+    return of(document) or next(found, None)
+
+
+def companions() -> dict[str, Resource]:
+    """Return the kinds of object that a user's manifest may hold beside its job."""
+    core = {"ConfigMap": CONFIG_MAPS, "PersistentVolumeClaim": PVCS}
+    return core | {name: resource for kind in ALL for name, resource in kind.companions.items()}
+
+
+def is_child(job: Object) -> bool:
+    """Return whether the job is a part of another job, as the JobSet of a TrainJob is."""
+    return any(of(owner) for owner in job["metadata"].get("ownerReferences", []))
+
+
+def describe(request: Request) -> str:
+    """Return the job's size in words, such as "2 nodes with 4 processes each"."""
+    return get(request.kind).describe(request)

@@ -4,6 +4,7 @@ from kfp_trainjob.launcher.kube.objects import Object, dig
 from kfp_trainjob.launcher.request import Request
 
 KEY, RUN, JOB = "kfp-trainjob/key", "kfp-trainjob/run", "kfp-trainjob/job"
+KEPT = "kfp-trainjob/kept"
 VOLCANO_QUEUE = "scheduling.volcano.sh/queue-name"
 MANAGED_BY = {"app.kubernetes.io/managed-by": "kfp-trainjob"}
 ISTIO = "sidecar.istio.io/inject"
@@ -11,7 +12,7 @@ _KUEUE = "kueue.x-k8s.io/"
 
 
 def own_labels(request: Request) -> dict[str, str]:
-    """Without Kueue's, which would have it queue the lease, or each pod a second time."""
+    """Return the labels without Kueue's, with which it would queue the lease or each pod too."""
     given = request.placement.labels
     labels = {key: value for key, value in given.items() if not key.startswith(_KUEUE)}
     return {**MANAGED_BY, **labels, KEY: request.key}
@@ -36,6 +37,11 @@ def priority_of(job: Object) -> str:
     return str(dig(job, "metadata", "labels").get(f"{_KUEUE}priority-class", ""))
 
 
+def kept_as(job: Object) -> str:
+    """Return "succeeded" or "failed" for a job that `keep_job` has kept, and otherwise ""."""
+    return str(dig(job, "metadata", "labels").get(KEPT, ""))
+
+
 def as_sent(request: Request) -> Object:
     """Return an object with the labels that the job gets, where its manifest's own win."""
     own = request.documents[0] if request.documents else request.placement.patch
@@ -52,7 +58,7 @@ def of_children(request: Request) -> Object:
 
 
 def of_pods(request: Request, name: str) -> Object:
-    """An Istio sidecar breaks the rendezvous, and keeps a finished pod from ending."""
+    """Turn Istio off by default: its sidecar breaks the rendezvous, and outlives the program."""
     metadata = of_children(request)
     choice = metadata["labels"].get(ISTIO) or metadata["annotations"].get(ISTIO) or "false"
     metadata["labels"][JOB] = name

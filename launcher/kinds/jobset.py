@@ -1,27 +1,25 @@
-"""A JobSet that a user brings, and the plain Job that commits what a manifest's pods wrote."""
+"""A JobSet, which runs only from a user's manifest."""
 
 from collections.abc import Iterator
 
-from kfp_trainjob.launcher.kinds import pod_template
-from kfp_trainjob.launcher.kinds.base import ClusterFacts, Kind, main_container
-from kfp_trainjob.launcher.kube.objects import JOBS, Object, Resource, dig
-from kfp_trainjob.launcher.monitor.pod_status import Pod
+from kfp_trainjob.launcher.kinds.base import ClusterFacts, Kind, Program, needs_a_cluster
+from kfp_trainjob.launcher.kube.objects import Object, Resource, dig, main_container
+from kfp_trainjob.launcher.kube.pod_status import Pod
+from kfp_trainjob.launcher.lint.document import LintRules
 from kfp_trainjob.launcher.request import Request
 
-JOBSET = "jobset.sigs.k8s.io"
+LABELS = "jobset.sigs.k8s.io"
 
 
-def index_of(body: Object) -> int:
-    return int(
-        dig(body, "metadata", "annotations").get("batch.kubernetes.io/job-completion-index", 0)
-    )
+def completion_index(body: Object) -> int:
+    annotations = dig(body, "metadata", "annotations")
+    return int(annotations.get("batch.kubernetes.io/job-completion-index", 0))
 
 
 class JobSet(Kind):
     name, resource = "JobSet", Resource("jobset.x-k8s.io/v1alpha2", "jobsets")
-    product, controller, succeeded = "JobSet", "the JobSet controller", "Completed"
-    pod_label = f"{JOBSET}/jobset-name"
-    needs_manifest = True
+    product, controller, success_condition = "JobSet", "the JobSet controller", "Completed"
+    pod_label, needs_manifest = f"{LABELS}/jobset-name", True
 
     def spec(self, request: Request, name: str, facts: ClusterFacts) -> Object:
         raise AssertionError("a JobSet comes only from a manifest")
@@ -29,50 +27,27 @@ class JobSet(Kind):
     def templates(self, job: Object) -> Iterator[Object]:
         return (each["template"]["spec"]["template"] for each in job["spec"]["replicatedJobs"])
 
+    def lint_rules(self, document_kind: str) -> LintRules:
+        # Its volume claim policies add volumes of any name.
+        return LintRules(added_volumes=None, defaulted_fields=("spec.failurePolicy.rules.name",))
+
+    def local_program(self, request: Request) -> Program:
+        raise needs_a_cluster(request, "its pods find each other through the cluster's DNS")
+
     def pod_count(self, job: Object) -> int:
-        """Of its first job, since the others may wait for that one."""
+        """Count only the first replicated job, since the others may wait for it."""
         first = job["spec"]["replicatedJobs"][0]
         return int(first.get("replicas", 1) * first["template"]["spec"].get("parallelism", 1))
 
-    def retries(self, job: Object) -> bool:
-        limits = [
-            each["template"]["spec"].get("backoffLimit") for each in job["spec"]["replicatedJobs"]
-        ]
-        return any(limits) or bool(dig(job, "spec", "failurePolicy").get("maxRestarts"))
+    def retries_pods(self, job: Object) -> bool:
+        jobs = job["spec"]["replicatedJobs"]
+        has_backoff = any(each["template"]["spec"].get("backoffLimit") for each in jobs)
+        return has_backoff or bool(dig(job, "spec", "failurePolicy").get("maxRestarts"))
 
     def pod(self, body: Object, job: Object) -> Pod:
-        labels = dig(body, "metadata", "labels")
-        role, replica = (
-            labels.get(f"{JOBSET}/{key}", "") for key in ("replicatedjob-name", "job-index")
-        )
-        title = f"{role} {f'{replica}-' * (replica not in ('', '0'))}{index_of(body)}"
-        retried = self.retries(job)
-        return Pod(
-            body,
-            index_of(body),
-            main_container(body)["name"],
-            title=title,
-            is_spare=retried,
-            is_retried=retried,
-        )
-
-
-class CommitJob(Kind):
-    name, resource = "Job", JOBS
-    product, controller, succeeded = "Kubernetes", "its Job controller", "Complete"
-    pod_label = "job-name"
-
-    def spec(self, request: Request, name: str, facts: ClusterFacts) -> Object:
-        template = pod_template.template(request, name, "commit", size=pod_template.SMALL)
-        template["spec"]["restartPolicy"] = "Never"
-        main_container(template)["args"][0] = "commit"
-        return {"backoffLimit": 0, "template": template}
-
-    def templates(self, job: Object) -> Iterator[Object]:
-        yield job["spec"]["template"]
-
-    def pod_count(self, job: Object) -> int:
-        return 1
-
-    def pod(self, body: Object, job: Object) -> Pod:
-        return Pod(body, 0, main_container(body)["name"], title="commit")
+        labels, index = dig(body, "metadata", "labels"), completion_index(body)
+        role = labels.get(f"{LABELS}/replicatedjob-name", "")
+        replica = labels.get(f"{LABELS}/job-index", "")
+        title = f"{role} {index}" if replica in ("", "0") else f"{role} {replica}-{index}"
+        container, retried = main_container(body)["name"], self.retries_pods(job)
+        return Pod(body, index, container, title=title, is_optional=retried, is_retried=retried)

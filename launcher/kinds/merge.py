@@ -1,23 +1,29 @@
-"""Lays a user's `patch` over a manifest."""
+"""Merges a user's `patch` into a manifest."""
 
 from typing import Any
 
-# What tells the items of a list apart, where each has one.
+from kfp_trainjob.launcher.kube.objects import Object
+
+# These keys identify the items of a list, if every item has one.
 _KEYS = ("manager", "name")
-# Ours holds the job's mounts, so the user's are added to it.
+# Our items in these lists, such as the job's mounts, must stay, so the user's are appended.
 _ADDED_TO = ("podSpecOverrides", "podTemplateOverrides", "tolerations")
 
 
-def merge(base: Any, patch: Any, field: str = "") -> Any:
+def merge(base: object, patch: Object) -> Object:
     """Dicts merge, None deletes, lists of named items merge by name, and the rest is replaced."""
+    merged = dict(base) if isinstance(base, dict) else {}
+    for key, value in patch.items():
+        if value is None:
+            merged.pop(key, None)
+        else:
+            merged[key] = _merge_field(merged.get(key), value, key)
+    return merged
+
+
+def _merge_field(base: object, patch: object, field: str) -> object:
     if isinstance(patch, dict):
-        merged = dict(base) if isinstance(base, dict) else {}
-        for key, value in patch.items():
-            if value is None:
-                merged.pop(key, None)
-            else:
-                merged[key] = merge(merged.get(key), value, key)
-        return merged
+        return merge(base, patch)
     if isinstance(patch, list) and isinstance(base, list):
         if field in _ADDED_TO:
             return [*base, *patch]
@@ -29,7 +35,7 @@ def merge(base: Any, patch: Any, field: str = "") -> Any:
     return patch
 
 
-def _by_key(base: list[Any], patch: list[Any], key: str) -> list[Any]:
+def _by_key(base: list[Object], patch: list[Object], key: str) -> list[Object]:
     items = {item[key]: item for item in base}
     for item in patch:
         items[item[key]] = merge(items.get(item[key]), item)

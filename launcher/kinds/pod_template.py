@@ -1,19 +1,20 @@
-"""What every kind of job needs in its pods: the bootstrap, storage, shared memory and settings."""
+"""Builds what every job needs in its pods: the bootstrap, storage, shared memory and settings."""
 
 import json
-import re
 from collections.abc import Mapping
+from dataclasses import dataclass
 
 from kfp_trainjob.contract import env, job_spec, uris
 from kfp_trainjob.contract.errors import UsageError
+from kfp_trainjob.contract.pod import accelerators, output_token
 from kfp_trainjob.contract.util import quantities
 from kfp_trainjob.launcher.kinds import job_labels
 from kfp_trainjob.launcher.kinds.merge import merge
-from kfp_trainjob.launcher.kube.objects import Object
+from kfp_trainjob.launcher.kube.objects import Object, dig
 from kfp_trainjob.launcher.request import GRACE_SECONDS, Mount, Request
 
 COMMAND = ["python3", f"{env.JOB_MOUNT}/{job_spec.LIBRARY_FILE}"]
-# For a pod that only starts others, or copies files.
+# These resources suit a pod that only starts others, or copies files.
 SMALL = {"cpu": "500m", "memory": "1Gi"}
 SCHEDULERS = {"coscheduling": "scheduler-plugins-scheduler", "volcano": "volcano"}
 _ODH = "trainer.opendatahub.io"
@@ -21,11 +22,11 @@ _NO_LIMIT_SECONDS = 7 * 86400
 
 
 def literal(value: str) -> str:
-    """Kubernetes expands $(NAME) in a variable's value, and turns $$ into $."""
+    """Escape a value, since Kubernetes expands $(NAME) in it and turns $$ into $."""
     return value.replace("$", "$$")
 
 
-def exactly(resources: Mapping[str, str]) -> Object:
+def requests_and_limits(resources: Mapping[str, str]) -> Object:
     return {"requests": dict(resources), "limits": dict(resources)}
 
 
@@ -36,66 +37,71 @@ def template(
     *,
     devices: bool = True,
     size: Mapping[str, str] | None = None,
-    starts: bool = True,
+    runs_bootstrap: bool = True,
 ) -> Object:
-    """A whole pod, for the kinds that have no runtime. `starts` runs the bootstrap in it."""
+    """Return a complete pod template, for the kinds that have no runtime."""
     grace = request.grace_period or GRACE_SECONDS
     own_volumes, mounts = volumes(request, name)
-    resources = size or {k: v for k, v in request.resources.items() if devices or "/" not in k}
+    asked = request.resources.items()
+    resources = size or {k: v for k, v in asked if devices or not accelerators.is_device(k)}
     fields: Object = {"name": container, "image": request.spec.image, "volumeMounts": mounts}
     fields["env"] = variables(request, grace, resources)
-    if starts:
+    if runs_bootstrap:
         fields |= {"command": COMMAND, "args": [request.spec.mode, env.JOB_MOUNT]}
     if resources:
-        fields["resources"] = exactly(resources)
+        fields["resources"] = requests_and_limits(resources)
     spec = {**scheduling(request), "containers": [fields], "volumes": own_volumes}
     spec["terminationGracePeriodSeconds"] = grace
     if gang := request.placement.gang:
         spec["schedulerName"] = SCHEDULERS[gang]
-    # So that one patch serves every kind, `node` stands for the container.
-    patch = dict(request.placement.patch.get("pod") or {})
+    # In a patch, `node` stands for the main container, so that one patch serves every kind.
+    patch = dict(dig(request.placement.patch, "pod"))
     if given := patch.get("spec", {}).get("containers"):
         renamed = [{**c, "name": container} if c.get("name") == "node" else c for c in given]
         patch["spec"] = {**patch["spec"], "containers": renamed}
-    patched: Object = merge({"metadata": job_labels.of_pods(request, name), "spec": spec}, patch)
-    return patched
+    return merge({"metadata": job_labels.of_pods(request, name), "spec": spec}, patch)
 
 
-def output(
-    request: Request, path: str = env.OUTPUT_MOUNT
-) -> tuple[list[Object], str, Object | None]:
-    """For pods without our bootstrap: their variables, and the claim and its mount if any."""
+@dataclass(frozen=True)
+class Output:
+    variables: list[Object]
+    pvc: str  # This and `mount` are empty when the storage is S3.
+    mount: Object
+
+
+def output(request: Request, path: str = env.OUTPUT_MOUNT) -> Output:
+    """Return what a pod without our bootstrap needs to write the job's output."""
     target = uris.parse(request.spec.output_uri)
     values = {**request.env, env.OUTPUT_URI: str(target)}
     if request.spec.params:
         values[env.PARAMS] = json.dumps(request.spec.params)
     if target.scheme == "pvc":
         values |= {env.OUTPUT_DIR: path, env.OUTPUT_URI: path}
-        values = {key: value.replace(env.OUTPUT_DIR_TOKEN, path) for key, value in values.items()}
-        return _entries(request, values), target.host, {"mountPath": path, "subPath": target.path}
+        mount = {"mountPath": path, "subPath": target.path}
+        return Output(_entries(request, output_token.expand(values, path)), target.host, mount)
     if path != env.OUTPUT_MOUNT:
         raise UsageError(
-            f"The job writes to {path}, which S3 cannot be.", fix="Use pvc:// storage."
+            f"The job writes to {path}, which cannot be on S3.", fix="Use pvc:// storage."
         )
     s3 = {"AWS_ENDPOINT_URL": env.S3_ENDPOINT, "AWS_DEFAULT_REGION": env.S3_REGION}
     given = request.placement.env
     values = {name: given[ours] for name, ours in s3.items() if ours in given} | values
-    values = {k: v.replace(env.OUTPUT_DIR_TOKEN, str(target)) for k, v in values.items()}
-    return _entries(request, values, _s3_keys(request)), "", None
+    values = output_token.expand(values, str(target))
+    return Output(_entries(request, values, _s3_keys(request)), "", {})
 
 
 def variables(request: Request, grace: int, sources: object) -> list[Object]:
-    """`sources` is all that could give the pod a GPU, beside the patch."""
+    """Return the container's `env`. `sources` holds all but the patch that could grant a GPU."""
     placement = request.placement
-    # Or torchrun would give up on a node that is still starting, before our own limit does.
-    patience = (request.limits.startup_timeout or _NO_LIMIT_SECONDS) + 600
-    values = {env.CACHE: env.SCRATCH_MOUNT, "PET_RDZV_CONF": f"timeout={patience}"}
+    # torchrun must not give up on a node that is still starting before our own timeout does.
+    timeout = (request.limits.startup_timeout or _NO_LIMIT_SECONDS) + 600
+    values = {env.CACHE: env.SCRATCH_MOUNT, "PET_RDZV_CONF": f"timeout={timeout}"}
     values[env.GRACE_SECONDS] = str(grace)
     if cores := quantities.read(request.resources.get("cpu")):
         # torch would start a thread for each of the machine's cores, whatever the pod's share.
         values["OMP_NUM_THREADS"] = str(max(1, int(cores / request.procs)))
-    if not re.search(r"(?i)gpu|nvidia|resourceClaims", json.dumps([sources, placement.patch])):
-        # The stock image says "all", and on many clusters it would get other jobs' GPUs.
+    if not accelerators.may_grant_gpu([sources, placement.patch]):
+        # The stock image sets "all", which on many clusters exposes other jobs' GPUs.
         values["NVIDIA_VISIBLE_DEVICES"] = "void"
     references = _s3_keys(request)
     if placement.s3_secret:
@@ -127,7 +133,7 @@ def _entries(
 
 
 def scheduling(request: Request) -> Object:
-    """The fields that every pod of the job gets, an initializer's too."""
+    """Return the scheduling fields that every pod of the job gets, including initializers."""
     placement = request.placement
     fields = {
         "serviceAccountName": placement.service_account,
@@ -140,7 +146,7 @@ def scheduling(request: Request) -> Object:
 
 
 def volumes(request: Request, name: str) -> tuple[list[Object], list[Object]]:
-    """The volumes, and the container's mounts. `name` is the job's, and its ConfigMap's."""
+    """Return the volumes and the container's mounts. `name` is the job's and its ConfigMap's."""
     own: list[tuple[str, str, Object]] = [
         ("job", env.JOB_MOUNT, {"configMap": {"name": name}}),
         ("scratch", env.SCRATCH_MOUNT, {"emptyDir": {}}),
@@ -150,11 +156,11 @@ def volumes(request: Request, name: str) -> tuple[list[Object], list[Object]]:
     ]
     sources = {f"kfp-trainjob-{role}": source for role, _, source in own}
     mounts: list[Object] = [{"name": f"kfp-trainjob-{r}", "mountPath": path} for r, path, _ in own]
-    claims: dict[str, str] = {}
+    pvcs: dict[str, str] = {}
     for index, mount in enumerate(request.mounts):
         volume = f"kfp-trainjob-{mount.kind}-{index}"
-        if mount.kind == "pvc":  # A pod that has one claim as two volumes can hang in the kubelet.
-            volume = claims.setdefault(mount.name, volume)
+        if mount.kind == "pvc":  # A pod with two volumes of one PVC can hang in the kubelet.
+            volume = pvcs.setdefault(mount.name, volume)
         sources[volume] = _source(mount)
         options = {"subPath": mount.sub_path, "readOnly": mount.read_only}
         given = {key: value for key, value in options.items() if value}

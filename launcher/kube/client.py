@@ -1,4 +1,4 @@
-"""Calls to the Kubernetes API, as plain JSON, that ride out its bad moments."""
+"""Calls the Kubernetes API with plain JSON, and retries transient failures."""
 
 import contextlib
 import email.utils
@@ -17,29 +17,16 @@ from kfp_trainjob.contract import env
 from kfp_trainjob.contract.errors import Error
 from kfp_trainjob.contract.util.log import logger
 from kfp_trainjob.launcher.kube.auth import connect
+from kfp_trainjob.launcher.kube.errors import ApiError, ignoring
 from kfp_trainjob.launcher.kube.objects import Object, Resource
 from kfp_trainjob.launcher.kube.rbac import Denial
 from kfp_trainjob.launcher.request import ApiServer
 
-# Before the first answer, silence means a wrong address. After it, a restart to wait out.
-_PATIENCE_AT_FIRST, _PATIENCE_LATER = 8.0, 300.0
-_SAY_AFTER_SECONDS = 5.0
+# Before the first answer, a failure suggests a wrong address. After it, a restart of the server.
+_FIRST_RETRY_SECONDS, _LATER_RETRY_SECONDS = 8.0, 300.0
+_LOG_AFTER_SECONDS = 5.0
 _CONNECT_SECONDS, _READ_SECONDS = 5, 30
 _MAX_RETRY_AFTER = 30
-
-
-class ApiError(Error):
-    is_the_clusters = True
-
-    def __init__(self, status: int, message: str, *, fix: str = "", evidence: str = "") -> None:
-        super().__init__(message, fix=fix, evidence=evidence)
-        self.status = status  # 0 when there was no answer.
-        self.retry_after = 0.0
-
-    @property
-    def is_passing(self) -> bool:
-        # A token that has expired is about to be replaced.
-        return self.status in (0, 401, 408, 429) or self.status >= 500
 
 
 class Api:
@@ -55,7 +42,7 @@ class Api:
         return str(self._connection.client.configuration.host)
 
     def now(self) -> float:
-        """The server's time, to within a second. Its clock decides when a lease ends."""
+        """Return the server's time, to within a second. That clock decides when a lease expires."""
         return time.time() + self._clock_offset  # The monotonic clock stops while a laptop sleeps.
 
     def path(self, resource: Resource, name: str = "") -> str:
@@ -71,7 +58,7 @@ class Api:
         return list(self.call("GET", self.path(resource), query)["items"])
 
     def create(self, resource: Resource, body: Object) -> Object:
-        """Names are derived, so one that exists is ours: the reply to an earlier try was lost."""
+        """Create an object, or return the existing one. Names are derived, so it is our own."""
         pauses = backoff()
         while True:
             with ignoring(409):
@@ -82,20 +69,22 @@ class Api:
             time.sleep(next(pauses))
 
     def patch(
-        self, resource: Resource, name: str, changes: Object, patience: float | None = None
+        self, resource: Resource, name: str, changes: Object, retry_seconds: float | None = None
     ) -> Object:
-        return self.call("PATCH", self.path(resource, name), body=changes, patience=patience)
+        return self.call(
+            "PATCH", self.path(resource, name), body=changes, retry_seconds=retry_seconds
+        )
 
     def delete(
         self,
         resource: Resource,
         name: str,
         policy: str = "Background",
-        patience: float | None = None,
+        retry_seconds: float | None = None,
     ) -> None:
         with ignoring(404):
             body = {"propagationPolicy": policy}
-            self.call("DELETE", self.path(resource, name), body=body, patience=patience)
+            self.call("DELETE", self.path(resource, name), body=body, retry_seconds=retry_seconds)
 
     def call(
         self,
@@ -103,7 +92,7 @@ class Api:
         path: str,
         query: Mapping[str, str] | None = None,
         body: Object | None = None,
-        patience: float | None = None,
+        retry_seconds: float | None = None,
     ) -> Object:
         started, pauses, said = time.monotonic(), backoff(), False
         while True:
@@ -114,19 +103,19 @@ class Api:
                 return reply
             except ApiError as error:
                 waited = time.monotonic() - started
-                if not error.is_passing or waited >= self._patience(error, patience):
+                if not error.is_transient or waited >= self._retry_seconds(error, retry_seconds):
                     raise
-                if waited > _SAY_AFTER_SECONDS and self._answered and not said:
+                if waited > _LOG_AFTER_SECONDS and self._answered and not said:
                     said = True
                     logger.info(f"Waiting: the Kubernetes API is in trouble. Seen: {error.message}")
                 time.sleep(max(next(pauses), error.retry_after))
 
-    def _patience(self, error: ApiError, given: float | None) -> float:
+    def _retry_seconds(self, error: ApiError, given: float | None) -> float:
         if given is not None:
             return given
         if self._answered or error.status >= 408:
-            return _PATIENCE_LATER
-        return 0 if error.status == 401 or "certificate" in error.fix else _PATIENCE_AT_FIRST
+            return _LATER_RETRY_SECONDS
+        return 0 if error.status == 401 or error.is_untrusted else _FIRST_RETRY_SECONDS
 
     def open(
         self,
@@ -134,9 +123,9 @@ class Api:
         path: str,
         query: Mapping[str, str] | None = None,
         body: Object | None = None,
-        silence: int = _READ_SECONDS,
+        read_timeout: int = _READ_SECONDS,
     ) -> urllib3.HTTPResponse:
-        """One try, and the reply unread. `silence` is how long it may send nothing."""
+        """Send one request, and return the response unread."""
         kind = "application/merge-patch+json" if method == "PATCH" else "application/json"
 
         def send() -> urllib3.HTTPResponse:
@@ -150,7 +139,7 @@ class Api:
                     auth_settings=["BearerToken"],
                     _return_http_data_only=True,
                     _preload_content=False,
-                    _request_timeout=(_CONNECT_SECONDS, silence),
+                    _request_timeout=(_CONNECT_SECONDS, read_timeout),
                 )
             return response
 
@@ -178,7 +167,7 @@ class Api:
         try:
             yield
         except ApiException as error:
-            if not error.status:  # How the client reports a TLS failure.
+            if not error.status:  # The client reports a TLS failure with status 0.
                 raise self._unreachable(str(error.reason)) from error
             raise _refusal(error) from error
         except (
@@ -193,10 +182,12 @@ class Api:
         fix = "Check the current context, as `kubectl cluster-info` does."
         if self._server.url:
             fix = "Check api.url in the site file."
-        if "CERTIFICATE_VERIFY_FAILED" in cause or "X509" in cause:
+        if is_untrusted := "CERTIFICATE_VERIFY_FAILED" in cause or "X509" in cause:
             fix = "Its certificate is not trusted: give its CA in the kubeconfig or as api.ca_file."
         detail = " ".join(cause.split()).rpartition(": ")[2]
-        return ApiError(0, f"Kubernetes at {self.host} cannot be reached: {detail}.", fix=fix)
+        error = ApiError(0, f"Kubernetes at {self.host} cannot be reached: {detail}.", fix=fix)
+        error.is_untrusted = is_untrusted
+        return error
 
 
 def _refusal(error: ApiException) -> ApiError:
@@ -222,17 +213,8 @@ def _refusal(error: ApiException) -> ApiError:
     return refusal
 
 
-@contextlib.contextmanager
-def ignoring(*statuses: int) -> Iterator[None]:
-    try:
-        yield
-    except ApiError as error:
-        if error.status not in statuses:
-            raise
-
-
 def backoff() -> Iterator[float]:
-    """With jitter, so that the steps of a whole cluster do not return at the same moment."""
+    """Yield growing pauses with jitter, so that a cluster's steps do not all retry at once."""
     pause = 0.2
     while True:
         yield pause * random.uniform(0.5, 1)

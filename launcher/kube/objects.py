@@ -27,16 +27,8 @@ PODS = Resource("v1", "pods")
 EVENTS = Resource("v1", "events")
 CONFIG_MAPS = Resource("v1", "configmaps")
 SECRETS = Resource("v1", "secrets")
-CLAIMS = Resource("v1", "persistentvolumeclaims")
+PVCS = Resource("v1", "persistentvolumeclaims")
 JOBS = Resource("batch/v1", "jobs")
-_TRAINER = "trainer.kubeflow.org/v1alpha1"
-# What a user's manifest may hold beside its job.
-BESIDE = {
-    "ConfigMap": CONFIG_MAPS,
-    "PersistentVolumeClaim": CLAIMS,
-    "TrainingRuntime": Resource(_TRAINER, "trainingruntimes"),
-    "ClusterTrainingRuntime": Resource(_TRAINER, "clustertrainingruntimes", namespaced=False),
-}
 
 
 def timestamp(text: str) -> float:
@@ -48,7 +40,7 @@ def condition(item: Object, kind: str) -> Object:
     return next((entry for entry in conditions if entry["type"] == kind), {})
 
 
-def holds(item: Object, kind: str) -> bool:
+def is_true(item: Object, kind: str) -> bool:
     return condition(item, kind).get("status") == "True"
 
 
@@ -57,7 +49,7 @@ def is_deleting(item: Object) -> bool:
 
 
 def owned_by(owner: Object, api_version: str, kind: str) -> list[Object]:
-    # Not a controller, or Kueue would take a job for its owner's child and never queue it.
+    # With `controller`, Kueue would take the job for its owner's child and never queue it.
     identity = {key: owner["metadata"][key] for key in ("name", "uid")}
     return [{"apiVersion": api_version, "kind": kind, **identity, "controller": False}]
 
@@ -66,8 +58,15 @@ def owner_uids(item: Object) -> set[str]:
     return {owner["uid"] for owner in item["metadata"].get("ownerReferences") or []}
 
 
-def dig(item: Any, *path: str) -> Any:
-    """The value at a path, or an empty dict."""
+def dig(item: object, *path: str) -> Any:
+    """Return the value at a path of keys, or an empty dict."""
+    found: Any = item
     for key in path:
-        item = item.get(key) or {}
-    return item
+        found = found.get(key) or {}
+    return found
+
+
+def main_container(template: Object, name: str = "") -> Object:
+    """Return the container with that name, or else the first one."""
+    containers: list[Object] = dig(template, "spec").get("containers") or [{}]
+    return next((each for each in containers if each.get("name") == name), containers[0])

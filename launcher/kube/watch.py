@@ -1,4 +1,4 @@
-"""A live copy of some objects, kept by one long request instead of by polling."""
+"""Keeps a live copy of some objects with a watch request, instead of polling."""
 
 import collections
 import contextlib
@@ -9,7 +9,8 @@ from collections.abc import Callable, Iterator
 
 import urllib3
 
-from kfp_trainjob.launcher.kube.client import Api, ApiError, backoff
+from kfp_trainjob.launcher.kube.client import Api, backoff
+from kfp_trainjob.launcher.kube.errors import ApiError
 from kfp_trainjob.launcher.kube.objects import Object, Resource
 
 _WATCH_SECONDS = 600
@@ -33,8 +34,8 @@ class Stream:
             if self._response is not None:
                 self._response.shutdown()
 
-    def _read(self, path: str, query: dict[str, str], silence: int) -> Iterator[bytes]:
-        self._response = self._api.open("GET", path, query, silence=silence)
+    def _read(self, path: str, query: dict[str, str], read_timeout: int) -> Iterator[bytes]:
+        self._response = self._api.open("GET", path, query, read_timeout=read_timeout)
         if self._closed.is_set():
             self.close()
         return self._api.chunks(self._response)
@@ -53,17 +54,17 @@ class Watch(Stream):
     ) -> None:
         super().__init__(api)
         self._path, self._selectors, self._keep = api.path(resource), selectors, keep
-        # Replaced and never changed, so a reader needs no lock and can tell news by identity.
+        # It is replaced and never mutated, so a reader needs no lock and can compare by identity.
         self.objects: dict[str, Object] = {}
-        # The last state of each deleted object, put here before it leaves `objects`.
+        # The last state of each deleted object is put here before it leaves `objects`.
         self.departed: collections.deque[Object] = collections.deque(maxlen=_MAX_DEPARTED)
-        self.error: ApiError | None = None  # Why the copy is out of date, while it is.
+        self.error: ApiError | None = None  # It is set while the copy is out of date.
         self.tried = threading.Event()  # `objects` or `error` holds a first answer.
         self._version = ""
         self._thread.start()
 
     def _list(self) -> None:
-        listing = self._api.call("GET", self._path, self._selectors, patience=0)
+        listing = self._api.call("GET", self._path, self._selectors, retry_seconds=0)
         objects = {_uid(item): _slim(item) for item in listing["items"] if self._keep(item)}
         self.departed.extend(item for uid, item in self.objects.items() if uid not in objects)
         self.objects, self.error = objects, None
@@ -86,7 +87,7 @@ class Watch(Stream):
                     pause = _POLL_SECONDS  # The account may list, and may not watch.
                 elif error.status != 410:
                     self.error = error
-                    if not has_listed and not error.is_passing:
+                    if not has_listed and not error.is_transient:
                         pause = _REFUSED_SECONDS
                 self._version = ""
                 self.tried.set()
@@ -105,7 +106,7 @@ class Watch(Stream):
         }
         pending = b""
         # Bookmarks come about once a minute, so a longer silence is a dead connection.
-        for chunk in self._read(self._path, query, silence=150):
+        for chunk in self._read(self._path, query, read_timeout=150):
             *events, pending = (pending + chunk).split(b"\n")
             for event in map(_parse, events):
                 item = event["object"]
@@ -123,7 +124,7 @@ class Watch(Stream):
 def _parse(line: bytes) -> Object:
     try:
         return dict(json.loads(line))
-    except (ValueError, TypeError) as error:  # As when `close` cuts into a TLS record.
+    except (ValueError, TypeError) as error:  # This happens when `close` cuts into a TLS record.
         raise ApiError(410, "The watch sent something other than an event.") from error
 
 

@@ -16,7 +16,10 @@ from kfp_trainjob.contract.failure import Failure
 from kfp_trainjob.contract.util.formatting import count
 from kfp_trainjob.contract.util.log import logger
 from kfp_trainjob.contract.util.subprocesses import module_command
-from kfp_trainjob.launcher.local import loopback, process_layout
+from kfp_trainjob.launcher import kinds
+from kfp_trainjob.launcher.frameworks import PodProcess
+from kfp_trainjob.launcher.kinds.base import ClusterFacts
+from kfp_trainjob.launcher.local import loopback
 from kfp_trainjob.launcher.local.process_guard import GuardedProcess
 from kfp_trainjob.launcher.log_throttle import LogThrottle
 from kfp_trainjob.launcher.request import GRACE_SECONDS, Request
@@ -27,20 +30,21 @@ MAX_PROCESSES = 64
 _SCRIPT_GRACE_SECONDS = 5
 # A node keeps to its grace period by itself, and then copies its output folder.
 _EXTRA_SECONDS = 120
-_ECHO_SECONDS = 10.0
+_ROOT_CAUSE_SECONDS = 10.0
 
 
 class LocalJob:
     def __init__(self, request: Request) -> None:
         self.name, self._request = request.key, request
-        self.output, self.spent = LogThrottle(), LimitUsage()
+        self.output, self.usage = LogThrottle(), LimitUsage()
         self._folder = tempfile.TemporaryDirectory(prefix="kfp-trainjob-")
-        self._parts: list[process_layout.PodProcess] = []
+        self._pods: list[PodProcess] = []
         self._nodes: list[GuardedProcess] = []
         self._failures: dict[int, Failure] = {}
 
     def start(self) -> None:
-        request, folder = self._request, Path(self._folder.name)
+        kind, folder = kinds.get(self._request.kind), Path(self._folder.name)
+        request = kind.fit_to_runtime(self._request, ClusterFacts())
         devices = _share_gpus(request)
         if not devices[0]:
             request = replace(request, resources={})
@@ -55,7 +59,7 @@ class LocalJob:
         grace = request.grace_period or GRACE_SECONDS
         shared = {
             "OMP_NUM_THREADS": str(max(1, _cores() // total)),
-            # For a manifest's own mpirun.
+            # These two are for a manifest that starts mpirun itself.
             "OMPI_MCA_rmaps_base_oversubscribe": "1",
             "PRTE_MCA_rmaps_default_mapping_policy": ":oversubscribe",
             **os.environ,
@@ -76,13 +80,13 @@ class LocalJob:
             logger.info(
                 f"note: secret_env comes from this environment, which lacks {', '.join(unset)}."
             )
-        logger.info(f"Starting job {self.name} on this computer: {request.size}")
-        self._parts = process_layout.pod_processes(request)
-        for index, part in enumerate(self._parts):
+        logger.info(f"Starting job {self.name} on this computer: {kind.describe(request)}")
+        self._pods = kind.local_processes(request)
+        for index, pod in enumerate(self._pods):
             own = {
                 # A pod sees only the GPUs that it asked for.
                 "CUDA_VISIBLE_DEVICES": ",".join(
-                    gpu for node in part.nodes for gpu in devices[node]
+                    gpu for node in pod.nodes for gpu in devices[node]
                 ),
                 env.REPORT_FILE: str(self._report(index)),
             }
@@ -90,24 +94,26 @@ class LocalJob:
                 module_command(
                     "kfp_trainjob.trainer.node.bootstrap", request.spec.mode, str(folder)
                 ),
-                env=shared | part.variables | own,
+                env=shared | pod.variables | own,
                 grace=grace + _EXTRA_SECONDS,
-                on_line=functools.partial(self._log, part.mark),
+                on_line=functools.partial(self._log, pod.display_name),
             )
             self._nodes.append(process)
 
     def state(self) -> State:
         statuses = [process.poll() for process in self._nodes]
-        if all(s == 0 for s, part in zip(statuses, self._parts, strict=True) if part.leads):
+        if all(s == 0 for s, pod in zip(statuses, self._pods, strict=True) if pod.is_leader):
             return State(Phase.SUCCEEDED)
         for node, status in enumerate(statuses):
             if status and node not in self._failures:
                 report = self._report(node)
                 found = Failure.loads(report.read_text()) if report.exists() else None
-                self._failures[node] = found or _unreported(node, self._parts[node].mark, status)
+                self._failures[node] = found or _unreported(
+                    node, self._pods[node].display_name, status
+                )
         phase = Phase.RUNNING if None in statuses else Phase.FAILED
-        echo_seconds = _ECHO_SECONDS if None in statuses else 0
-        return State(phase, None, list(self._failures.values()), echo_seconds)
+        root_cause_wait = _ROOT_CAUSE_SECONDS if None in statuses else 0
+        return State(phase, None, list(self._failures.values()), root_cause_wait)
 
     def restart(self) -> None:
         self._end_nodes()
@@ -126,20 +132,20 @@ class LocalJob:
             process.wait()
             self._report(node).unlink(missing_ok=True)
 
-    def _log(self, mark: str, line: str) -> None:
-        self.output.lines(mark, [line])
+    def _log(self, name: str, line: str) -> None:
+        self.output.lines(name, [line])
 
     def _report(self, node: int) -> Path:
         return Path(self._folder.name, f"report-{node}")
 
 
-def _unreported(node: int, mark: str, status: int) -> Failure:
-    """SIGTERM can come before the node has its handler."""
-    return Failure(node, status, time.time(), preempted=status == -signal.SIGTERM, part=mark)
+def _unreported(node: int, name: str, status: int) -> Failure:
+    """Describe a node that wrote no report, as when SIGTERM came before its handler was set."""
+    return Failure(node, status, time.time(), preempted=status == -signal.SIGTERM, part=name)
 
 
 def _share_gpus(request: Request) -> list[list[str]]:
-    """Each node's GPUs: all that it asked for, or none, since NCCL cannot share one."""
+    """Return each node's GPUs: all that it asked for or none, since NCCL cannot share a GPU."""
     each, nodes = request.gpus, request.num_nodes
     present = _gpus() if each else []
     if each * nodes <= len(present):

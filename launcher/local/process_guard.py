@@ -42,16 +42,16 @@ class GuardedProcess:
         self._reader.start()
 
     def poll(self) -> int | None:
-        """The exit status, negative for a signal, or None while it runs."""
+        """Return the exit status, which is negative for a signal, or None while it runs."""
         return self._process.poll()
 
     def terminate(self) -> None:
-        """SIGTERM now, and SIGKILL after the grace period."""
+        """Send SIGTERM now, and SIGKILL after the grace period."""
         assert self._process.stdin is not None
         self._process.stdin.close()
 
     def kill(self) -> None:
-        """With no grace period."""
+        """Send SIGKILL, without a grace period."""
         processes.signal_all(processes.descendants(self._process.pid), signal.SIGKILL)
 
     def wait(self) -> int:
@@ -88,7 +88,7 @@ def _guard(grace: float, command: list[str]) -> int:
 if __name__ == "__main__":
     status = _guard(float(sys.argv[1]), sys.argv[2:])
     if status < 0:
-        # Dying the same way is how the owner learns the signal.
+        # The guard dies of the same signal, so that its owner learns which one it was.
         with contextlib.suppress(OSError):
             signal.signal(-status, signal.SIG_DFL)
         os.kill(os.getpid(), -status)

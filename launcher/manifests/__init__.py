@@ -1,3 +1,3 @@
-"""Jobs that come from a user's own Kubernetes manifest."""
+"""Turns a request, or a user's own manifest, into Kubernetes objects."""
 
 __all__: list[str] = []

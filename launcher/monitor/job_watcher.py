@@ -1,4 +1,4 @@
-"""One job on a cluster as it is now, from watches on it, its pods, its events and its Workload."""
+"""Derives a job's state from watches on the job, its pods, its events and its Workload."""
 
 import contextlib
 from collections.abc import Callable
@@ -6,21 +6,22 @@ from dataclasses import replace
 
 from kfp_trainjob.launcher.kinds import job_labels
 from kfp_trainjob.launcher.kinds.base import Kind
-from kfp_trainjob.launcher.kube.client import Api, ApiError
+from kfp_trainjob.launcher.kube.client import Api
+from kfp_trainjob.launcher.kube.errors import ApiError
 from kfp_trainjob.launcher.kube.objects import (
     EVENTS,
     PODS,
     Object,
     Resource,
     condition,
-    holds,
     is_deleting,
+    is_true,
     timestamp,
 )
+from kfp_trainjob.launcher.kube.pod_status import Pod
 from kfp_trainjob.launcher.kube.watch import Watch
 from kfp_trainjob.launcher.monitor import kueue, pending_reasons
 from kfp_trainjob.launcher.monitor.disruptions import DisruptionTracker
-from kfp_trainjob.launcher.monitor.pod_status import Pod
 from kfp_trainjob.launcher.state import Phase, Reason, State
 
 DELETED = Reason(
@@ -28,7 +29,7 @@ DELETED = Reason(
     fix="If that was not meant, retry the run. The cluster's audit log says who did it.",
 )
 # Kubernetes takes 50 s to notice that a machine is lost, and its peers may fail at once.
-_ECHO_SECONDS = 75.0
+_ROOT_CAUSE_SECONDS = 75.0
 
 
 class JobWatcher:
@@ -45,21 +46,21 @@ class JobWatcher:
         self.pods: list[Pod] = []
         self._name, self._uid = job["metadata"]["name"], job["metadata"]["uid"]
         self._jobs = Watch(api, kind.resource, fieldSelector=f"metadata.name={self._name}")
-        self._pods = Watch(api, PODS, labelSelector=kind.pods_of(job))
+        self._pods = Watch(api, PODS, labelSelector=kind.selector_for(job))
         self._events = Watch(api, EVENTS, self._is_about_us, fieldSelector="type=Warning")
         self._watches = [self._jobs, self._pods, self._events]
         self._workloads = workloads and Watch(api, workloads, labelSelector=kueue.selector(job))
         if self._workloads:
             self._watches.append(self._workloads)
-        self._health, self._is_first_look = DisruptionTracker(), True
-        self._looked_at: list[object] = []
+        self._disruptions, self._is_first_look = DisruptionTracker(), True
+        self._last_objects: list[object] = []
         self._state = State(Phase.STARTING)
 
     def wait_until_ready(self) -> None:
         for watch in self._watches:
             watch.tried.wait()
         for watch in (self._jobs, self._pods):
-            if watch.error and not watch.error.is_passing:
+            if watch.error and not watch.error.is_transient:
                 raise watch.error
 
     def close(self) -> None:
@@ -70,61 +71,69 @@ class JobWatcher:
         if error := self._jobs.error or self._pods.error:
             fix = "The job may be running still, and this step keeps trying."
             return State(Phase.UNKNOWN, Reason("the Kubernetes API is in trouble", str(error), fix))
-        news: list[object] = [watch.objects for watch in self._watches]
-        if len(news) != len(self._looked_at) or any(
-            new is not old for new, old in zip(news, self._looked_at, strict=True)
+        objects: list[object] = [watch.objects for watch in self._watches]
+        if len(objects) != len(self._last_objects) or any(
+            new is not old for new, old in zip(objects, self._last_objects, strict=True)
         ):
-            self._looked_at, self._state = news, self._look()
+            self._last_objects, self._state = objects, self._derive_state()
         return self._state
 
-    def _look(self) -> State:
+    def _derive_state(self) -> State:
         live = self._jobs.objects.get(self._uid)
         last = (job for job in list(self._jobs.departed) if job["metadata"]["uid"] == self._uid)
         self.job = job = live or next(last, self.job)
-        ending, bodies = self.kind.ending(job), list(self._pods.objects.values())
-        if ending and not self._has_ended:
+        final, bodies = self.kind.final_state(job), list(self._pods.objects.values())
+        if final and not self._has_ended:
             # The pods' watch may lag behind the job's, and their last logs would be missed.
             self._has_ended = True
             with contextlib.suppress(ApiError):
-                selector = {"labelSelector": self.kind.pods_of(job)}
-                bodies = self._api.call("GET", self._api.path(PODS), selector, patience=5)["items"]
+                selector = {"labelSelector": self.kind.selector_for(job)}
+                bodies = self._api.call("GET", self._api.path(PODS), selector, retry_seconds=5)[
+                    "items"
+                ]
         present = [self.kind.pod(body, job) for body in bodies]
         departed = self._pods.departed
         gone = [self.kind.pod(departed.popleft(), job) for _ in range(len(departed))]
-        self.pods = sorted(present, key=lambda pod: (not pod.helper, pod.node, pod.mark))
+        self.pods = sorted(
+            present, key=lambda pod: (not pod.initializer, pod.node, pod.display_name)
+        )
         self._on_pods([*self.pods, *gone])
         self._has_had_pods |= bool(present or gone)
 
-        if ending and ending.phase is Phase.SUCCEEDED:
-            return ending
+        if final and final.phase is Phase.SUCCEEDED:
+            return final
         if live is None or is_deleting(job):
             return State(Phase.FAILED, DELETED)
         if self._is_first_look and condition(job, "Suspended"):
-            self._health.excuse([pod for pod in present if pod.is_deleting])
+            self._disruptions.ignore([pod for pod in present if pod.is_deleting])
         self._is_first_look = False
-        if self.kind.is_suspended(job) and not ending:
-            self._health.excuse([*present, *gone])
+        if self.kind.is_suspended(job) and not final:
+            self._disruptions.ignore([*present, *gone])
             return self._while_suspended()
 
-        if not ending and any(pod.leads and pod.phase == "Succeeded" for pod in present):
-            return State(Phase.RUNNING)  # Its operator is about to say so, and to stop the rest.
-        self._health.observe(present, gone)
-        disruption = self._health.taken if ending else None
-        if not (ending and ending.is_settled):
-            disruption = disruption or self._health.disruption
+        if not final and any(pod.is_leader and pod.phase == "Succeeded" for pod in present):
+            return State(
+                Phase.RUNNING
+            )  # The operator is about to report success, and stop the rest.
+        self._disruptions.observe(present, gone)
+        disruption = self._disruptions.confirmed if final else None
+        if not (final and final.is_final):
+            disruption = disruption or self._disruptions.disruption
         if disruption:
-            return State(Phase.DISRUPTED, disruption, echoes=self._health.echoes)
-        if not ending and (invalid := pending_reasons.invalid(self._warnings())):
+            return State(
+                Phase.DISRUPTED, disruption, earlier_failures=self._disruptions.earlier_failures
+            )
+        if not final and (invalid := pending_reasons.invalid(self._warnings())):
             return State(Phase.FAILED, invalid)
-        if ending and ending.failures:
-            return ending
-        if not ending and self.kind.retries(job):
+        if final and final.failures:
+            return final
+        if not final and self.kind.retries_pods(job):
             return self._progress()
-        silent = any(pod.is_running and not pod.ended for pod in present)
+        silent = any(pod.is_running and not pod.termination for pod in present)
         return replace(
-            ending or self._progress(),
-            failures=self._health.failures,
-            echo_seconds=_ECHO_SECONDS if silent else 0,
+            final or self._progress(),
+            failures=self._disruptions.failures,
+            root_cause_wait=_ROOT_CAUSE_SECONDS if silent else 0,
         )
 
     def _progress(self) -> State:
@@ -133,12 +142,12 @@ class JobWatcher:
         if reason := pending_reasons.explain(
             pods, expected, self._warnings(), self.kind.controller
         ):
-            if reason.routine and (error := self._events.error) and error.status == 403:
+            if reason.is_routine and (error := self._events.error) and error.status == 403:
                 reason = replace(reason, evidence=f"Events may say more. {error.message}")
             phase = Phase.QUEUED if pending_reasons.is_gated(pods) else Phase.STARTING
             return State(phase, reason, is_still_starting=True)
-        if lost := next((pod for pod in pods if pod.is_out_of_reach), None):
-            cause = f"the machine of {lost.mark} has stopped reporting"
+        if lost := next((pod for pod in pods if pod.is_unreachable), None):
+            cause = f"the machine of {lost.display_name} has stopped reporting"
             fix = "The job is restarted if Kubernetes gives it up, usually after 5 min."
             return State(Phase.RUNNING, Reason(cause, lost.body["spec"].get("nodeName", ""), fix))
         return State(Phase.RUNNING)
@@ -146,32 +155,32 @@ class JobWatcher:
     def _while_suspended(self) -> State:
         if self._workloads:
             for workload in self._workloads.objects.values():
-                if not holds(workload, "Finished"):
+                if not is_true(workload, "Finished"):
                     return kueue.state_of(workload, self.job)
             if queue := job_labels.queue_of(self.job):
                 cause = f"the job is suspended, in the queue {queue}"
                 if error := self._workloads.error:
-                    return State(Phase.QUEUED, Reason(cause, error.message, routine=True))
+                    return State(Phase.QUEUED, Reason(cause, error.message, is_routine=True))
                 if not self._has_had_pods:
                     return State(Phase.STARTING, kueue.without_workload(self.job))
         fix = f"To go on, run {kueue.resume_command(self.job)}."
         return State(Phase.QUEUED, Reason("the job is suspended", fix=fix))
 
     def _warnings(self) -> list[Object]:
-        """Not those from before the job was created or last resumed."""
+        """Return the warning events since the job was created or last resumed, newest first."""
         resumed = condition(self.job, "Suspended").get("lastTransitionTime")
         since = timestamp(resumed or self.job["metadata"]["creationTimestamp"])
         events = [
             event
             for event in self._events.objects.values()
-            if pending_reasons.seen_at(event) >= since - 1 or _is_about_a_claim(event)
+            if pending_reasons.seen_at(event) >= since - 1 or _is_about_a_pvc(event)
         ]
         return sorted(events, key=pending_reasons.seen_at, reverse=True)
 
     def _is_about_us(self, event: Object) -> bool:
         name = event["involvedObject"].get("name", "")
-        return name == self._name or name.startswith(f"{self._name}-") or _is_about_a_claim(event)
+        return name == self._name or name.startswith(f"{self._name}-") or _is_about_a_pvc(event)
 
 
-def _is_about_a_claim(event: Object) -> bool:
+def _is_about_a_pvc(event: Object) -> bool:
     return bool(event["involvedObject"].get("kind") == "PersistentVolumeClaim")

@@ -1,17 +1,18 @@
-"""Kueue's Workload: why a job is in a queue, and how to hold it there."""
+"""Reads Kueue's Workload, to say why a job is in a queue."""
 
 import re
 
 from kfp_trainjob.launcher.kinds import job_labels
-from kfp_trainjob.launcher.kube.client import Api, ignoring
-from kfp_trainjob.launcher.kube.objects import Object, Resource, condition, holds
+from kfp_trainjob.launcher.kube.client import Api
+from kfp_trainjob.launcher.kube.errors import ignoring
+from kfp_trainjob.launcher.kube.objects import Object, Resource, condition, is_true
 from kfp_trainjob.launcher.state import Phase, Reason, State
 
 GROUP = "kueue.x-k8s.io"
 
 
 def workloads(api: Api) -> Resource | None:
-    """None where Kueue is not installed."""
+    """Return the served Workload resource, or None if Kueue is not installed."""
     with ignoring(403, 404):
         served = api.call("GET", f"/apis/{GROUP}")
         return Resource(served["preferredVersion"]["groupVersion"], "workloads")
@@ -23,8 +24,8 @@ def selector(job: Object) -> str:
 
 
 def is_admitted(workload: Object) -> bool:
-    is_active = workload["spec"].get("active", True) and not holds(workload, "Evicted")
-    return bool(is_active) and holds(workload, "Admitted")
+    is_active = workload["spec"].get("active", True) and not is_true(workload, "Evicted")
+    return bool(is_active) and is_true(workload, "Admitted")
 
 
 def resume_command(job: Object) -> str:
@@ -33,20 +34,22 @@ def resume_command(job: Object) -> str:
 
 
 def without_workload(job: Object) -> Reason:
-    """Kueue tells only its own log why it makes none."""
+    """Guess why there is no Workload, since Kueue says that only in its own log."""
     fix = "If this lasts, check that Kueue is running and manages this kind of job."
     if priority := job_labels.priority_of(job):
         fix = f"The likely cause is that there is no WorkloadPriorityClass {priority}. "
         fix += "Check priority, and that Kueue is running."
     cause = f"Kueue has made no Workload for the job, in the queue {job_labels.queue_of(job)}"
-    return Reason(cause, fix=fix, routine=True)
+    return Reason(cause, fix=fix, is_routine=True)
 
 
 def state_of(workload: Object, job: Object) -> State:
     """Return the state of a suspended job."""
-    evicted = condition(workload, "Evicted") if holds(workload, "Evicted") else {}
+    evicted = condition(workload, "Evicted") if is_true(workload, "Evicted") else {}
     why, is_active = evicted.get("reason", ""), workload["spec"].get("active", True)
-    if not is_active and why.startswith("DeactivatedDueTo"):  # By Kueue, and not by a person.
+    if not is_active and why.startswith(
+        "DeactivatedDueTo"
+    ):  # Kueue deactivated it, and not a person.
         seen = f"{why}: {evicted.get('message')}"
         return State(Phase.FAILED, Reason("Kueue has given it up", seen, "Correct what it names."))
     if not workload["spec"].get("queueName"):
@@ -54,7 +57,7 @@ def state_of(workload: Object, job: Object) -> State:
         return State(Phase.STARTING, Reason(cause, fix="Set queue to one of its LocalQueues."))
     if is_admitted(workload):
         return State(Phase.STARTING, _explain(workload, job))
-    # Or a job that can never start would be evicted and admitted for ever.
+    # Without this, a job that can never start would be evicted and admitted for ever.
     is_still_starting = is_active and why in ("", "PodsReadyTimeout")
     return State(Phase.QUEUED, _explain(workload, job), is_still_starting=is_still_starting)
 
@@ -70,22 +73,24 @@ def _explain(workload: Object, job: Object) -> Reason:
             f"To go on, run {resume_command(job)}.",
             is_suspension=True,
         )
-    if holds(workload, "Evicted"):
+    if is_true(workload, "Evicted"):
         what = "preempted" if evicted.get("reason") == "Preempted" else "evicted"
         return Reason(
             f"Kueue {what} the job, and it is back in {queue}",
             f"{evicted.get('reason')}: {evicted.get('message')}",
             "It starts again when it is admitted.",
         )
-    if holds(workload, "Admitted"):
+    if is_true(workload, "Admitted"):
         fix = "If this lasts, Kueue's log says why."
-        return Reason("Kueue has admitted the job, and has not resumed it", "", fix, routine=True)
-    if holds(workload, "QuotaReserved"):
+        return Reason(
+            "Kueue has admitted the job, and has not resumed it", "", fix, is_routine=True
+        )
+    if is_true(workload, "QuotaReserved"):
         checks = workload["status"].get("admissionChecks", [])
         seen = "; ".join(f"{c['name']}: {c['state']} {c.get('message', '')}" for c in checks)
         return Reason(f"the job has quota in {queue}, and waits for admission checks", seen)
     if not quota:
-        return Reason(f"the job is in {queue}, and Kueue has not yet judged it", routine=True)
+        return Reason(f"the job is in {queue}, and Kueue has not yet judged it", is_routine=True)
     if "maximum capacity" in message:
         fix = "Ask for less, or choose another queue."
         return Reason(f"the job is larger than all the quota of {queue}", message, fix)

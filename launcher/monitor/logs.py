@@ -5,16 +5,17 @@ import time
 from collections.abc import Callable, Iterable
 
 from kfp_trainjob.contract.util import line_reader
-from kfp_trainjob.launcher.kube.client import Api, ApiError, backoff
+from kfp_trainjob.launcher.kube.client import Api, backoff
+from kfp_trainjob.launcher.kube.errors import ApiError
 from kfp_trainjob.launcher.kube.objects import PODS
+from kfp_trainjob.launcher.kube.pod_status import Pod
 from kfp_trainjob.launcher.kube.watch import Stream
-from kfp_trainjob.launcher.monitor.pod_status import Pod
 
 _STAMP = re.compile(r"(\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d)(?:\.(\d+))?(Z|[+-]\d\d:\d\d) ")
 # A training may print nothing for hours. Past this, the stream is opened again.
 _SILENCE_SECONDS = 1800
 # The rest of a finished job's log is awaited while it flows, up to a limit.
-_DRY_SECONDS, _DRAIN_SECONDS = 10.0, 300.0
+_IDLE_SECONDS, _DRAIN_SECONDS = 10.0, 300.0
 # A server that has just started refuses everything for a moment.
 _REFUSALS = 6
 _REFUSED_SECONDS = 300
@@ -35,14 +36,14 @@ class Logs:
                 self._followers[pod.uid] = _Follower(self._api, pod, self._on_lines, self._follow)
 
     def drain(self, *, everything: bool) -> None:
-        """Waits for the logs of the containers that have ended, or of all."""
+        """Wait for the logs of the containers that have ended or, with `everything`, of all."""
         began = time.monotonic()
         awaited = [each for each in self._followers.values() if everything or each.pod.is_over]
         while awaited := [each for each in awaited if each.is_alive]:
             now, heard = time.monotonic(), max(each.heard_at for each in awaited)
-            if now - max(heard, began) > _DRY_SECONDS or now - began > _DRAIN_SECONDS:
+            if now - max(heard, began) > _IDLE_SECONDS or now - began > _DRAIN_SECONDS:
                 for each in awaited:
-                    self._on_lines(each.pod.mark, ["(The end of its log did not arrive.)"])
+                    self._on_lines(each.pod.display_name, ["(The end of its log did not arrive.)"])
                 return
             time.sleep(0.01)
 
@@ -52,7 +53,7 @@ class Logs:
 
 
 class _Follower(Stream):
-    """The first run of a pod's container. One that ends has failed or finished its node."""
+    """Follows the first run of a pod's container, whose end is the node's success or failure."""
 
     def __init__(self, api: Api, pod: Pod, on_lines: OnLines, follow: bool) -> None:
         super().__init__(api)
@@ -76,15 +77,19 @@ class _Follower(Stream):
                 # A stream also ends when the server restarts or the log is rotated. So it is
                 # opened again, and only one that was opened after the container's end is the last.
                 pauses = backoff() if self.heard_at != heard_at else pauses
-                # One that ends at once and empty has ended for good, and the pod's status lags.
-                is_spent = self.heard_at == heard_at and time.monotonic() - opened < _DRY_SECONDS
-                self._pause(max(next(pauses), _DRY_SECONDS if is_spent else 1))
+                # A stream that ends at once and empty is over, and the pod's status lags.
+                is_exhausted = (
+                    self.heard_at == heard_at and time.monotonic() - opened < _IDLE_SECONDS
+                )
+                self._pause(max(next(pauses), _IDLE_SECONDS if is_exhausted else 1))
             except ApiError as error:
                 if error.status == 404 or self._closed.is_set():
                     return
-                refusals += not error.is_passing
+                refusals += not error.is_transient
                 if refusals == _REFUSALS or (error.status == 403 and not self.heard_at):
-                    self._on_lines(self.pod.mark, [f"(Its log cannot be read. {error.message})"])
+                    self._on_lines(
+                        self.pod.display_name, [f"(Its log cannot be read. {error.message})"]
+                    )
                     if self.pod.is_over or not self._keep_following:
                         return
                     self._pause(_REFUSED_SECONDS)
@@ -98,8 +103,8 @@ class _Follower(Stream):
     def _follow(self) -> None:
         follow = str(self._keep_following).lower()
         query = {"container": self.pod.container, "timestamps": "true", "follow": follow}
-        is_again = self.pod.status.get("restartCount") and not self.pod.is_retried
-        if is_again and "waiting" not in self.pod.status["state"]:
+        has_restarted = self.pod.status.get("restartCount") and not self.pod.is_retried
+        if has_restarted and "waiting" not in self.pod.status["state"]:
             query |= {"previous": "true", "follow": "false"}
         # `sinceTime` counts whole seconds, so the first lines of a reopened stream are repeats.
         repeats = _order(self._seen) if self._seen else None
@@ -118,7 +123,7 @@ class _Follower(Stream):
                 fresh.append(line)
             if fresh and not self._closed.is_set():
                 self.heard_at = time.monotonic()
-                self._on_lines(self.pod.mark, fresh)
+                self._on_lines(self.pod.display_name, fresh)
 
 
 def _order(stamp: re.Match[str]) -> tuple[str, str]:

@@ -1,10 +1,10 @@
-"""Why a job's pods are not all running, from their status and the cluster's warnings."""
+"""Explains why a job's pods are not all running, from their status and the warning events."""
 
 import re
 from collections.abc import Iterator, Sequence
 
 from kfp_trainjob.launcher.kube.objects import Object, condition, dig, timestamp
-from kfp_trainjob.launcher.monitor.pod_status import AWAITS_MASTER, Pod, last_ending
+from kfp_trainjob.launcher.kube.pod_status import MASTER_WAIT_CONTAINER, Pod, last_termination
 from kfp_trainjob.launcher.state import Reason
 
 _PULL_FAILURES = ("ErrImagePull", "ImagePullBackOff", "InvalidImageName", "ErrImageNeverPull")
@@ -33,9 +33,9 @@ _UNSCHEDULABLE = [
 def explain(
     pods: Sequence[Pod], nodes: int, events: Sequence[Object], controller: str
 ) -> Reason | None:
-    """`events` are warnings about this job, the newest first. None when all nodes have started."""
+    """Return None once all nodes have started. `events` holds the job's warnings, newest first."""
     found = list(_reasons(pods, nodes, events, controller))
-    return min(found, key=lambda reason: reason.routine, default=None)
+    return min(found, key=lambda reason: reason.is_routine, default=None)
 
 
 def is_gated(pods: Sequence[Pod]) -> bool:
@@ -48,11 +48,13 @@ def seen_at(event: Object) -> float:
 
 
 def invalid(events: Sequence[Object]) -> Reason | None:
-    """The MPI operators admit a job that they will never run, and say so only in an event."""
+    """Find the event with which an operator rejects a job that the API server has admitted."""
     for event in events:
         if event.get("reason") in ("MPIJobFailedValidation", "ValidationError"):
             return Reason(
-                "its operator finds it invalid", event.get("message", ""), "Correct that."
+                "its operator finds it invalid",
+                event.get("message", ""),
+                "Correct what the operator names.",
             )
     return None
 
@@ -60,13 +62,13 @@ def invalid(events: Sequence[Object]) -> Reason | None:
 def _reasons(
     pods: Sequence[Pod], nodes: int, events: Sequence[Object], controller: str
 ) -> Iterator[Reason]:
-    has_enough = sum(pod.has_started and not pod.helper for pod in pods) >= nodes
-    for pod in sorted(pods, key=lambda pod: (not pod.helper, pod.node)):
-        if not pod.has_started and not (pod.is_spare and has_enough):
+    has_enough = sum(pod.has_started and not pod.initializer for pod in pods) >= nodes
+    for pod in sorted(pods, key=lambda pod: (not pod.initializer, pod.node)):
+        if not pod.has_started and not (pod.is_optional and has_enough):
             yield _for_pod(pod, events)
-        elif pod.helper and pod.is_running:
-            yield Reason(f"the {pod.helper} is running", routine=True)
-    if len({pod.mark for pod in pods if not pod.helper}) < nodes:
+        elif pod.initializer and pod.is_running:
+            yield Reason(f"the {pod.initializer} is running", is_routine=True)
+    if len({pod.display_name for pod in pods if not pod.initializer}) < nodes:
         refusal = next((e for e in events if e.get("reason") in _CREATION_FAILURES), None)
         yield _for_refusal(refusal) if refusal else _no_pods(bool(pods), controller)
 
@@ -75,7 +77,7 @@ def _no_pods(has_some: bool, controller: str) -> Reason:
     return Reason(
         f"{'some of the' if has_some else 'the'} job's pods have not been created",
         fix=f"If this lasts, check {controller}.",
-        routine=True,
+        is_routine=True,
     )
 
 
@@ -111,7 +113,7 @@ def _for_pod(pod: Pod, events: Sequence[Object]) -> Reason:
         return Reason(
             f"the scheduler {spec.get('schedulerName')} has not placed the job's pods",
             fix="If this lasts, check that it is running, and its queue or pod group.",
-            routine=True,
+            is_routine=True,
         )
     warnings = [event for event in events if event["involvedObject"].get("uid") == pod.uid]
     for status in [*pod.init_statuses, pod.status]:
@@ -123,22 +125,22 @@ def _for_pod(pod: Pod, events: Sequence[Object]) -> Reason:
         if event.get("reason") == "FailedCreatePodSandBox":
             fix = "Tell an administrator: this is usually the machine's network."
             return Reason("a machine cannot set up the job's pod", event.get("message", ""), fix)
-    return Reason("the job's containers are being created", fix=_PULLS_TAKE_TIME, routine=True)
+    return Reason("the job's containers are being created", fix=_PULLS_TAKE_TIME, is_routine=True)
 
 
 _PULLS_TAKE_TIME = "A machine that lacks the image can take minutes to pull it."
 
 
 def _unschedulable(pod: Pod, message: str, events: Sequence[Object]) -> Reason:
-    if claim := re.search(r'persistentvolumeclaim "(.*?)" not found', message):
+    if pvc := re.search(r'persistentvolumeclaim "(.*?)" not found', message):
         fix = "Create it in this namespace, or correct its name."
-        return Reason(f"the PVC {claim[1]} does not exist", message, fix)
+        return Reason(f"the PVC {pvc[1]} does not exist", message, fix)
     if re.search(r"unbound immediate PersistentVolumeClaims|available persistent volumes", message):
         volumes = pod.body["spec"].get("volumes", [])
-        claims = [dig(volume, "persistentVolumeClaim").get("claimName") for volume in volumes]
-        about = [e["message"] for e in events if e["involvedObject"].get("name") in claims]
+        pvcs = [dig(volume, "persistentVolumeClaim").get("claimName") for volume in volumes]
+        about = [e["message"] for e in events if e["involvedObject"].get("name") in pvcs]
         return Reason(
-            f"a PVC is not bound to a volume (the job uses {', '.join(filter(None, claims))})",
+            f"a PVC is not bound to a volume (the job uses {', '.join(filter(None, pvcs))})",
             " ".join([message, *about[:1]]),
             "Check that its storage class exists and supports its access mode.",
         )
@@ -169,11 +171,11 @@ def _for_container(pod: Pod, status: Object, warnings: Sequence[Object]) -> Reas
         return _missing(message) or Reason(
             "a container of the job cannot be created", message, "Correct what is named."
         )
-    ended = last_ending(status)
-    if status.get("name") == AWAITS_MASTER and status.get("state"):
+    ended = last_termination(status)
+    if status.get("name") == MASTER_WAIT_CONTAINER and status.get("state"):
         state = status["state"]
         if "running" in state or (ended and ended["exitCode"]):
-            return Reason("the workers wait for the master to start", routine=True)
+            return Reason("the workers wait for the master to start", is_routine=True)
     if ended and ended["exitCode"]:
         namespace = pod.body["metadata"].get("namespace")
         command = f"kubectl logs {pod.name} -c {status['name']} -n {namespace}"
@@ -186,9 +188,9 @@ def _for_container(pod: Pod, status: Object, warnings: Sequence[Object]) -> Reas
 
 
 def _for_mount(message: str) -> Reason:
-    fix = "Check the claim and its storage driver."
+    fix = "Check the PVC and its storage driver."
     if "Multi-Attach" in message:
-        fix = "Another machine holds it. Use a ReadWriteMany claim."
+        fix = "Another machine holds it. Use a ReadWriteMany PVC."
     return _missing(message) or Reason("a volume of the job cannot be mounted", message, fix)
 
 

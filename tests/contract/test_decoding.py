@@ -9,7 +9,7 @@ from kfp_trainjob.components import Site
 from kfp_trainjob.components._dsl import bundle_files
 from kfp_trainjob.contract.errors import UsageError
 from kfp_trainjob.contract.util import decoding
-from kfp_trainjob.launcher.manifests.lint import document
+from kfp_trainjob.launcher.lint import document
 from messages import refused
 
 

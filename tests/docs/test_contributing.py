@@ -10,6 +10,7 @@ import torch
 from helpers import commit_folder, pipeline_file
 from kfp_trainjob.components.config import step_arguments
 from kfp_trainjob.contract import catalog
+from kfp_trainjob.contract.export_formats import EXPORT_FORMATS
 from kfp_trainjob.launcher import kinds
 from kfp_trainjob.storage.backends.base import open_store
 from kfp_trainjob.storage.checkpoints.commit_protocol import Committed
@@ -60,7 +61,7 @@ def test_an_export_format(module, monkeypatch, tmp_path):
     monkeypatch.setattr(
         TorchModel, "formats", lambda self: {**stock(self), "npz": added.as_npz(self)}
     )
-    monkeypatch.setitem(catalog.EXPORT_FORMATS, "npz", ())
+    monkeypatch.setitem(EXPORT_FORMATS, "npz", ())
     (tmp_path / "job").mkdir()
     torch.save(torch.nn.Linear(2, 3).state_dict(), tmp_path / "job/model.pt")
     record = {"factory": "torch.nn:Linear", "params": {"in_features": 2, "out_features": 3}}

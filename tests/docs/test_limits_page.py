@@ -16,8 +16,8 @@ FIGURES = {
     "Trials of a sweep": "components.config.search_space:MAX_TRIALS",
     "Code and arguments of each trial": "client.portability_checks:_TRIAL_BYTES",
     "Values of an `input_shape`": "components.config.step_arguments:MAX_INPUT_VALUES",
-    "A file of manifests": "launcher.manifests.lint.document:MAX_BYTES, MAX_DEPTH, MAX_VALUES",
-    "Misplaced or mistyped fields": "launcher.manifests.lint.fields:MAX_FAULTS",
+    "A file of manifests": "launcher.lint.document:MAX_BYTES, MAX_DEPTH, MAX_VALUES",
+    "Misplaced or mistyped fields": "launcher.lint.fields:MAX_FAULTS",
     "A path in a job's arguments": "storage.named_files:_MAX_BYTES, _MAX_FILES",
     "A compiled pipeline": (
         "client.load_pipeline:MAX_YAML_BYTES, MAX_YAML_DEPTH, MAX_REPEATED_VALUES"

@@ -13,7 +13,7 @@ from kfp_trainjob.client.cli.options import parser
 from kfp_trainjob.components import Site
 from kfp_trainjob.components.config import site
 from kfp_trainjob.contract import catalog, env
-from kfp_trainjob.launcher.kube import rbac
+from kfp_trainjob.launcher.preflight import step_role
 from kfp_trainjob.trainer import Checkpointer, Recipe, ResumableLoader
 from testbed import snippets
 
@@ -100,4 +100,5 @@ def test_every_message_on_the_troubleshooting_page_is_in_the_source():
 
 def test_the_rights_in_the_docs_are_the_shipped_ones():
     page = (ROOT / "docs/cluster.md").read_text()
-    assert [r for r in rbac.NAMESPACED + rbac.CLUSTER_WIDE if f"`{r.resource}" not in page] == []
+    shipped = step_role.namespaced() + step_role.cluster_wide()
+    assert [r for r in shipped if f"`{r.resource}" not in page] == []

@@ -13,11 +13,11 @@ from kfp_trainjob.contract.errors import UsageError
 from kfp_trainjob.contract.failure import Failure, first_failure
 from kfp_trainjob.contract.util.formatting import duration
 from kfp_trainjob.launcher.kinds.merge import merge
+from kfp_trainjob.launcher.kube.pod_status import Pod
 from kfp_trainjob.launcher.kube.rbac import Denial
 from kfp_trainjob.launcher.limits import Clock, Limits
 from kfp_trainjob.launcher.log_throttle import LogThrottle
 from kfp_trainjob.launcher.monitor.disruptions import DisruptionTracker
-from kfp_trainjob.launcher.monitor.pod_status import Pod
 from kfp_trainjob.launcher.state import LimitUsage, Phase, State
 from messages import EVICTED, LINES_LEFT_OUT, REBOOTED, assert_names
 
@@ -84,8 +84,8 @@ def test_a_pod_that_is_taken_before_it_starts_counts_only_if_its_job_fails_for_i
     unstarted.body["status"]["containerStatuses"] = []
     health = watch([unstarted])
     assert health.disruption is None
-    assert_names(health.taken.cause, "node 0", EVICTED)
-    assert watch([unstarted, pod(1, "ValueError")]).taken is None
+    assert_names(health.confirmed.cause, "node 0", EVICTED)
+    assert watch([unstarted, pod(1, "ValueError")]).confirmed is None
 
 
 @given(st.permutations([pod(0, "ValueError"), *ECHOES[:2]]), st.integers(1, 3))
@@ -99,7 +99,7 @@ def test_a_bug_is_never_a_disruption_though_the_job_then_deletes_its_pods(change
 @given(st.permutations([pod(node, "stopped", deleting=True) for node in range(4)]))
 def test_pods_that_end_because_of_a_suspension_are_no_failure(changes):
     health = DisruptionTracker()
-    health.excuse([pod(node) for node in range(4)])
+    health.ignore([pod(node) for node in range(4)])
     for changed in changes:
         health.observe([changed])
         health.observe([], gone=[changed])

@@ -10,7 +10,8 @@ from kfp_trainjob.contract.util import line_reader
 from testbed.capped import capped
 
 REVIEW = """
-from kfp_trainjob.launcher.manifests.lint import document, review
+from kfp_trainjob.launcher.lint import document
+from kfp_trainjob.launcher.manifests.review import review
 
 def check(text):
     return [[r.level, r.line, r.field] for r in review(document.parse(text, "a.yaml"))]

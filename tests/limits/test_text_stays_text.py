@@ -14,7 +14,7 @@ from helpers import commit_export, pipeline_file
 from kfp_trainjob.client.cli import tables
 from kfp_trainjob.client.cli.main import main
 from kfp_trainjob.components.steps.reports import pages
-from kfp_trainjob.launcher.kube import rbac
+from kfp_trainjob.launcher.kube import yaml_output
 from kfp_trainjob.storage.checkpoints.commit_protocol import Committed
 
 TRICKY = ["y", "N", "1e-4", "1234e56", "0o7", "0O7", "0X1F", "0B1", "-0b1", "08", "1_0e3", "+.5"]
@@ -35,7 +35,7 @@ def test_kubectl_reads_each_string_as_that_string():
     words = [*TRICKY, *map("".join, itertools.chain(*short))]
     spec = {"values": [*words, 1, 1e-4, True], "keys": {word: word for word in words}}
     body = {"apiVersion": "example.com/v1", "kind": "Sample", "metadata": {"name": "a"}}
-    text = rbac.as_yaml([body | {"spec": spec}])
+    text = yaml_output.as_yaml([body | {"spec": spec}])
     assert yaml.safe_load(text)["spec"] == spec
     assert read_by_kubectl(text)[0]["spec"] == spec
 

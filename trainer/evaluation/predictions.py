@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy
 
-from kfp_trainjob.contract.catalog import LOSSY_FORMATS
 from kfp_trainjob.contract.errors import UsageError
+from kfp_trainjob.contract.export_formats import LOSSY_FORMATS
 from kfp_trainjob.storage.checkpoints.commit_protocol import Committed
 from kfp_trainjob.trainer.evaluation import class_names, example_hashes, output_selection
 from kfp_trainjob.trainer.evaluation.error_analysis import WorstErrors

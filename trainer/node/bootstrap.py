@@ -14,9 +14,8 @@ import time
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
-from kfp_trainjob.contract import bundle, catalog, env, job_spec, params
+from kfp_trainjob.contract import bundle, catalog, env, job_spec
 from kfp_trainjob.contract.errors import (
     Error,
     Stopped,
@@ -27,7 +26,7 @@ from kfp_trainjob.contract.errors import (
 from kfp_trainjob.contract.failure import Failure
 from kfp_trainjob.contract.job_spec import JobSpec
 from kfp_trainjob.contract.manifest_details import Reference
-from kfp_trainjob.contract.pod import env_references
+from kfp_trainjob.contract.pod import env_references, output_token
 from kfp_trainjob.contract.util import log, processes
 from kfp_trainjob.contract.util.log import logger
 from kfp_trainjob.storage.backends.base import open_store
@@ -318,14 +317,11 @@ def _prepare(spec: JobSpec, mode: str) -> None:
 
 def _enter(spec: JobSpec, output_dir: Path | str) -> list[str]:
     """Sets the variables that the user's program reads, and returns its command."""
-
-    def expand(leaf: Any) -> Any:
-        is_text = isinstance(leaf, str)
-        return leaf.replace(env.OUTPUT_DIR_TOKEN, str(output_dir)) if is_text else leaf
-
-    os.environ.update({name: expand(value) for name, value in os.environ.items()})
+    os.environ.update(
+        {name: output_token.expand(value, output_dir) for name, value in os.environ.items()}
+    )
     os.environ[env.OUTPUT_DIR] = str(output_dir)
-    os.environ[env.PARAMS] = json.dumps(params.map_leaves(spec.params, expand))
+    os.environ[env.PARAMS] = json.dumps(output_token.expand(spec.params, output_dir))
     call = [sys.executable, "-m", "kfp_trainjob.trainer.node.entrypoint"]
     if spec.recipe:
         command = [*call, "recipe", spec.recipe]
@@ -336,7 +332,7 @@ def _enter(spec: JobSpec, output_dir: Path | str) -> list[str]:
         command = [interpreter, os.path.join(".", spec.script)]
     else:
         command = spec.command
-    return [expand(word) for word in [*command, *spec.args]]
+    return [output_token.expand(word, output_dir) for word in [*command, *spec.args]]
 
 
 if __name__ == "__main__":

@@ -20,12 +20,15 @@ from pathlib import Path
 from typing import Any
 
 from kfp_trainjob.contract import uris
-from kfp_trainjob.contract.catalog import DISTRIBUTIONS, EXTRAS
 from kfp_trainjob.contract.errors import UsageError, explaining_full_disk
 from kfp_trainjob.contract.util.log import logger
 from kfp_trainjob.storage.checkpoints import commit_protocol
 from kfp_trainjob.trainer.runtime import cache
 
+# The pip names that differ from their modules', and the extra that has a module.
+DISTRIBUTIONS = {"PIL": "pillow", "mlflow": "mlflow-skinny"}
+EXTRAS = dict.fromkeys(["transformers", "peft", "pyarrow", "datasets"], "transformers")
+EXTRAS |= {"timm": "timm", "mlflow": "tracking", "tensorboard": "tracking"}
 _FRAMEWORKS = {"tensorflow", "ray", "jax", "xgboost"}
 # In a project's folder, building it or running a pipeline writes these.
 _BY_PRODUCTS = ("build", "dist", "__pycache__", uris.DEFAULT_STORAGE)

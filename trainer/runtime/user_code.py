@@ -15,7 +15,7 @@ from typing import Any
 from kfp_trainjob.contract import bundle, checkpoint_manifest, env
 from kfp_trainjob.contract.errors import UsageError, choices
 from kfp_trainjob.contract.manifest_details import Provenance
-from kfp_trainjob.contract.params import map_leaves
+from kfp_trainjob.contract.pod import output_token
 from kfp_trainjob.contract.slicing.stored import Stored
 from kfp_trainjob.storage.checkpoints.commit_protocol import Committed
 from kfp_trainjob.trainer.runtime import random_generators
@@ -229,21 +229,20 @@ def _take_out(names: Collection[str]) -> dict[str, Any]:
 @contextlib.contextmanager
 def _as_in_its_job(provenance: Provenance, output: Path) -> Iterator[None]:
     """Give stored code its job's command line and parameters, which it may read at any time."""
-
-    def expand(leaf: Any) -> Any:
-        is_text = isinstance(leaf, str)
-        return leaf.replace(env.OUTPUT_DIR_TOKEN, str(output)) if is_text else leaf
-
     work = provenance.work
     command = work.get("command", [])
     start = next((i for i, word in enumerate(command) if word.endswith(".py")), None)
     program = [work.get("script") or sys.argv[0]] if start is None else command[start:]
     output.mkdir(parents=True, exist_ok=True)
-    variables = {name: expand(v) for name, v in os.environ.items() if env.OUTPUT_DIR_TOKEN in v}
+    variables = {
+        name: output_token.expand(v, output)
+        for name, v in os.environ.items()
+        if env.OUTPUT_DIR_TOKEN in v
+    }
     variables[env.OUTPUT_DIR] = str(output)
-    variables[env.PARAMS] = json.dumps(map_leaves(provenance.params, expand))
+    variables[env.PARAMS] = json.dumps(output_token.expand(provenance.params, output))
     argv, before = sys.argv, {name: os.environ.get(name) for name in variables}
-    sys.argv = [expand(word) for word in [*program, *work.get("args", [])]]
+    sys.argv = [output_token.expand(word, output) for word in [*program, *work.get("args", [])]]
     os.environ.update(variables)
     try:
         yield

@@ -16,10 +16,12 @@ from kfp_trainjob.components.steps.common.context import KUBERNETES, Context
 from kfp_trainjob.contract import env, uris
 from kfp_trainjob.contract.errors import Error, UsageError
 from kfp_trainjob.contract.util.formatting import count
-from kfp_trainjob.launcher.kube.client import Api, ignoring
+from kfp_trainjob.launcher import kinds
+from kfp_trainjob.launcher.finding import Finding, Level
+from kfp_trainjob.launcher.kube.client import Api
+from kfp_trainjob.launcher.kube.errors import ignoring
 from kfp_trainjob.launcher.kube.objects import SECRETS, dig
 from kfp_trainjob.launcher.preflight.checks import ClusterChecks
-from kfp_trainjob.launcher.preflight.finding import Finding, Level
 from kfp_trainjob.launcher.request import Request
 from kfp_trainjob.storage.backends.base import check_writable
 
@@ -31,7 +33,8 @@ _REFUSALS = ("InvalidAccessKeyId", "SignatureDoesNotMatch", "AccessDenied", "Exp
 def main(options: argparse.Namespace) -> None:
     findings = []
     for name, finding in _examine(common.site(options), options):
-        findings.append({"check": name, **vars(finding), "level": finding.level.value})
+        row = {"check": name, "level": finding.level.value, "message": finding.message}
+        findings.append(row | {"fix": finding.fix, "evidence": finding.evidence})
         if not options.json:
             print(f"{finding.level.value:<8}{name:<9}{finding}", flush=True)
             if finding.level is Level.ERROR and finding.evidence:
@@ -45,8 +48,8 @@ def main(options: argparse.Namespace) -> None:
 def _examine(site: Site, options: argparse.Namespace) -> Iterator[tuple[str, Finding]]:
     given = {"command": ["true"], "runtime": options.runtime, "num_nodes": options.num_nodes}
     arguments = step_arguments.check("train", given | {"kind": options.kind})
-    is_trainjob = arguments.get("kind", site.kind or "TrainJob") == "TrainJob"
-    image = {} if is_trainjob else {"image": "unused"}  # Each step may bring its own.
+    kind = kinds.get(arguments.get("kind", site.kind or kinds.DEFAULT.name))
+    image = {} if kind.has_runtime else {"image": "unused"}  # Each step may bring its own.
     storage = options.storage or site.storage
     if options.probe and not storage:
         raise UsageError("--probe needs the storage.", fix=_SET_STORAGE)

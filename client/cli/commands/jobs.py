@@ -14,15 +14,17 @@ from kfp_trainjob.contract.util.formatting import duration
 from kfp_trainjob.contract.util.log import logger
 from kfp_trainjob.launcher import kinds
 from kfp_trainjob.launcher.cluster import lease, suspend
-from kfp_trainjob.launcher.kinds import trainjob_runtimes
+from kfp_trainjob.launcher.kinds import job_labels
 from kfp_trainjob.launcher.kinds.base import Kind
-from kfp_trainjob.launcher.kube import discovery
-from kfp_trainjob.launcher.kube.client import Api, ApiError, ignoring
+from kfp_trainjob.launcher.kinds.trainjob import runtimes
+from kfp_trainjob.launcher.kinds.trainjob.preflight import list_runtimes
+from kfp_trainjob.launcher.kube.client import Api
+from kfp_trainjob.launcher.kube.errors import ApiError, ignoring
 from kfp_trainjob.launcher.kube.objects import PODS, Object, dig
 from kfp_trainjob.launcher.monitor import kueue, summary
 from kfp_trainjob.launcher.monitor.job_watcher import JobWatcher
 from kfp_trainjob.launcher.monitor.logs import Logs
-from kfp_trainjob.launcher.preflight import permissions
+from kfp_trainjob.launcher.preflight import discovery, permissions
 from kfp_trainjob.launcher.state import Phase
 
 _MAX_NAMES = 20
@@ -41,19 +43,14 @@ def _all(api: Api) -> list[tuple[Kind, Object]]:
     refusals = []
     for kind in (available := discovery.served_among(api, kinds.ALL)):
         try:
-            found += [(kind, job) for job in api.list(kind.resource) if not _is_part(job)]
+            found += [(kind, job) for job in api.list(kind.resource) if not kinds.is_child(job)]
         except ApiError as error:
             if error.status != 403:
                 raise
             refusals.append(error)
     if len(refusals) == len(available):
-        raise refusals[0] if refusals else discovery.missing(api, "TrainJob")
+        raise refusals[0] if refusals else discovery.missing(api)
     return sorted(found, key=lambda pair: pair[1]["metadata"]["creationTimestamp"])
-
-
-def _is_part(job: Object) -> bool:
-    """As a TrainJob's JobSet is."""
-    return any(owner["kind"] == "TrainJob" for owner in job["metadata"].get("ownerReferences", []))
 
 
 def _find(api: Api, name: str) -> tuple[Kind, Object]:
@@ -88,11 +85,11 @@ def _viewed(api: Api, name: str) -> Iterator[JobWatcher]:
 
 def _list(api: Api, options: argparse.Namespace) -> None:
     jobs = _all(api)
-    labels = {summary.pod_label(kind, job) for kind, job in jobs}
+    labels = {kind.pod_label_of(job) for kind, job in jobs}
     bodies = {label: api.list(PODS, labelSelector=label) for label in labels}
     if not jobs:
         permissions.namespace(api)
-    rows = [summary.of_job(k, job, bodies[summary.pod_label(k, job)], api.now()) for k, job in jobs]
+    rows = [summary.of_job(k, job, bodies[k.pod_label_of(job)], api.now()) for k, job in jobs]
     if not options.json:
         if not rows:
             logger.info(f"There are no jobs in the namespace {api.namespace}.")
@@ -136,7 +133,9 @@ def _logs(api: Api, options: argparse.Namespace) -> None:
         said = None
         while not broken.is_set():
             state = view.state()
-            pods = [p for p in view.pods if options.node in (None, None if p.helper else p.node)]
+            pods = [
+                p for p in view.pods if options.node in (None, None if p.initializer else p.node)
+            ]
             logs.update(pods)
             if state.reason and state.reason.cause != said and not any(p.has_started for p in pods):
                 said = state.reason.cause
@@ -151,7 +150,7 @@ def _logs(api: Api, options: argparse.Namespace) -> None:
 
 def _set_suspended(api: Api, options: argparse.Namespace) -> None:
     (kind, job), suspended = _find(api, options.name), options.action == "suspend"
-    if kind.ending(job) or suspend.kept_as(job):
+    if kind.final_state(job) or job_labels.kept_as(job):
         raise UsageError(f"The job {options.name} has ended.", fix="Run its pipeline again.")
     if suspend.set_suspended(api, kind, job, suspended):
         print(f"{'Suspended' if suspended else 'Resumed'} {options.name}")
@@ -168,8 +167,8 @@ def _delete(api: Api, options: argparse.Namespace) -> None:
 
 def _runtimes(api: Api, options: argparse.Namespace) -> None:
     with ignoring(404):
-        found, refusals = discovery.runtimes(api)
-        if len(refusals) == len(trainjob_runtimes.KINDS):
+        found, refusals = list_runtimes(api)
+        if len(refusals) == len(runtimes.KINDS):
             raise refusals[0]
         for refusal in refusals:
             logger.info(f"note: This list is partial. {refusal.message}")
@@ -177,17 +176,17 @@ def _runtimes(api: Api, options: argparse.Namespace) -> None:
             {
                 "name": dig(runtime, "metadata")["name"],
                 "kind": runtime["kind"],
-                "framework": trainjob_runtimes.framework(runtime),
-                "gang": trainjob_runtimes.gang_policy(runtime),
-                "image": trainjob_runtimes.node_container(runtime).get("image", ""),
-                "faults": list(trainjob_runtimes.faults(runtime)),
+                "framework": runtimes.framework(runtime),
+                "gang": runtimes.gang_policy(runtime),
+                "image": runtimes.node_container(runtime).get("image", ""),
+                "faults": runtimes.problems(runtime),
             }
             for runtime in found
         ]
         columns = ["name", "kind", "framework", "gang", "image", "faults"]
         tables.show(rows, columns, as_json=options.json)
         return
-    raise discovery.missing(api, "TrainJob")
+    raise discovery.missing(api)
 
 
 _ACTIONS = {

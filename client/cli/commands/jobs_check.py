@@ -12,31 +12,25 @@ from kfp_trainjob.contract.errors import Error, UsageError
 from kfp_trainjob.contract.util.formatting import count
 from kfp_trainjob.contract.util.log import logger
 from kfp_trainjob.launcher import kinds
-from kfp_trainjob.launcher.kinds.rayjob import CLUSTERS
-from kfp_trainjob.launcher.kube.client import Api, ApiError
-from kfp_trainjob.launcher.kube.objects import BESIDE
-from kfp_trainjob.launcher.manifests import lint, migrate
-from kfp_trainjob.launcher.manifests.lint import document as reading
-from kfp_trainjob.launcher.manifests.lint.document import (
-    ERROR,
-    NOTE,
-    WARNING,
-    Document,
-    Remark,
-    Where,
-)
+from kfp_trainjob.launcher.finding import Finding, Level, Where
+from kfp_trainjob.launcher.kube.client import Api
+from kfp_trainjob.launcher.kube.errors import ApiError
+from kfp_trainjob.launcher.lint import document as reading
+from kfp_trainjob.launcher.lint.document import Document
+from kfp_trainjob.launcher.manifests import adapt
+from kfp_trainjob.launcher.manifests.review import review
 from kfp_trainjob.launcher.preflight.checks import ClusterChecks
 
 
 def main(options: argparse.Namespace) -> None:
     path = Path(options.file).expanduser()
     documents = reading.parse(reading.load(path), path.name)
-    remarks = lint.review(documents)
-    if not options.offline and not any(r.level == ERROR and r.is_certain for r in remarks):
+    remarks = review(documents)
+    if not options.offline and not any(r.level == Level.ERROR and r.is_certain for r in remarks):
         site = common.site(options)
         try:
             api = common.api(site)
-            api.call("GET", "/version", patience=0)
+            api.call("GET", "/version", retry_seconds=0)
             found = [r for document in documents for r in _dry_run(api, document, documents)]
             remarks = [*remarks, *found] if found else list(map(_accepted, remarks))
         except Error as error:
@@ -47,56 +41,59 @@ def main(options: argparse.Namespace) -> None:
     else:
         for remark in remarks:
             print(f"{options.file}:{remark.line}: {remark}")
-    errors, warnings = (sum(r.level == level for r in remarks) for level in (ERROR, WARNING))
+    errors, warnings = (
+        sum(r.level == level for r in remarks) for level in (Level.ERROR, Level.WARNING)
+    )
     if errors:
-        hides = any(remark.spoils and remark.level == ERROR for remark in remarks)
+        hides = any(remark.breaks_schema and remark.level == Level.ERROR for remark in remarks)
         fix = "Correct them and check again, as a misplaced field hides other faults." * hides
         raise UsageError(f"{options.file} has {count(errors, 'error')}.", fix=fix)
-    logger.info(
-        f"{options.file} has no errors{f', and {count(warnings, WARNING)}' if warnings else ''}."
-    )
+    ending = f", and {count(warnings, 'warning')}" if warnings else ""
+    logger.info(f"{options.file} has no errors{ending}.")
 
 
-def _accepted(remark: Remark) -> Remark:
+def _accepted(remark: Finding) -> Finding:
     """Return a finding as it stands once the cluster has accepted the whole file."""
-    if remark.level != ERROR:
+    if remark.level != Level.ERROR:
         return remark
-    if remark.spoils:
+    if remark.breaks_schema:
         message = "This cluster accepts it, though the releases that are known here do not."
-        return replace(remark, level=NOTE, message=message, fix="")
-    return replace(remark, level=WARNING)
+        return replace(remark, level=Level.NOTE, message=message, fix="")
+    return replace(remark, level=Level.WARNING)
 
 
-def _dry_run(api: Api, document: Document, beside: list[Document]) -> Iterator[Remark]:
+def _dry_run(api: Api, document: Document, beside: list[Document]) -> Iterator[Finding]:
     """Of the document as `train` would send it to this cluster."""
-    resource = {**BESIDE, "RayCluster": CLUSTERS}.get(document.kind)
-    is_job = kinds.of(document.body) is not None
-    if not is_job and resource is None:
+    kind, resource = kinds.related_to(document.body), kinds.companions().get(document.kind)
+    if kind and document.kind in kind.existing_objects:
+        resource = kind.existing_objects[document.kind][0]
+        kind = None
+    if kind is None and resource is None:
         return
-    cluster = ClusterChecks(api, document.kind if is_job else "TrainJob")
+    cluster = ClusterChecks(api, (kind or kinds.DEFAULT).name)
     try:
-        if is_job or document.kind.endswith("Runtime"):
+        if kind:
             cluster.find_kind()
-        body = migrate.for_cluster(document.body, cluster.kind, cluster.facts.schema)
+        body = adapt.migrated(document.body, cluster.kind)
         query = {"dryRun": "All", "fieldValidation": "Strict"}
-        api.call("POST", api.path(resource or cluster.kind.resource), query, body, patience=5)
+        api.call("POST", api.path(resource or cluster.kind.resource), query, body, retry_seconds=5)
     except UsageError as error:
-        yield document.remark(ERROR, ("kind",), error.message, error.fix)
+        yield document.finding(Level.ERROR, ("kind",), error.message, error.fix)
     except ApiError as error:
         is_denied = "denied the request" in error.message
         # A dry run makes nothing, so a webhook misses a runtime that is in the same file.
         if error.status == 409 or (
             is_denied
             and "not found" in error.message
-            and any(d.kind.endswith("Runtime") for d in beside)
+            and any(d.kind in cluster.kind.companions for d in beside)
         ):
             return
-        if error.status in (400, 422) or is_denied:
-            yield document.remark(
-                ERROR, _field(error.message), error.message, "Correct what it names."
+        if error.is_rejection:
+            yield document.finding(
+                Level.ERROR, _field(error.message), error.message, "Correct what it names."
             )
         else:
-            yield document.remark(NOTE, ("kind",), f"It had no dry run. {error.message}", "")
+            yield document.finding(Level.NOTE, ("kind",), f"It had no dry run. {error.message}", "")
 
 
 def _field(message: str) -> Where:

@@ -15,13 +15,13 @@ from kfp_trainjob.contract import params
 from kfp_trainjob.contract.errors import UsageError, choices
 from kfp_trainjob.contract.util.log import logger
 from kfp_trainjob.launcher import kinds
-from kfp_trainjob.launcher.cluster import render
-from kfp_trainjob.launcher.kinds import trainjob_schema
 from kfp_trainjob.launcher.kinds.base import ClusterFacts
-from kfp_trainjob.launcher.kinds.trainjob_runtimes import CLUSTER_WIDE
-from kfp_trainjob.launcher.kube import rbac
-from kfp_trainjob.launcher.kube.client import ignoring
+from kfp_trainjob.launcher.kinds.trainjob import schemas
+from kfp_trainjob.launcher.kinds.trainjob.adapter import TrainJob
+from kfp_trainjob.launcher.kinds.trainjob.runtimes import CLUSTER_WIDE
+from kfp_trainjob.launcher.kube import yaml_output
 from kfp_trainjob.launcher.kube.objects import Object
+from kfp_trainjob.launcher.manifests import render
 from kfp_trainjob.launcher.preflight.checks import ClusterChecks
 from kfp_trainjob.launcher.request import derive_key
 
@@ -36,7 +36,7 @@ def main(options: argparse.Namespace) -> None:
     if options.json:
         print(json.dumps(objects))
     else:
-        print(rbac.as_yaml(objects), end="")
+        print(yaml_output.as_yaml(objects), end="")
 
 
 def _render(step: inspect_pipeline.PlannedStep, options: argparse.Namespace) -> list[Object]:
@@ -53,32 +53,28 @@ def _render(step: inspect_pipeline.PlannedStep, options: argparse.Namespace) -> 
     site = context.site
 
     release = options.trainer and f"v{options.trainer.lower().lstrip('v')[:3]}"
-    if release and release not in trainjob_schema.RELEASES:
-        fix = choices(options.trainer, trainjob_schema.RELEASES)
+    if release and release not in schemas.RELEASES:
+        fix = choices(options.trainer, schemas.RELEASES)
         raise UsageError(f"There is no Trainer {options.trainer!r}.", fix=fix)
-    found = trainjob_schema.RELEASES[release] if release else trainjob_schema.NEWEST
+    found = schemas.RELEASES[release] if release else schemas.NEWEST
+    trainjob = TrainJob(found)
+    kind = kinds.of(request.documents[0]) if request.documents else kinds.get(request.kind)
+    kind = trainjob if kind is None or kind.name == trainjob.name else kind
     try:
         api = None if release else common.api(site)
     except UsageError as error:
         api = None
-        if request.kind == "TrainJob":
+        if kind is trainjob:
             logger.info(
                 f"note: This is for Trainer {found.release}; --trainer names another. "
                 f"{error.message}"
             )
     if api:
         cluster = ClusterChecks(api, request.kind)
-        cluster.find_kind()
-        cluster.find_kueue()
-        with ignoring(403):
-            cluster.look_up(request)
-        cluster.find_default_queue(request)
+        cluster.find_all(request)
         objects = cluster.objects(request, f"{key}-0")
     else:
-        kind = kinds.of(request.documents[0]) if request.documents else None
-        objects = render.build(
-            kind or kinds.named(request.kind)[0], request, ClusterFacts(found), f"{key}-0"
-        )
+        objects = render.build(kind, request, ClusterFacts(), f"{key}-0")
     for each in objects:
         if (namespace := api.namespace if api else site.namespace) and each["kind"] != CLUSTER_WIDE:
             each["metadata"]["namespace"] = namespace

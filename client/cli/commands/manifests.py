@@ -8,10 +8,12 @@ from kfp_trainjob.components.config import resources, validators
 from kfp_trainjob.components.config.site import Site, group_of, image_for
 from kfp_trainjob.contract import uris
 from kfp_trainjob.contract.errors import UsageError
-from kfp_trainjob.launcher.kinds import job_labels, trainjob, trainjob_runtimes
+from kfp_trainjob.launcher.kinds import job_labels
 from kfp_trainjob.launcher.kinds.pod_template import SCHEDULERS
-from kfp_trainjob.launcher.kube import rbac
+from kfp_trainjob.launcher.kinds.trainjob import runtimes
+from kfp_trainjob.launcher.kube import rbac, yaml_output
 from kfp_trainjob.launcher.kube.objects import Object
+from kfp_trainjob.launcher.preflight import step_role
 from kfp_trainjob.launcher.request import GRACE_SECONDS
 
 _NAME = "kfp-trainjob"
@@ -35,7 +37,10 @@ def main(options: argparse.Namespace) -> None:
     if not parts:
         on_s3 = site.storage and uris.parse(site.storage).scheme == "s3"
         parts = [part for part in makers if part != "pvc" or not on_s3]
-    print(rbac.as_yaml([item for part in dict.fromkeys(parts) for item in makers[part]()]), end="")
+    print(
+        yaml_output.as_yaml([item for part in dict.fromkeys(parts) for item in makers[part]()]),
+        end="",
+    )
 
 
 def _rbac(namespace: str, options: argparse.Namespace) -> list[Object]:
@@ -45,9 +50,9 @@ def _rbac(namespace: str, options: argparse.Namespace) -> list[Object]:
     account = validators.object_name(options.service_account or stock, "--service-account")
     users = [rbac.user_of(namespace, account)]
     # A binding lists its subjects in full, so each account has its own and replaces no other's.
-    role, binding = rbac.grant(_NAME, rbac.NAMESPACED, users, namespace)
+    role, binding = rbac.grant(_NAME, step_role.namespaced(), users, namespace)
     binding["metadata"]["name"] = f"{_NAME}-{account}"
-    wide_role, wide_binding = rbac.grant(f"{_NAME}-runtimes", rbac.CLUSTER_WIDE, users, "")
+    wide_role, wide_binding = rbac.grant(f"{_NAME}-runtimes", step_role.cluster_wide(), users, "")
     wide_binding["metadata"]["name"] = f"{_NAME}-runtimes.{namespace}.{account}"
     return [role, binding, wide_role, wide_binding]
 
@@ -60,7 +65,7 @@ def _runtime(namespace: str, site: Site, options: argparse.Namespace) -> Object:
             identity |= {"runAsGroup": group, "fsGroup": group}
             identity["fsGroupChangePolicy"] = "OnRootMismatch"
     container = {
-        "name": trainjob.CONTAINER,
+        "name": runtimes.CONTAINER,
         "image": image_for(site, "runtime"),
         "securityContext": {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}},
     }
@@ -78,22 +83,22 @@ def _runtime(namespace: str, site: Site, options: argparse.Namespace) -> Object:
     }
     no_sidecar = {part: {job_labels.ISTIO: "false"} for part in ("labels", "annotations")}
     job = {
-        "metadata": {"labels": {trainjob_runtimes.ANCESTOR: "trainer"}},
+        "metadata": {"labels": {runtimes.ANCESTOR: "trainer"}},
         "spec": {"backoffLimit": 0, "template": {"metadata": no_sidecar, "spec": pod}},
     }
     spec: Object = {
         "mlPolicy": {"numNodes": 1, "torch": {}},
-        "template": {"spec": {"replicatedJobs": [{"name": trainjob.CONTAINER, "template": job}]}},
+        "template": {"spec": {"replicatedJobs": [{"name": runtimes.CONTAINER, "template": job}]}},
     }
     if options.gang:
         spec["podGroupPolicy"], pod["schedulerName"] = {options.gang: {}}, SCHEDULERS[options.gang]
     return {
-        "apiVersion": trainjob.JOBS.api_version,
-        "kind": trainjob_runtimes.NAMESPACED if namespace else trainjob_runtimes.CLUSTER_WIDE,
+        "apiVersion": runtimes.API_VERSION,
+        "kind": runtimes.NAMESPACED if namespace else runtimes.CLUSTER_WIDE,
         "metadata": {
             "name": f"{_NAME}-{options.gang}" if options.gang else _NAME,
             **({"namespace": namespace} if namespace else {}),
-            "labels": {"trainer.kubeflow.org/framework": "torch"},
+            "labels": {runtimes.FRAMEWORK_LABEL: "torch"},
         },
         "spec": spec,
     }

@@ -9,10 +9,11 @@ from kfp_trainjob.components.config.step_arguments import Arguments
 from kfp_trainjob.components.steps.common import job_inputs
 from kfp_trainjob.components.steps.common.context import KUBERNETES, Context
 from kfp_trainjob.contract import env, layout, uris
-from kfp_trainjob.contract.catalog import RECIPES, STOCK_IMAGES
+from kfp_trainjob.contract.catalog import RECIPES
 from kfp_trainjob.contract.errors import UsageError
 from kfp_trainjob.contract.job_spec import JobSpec
 from kfp_trainjob.contract.pod import env_references
+from kfp_trainjob.contract.pod.stock_images import STOCK_IMAGES
 from kfp_trainjob.launcher import kinds
 from kfp_trainjob.launcher.limits import Limits
 from kfp_trainjob.launcher.request import ApiServer, Placement, Request

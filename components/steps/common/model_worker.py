@@ -8,8 +8,9 @@ from typing import Any
 from kfp_trainjob.components.steps import Step
 from kfp_trainjob.components.steps.common import artifacts, preflight
 from kfp_trainjob.components.steps.common.context import KUBERNETES, Context
-from kfp_trainjob.contract.catalog import LOSSY_FORMATS, RECIPES, modules_of
+from kfp_trainjob.contract.catalog import RECIPES, modules_of
 from kfp_trainjob.contract.errors import UsageError
+from kfp_trainjob.contract.export_formats import LOSSY_FORMATS
 from kfp_trainjob.contract.pod import env_relevance
 from kfp_trainjob.storage.backends.base import Store, open_store
 from kfp_trainjob.storage.checkpoints.commit_protocol import Committed

@@ -8,8 +8,9 @@ from kfp_trainjob.components.config.step_arguments import Arguments
 from kfp_trainjob.components.config.validators import LATER
 from kfp_trainjob.components.steps.common.context import KUBERNETES, LOCAL, Context
 from kfp_trainjob.contract import uris
-from kfp_trainjob.contract.catalog import EXPORT_FORMATS, RECIPES, image_set, modules_of
+from kfp_trainjob.contract.catalog import RECIPES, image_set, modules_of
 from kfp_trainjob.contract.errors import UsageError
+from kfp_trainjob.contract.export_formats import EXPORT_FORMATS
 from kfp_trainjob.contract.pod import step_pod
 from kfp_trainjob.storage.backends.base import check_writable
 from kfp_trainjob.storage.checkpoints.commit_protocol import Committed

@@ -9,8 +9,8 @@ from kfp_trainjob.components.steps import Step
 from kfp_trainjob.components.steps.common import artifacts, model_worker, promotion_rule
 from kfp_trainjob.components.steps.common.promotion_rule import Rule, Verdict
 from kfp_trainjob.contract import checkpoint_manifest
-from kfp_trainjob.contract.catalog import LOSSY_FORMATS
 from kfp_trainjob.contract.errors import Error, Stopped, UsageError
+from kfp_trainjob.contract.export_formats import LOSSY_FORMATS
 from kfp_trainjob.contract.util.log import logger
 from kfp_trainjob.storage.checkpoints.commit_protocol import Committed
 from kfp_trainjob.storage.registry.aliases import Alias, Move, Scoring

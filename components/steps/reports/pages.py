@@ -12,6 +12,7 @@ from kfp_trainjob.components.steps.common.promotion_rule import Rule, Verdict
 from kfp_trainjob.components.steps.reports.html import Page, add
 from kfp_trainjob.contract.util.formatting import count, duration, size
 from kfp_trainjob.contract.util.log import logger
+from kfp_trainjob.launcher import kinds
 from kfp_trainjob.launcher.metric_history import MetricHistory
 from kfp_trainjob.launcher.request import Request
 from kfp_trainjob.storage.checkpoints.commit_protocol import Committed
@@ -32,7 +33,7 @@ def write(artifact: Any, build: Callable[[], Page]) -> None:
 def training(request: Request, history: MetricHistory, began: float) -> Page:
     page, spec = Page("Training"), request.spec
     page.text(spec.checkpoint_uri, "note")
-    figures = {"Time": duration(time.monotonic() - began), "Size": request.size}
+    figures = {"Time": duration(time.monotonic() - began), "Size": kinds.describe(request)}
     if last := history.last:
         figures |= {"Steps": f"{last.step:,}", "Last loss": _figure(last.loss)}
     page.tiles(figures | {"Saves": history.saves.count, "Restarts": history.restarts.count})

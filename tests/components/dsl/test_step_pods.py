@@ -15,8 +15,8 @@ from kfp_trainjob.contract.errors import UsageError
 from kfp_trainjob.contract.job_spec import JobSpec
 from kfp_trainjob.contract.pod import step_pod
 from kfp_trainjob.launcher import kinds
-from kfp_trainjob.launcher.cluster import render
 from kfp_trainjob.launcher.kinds.base import ClusterFacts
+from kfp_trainjob.launcher.manifests import render
 from kfp_trainjob.launcher.request import Placement, Request
 from kfp_trainjob.storage import fingerprint
 from messages import refused
@@ -51,7 +51,7 @@ def test_ssh_and_openshift_get_no_fs_group():
 
     mpi = built("MPIJob", ClusterFacts())
     assert ("fsGroup" in mpi, mpi.count('"supplementalGroups": [7]')) == (False, 2)
-    assert "securityContext" not in built("PyTorchJob", ClusterFacts(assigns_ids=True))
+    assert "securityContext" not in built("PyTorchJob", ClusterFacts(assigns_fs_group=True))
 
 
 @pytest.mark.parametrize(

@@ -42,7 +42,7 @@ def test_a_healthy_cluster(namespace, tmp_path):
     namespace.add_claim()
     env = {"KUBECONFIG": str(namespace.kubeconfig)}
     lines = cli("doctor", "--storage", "pvc://models", cwd=tmp_path, env=env).stdout.splitlines()
-    checks = ["cluster", "trainer", "rights", "runtime", "claims"]
+    checks = ["cluster", "trainer", "rbac", "runtime", "pvc"]
     assert [line.split()[:2] for line in lines] == [["ok", check] for check in checks]
     assert_names(lines[1], re.compile(r"v2\.\d"))
 
@@ -88,16 +88,16 @@ def test_a_gang_runtime_is_named_and_one_without_its_scheduler_warned_of(namespa
 def test_a_readwriteonce_claim_serves_one_machine(namespace, doctor, tmp_path):
     namespace.add_claim(mode="ReadWriteOnce")
     on_claim = ("--storage", "pvc://models")
-    assert_line(doctor(*on_claim, status=1)["claims"], "error:", "models", "ReadWriteOnce", 2)
-    assert doctor(*on_claim, "--num-nodes", 1)["claims"].startswith("ok")
+    assert_line(doctor(*on_claim, status=1)["pvc"], "error:", "models", "ReadWriteOnce", 2)
+    assert doctor(*on_claim, "--num-nodes", 1)["pvc"].startswith("ok")
     site = write(tmp_path, "site.toml", 'node_selector = { "kubernetes.io/hostname" = "a" }')
-    assert doctor(*on_claim, "--site", site)["claims"].startswith("ok")
+    assert doctor(*on_claim, "--site", site)["pvc"].startswith("ok")
 
 
 def test_storage_that_the_pods_cannot_reach(namespace, doctor, tmp_path):
     assert_line(doctor("--storage", tmp_path, status=1)["storage"], "error:", tmp_path, "pvc://")
     found = doctor("--storage", "pvc://typo", status=1)
-    assert_line(found["claims"], "error:", "typo", "kfp-trainjob manifests pvc")
+    assert_line(found["pvc"], "error:", "typo", "kfp-trainjob manifests pvc")
 
 
 def test_s3_behind_localhost_and_a_secret_without_keys(namespace, s3_site, doctor, tmp_path):

@@ -7,7 +7,7 @@ import pytest
 import yaml
 
 from helpers import ROOT, cli, pipeline_file, write
-from kfp_trainjob.launcher.kinds import trainjob_schema
+from kfp_trainjob.launcher.kinds.trainjob import schemas
 from testbed import install
 from testbed.cluster import Cluster
 from testbed.controlplane import TRAINER
@@ -41,10 +41,7 @@ def namespace(release):
 def test_the_table_for_rendering_offline_is_the_served_schema(release):
     name, cluster = release
     assert cluster.plane
-    assert (
-        trainjob_schema.read(cluster.api.get(f"/openapi/v3{TRAINER}"))
-        == trainjob_schema.RELEASES[name]
-    )
+    assert schemas.read(cluster.api.get(f"/openapi/v3{TRAINER}")) == schemas.RELEASES[name]
 
 
 def test_the_manifest_is_accepted_and_its_volumes_reach_the_pods(release, namespace, tmp_path):
@@ -63,7 +60,7 @@ def test_the_manifest_is_accepted_and_its_volumes_reach_the_pods(release, namesp
     assert [path.read_text() for path in namespace.claim_folder().rglob("final/world")] == ["2\n"]
     (stored,) = namespace.jobs_ever()
     for kept in ("claimName", "configMap", "/dev/shm", "Memory"):
-        assert kept in str(stored["spec"][trainjob_schema.RELEASES[release[0]].override])
+        assert kept in str(stored["spec"][schemas.RELEASES[release[0]].override])
     assert stored["metadata"]["labels"]["kueue.x-k8s.io/queue-name"] == "team-a"
     assert ("Kueue is not installed" in log) == (namespace.cluster.kueue is None)
     until(lambda: not namespace.leftovers(), 20)

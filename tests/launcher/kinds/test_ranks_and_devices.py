@@ -11,14 +11,14 @@ from kfp_trainjob.contract.errors import JobFailed
 from kfp_trainjob.contract.failure import FINISHED_MARK, Failure
 from kfp_trainjob.contract.job_spec import JobSpec
 from kfp_trainjob.launcher import lifecycle
-from kfp_trainjob.launcher.cluster import render as jobs
 from kfp_trainjob.launcher.kinds.base import ClusterFacts
-from kfp_trainjob.launcher.kinds.training_operator import PyTorchJob
+from kfp_trainjob.launcher.kinds.training_operator.adapters import PyTorchJob
+from kfp_trainjob.launcher.kube.pod_status import Pod
 from kfp_trainjob.launcher.limits import Limits
 from kfp_trainjob.launcher.log_throttle import LogThrottle
+from kfp_trainjob.launcher.manifests import render as jobs
 from kfp_trainjob.launcher.monitor import pending_reasons
 from kfp_trainjob.launcher.monitor.disruptions import DisruptionTracker
-from kfp_trainjob.launcher.monitor.pod_status import Pod
 from kfp_trainjob.launcher.request import Request
 from kfp_trainjob.launcher.state import LimitUsage, Phase, Reason, State
 from kfp_trainjob.trainer.node import gloo_interface
@@ -92,8 +92,8 @@ def test_a_worker_outwaits_a_master_that_pulls_its_image():
     job = jobs.build(PyTorchJob(), Request("a", spec, num_nodes=2), ClusterFacts(), "a-0")[0]
     # Only then does the kubelet run a failed init container again.
     assert job["spec"]["pytorchReplicaSpecs"]["Worker"]["restartPolicy"] == "OnFailure"
-    assert not PyTorchJob().retries(job)
-    assert pending_reasons.explain([worker("Pending")], 1, [], "the operator").routine
+    assert not PyTorchJob().retries_pods(job)
+    assert pending_reasons.explain([worker("Pending")], 1, [], "the operator").is_routine
 
 
 def test_a_manifests_worker_that_gave_up_on_its_master_restarts_the_job():
@@ -104,12 +104,12 @@ def test_a_manifests_worker_that_gave_up_on_its_master_restarts_the_job():
 
 def test_a_job_that_gives_up_after_a_rank_has_finished_is_not_restarted():
     lost = Failure(1, 1, 0, rank=1, evidence="RuntimeError: Connection closed by peer")
-    state = State(Phase.DISRUPTED, Reason("the pod of node 0 was deleted"), echoes=[lost])
+    state = State(Phase.DISRUPTED, Reason("the pod of node 0 was deleted"), earlier_failures=[lost])
     output = LogThrottle(write=lambda line: pytest.fail(f"It shows {line}"))
     output.lines("node 0", [f"{FINISHED_MARK}0"])
     steps = dict.fromkeys(["start", "stop"], lambda *_: None)
     backend = SimpleNamespace(
-        name="a", output=output, spent=LimitUsage(), state=lambda: state, **steps
+        name="a", output=output, usage=LimitUsage(), state=lambda: state, **steps
     )
     with refused(JobFailed, "rank 0 on node 0", "finished"):
         lifecycle.run(backend, Limits())

@@ -6,13 +6,12 @@ import pytest
 
 from kfp_trainjob.contract.errors import UsageError
 from kfp_trainjob.contract.job_spec import JobSpec
-from kfp_trainjob.launcher.cluster import render
-from kfp_trainjob.launcher.kinds import trainjob_overrides, trainjob_runtimes, trainjob_schema
 from kfp_trainjob.launcher.kinds.base import ClusterFacts
-from kfp_trainjob.launcher.kinds.trainjob import TrainJob
+from kfp_trainjob.launcher.kinds.trainjob import overrides, runtimes, schemas
+from kfp_trainjob.launcher.kinds.trainjob.adapter import TrainJob
 from kfp_trainjob.launcher.limits import Clock, Limits
+from kfp_trainjob.launcher.manifests import render
 from kfp_trainjob.launcher.monitor import kueue
-from kfp_trainjob.launcher.preflight import runtime_compatibility
 from kfp_trainjob.launcher.request import Placement, Request
 from kfp_trainjob.launcher.state import LimitUsage, Phase
 from messages import assert_names, refused
@@ -27,7 +26,7 @@ def runtime(container=None, policy=None, **pod):
     template = {"spec": {"containers": [{"name": "node", **(container or {})}], **pod}}
     found = [{"name": "node", "template": {"spec": {"template": template}}}]
     found += [{"name": "launcher", "template": {}}] * ("mpi" in policy)
-    found[-1]["template"]["metadata"] = {"labels": {trainjob_runtimes.ANCESTOR: "trainer"}}
+    found[-1]["template"]["metadata"] = {"labels": {runtimes.ANCESTOR: "trainer"}}
     return {"spec": {"mlPolicy": policy, "template": {"spec": {"replicatedJobs": found}}}}
 
 
@@ -38,33 +37,31 @@ def request(framework="torch", placement=None, **fields):
 
 def built(asked, **facts):
     spec = render.build(TrainJob(), asked, ClusterFacts(**facts), "a-0")[0]["spec"]
-    return spec, trainjob_overrides.read(spec)[0][0]["node"]["spec"]
+    return spec, overrides.read(spec)[0][0]["node"]["spec"]
 
 
 def test_a_job_that_kueue_may_rewrite_holds_nothing_that_it_would_drop():
-    assert built(request())[1][trainjob_overrides.GRACE] == 120
+    assert built(request())[1][overrides.GRACE] == 120
     patch = {"pod": {"spec": {"volumes": [{"name": "v", "nfs": {"readOnly": False}}]}}}
     asked = request(env={"EMPTY": ""}, placement={"patch": patch, "labels": {"value": ""}})
     spec, pod = built(asked, has_kueue=True)
-    assert trainjob_overrides.GRACE not in pod
+    assert overrides.GRACE not in pod
     assert {"name": "EMPTY"} in spec["trainer"]["env"]
     assert "readOnly" not in json.dumps(spec)
-    assert trainjob_overrides.read(spec)[1]["labels"]["value"] == ""
+    assert overrides.read(spec)[1]["labels"]["value"] == ""
 
 
 def test_what_kueue_cannot_admit_is_said_beforehand():
     queued = request(placement={"queue": "a"}, grace_period=300)
     with refused(UsageError, "v2.0", "Kueue", "queue"):
         list(
-            runtime_compatibility.of_settings(
-                queued, ClusterFacts(trainjob_schema.RELEASES["v2.0"], has_kueue=True)
-            )
+            TrainJob(schemas.RELEASES["v2.0"]).check_settings(queued, ClusterFacts(has_kueue=True))
         )
-    (warning,) = runtime_compatibility.of_settings(queued, ClusterFacts(has_kueue=True))
-    assert_names(warning, "Kueue", "grace_period", trainjob_overrides.GRACE)
+    (warning,) = TrainJob().check_settings(queued, ClusterFacts(has_kueue=True))
+    assert_names(warning, "Kueue", "grace_period", overrides.GRACE)
     same = {"runtime": runtime(terminationGracePeriodSeconds=300), "has_kueue": True}
-    assert not list(runtime_compatibility.of_settings(queued, ClusterFacts(**same)))
-    assert trainjob_overrides.GRACE not in built(queued, **same)[1]
+    assert not list(TrainJob().check_settings(queued, ClusterFacts(**same)))
+    assert overrides.GRACE not in built(queued, **same)[1]
 
 
 @pytest.mark.parametrize(
@@ -100,20 +97,18 @@ def test_only_an_eviction_for_not_starting_keeps_the_startup_time(why, active, p
 
 
 def test_a_queued_job_loses_a_grace_period_from_a_patch_or_a_manifest_too():
-    pod = {"spec": {trainjob_overrides.GRACE: 300}}
+    pod = {"spec": {overrides.GRACE: 300}}
     patched = request(placement={"queue": "a", "patch": {"pod": pod}})
-    spec = trainjob_overrides.write(trainjob_schema.NEWEST, [{"node": pod}], {}, "") | {
-        "runtimeRef": {"name": "a"}
-    }
+    spec = overrides.write(schemas.NEWEST, [{"node": pod}], {}, "") | {"runtimeRef": {"name": "a"}}
     labels = {"labels": {"kueue.x-k8s.io/queue-name": "a"}}
     own = request(documents=[{"kind": "TrainJob", "metadata": labels, "spec": spec}])
     for asked in (patched, own):
-        assert trainjob_overrides.GRACE not in json.dumps(built(asked, has_kueue=True)[0])
+        assert overrides.GRACE not in json.dumps(built(asked, has_kueue=True)[0])
         assert_names(
-            next(runtime_compatibility.of_settings(asked, ClusterFacts(has_kueue=True))),
-            trainjob_overrides.GRACE,
+            next(TrainJob().check_settings(asked, ClusterFacts(has_kueue=True))),
+            overrides.GRACE,
         )
-        assert built(asked, has_kueue=False)[1][trainjob_overrides.GRACE] == 300
+        assert built(asked, has_kueue=False)[1][overrides.GRACE] == 300
 
 
 def test_the_runtimes_tolerations_stay():
@@ -138,11 +133,7 @@ def test_a_pod_that_asks_for_no_gpu_sees_none(resources, found, is_hidden):
 
 def test_gpus_that_would_sit_idle_are_named():
     def findings(asked, found):
-        return list(
-            runtime_compatibility.of_runtime(
-                asked, ClusterFacts(runtime=found), is_restricted=False
-            )
-        )
+        return list(TrainJob().check_runtime(asked, ClusterFacts(runtime=found)))
 
     own = runtime({"resources": {"limits": GPUS}})
     assert built(request(), runtime=own)[0]["trainer"]["numProcPerNode"] == 8
@@ -155,13 +146,9 @@ def test_gpus_that_would_sit_idle_are_named():
 
 def test_one_mpi_node_is_refused_where_its_idle_worker_would_hold_gpus():
     facts = ClusterFacts(runtime=runtime(None, {"mpi": {"runLauncherAsNode": True}}))
-    assert list(runtime_compatibility.of_runtime(request("mpi"), facts, is_restricted=False))
+    assert list(TrainJob().check_runtime(request("mpi"), facts))
     with refused(UsageError, "8 GPUs", "worker", "MPIJob"):
-        list(
-            runtime_compatibility.of_runtime(
-                request("mpi", resources=GPUS), facts, is_restricted=False
-            )
-        )
+        list(TrainJob().check_runtime(request("mpi", resources=GPUS), facts))
 
 
 def test_every_pod_of_the_runtime_gets_the_settings():

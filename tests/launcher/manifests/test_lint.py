@@ -12,8 +12,9 @@ import yaml
 from helpers import ROOT, upstream_examples
 from kfp_trainjob import Error
 from kfp_trainjob.contract.errors import UsageError
-from kfp_trainjob.launcher.manifests import lint, user_manifest
-from kfp_trainjob.launcher.manifests.lint import document
+from kfp_trainjob.launcher.lint import document
+from kfp_trainjob.launcher.manifests import user_manifest
+from kfp_trainjob.launcher.manifests.review import review
 from messages import EMPTY, WARNING, assert_error, assert_names, names, refused, suggests
 from testbed.controlplane import upstream
 
@@ -195,7 +196,7 @@ def test_what_works_on_a_cluster_is_no_error(text, old, new, check):
     ids=["unknown", "like a typo", "in a container"],
 )
 def test_a_field_that_a_newer_release_may_have_is_left_to_the_server(text, old, new, capsys):
-    (job,) = user_manifest.read(text.replace(old, new), "job.yaml", aloud=True)
+    (job,) = user_manifest.read(text.replace(old, new), "job.yaml", log_warnings=True)
     assert job == yaml.safe_load(text.replace(old, new))
     assert_names(capsys.readouterr().err, WARNING, re.compile("ofANewerRelease|entrypointNumTpus"))
 
@@ -259,7 +260,7 @@ def test_no_damage_to_a_manifest_gives_a_traceback():
         holder, key = rng.choice(list(places(bodies)))
         holder[key] = rng.choice(odd)
         try:
-            found = lint.review(document.parse(json.dumps(bodies), "job.json"))
+            found = review(document.parse(json.dumps(bodies), "job.json"))
         except Error:
             continue
         blocked += any(each.level == "error" for each in found)
@@ -268,5 +269,5 @@ def test_no_damage_to_a_manifest_gives_a_traceback():
 
 def test_the_shipped_fields_are_those_of_the_crds():
     derive = runpy.run_path(str(ROOT / "scripts/derive_fields.py"))["derive"]
-    shipped = (ROOT / "launcher/manifests/lint/fields.json").read_text()
+    shipped = (ROOT / "launcher/lint/fields.json").read_text()
     assert derive() == shipped, "Run `make fields`."

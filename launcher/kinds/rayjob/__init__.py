@@ -1,0 +1,3 @@
+"""KubeRay's RayJob."""
+
+__all__: list[str] = []

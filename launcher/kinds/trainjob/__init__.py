@@ -1,0 +1,3 @@
+"""Kubeflow Trainer's TrainJob and its runtimes."""
+
+__all__: list[str] = []

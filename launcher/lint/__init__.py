@@ -1,0 +1,3 @@
+"""Reads a file of manifests, and finds the faults that any kind of document can have."""
+
+__all__: list[str] = []
