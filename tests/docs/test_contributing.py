@@ -1,5 +1,7 @@
 """The additions that CONTRIBUTING.md shows, made as it says."""
 
+from helpers import write
+from messages import assert_line
 import json
 import sys
 import types
@@ -11,6 +13,7 @@ from helpers import commit_folder, pipeline_file
 from kfp_trainjob.components.config import step_arguments
 from kfp_trainjob.contract import catalog
 from kfp_trainjob.contract.export_formats import EXPORT_FORMATS
+from kfp_trainjob.contract.models.options import ExportOptions
 from kfp_trainjob.launcher import kinds
 from kfp_trainjob.storage.backends.base import open_store
 from kfp_trainjob.storage.checkpoints.commit_protocol import Committed
@@ -33,14 +36,22 @@ def module(monkeypatch):
     return module
 
 
-def test_a_job_kind(module, monkeypatch, call, tmp_path):
-    kind = module(snippet("CONTRIBUTING.md", "class JAXJob")).JAXJob()
-    monkeypatch.setattr(kinds, "ALL", [*kinds.ALL, kind])
-    body = "train(kind='JAXJob', command=['true'], image='jax:1', num_nodes=3)"
-    path = pipeline_file(tmp_path, f"@dsl.pipeline\ndef p():\n    {body}")
-    (job,) = json.loads(call("jobs", "render", path, "--storage", "pvc://a", "--json").out)
-    assert (job["kind"], kind.pod_count(job)) == ("JAXJob", 3)
-    assert next(kind.templates(job))["spec"]["containers"][0]["args"][0] == "jax"
+def test_a_job_kind(module, monkeypatch, namespace, step, tmp_path):
+    text = snippet("CONTRIBUTING.md", "class JAXJob")
+    monkeypatch.setattr(kinds, "ALL", [*kinds.ALL, module(text).JAXJob()])
+    row = "from kfp_trainjob.launcher import kinds\nkinds.ALL.append(JAXJob())"
+    write(tmp_path, "sitecustomize.py", f"{text}\n{row}")  # For the step's own process.
+    namespace.cluster.serve_jaxjob()
+    namespace.apply(namespace.manifests("rbac"))
+
+    script = 'echo "$JAX_NUM_PROCESSES" > "$KFP_TRAINJOB_OUTPUT_DIR/rank$JAX_PROCESS_ID"'
+    train = step(kind="JAXJob", command=["sh", "-c", script], image="python:3", num_nodes=2)
+    train.env["PYTHONPATH"] = str(tmp_path)
+    assert_line(train.start().finish(0), "JAXJob", "2 nodes")
+
+    (final,) = namespace.claim_folder().glob("checkpoints/*/final")
+    assert {"rank0", "rank1"} <= set(Committed.open(str(final)).manifest.files)
+    assert (final / "rank1").read_text() == "2\n"
 
 
 def test_a_recipe(module, monkeypatch):
@@ -66,7 +77,9 @@ def test_an_export_format(module, monkeypatch, tmp_path):
     torch.save(torch.nn.Linear(2, 3).state_dict(), tmp_path / "job/model.pt")
     record = {"factory": "torch.nn:Linear", "params": {"in_features": 2, "out_features": 3}}
     source = Committed.open(commit_folder(tmp_path / "job", tmp_path / "in", model=record))
-    options = step_arguments.check("export", {"formats": ["npz"], "input_shape": [2]})
+    options = ExportOptions.from_json(
+        step_arguments.check("export", {"formats": ["npz"], "input_shape": [2]})
+    )
     with models.opened(source, options, tmp_path / "scratch") as found:
         made = export.export(found, options, open_store(tmp_path / "out"), tmp_path / "scratch")
     assert made.details.formats["npz"].files == ["model.npz"]

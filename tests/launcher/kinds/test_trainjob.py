@@ -1,5 +1,9 @@
 """What the real Trainer and Kueue need of a TrainJob."""
 
+import re
+from helpers import ROOT
+from dataclasses import replace
+from kfp_trainjob.launcher import kinds
 import json
 
 import pytest
@@ -164,3 +168,49 @@ def test_every_pod_of_the_runtime_gets_the_settings():
         assert pod["spec"].get("tolerations") == [{"key": "spot"}]
         assert pod["spec"]["serviceAccountName"] == "trainer"
         assert pod["metadata"]["labels"]["sidecar.istio.io/inject"] == "false"
+
+
+def assumed(name, **spec):
+    """A request as `train(runtime=name)` makes it, with the site's default image for torch."""
+    asked = request(TrainJob().framework_for(name).name, {"runtime": name})
+    spec = replace(asked.spec, image="the-sites-torch", **spec)
+    return replace(asked, spec=spec, has_assumed_framework=True, has_default_image=True)
+
+
+@pytest.mark.parametrize(
+    ("name", "source", "mode", "image"),
+    [
+        ("team", "jax", "jax", None),
+        ("team", "deepspeed", "mpirun", None),
+        ("no-jax-here", "torch", "torchrun", "the-sites-torch"),
+    ],
+)
+def test_the_runtimes_object_decides_the_framework(name, source, mode, image):
+    found = upstream(f"runtimes/trainer-v2.3.0/{source}_distributed.yaml")
+    assert list(TrainJob().check_runtime(assumed(name), ClusterFacts(runtime=found)))
+    trainer = built(assumed(name), runtime=found)[0]["trainer"]
+    assert (trainer["args"][0], trainer.get("image")) == (mode, image)
+
+
+def test_what_the_runtimes_framework_cannot_run_is_refused():
+    jax = runtime(policy={"jax": {}})
+    with refused(UsageError, "recipe", "jax"):
+        built(assumed("team", recipe="fashion-mnist"), runtime=jax)
+    with refused(UsageError, "mlPolicy.torch", 'framework="jax"'):
+        list(TrainJob().check_runtime(request("torch"), ClusterFacts(runtime=jax)))
+
+
+def test_without_the_object_only_a_whole_name_decides():
+    modes = {"mpi-distributed": "mpirun", "jax-distributed": "jax", "compiler": "torchrun"}
+    assert {name: built(assumed(name))[0]["trainer"]["args"][0] for name in modes} == modes
+    with refused(UsageError, "team-jax", "framework="):
+        built(assumed("team-jax"))
+
+
+def test_only_an_adapter_tests_for_a_kind():
+    name = "|".join(kind.name for kind in kinds.ALL)
+    test = re.compile(rf'(?:[=!]=| in) [(\[{{]?"(?:{name})"|isinstance\(.*\b(?:{name})\)')
+    folders = ("client", "components", "contract", "launcher", "pipelines", "storage", "trainer")
+    paths = [path for folder in folders for path in (ROOT / folder).rglob("*.py")]
+    assert len(paths) > 100
+    assert [p for p in paths if "kinds" not in p.parts and test.search(p.read_text())] == []
