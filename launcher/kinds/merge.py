@@ -1,7 +1,5 @@
 """Merges a user's `patch` into a manifest."""
 
-from typing import Any
-
 from kfp_trainjob.launcher.kube.objects import Object
 
 # These keys identify the items of a list, if every item has one.

@@ -1,15 +1,12 @@
 """The additions that CONTRIBUTING.md shows, made as it says."""
 
-from helpers import write
-from messages import assert_line
-import json
 import sys
 import types
 
 import pytest
 import torch
 
-from helpers import commit_folder, pipeline_file
+from helpers import commit_folder, write
 from kfp_trainjob.components.config import step_arguments
 from kfp_trainjob.contract import catalog
 from kfp_trainjob.contract.export_formats import EXPORT_FORMATS
@@ -22,6 +19,7 @@ from kfp_trainjob.trainer.export import export
 from kfp_trainjob.trainer.loop.distributed import World
 from kfp_trainjob.trainer.loop.train_step import TrainStep
 from kfp_trainjob.trainer.models.torch import TorchModel
+from messages import assert_line
 from testbed.snippets import snippet
 
 

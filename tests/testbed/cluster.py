@@ -1,6 +1,7 @@
 """The cluster that tests run against: the test bed, or one that a kubeconfig names."""
 
 import json
+
 import pytest
 from kubernetes import client, config
 

@@ -15,9 +15,8 @@ from typing import Any
 from kfp_trainjob.contract import bundle, checkpoint_manifest, env
 from kfp_trainjob.contract.errors import UsageError, choices
 from kfp_trainjob.contract.manifest_details import Provenance
-from kfp_trainjob.contract.pod import output_token
 from kfp_trainjob.contract.models.options import ModelOptions
-from kfp_trainjob.contract.params import map_leaves
+from kfp_trainjob.contract.pod import output_token
 from kfp_trainjob.contract.slicing.stored import Stored
 from kfp_trainjob.storage.checkpoints.commit_protocol import Committed
 from kfp_trainjob.trainer.runtime import random_generators

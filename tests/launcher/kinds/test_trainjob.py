@@ -1,15 +1,15 @@
 """What the real Trainer and Kueue need of a TrainJob."""
 
-import re
-from helpers import ROOT
-from dataclasses import replace
-from kfp_trainjob.launcher import kinds
 import json
+import re
+from dataclasses import replace
 
 import pytest
 
+from helpers import ROOT
 from kfp_trainjob.contract.errors import UsageError
 from kfp_trainjob.contract.job_spec import JobSpec
+from kfp_trainjob.launcher import kinds
 from kfp_trainjob.launcher.kinds.base import ClusterFacts
 from kfp_trainjob.launcher.kinds.trainjob import overrides, runtimes, schemas
 from kfp_trainjob.launcher.kinds.trainjob.adapter import TrainJob
@@ -29,7 +29,8 @@ def runtime(container=None, policy=None, **pod):
     policy = policy or {"torch": {}}
     template = {"spec": {"containers": [{"name": "node", **(container or {})}], **pod}}
     found = [{"name": "node", "template": {"spec": {"template": template}}}]
-    found += [{"name": "launcher", "template": {}}] * ("mpi" in policy)
+    if "mpi" in policy:
+        found.append({"name": "launcher", "template": {"spec": {"template": template}}})
     found[-1]["template"]["metadata"] = {"labels": {runtimes.ANCESTOR: "trainer"}}
     return {"spec": {"mlPolicy": policy, "template": {"spec": {"replicatedJobs": found}}}}
 
