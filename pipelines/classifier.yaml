@@ -34,12 +34,12 @@ components:
       parameters:
         arguments:
           defaultValue: '{}'
-          description: The arguments of evaluate(), as JSON or base64 JSON.
+          description: Arguments without an input of their own, as JSON.
           isOptional: true
           parameterType: STRING
         code:
           defaultValue: ''
-          description: The step's own code, as a base64 tar.gz.
+          description: The step's code, as a base64 tar.gz.
           isOptional: true
           parameterType: STRING
         run_id:
@@ -49,7 +49,7 @@ components:
           parameterType: STRING
         site:
           defaultValue: ''
-          description: The site's settings, as JSON or base64 JSON.
+          description: The keys of a site file, as JSON.
           isOptional: true
           parameterType: STRING
     outputDefinitions:
@@ -88,12 +88,12 @@ components:
       parameters:
         arguments:
           defaultValue: '{}'
-          description: The arguments of export(), as JSON or base64 JSON.
+          description: Arguments without an input of their own, as JSON.
           isOptional: true
           parameterType: STRING
         code:
           defaultValue: ''
-          description: The step's own code, as a base64 tar.gz.
+          description: The step's code, as a base64 tar.gz.
           isOptional: true
           parameterType: STRING
         formats:
@@ -106,7 +106,7 @@ components:
           parameterType: STRING
         site:
           defaultValue: ''
-          description: The site's settings, as JSON or base64 JSON.
+          description: The keys of a site file, as JSON.
           isOptional: true
           parameterType: STRING
     outputDefinitions:
@@ -126,61 +126,63 @@ components:
     executorLabel: exec-train
     inputDefinitions:
       parameters:
-        arguments:
-          description: The arguments of train(), as JSON or base64 JSON.
+        arch:
+          isOptional: true
           parameterType: STRING
+        arguments:
+          defaultValue: '{}'
+          description: Arguments without an input of their own, as JSON.
+          isOptional: true
+          parameterType: STRING
+        batch_size:
+          isOptional: true
+          parameterType: NUMBER_INTEGER
         code:
           defaultValue: ''
-          description: The code to run, as a base64 tar.gz.
+          description: The step's code, as a base64 tar.gz.
+          isOptional: true
+          parameterType: STRING
+        data:
+          isOptional: true
+          parameterType: STRING
+        data_dir:
+          isOptional: true
+          parameterType: STRING
+        encoding:
+          isOptional: true
+          parameterType: STRING
+        epochs:
+          isOptional: true
+          parameterType: NUMBER_INTEGER
+        gpus:
+          isOptional: true
+          parameterType: NUMBER_INTEGER
+        image_size:
+          isOptional: true
+          parameterType: NUMBER_INTEGER
+        learning_rate:
+          isOptional: true
+          parameterType: NUMBER_DOUBLE
+        memory:
           isOptional: true
           parameterType: STRING
         num_nodes:
           isOptional: true
           parameterType: NUMBER_INTEGER
-        params_arch:
-          isOptional: true
-          parameterType: STRING
-        params_batch_size:
-          isOptional: true
-          parameterType: NUMBER_INTEGER
-        params_data:
-          isOptional: true
-          parameterType: STRING
-        params_data_dir:
-          isOptional: true
-          parameterType: STRING
-        params_encoding:
-          isOptional: true
-          parameterType: STRING
-        params_epochs:
-          isOptional: true
-          parameterType: NUMBER_INTEGER
-        params_image_size:
-          isOptional: true
-          parameterType: NUMBER_INTEGER
-        params_learning_rate:
-          isOptional: true
-          parameterType: NUMBER_DOUBLE
-        params_pretrained:
+        pretrained:
           isOptional: true
           parameterType: BOOLEAN
-        params_seed:
-          isOptional: true
-          parameterType: NUMBER_INTEGER
-        resources_per_node_gpu:
-          isOptional: true
-          parameterType: NUMBER_INTEGER
-        resources_per_node_memory:
-          isOptional: true
-          parameterType: STRING
         run_id:
           defaultValue: ''
           description: The run's id, which keeps a cache from skipping the step.
           isOptional: true
           parameterType: STRING
+        seed:
+          isOptional: true
+          parameterType: NUMBER_INTEGER
         site:
           defaultValue: ''
-          description: The site's settings, as JSON or base64 JSON.
+          description: The keys of a site file, as JSON.
           isOptional: true
           parameterType: STRING
     outputDefinitions:
@@ -204,13 +206,13 @@ deploymentSpec:
         - --executor_input
         - '{{$}}'
         - --function_to_execute
-        - evaluate_step
+        - call_step
         - --disable_artifact_previews
         command:
         - python3
         - -c
         - "import importlib.util, json, os, subprocess, sys, tempfile\ninstall, command\
-          \ = json.loads(sys.argv[1]), sys.argv[2:]\nif not all(map(importlib.util.find_spec,\
+          \ = json.loads(sys.argv[1]), sys.argv[3:]\nif not all(map(importlib.util.find_spec,\
           \ [\"kfp\", \"kfp_trainjob\"])):\n    if not install:\n        sys.exit(\"\
           error: This step's image lacks kfp-trainjob. In the site file, name [images]\
           \ \"\n                 \"that have it, or a pip requirement that installs\
@@ -222,6 +224,7 @@ deploymentSpec:
           ] = os.pathsep.join(filter(None, [folder, os.getenv(\"PYTHONPATH\")]))\n\
           os.execvp(command[0], command)\n"
         - '[]'
+        - --kfp-trainjob-step=evaluate
         - sh
         - -ec
         - 'program_path=$(mktemp -d)
@@ -232,22 +235,20 @@ deploymentSpec:
           _KFP_RUNTIME=true python3 -m kfp.dsl.executor_main                         --component_module_path                         "$program_path/ephemeral_component.py"                         "$@"
 
           '
-        - "\nimport kfp\nfrom kfp import dsl\nfrom kfp.dsl import *\nfrom typing import\
-          \ *\n\ndef evaluate_step(\n    *,\n    metrics: dsl.Output[dsl.Metrics],\n\
-          \    confusion_matrix: dsl.Output[dsl.ClassificationMetrics],\n    evaluation:\
-          \ dsl.Output[dsl.Artifact],\n    report: dsl.Output[dsl.HTML],\n    checkpoint:\
-          \ Optional[dsl.Input[dsl.Artifact]] = None,  # noqa: UP045\n    arguments:\
-          \ str = \"{}\",\n    code: str = \"\",\n    site: str = \"\",\n    run_id:\
-          \ str = \"\",\n) -> NamedTuple(\"Outputs\", [(\"scores\", dict), (\"score\"\
-          , float)]):  # type: ignore[valid-type]\n    \"\"\"Rebuilds a model from\
-          \ its checkpoint and scores it on held-out data.\n\n    Args:\n        checkpoint:\
-          \ The checkpoint output of train.\n        arguments: The arguments of evaluate(),\
-          \ as JSON or base64 JSON.\n        code: The step's own code, as a base64\
-          \ tar.gz.\n        site: The site's settings, as JSON or base64 JSON.\n\
-          \        run_id: The run's id, which keeps a cache from skipping the step.\n\
-          \    \"\"\"\n    inputs = dict(locals())\n    from kfp_trainjob.components._steps\
-          \ import run_step\n\n    return run_step(\"evaluate\", inputs, contract=2)\n\
-          \n"
+        - 'from typing import NamedTuple, Optional
+
+          from kfp import dsl
+
+          from kfp_trainjob.components._steps import run_step
+
+          def call_step(*, checkpoint: Optional[dsl.Input[dsl.Artifact]] = None, arguments:
+          str = ''{}'', code: str = '''', site: str = '''', run_id: str = '''', metrics:
+          dsl.Output[dsl.Metrics], confusion_matrix: dsl.Output[dsl.ClassificationMetrics],
+          evaluation: dsl.Output[dsl.Artifact], report: dsl.Output[dsl.HTML]) -> NamedTuple("Outputs",
+          [("scores", dict), ("score", float)]): return run_step("evaluate", locals(),
+          contract=2)
+
+          '
         image: pytorch/pytorch:2.13.0-cuda13.0-cudnn9-runtime
         resources:
           cpuRequest: 0.5
@@ -260,13 +261,13 @@ deploymentSpec:
         - --executor_input
         - '{{$}}'
         - --function_to_execute
-        - export_step
+        - call_step
         - --disable_artifact_previews
         command:
         - python3
         - -c
         - "import importlib.util, json, os, subprocess, sys, tempfile\ninstall, command\
-          \ = json.loads(sys.argv[1]), sys.argv[2:]\nif not all(map(importlib.util.find_spec,\
+          \ = json.loads(sys.argv[1]), sys.argv[3:]\nif not all(map(importlib.util.find_spec,\
           \ [\"kfp\", \"kfp_trainjob\"])):\n    if not install:\n        sys.exit(\"\
           error: This step's image lacks kfp-trainjob. In the site file, name [images]\
           \ \"\n                 \"that have it, or a pip requirement that installs\
@@ -278,6 +279,7 @@ deploymentSpec:
           ] = os.pathsep.join(filter(None, [folder, os.getenv(\"PYTHONPATH\")]))\n\
           os.execvp(command[0], command)\n"
         - '[]'
+        - --kfp-trainjob-step=export
         - sh
         - -ec
         - 'program_path=$(mktemp -d)
@@ -288,20 +290,19 @@ deploymentSpec:
           _KFP_RUNTIME=true python3 -m kfp.dsl.executor_main                         --component_module_path                         "$program_path/ephemeral_component.py"                         "$@"
 
           '
-        - "\nimport kfp\nfrom kfp import dsl\nfrom kfp.dsl import *\nfrom typing import\
-          \ *\n\ndef export_step(\n    *,\n    formats: list = None,\n    model: dsl.Output[dsl.Model],\n\
-          \    report: dsl.Output[dsl.HTML],\n    checkpoint: Optional[dsl.Input[dsl.Artifact]]\
-          \ = None,  # noqa: UP045\n    arguments: str = \"{}\",\n    code: str =\
-          \ \"\",\n    site: str = \"\",\n    run_id: str = \"\",\n) -> NamedTuple(\"\
-          Outputs\", [(\"model_uri\", str)]):  # type: ignore[valid-type]\n    \"\"\
-          \"Exports a checkpoint's model, reloads the export and compares it with\
-          \ the original.\n\n    Args:\n        checkpoint: The checkpoint output\
-          \ of train.\n        arguments: The arguments of export(), as JSON or base64\
-          \ JSON.\n        code: The step's own code, as a base64 tar.gz.\n      \
-          \  site: The site's settings, as JSON or base64 JSON.\n        run_id: The\
-          \ run's id, which keeps a cache from skipping the step.\n    \"\"\"\n  \
-          \  inputs = dict(locals())\n    from kfp_trainjob.components._steps import\
-          \ run_step\n\n    return run_step(\"export\", inputs, contract=2)\n\n"
+        - 'from typing import NamedTuple, Optional
+
+          from kfp import dsl
+
+          from kfp_trainjob.components._steps import run_step
+
+          def call_step(*, checkpoint: Optional[dsl.Input[dsl.Artifact]] = None, arguments:
+          str = ''{}'', code: str = '''', site: str = '''', run_id: str = '''', formats:
+          list = None, model: dsl.Output[dsl.Model], report: dsl.Output[dsl.HTML])
+          -> NamedTuple("Outputs", [("model_uri", str)]): return run_step("export",
+          locals(), contract=2)
+
+          '
         image: pytorch/pytorch:2.13.0-cuda13.0-cudnn9-runtime
         resources:
           cpuRequest: 0.5
@@ -314,13 +315,13 @@ deploymentSpec:
         - --executor_input
         - '{{$}}'
         - --function_to_execute
-        - train_step
+        - call_step
         - --disable_artifact_previews
         command:
         - python3
         - -c
         - "import importlib.util, json, os, subprocess, sys, tempfile\ninstall, command\
-          \ = json.loads(sys.argv[1]), sys.argv[2:]\nif not all(map(importlib.util.find_spec,\
+          \ = json.loads(sys.argv[1]), sys.argv[3:]\nif not all(map(importlib.util.find_spec,\
           \ [\"kfp\", \"kfp_trainjob\"])):\n    if not install:\n        sys.exit(\"\
           error: This step's image lacks kfp-trainjob. In the site file, name [images]\
           \ \"\n                 \"that have it, or a pip requirement that installs\
@@ -332,6 +333,7 @@ deploymentSpec:
           ] = os.pathsep.join(filter(None, [folder, os.getenv(\"PYTHONPATH\")]))\n\
           os.execvp(command[0], command)\n"
         - '[]'
+        - --kfp-trainjob-step=train
         - sh
         - -ec
         - 'program_path=$(mktemp -d)
@@ -342,24 +344,21 @@ deploymentSpec:
           _KFP_RUNTIME=true python3 -m kfp.dsl.executor_main                         --component_module_path                         "$program_path/ephemeral_component.py"                         "$@"
 
           '
-        - "\nimport kfp\nfrom kfp import dsl\nfrom kfp.dsl import *\nfrom typing import\
-          \ *\n\ndef train_step(\n    *,\n    params_epochs: int = None,\n    params_batch_size:\
-          \ int = None,\n    params_learning_rate: float = None,\n    params_seed:\
-          \ int = None,\n    params_data_dir: str = None,\n    params_data: str =\
-          \ None,\n    params_arch: str = None,\n    params_pretrained: bool = None,\n\
-          \    params_image_size: int = None,\n    params_encoding: str = None,\n\
-          \    num_nodes: int = None,\n    resources_per_node_gpu: int = None,\n \
-          \   resources_per_node_memory: str = None,\n    arguments: str,\n    checkpoint:\
-          \ dsl.Output[dsl.Model],\n    report: dsl.Output[dsl.HTML],\n    code: str\
-          \ = \"\",\n    site: str = \"\",\n    run_id: str = \"\",\n) -> NamedTuple(\"\
-          Outputs\", [(\"checkpoint_uri\", str)]):  # type: ignore[valid-type]\n \
-          \   \"\"\"Runs a distributed training job and waits for its checkpoint.\n\
-          \n    Args:\n        arguments: The arguments of train(), as JSON or base64\
-          \ JSON.\n        code: The code to run, as a base64 tar.gz.\n        site:\
-          \ The site's settings, as JSON or base64 JSON.\n        run_id: The run's\
-          \ id, which keeps a cache from skipping the step.\n    \"\"\"\n    inputs\
-          \ = dict(locals())\n    from kfp_trainjob.components._steps import run_step\n\
-          \n    return run_step(\"train\", inputs, contract=2)\n\n"
+        - 'from typing import NamedTuple, Optional
+
+          from kfp import dsl
+
+          from kfp_trainjob.components._steps import run_step
+
+          def call_step(*, arguments: str = ''{}'', code: str = '''', site: str =
+          '''', run_id: str = '''', epochs: int = None, batch_size: int = None, learning_rate:
+          float = None, seed: int = None, data_dir: str = None, data: str = None,
+          arch: str = None, pretrained: bool = None, image_size: int = None, encoding:
+          str = None, num_nodes: int = None, gpus: int = None, memory: str = None,
+          checkpoint: dsl.Output[dsl.Model], report: dsl.Output[dsl.HTML]) -> NamedTuple("Outputs",
+          [("checkpoint_uri", str)]): return run_step("train", locals(), contract=2)
+
+          '
         image: python:3.11-slim
         resources:
           cpuRequest: 0.1
@@ -403,7 +402,7 @@ root:
           parameters:
             arguments:
               runtimeValue:
-                constant: e30=
+                constant: '{}'
             run_id:
               runtimeValue:
                 constant: '{{$.pipeline_job_uuid}}'
@@ -424,7 +423,11 @@ root:
           parameters:
             arguments:
               runtimeValue:
-                constant: eyJmb3JtYXRzIjpudWxsLCIkaW5wdXRzIjpbeyJwYXRoIjpbImZvcm1hdHMiXSwidmFsdWUiOnsiaW5wdXQiOiJmb3JtYXRzIiwidHlwZSI6Imxpc3QifX1dfQ==
+                constant: '{
+
+                  "formats": {"$input": "formats"}
+
+                  }'
             formats:
               componentInputParameter: formats
             run_id:
@@ -438,38 +441,76 @@ root:
           name: comp-train
         inputs:
           parameters:
+            arch:
+              componentInputParameter: arch
             arguments:
               runtimeValue:
-                constant: eyJyZWNpcGUiOiJpbWFnZXMiLCJwYXJhbXMiOnsiZXBvY2hzIjpudWxsLCJiYXRjaF9zaXplIjpudWxsLCJsZWFybmluZ19yYXRlIjpudWxsLCJzZWVkIjpudWxsLCJkYXRhX2RpciI6bnVsbCwiZGF0YSI6bnVsbCwiYXJjaCI6bnVsbCwicHJldHJhaW5lZCI6bnVsbCwiaW1hZ2Vfc2l6ZSI6bnVsbCwiZW5jb2RpbmciOm51bGx9LCJudW1fbm9kZXMiOm51bGwsInJlc291cmNlc19wZXJfbm9kZSI6eyJncHUiOm51bGwsIm1lbW9yeSI6bnVsbH0sIiRpbnB1dHMiOlt7InBhdGgiOlsicGFyYW1zIiwiZXBvY2hzIl0sInZhbHVlIjp7ImlucHV0IjoicGFyYW1zX2Vwb2NocyIsInR5cGUiOiJpbnQifX0seyJwYXRoIjpbInBhcmFtcyIsImJhdGNoX3NpemUiXSwidmFsdWUiOnsiaW5wdXQiOiJwYXJhbXNfYmF0Y2hfc2l6ZSIsInR5cGUiOiJpbnQifX0seyJwYXRoIjpbInBhcmFtcyIsImxlYXJuaW5nX3JhdGUiXSwidmFsdWUiOnsiaW5wdXQiOiJwYXJhbXNfbGVhcm5pbmdfcmF0ZSIsInR5cGUiOiJmbG9hdCJ9fSx7InBhdGgiOlsicGFyYW1zIiwic2VlZCJdLCJ2YWx1ZSI6eyJpbnB1dCI6InBhcmFtc19zZWVkIiwidHlwZSI6ImludCJ9fSx7InBhdGgiOlsicGFyYW1zIiwiZGF0YV9kaXIiXSwidmFsdWUiOnsiaW5wdXQiOiJwYXJhbXNfZGF0YV9kaXIiLCJ0eXBlIjoic3RyIn19LHsicGF0aCI6WyJwYXJhbXMiLCJkYXRhIl0sInZhbHVlIjp7ImlucHV0IjoicGFyYW1zX2RhdGEiLCJ0eXBlIjoic3RyIn19LHsicGF0aCI6WyJwYXJhbXMiLCJhcmNoIl0sInZhbHVlIjp7ImlucHV0IjoicGFyYW1zX2FyY2giLCJ0eXBlIjoic3RyIn19LHsicGF0aCI6WyJwYXJhbXMiLCJwcmV0cmFpbmVkIl0sInZhbHVlIjp7ImlucHV0IjoicGFyYW1zX3ByZXRyYWluZWQiLCJ0eXBlIjoiYm9vbCJ9fSx7InBhdGgiOlsicGFyYW1zIiwiaW1hZ2Vfc2l6ZSJdLCJ2YWx1ZSI6eyJpbnB1dCI6InBhcmFtc19pbWFnZV9zaXplIiwidHlwZSI6ImludCJ9fSx7InBhdGgiOlsicGFyYW1zIiwiZW5jb2RpbmciXSwidmFsdWUiOnsiaW5wdXQiOiJwYXJhbXNfZW5jb2RpbmciLCJ0eXBlIjoic3RyIn19LHsicGF0aCI6WyJudW1fbm9kZXMiXSwidmFsdWUiOnsiaW5wdXQiOiJudW1fbm9kZXMiLCJ0eXBlIjoiaW50In19LHsicGF0aCI6WyJyZXNvdXJjZXNfcGVyX25vZGUiLCJncHUiXSwidmFsdWUiOnsiaW5wdXQiOiJyZXNvdXJjZXNfcGVyX25vZGVfZ3B1IiwidHlwZSI6ImludCJ9fSx7InBhdGgiOlsicmVzb3VyY2VzX3Blcl9ub2RlIiwibWVtb3J5Il0sInZhbHVlIjp7ImlucHV0IjoicmVzb3VyY2VzX3Blcl9ub2RlX21lbW9yeSIsInR5cGUiOiJzdHIifX1dfQ==
+                constant: '{
+
+                  "recipe": "images",
+
+                  "params": {
+
+                  "epochs": {"$input": "epochs"},
+
+                  "batch_size": {"$input": "batch_size"},
+
+                  "learning_rate": {"$input": "learning_rate", "float": true},
+
+                  "seed": {"$input": "seed"},
+
+                  "data_dir": {"$input": "data_dir"},
+
+                  "data": {"$input": "data"},
+
+                  "arch": {"$input": "arch"},
+
+                  "pretrained": {"$input": "pretrained"},
+
+                  "image_size": {"$input": "image_size"},
+
+                  "encoding": {"$input": "encoding"}
+
+                  },
+
+                  "num_nodes": {"$input": "num_nodes"},
+
+                  "resources_per_node": {
+
+                  "gpu": {"$input": "gpus"},
+
+                  "memory": {"$input": "memory"}
+
+                  }
+
+                  }'
+            batch_size:
+              componentInputParameter: batch_size
+            data:
+              componentInputParameter: data
+            data_dir:
+              componentInputParameter: data_dir
+            encoding:
+              componentInputParameter: encoding
+            epochs:
+              componentInputParameter: epochs
+            gpus:
+              componentInputParameter: gpus
+            image_size:
+              componentInputParameter: image_size
+            learning_rate:
+              componentInputParameter: learning_rate
+            memory:
+              componentInputParameter: memory
             num_nodes:
               componentInputParameter: num_nodes
-            params_arch:
-              componentInputParameter: arch
-            params_batch_size:
-              componentInputParameter: batch_size
-            params_data:
-              componentInputParameter: data
-            params_data_dir:
-              componentInputParameter: data_dir
-            params_encoding:
-              componentInputParameter: encoding
-            params_epochs:
-              componentInputParameter: epochs
-            params_image_size:
-              componentInputParameter: image_size
-            params_learning_rate:
-              componentInputParameter: learning_rate
-            params_pretrained:
+            pretrained:
               componentInputParameter: pretrained
-            params_seed:
-              componentInputParameter: seed
-            resources_per_node_gpu:
-              componentInputParameter: gpus
-            resources_per_node_memory:
-              componentInputParameter: memory
             run_id:
               runtimeValue:
                 constant: '{{$.pipeline_job_uuid}}'
+            seed:
+              componentInputParameter: seed
         taskInfo:
           name: train
   inputDefinitions:

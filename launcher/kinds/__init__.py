@@ -37,11 +37,6 @@ def get(name: str) -> Kind:
     return named(name)[0]
 
 
-def owners() -> dict[str, str]:
-    """Map each argument of `train` that only one kind takes to the name of that kind."""
-    return {argument: kind.name for kind in ALL for argument in kind.arguments}
-
-
 def of(document: Object) -> Kind | None:
     """Return the adapter for a document that is a job."""
     wanted = document.get("kind"), document.get("apiVersion")

@@ -82,7 +82,6 @@ class Kind(abc.ABC):
     node_noun = "node"  # What `num_nodes` counts.
     is_single_pod = False
     framework = TORCH
-    arguments: tuple[str, ...] = ()  # The arguments of `train` that only this kind takes.
     needs_manifest = False  # It cannot be chosen with `kind=`.
     has_runtime = False  # A runtime supplies its pods, and the image unless the job names one.
     completes_torchtune = False  # Its controller completes the command `tune run`.

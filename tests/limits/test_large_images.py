@@ -8,7 +8,8 @@ import numpy
 import pytest
 from PIL import ExifTags, Image, ImageOps
 
-from kfp_trainjob.components.config import step_arguments
+from kfp_trainjob.components.config.arguments.model import ExportArguments
+from kfp_trainjob.components.config.arguments.train import TrainArguments
 from kfp_trainjob.contract.errors import UsageError
 from kfp_trainjob.trainer.data import record_cache, version_1
 from kfp_trainjob.trainer.data.image import image_files, pixels
@@ -62,22 +63,22 @@ def test_an_image_past_the_limit_is_refused_by_its_header(name, side, data):
 
 def test_a_model_of_the_first_release_still_leaves_out_what_pillow_refuses(data):
     blank_png(data / "a/scan.png", 16_000, 16_000, rows=1)
-    assert len(version_1.image_pack(str(data), 8, 0).keys) == 20
+    assert len(version_1.image_records(str(data), 8, 0).keys) == 20
 
 
 def test_image_size_has_a_maximum():
     with refused(UsageError, "image_size", "4,096"):
-        step_arguments.check("train", {"recipe": "images", "params": {"image_size": 22400}})
+        TrainArguments.parse({"recipe": "images", "params": {"image_size": 22400}})
 
 
 def test_input_shape_has_a_maximum():
     with refused(UsageError, "input_shape", "268,435,456"):
-        step_arguments.check("export", {"input_shape": [3, 22400, 22400]})
+        ExportArguments.parse({"input_shape": [3, 22400, 22400]})
 
 
 def test_an_images_key_is_that_of_its_bytes(data):
     path = data / "a/0.png"
-    ((key, _),) = image_files.decoded([path], 8, pixels.square)
+    ((key, _),) = image_files.decode_all([path], 8, pixels.square)
     assert key == record_cache.key_of(path.read_bytes())
 
 

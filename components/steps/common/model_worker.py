@@ -5,13 +5,16 @@ import os
 from dataclasses import replace
 from typing import Any, TypeVar
 
+from kfp_trainjob.components.config.arguments.model import ModelArguments
+from kfp_trainjob.components.config.fields import Arguments
 from kfp_trainjob.components.steps import Step
-from kfp_trainjob.components.steps.common import artifacts, preflight
+from kfp_trainjob.components.steps.common import artifacts, required_modules
 from kfp_trainjob.components.steps.common.context import KUBERNETES, Context
-from kfp_trainjob.contract.catalog import RECIPES, modules_of
-from kfp_trainjob.contract.errors import UsageError
 from kfp_trainjob.contract.export_formats import LOSSY_FORMATS
-from kfp_trainjob.contract.models.options import ModelOptions
+from kfp_trainjob.contract.catalog import RECIPES
+from kfp_trainjob.contract.catalog import modules_of
+from kfp_trainjob.contract.errors import UsageError
+from kfp_trainjob.contract.models.options import ExportOptions, ModelOptions
 from kfp_trainjob.contract.models.requests import Result, WorkerRequest
 from kfp_trainjob.contract.pod import env_relevance
 from kfp_trainjob.storage.backends.base import Store, open_store
@@ -24,42 +27,42 @@ from kfp_trainjob.trainer.runtime import pip_install, writable_dirs
 Options = TypeVar("Options", bound=ModelOptions)
 
 
-def source(step: Step, name: str) -> contextlib.AbstractContextManager[Committed]:
+def source(step: Step[Arguments], name: str) -> contextlib.AbstractContextManager[Committed]:
     """Open the input artifact or the URI of that name, and keep it from being pruned meanwhile.
 
     An alias is followed once, as it may move.
     """
     if step.inputs.get(name) is not None:
         return holds.opened(storage(step), artifacts.read(step.inputs[name]))
-    if name not in step.arguments:
+    if not (uri := getattr(step.arguments, name)):
         raise UsageError(f"The step was given no {name}.", fix="Pass a step's output, or a URI.")
-    return holds.opened(storage(step), step.arguments[name])
+    return holds.opened(storage(step), uri)
 
 
-def storage(step: Step) -> Store:
+def storage(step: Step[Arguments]) -> Store:
     return open_store(str(step.context.storage))
 
 
-def environment(step: Step) -> dict[str, str]:
+def environment(step: Step[ModelArguments]) -> dict[str, str]:
     """Return the `env` of the training, with the step's own on top of it."""
     pointer = step.inputs.get("checkpoint")
     layers = [artifacts.read_env(pointer)] if pointer is not None else []
-    layers += [*step.arguments.get("trained_env", []), step.arguments.get("env", {})]
+    layers += [*step.arguments.trained_env, step.arguments.env]
     return {name: value for layer in layers for name, value in layer.items()}
 
 
-def options(step: Step, stored: Committed, kind: type[Options]) -> Options:
+def options(step: Step[ModelArguments], stored: Committed, kind: type[Options]) -> Options:
     """Return the step's arguments for `work`. Their `env` has all that the model is to see."""
     # The site's variables are for pods, and a job on a laptop has not had them.
     of_site = step.context.site.env if step.context.backend == KUBERNETES else {}
     overridden = stored.manifest.details.provenance.variables
     of_site = {name: value for name, value in of_site.items() if name not in overridden}
-    own = step.arguments.get("env", {})
+    own = step.arguments.env
     given = {**of_site, **environment(step)}
     given = {
         name: v for name, v in given.items() if name in own or not env_relevance.is_placement(name)
     }
-    arguments = {k: v for k, v in step.arguments.items() if k not in ("env", "trained_env")}
+    arguments = step.arguments.without("env", "trained_env").as_dict()
     return replace(kind.from_json(arguments), checkpoint=stored.store.uri, env=given)
 
 
@@ -83,7 +86,8 @@ def work(request: WorkerRequest[Result], context: Context) -> Result:
     stored = Committed.open(options.checkpoint)
     _check_variables(stored, options)
     writable_dirs.adopt_user()
-    modules = preflight.modules_for(request.NAME, options.to_json(), models.of(stored, options))
+    formats = list(options.formats or []) if isinstance(options, ExportOptions) else None
+    modules = required_modules.for_model(models.framework_of(stored, options), formats)
     trained_with = stored.manifest.details.provenance.packages
     wanted = trained_with if options.packages is None else options.packages
     opened = [stored, *map(Committed.open, request.other_uris)]

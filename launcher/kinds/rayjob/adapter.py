@@ -38,7 +38,7 @@ class RayJob(Kind):
     name, resource = "RayJob", Resource("ray.io/v1", "rayjobs")
     product, controller = "KubeRay", "the KubeRay operator"
     pod_label = job_labels.JOB  # KubeRay's labels name the cluster, which each suspension replaces.
-    framework, arguments, node_noun = frameworks.RAY, ("ray_cluster",), "worker"
+    framework, node_noun = frameworks.RAY, "worker"
     expands_env_references = False
     existing_objects = {"RayCluster": (CLUSTERS, "ray_cluster")}  # noqa: RUF012
 

@@ -27,7 +27,7 @@ from kfp_trainjob.launcher.request import Request
 class PyTorchJob(ReplicaJob):
     name, resource = "PyTorchJob", Resource("kubeflow.org/v1", "pytorchjobs")
     field, container, role_names = "pytorchReplicaSpecs", "pytorch", ("Master", "Worker")
-    arguments, default_restart = ("min_nodes",), "OnFailure"
+    default_restart = "OnFailure"
     default_leader_replicas = 0  # Its webhook requires an explicit `replicas: 1`.
     extra_rules = (lint.check_torch_commands,)
 
@@ -89,7 +89,7 @@ class TFJob(ReplicaJob):
     name, resource = "TFJob", Resource("kubeflow.org/v1", "tfjobs")
     field, container = "tfReplicaSpecs", "tensorflow"
     role_names = ("Chief", "Master", "Worker", "PS", "Evaluator")
-    framework, arguments, node_noun = frameworks.TENSORFLOW, ("parameter_servers",), "worker"
+    framework, node_noun = frameworks.TENSORFLOW, "worker"
     serving_roles = (("ps", "parameter servers"),)
 
     def describe(self, request: Request) -> str:

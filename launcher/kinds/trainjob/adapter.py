@@ -38,7 +38,6 @@ class TrainJob(Kind):
     product, controller = "Kubeflow Trainer v2", "the Trainer and JobSet controllers"
     pod_label = jobset.JobSet.pod_label
     deletion = "Background"  # Trainer recreates a job's children for as long as the job exists.
-    arguments = ("runtime", "framework", "initializers")
     has_runtime = completes_torchtune = True
     companions = runtimes.KINDS
 

@@ -7,7 +7,7 @@ import pytest
 from kfp import dsl
 
 from kfp_trainjob.components._steps import CONTRACT, run_step
-from kfp_trainjob.contract import params
+from kfp_trainjob.components.config.arguments.sweep import Trial
 from messages import assert_error
 from testbed.servers import until
 from testbed.step import shell
@@ -21,13 +21,13 @@ def trial(namespace, tmp_path):
 
     def trial(script="true", **more):
         arguments = {"command": ["unused"], "patch": shell(script), **more}
-        arguments["trial"] = params.encode({"number": 7, "params": {}})
+        arguments["trial"] = Trial(7, {}).encode()
         inputs = {"arguments": json.dumps(arguments), "code": "", "run_id": "a"}
         inputs |= {
             name: dsl.Artifact(uri=str(tmp_path / name)) for name in ("checkpoint", "report")
         }
         inputs["site"] = json.dumps({"storage": "pvc://models"})
-        return params.decode(run_step("train", inputs, contract=CONTRACT)[0], "trial")
+        return Trial.decode(run_step("train", inputs, contract=CONTRACT)[0])
 
     return trial
 
@@ -48,4 +48,4 @@ def test_the_clusters_failure_fails_the_trials_step(cause, trial, namespace, cap
 
 def test_a_trial_that_takes_too_long_has_only_lost(trial):
     outcome = trial('trap "exit 143" TERM; sleep 60 & wait', timeout=1)
-    assert (outcome["number"], "uri" in outcome, "timeout" in outcome["error"]) == (7, False, True)
+    assert (outcome.number, outcome.uri, "timeout" in outcome.error) == (7, "", True)
