@@ -24,7 +24,6 @@ from kfp_trainjob.components.config.step_table import StepDefinition
 from kfp_trainjob.components.config.validators import LATER
 from kfp_trainjob.contract import bundle, params
 from kfp_trainjob.contract.errors import UsageError
-from kfp_trainjob.contract.pod.stock_images import STOCK_IMAGES
 
 if TYPE_CHECKING:
     from kfp.dsl import PipelineTask

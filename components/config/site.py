@@ -14,9 +14,9 @@ from kfp_trainjob.components.config import fields, validators
 from kfp_trainjob.components.config.job_options import JobSettings
 from kfp_trainjob.contract import env as variables
 from kfp_trainjob.contract import params, uris
-from kfp_trainjob.contract.pod.stock_images import STOCK_IMAGES
 from kfp_trainjob.contract.errors import UsageError, choices
 from kfp_trainjob.contract.params import Object
+from kfp_trainjob.contract.pod.stock_images import STOCK_IMAGES
 from kfp_trainjob.contract.secrets import secret_guard
 from kfp_trainjob.contract.util import decoding
 

@@ -7,7 +7,6 @@ import pytest
 import torch
 
 from helpers import commit_folder, write
-from helpers import commit_folder, pipeline_file
 from kfp_trainjob.components.config.arguments.model import ExportArguments
 from kfp_trainjob.components.config.arguments.train import TrainArguments
 from kfp_trainjob.contract import catalog

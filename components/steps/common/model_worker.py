@@ -10,10 +10,9 @@ from kfp_trainjob.components.config.fields import Arguments
 from kfp_trainjob.components.steps import Step
 from kfp_trainjob.components.steps.common import artifacts, required_modules
 from kfp_trainjob.components.steps.common.context import KUBERNETES, Context
-from kfp_trainjob.contract.export_formats import LOSSY_FORMATS
-from kfp_trainjob.contract.catalog import RECIPES
-from kfp_trainjob.contract.catalog import modules_of
+from kfp_trainjob.contract.catalog import RECIPES, modules_of
 from kfp_trainjob.contract.errors import UsageError
+from kfp_trainjob.contract.export_formats import LOSSY_FORMATS
 from kfp_trainjob.contract.models.options import ExportOptions, ModelOptions
 from kfp_trainjob.contract.models.requests import Result, WorkerRequest
 from kfp_trainjob.contract.pod import env_relevance
