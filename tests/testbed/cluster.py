@@ -78,7 +78,7 @@ class Cluster:
         self.recorder = Recorder(self.api, self.seen).start()
 
     def serve_jaxjob(self):
-        """In Training Operator v1.9.4, its spec is that of TFJob, less two fields that we leave out."""
+        """In Training Operator v1.9.4, its spec is that of TFJob, less two unused fields."""
         tfjob = upstream(f"crds/{_MPI_CRDS['v1']}/kubeflow.org_tfjobs.yaml")
         text = json.dumps(tfjob).replace("TFJob", "JAXJob").replace("tfjob", "jaxjob")
         self.plane.serve(json.loads(text.replace("tfReplicaSpecs", "jaxReplicaSpecs")))
