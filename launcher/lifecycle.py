@@ -1,5 +1,6 @@
 """The one lifecycle of a job: start it, say why it waits, restart it, and always stop it."""
 
+from kfp_trainjob.launcher.job_output import JobOutput
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -10,8 +11,8 @@ from kfp_trainjob.contract.failure import first_failure
 from kfp_trainjob.contract.util.formatting import count
 from kfp_trainjob.contract.util.log import logger
 from kfp_trainjob.launcher import diagnose
+from kfp_trainjob.launcher.job_output import JobOutput
 from kfp_trainjob.launcher.limits import Clock, Limits
-from kfp_trainjob.launcher.log_throttle import LogThrottle
 from kfp_trainjob.launcher.state import LimitUsage, Phase, Reason, State
 
 _TICK_SECONDS = 0.05
@@ -21,7 +22,7 @@ _ROUTINE_SECONDS = 3.0
 
 
 class Backend(Protocol):
-    output: LogThrottle
+    output: JobOutput
     usage: LimitUsage
 
     @property

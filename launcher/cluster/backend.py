@@ -1,5 +1,6 @@
 """The Kubernetes backend: a job, the ConfigMap with its code, and the lease that owns both."""
 
+from kfp_trainjob.launcher.job_output import JobOutput
 from collections.abc import Callable
 
 from kfp_trainjob.contract.errors import blaming_the_cluster
@@ -8,11 +9,11 @@ from kfp_trainjob.launcher import kinds
 from kfp_trainjob.launcher.cluster import suspend
 from kfp_trainjob.launcher.cluster.attempts import Attempts
 from kfp_trainjob.launcher.cluster.lease import Lease
+from kfp_trainjob.launcher.job_output import JobOutput
 from kfp_trainjob.launcher.kinds import job_labels
 from kfp_trainjob.launcher.kube.client import Api
 from kfp_trainjob.launcher.kube.errors import ApiError
 from kfp_trainjob.launcher.kube.objects import Object
-from kfp_trainjob.launcher.log_throttle import LogThrottle
 from kfp_trainjob.launcher.monitor.job_watcher import DELETED, JobWatcher
 from kfp_trainjob.launcher.monitor.logs import Logs
 from kfp_trainjob.launcher.preflight import checks
@@ -43,7 +44,7 @@ class ClusterJob:
             self._api, request.key, placement.lease_seconds, job_labels.own_labels(request)
         )
         self._attempts = Attempts(self._api, request, self._lease, kinds.get(request.kind))
-        self.output, self.usage = LogThrottle(request.num_nodes), self._lease.usage
+        self.output, self.usage = JobOutput(request.num_nodes), self._lease.usage
         self._logs = Logs(self._api, self.output.lines)
         self._watcher: JobWatcher | None = None
         self._has_begun = False

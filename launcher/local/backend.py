@@ -1,5 +1,6 @@
 """The local backend: a real process for each of the job's pods."""
 
+from kfp_trainjob.launcher.job_output import JobOutput
 import functools
 import os
 import signal
@@ -21,7 +22,6 @@ from kfp_trainjob.launcher.frameworks import PodProcess
 from kfp_trainjob.launcher.kinds.base import ClusterFacts
 from kfp_trainjob.launcher.local import loopback
 from kfp_trainjob.launcher.local.process_guard import GuardedProcess
-from kfp_trainjob.launcher.log_throttle import LogThrottle
 from kfp_trainjob.launcher.request import GRACE_SECONDS, Request
 from kfp_trainjob.launcher.state import LimitUsage, Phase, State
 
@@ -36,7 +36,7 @@ _ROOT_CAUSE_SECONDS = 10.0
 class LocalJob:
     def __init__(self, request: Request) -> None:
         self.name, self._request = request.key, request
-        self.output, self.usage = LogThrottle(), LimitUsage()
+        self.output, self.usage = JobOutput(), LimitUsage()
         self._folder = tempfile.TemporaryDirectory(prefix="kfp-trainjob-")
         self._pods: list[PodProcess] = []
         self._nodes: list[GuardedProcess] = []
