@@ -1,6 +1,5 @@
 """The one lifecycle of a job: start it, say why it waits, restart it, and always stop it."""
 
-from kfp_trainjob.launcher.job_output import JobOutput
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace

@@ -1,6 +1,5 @@
 """The Kubernetes backend: a job, the ConfigMap with its code, and the lease that owns both."""
 
-from kfp_trainjob.launcher.job_output import JobOutput
 from collections.abc import Callable
 
 from kfp_trainjob.contract.errors import blaming_the_cluster

@@ -1,6 +1,5 @@
 """The local backend: a real process for each of the job's pods."""
 
-from kfp_trainjob.launcher.job_output import JobOutput
 import functools
 import os
 import signal
@@ -19,6 +18,7 @@ from kfp_trainjob.contract.util.log import logger
 from kfp_trainjob.contract.util.subprocesses import module_command
 from kfp_trainjob.launcher import kinds
 from kfp_trainjob.launcher.frameworks import PodProcess
+from kfp_trainjob.launcher.job_output import JobOutput
 from kfp_trainjob.launcher.kinds.base import ClusterFacts
 from kfp_trainjob.launcher.local import loopback
 from kfp_trainjob.launcher.local.process_guard import GuardedProcess

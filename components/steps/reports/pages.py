@@ -1,6 +1,5 @@
 """Builds each step's HTML report."""
 
-from kfp_trainjob.launcher import kinds
 import json
 import math
 import shlex
@@ -15,6 +14,7 @@ from kfp_trainjob.components.steps.reports.html import Page, add
 from kfp_trainjob.contract.models.results import EvaluationResult
 from kfp_trainjob.contract.util.formatting import count, duration, metric, size
 from kfp_trainjob.contract.util.log import logger
+from kfp_trainjob.launcher import kinds
 from kfp_trainjob.launcher.metric_history import MetricHistory
 from kfp_trainjob.launcher.request import Request
 from kfp_trainjob.storage.checkpoints.commit_protocol import Committed

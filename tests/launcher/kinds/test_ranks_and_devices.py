@@ -1,6 +1,5 @@
 """Every accelerator gets a process, and a job's ranks are named rightly."""
 
-from kfp_trainjob.launcher.job_output import JobOutput
 import json
 import sys
 from types import SimpleNamespace
@@ -12,11 +11,11 @@ from kfp_trainjob.contract.errors import JobFailed
 from kfp_trainjob.contract.failure import FINISHED_MARK, Failure
 from kfp_trainjob.contract.job_spec import JobSpec
 from kfp_trainjob.launcher import lifecycle
+from kfp_trainjob.launcher.job_output import JobOutput
 from kfp_trainjob.launcher.kinds.base import ClusterFacts
 from kfp_trainjob.launcher.kinds.training_operator.adapters import PyTorchJob
 from kfp_trainjob.launcher.kube.pod_status import Pod
 from kfp_trainjob.launcher.limits import Limits
-from kfp_trainjob.launcher.job_output import JobOutput
 from kfp_trainjob.launcher.manifests import render as jobs
 from kfp_trainjob.launcher.monitor import pending_reasons
 from kfp_trainjob.launcher.monitor.disruptions import DisruptionTracker
