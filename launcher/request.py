@@ -62,7 +62,7 @@ class Placement:
     keep_job: bool = False
     gang: str = ""
     ray_cluster: str = ""
-    group: int | None = None  # The group that shares the storage's PVC, unless a runtime sets it.
+    group: int | None = None  # The group that shares the storage's PVC.
 
 
 @dataclass(frozen=True)

@@ -150,6 +150,10 @@ class Kind(abc.ABC):
     def check_settings(self, request: Request, facts: ClusterFacts) -> Iterator[Finding]:
         yield from ()
 
+    def dropped_settings(self, request: Request, facts: ClusterFacts) -> Iterator[Finding]:
+        """Yield a warning for each setting that the job is sent without."""
+        yield from ()
+
     # The job that we build.
 
     @abc.abstractmethod
@@ -162,10 +166,6 @@ class Kind(abc.ABC):
 
     def labels(self, request: Request) -> dict[str, str]:
         return {}
-
-    def group_context(self, group: int) -> Object:
-        """Return the pod security context that shares the storage's PVC with a group."""
-        return {"fsGroup": group, "fsGroupChangePolicy": "OnRootMismatch"}
 
     def finalize(self, job: Object, *, is_queued: bool) -> Object:
         """Return the job as it is sent, after a patch or a user's manifest has been applied."""

@@ -1,5 +1,10 @@
 """A JobSet, which runs only from a user's manifest."""
 
+import re
+from collections.abc import Sequence
+from kfp_trainjob.launcher.finding import Finding
+from kfp_trainjob.launcher.lint import commands
+from kfp_trainjob.launcher.lint.document import Document
 from collections.abc import Iterator
 
 from kfp_trainjob.launcher.kinds.base import ClusterFacts, Kind, Program, needs_a_cluster
@@ -16,6 +21,18 @@ def completion_index(body: Object) -> int:
     return int(annotations.get("batch.kubernetes.io/job-completion-index", 0))
 
 
+def _check_rendezvous(document: Document, _: Sequence[Document]) -> Iterator[Finding]:
+    """Take the number of nodes from torchrun's command line, since no operator sets it."""
+    path = ("template", "spec", "template", "spec", "containers")
+    for number, job in enumerate(dig(document.body, "spec", "replicatedJobs")):
+        for index, container in enumerate(dig(job, *path)):
+            asked = commands.torchrun_options(container).get("nnodes", "").rpartition(":")[2]
+            nodes = int(asked) if re.fullmatch(r"\d{1,9}", asked) else 1
+            if lost := commands.no_endpoint(container, nodes):
+                where = ("spec", "replicatedJobs", number, *path, index, "command")
+                yield document.warning(where, *lost)
+
+
 class JobSet(Kind):
     name, resource = "JobSet", Resource("jobset.x-k8s.io/v1alpha2", "jobsets")
     product, controller, success_condition = "JobSet", "the JobSet controller", "Completed"
@@ -29,7 +46,7 @@ class JobSet(Kind):
 
     def lint_rules(self, document_kind: str) -> LintRules:
         # Its volume claim policies add volumes of any name.
-        return LintRules(added_volumes=None, defaulted_fields=("spec.failurePolicy.rules.name",))
+        return LintRules(_check_rendezvous, added_volumes=None, defaulted_fields=("spec.failurePolicy.rules.name",))
 
     def local_program(self, request: Request) -> Program:
         raise needs_a_cluster(request, "its pods find each other through the cluster's DNS")

@@ -145,6 +145,13 @@ def scheduling(request: Request) -> Object:
     return {key: value for key, value in fields.items() if value}
 
 
+def group_context(request: Request) -> Object:
+    """Return the security context through which a pod shares the storage's PVC."""
+    if request.framework.uses_ssh:  # ssh refuses a key that fsGroup has made group-readable.
+        return {"supplementalGroups": [request.placement.group]}
+    return {"fsGroup": request.placement.group, "fsGroupChangePolicy": "OnRootMismatch"}
+
+
 def volumes(request: Request, name: str) -> tuple[list[Object], list[Object]]:
     """Return the volumes and the container's mounts. `name` is the job's and its ConfigMap's."""
     own: list[tuple[str, str, Object]] = [

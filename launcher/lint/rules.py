@@ -100,6 +100,9 @@ def _check_variables(document: Document, where: Where, container: Object) -> Ite
             message = f"No shell reads {found[0]}, so the program gets it as it is."
             fix = f"Write $({found[1] or found[2]}), which Kubernetes expands."
             yield document.warning((*where, *word), message, fix)
+    is_runtime = document.rules.has_partial_pods and not document.is_job
+    if misuse := commands.misuse(container, gets_args=is_runtime):
+        yield document.warning((*where, "command"), *misuse)
     parts = {key: container[key] for key in ("command", "args", "env") if key in container}
     for at, text in _walk(parts, where):
         for name in (

@@ -1,5 +1,6 @@
 """Builds the Kubernetes objects for a request, without calling the cluster."""
 
+from kfp_trainjob.launcher.kinds import pod_template
 from kfp_trainjob.launcher.kinds import job_labels
 from kfp_trainjob.launcher.kinds.base import ClusterFacts, Kind
 from kfp_trainjob.launcher.kinds.merge import merge
@@ -21,7 +22,7 @@ def _generate(kind: Kind, request: Request, facts: ClusterFacts, name: str) -> l
     job["spec"] = kind.spec(request, name, facts)
     if request.placement.group is not None and not facts.assigns_fs_group:
         for pod in (template["spec"] for template in kind.templates(job)):
-            shared = kind.group_context(request.placement.group)
+            shared = pod_template.group_context(request)
             pod["securityContext"] = shared | pod.get("securityContext", {})
     patched = merge(job, {k: v for k, v in request.placement.patch.items() if k != "pod"})
     # Whatever the patch did, the step has to find its job again.

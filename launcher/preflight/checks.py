@@ -63,10 +63,8 @@ class ClusterChecks:
             self._is_missing = True
             raise discovery.missing(self._api, self.kind.name)
         self.kind = served
-        if not served.has_runtime:
-            with ignoring(403, 404):
-                openshift = self._api.call("GET", "/apis/security.openshift.io")
-                self.facts.assigns_fs_group = bool(openshift)
+        with ignoring(403, 404):
+            self.facts.assigns_fs_group = bool(self._api.call("GET", "/apis/security.openshift.io"))
 
     def find_kueue(self) -> None:
         self.workloads = kueue.workloads(self._api)

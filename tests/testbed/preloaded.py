@@ -36,7 +36,8 @@ LIBRARIES = """
 _INSTALLED = (sys.prefix, sys.base_prefix)
 # Our modules that read nothing when they are imported, and keep nothing that a run changes.
 _OURS = """
-    launcher.cluster.backend launcher.local.backend launcher.manifests.lint contract.slicing.stored
+    launcher.cluster.backend launcher.local.backend launcher.manifests.review
+    contract.slicing.stored
     storage.registry.pruning
 """
 _stateless = set()

@@ -1,10 +1,10 @@
 """Finds the user's functions and classes by name: `module:name`."""
 
+from kfp_trainjob.contract.pod import output_token
 import contextlib
 import importlib.util
 import inspect
 import itertools
-import json
 import os
 import sys
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -12,14 +12,13 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from kfp_trainjob.contract import bundle, checkpoint_manifest, env
+from kfp_trainjob.contract import bundle, checkpoint_manifest
 from kfp_trainjob.contract.errors import UsageError, choices
 from kfp_trainjob.contract.manifest_details import Provenance
 from kfp_trainjob.contract.models.options import ModelOptions
-from kfp_trainjob.contract.pod import output_token
 from kfp_trainjob.contract.slicing.stored import Stored
 from kfp_trainjob.storage.checkpoints.commit_protocol import Committed
-from kfp_trainjob.trainer.runtime import random_generators
+from kfp_trainjob.trainer.runtime import job_context, random_generators
 from kfp_trainjob.trainer.runtime.cache import cached
 
 
@@ -235,15 +234,10 @@ def _as_in_its_job(provenance: Provenance, output: Path) -> Iterator[None]:
     start = next((i for i, word in enumerate(command) if word.endswith(".py")), None)
     program = [work.get("script") or sys.argv[0]] if start is None else command[start:]
     output.mkdir(parents=True, exist_ok=True)
-    variables = {
-        name: output_token.expand(v, output)
-        for name, v in os.environ.items()
-        if env.OUTPUT_DIR_TOKEN in v
-    }
-    variables[env.OUTPUT_DIR] = str(output)
-    variables[env.PARAMS] = json.dumps(output_token.expand(provenance.params, output))
+    variables = job_context.output_variables(provenance.params, output)
     argv, before = sys.argv, {name: os.environ.get(name) for name in variables}
-    sys.argv = [output_token.expand(word, output) for word in [*program, *work.get("args", [])]]
+    words = [*program, *work.get("args", [])]
+    sys.argv = [output_token.expand(word, output) for word in words]
     os.environ.update(variables)
     try:
         yield

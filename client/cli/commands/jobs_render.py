@@ -69,12 +69,14 @@ def _render(step: inspect_pipeline.PlannedStep, options: argparse.Namespace) -> 
                 f"note: This is for Trainer {found.release}; --trainer names another. "
                 f"{error.message}"
             )
+    facts = ClusterFacts()
     if api:
         cluster = ClusterChecks(api, request.kind)
         cluster.find_all(request)
-        objects = cluster.objects(request, f"{key}-0")
-    else:
-        objects = render.build(kind, request, ClusterFacts(), f"{key}-0")
+        kind, facts = cluster.kind, cluster.facts
+    objects = render.build(kind, request, facts, f"{key}-0")
+    for finding in kind.dropped_settings(request, facts):
+        logger.warning(str(finding))
     for each in objects:
         if (namespace := api.namespace if api else site.namespace) and each["kind"] != CLUSTER_WIDE:
             each["metadata"]["namespace"] = namespace

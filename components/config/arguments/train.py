@@ -27,7 +27,9 @@ class TrainArguments(Arguments, JobSettings):
         "A script, a folder or a function to [ship with the job](components.md#what-is-shipped). A "
         "relative path is looked up beside the pipeline's file, then in the working folder."
     )
-    entry = compile_time('What to run in a folder: `"train.py"` or `"module:function"`.')
+    entry = compile_time(
+        'What to run in a folder: `"train.py"` or `"module:function"`.', with_manifest=False
+    )
     include = compile_time(
         "Patterns of files in `code` to ship although git ignores them, they are hidden, or a link "
         "leads out of the folder."
@@ -120,7 +122,7 @@ class TrainArguments(Arguments, JobSettings):
         yaml_type=str,
     )
     env: dict[str, str] = argument(
-        validators.environment,
+        validators.expandable_environment,
         "Environment variables. They are stored in the YAML, so a [secret](secrets.md) is refused.",
         default={},
         with_manifest=True,

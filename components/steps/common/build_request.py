@@ -15,8 +15,10 @@ from kfp_trainjob.contract.errors import UsageError
 from kfp_trainjob.contract.job_spec import JobSpec
 from kfp_trainjob.contract.pod import env_references
 from kfp_trainjob.contract.pod.stock_images import STOCK_IMAGES
+from kfp_trainjob.contract.util.log import logger
 from kfp_trainjob.launcher import kinds
 from kfp_trainjob.launcher.limits import Limits
+from kfp_trainjob.launcher import frameworks
 from kfp_trainjob.launcher.request import ApiServer, Placement, Request
 
 
@@ -111,6 +113,8 @@ def build(
         min_nodes=arguments.min_nodes,
         parameter_servers=arguments.parameter_servers,
     )
+    if crowded := frameworks.check_oversubscription(request.procs_per_node, request.resources):
+        logger.warning(str(crowded))
     request = _with_references(request)
     if spec.manifest:
         from kfp_trainjob.launcher.manifests import user_manifest

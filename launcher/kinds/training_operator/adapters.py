@@ -147,10 +147,6 @@ class MPIJob(ReplicaJob):
             spec["runPolicy"]["backoffLimit"] = 0
         return {"slotsPerWorker": request.procs, **spec}
 
-    def group_context(self, group: int) -> Object:
-        """Avoid fsGroup, which makes the ssh key readable by the group, so that ssh refuses it."""
-        return {"supplementalGroups": [group]}
-
     def lint_rules(self, document_kind: str) -> LintRules:
         volumes = ("mpi-job-config", "mpi-job-kubectl", "ssh-auth")
         return replace(super().lint_rules(document_kind), added_volumes=volumes)

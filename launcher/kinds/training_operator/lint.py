@@ -100,7 +100,10 @@ def check_torch_commands(kind: ReplicaJob, document: Document) -> Iterator[Findi
         where, rank = (*at, "command"), commands.fixed_node_rank(container)
         if rank and pods[rank] > 1 and "elasticPolicy" not in spec:
             yield document.warning(where, *commands.shared_rank(rank, pods[rank]))
-        if mismatch := commands.mismatch(container, nodes, is_leader=name.lower() == "master"):
+        mismatch = commands.mismatch(container, nodes, is_leader=name.lower() == "master")
+        if "elasticPolicy" not in spec:  # With that policy, the operator sets the endpoint.
+            mismatch = mismatch or commands.no_endpoint(container, nodes)
+        if mismatch:
             yield document.warning(where, *mismatch)
         if not commands.is_plain_python(container):
             continue

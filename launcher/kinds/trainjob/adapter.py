@@ -102,6 +102,9 @@ class TrainJob(Kind):
     def check_settings(self, request: Request, facts: ClusterFacts) -> Iterator[Finding]:
         return preflight.check_settings(request, facts, self.schema)
 
+    def dropped_settings(self, request: Request, facts: ClusterFacts) -> Iterator[Finding]:
+        return preflight.dropped_grace(request, facts)
+
     def spec(self, request: Request, name: str, facts: ClusterFacts) -> Object:
         return spec.build(request, name, facts, self.schema)
 

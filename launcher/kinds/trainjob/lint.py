@@ -36,16 +36,18 @@ def _check_job(document: Document, documents: Sequence[Document]) -> Iterator[Fi
             (*where, "kind"), "There is no such kind.", choices(kind, runtimes.KINDS)
         )
     assumed = "" if runtimes.is_doubtful(name) else runtimes.assumed_framework(name)
-    yield from _check_trainer(document, runtimes.ml_policy(runtime) if runtime else assumed)
+    yield from _check_trainer(document, runtime, runtimes.ml_policy(runtime) if runtime else assumed)
     yield from _check_overrides(document, runtime)
 
 
-def _check_trainer(document: Document, framework: str) -> Iterator[Finding]:
+def _check_trainer(document: Document, runtime: Object, framework: str) -> Iterator[Finding]:
     top, trainer = ("spec", "trainer"), dig(document.body, "spec", "trainer")
     where, nodes = (*top, "command"), trainer.get("numNodes", 1)
     yield from containers.check_container(document, top, trainer, "resourcesPerNode")
     if "numNodes" in trainer and (mismatch := commands.mismatch(trainer, nodes)):
         yield document.warning(where, *mismatch)
+    if lost := commands.no_endpoint(trainer, nodes, runtimes.node_container(runtime)):
+        yield document.warning(where, *lost)
     if (rank := commands.fixed_node_rank(trainer)) and nodes > 1:
         yield document.warning(where, *commands.shared_rank(rank, nodes))
     procs = trainer.get("numProcPerNode")

@@ -162,6 +162,9 @@ def check_runtime(
             f"{count(gpus, 'GPU')} and do nothing.",
             fix='For one node, use a torch runtime, on which DeepSpeed runs too, or kind="MPIJob".',
         )
+    kept = {} if accelerators.count(request.resources) else _devices(request, runtime, schema)
+    if warning := frameworks.check_oversubscription(request.procs_per_node, kept):
+        yield warning
     # Pod Security `restricted` requires this field on every container, so it stands for the rest.
     may_escalate = dig(container, "securityContext").get("allowPrivilegeEscalation") is not False
     if facts.is_restricted and may_escalate:
@@ -183,6 +186,18 @@ def requested_grace(request: Request) -> int:
     return int(next(filter(None, (dig(pod, "spec").get(GRACE) for pod in pods[::-1])), 0))
 
 
+def dropped_grace(request: Request, facts: ClusterFacts) -> Iterator[Finding]:
+    own = dig(runtimes.node_template(facts.runtime), "spec").get(GRACE)
+    if facts.is_queued(request) and requested_grace(request) not in (0, own):
+        period = duration(KUBERNETES_GRACE_SECONDS if own is None else own)
+        unless = "" if facts.runtime else ", unless the runtime sets another period"
+        message = (
+            "grace_period is not sent, since Kueue queues this TrainJob and could not start it "
+            f"with one. Its pods get {period} to stop{unless}."
+        )
+        yield Finding(Level.WARNING, message, f"Set {GRACE} in the runtime instead.")
+
+
 def check_settings(
     request: Request, facts: ClusterFacts, schema: TrainJobSchema
 ) -> Iterator[Finding]:
@@ -195,14 +210,8 @@ def check_settings(
             f"Trainer {schema.release} cannot take Kueue's changes to a job beside ours.",
             fix='Upgrade Trainer, use kind="PyTorchJob", or remove queue.',
         )
-    own_grace = dig(template, "spec").get(GRACE)
-    if is_queued and requested_grace(request) not in (0, own_grace):
-        seconds = KUBERNETES_GRACE_SECONDS if own_grace is None else own_grace
-        message = (
-            "grace_period is not sent, since Kueue queues this TrainJob and could not start it "
-            f"with one. Its pods get {duration(seconds)} to stop."
-        )
-        yield Finding(Level.WARNING, message, f"Set {GRACE} in the runtime instead.")
+    if is_queued:
+        yield from dropped_grace(request, facts)
     if schema.has_pod_metadata:
         return
     lost = [name for name in ("labels", "annotations") if getattr(request.placement, name)]

@@ -26,7 +26,7 @@ def build(request: Request, name: str, facts: ClusterFacts, schema: TrainJobSche
     may_be_queued = facts.has_kueue or facts.is_queued(request)
     if not grace and own is None and GRACE in schema.pod_fields and not may_be_queued:
         grace = GRACE_SECONDS
-    layers = _layers(request, name, facts.runtime, schema, 0 if grace == own else grace)
+    layers = _layers(request, name, facts, schema, 0 if grace == own else grace)
     _keep_tolerations(layers[0], facts.runtime)
     if facts.is_queued(request):
         layers = [without_grace(layer) for layer in layers]
@@ -113,8 +113,16 @@ def _initializer(given: Mapping[str, object]) -> Object:
     return fields
 
 
+def _needs_group(request: Request, facts: ClusterFacts) -> bool:
+    """Return whether the site has a group, and neither OpenShift nor the runtime sets one."""
+    templates = (runtimes.node_template(facts.runtime, job) for job in (CONTAINER, LAUNCHER))
+    fields = {field for each in templates for field in dig(each, "spec", "securityContext")}
+    is_set = facts.assigns_fs_group or fields & {"fsGroup", "supplementalGroups"}
+    return request.placement.group is not None and not is_set
+
+
 def _layers(
-    request: Request, name: str, runtime: Object, schema: TrainJobSchema, grace: int
+    request: Request, name: str, facts: ClusterFacts, schema: TrainJobSchema, grace: int
 ) -> list[Layer]:
     shared: Object = {"spec": pod_template.scheduling(request)}
     if schema.has_pod_metadata:
@@ -138,6 +146,8 @@ def _layers(
         raise overrides.unsupported(schema, "mount one PVC twice (mounts, with the storage)")
 
     node = merge(merge(shared, first), {"spec": {"volumes": volumes, GRACE: grace or None}})
+    if _needs_group(request, facts) and "securityContext" in schema.pod_fields:
+        node["spec"]["securityContext"] = pod_template.group_context(request)
     node = merge(node, dig(request.placement.patch, "pod"))
     if overrides.sets_trainer_env(node):
         raise UsageError(
@@ -147,7 +157,7 @@ def _layers(
     jobs = [CONTAINER, LAUNCHER] if request.framework is frameworks.MPI else [CONTAINER]
     # Trainer runs all of a runtime's jobs, whether or not `initializers` names them.
     helpers = {f"{role}-initializer": shared for role in request.placement.initializers}
-    for job, theirs in runtimes.jobs(runtime).items():
+    for job, theirs in runtimes.jobs(facts.runtime).items():
         if job not in jobs:
             helpers[job] = merge(shared, overrides.tied_to_lease(name, theirs))
     return [dict.fromkeys(jobs, node) | helpers, *(dict.fromkeys(jobs, other) for other in others)]

@@ -40,8 +40,8 @@ def request(framework="torch", placement=None, **fields):
     return Request("a", spec, placement=Placement(**placement or {}), **fields)
 
 
-def built(asked, **facts):
-    spec = render.build(TrainJob(), asked, ClusterFacts(**facts), "a-0")[0]["spec"]
+def built(asked, schema=schemas.NEWEST, **facts):
+    spec = render.build(TrainJob(schema), asked, ClusterFacts(**facts), "a-0")[0]["spec"]
     return spec, overrides.read(spec)[0][0]["node"]["spec"]
 
 
@@ -215,3 +215,12 @@ def test_only_an_adapter_tests_for_a_kind():
     paths = [path for folder in folders for path in (ROOT / folder).rglob("*.py")]
     assert len(paths) > 100
     assert [p for p in paths if "kinds" not in p.parts and test.search(p.read_text())] == []
+def test_the_sites_group_is_set_where_trainer_allows_it_and_the_runtime_has_none():
+    def context(framework="torch", **facts):
+        return built(request(framework, {"group": 7}), **facts)[1].get("securityContext", {})
+
+    assert context(schema=schemas.RELEASES["v2.2"], runtime=runtime())["fsGroup"] == 7
+    assert context("mpi") == {"supplementalGroups": [7]}
+    assert not context(schema=schemas.RELEASES["v2.1"])
+    assert not context(runtime=runtime(securityContext={"fsGroup": 8}))
+    assert not context(assigns_fs_group=True)
