@@ -1,7 +1,5 @@
 """The training frameworks: how many processes each runs, and how they find each other locally."""
 
-from kfp_trainjob.launcher.finding import Finding, Level
-from kfp_trainjob.contract.util.formatting import count
 import json
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -9,7 +7,9 @@ from dataclasses import dataclass, field
 from kfp_trainjob.contract.errors import UsageError
 from kfp_trainjob.contract.pod import accelerators
 from kfp_trainjob.contract.util import ports, quantities
+from kfp_trainjob.contract.util.formatting import count
 from kfp_trainjob.contract.util.ports import HOST
+from kfp_trainjob.launcher.finding import Finding, Level
 
 
 @dataclass(frozen=True)

@@ -1,16 +1,14 @@
 """A JobSet, which runs only from a user's manifest."""
 
 import re
-from collections.abc import Sequence
-from kfp_trainjob.launcher.finding import Finding
-from kfp_trainjob.launcher.lint import commands
-from kfp_trainjob.launcher.lint.document import Document
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
+from kfp_trainjob.launcher.finding import Finding
 from kfp_trainjob.launcher.kinds.base import ClusterFacts, Kind, Program, needs_a_cluster
 from kfp_trainjob.launcher.kube.objects import Object, Resource, dig, main_container
 from kfp_trainjob.launcher.kube.pod_status import Pod
-from kfp_trainjob.launcher.lint.document import LintRules
+from kfp_trainjob.launcher.lint import commands
+from kfp_trainjob.launcher.lint.document import Document, LintRules
 from kfp_trainjob.launcher.request import Request
 
 LABELS = "jobset.sigs.k8s.io"
@@ -46,7 +44,11 @@ class JobSet(Kind):
 
     def lint_rules(self, document_kind: str) -> LintRules:
         # Its volume claim policies add volumes of any name.
-        return LintRules(_check_rendezvous, added_volumes=None, defaulted_fields=("spec.failurePolicy.rules.name",))
+        return LintRules(
+            _check_rendezvous,
+            added_volumes=None,
+            defaulted_fields=("spec.failurePolicy.rules.name",),
+        )
 
     def local_program(self, request: Request) -> Program:
         raise needs_a_cluster(request, "its pods find each other through the cluster's DNS")

@@ -1,7 +1,6 @@
 """Builds the Kubernetes objects for a request, without calling the cluster."""
 
-from kfp_trainjob.launcher.kinds import pod_template
-from kfp_trainjob.launcher.kinds import job_labels
+from kfp_trainjob.launcher.kinds import job_labels, pod_template
 from kfp_trainjob.launcher.kinds.base import ClusterFacts, Kind
 from kfp_trainjob.launcher.kinds.merge import merge
 from kfp_trainjob.launcher.kube.objects import Object

@@ -10,8 +10,7 @@ import types
 import pytest
 import torch
 
-from helpers import commit_folder, write
-from helpers import ROOT, commit_export, commit_folder, move_alias, pipeline_file
+from helpers import ROOT, commit_export, commit_folder, move_alias, pipeline_file, write
 from kfp_trainjob.components.config.arguments.model import ExportArguments
 from kfp_trainjob.components.config.arguments.train import TrainArguments
 from kfp_trainjob.contract import catalog

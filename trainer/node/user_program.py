@@ -1,6 +1,5 @@
 """Gives the user's program its packages, its variables and its command line."""
 
-from kfp_trainjob.contract.pod import output_token
 import os
 import sys
 from collections.abc import Sequence
@@ -8,6 +7,7 @@ from pathlib import Path
 
 from kfp_trainjob.contract import catalog, env
 from kfp_trainjob.contract.job_spec import JobSpec
+from kfp_trainjob.contract.pod import output_token
 from kfp_trainjob.trainer.runtime import job_context, pip_install
 
 

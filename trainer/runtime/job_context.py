@@ -1,6 +1,5 @@
 """What a node tells the Checkpointer in its ranks about the job."""
 
-from kfp_trainjob.contract.pod import output_token
 import json
 import os
 from collections.abc import Mapping
@@ -10,7 +9,7 @@ from pathlib import Path
 from kfp_trainjob.contract import env, uris
 from kfp_trainjob.contract.errors import UsageError
 from kfp_trainjob.contract.manifest_details import Details
-from kfp_trainjob.contract.params import map_leaves
+from kfp_trainjob.contract.pod import output_token
 from kfp_trainjob.trainer.runtime.resume_guard import Identity
 
 # The code is unpacked this many folders deep, so that `../models` belongs to the job too.

@@ -1,6 +1,5 @@
 """Finds the user's functions and classes by name: `module:name`."""
 
-from kfp_trainjob.contract.pod import output_token
 import contextlib
 import importlib.util
 import inspect
@@ -16,6 +15,7 @@ from kfp_trainjob.contract import bundle, checkpoint_manifest
 from kfp_trainjob.contract.errors import UsageError, choices
 from kfp_trainjob.contract.manifest_details import Provenance
 from kfp_trainjob.contract.models.options import ModelOptions
+from kfp_trainjob.contract.pod import output_token
 from kfp_trainjob.contract.slicing.stored import Stored
 from kfp_trainjob.storage.checkpoints.commit_protocol import Committed
 from kfp_trainjob.trainer.runtime import job_context, random_generators

@@ -16,9 +16,8 @@ from kfp_trainjob.contract.job_spec import JobSpec
 from kfp_trainjob.contract.pod import env_references
 from kfp_trainjob.contract.pod.stock_images import STOCK_IMAGES
 from kfp_trainjob.contract.util.log import logger
-from kfp_trainjob.launcher import kinds
+from kfp_trainjob.launcher import frameworks, kinds
 from kfp_trainjob.launcher.limits import Limits
-from kfp_trainjob.launcher import frameworks
 from kfp_trainjob.launcher.request import ApiServer, Placement, Request
 
 

@@ -36,7 +36,9 @@ def _check_job(document: Document, documents: Sequence[Document]) -> Iterator[Fi
             (*where, "kind"), "There is no such kind.", choices(kind, runtimes.KINDS)
         )
     assumed = "" if runtimes.is_doubtful(name) else runtimes.assumed_framework(name)
-    yield from _check_trainer(document, runtime, runtimes.ml_policy(runtime) if runtime else assumed)
+    yield from _check_trainer(
+        document, runtime, runtimes.ml_policy(runtime) if runtime else assumed
+    )
     yield from _check_overrides(document, runtime)
 
 

@@ -215,6 +215,8 @@ def test_only_an_adapter_tests_for_a_kind():
     paths = [path for folder in folders for path in (ROOT / folder).rglob("*.py")]
     assert len(paths) > 100
     assert [p for p in paths if "kinds" not in p.parts and test.search(p.read_text())] == []
+
+
 def test_the_sites_group_is_set_where_trainer_allows_it_and_the_runtime_has_none():
     def context(framework="torch", **facts):
         return built(request(framework, {"group": 7}), **facts)[1].get("securityContext", {})
