@@ -7,6 +7,7 @@ from pathlib import Path
 
 from kfp_trainjob.contract import catalog, env
 from kfp_trainjob.contract.job_spec import JobSpec
+from kfp_trainjob.contract.pod import output_token
 from kfp_trainjob.trainer.runtime import job_context, pip_install
 
 
@@ -44,4 +45,4 @@ def command(spec: JobSpec, output_dir: Path | str) -> list[str]:
         words = [interpreter, os.path.join(".", spec.script)]
     else:
         words = spec.command
-    return [job_context.expand_output_dir(word, output_dir) for word in [*words, *spec.args]]
+    return [output_token.expand(word, output_dir) for word in [*words, *spec.args]]
