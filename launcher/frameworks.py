@@ -7,7 +7,9 @@ from dataclasses import dataclass, field
 from kfp_trainjob.contract.errors import UsageError
 from kfp_trainjob.contract.pod import accelerators
 from kfp_trainjob.contract.util import ports, quantities
+from kfp_trainjob.contract.util.formatting import count
 from kfp_trainjob.contract.util.ports import HOST
+from kfp_trainjob.launcher.finding import Finding, Level
 
 
 @dataclass(frozen=True)
@@ -65,7 +67,7 @@ def _single_process(name: str) -> Layout:
 def tensorflow_layout(workers: int, servers: int) -> list[PodProcess]:
     """Return the workers and, if there are parameter servers, those and a chief."""
     roles = {"chief": min(servers, 1), "worker": workers, "ps": servers}
-    tasks = [(role, index) for role, count in roles.items() for index in range(count)]
+    tasks = [(role, index) for role, size in roles.items() for index in range(size)]
     cluster: dict[str, list[str]] = {}
     for (role, _), port in zip(tasks, ports.free(len(tasks)), strict=True):
         cluster.setdefault(role, []).append(f"{HOST}:{port}")
@@ -91,6 +93,7 @@ class Framework:
     is_per_device: bool = False  # It runs a process for each accelerator, and not one for the node.
     runs_recipes: bool = False
     launchers: tuple[str, ...] = ()  # Programs that the job starts itself, so a command must not.
+    uses_ssh: bool = False
     needs_exit_hook: bool = False  # See `contract.pod.exit_hook`.
 
     def check(
@@ -118,12 +121,21 @@ class Framework:
         `source` names the argument or the runtime that asks for the resources.
         """
         total = accelerators.count(resources)
-        if total > 1 and (sliced := next(filter(accelerators.is_mig, resources), None)):
+        whole = {name: amount for name, amount in resources.items() if accelerators.is_whole(name)}
+        listed = " and ".join(f"{amount} of {name}" for name, amount in whole.items())
+        if total > 1 and any(map(accelerators.is_mig, whole)):
             raise UsageError(
-                f"{source} gives a node {total} devices with {sliced}. A process sees only one MIG "
-                "slice and NCCL cannot join slices, so the others would be idle.",
+                f"{source} gives a node {listed}. A process sees only one MIG slice and "
+                "NCCL cannot join slices, so the others would be idle.",
                 fix="Ask for one larger slice or for whole GPUs. If your program assigns the "
                 "slices itself, set procs_per_node.",
+            )
+        if len({name.partition("/")[0] for name in whole if int(whole[name])}) > 1:
+            raise UsageError(
+                f"{source} gives a node {listed}. A framework drives one vendor's accelerators, so "
+                "the others would be idle.",
+                fix='Ask for one kind; "gpu" means nvidia.com/gpu. If your program assigns the '
+                "devices itself, set procs_per_node.",
             )
         if total or not self.is_per_device:
             return
@@ -146,6 +158,7 @@ MPI = Framework(
     is_per_device=True,
     runs_recipes=True,
     launchers=("mpirun", "mpiexec", "horovodrun"),
+    uses_ssh=True,
 )
 JAX = Framework("jax", _jax_layout, "jax")
 XGBOOST = Framework("xgboost", _xgboost_layout, "xgboost", is_per_device=True)
@@ -159,3 +172,16 @@ OF_RUNTIMES = tuple(each.name for each in (TORCH, MPI, JAX, XGBOOST))
 def get(name: str) -> Framework:
     """Return the framework of that name. A user's own runtime may have one that is not listed."""
     return next((each for each in ALL if each.name == name), Framework(name))
+
+
+def check_oversubscription(procs: int | None, resources: Mapping[str, str]) -> Finding | None:
+    """Return a warning if a node has more processes than accelerators."""
+    total = accelerators.count(resources)
+    if not procs or not 0 < total < procs:
+        return None
+    return Finding(
+        Level.WARNING,
+        f"procs_per_node is {procs}, and a node has {count(total, 'accelerator')}. NCCL refuses "
+        "two processes on one GPU.",
+        "Remove procs_per_node, unless your program shares the devices itself.",
+    )

@@ -13,7 +13,7 @@ from kfp import dsl
 from kfp_trainjob.components.config import argument_template
 from kfp_trainjob.components.config.site import Site
 from kfp_trainjob.components.config.step_table import CONTRACT, Artifact, StepDefinition
-from kfp_trainjob.contract.catalog import STOCK_IMAGES
+from kfp_trainjob.contract.pod.stock_images import STOCK_IMAGES
 
 if TYPE_CHECKING:
     from kfp.dsl.python_component import PythonComponent

@@ -10,10 +10,11 @@ import types
 import pytest
 import torch
 
-from helpers import ROOT, commit_export, commit_folder, move_alias, pipeline_file
+from helpers import ROOT, commit_export, commit_folder, move_alias, pipeline_file, write
 from kfp_trainjob.components.config.arguments.model import ExportArguments
 from kfp_trainjob.components.config.arguments.train import TrainArguments
 from kfp_trainjob.contract import catalog
+from kfp_trainjob.contract.export_formats import EXPORT_FORMATS
 from kfp_trainjob.contract.models.options import ExportOptions
 from kfp_trainjob.launcher import kinds
 from kfp_trainjob.storage.backends.base import open_store
@@ -24,6 +25,7 @@ from kfp_trainjob.trainer.distributed import World
 from kfp_trainjob.trainer.export import export
 from kfp_trainjob.trainer.loop.train_step import TrainStep
 from kfp_trainjob.trainer.models.torch import TorchModel
+from messages import assert_line
 from testbed.snippets import snippet
 
 
@@ -107,14 +109,22 @@ def test_a_step(tmp_path):
     assert checkout.command("run", path, "--storage", "store") == {"Output": uri}
 
 
-def test_a_job_kind(module, monkeypatch, call, tmp_path):
-    kind = module(snippet("CONTRIBUTING.md", "class JAXJob")).JAXJob()
-    monkeypatch.setattr(kinds, "ALL", [*kinds.ALL, kind])
-    body = "train(kind='JAXJob', command=['true'], image='jax:1', num_nodes=3)"
-    path = pipeline_file(tmp_path, f"@dsl.pipeline\ndef p():\n    {body}")
-    (job,) = json.loads(call("jobs", "render", path, "--storage", "pvc://a", "--json").out)
-    assert (job["kind"], kind.pod_count(job)) == ("JAXJob", 3)
-    assert next(kind.templates(job))["spec"]["containers"][0]["args"][0] == "jax"
+def test_a_job_kind(module, monkeypatch, namespace, step, tmp_path):
+    text = snippet("CONTRIBUTING.md", "class JAXJob")
+    monkeypatch.setattr(kinds, "ALL", [*kinds.ALL, module(text).JAXJob()])
+    row = "from kfp_trainjob.launcher import kinds\nkinds.ALL.append(JAXJob())"
+    write(tmp_path, "sitecustomize.py", f"{text}\n{row}")  # For the step's own process.
+    namespace.cluster.serve_jaxjob()
+    namespace.apply(namespace.manifests("rbac"))
+
+    script = 'echo "$JAX_NUM_PROCESSES" > "$KFP_TRAINJOB_OUTPUT_DIR/rank$JAX_PROCESS_ID"'
+    train = step(kind="JAXJob", command=["sh", "-c", script], image="python:3", num_nodes=2)
+    train.env["PYTHONPATH"] = str(tmp_path)
+    assert_line(train.start().finish(0), "JAXJob", "2 nodes")
+
+    (final,) = namespace.claim_folder().glob("checkpoints/*/final")
+    assert {"rank0", "rank1"} <= set(Committed.open(str(final)).manifest.files)
+    assert (final / "rank1").read_text() == "2\n"
 
 
 def test_a_recipe(module, monkeypatch):
@@ -135,7 +145,7 @@ def test_an_export_format(module, monkeypatch, tmp_path):
     monkeypatch.setattr(
         TorchModel, "formats", lambda self: {**stock(self), "npz": added.as_npz(self)}
     )
-    monkeypatch.setitem(catalog.EXPORT_FORMATS, "npz", ())
+    monkeypatch.setitem(EXPORT_FORMATS, "npz", ())
     (tmp_path / "job").mkdir()
     torch.save(torch.nn.Linear(2, 3).state_dict(), tmp_path / "job/model.pt")
     record = {"factory": "torch.nn:Linear", "params": {"in_features": 2, "out_features": 3}}

@@ -9,7 +9,7 @@ from pathlib import Path
 from kfp_trainjob.contract import env, uris
 from kfp_trainjob.contract.errors import UsageError
 from kfp_trainjob.contract.manifest_details import Details
-from kfp_trainjob.contract.params import map_leaves
+from kfp_trainjob.contract.pod import output_token
 from kfp_trainjob.trainer.runtime.resume_guard import Identity
 
 # The code is unpacked this many folders deep, so that `../models` belongs to the job too.
@@ -58,21 +58,13 @@ def code_root(code_folder: Path) -> Path:
     return code_folder.parents[CODE_DEPTH - 1]
 
 
-def expand_output_dir(text: str, output_dir: Path | str) -> str:
-    return text.replace(env.OUTPUT_DIR_TOKEN, str(output_dir))
-
-
 def output_variables(params: Mapping[str, object], output_dir: Path | str) -> dict[str, str]:
     """Return the variables that hold the output folder's path, the job's parameters among them."""
-
-    def expand(leaf: object) -> object:
-        return expand_output_dir(leaf, output_dir) if isinstance(leaf, str) else leaf
-
     with_token = {name: text for name, text in os.environ.items() if env.OUTPUT_DIR_TOKEN in text}
     return {
-        **{name: expand_output_dir(text, output_dir) for name, text in with_token.items()},
+        **output_token.expand(with_token, output_dir),
         env.OUTPUT_DIR: str(output_dir),
-        env.PARAMS: json.dumps(map_leaves(params, expand)),
+        env.PARAMS: json.dumps(output_token.expand(params, output_dir)),
     }
 
 
