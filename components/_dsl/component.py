@@ -43,7 +43,7 @@ from typing import NamedTuple, Optional
 from kfp import dsl
 from kfp_trainjob.components._steps import run_step
 def call_step(*, {parameters}){returns}: \
-return run_step("{name}", locals(), contract={contract})
+return run_step("{name}", locals(), contract={contract}){or_none}
 """
 
 
@@ -115,6 +115,7 @@ def build(step: StepDefinition, own: Mapping[str, Parameter], site: Site) -> "Py
     source = _SOURCE.format(
         parameters=", ".join(declared),
         returns=f' -> NamedTuple("Outputs", [{", ".join(returned)}])' if returned else "",
+        or_none="" if returned else " or None",
         name=step.name,
         contract=CONTRACT,
     )

@@ -135,6 +135,7 @@ STEPS = [
         "Ends when either branch of a retraining has, so that other tasks can follow it.",
         f"{_ARGUMENTS}.retrain:RetrainDoneArguments",
         f"{_BODIES}.retrain_record:finish",
+        outputs={"reason": str},
     ),
     StepDefinition(
         "sweep-plan",

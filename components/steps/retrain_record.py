@@ -45,9 +45,9 @@ def skip(step: Step[AliasArguments]) -> tuple[bool, str, str]:
     return False, reason, _current_model(alias)
 
 
-def finish(step: Step[RetrainDoneArguments]) -> tuple[()]:
+def finish(step: Step[RetrainDoneArguments]) -> tuple[str]:
     logger.info(f"The retraining has finished. {step.arguments.reason}")
-    return ()
+    return (step.arguments.reason,)
 
 
 def _current_model(alias: Alias) -> str:

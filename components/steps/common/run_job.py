@@ -78,6 +78,6 @@ def _commit(request: Request, context: Context) -> None:
         num_nodes=request.num_nodes,
         placement=placement,
         limits=Limits(startup_timeout=request.limits.startup_timeout),
-        kind="Job",
+        kind=BatchJob.name,
     )
     lifecycle.run(ClusterJob(own, lambda: False, linger=False), own.limits)
