@@ -10,6 +10,7 @@ from kfp_trainjob.components.steps.common.context import LOCAL, Context
 from kfp_trainjob.contract.errors import Error
 from kfp_trainjob.launcher import kinds, lifecycle
 from kfp_trainjob.launcher.kinds import job_labels
+from kfp_trainjob.launcher.kinds.batch_job import BatchJob
 from kfp_trainjob.launcher.kinds.merge import merge
 from kfp_trainjob.launcher.kube.objects import dig, main_container
 from kfp_trainjob.launcher.limits import Limits
