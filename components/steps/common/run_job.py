@@ -10,6 +10,7 @@ from kfp_trainjob.components.steps.common.context import LOCAL, Context
 from kfp_trainjob.contract.errors import Error
 from kfp_trainjob.launcher import kinds, lifecycle
 from kfp_trainjob.launcher.kinds import job_labels
+from kfp_trainjob.launcher.kinds.batch_job import BatchJob
 from kfp_trainjob.launcher.kinds.merge import merge
 from kfp_trainjob.launcher.kube.objects import dig, main_container
 from kfp_trainjob.launcher.limits import Limits
@@ -78,6 +79,6 @@ def _commit(request: Request, context: Context) -> None:
         num_nodes=request.num_nodes,
         placement=placement,
         limits=Limits(startup_timeout=request.limits.startup_timeout),
-        kind="Job",
+        kind=BatchJob.name,
     )
     lifecycle.run(ClusterJob(own, lambda: False, linger=False), own.limits)
