@@ -216,5 +216,3 @@ def _refusal(error: ApiException) -> ApiError:
     with contextlib.suppress(ValueError, KeyError, TypeError):
         refusal.retry_after = min(int(error.headers["Retry-After"]), _MAX_RETRY_AFTER)
     return refusal
-
-
