@@ -13,8 +13,8 @@ from kfp_trainjob.components._dsl import model_task, task
 from kfp_trainjob.components._dsl.step_function import step_function
 from kfp_trainjob.components.config.arguments.promote import PromoteArguments
 from kfp_trainjob.components.config.site import Site, choose_site, image_for
-from kfp_trainjob.contract.catalog import EXPORT_FORMATS, LOSSY_FORMATS
 from kfp_trainjob.contract.errors import UsageError
+from kfp_trainjob.contract.export_formats import EXPORT_FORMATS, LOSSY_FORMATS
 from kfp_trainjob.contract.params import Object
 
 if TYPE_CHECKING:
@@ -70,6 +70,7 @@ def promote(
 
 
 def _may_be_lossy(exported: task.Producer | None) -> bool:
+    """Say whether the export may have a lossy format, which `promote` would have to score."""
     formats = (exported.arguments.get("formats") or []) if exported else None
     exact = EXPORT_FORMATS.keys() - LOSSY_FORMATS
     is_known = isinstance(formats, list | tuple) and all(type(name) is str for name in formats)

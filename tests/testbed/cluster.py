@@ -1,5 +1,7 @@
 """The cluster that tests run against: the test bed, or one that a kubeconfig names."""
 
+import json
+
 import pytest
 from kubernetes import client, config
 
@@ -75,6 +77,13 @@ class Cluster:
         self.recorder.stop()
         self.recorder = Recorder(self.api, self.seen).start()
 
+    def serve_jaxjob(self):
+        """In Training Operator v1.9.4, its spec is that of TFJob, less two unused fields."""
+        tfjob = upstream(f"crds/{_MPI_CRDS['v1']}/kubeflow.org_tfjobs.yaml")
+        text = json.dumps(tfjob).replace("TFJob", "JAXJob").replace("tfjob", "jaxjob")
+        self.plane.serve(json.loads(text.replace("tfReplicaSpecs", "jaxReplicaSpecs")))
+        self._operate("JAXJob", "v1")
+
     def _operate(self, kind, version):
         root = f"/apis/kubeflow.org/{version}"
         self.operators[kind] = Operator(self.api, root, kind, self.kueue).start()
@@ -108,7 +117,7 @@ class RealCluster:
         self.recorder = Recorder(self.api, self.seen).start()
 
     def __getattr__(self, name):
-        if name in ("plane", "kubelet", "trainer", "kueue", "serve_all_kinds"):
+        if name in ("plane", "kubelet", "trainer", "kueue", "serve_all_kinds", "serve_jaxjob"):
             pytest.skip(f"needs the test bed's {name}")
         raise AttributeError(name)
 
