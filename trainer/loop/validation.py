@@ -105,7 +105,9 @@ class Validation:
         ]
         shares: list[Any] = [None] * world.size
         dist.all_gather_object(shares, _joined(pairs))
-        outputs, targets = batches.take(_joined(shares), torch.arange(each * world.size) < self._size)
+        outputs, targets = batches.take(
+            _joined(shares), torch.arange(each * world.size) < self._size
+        )
         return outputs, targets
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from kfp_trainjob.contract import catalog, env
 from kfp_trainjob.contract.job_spec import JobSpec
 from kfp_trainjob.contract.pod import output_token
-from kfp_trainjob.trainer.runtime import job_context, pip_install
+from kfp_trainjob.trainer.runtime import pip_install
 
 
 def install_packages(spec: JobSpec, framework_modules: Sequence[str]) -> None:
