@@ -28,7 +28,7 @@ def check_runnable(name: str, command: Sequence[str]) -> None:
 
 
 def prepare(folder: Path, command: Sequence[str], arguments: Sequence[str]) -> list[str]:
-    """The command for a step whose container would run `command` with `arguments`."""
+    """Write the step's source and arguments into its folder, and return the command to run."""
     source = next(i for i, word in enumerate(command) if _SOURCE in word) + 1
     (folder / _SOURCE).write_text(command[source], encoding="utf-8")
     order = {"arguments": list(arguments), "packages": _packages(command[:source])}
@@ -37,7 +37,7 @@ def prepare(folder: Path, command: Sequence[str], arguments: Sequence[str]) -> l
 
 
 def _packages(command: Sequence[str]) -> list[str]:
-    """The component's `packages_to_install`."""
+    """Return the `packages_to_install` that kfp wrote into the container's command."""
     found = []
     for line in (match for word in command for match in _PIP.findall(word)):
         # kfp quotes the requirements, and not its options.

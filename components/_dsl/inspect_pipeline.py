@@ -1,22 +1,21 @@
 """Finds our steps in a compiled pipeline, with as much of their arguments as is known."""
 
 import base64
-import itertools
-import json
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from google.protobuf import json_format
-
+from kfp_trainjob.components._dsl import task_graph
 from kfp_trainjob.components.config import argument_template, step_arguments
 from kfp_trainjob.components.config.site import Site, from_settings
 from kfp_trainjob.components.config.validators import LATER
 from kfp_trainjob.contract import params
 from kfp_trainjob.contract.errors import UsageError
 
-_MAX_ITEMS = 1000  # Loops in loops multiply. A step checks its own item in any case.
+if TYPE_CHECKING:
+    from kfp.pipeline_spec.pipeline_spec_pb2 import PipelineSpec
+
 _RETRAINS = re.compile(
     r"!?\(?inputs\.parameter_values\['[\w-]*fingerprint(-\d+)?-changed'\] == true\)?"
 )
@@ -71,50 +70,26 @@ def kind_of(container: Mapping[str, Any]) -> str:
     return ours[1] if ours else ""
 
 
-def steps(spec: Any, values: Mapping[str, Any], *, with_items: bool = False) -> list[PlannedStep]:
-    """Parameters that `values` lacks count as not known yet.
+def steps(
+    spec: "PipelineSpec", values: task_graph.Values, *, with_items: bool = False
+) -> list[PlannedStep]:
+    """Return our steps, those that train first. A parameter not in `values` is not known yet.
 
     `with_items` lists a loop's steps again for each item that is known.
     """
-    executors = json_format.MessageToDict(spec.deployment_spec).get("executors", {})
-    listed = itertools.count()
-
-    def walk(dag: Any, known: Mapping[str, Any], conditional: bool) -> Iterator[PlannedStep]:
-        for name in sorted(dag.tasks):
-            task = dag.tasks[name]
-            component = spec.components[task.component_ref.name]
-            inputs = {key: _value(source, known) for key, source in task.inputs.parameters.items()}
+    found = []
+    for visit in task_graph.visit(task_graph.parse(spec), values, with_items=with_items):
+        task, container = visit.task, visit.task.component.body
+        if isinstance(container, task_graph.Container) and (kind := kind_of(vars(container))):
             # The branches of `retrain` are ours, and their values are meant for every run.
-            condition = task.trigger_policy.condition
-            maybe = conditional or (bool(condition) and not _RETRAINS.fullmatch(condition))
-            if component.HasField("dag"):
-                yield from walk(component.dag, inputs, maybe)
-                for item in _items(task, inputs) if with_items else ():
-                    if next(listed) < _MAX_ITEMS:
-                        own = {**inputs, task.parameter_iterator.item_input: item}
-                        yield from walk(component.dag, own, maybe)
-                continue
-            container = executors[component.executor_label].get("container", {})
-            if kind := kind_of(container):
-                names = tuple(each["name"] for each in container.get("env", []))
-                image, label = container["image"], component.executor_label
-                yield PlannedStep(name, kind, inputs, image, maybe, label, names)
-
-    found = walk(spec.root.dag, values, False)
+            conditions = [each.condition for each in (*visit.parents, task) if each.condition]
+            maybe = not all(map(_RETRAINS.fullmatch, conditions))
+            ports = task.component.inputs
+            inputs = {
+                name: value
+                for name, value in visit.inputs.items()
+                if not (name in ports and ports[name].is_artifact)
+            }
+            label, names = container.label, tuple(container.env)
+            found.append(PlannedStep(task.name, kind, inputs, container.image, maybe, label, names))
     return sorted(found, key=lambda step: step.kind != "train")
-
-
-def _items(task: Any, inputs: Mapping[str, Any]) -> list[Any]:
-    source = task.parameter_iterator.items
-    items = json.loads(source.raw) if source.raw else inputs.get(source.input_parameter)
-    return items if isinstance(items, list) else []
-
-
-def _value(source: Any, known: Mapping[str, Any]) -> Any:
-    if source.HasField("runtime_value"):
-        value = json_format.MessageToDict(source.runtime_value.constant)
-        is_placeholder = isinstance(value, str) and value.startswith("{{$")
-        return LATER if is_placeholder else value
-    if source.HasField("component_input_parameter") and not source.parameter_expression_selector:
-        return known.get(source.component_input_parameter, LATER)
-    return LATER

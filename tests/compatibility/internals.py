@@ -29,19 +29,19 @@ def keep_steps_in_process(monkeypatch):
     monkeypatch.setattr("gc.freeze", lambda: None)
 
 
-def _execute_step(_runner, _name, _command, variables, folder, _grace):
+def _execute_step(_runner, step, _command, variables, _grace):
+    folder = step.folder
     arguments = json.loads((folder / "step.json").read_text())["arguments"]
     argv = ["step", "--component_module_path", str(folder / "ephemeral_component.py"), *arguments]
-    error = folder / "error.json"
     with (
-        mock.patch.dict(os.environ, {**variables, env.ERROR_FILE: str(error)}),
+        mock.patch.dict(os.environ, variables),
+        mock.patch("signal.signal"),  # Steps run outside the main thread.
         mock.patch.object(sys, "argv", argv),
     ):
         try:
             executor_main()
         except SystemExit:
-            return revive(json.loads(error.read_text()))
-    return None
+            raise revive(json.loads(Path(variables[env.ERROR_FILE]).read_text())) from None
 
 
 def _run_task(task, options, code):

@@ -28,7 +28,7 @@ import types
 from pathlib import Path
 
 LIBRARIES = """
-    boto3 kfp.dsl.executor kfp.kubernetes kfp.local kubernetes leather numpy onnxruntime
+    boto3 kfp.dsl.executor kfp.kubernetes kubernetes leather numpy onnxruntime
     onnxscript.function_libs.torch_lib.ops PIL.Image safetensors.torch torch._dynamo
     torch.distributed.fsdp torch.distributed.run torch.onnx._internal.exporter._core torchvision
     lightning peft pyarrow.parquet transformers.trainer
