@@ -7,7 +7,7 @@ from typing import Any
 from google.protobuf import json_format
 
 from kfp_trainjob.client import unreachable_paths
-from kfp_trainjob.components._dsl import inspect_pipeline, pod_settings, task
+from kfp_trainjob.components._dsl import inspect_pipeline, pod_settings
 from kfp_trainjob.components.config.validators import LATER
 from kfp_trainjob.contract import env, uris
 from kfp_trainjob.contract.errors import UsageError
@@ -72,7 +72,7 @@ def _in_steps(spec: Any) -> Iterator[str]:
     empty = [name for name in empty if declared[name].is_optional]
     for step in inspect_pipeline.steps(spec, {}):
         site = step.compiled_site()
-        own = {site.images.get(task.image_role(step.kind))}
+        own = {site.images.get(step.definition.image_role)}
         own |= {site.images.get("runtime")} if step.kind == "promote" else set()
         if not site.requirement and step.image not in own:
             yield (
@@ -83,9 +83,8 @@ def _in_steps(spec: Any) -> Iterator[str]:
             yield f"The {step.kind} step has no image while {name} is empty. Give it a default."
         if step.kind != "train":
             continue
-        arguments = step.arguments() or {}
         size = sum(len(value) for value in step.inputs.values() if isinstance(value, str))
-        if "trial" in arguments and size > _TRIAL_BYTES:
+        if "trial" in step.arguments().given and size > _TRIAL_BYTES:
             yield (
                 f"Each trial carries {size // 1024} KiB, and with over {_TRIAL_BYTES // 1024} a "
                 "few trials can pass Argo's limit for a run. Put the code in image= or packages=."
@@ -95,7 +94,9 @@ def _in_steps(spec: Any) -> Iterator[str]:
 def _out_of_reach(
     step: inspect_pipeline.PlannedStep, pod: Mapping[str, Any]
 ) -> Iterator[PortabilityProblem]:
-    if step.inputs.get("site") is LATER or {env.SITE, env.STORAGE} & {*step.variables}:
+    if LATER in map(step.inputs.get, ("site", "storage")) or {env.SITE, env.STORAGE} & {
+        *step.variables
+    }:
         return  # Its storage is known only when it runs.
     if uris.parse(step.compiled_site().storage or ".").scheme == "folder":
         yield PortabilityProblem(
@@ -103,7 +104,7 @@ def _out_of_reach(
         )
         return
     try:
-        arguments = step.arguments() or {}
+        arguments = step.arguments()
     except UsageError:
         if step.conditional:  # These values may be meant for a run that skips it.
             return

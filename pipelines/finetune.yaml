@@ -36,12 +36,12 @@ components:
       parameters:
         arguments:
           defaultValue: '{}'
-          description: The arguments of evaluate(), as JSON or base64 JSON.
+          description: Arguments without an input of their own, as JSON.
           isOptional: true
           parameterType: STRING
         code:
           defaultValue: ''
-          description: The step's own code, as a base64 tar.gz.
+          description: The step's code, as a base64 tar.gz.
           isOptional: true
           parameterType: STRING
         run_id:
@@ -51,7 +51,7 @@ components:
           parameterType: STRING
         site:
           defaultValue: ''
-          description: The site's settings, as JSON or base64 JSON.
+          description: The keys of a site file, as JSON.
           isOptional: true
           parameterType: STRING
     outputDefinitions:
@@ -90,12 +90,12 @@ components:
       parameters:
         arguments:
           defaultValue: '{}'
-          description: The arguments of export(), as JSON or base64 JSON.
+          description: Arguments without an input of their own, as JSON.
           isOptional: true
           parameterType: STRING
         code:
           defaultValue: ''
-          description: The step's own code, as a base64 tar.gz.
+          description: The step's code, as a base64 tar.gz.
           isOptional: true
           parameterType: STRING
         run_id:
@@ -105,7 +105,7 @@ components:
           parameterType: STRING
         site:
           defaultValue: ''
-          description: The site's settings, as JSON or base64 JSON.
+          description: The keys of a site file, as JSON.
           isOptional: true
           parameterType: STRING
     outputDefinitions:
@@ -126,66 +126,68 @@ components:
     inputDefinitions:
       parameters:
         arguments:
-          description: The arguments of train(), as JSON or base64 JSON.
+          defaultValue: '{}'
+          description: Arguments without an input of their own, as JSON.
+          isOptional: true
           parameterType: STRING
+        batch_size:
+          isOptional: true
+          parameterType: NUMBER_INTEGER
         code:
           defaultValue: ''
-          description: The code to run, as a base64 tar.gz.
+          description: The step's code, as a base64 tar.gz.
+          isOptional: true
+          parameterType: STRING
+        data:
+          isOptional: true
+          parameterType: STRING
+        encoding:
+          isOptional: true
+          parameterType: STRING
+        epochs:
+          isOptional: true
+          parameterType: NUMBER_INTEGER
+        gpus:
+          isOptional: true
+          parameterType: NUMBER_INTEGER
+        label_column:
+          isOptional: true
+          parameterType: STRING
+        learning_rate:
+          isOptional: true
+          parameterType: NUMBER_DOUBLE
+        max_length:
+          isOptional: true
+          parameterType: NUMBER_INTEGER
+        memory:
+          isOptional: true
+          parameterType: STRING
+        method:
+          isOptional: true
+          parameterType: STRING
+        model:
           isOptional: true
           parameterType: STRING
         num_nodes:
           isOptional: true
           parameterType: NUMBER_INTEGER
-        params_batch_size:
-          isOptional: true
-          parameterType: NUMBER_INTEGER
-        params_data:
-          isOptional: true
-          parameterType: STRING
-        params_encoding:
-          isOptional: true
-          parameterType: STRING
-        params_epochs:
-          isOptional: true
-          parameterType: NUMBER_INTEGER
-        params_label_column:
-          isOptional: true
-          parameterType: STRING
-        params_learning_rate:
-          isOptional: true
-          parameterType: NUMBER_DOUBLE
-        params_max_length:
-          isOptional: true
-          parameterType: NUMBER_INTEGER
-        params_method:
-          isOptional: true
-          parameterType: STRING
-        params_model:
-          isOptional: true
-          parameterType: STRING
-        params_seed:
-          isOptional: true
-          parameterType: NUMBER_INTEGER
-        params_task:
-          isOptional: true
-          parameterType: STRING
-        params_text_column:
-          isOptional: true
-          parameterType: STRING
-        resources_per_node_gpu:
-          isOptional: true
-          parameterType: NUMBER_INTEGER
-        resources_per_node_memory:
-          isOptional: true
-          parameterType: STRING
         run_id:
           defaultValue: ''
           description: The run's id, which keeps a cache from skipping the step.
           isOptional: true
           parameterType: STRING
+        seed:
+          isOptional: true
+          parameterType: NUMBER_INTEGER
         site:
           defaultValue: ''
-          description: The site's settings, as JSON or base64 JSON.
+          description: The keys of a site file, as JSON.
+          isOptional: true
+          parameterType: STRING
+        task:
+          isOptional: true
+          parameterType: STRING
+        text_column:
           isOptional: true
           parameterType: STRING
     outputDefinitions:
@@ -209,13 +211,13 @@ deploymentSpec:
         - --executor_input
         - '{{$}}'
         - --function_to_execute
-        - evaluate_step
+        - call_step
         - --disable_artifact_previews
         command:
         - python3
         - -c
         - "import importlib.util, json, os, subprocess, sys, tempfile\ninstall, command\
-          \ = json.loads(sys.argv[1]), sys.argv[2:]\nif not all(map(importlib.util.find_spec,\
+          \ = json.loads(sys.argv[1]), sys.argv[3:]\nif not all(map(importlib.util.find_spec,\
           \ [\"kfp\", \"kfp_trainjob\"])):\n    if not install:\n        sys.exit(\"\
           error: This step's image lacks kfp-trainjob. In the site file, name [images]\
           \ \"\n                 \"that have it, or a pip requirement that installs\
@@ -227,6 +229,7 @@ deploymentSpec:
           ] = os.pathsep.join(filter(None, [folder, os.getenv(\"PYTHONPATH\")]))\n\
           os.execvp(command[0], command)\n"
         - '[]'
+        - --kfp-trainjob-step=evaluate
         - sh
         - -ec
         - 'program_path=$(mktemp -d)
@@ -237,22 +240,20 @@ deploymentSpec:
           _KFP_RUNTIME=true python3 -m kfp.dsl.executor_main                         --component_module_path                         "$program_path/ephemeral_component.py"                         "$@"
 
           '
-        - "\nimport kfp\nfrom kfp import dsl\nfrom kfp.dsl import *\nfrom typing import\
-          \ *\n\ndef evaluate_step(\n    *,\n    metrics: dsl.Output[dsl.Metrics],\n\
-          \    confusion_matrix: dsl.Output[dsl.ClassificationMetrics],\n    evaluation:\
-          \ dsl.Output[dsl.Artifact],\n    report: dsl.Output[dsl.HTML],\n    checkpoint:\
-          \ Optional[dsl.Input[dsl.Artifact]] = None,  # noqa: UP045\n    arguments:\
-          \ str = \"{}\",\n    code: str = \"\",\n    site: str = \"\",\n    run_id:\
-          \ str = \"\",\n) -> NamedTuple(\"Outputs\", [(\"scores\", dict), (\"score\"\
-          , float)]):  # type: ignore[valid-type]\n    \"\"\"Rebuilds a model from\
-          \ its checkpoint and scores it on held-out data.\n\n    Args:\n        checkpoint:\
-          \ The checkpoint output of train.\n        arguments: The arguments of evaluate(),\
-          \ as JSON or base64 JSON.\n        code: The step's own code, as a base64\
-          \ tar.gz.\n        site: The site's settings, as JSON or base64 JSON.\n\
-          \        run_id: The run's id, which keeps a cache from skipping the step.\n\
-          \    \"\"\"\n    inputs = dict(locals())\n    from kfp_trainjob.components._steps\
-          \ import run_step\n\n    return run_step(\"evaluate\", inputs, contract=2)\n\
-          \n"
+        - 'from typing import NamedTuple, Optional
+
+          from kfp import dsl
+
+          from kfp_trainjob.components._steps import run_step
+
+          def call_step(*, checkpoint: Optional[dsl.Input[dsl.Artifact]] = None, arguments:
+          str = ''{}'', code: str = '''', site: str = '''', run_id: str = '''', metrics:
+          dsl.Output[dsl.Metrics], confusion_matrix: dsl.Output[dsl.ClassificationMetrics],
+          evaluation: dsl.Output[dsl.Artifact], report: dsl.Output[dsl.HTML]) -> NamedTuple("Outputs",
+          [("scores", dict), ("score", float)]): return run_step("evaluate", locals(),
+          contract=2)
+
+          '
         image: pytorch/pytorch:2.13.0-cuda13.0-cudnn9-runtime
         resources:
           cpuRequest: 0.5
@@ -265,13 +266,13 @@ deploymentSpec:
         - --executor_input
         - '{{$}}'
         - --function_to_execute
-        - export_step
+        - call_step
         - --disable_artifact_previews
         command:
         - python3
         - -c
         - "import importlib.util, json, os, subprocess, sys, tempfile\ninstall, command\
-          \ = json.loads(sys.argv[1]), sys.argv[2:]\nif not all(map(importlib.util.find_spec,\
+          \ = json.loads(sys.argv[1]), sys.argv[3:]\nif not all(map(importlib.util.find_spec,\
           \ [\"kfp\", \"kfp_trainjob\"])):\n    if not install:\n        sys.exit(\"\
           error: This step's image lacks kfp-trainjob. In the site file, name [images]\
           \ \"\n                 \"that have it, or a pip requirement that installs\
@@ -283,6 +284,7 @@ deploymentSpec:
           ] = os.pathsep.join(filter(None, [folder, os.getenv(\"PYTHONPATH\")]))\n\
           os.execvp(command[0], command)\n"
         - '[]'
+        - --kfp-trainjob-step=export
         - sh
         - -ec
         - 'program_path=$(mktemp -d)
@@ -293,20 +295,18 @@ deploymentSpec:
           _KFP_RUNTIME=true python3 -m kfp.dsl.executor_main                         --component_module_path                         "$program_path/ephemeral_component.py"                         "$@"
 
           '
-        - "\nimport kfp\nfrom kfp import dsl\nfrom kfp.dsl import *\nfrom typing import\
-          \ *\n\ndef export_step(\n    *,\n    model: dsl.Output[dsl.Model],\n   \
-          \ report: dsl.Output[dsl.HTML],\n    checkpoint: Optional[dsl.Input[dsl.Artifact]]\
-          \ = None,  # noqa: UP045\n    arguments: str = \"{}\",\n    code: str =\
-          \ \"\",\n    site: str = \"\",\n    run_id: str = \"\",\n) -> NamedTuple(\"\
-          Outputs\", [(\"model_uri\", str)]):  # type: ignore[valid-type]\n    \"\"\
-          \"Exports a checkpoint's model, reloads the export and compares it with\
-          \ the original.\n\n    Args:\n        checkpoint: The checkpoint output\
-          \ of train.\n        arguments: The arguments of export(), as JSON or base64\
-          \ JSON.\n        code: The step's own code, as a base64 tar.gz.\n      \
-          \  site: The site's settings, as JSON or base64 JSON.\n        run_id: The\
-          \ run's id, which keeps a cache from skipping the step.\n    \"\"\"\n  \
-          \  inputs = dict(locals())\n    from kfp_trainjob.components._steps import\
-          \ run_step\n\n    return run_step(\"export\", inputs, contract=2)\n\n"
+        - 'from typing import NamedTuple, Optional
+
+          from kfp import dsl
+
+          from kfp_trainjob.components._steps import run_step
+
+          def call_step(*, checkpoint: Optional[dsl.Input[dsl.Artifact]] = None, arguments:
+          str = ''{}'', code: str = '''', site: str = '''', run_id: str = '''', model:
+          dsl.Output[dsl.Model], report: dsl.Output[dsl.HTML]) -> NamedTuple("Outputs",
+          [("model_uri", str)]): return run_step("export", locals(), contract=2)
+
+          '
         image: pytorch/pytorch:2.13.0-cuda13.0-cudnn9-runtime
         resources:
           cpuRequest: 0.5
@@ -319,13 +319,13 @@ deploymentSpec:
         - --executor_input
         - '{{$}}'
         - --function_to_execute
-        - train_step
+        - call_step
         - --disable_artifact_previews
         command:
         - python3
         - -c
         - "import importlib.util, json, os, subprocess, sys, tempfile\ninstall, command\
-          \ = json.loads(sys.argv[1]), sys.argv[2:]\nif not all(map(importlib.util.find_spec,\
+          \ = json.loads(sys.argv[1]), sys.argv[3:]\nif not all(map(importlib.util.find_spec,\
           \ [\"kfp\", \"kfp_trainjob\"])):\n    if not install:\n        sys.exit(\"\
           error: This step's image lacks kfp-trainjob. In the site file, name [images]\
           \ \"\n                 \"that have it, or a pip requirement that installs\
@@ -337,6 +337,7 @@ deploymentSpec:
           ] = os.pathsep.join(filter(None, [folder, os.getenv(\"PYTHONPATH\")]))\n\
           os.execvp(command[0], command)\n"
         - '[]'
+        - --kfp-trainjob-step=train
         - sh
         - -ec
         - 'program_path=$(mktemp -d)
@@ -347,25 +348,22 @@ deploymentSpec:
           _KFP_RUNTIME=true python3 -m kfp.dsl.executor_main                         --component_module_path                         "$program_path/ephemeral_component.py"                         "$@"
 
           '
-        - "\nimport kfp\nfrom kfp import dsl\nfrom kfp.dsl import *\nfrom typing import\
-          \ *\n\ndef train_step(\n    *,\n    params_model: str = None,\n    params_data:\
-          \ str = None,\n    params_task: str = None,\n    params_method: str = None,\n\
-          \    params_epochs: int = None,\n    params_batch_size: int = None,\n  \
-          \  params_learning_rate: float = None,\n    params_max_length: int = None,\n\
-          \    params_text_column: str = None,\n    params_label_column: str = None,\n\
-          \    params_seed: int = None,\n    params_encoding: str = None,\n    num_nodes:\
-          \ int = None,\n    resources_per_node_gpu: int = None,\n    resources_per_node_memory:\
-          \ str = None,\n    arguments: str,\n    checkpoint: dsl.Output[dsl.Model],\n\
-          \    report: dsl.Output[dsl.HTML],\n    code: str = \"\",\n    site: str\
-          \ = \"\",\n    run_id: str = \"\",\n) -> NamedTuple(\"Outputs\", [(\"checkpoint_uri\"\
-          , str)]):  # type: ignore[valid-type]\n    \"\"\"Runs a distributed training\
-          \ job and waits for its checkpoint.\n\n    Args:\n        arguments: The\
-          \ arguments of train(), as JSON or base64 JSON.\n        code: The code\
-          \ to run, as a base64 tar.gz.\n        site: The site's settings, as JSON\
-          \ or base64 JSON.\n        run_id: The run's id, which keeps a cache from\
-          \ skipping the step.\n    \"\"\"\n    inputs = dict(locals())\n    from\
-          \ kfp_trainjob.components._steps import run_step\n\n    return run_step(\"\
-          train\", inputs, contract=2)\n\n"
+        - 'from typing import NamedTuple, Optional
+
+          from kfp import dsl
+
+          from kfp_trainjob.components._steps import run_step
+
+          def call_step(*, arguments: str = ''{}'', code: str = '''', site: str =
+          '''', run_id: str = '''', model: str = None, data: str = None, task: str
+          = None, method: str = None, epochs: int = None, batch_size: int = None,
+          learning_rate: float = None, max_length: int = None, text_column: str =
+          None, label_column: str = None, seed: int = None, encoding: str = None,
+          num_nodes: int = None, gpus: int = None, memory: str = None, checkpoint:
+          dsl.Output[dsl.Model], report: dsl.Output[dsl.HTML]) -> NamedTuple("Outputs",
+          [("checkpoint_uri", str)]): return run_step("train", locals(), contract=2)
+
+          '
         image: python:3.11-slim
         resources:
           cpuRequest: 0.1
@@ -413,7 +411,7 @@ root:
           parameters:
             arguments:
               runtimeValue:
-                constant: e30=
+                constant: '{}'
             run_id:
               runtimeValue:
                 constant: '{{$.pipeline_job_uuid}}'
@@ -434,7 +432,7 @@ root:
           parameters:
             arguments:
               runtimeValue:
-                constant: e30=
+                constant: '{}'
             run_id:
               runtimeValue:
                 constant: '{{$.pipeline_job_uuid}}'
@@ -448,40 +446,82 @@ root:
           parameters:
             arguments:
               runtimeValue:
-                constant: eyJyZWNpcGUiOiJ0ZXh0IiwicGFyYW1zIjp7Im1vZGVsIjpudWxsLCJkYXRhIjpudWxsLCJ0YXNrIjpudWxsLCJtZXRob2QiOm51bGwsImVwb2NocyI6bnVsbCwiYmF0Y2hfc2l6ZSI6bnVsbCwibGVhcm5pbmdfcmF0ZSI6bnVsbCwibWF4X2xlbmd0aCI6bnVsbCwidGV4dF9jb2x1bW4iOm51bGwsImxhYmVsX2NvbHVtbiI6bnVsbCwic2VlZCI6bnVsbCwiZW5jb2RpbmciOm51bGx9LCJudW1fbm9kZXMiOm51bGwsInJlc291cmNlc19wZXJfbm9kZSI6eyJncHUiOm51bGwsIm1lbW9yeSI6bnVsbH0sIiRpbnB1dHMiOlt7InBhdGgiOlsicGFyYW1zIiwibW9kZWwiXSwidmFsdWUiOnsiaW5wdXQiOiJwYXJhbXNfbW9kZWwiLCJ0eXBlIjoic3RyIn19LHsicGF0aCI6WyJwYXJhbXMiLCJkYXRhIl0sInZhbHVlIjp7ImlucHV0IjoicGFyYW1zX2RhdGEiLCJ0eXBlIjoic3RyIn19LHsicGF0aCI6WyJwYXJhbXMiLCJ0YXNrIl0sInZhbHVlIjp7ImlucHV0IjoicGFyYW1zX3Rhc2siLCJ0eXBlIjoic3RyIn19LHsicGF0aCI6WyJwYXJhbXMiLCJtZXRob2QiXSwidmFsdWUiOnsiaW5wdXQiOiJwYXJhbXNfbWV0aG9kIiwidHlwZSI6InN0ciJ9fSx7InBhdGgiOlsicGFyYW1zIiwiZXBvY2hzIl0sInZhbHVlIjp7ImlucHV0IjoicGFyYW1zX2Vwb2NocyIsInR5cGUiOiJpbnQifX0seyJwYXRoIjpbInBhcmFtcyIsImJhdGNoX3NpemUiXSwidmFsdWUiOnsiaW5wdXQiOiJwYXJhbXNfYmF0Y2hfc2l6ZSIsInR5cGUiOiJpbnQifX0seyJwYXRoIjpbInBhcmFtcyIsImxlYXJuaW5nX3JhdGUiXSwidmFsdWUiOnsiaW5wdXQiOiJwYXJhbXNfbGVhcm5pbmdfcmF0ZSIsInR5cGUiOiJmbG9hdCJ9fSx7InBhdGgiOlsicGFyYW1zIiwibWF4X2xlbmd0aCJdLCJ2YWx1ZSI6eyJpbnB1dCI6InBhcmFtc19tYXhfbGVuZ3RoIiwidHlwZSI6ImludCJ9fSx7InBhdGgiOlsicGFyYW1zIiwidGV4dF9jb2x1bW4iXSwidmFsdWUiOnsiaW5wdXQiOiJwYXJhbXNfdGV4dF9jb2x1bW4iLCJ0eXBlIjoic3RyIn19LHsicGF0aCI6WyJwYXJhbXMiLCJsYWJlbF9jb2x1bW4iXSwidmFsdWUiOnsiaW5wdXQiOiJwYXJhbXNfbGFiZWxfY29sdW1uIiwidHlwZSI6InN0ciJ9fSx7InBhdGgiOlsicGFyYW1zIiwic2VlZCJdLCJ2YWx1ZSI6eyJpbnB1dCI6InBhcmFtc19zZWVkIiwidHlwZSI6ImludCJ9fSx7InBhdGgiOlsicGFyYW1zIiwiZW5jb2RpbmciXSwidmFsdWUiOnsiaW5wdXQiOiJwYXJhbXNfZW5jb2RpbmciLCJ0eXBlIjoic3RyIn19LHsicGF0aCI6WyJudW1fbm9kZXMiXSwidmFsdWUiOnsiaW5wdXQiOiJudW1fbm9kZXMiLCJ0eXBlIjoiaW50In19LHsicGF0aCI6WyJyZXNvdXJjZXNfcGVyX25vZGUiLCJncHUiXSwidmFsdWUiOnsiaW5wdXQiOiJyZXNvdXJjZXNfcGVyX25vZGVfZ3B1IiwidHlwZSI6ImludCJ9fSx7InBhdGgiOlsicmVzb3VyY2VzX3Blcl9ub2RlIiwibWVtb3J5Il0sInZhbHVlIjp7ImlucHV0IjoicmVzb3VyY2VzX3Blcl9ub2RlX21lbW9yeSIsInR5cGUiOiJzdHIifX1dfQ==
+                constant: '{
+
+                  "recipe": "text",
+
+                  "params": {
+
+                  "model": {"$input": "model"},
+
+                  "data": {"$input": "data"},
+
+                  "task": {"$input": "task"},
+
+                  "method": {"$input": "method"},
+
+                  "epochs": {"$input": "epochs"},
+
+                  "batch_size": {"$input": "batch_size"},
+
+                  "learning_rate": {"$input": "learning_rate", "float": true},
+
+                  "max_length": {"$input": "max_length"},
+
+                  "text_column": {"$input": "text_column"},
+
+                  "label_column": {"$input": "label_column"},
+
+                  "seed": {"$input": "seed"},
+
+                  "encoding": {"$input": "encoding"}
+
+                  },
+
+                  "num_nodes": {"$input": "num_nodes"},
+
+                  "resources_per_node": {
+
+                  "gpu": {"$input": "gpus"},
+
+                  "memory": {"$input": "memory"}
+
+                  }
+
+                  }'
+            batch_size:
+              componentInputParameter: batch_size
+            data:
+              componentInputParameter: data
+            encoding:
+              componentInputParameter: encoding
+            epochs:
+              componentInputParameter: epochs
+            gpus:
+              componentInputParameter: gpus
+            label_column:
+              componentInputParameter: label_column
+            learning_rate:
+              componentInputParameter: learning_rate
+            max_length:
+              componentInputParameter: max_length
+            memory:
+              componentInputParameter: memory
+            method:
+              componentInputParameter: method
+            model:
+              componentInputParameter: model
             num_nodes:
               componentInputParameter: num_nodes
-            params_batch_size:
-              componentInputParameter: batch_size
-            params_data:
-              componentInputParameter: data
-            params_encoding:
-              componentInputParameter: encoding
-            params_epochs:
-              componentInputParameter: epochs
-            params_label_column:
-              componentInputParameter: label_column
-            params_learning_rate:
-              componentInputParameter: learning_rate
-            params_max_length:
-              componentInputParameter: max_length
-            params_method:
-              componentInputParameter: method
-            params_model:
-              componentInputParameter: model
-            params_seed:
-              componentInputParameter: seed
-            params_task:
-              componentInputParameter: task
-            params_text_column:
-              componentInputParameter: text_column
-            resources_per_node_gpu:
-              componentInputParameter: gpus
-            resources_per_node_memory:
-              componentInputParameter: memory
             run_id:
               runtimeValue:
                 constant: '{{$.pipeline_job_uuid}}'
+            seed:
+              componentInputParameter: seed
+            task:
+              componentInputParameter: task
+            text_column:
+              componentInputParameter: text_column
         taskInfo:
           name: train
   inputDefinitions:

@@ -23,123 +23,147 @@
 #    reason: str
 #    trained: bool
 components:
-  comp-conclude:
-    executorLabel: exec-conclude
-    inputDefinitions:
-      parameters:
-        alias:
-          isOptional: true
-          parameterType: STRING
-        arguments:
-          parameterType: STRING
-        fingerprint:
-          isOptional: true
-          parameterType: STRING
-        keep:
-          isOptional: true
-          parameterType: NUMBER_INTEGER
-        model:
-          isOptional: true
-          parameterType: STRING
-        promoted:
-          isOptional: true
-          parameterType: BOOLEAN
-        reason:
-          isOptional: true
-          parameterType: STRING
-        run_id:
-          defaultValue: ''
-          isOptional: true
-          parameterType: STRING
-        site:
-          defaultValue: ''
-          isOptional: true
-          parameterType: STRING
-    outputDefinitions:
-      parameters:
-        model_uri:
-          parameterType: STRING
-        promoted:
-          parameterType: BOOLEAN
-        reason:
-          parameterType: STRING
-  comp-conclude-2:
-    executorLabel: exec-conclude-2
-    inputDefinitions:
-      parameters:
-        alias:
-          isOptional: true
-          parameterType: STRING
-        arguments:
-          parameterType: STRING
-        run_id:
-          defaultValue: ''
-          isOptional: true
-          parameterType: STRING
-        site:
-          defaultValue: ''
-          isOptional: true
-          parameterType: STRING
-    outputDefinitions:
-      parameters:
-        model_uri:
-          parameterType: STRING
-        promoted:
-          parameterType: BOOLEAN
-        reason:
-          parameterType: STRING
-  comp-condition-2:
+  comp-condition-branches-retrain:
     dag:
       outputs:
         parameters:
-          pipelinechannel--conclude-model_uri:
-            valueFromParameter:
-              outputParameterKey: model_uri
-              producerSubtask: conclude
-          pipelinechannel--conclude-promoted:
-            valueFromParameter:
-              outputParameterKey: promoted
-              producerSubtask: conclude
-          pipelinechannel--conclude-reason:
-            valueFromParameter:
-              outputParameterKey: reason
-              producerSubtask: conclude
+          pipelinechannel--condition-branches-retrain-oneof-2:
+            valueFromOneof:
+              parameterSelectors:
+              - outputParameterKey: pipelinechannel--retrain-record-promoted
+                producerSubtask: condition-retrain-changed
+              - outputParameterKey: pipelinechannel--retrain-skip-promoted
+                producerSubtask: condition-retrain-unchanged
+          pipelinechannel--condition-branches-retrain-oneof-3:
+            valueFromOneof:
+              parameterSelectors:
+              - outputParameterKey: pipelinechannel--retrain-record-reason
+                producerSubtask: condition-retrain-changed
+              - outputParameterKey: pipelinechannel--retrain-skip-reason
+                producerSubtask: condition-retrain-unchanged
+          pipelinechannel--condition-branches-retrain-oneof-4:
+            valueFromOneof:
+              parameterSelectors:
+              - outputParameterKey: pipelinechannel--retrain-record-model_uri
+                producerSubtask: condition-retrain-changed
+              - outputParameterKey: pipelinechannel--retrain-skip-model_uri
+                producerSubtask: condition-retrain-unchanged
       tasks:
-        conclude:
-          cachingOptions: {}
+        condition-retrain-changed:
           componentRef:
-            name: comp-conclude
-          dependentTasks:
-          - export
-          - promote
+            name: comp-condition-retrain-changed
           inputs:
             parameters:
-              alias:
+              pipelinechannel--alias:
                 componentInputParameter: pipelinechannel--alias
-              arguments:
-                runtimeValue:
-                  constant: eyJwcm9tb3RlZCI6bnVsbCwicmVhc29uIjpudWxsLCJhbGlhcyI6bnVsbCwia2VlcCI6bnVsbCwibW9kZWwiOm51bGwsImZpbmdlcnByaW50IjpudWxsLCIkaW5wdXRzIjpbeyJwYXRoIjpbInByb21vdGVkIl0sInZhbHVlIjp7ImlucHV0IjoicHJvbW90ZWQiLCJ0eXBlIjoiYm9vbCJ9fSx7InBhdGgiOlsicmVhc29uIl0sInZhbHVlIjp7ImlucHV0IjoicmVhc29uIiwidHlwZSI6InN0ciJ9fSx7InBhdGgiOlsiYWxpYXMiXSwidmFsdWUiOnsiaW5wdXQiOiJhbGlhcyIsInR5cGUiOiJzdHIifX0seyJwYXRoIjpbImtlZXAiXSwidmFsdWUiOnsiaW5wdXQiOiJrZWVwIiwidHlwZSI6ImludCJ9fSx7InBhdGgiOlsibW9kZWwiXSwidmFsdWUiOnsiaW5wdXQiOiJtb2RlbCIsInR5cGUiOiJzdHIifX0seyJwYXRoIjpbImZpbmdlcnByaW50Il0sInZhbHVlIjp7ImlucHV0IjoiZmluZ2VycHJpbnQiLCJ0eXBlIjoic3RyIn19XX0=
-              fingerprint:
-                componentInputParameter: pipelinechannel--fingerprint-fingerprint
-              keep:
+              pipelinechannel--at_least:
+                componentInputParameter: pipelinechannel--at_least
+              pipelinechannel--batch_size:
+                componentInputParameter: pipelinechannel--batch_size
+              pipelinechannel--beat_current:
+                componentInputParameter: pipelinechannel--beat_current
+              pipelinechannel--data_dir:
+                componentInputParameter: pipelinechannel--data_dir
+              pipelinechannel--epochs:
+                componentInputParameter: pipelinechannel--epochs
+              pipelinechannel--formats:
+                componentInputParameter: pipelinechannel--formats
+              pipelinechannel--gpus:
+                componentInputParameter: pipelinechannel--gpus
+              pipelinechannel--keep:
                 componentInputParameter: pipelinechannel--keep
-              model:
-                taskOutputParameter:
-                  outputParameterKey: model_uri
-                  producerTask: export
-              promoted:
-                taskOutputParameter:
-                  outputParameterKey: promoted
-                  producerTask: promote
-              reason:
-                taskOutputParameter:
-                  outputParameterKey: reason
-                  producerTask: promote
-              run_id:
-                runtimeValue:
-                  constant: '{{$.pipeline_job_uuid}}'
+              pipelinechannel--learning_rate:
+                componentInputParameter: pipelinechannel--learning_rate
+              pipelinechannel--memory:
+                componentInputParameter: pipelinechannel--memory
+              pipelinechannel--num_nodes:
+                componentInputParameter: pipelinechannel--num_nodes
+              pipelinechannel--retrain-check-changed:
+                componentInputParameter: pipelinechannel--retrain-check-changed
+              pipelinechannel--retrain-check-fingerprint:
+                componentInputParameter: pipelinechannel--retrain-check-fingerprint
+              pipelinechannel--retrain-check-warm_start:
+                componentInputParameter: pipelinechannel--retrain-check-warm_start
+              pipelinechannel--seed:
+                componentInputParameter: pipelinechannel--seed
           taskInfo:
-            name: conclude
+            name: condition-retrain-changed
+          triggerPolicy:
+            condition: inputs.parameter_values['pipelinechannel--retrain-check-changed']
+              == true
+        condition-retrain-unchanged:
+          componentRef:
+            name: comp-condition-retrain-unchanged
+          inputs:
+            parameters:
+              pipelinechannel--alias:
+                componentInputParameter: pipelinechannel--alias
+              pipelinechannel--retrain-check-changed:
+                componentInputParameter: pipelinechannel--retrain-check-changed
+          taskInfo:
+            name: condition-retrain-unchanged
+          triggerPolicy:
+            condition: '!(inputs.parameter_values[''pipelinechannel--retrain-check-changed'']
+              == true)'
+    inputDefinitions:
+      parameters:
+        pipelinechannel--alias:
+          parameterType: STRING
+        pipelinechannel--at_least:
+          parameterType: NUMBER_DOUBLE
+        pipelinechannel--batch_size:
+          parameterType: NUMBER_INTEGER
+        pipelinechannel--beat_current:
+          parameterType: BOOLEAN
+        pipelinechannel--data_dir:
+          parameterType: STRING
+        pipelinechannel--epochs:
+          parameterType: NUMBER_INTEGER
+        pipelinechannel--formats:
+          parameterType: LIST
+        pipelinechannel--gpus:
+          parameterType: NUMBER_INTEGER
+        pipelinechannel--keep:
+          parameterType: NUMBER_INTEGER
+        pipelinechannel--learning_rate:
+          parameterType: NUMBER_DOUBLE
+        pipelinechannel--memory:
+          parameterType: STRING
+        pipelinechannel--num_nodes:
+          parameterType: NUMBER_INTEGER
+        pipelinechannel--retrain-check-changed:
+          parameterType: BOOLEAN
+        pipelinechannel--retrain-check-fingerprint:
+          parameterType: STRING
+        pipelinechannel--retrain-check-warm_start:
+          parameterType: STRING
+        pipelinechannel--seed:
+          parameterType: NUMBER_INTEGER
+    outputDefinitions:
+      parameters:
+        pipelinechannel--condition-branches-retrain-oneof-2:
+          parameterType: BOOLEAN
+        pipelinechannel--condition-branches-retrain-oneof-3:
+          parameterType: STRING
+        pipelinechannel--condition-branches-retrain-oneof-4:
+          parameterType: STRING
+  comp-condition-retrain-changed:
+    dag:
+      outputs:
+        parameters:
+          pipelinechannel--retrain-record-model_uri:
+            valueFromParameter:
+              outputParameterKey: model_uri
+              producerSubtask: retrain-record
+          pipelinechannel--retrain-record-promoted:
+            valueFromParameter:
+              outputParameterKey: promoted
+              producerSubtask: retrain-record
+          pipelinechannel--retrain-record-reason:
+            valueFromParameter:
+              outputParameterKey: reason
+              producerSubtask: retrain-record
+      tasks:
         evaluate:
           cachingOptions: {}
           componentRef:
@@ -155,7 +179,7 @@ components:
             parameters:
               arguments:
                 runtimeValue:
-                  constant: e30=
+                  constant: '{}'
               run_id:
                 runtimeValue:
                   constant: '{{$.pipeline_job_uuid}}'
@@ -176,7 +200,11 @@ components:
             parameters:
               arguments:
                 runtimeValue:
-                  constant: eyJmb3JtYXRzIjpudWxsLCIkaW5wdXRzIjpbeyJwYXRoIjpbImZvcm1hdHMiXSwidmFsdWUiOnsiaW5wdXQiOiJmb3JtYXRzIiwidHlwZSI6Imxpc3QifX1dfQ==
+                  constant: '{
+
+                    "formats": {"$input": "formats"}
+
+                    }'
               formats:
                 componentInputParameter: pipelinechannel--formats
               run_id:
@@ -206,7 +234,21 @@ components:
                 componentInputParameter: pipelinechannel--alias
               arguments:
                 runtimeValue:
-                  constant: eyJzY29yZXMiOm51bGwsImFsaWFzIjpudWxsLCJtZXRyaWMiOiJhY2N1cmFjeSIsImF0X2xlYXN0IjpudWxsLCJiZWF0X2N1cnJlbnQiOm51bGwsImZhaWxfaWZfcmVmdXNlZCI6ZmFsc2UsIiRpbnB1dHMiOlt7InBhdGgiOlsic2NvcmVzIl0sInZhbHVlIjp7ImlucHV0Ijoic2NvcmVzIiwidHlwZSI6ImRpY3QifX0seyJwYXRoIjpbImFsaWFzIl0sInZhbHVlIjp7ImlucHV0IjoiYWxpYXMiLCJ0eXBlIjoic3RyIn19LHsicGF0aCI6WyJhdF9sZWFzdCJdLCJ2YWx1ZSI6eyJpbnB1dCI6ImF0X2xlYXN0IiwidHlwZSI6ImZsb2F0In19LHsicGF0aCI6WyJiZWF0X2N1cnJlbnQiXSwidmFsdWUiOnsiaW5wdXQiOiJiZWF0X2N1cnJlbnQiLCJ0eXBlIjoiYm9vbCJ9fV19
+                  constant: '{
+
+                    "scores": {"$input": "scores"},
+
+                    "alias": {"$input": "alias"},
+
+                    "metric": "accuracy",
+
+                    "at_least": {"$input": "at_least", "float": true},
+
+                    "beat_current": {"$input": "beat_current"},
+
+                    "fail_if_refused": false
+
+                    }'
               at_least:
                 componentInputParameter: pipelinechannel--at_least
               beat_current:
@@ -220,6 +262,55 @@ components:
                   producerTask: evaluate
           taskInfo:
             name: promote
+        retrain-record:
+          cachingOptions: {}
+          componentRef:
+            name: comp-retrain-record
+          dependentTasks:
+          - export
+          - promote
+          inputs:
+            parameters:
+              alias:
+                componentInputParameter: pipelinechannel--alias
+              arguments:
+                runtimeValue:
+                  constant: '{
+
+                    "promoted": {"$input": "promoted"},
+
+                    "reason": {"$input": "reason"},
+
+                    "alias": {"$input": "alias"},
+
+                    "keep": {"$input": "keep"},
+
+                    "model": {"$input": "model"},
+
+                    "fingerprint": {"$input": "fingerprint"}
+
+                    }'
+              fingerprint:
+                componentInputParameter: pipelinechannel--retrain-check-fingerprint
+              keep:
+                componentInputParameter: pipelinechannel--keep
+              model:
+                taskOutputParameter:
+                  outputParameterKey: model_uri
+                  producerTask: export
+              promoted:
+                taskOutputParameter:
+                  outputParameterKey: promoted
+                  producerTask: promote
+              reason:
+                taskOutputParameter:
+                  outputParameterKey: reason
+                  producerTask: promote
+              run_id:
+                runtimeValue:
+                  constant: '{{$.pipeline_job_uuid}}'
+          taskInfo:
+            name: retrain-record
         train:
           cachingOptions: {}
           componentRef:
@@ -228,28 +319,58 @@ components:
             parameters:
               arguments:
                 runtimeValue:
-                  constant: eyJyZWNpcGUiOiJmYXNoaW9uLW1uaXN0IiwicGFyYW1zIjp7ImVwb2NocyI6bnVsbCwiYmF0Y2hfc2l6ZSI6bnVsbCwibGVhcm5pbmdfcmF0ZSI6bnVsbCwic2VlZCI6bnVsbCwiZGF0YV9kaXIiOm51bGx9LCJudW1fbm9kZXMiOm51bGwsInJlc291cmNlc19wZXJfbm9kZSI6eyJncHUiOm51bGwsIm1lbW9yeSI6bnVsbH0sIndhcm1fc3RhcnQiOm51bGwsIiRpbnB1dHMiOlt7InBhdGgiOlsicGFyYW1zIiwiZXBvY2hzIl0sInZhbHVlIjp7ImlucHV0IjoicGFyYW1zX2Vwb2NocyIsInR5cGUiOiJpbnQifX0seyJwYXRoIjpbInBhcmFtcyIsImJhdGNoX3NpemUiXSwidmFsdWUiOnsiaW5wdXQiOiJwYXJhbXNfYmF0Y2hfc2l6ZSIsInR5cGUiOiJpbnQifX0seyJwYXRoIjpbInBhcmFtcyIsImxlYXJuaW5nX3JhdGUiXSwidmFsdWUiOnsiaW5wdXQiOiJwYXJhbXNfbGVhcm5pbmdfcmF0ZSIsInR5cGUiOiJmbG9hdCJ9fSx7InBhdGgiOlsicGFyYW1zIiwic2VlZCJdLCJ2YWx1ZSI6eyJpbnB1dCI6InBhcmFtc19zZWVkIiwidHlwZSI6ImludCJ9fSx7InBhdGgiOlsicGFyYW1zIiwiZGF0YV9kaXIiXSwidmFsdWUiOnsiaW5wdXQiOiJwYXJhbXNfZGF0YV9kaXIiLCJ0eXBlIjoic3RyIn19LHsicGF0aCI6WyJudW1fbm9kZXMiXSwidmFsdWUiOnsiaW5wdXQiOiJudW1fbm9kZXMiLCJ0eXBlIjoiaW50In19LHsicGF0aCI6WyJyZXNvdXJjZXNfcGVyX25vZGUiLCJncHUiXSwidmFsdWUiOnsiaW5wdXQiOiJyZXNvdXJjZXNfcGVyX25vZGVfZ3B1IiwidHlwZSI6ImludCJ9fSx7InBhdGgiOlsicmVzb3VyY2VzX3Blcl9ub2RlIiwibWVtb3J5Il0sInZhbHVlIjp7ImlucHV0IjoicmVzb3VyY2VzX3Blcl9ub2RlX21lbW9yeSIsInR5cGUiOiJzdHIifX0seyJwYXRoIjpbIndhcm1fc3RhcnQiXSwidmFsdWUiOnsiaW5wdXQiOiJ3YXJtX3N0YXJ0IiwidHlwZSI6InN0ciJ9fV19
+                  constant: '{
+
+                    "recipe": "fashion-mnist",
+
+                    "params": {
+
+                    "epochs": {"$input": "epochs"},
+
+                    "batch_size": {"$input": "batch_size"},
+
+                    "learning_rate": {"$input": "learning_rate", "float": true},
+
+                    "seed": {"$input": "seed"},
+
+                    "data_dir": {"$input": "data_dir"}
+
+                    },
+
+                    "num_nodes": {"$input": "num_nodes"},
+
+                    "resources_per_node": {
+
+                    "gpu": {"$input": "gpus"},
+
+                    "memory": {"$input": "memory"}
+
+                    },
+
+                    "warm_start": {"$input": "warm_start"}
+
+                    }'
+              batch_size:
+                componentInputParameter: pipelinechannel--batch_size
+              data_dir:
+                componentInputParameter: pipelinechannel--data_dir
+              epochs:
+                componentInputParameter: pipelinechannel--epochs
+              gpus:
+                componentInputParameter: pipelinechannel--gpus
+              learning_rate:
+                componentInputParameter: pipelinechannel--learning_rate
+              memory:
+                componentInputParameter: pipelinechannel--memory
               num_nodes:
                 componentInputParameter: pipelinechannel--num_nodes
-              params_batch_size:
-                componentInputParameter: pipelinechannel--batch_size
-              params_data_dir:
-                componentInputParameter: pipelinechannel--data_dir
-              params_epochs:
-                componentInputParameter: pipelinechannel--epochs
-              params_learning_rate:
-                componentInputParameter: pipelinechannel--learning_rate
-              params_seed:
-                componentInputParameter: pipelinechannel--seed
-              resources_per_node_gpu:
-                componentInputParameter: pipelinechannel--gpus
-              resources_per_node_memory:
-                componentInputParameter: pipelinechannel--memory
               run_id:
                 runtimeValue:
                   constant: '{{$.pipeline_job_uuid}}'
+              seed:
+                componentInputParameter: pipelinechannel--seed
               warm_start:
-                componentInputParameter: pipelinechannel--fingerprint-warm_start
+                componentInputParameter: pipelinechannel--retrain-check-warm_start
           taskInfo:
             name: train
     inputDefinitions:
@@ -266,12 +387,6 @@ components:
           parameterType: STRING
         pipelinechannel--epochs:
           parameterType: NUMBER_INTEGER
-        pipelinechannel--fingerprint-changed:
-          parameterType: BOOLEAN
-        pipelinechannel--fingerprint-fingerprint:
-          parameterType: STRING
-        pipelinechannel--fingerprint-warm_start:
-          parameterType: STRING
         pipelinechannel--formats:
           parameterType: LIST
         pipelinechannel--gpus:
@@ -284,186 +399,72 @@ components:
           parameterType: STRING
         pipelinechannel--num_nodes:
           parameterType: NUMBER_INTEGER
+        pipelinechannel--retrain-check-changed:
+          parameterType: BOOLEAN
+        pipelinechannel--retrain-check-fingerprint:
+          parameterType: STRING
+        pipelinechannel--retrain-check-warm_start:
+          parameterType: STRING
         pipelinechannel--seed:
           parameterType: NUMBER_INTEGER
     outputDefinitions:
       parameters:
-        pipelinechannel--conclude-model_uri:
+        pipelinechannel--retrain-record-model_uri:
           parameterType: STRING
-        pipelinechannel--conclude-promoted:
+        pipelinechannel--retrain-record-promoted:
           parameterType: BOOLEAN
-        pipelinechannel--conclude-reason:
+        pipelinechannel--retrain-record-reason:
           parameterType: STRING
-  comp-condition-3:
+  comp-condition-retrain-unchanged:
     dag:
       outputs:
         parameters:
-          pipelinechannel--conclude-2-model_uri:
+          pipelinechannel--retrain-skip-model_uri:
             valueFromParameter:
               outputParameterKey: model_uri
-              producerSubtask: conclude-2
-          pipelinechannel--conclude-2-promoted:
+              producerSubtask: retrain-skip
+          pipelinechannel--retrain-skip-promoted:
             valueFromParameter:
               outputParameterKey: promoted
-              producerSubtask: conclude-2
-          pipelinechannel--conclude-2-reason:
+              producerSubtask: retrain-skip
+          pipelinechannel--retrain-skip-reason:
             valueFromParameter:
               outputParameterKey: reason
-              producerSubtask: conclude-2
+              producerSubtask: retrain-skip
       tasks:
-        conclude-2:
+        retrain-skip:
           cachingOptions: {}
           componentRef:
-            name: comp-conclude-2
+            name: comp-retrain-skip
           inputs:
             parameters:
               alias:
                 componentInputParameter: pipelinechannel--alias
               arguments:
                 runtimeValue:
-                  constant: eyJhbGlhcyI6bnVsbCwiJGlucHV0cyI6W3sicGF0aCI6WyJhbGlhcyJdLCJ2YWx1ZSI6eyJpbnB1dCI6ImFsaWFzIiwidHlwZSI6InN0ciJ9fV19
+                  constant: '{
+
+                    "alias": {"$input": "alias"}
+
+                    }'
               run_id:
                 runtimeValue:
                   constant: '{{$.pipeline_job_uuid}}'
           taskInfo:
-            name: conclude-2
+            name: retrain-skip
     inputDefinitions:
       parameters:
         pipelinechannel--alias:
           parameterType: STRING
-        pipelinechannel--fingerprint-changed:
+        pipelinechannel--retrain-check-changed:
           parameterType: BOOLEAN
     outputDefinitions:
       parameters:
-        pipelinechannel--conclude-2-model_uri:
+        pipelinechannel--retrain-skip-model_uri:
           parameterType: STRING
-        pipelinechannel--conclude-2-promoted:
+        pipelinechannel--retrain-skip-promoted:
           parameterType: BOOLEAN
-        pipelinechannel--conclude-2-reason:
-          parameterType: STRING
-  comp-condition-branches-1:
-    dag:
-      outputs:
-        parameters:
-          pipelinechannel--condition-branches-1-oneof-1:
-            valueFromOneof:
-              parameterSelectors:
-              - outputParameterKey: pipelinechannel--conclude-promoted
-                producerSubtask: condition-2
-              - outputParameterKey: pipelinechannel--conclude-2-promoted
-                producerSubtask: condition-3
-          pipelinechannel--condition-branches-1-oneof-2:
-            valueFromOneof:
-              parameterSelectors:
-              - outputParameterKey: pipelinechannel--conclude-reason
-                producerSubtask: condition-2
-              - outputParameterKey: pipelinechannel--conclude-2-reason
-                producerSubtask: condition-3
-          pipelinechannel--condition-branches-1-oneof-3:
-            valueFromOneof:
-              parameterSelectors:
-              - outputParameterKey: pipelinechannel--conclude-model_uri
-                producerSubtask: condition-2
-              - outputParameterKey: pipelinechannel--conclude-2-model_uri
-                producerSubtask: condition-3
-      tasks:
-        condition-2:
-          componentRef:
-            name: comp-condition-2
-          inputs:
-            parameters:
-              pipelinechannel--alias:
-                componentInputParameter: pipelinechannel--alias
-              pipelinechannel--at_least:
-                componentInputParameter: pipelinechannel--at_least
-              pipelinechannel--batch_size:
-                componentInputParameter: pipelinechannel--batch_size
-              pipelinechannel--beat_current:
-                componentInputParameter: pipelinechannel--beat_current
-              pipelinechannel--data_dir:
-                componentInputParameter: pipelinechannel--data_dir
-              pipelinechannel--epochs:
-                componentInputParameter: pipelinechannel--epochs
-              pipelinechannel--fingerprint-changed:
-                componentInputParameter: pipelinechannel--fingerprint-changed
-              pipelinechannel--fingerprint-fingerprint:
-                componentInputParameter: pipelinechannel--fingerprint-fingerprint
-              pipelinechannel--fingerprint-warm_start:
-                componentInputParameter: pipelinechannel--fingerprint-warm_start
-              pipelinechannel--formats:
-                componentInputParameter: pipelinechannel--formats
-              pipelinechannel--gpus:
-                componentInputParameter: pipelinechannel--gpus
-              pipelinechannel--keep:
-                componentInputParameter: pipelinechannel--keep
-              pipelinechannel--learning_rate:
-                componentInputParameter: pipelinechannel--learning_rate
-              pipelinechannel--memory:
-                componentInputParameter: pipelinechannel--memory
-              pipelinechannel--num_nodes:
-                componentInputParameter: pipelinechannel--num_nodes
-              pipelinechannel--seed:
-                componentInputParameter: pipelinechannel--seed
-          taskInfo:
-            name: condition-2
-          triggerPolicy:
-            condition: inputs.parameter_values['pipelinechannel--fingerprint-changed']
-              == true
-        condition-3:
-          componentRef:
-            name: comp-condition-3
-          inputs:
-            parameters:
-              pipelinechannel--alias:
-                componentInputParameter: pipelinechannel--alias
-              pipelinechannel--fingerprint-changed:
-                componentInputParameter: pipelinechannel--fingerprint-changed
-          taskInfo:
-            name: condition-3
-          triggerPolicy:
-            condition: '!(inputs.parameter_values[''pipelinechannel--fingerprint-changed'']
-              == true)'
-    inputDefinitions:
-      parameters:
-        pipelinechannel--alias:
-          parameterType: STRING
-        pipelinechannel--at_least:
-          parameterType: NUMBER_DOUBLE
-        pipelinechannel--batch_size:
-          parameterType: NUMBER_INTEGER
-        pipelinechannel--beat_current:
-          parameterType: BOOLEAN
-        pipelinechannel--data_dir:
-          parameterType: STRING
-        pipelinechannel--epochs:
-          parameterType: NUMBER_INTEGER
-        pipelinechannel--fingerprint-changed:
-          parameterType: BOOLEAN
-        pipelinechannel--fingerprint-fingerprint:
-          parameterType: STRING
-        pipelinechannel--fingerprint-warm_start:
-          parameterType: STRING
-        pipelinechannel--formats:
-          parameterType: LIST
-        pipelinechannel--gpus:
-          parameterType: NUMBER_INTEGER
-        pipelinechannel--keep:
-          parameterType: NUMBER_INTEGER
-        pipelinechannel--learning_rate:
-          parameterType: NUMBER_DOUBLE
-        pipelinechannel--memory:
-          parameterType: STRING
-        pipelinechannel--num_nodes:
-          parameterType: NUMBER_INTEGER
-        pipelinechannel--seed:
-          parameterType: NUMBER_INTEGER
-    outputDefinitions:
-      parameters:
-        pipelinechannel--condition-branches-1-oneof-1:
-          parameterType: BOOLEAN
-        pipelinechannel--condition-branches-1-oneof-2:
-          parameterType: STRING
-        pipelinechannel--condition-branches-1-oneof-3:
+        pipelinechannel--retrain-skip-reason:
           parameterType: STRING
   comp-evaluate:
     executorLabel: exec-evaluate
@@ -478,12 +479,12 @@ components:
       parameters:
         arguments:
           defaultValue: '{}'
-          description: The arguments of evaluate(), as JSON or base64 JSON.
+          description: Arguments without an input of their own, as JSON.
           isOptional: true
           parameterType: STRING
         code:
           defaultValue: ''
-          description: The step's own code, as a base64 tar.gz.
+          description: The step's code, as a base64 tar.gz.
           isOptional: true
           parameterType: STRING
         run_id:
@@ -493,7 +494,7 @@ components:
           parameterType: STRING
         site:
           defaultValue: ''
-          description: The site's settings, as JSON or base64 JSON.
+          description: The keys of a site file, as JSON.
           isOptional: true
           parameterType: STRING
     outputDefinitions:
@@ -532,12 +533,12 @@ components:
       parameters:
         arguments:
           defaultValue: '{}'
-          description: The arguments of export(), as JSON or base64 JSON.
+          description: Arguments without an input of their own, as JSON.
           isOptional: true
           parameterType: STRING
         code:
           defaultValue: ''
-          description: The step's own code, as a base64 tar.gz.
+          description: The step's code, as a base64 tar.gz.
           isOptional: true
           parameterType: STRING
         formats:
@@ -550,7 +551,7 @@ components:
           parameterType: STRING
         site:
           defaultValue: ''
-          description: The site's settings, as JSON or base64 JSON.
+          description: The keys of a site file, as JSON.
           isOptional: true
           parameterType: STRING
     outputDefinitions:
@@ -566,70 +567,6 @@ components:
       parameters:
         model_uri:
           parameterType: STRING
-  comp-fingerprint:
-    executorLabel: exec-fingerprint
-    inputDefinitions:
-      parameters:
-        alias:
-          isOptional: true
-          parameterType: STRING
-        arguments:
-          parameterType: STRING
-        data:
-          isOptional: true
-          parameterType: STRING
-        force:
-          isOptional: true
-          parameterType: BOOLEAN
-        run_id:
-          defaultValue: ''
-          isOptional: true
-          parameterType: STRING
-        settings_export_formats:
-          isOptional: true
-          parameterType: LIST
-        settings_promote_at_least:
-          isOptional: true
-          parameterType: NUMBER_DOUBLE
-        settings_promote_beat_current:
-          isOptional: true
-          parameterType: BOOLEAN
-        settings_train_num_nodes:
-          isOptional: true
-          parameterType: NUMBER_INTEGER
-        settings_train_params_batch_size:
-          isOptional: true
-          parameterType: NUMBER_INTEGER
-        settings_train_params_epochs:
-          isOptional: true
-          parameterType: NUMBER_INTEGER
-        settings_train_params_learning_rate:
-          isOptional: true
-          parameterType: NUMBER_DOUBLE
-        settings_train_params_seed:
-          isOptional: true
-          parameterType: NUMBER_INTEGER
-        settings_train_resources_per_node_gpu:
-          isOptional: true
-          parameterType: NUMBER_INTEGER
-        settings_train_resources_per_node_memory:
-          isOptional: true
-          parameterType: STRING
-        site:
-          defaultValue: ''
-          isOptional: true
-          parameterType: STRING
-        warm_start:
-          isOptional: true
-          parameterType: BOOLEAN
-    outputDefinitions:
-      parameters:
-        changed:
-          parameterType: BOOLEAN
-        fingerprint:
-          parameterType: STRING
-        warm_start:
-          parameterType: STRING
   comp-promote:
     executorLabel: exec-promote
     inputDefinitions:
@@ -639,7 +576,7 @@ components:
             schemaTitle: system.Artifact
             schemaVersion: 0.0.1
           description: The evaluation output of evaluate, to score the current model
-            in the same way.
+            alike.
           isOptional: true
         model:
           artifactType:
@@ -652,7 +589,9 @@ components:
           isOptional: true
           parameterType: STRING
         arguments:
-          description: The arguments of promote(), as JSON or base64 JSON.
+          defaultValue: '{}'
+          description: Arguments without an input of their own, as JSON.
+          isOptional: true
           parameterType: STRING
         at_least:
           isOptional: true
@@ -670,7 +609,7 @@ components:
           parameterType: STRUCT
         site:
           defaultValue: ''
-          description: The site's settings, as JSON or base64 JSON.
+          description: The keys of a site file, as JSON.
           isOptional: true
           parameterType: STRING
     outputDefinitions:
@@ -686,40 +625,100 @@ components:
           parameterType: BOOLEAN
         reason:
           parameterType: STRING
-  comp-train:
-    executorLabel: exec-train
+  comp-retrain-check:
+    executorLabel: exec-retrain-check
     inputDefinitions:
       parameters:
-        arguments:
-          description: The arguments of train(), as JSON or base64 JSON.
+        alias:
+          isOptional: true
           parameterType: STRING
-        code:
-          defaultValue: ''
-          description: The code to run, as a base64 tar.gz.
+        arguments:
+          defaultValue: '{}'
+          description: Arguments without an input of their own, as JSON.
+          isOptional: true
+          parameterType: STRING
+        at_least:
+          isOptional: true
+          parameterType: NUMBER_DOUBLE
+        batch_size:
+          isOptional: true
+          parameterType: NUMBER_INTEGER
+        beat_current:
+          isOptional: true
+          parameterType: BOOLEAN
+        data_dir:
+          isOptional: true
+          parameterType: STRING
+        epochs:
+          isOptional: true
+          parameterType: NUMBER_INTEGER
+        force:
+          isOptional: true
+          parameterType: BOOLEAN
+        formats:
+          isOptional: true
+          parameterType: LIST
+        gpus:
+          isOptional: true
+          parameterType: NUMBER_INTEGER
+        learning_rate:
+          isOptional: true
+          parameterType: NUMBER_DOUBLE
+        memory:
           isOptional: true
           parameterType: STRING
         num_nodes:
           isOptional: true
           parameterType: NUMBER_INTEGER
-        params_batch_size:
-          isOptional: true
-          parameterType: NUMBER_INTEGER
-        params_data_dir:
+        run_id:
+          defaultValue: ''
+          description: The run's id, which keeps a cache from skipping the step.
           isOptional: true
           parameterType: STRING
-        params_epochs:
+        seed:
           isOptional: true
           parameterType: NUMBER_INTEGER
-        params_learning_rate:
+        site:
+          defaultValue: ''
+          description: The keys of a site file, as JSON.
           isOptional: true
-          parameterType: NUMBER_DOUBLE
-        params_seed:
+          parameterType: STRING
+        warm_start:
+          isOptional: true
+          parameterType: BOOLEAN
+    outputDefinitions:
+      parameters:
+        changed:
+          parameterType: BOOLEAN
+        fingerprint:
+          parameterType: STRING
+        warm_start:
+          parameterType: STRING
+  comp-retrain-record:
+    executorLabel: exec-retrain-record
+    inputDefinitions:
+      parameters:
+        alias:
+          isOptional: true
+          parameterType: STRING
+        arguments:
+          defaultValue: '{}'
+          description: Arguments without an input of their own, as JSON.
+          isOptional: true
+          parameterType: STRING
+        fingerprint:
+          isOptional: true
+          parameterType: STRING
+        keep:
           isOptional: true
           parameterType: NUMBER_INTEGER
-        resources_per_node_gpu:
+        model:
           isOptional: true
-          parameterType: NUMBER_INTEGER
-        resources_per_node_memory:
+          parameterType: STRING
+        promoted:
+          isOptional: true
+          parameterType: BOOLEAN
+        reason:
           isOptional: true
           parameterType: STRING
         run_id:
@@ -729,7 +728,93 @@ components:
           parameterType: STRING
         site:
           defaultValue: ''
-          description: The site's settings, as JSON or base64 JSON.
+          description: The keys of a site file, as JSON.
+          isOptional: true
+          parameterType: STRING
+    outputDefinitions:
+      parameters:
+        model_uri:
+          parameterType: STRING
+        promoted:
+          parameterType: BOOLEAN
+        reason:
+          parameterType: STRING
+  comp-retrain-skip:
+    executorLabel: exec-retrain-skip
+    inputDefinitions:
+      parameters:
+        alias:
+          isOptional: true
+          parameterType: STRING
+        arguments:
+          defaultValue: '{}'
+          description: Arguments without an input of their own, as JSON.
+          isOptional: true
+          parameterType: STRING
+        run_id:
+          defaultValue: ''
+          description: The run's id, which keeps a cache from skipping the step.
+          isOptional: true
+          parameterType: STRING
+        site:
+          defaultValue: ''
+          description: The keys of a site file, as JSON.
+          isOptional: true
+          parameterType: STRING
+    outputDefinitions:
+      parameters:
+        model_uri:
+          parameterType: STRING
+        promoted:
+          parameterType: BOOLEAN
+        reason:
+          parameterType: STRING
+  comp-train:
+    executorLabel: exec-train
+    inputDefinitions:
+      parameters:
+        arguments:
+          defaultValue: '{}'
+          description: Arguments without an input of their own, as JSON.
+          isOptional: true
+          parameterType: STRING
+        batch_size:
+          isOptional: true
+          parameterType: NUMBER_INTEGER
+        code:
+          defaultValue: ''
+          description: The step's code, as a base64 tar.gz.
+          isOptional: true
+          parameterType: STRING
+        data_dir:
+          isOptional: true
+          parameterType: STRING
+        epochs:
+          isOptional: true
+          parameterType: NUMBER_INTEGER
+        gpus:
+          isOptional: true
+          parameterType: NUMBER_INTEGER
+        learning_rate:
+          isOptional: true
+          parameterType: NUMBER_DOUBLE
+        memory:
+          isOptional: true
+          parameterType: STRING
+        num_nodes:
+          isOptional: true
+          parameterType: NUMBER_INTEGER
+        run_id:
+          defaultValue: ''
+          description: The run's id, which keeps a cache from skipping the step.
+          isOptional: true
+          parameterType: STRING
+        seed:
+          isOptional: true
+          parameterType: NUMBER_INTEGER
+        site:
+          defaultValue: ''
+          description: The keys of a site file, as JSON.
           isOptional: true
           parameterType: STRING
         warm_start:
@@ -750,117 +835,19 @@ components:
           parameterType: STRING
 deploymentSpec:
   executors:
-    exec-conclude:
-      container:
-        args:
-        - --executor_input
-        - '{{$}}'
-        - --function_to_execute
-        - conclude_step
-        - --disable_artifact_previews
-        command:
-        - python3
-        - -c
-        - "import importlib.util, json, os, subprocess, sys, tempfile\ninstall, command\
-          \ = json.loads(sys.argv[1]), sys.argv[2:]\nif not all(map(importlib.util.find_spec,\
-          \ [\"kfp\", \"kfp_trainjob\"])):\n    if not install:\n        sys.exit(\"\
-          error: This step's image lacks kfp-trainjob. In the site file, name [images]\
-          \ \"\n                 \"that have it, or a pip requirement that installs\
-          \ it, and compile again.\")\n    folder = tempfile.mkdtemp()\n    pip =\
-          \ [sys.executable, \"-m\", \"pip\", \"install\", \"--quiet\", \"--disable-pip-version-check\"\
-          ]\n    if subprocess.call([*pip, \"--no-cache-dir\", \"--target\", folder,\
-          \ *install]):\n        sys.exit(\"error: pip could not install the site\
-          \ file's requirement. Its reason is above.\")\n    os.environ[\"PYTHONPATH\"\
-          ] = os.pathsep.join(filter(None, [folder, os.getenv(\"PYTHONPATH\")]))\n\
-          os.execvp(command[0], command)\n"
-        - '[]'
-        - sh
-        - -ec
-        - 'program_path=$(mktemp -d)
-
-
-          printf "%s" "$0" > "$program_path/ephemeral_component.py"
-
-          _KFP_RUNTIME=true python3 -m kfp.dsl.executor_main                         --component_module_path                         "$program_path/ephemeral_component.py"                         "$@"
-
-          '
-        - "\nimport kfp\nfrom kfp import dsl\nfrom kfp.dsl import *\nfrom typing import\
-          \ *\n\ndef conclude_step(\n    *,\n    promoted: bool = None,\n    reason:\
-          \ str = None,\n    alias: str = None,\n    keep: int = None,\n    model:\
-          \ str = None,\n    fingerprint: str = None,\n    arguments: str,\n    site:\
-          \ str = \"\",\n    run_id: str = \"\",\n) -> NamedTuple(\"Outputs\", [(\"\
-          promoted\", bool), (\"reason\", str), (\"model_uri\", str)]):  # type: ignore[valid-type]\n\
-          \    \"\"\"Records the run, prunes older ones, and says what the alias names.\"\
-          \"\"\n    inputs = dict(locals())\n    from kfp_trainjob.components._steps\
-          \ import run_step\n\n    return run_step(\"conclude\", inputs, contract=2)\n\
-          \n"
-        image: python:3.11-slim
-        resources:
-          cpuRequest: 0.1
-          memoryRequest: 0.268435456
-          resourceCpuRequest: 100m
-          resourceMemoryRequest: 256Mi
-    exec-conclude-2:
-      container:
-        args:
-        - --executor_input
-        - '{{$}}'
-        - --function_to_execute
-        - conclude_step
-        - --disable_artifact_previews
-        command:
-        - python3
-        - -c
-        - "import importlib.util, json, os, subprocess, sys, tempfile\ninstall, command\
-          \ = json.loads(sys.argv[1]), sys.argv[2:]\nif not all(map(importlib.util.find_spec,\
-          \ [\"kfp\", \"kfp_trainjob\"])):\n    if not install:\n        sys.exit(\"\
-          error: This step's image lacks kfp-trainjob. In the site file, name [images]\
-          \ \"\n                 \"that have it, or a pip requirement that installs\
-          \ it, and compile again.\")\n    folder = tempfile.mkdtemp()\n    pip =\
-          \ [sys.executable, \"-m\", \"pip\", \"install\", \"--quiet\", \"--disable-pip-version-check\"\
-          ]\n    if subprocess.call([*pip, \"--no-cache-dir\", \"--target\", folder,\
-          \ *install]):\n        sys.exit(\"error: pip could not install the site\
-          \ file's requirement. Its reason is above.\")\n    os.environ[\"PYTHONPATH\"\
-          ] = os.pathsep.join(filter(None, [folder, os.getenv(\"PYTHONPATH\")]))\n\
-          os.execvp(command[0], command)\n"
-        - '[]'
-        - sh
-        - -ec
-        - 'program_path=$(mktemp -d)
-
-
-          printf "%s" "$0" > "$program_path/ephemeral_component.py"
-
-          _KFP_RUNTIME=true python3 -m kfp.dsl.executor_main                         --component_module_path                         "$program_path/ephemeral_component.py"                         "$@"
-
-          '
-        - "\nimport kfp\nfrom kfp import dsl\nfrom kfp.dsl import *\nfrom typing import\
-          \ *\n\ndef conclude_step(\n    *,\n    alias: str = None,\n    arguments:\
-          \ str,\n    site: str = \"\",\n    run_id: str = \"\",\n) -> NamedTuple(\"\
-          Outputs\", [(\"promoted\", bool), (\"reason\", str), (\"model_uri\", str)]):\
-          \  # type: ignore[valid-type]\n    \"\"\"Records the run, prunes older ones,\
-          \ and says what the alias names.\"\"\"\n    inputs = dict(locals())\n  \
-          \  from kfp_trainjob.components._steps import run_step\n\n    return run_step(\"\
-          conclude\", inputs, contract=2)\n\n"
-        image: python:3.11-slim
-        resources:
-          cpuRequest: 0.1
-          memoryRequest: 0.268435456
-          resourceCpuRequest: 100m
-          resourceMemoryRequest: 256Mi
     exec-evaluate:
       container:
         args:
         - --executor_input
         - '{{$}}'
         - --function_to_execute
-        - evaluate_step
+        - call_step
         - --disable_artifact_previews
         command:
         - python3
         - -c
         - "import importlib.util, json, os, subprocess, sys, tempfile\ninstall, command\
-          \ = json.loads(sys.argv[1]), sys.argv[2:]\nif not all(map(importlib.util.find_spec,\
+          \ = json.loads(sys.argv[1]), sys.argv[3:]\nif not all(map(importlib.util.find_spec,\
           \ [\"kfp\", \"kfp_trainjob\"])):\n    if not install:\n        sys.exit(\"\
           error: This step's image lacks kfp-trainjob. In the site file, name [images]\
           \ \"\n                 \"that have it, or a pip requirement that installs\
@@ -872,6 +859,7 @@ deploymentSpec:
           ] = os.pathsep.join(filter(None, [folder, os.getenv(\"PYTHONPATH\")]))\n\
           os.execvp(command[0], command)\n"
         - '[]'
+        - --kfp-trainjob-step=evaluate
         - sh
         - -ec
         - 'program_path=$(mktemp -d)
@@ -882,22 +870,20 @@ deploymentSpec:
           _KFP_RUNTIME=true python3 -m kfp.dsl.executor_main                         --component_module_path                         "$program_path/ephemeral_component.py"                         "$@"
 
           '
-        - "\nimport kfp\nfrom kfp import dsl\nfrom kfp.dsl import *\nfrom typing import\
-          \ *\n\ndef evaluate_step(\n    *,\n    metrics: dsl.Output[dsl.Metrics],\n\
-          \    confusion_matrix: dsl.Output[dsl.ClassificationMetrics],\n    evaluation:\
-          \ dsl.Output[dsl.Artifact],\n    report: dsl.Output[dsl.HTML],\n    checkpoint:\
-          \ Optional[dsl.Input[dsl.Artifact]] = None,  # noqa: UP045\n    arguments:\
-          \ str = \"{}\",\n    code: str = \"\",\n    site: str = \"\",\n    run_id:\
-          \ str = \"\",\n) -> NamedTuple(\"Outputs\", [(\"scores\", dict), (\"score\"\
-          , float)]):  # type: ignore[valid-type]\n    \"\"\"Rebuilds a model from\
-          \ its checkpoint and scores it on held-out data.\n\n    Args:\n        checkpoint:\
-          \ The checkpoint output of train.\n        arguments: The arguments of evaluate(),\
-          \ as JSON or base64 JSON.\n        code: The step's own code, as a base64\
-          \ tar.gz.\n        site: The site's settings, as JSON or base64 JSON.\n\
-          \        run_id: The run's id, which keeps a cache from skipping the step.\n\
-          \    \"\"\"\n    inputs = dict(locals())\n    from kfp_trainjob.components._steps\
-          \ import run_step\n\n    return run_step(\"evaluate\", inputs, contract=2)\n\
-          \n"
+        - 'from typing import NamedTuple, Optional
+
+          from kfp import dsl
+
+          from kfp_trainjob.components._steps import run_step
+
+          def call_step(*, checkpoint: Optional[dsl.Input[dsl.Artifact]] = None, arguments:
+          str = ''{}'', code: str = '''', site: str = '''', run_id: str = '''', metrics:
+          dsl.Output[dsl.Metrics], confusion_matrix: dsl.Output[dsl.ClassificationMetrics],
+          evaluation: dsl.Output[dsl.Artifact], report: dsl.Output[dsl.HTML]) -> NamedTuple("Outputs",
+          [("scores", dict), ("score", float)]): return run_step("evaluate", locals(),
+          contract=2)
+
+          '
         image: pytorch/pytorch:2.13.0-cuda13.0-cudnn9-runtime
         resources:
           cpuRequest: 0.5
@@ -910,13 +896,13 @@ deploymentSpec:
         - --executor_input
         - '{{$}}'
         - --function_to_execute
-        - export_step
+        - call_step
         - --disable_artifact_previews
         command:
         - python3
         - -c
         - "import importlib.util, json, os, subprocess, sys, tempfile\ninstall, command\
-          \ = json.loads(sys.argv[1]), sys.argv[2:]\nif not all(map(importlib.util.find_spec,\
+          \ = json.loads(sys.argv[1]), sys.argv[3:]\nif not all(map(importlib.util.find_spec,\
           \ [\"kfp\", \"kfp_trainjob\"])):\n    if not install:\n        sys.exit(\"\
           error: This step's image lacks kfp-trainjob. In the site file, name [images]\
           \ \"\n                 \"that have it, or a pip requirement that installs\
@@ -928,6 +914,7 @@ deploymentSpec:
           ] = os.pathsep.join(filter(None, [folder, os.getenv(\"PYTHONPATH\")]))\n\
           os.execvp(command[0], command)\n"
         - '[]'
+        - --kfp-trainjob-step=export
         - sh
         - -ec
         - 'program_path=$(mktemp -d)
@@ -938,76 +925,20 @@ deploymentSpec:
           _KFP_RUNTIME=true python3 -m kfp.dsl.executor_main                         --component_module_path                         "$program_path/ephemeral_component.py"                         "$@"
 
           '
-        - "\nimport kfp\nfrom kfp import dsl\nfrom kfp.dsl import *\nfrom typing import\
-          \ *\n\ndef export_step(\n    *,\n    formats: list = None,\n    model: dsl.Output[dsl.Model],\n\
-          \    report: dsl.Output[dsl.HTML],\n    checkpoint: Optional[dsl.Input[dsl.Artifact]]\
-          \ = None,  # noqa: UP045\n    arguments: str = \"{}\",\n    code: str =\
-          \ \"\",\n    site: str = \"\",\n    run_id: str = \"\",\n) -> NamedTuple(\"\
-          Outputs\", [(\"model_uri\", str)]):  # type: ignore[valid-type]\n    \"\"\
-          \"Exports a checkpoint's model, reloads the export and compares it with\
-          \ the original.\n\n    Args:\n        checkpoint: The checkpoint output\
-          \ of train.\n        arguments: The arguments of export(), as JSON or base64\
-          \ JSON.\n        code: The step's own code, as a base64 tar.gz.\n      \
-          \  site: The site's settings, as JSON or base64 JSON.\n        run_id: The\
-          \ run's id, which keeps a cache from skipping the step.\n    \"\"\"\n  \
-          \  inputs = dict(locals())\n    from kfp_trainjob.components._steps import\
-          \ run_step\n\n    return run_step(\"export\", inputs, contract=2)\n\n"
+        - 'from typing import NamedTuple, Optional
+
+          from kfp import dsl
+
+          from kfp_trainjob.components._steps import run_step
+
+          def call_step(*, checkpoint: Optional[dsl.Input[dsl.Artifact]] = None, arguments:
+          str = ''{}'', code: str = '''', site: str = '''', run_id: str = '''', formats:
+          list = None, model: dsl.Output[dsl.Model], report: dsl.Output[dsl.HTML])
+          -> NamedTuple("Outputs", [("model_uri", str)]): return run_step("export",
+          locals(), contract=2)
+
+          '
         image: pytorch/pytorch:2.13.0-cuda13.0-cudnn9-runtime
-        resources:
-          cpuRequest: 0.5
-          memoryRequest: 1.073741824
-          resourceCpuRequest: 500m
-          resourceMemoryRequest: 1Gi
-    exec-fingerprint:
-      container:
-        args:
-        - --executor_input
-        - '{{$}}'
-        - --function_to_execute
-        - fingerprint_step
-        - --disable_artifact_previews
-        command:
-        - python3
-        - -c
-        - "import importlib.util, json, os, subprocess, sys, tempfile\ninstall, command\
-          \ = json.loads(sys.argv[1]), sys.argv[2:]\nif not all(map(importlib.util.find_spec,\
-          \ [\"kfp\", \"kfp_trainjob\"])):\n    if not install:\n        sys.exit(\"\
-          error: This step's image lacks kfp-trainjob. In the site file, name [images]\
-          \ \"\n                 \"that have it, or a pip requirement that installs\
-          \ it, and compile again.\")\n    folder = tempfile.mkdtemp()\n    pip =\
-          \ [sys.executable, \"-m\", \"pip\", \"install\", \"--quiet\", \"--disable-pip-version-check\"\
-          ]\n    if subprocess.call([*pip, \"--no-cache-dir\", \"--target\", folder,\
-          \ *install]):\n        sys.exit(\"error: pip could not install the site\
-          \ file's requirement. Its reason is above.\")\n    os.environ[\"PYTHONPATH\"\
-          ] = os.pathsep.join(filter(None, [folder, os.getenv(\"PYTHONPATH\")]))\n\
-          os.execvp(command[0], command)\n"
-        - '[]'
-        - sh
-        - -ec
-        - 'program_path=$(mktemp -d)
-
-
-          printf "%s" "$0" > "$program_path/ephemeral_component.py"
-
-          _KFP_RUNTIME=true python3 -m kfp.dsl.executor_main                         --component_module_path                         "$program_path/ephemeral_component.py"                         "$@"
-
-          '
-        - "\nimport kfp\nfrom kfp import dsl\nfrom kfp.dsl import *\nfrom typing import\
-          \ *\n\ndef fingerprint_step(\n    *,\n    alias: str = None,\n    data:\
-          \ str = None,\n    force: bool = None,\n    warm_start: bool = None,\n \
-          \   settings_train_num_nodes: int = None,\n    settings_train_params_epochs:\
-          \ int = None,\n    settings_train_params_batch_size: int = None,\n    settings_train_params_learning_rate:\
-          \ float = None,\n    settings_train_params_seed: int = None,\n    settings_train_resources_per_node_gpu:\
-          \ int = None,\n    settings_train_resources_per_node_memory: str = None,\n\
-          \    settings_export_formats: list = None,\n    settings_promote_at_least:\
-          \ float = None,\n    settings_promote_beat_current: bool = None,\n    arguments:\
-          \ str,\n    site: str = \"\",\n    run_id: str = \"\",\n) -> NamedTuple(\"\
-          Outputs\", [(\"changed\", bool), (\"fingerprint\", str), (\"warm_start\"\
-          , str)]):  # type: ignore[valid-type]\n    \"\"\"Compares code, parameters\
-          \ and data with those of the last finished run.\"\"\"\n    inputs = dict(locals())\n\
-          \    from kfp_trainjob.components._steps import run_step\n\n    return run_step(\"\
-          fingerprint\", inputs, contract=2)\n\n"
-        image: python:3.11-slim
         resources:
           cpuRequest: 0.5
           memoryRequest: 1.073741824
@@ -1019,13 +950,13 @@ deploymentSpec:
         - --executor_input
         - '{{$}}'
         - --function_to_execute
-        - promote_step
+        - call_step
         - --disable_artifact_previews
         command:
         - python3
         - -c
         - "import importlib.util, json, os, subprocess, sys, tempfile\ninstall, command\
-          \ = json.loads(sys.argv[1]), sys.argv[2:]\nif not all(map(importlib.util.find_spec,\
+          \ = json.loads(sys.argv[1]), sys.argv[3:]\nif not all(map(importlib.util.find_spec,\
           \ [\"kfp\", \"kfp_trainjob\"])):\n    if not install:\n        sys.exit(\"\
           error: This step's image lacks kfp-trainjob. In the site file, name [images]\
           \ \"\n                 \"that have it, or a pip requirement that installs\
@@ -1037,6 +968,7 @@ deploymentSpec:
           ] = os.pathsep.join(filter(None, [folder, os.getenv(\"PYTHONPATH\")]))\n\
           os.execvp(command[0], command)\n"
         - '[]'
+        - --kfp-trainjob-step=promote
         - sh
         - -ec
         - 'program_path=$(mktemp -d)
@@ -1047,41 +979,39 @@ deploymentSpec:
           _KFP_RUNTIME=true python3 -m kfp.dsl.executor_main                         --component_module_path                         "$program_path/ephemeral_component.py"                         "$@"
 
           '
-        - "\nimport kfp\nfrom kfp import dsl\nfrom kfp.dsl import *\nfrom typing import\
-          \ *\n\ndef promote_step(\n    *,\n    scores: dict = None,\n    alias: str\
-          \ = None,\n    at_least: float = None,\n    beat_current: bool = None,\n\
-          \    arguments: str,\n    report: dsl.Output[dsl.HTML],\n    model: Optional[dsl.Input[dsl.Artifact]]\
-          \ = None,  # noqa: UP045\n    evaluation: Optional[dsl.Input[dsl.Artifact]]\
-          \ = None,  # noqa: UP045\n    site: str = \"\",\n    run_id: str = \"\"\
-          ,\n) -> NamedTuple(\"Outputs\", [(\"promoted\", bool), (\"reason\", str),\
-          \ (\"alias_uri\", str)]):  # type: ignore[valid-type]\n    \"\"\"Moves an\
-          \ alias to an export whose score is good enough.\n\n    Args:\n        arguments:\
-          \ The arguments of promote(), as JSON or base64 JSON.\n        model: The\
-          \ model output of export.\n        evaluation: The evaluation output of\
-          \ evaluate, to score the current model in the same way.\n        site: The\
-          \ site's settings, as JSON or base64 JSON.\n        run_id: The run's id,\
-          \ which keeps a cache from skipping the step.\n    \"\"\"\n    inputs =\
-          \ dict(locals())\n    from kfp_trainjob.components._steps import run_step\n\
-          \n    return run_step(\"promote\", inputs, contract=2)\n\n"
+        - 'from typing import NamedTuple, Optional
+
+          from kfp import dsl
+
+          from kfp_trainjob.components._steps import run_step
+
+          def call_step(*, model: Optional[dsl.Input[dsl.Artifact]] = None, evaluation:
+          Optional[dsl.Input[dsl.Artifact]] = None, arguments: str = ''{}'', site:
+          str = '''', run_id: str = '''', scores: dict = None, alias: str = None,
+          at_least: float = None, beat_current: bool = None, report: dsl.Output[dsl.HTML])
+          -> NamedTuple("Outputs", [("promoted", bool), ("reason", str), ("alias_uri",
+          str)]): return run_step("promote", locals(), contract=2)
+
+          '
         image: pytorch/pytorch:2.13.0-cuda13.0-cudnn9-runtime
         resources:
           cpuRequest: 0.5
           memoryRequest: 1.073741824
           resourceCpuRequest: 500m
           resourceMemoryRequest: 1Gi
-    exec-train:
+    exec-retrain-check:
       container:
         args:
         - --executor_input
         - '{{$}}'
         - --function_to_execute
-        - train_step
+        - call_step
         - --disable_artifact_previews
         command:
         - python3
         - -c
         - "import importlib.util, json, os, subprocess, sys, tempfile\ninstall, command\
-          \ = json.loads(sys.argv[1]), sys.argv[2:]\nif not all(map(importlib.util.find_spec,\
+          \ = json.loads(sys.argv[1]), sys.argv[3:]\nif not all(map(importlib.util.find_spec,\
           \ [\"kfp\", \"kfp_trainjob\"])):\n    if not install:\n        sys.exit(\"\
           error: This step's image lacks kfp-trainjob. In the site file, name [images]\
           \ \"\n                 \"that have it, or a pip requirement that installs\
@@ -1093,6 +1023,7 @@ deploymentSpec:
           ] = os.pathsep.join(filter(None, [folder, os.getenv(\"PYTHONPATH\")]))\n\
           os.execvp(command[0], command)\n"
         - '[]'
+        - --kfp-trainjob-step=retrain-check
         - sh
         - -ec
         - 'program_path=$(mktemp -d)
@@ -1103,22 +1034,184 @@ deploymentSpec:
           _KFP_RUNTIME=true python3 -m kfp.dsl.executor_main                         --component_module_path                         "$program_path/ephemeral_component.py"                         "$@"
 
           '
-        - "\nimport kfp\nfrom kfp import dsl\nfrom kfp.dsl import *\nfrom typing import\
-          \ *\n\ndef train_step(\n    *,\n    params_epochs: int = None,\n    params_batch_size:\
-          \ int = None,\n    params_learning_rate: float = None,\n    params_seed:\
-          \ int = None,\n    params_data_dir: str = None,\n    num_nodes: int = None,\n\
-          \    resources_per_node_gpu: int = None,\n    resources_per_node_memory:\
-          \ str = None,\n    warm_start: str = None,\n    arguments: str,\n    checkpoint:\
-          \ dsl.Output[dsl.Model],\n    report: dsl.Output[dsl.HTML],\n    code: str\
-          \ = \"\",\n    site: str = \"\",\n    run_id: str = \"\",\n) -> NamedTuple(\"\
-          Outputs\", [(\"checkpoint_uri\", str)]):  # type: ignore[valid-type]\n \
-          \   \"\"\"Runs a distributed training job and waits for its checkpoint.\n\
-          \n    Args:\n        arguments: The arguments of train(), as JSON or base64\
-          \ JSON.\n        code: The code to run, as a base64 tar.gz.\n        site:\
-          \ The site's settings, as JSON or base64 JSON.\n        run_id: The run's\
-          \ id, which keeps a cache from skipping the step.\n    \"\"\"\n    inputs\
-          \ = dict(locals())\n    from kfp_trainjob.components._steps import run_step\n\
-          \n    return run_step(\"train\", inputs, contract=2)\n\n"
+        - 'from typing import NamedTuple, Optional
+
+          from kfp import dsl
+
+          from kfp_trainjob.components._steps import run_step
+
+          def call_step(*, arguments: str = ''{}'', site: str = '''', run_id: str
+          = '''', alias: str = None, data_dir: str = None, force: bool = None, warm_start:
+          bool = None, num_nodes: int = None, epochs: int = None, batch_size: int
+          = None, learning_rate: float = None, seed: int = None, gpus: int = None,
+          memory: str = None, formats: list = None, at_least: float = None, beat_current:
+          bool = None) -> NamedTuple("Outputs", [("changed", bool), ("fingerprint",
+          str), ("warm_start", str)]): return run_step("retrain-check", locals(),
+          contract=2)
+
+          '
+        image: python:3.11-slim
+        resources:
+          cpuRequest: 0.5
+          memoryRequest: 1.073741824
+          resourceCpuRequest: 500m
+          resourceMemoryRequest: 1Gi
+    exec-retrain-record:
+      container:
+        args:
+        - --executor_input
+        - '{{$}}'
+        - --function_to_execute
+        - call_step
+        - --disable_artifact_previews
+        command:
+        - python3
+        - -c
+        - "import importlib.util, json, os, subprocess, sys, tempfile\ninstall, command\
+          \ = json.loads(sys.argv[1]), sys.argv[3:]\nif not all(map(importlib.util.find_spec,\
+          \ [\"kfp\", \"kfp_trainjob\"])):\n    if not install:\n        sys.exit(\"\
+          error: This step's image lacks kfp-trainjob. In the site file, name [images]\
+          \ \"\n                 \"that have it, or a pip requirement that installs\
+          \ it, and compile again.\")\n    folder = tempfile.mkdtemp()\n    pip =\
+          \ [sys.executable, \"-m\", \"pip\", \"install\", \"--quiet\", \"--disable-pip-version-check\"\
+          ]\n    if subprocess.call([*pip, \"--no-cache-dir\", \"--target\", folder,\
+          \ *install]):\n        sys.exit(\"error: pip could not install the site\
+          \ file's requirement. Its reason is above.\")\n    os.environ[\"PYTHONPATH\"\
+          ] = os.pathsep.join(filter(None, [folder, os.getenv(\"PYTHONPATH\")]))\n\
+          os.execvp(command[0], command)\n"
+        - '[]'
+        - --kfp-trainjob-step=retrain-record
+        - sh
+        - -ec
+        - 'program_path=$(mktemp -d)
+
+
+          printf "%s" "$0" > "$program_path/ephemeral_component.py"
+
+          _KFP_RUNTIME=true python3 -m kfp.dsl.executor_main                         --component_module_path                         "$program_path/ephemeral_component.py"                         "$@"
+
+          '
+        - 'from typing import NamedTuple, Optional
+
+          from kfp import dsl
+
+          from kfp_trainjob.components._steps import run_step
+
+          def call_step(*, arguments: str = ''{}'', site: str = '''', run_id: str
+          = '''', promoted: bool = None, reason: str = None, alias: str = None, keep:
+          int = None, model: str = None, fingerprint: str = None) -> NamedTuple("Outputs",
+          [("promoted", bool), ("reason", str), ("model_uri", str)]): return run_step("retrain-record",
+          locals(), contract=2)
+
+          '
+        image: python:3.11-slim
+        resources:
+          cpuRequest: 0.1
+          memoryRequest: 0.268435456
+          resourceCpuRequest: 100m
+          resourceMemoryRequest: 256Mi
+    exec-retrain-skip:
+      container:
+        args:
+        - --executor_input
+        - '{{$}}'
+        - --function_to_execute
+        - call_step
+        - --disable_artifact_previews
+        command:
+        - python3
+        - -c
+        - "import importlib.util, json, os, subprocess, sys, tempfile\ninstall, command\
+          \ = json.loads(sys.argv[1]), sys.argv[3:]\nif not all(map(importlib.util.find_spec,\
+          \ [\"kfp\", \"kfp_trainjob\"])):\n    if not install:\n        sys.exit(\"\
+          error: This step's image lacks kfp-trainjob. In the site file, name [images]\
+          \ \"\n                 \"that have it, or a pip requirement that installs\
+          \ it, and compile again.\")\n    folder = tempfile.mkdtemp()\n    pip =\
+          \ [sys.executable, \"-m\", \"pip\", \"install\", \"--quiet\", \"--disable-pip-version-check\"\
+          ]\n    if subprocess.call([*pip, \"--no-cache-dir\", \"--target\", folder,\
+          \ *install]):\n        sys.exit(\"error: pip could not install the site\
+          \ file's requirement. Its reason is above.\")\n    os.environ[\"PYTHONPATH\"\
+          ] = os.pathsep.join(filter(None, [folder, os.getenv(\"PYTHONPATH\")]))\n\
+          os.execvp(command[0], command)\n"
+        - '[]'
+        - --kfp-trainjob-step=retrain-skip
+        - sh
+        - -ec
+        - 'program_path=$(mktemp -d)
+
+
+          printf "%s" "$0" > "$program_path/ephemeral_component.py"
+
+          _KFP_RUNTIME=true python3 -m kfp.dsl.executor_main                         --component_module_path                         "$program_path/ephemeral_component.py"                         "$@"
+
+          '
+        - 'from typing import NamedTuple, Optional
+
+          from kfp import dsl
+
+          from kfp_trainjob.components._steps import run_step
+
+          def call_step(*, arguments: str = ''{}'', site: str = '''', run_id: str
+          = '''', alias: str = None) -> NamedTuple("Outputs", [("promoted", bool),
+          ("reason", str), ("model_uri", str)]): return run_step("retrain-skip", locals(),
+          contract=2)
+
+          '
+        image: python:3.11-slim
+        resources:
+          cpuRequest: 0.1
+          memoryRequest: 0.268435456
+          resourceCpuRequest: 100m
+          resourceMemoryRequest: 256Mi
+    exec-train:
+      container:
+        args:
+        - --executor_input
+        - '{{$}}'
+        - --function_to_execute
+        - call_step
+        - --disable_artifact_previews
+        command:
+        - python3
+        - -c
+        - "import importlib.util, json, os, subprocess, sys, tempfile\ninstall, command\
+          \ = json.loads(sys.argv[1]), sys.argv[3:]\nif not all(map(importlib.util.find_spec,\
+          \ [\"kfp\", \"kfp_trainjob\"])):\n    if not install:\n        sys.exit(\"\
+          error: This step's image lacks kfp-trainjob. In the site file, name [images]\
+          \ \"\n                 \"that have it, or a pip requirement that installs\
+          \ it, and compile again.\")\n    folder = tempfile.mkdtemp()\n    pip =\
+          \ [sys.executable, \"-m\", \"pip\", \"install\", \"--quiet\", \"--disable-pip-version-check\"\
+          ]\n    if subprocess.call([*pip, \"--no-cache-dir\", \"--target\", folder,\
+          \ *install]):\n        sys.exit(\"error: pip could not install the site\
+          \ file's requirement. Its reason is above.\")\n    os.environ[\"PYTHONPATH\"\
+          ] = os.pathsep.join(filter(None, [folder, os.getenv(\"PYTHONPATH\")]))\n\
+          os.execvp(command[0], command)\n"
+        - '[]'
+        - --kfp-trainjob-step=train
+        - sh
+        - -ec
+        - 'program_path=$(mktemp -d)
+
+
+          printf "%s" "$0" > "$program_path/ephemeral_component.py"
+
+          _KFP_RUNTIME=true python3 -m kfp.dsl.executor_main                         --component_module_path                         "$program_path/ephemeral_component.py"                         "$@"
+
+          '
+        - 'from typing import NamedTuple, Optional
+
+          from kfp import dsl
+
+          from kfp_trainjob.components._steps import run_step
+
+          def call_step(*, arguments: str = ''{}'', code: str = '''', site: str =
+          '''', run_id: str = '''', epochs: int = None, batch_size: int = None, learning_rate:
+          float = None, seed: int = None, data_dir: str = None, num_nodes: int = None,
+          gpus: int = None, memory: str = None, warm_start: str = None, checkpoint:
+          dsl.Output[dsl.Model], report: dsl.Output[dsl.HTML]) -> NamedTuple("Outputs",
+          [("checkpoint_uri", str)]): return run_step("train", locals(), contract=2)
+
+          '
         image: python:3.11-slim
         resources:
           cpuRequest: 0.1
@@ -1136,26 +1229,26 @@ root:
       parameters:
         model_uri:
           valueFromParameter:
-            outputParameterKey: pipelinechannel--condition-branches-1-oneof-3
-            producerSubtask: condition-branches-1
+            outputParameterKey: pipelinechannel--condition-branches-retrain-oneof-4
+            producerSubtask: condition-branches-retrain
         promoted:
           valueFromParameter:
-            outputParameterKey: pipelinechannel--condition-branches-1-oneof-1
-            producerSubtask: condition-branches-1
+            outputParameterKey: pipelinechannel--condition-branches-retrain-oneof-2
+            producerSubtask: condition-branches-retrain
         reason:
           valueFromParameter:
-            outputParameterKey: pipelinechannel--condition-branches-1-oneof-2
-            producerSubtask: condition-branches-1
+            outputParameterKey: pipelinechannel--condition-branches-retrain-oneof-3
+            producerSubtask: condition-branches-retrain
         trained:
           valueFromParameter:
             outputParameterKey: changed
-            producerSubtask: fingerprint
+            producerSubtask: retrain-check
     tasks:
-      condition-branches-1:
+      condition-branches-retrain:
         componentRef:
-          name: comp-condition-branches-1
+          name: comp-condition-branches-retrain
         dependentTasks:
-        - fingerprint
+        - retrain-check
         inputs:
           parameters:
             pipelinechannel--alias:
@@ -1170,18 +1263,6 @@ root:
               componentInputParameter: data_dir
             pipelinechannel--epochs:
               componentInputParameter: epochs
-            pipelinechannel--fingerprint-changed:
-              taskOutputParameter:
-                outputParameterKey: changed
-                producerTask: fingerprint
-            pipelinechannel--fingerprint-fingerprint:
-              taskOutputParameter:
-                outputParameterKey: fingerprint
-                producerTask: fingerprint
-            pipelinechannel--fingerprint-warm_start:
-              taskOutputParameter:
-                outputParameterKey: warm_start
-                producerTask: fingerprint
             pipelinechannel--formats:
               componentInputParameter: formats
             pipelinechannel--gpus:
@@ -1194,52 +1275,128 @@ root:
               componentInputParameter: memory
             pipelinechannel--num_nodes:
               componentInputParameter: num_nodes
+            pipelinechannel--retrain-check-changed:
+              taskOutputParameter:
+                outputParameterKey: changed
+                producerTask: retrain-check
+            pipelinechannel--retrain-check-fingerprint:
+              taskOutputParameter:
+                outputParameterKey: fingerprint
+                producerTask: retrain-check
+            pipelinechannel--retrain-check-warm_start:
+              taskOutputParameter:
+                outputParameterKey: warm_start
+                producerTask: retrain-check
             pipelinechannel--seed:
               componentInputParameter: seed
         taskInfo:
-          name: condition-branches-1
-      fingerprint:
+          name: condition-branches-retrain
+      retrain-check:
         cachingOptions: {}
         componentRef:
-          name: comp-fingerprint
+          name: comp-retrain-check
         inputs:
           parameters:
             alias:
               componentInputParameter: alias
             arguments:
               runtimeValue:
-                constant: eyJhbGlhcyI6bnVsbCwiZGF0YSI6bnVsbCwiZm9yY2UiOm51bGwsIndhcm1fc3RhcnQiOm51bGwsImNvZGUiOiJzaGEyNTY6NTUxMGRjODc0MGJmZjc4NTZiY2NlMTEwZTY5NWQzZmRjNWRjZWE2ZjIwYTM4ZGNjZjcxOTczODkxZWU3ZTNmYSIsInNldHRpbmdzIjp7InRyYWluIjp7Im51bV9ub2RlcyI6bnVsbCwicGFyYW1zIjp7ImVwb2NocyI6bnVsbCwiYmF0Y2hfc2l6ZSI6bnVsbCwibGVhcm5pbmdfcmF0ZSI6bnVsbCwic2VlZCI6bnVsbCwiZGF0YV9kaXIiOm51bGx9LCJyZWNpcGUiOiJmYXNoaW9uLW1uaXN0IiwicmVzb3VyY2VzX3Blcl9ub2RlIjp7ImdwdSI6bnVsbCwibWVtb3J5IjpudWxsfX0sImV2YWx1YXRlIjp7fSwiZXhwb3J0Ijp7ImZvcm1hdHMiOm51bGx9LCJwcm9tb3RlIjp7ImF0X2xlYXN0IjpudWxsLCJiZWF0X2N1cnJlbnQiOm51bGwsIm1ldHJpYyI6ImFjY3VyYWN5In19LCIkaW5wdXRzIjpbeyJwYXRoIjpbImFsaWFzIl0sInZhbHVlIjp7ImlucHV0IjoiYWxpYXMiLCJ0eXBlIjoic3RyIn19LHsicGF0aCI6WyJkYXRhIl0sInZhbHVlIjp7ImlucHV0IjoiZGF0YSIsInR5cGUiOiJzdHIifX0seyJwYXRoIjpbImZvcmNlIl0sInZhbHVlIjp7ImlucHV0IjoiZm9yY2UiLCJ0eXBlIjoiYm9vbCJ9fSx7InBhdGgiOlsid2FybV9zdGFydCJdLCJ2YWx1ZSI6eyJpbnB1dCI6Indhcm1fc3RhcnQiLCJ0eXBlIjoiYm9vbCJ9fSx7InBhdGgiOlsic2V0dGluZ3MiLCJ0cmFpbiIsIm51bV9ub2RlcyJdLCJ2YWx1ZSI6eyJpbnB1dCI6InNldHRpbmdzX3RyYWluX251bV9ub2RlcyIsInR5cGUiOiJpbnQifX0seyJwYXRoIjpbInNldHRpbmdzIiwidHJhaW4iLCJwYXJhbXMiLCJlcG9jaHMiXSwidmFsdWUiOnsiaW5wdXQiOiJzZXR0aW5nc190cmFpbl9wYXJhbXNfZXBvY2hzIiwidHlwZSI6ImludCJ9fSx7InBhdGgiOlsic2V0dGluZ3MiLCJ0cmFpbiIsInBhcmFtcyIsImJhdGNoX3NpemUiXSwidmFsdWUiOnsiaW5wdXQiOiJzZXR0aW5nc190cmFpbl9wYXJhbXNfYmF0Y2hfc2l6ZSIsInR5cGUiOiJpbnQifX0seyJwYXRoIjpbInNldHRpbmdzIiwidHJhaW4iLCJwYXJhbXMiLCJsZWFybmluZ19yYXRlIl0sInZhbHVlIjp7ImlucHV0Ijoic2V0dGluZ3NfdHJhaW5fcGFyYW1zX2xlYXJuaW5nX3JhdGUiLCJ0eXBlIjoiZmxvYXQifX0seyJwYXRoIjpbInNldHRpbmdzIiwidHJhaW4iLCJwYXJhbXMiLCJzZWVkIl0sInZhbHVlIjp7ImlucHV0Ijoic2V0dGluZ3NfdHJhaW5fcGFyYW1zX3NlZWQiLCJ0eXBlIjoiaW50In19LHsicGF0aCI6WyJzZXR0aW5ncyIsInRyYWluIiwicGFyYW1zIiwiZGF0YV9kaXIiXSwidmFsdWUiOnsiaW5wdXQiOiJkYXRhIiwidHlwZSI6InN0ciJ9fSx7InBhdGgiOlsic2V0dGluZ3MiLCJ0cmFpbiIsInJlc291cmNlc19wZXJfbm9kZSIsImdwdSJdLCJ2YWx1ZSI6eyJpbnB1dCI6InNldHRpbmdzX3RyYWluX3Jlc291cmNlc19wZXJfbm9kZV9ncHUiLCJ0eXBlIjoiaW50In19LHsicGF0aCI6WyJzZXR0aW5ncyIsInRyYWluIiwicmVzb3VyY2VzX3Blcl9ub2RlIiwibWVtb3J5Il0sInZhbHVlIjp7ImlucHV0Ijoic2V0dGluZ3NfdHJhaW5fcmVzb3VyY2VzX3Blcl9ub2RlX21lbW9yeSIsInR5cGUiOiJzdHIifX0seyJwYXRoIjpbInNldHRpbmdzIiwiZXhwb3J0IiwiZm9ybWF0cyJdLCJ2YWx1ZSI6eyJpbnB1dCI6InNldHRpbmdzX2V4cG9ydF9mb3JtYXRzIiwidHlwZSI6Imxpc3QifX0seyJwYXRoIjpbInNldHRpbmdzIiwicHJvbW90ZSIsImF0X2xlYXN0Il0sInZhbHVlIjp7ImlucHV0Ijoic2V0dGluZ3NfcHJvbW90ZV9hdF9sZWFzdCIsInR5cGUiOiJmbG9hdCJ9fSx7InBhdGgiOlsic2V0dGluZ3MiLCJwcm9tb3RlIiwiYmVhdF9jdXJyZW50Il0sInZhbHVlIjp7ImlucHV0Ijoic2V0dGluZ3NfcHJvbW90ZV9iZWF0X2N1cnJlbnQiLCJ0eXBlIjoiYm9vbCJ9fV19
-            data:
+                constant: '{
+
+                  "alias": {"$input": "alias"},
+
+                  "data": {"$input": "data_dir"},
+
+                  "force": {"$input": "force"},
+
+                  "warm_start": {"$input": "warm_start"},
+
+                  "code": "sha256:5510dc8740bff7856bcce110e695d3fdc5dcea6f20a38dccf71973891ee7e3fa",
+
+                  "settings": {
+
+                  "train": {
+
+                  "num_nodes": {"$input": "num_nodes"},
+
+                  "params": {
+
+                  "epochs": {"$input": "epochs"},
+
+                  "batch_size": {"$input": "batch_size"},
+
+                  "learning_rate": {"$input": "learning_rate", "float": true},
+
+                  "seed": {"$input": "seed"},
+
+                  "data_dir": {"$input": "data_dir"}
+
+                  },
+
+                  "recipe": "fashion-mnist",
+
+                  "resources_per_node": {
+
+                  "gpu": {"$input": "gpus"},
+
+                  "memory": {"$input": "memory"}
+
+                  }
+
+                  },
+
+                  "evaluate": {},
+
+                  "export": {
+
+                  "formats": {"$input": "formats"}
+
+                  },
+
+                  "promote": {
+
+                  "at_least": {"$input": "at_least", "float": true},
+
+                  "beat_current": {"$input": "beat_current"},
+
+                  "metric": "accuracy"
+
+                  }
+
+                  }
+
+                  }'
+            at_least:
+              componentInputParameter: at_least
+            batch_size:
+              componentInputParameter: batch_size
+            beat_current:
+              componentInputParameter: beat_current
+            data_dir:
               componentInputParameter: data_dir
+            epochs:
+              componentInputParameter: epochs
             force:
               componentInputParameter: force
+            formats:
+              componentInputParameter: formats
+            gpus:
+              componentInputParameter: gpus
+            learning_rate:
+              componentInputParameter: learning_rate
+            memory:
+              componentInputParameter: memory
+            num_nodes:
+              componentInputParameter: num_nodes
             run_id:
               runtimeValue:
                 constant: '{{$.pipeline_job_uuid}}'
-            settings_export_formats:
-              componentInputParameter: formats
-            settings_promote_at_least:
-              componentInputParameter: at_least
-            settings_promote_beat_current:
-              componentInputParameter: beat_current
-            settings_train_num_nodes:
-              componentInputParameter: num_nodes
-            settings_train_params_batch_size:
-              componentInputParameter: batch_size
-            settings_train_params_epochs:
-              componentInputParameter: epochs
-            settings_train_params_learning_rate:
-              componentInputParameter: learning_rate
-            settings_train_params_seed:
+            seed:
               componentInputParameter: seed
-            settings_train_resources_per_node_gpu:
-              componentInputParameter: gpus
-            settings_train_resources_per_node_memory:
-              componentInputParameter: memory
             warm_start:
               componentInputParameter: warm_start
         taskInfo:
-          name: fingerprint
+          name: retrain-check
   inputDefinitions:
     parameters:
       alias:

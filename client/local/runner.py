@@ -64,10 +64,22 @@ class Runner:
         dag_walk.check(pipeline, values)
         walk = dag_walk.DagWalk(self._root, self._run_id, self._step, self._stopping)
         # The walk has its own thread, so that an interrupt can only arrive in the wait below.
-        result = dag_walk.in_thread(lambda: walk.run(pipeline, values))
+        waiting = threading.Event()
+
+        def work() -> dict[str, object]:
+            waiting.wait()
+            return walk.run(pipeline, values)
+
+        try:
+            result = dag_walk.in_thread(work)
+        except BaseException:
+            self.stop()
+            waiting.set()
+            raise
         interrupt: BaseException | None = None
         while not result.done():
             try:
+                waiting.set()
                 # The timeout lets Python run the handler of a signal that another thread received.
                 concurrent.futures.wait([result], timeout=0.2)
             except BaseException as error:
@@ -92,7 +104,7 @@ class Runner:
     def _step(self, step: Step) -> Values:
         container = step.component.body
         assert isinstance(container, Container)
-        kind = inspect_pipeline.kind_of(vars(container))
+        kind = inspect_pipeline.kind_of(step.component)
         if kind:  # An earlier step's output is known only now, and step.json would keep it.
             given = params.restore_ints(dict(step.inputs))
             planned = inspect_pipeline.PlannedStep(step.name, kind, given, container.image, False)

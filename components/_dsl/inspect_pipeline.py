@@ -1,24 +1,22 @@
 """Finds our steps in a compiled pipeline, with as much of their arguments as is known."""
 
 import base64
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from kfp_trainjob.components._dsl import task_graph
-from kfp_trainjob.components.config import argument_template, step_arguments
+from kfp_trainjob.components._dsl.component import step_of
+from kfp_trainjob.components.config import argument_template, fields, step_table
+from kfp_trainjob.components.config.fields import Arguments
 from kfp_trainjob.components.config.site import Site, from_settings
 from kfp_trainjob.components.config.validators import LATER
 from kfp_trainjob.contract import params
 from kfp_trainjob.contract.errors import UsageError
+from kfp_trainjob.contract.secrets import secret_guard
 
 if TYPE_CHECKING:
     from kfp.pipeline_spec.pipeline_spec_pb2 import PipelineSpec
-
-_RETRAINS = re.compile(
-    r"!?\(?inputs\.parameter_values\['[\w-]*fingerprint(-\d+)?-changed'\] == true\)?"
-)
 
 
 @dataclass(frozen=True)
@@ -32,9 +30,12 @@ class PlannedStep:
     variables: tuple[str, ...] = ()  # The names of those that its container is given.
 
     @property
+    def definition(self) -> step_table.StepDefinition:
+        return step_table.named(self.kind)
+
+    @property
     def site(self) -> str:
-        site = self.inputs.get("site")
-        return site if isinstance(site, str) else ""
+        return argument_template.read_site(self.inputs)
 
     def compiled_site(self) -> Site:
         return from_settings(params.decode(self.site or "{}", "site"))
@@ -44,30 +45,40 @@ class PlannedStep:
         code = self.inputs.get("code")
         return base64.b64decode(code) if isinstance(code, str) else b""
 
-    def arguments(self) -> step_arguments.Arguments | None:
-        """Checked, with `LATER` for what an earlier step or a loop supplies."""
-        given = self._given()
-        return None if given is None else step_arguments.check(self.kind, given)
+    def arguments(self) -> Arguments:
+        """Return them checked, with `LATER` for what an earlier step or a loop supplies."""
+        if self._template is None:
+            return self.definition.arguments_type()
+        inputs = {name: params.map_leaves(v, _unless_pasted) for name, v in self.inputs.items()}
+        return self.definition.parse(argument_template.read_arguments(self.definition, inputs))
 
     def check_values(self) -> None:
         """Make the checks that hold even for a step that will not run."""
         try:
-            given = self._given()
+            template = params.decode(self._template or "{}", "arguments")
+            given = argument_template.fill(template, self.inputs)
         except (UsageError, TypeError, ValueError):
-            return  # A loop's item lacks a field, which matters only if the step runs.
-        step_arguments.check_values(given or {})
+            given = {}  # A loop's item lacks a field, which matters only if the step runs.
+        fields.check_values(given)
+        typed = argument_template.typed_inputs(self.definition)
+        secret_guard.check({name: self.inputs.get(name) for name in [*typed, "storage"]})
 
-    def _given(self) -> dict[str, Any] | None:
-        text = self.inputs.get("arguments", "{}")
-        if text is LATER or "{{$" in text:
-            return None
-        return argument_template.fill(params.decode(text, "arguments"), self.inputs)
+    @property
+    def _template(self) -> str | None:
+        """Return None where the run decides it."""
+        text = _unless_pasted(self.inputs.get("arguments", "{}"))
+        return text if isinstance(text, str) else None
 
 
-def kind_of(container: Mapping[str, Any]) -> str:
-    """Return which of our steps a container runs, if any."""
-    ours = re.search(r'run_step\("(\w+)"', " ".join(container.get("command", [])))
-    return ours[1] if ours else ""
+def _unless_pasted(value: object) -> object:
+    """Return `LATER` for a string that KFP will paste a value into."""
+    return LATER if isinstance(value, str) and "{{$" in value else value
+
+
+def kind_of(component: task_graph.Component) -> str:
+    """Return which of our steps a component runs, or "" if it is not ours."""
+    body = component.body
+    return step_of(body.command) if isinstance(body, task_graph.Container) else ""
 
 
 def steps(
@@ -80,16 +91,17 @@ def steps(
     found = []
     for visit in task_graph.visit(task_graph.parse(spec), values, with_items=with_items):
         task, container = visit.task, visit.task.component.body
-        if isinstance(container, task_graph.Container) and (kind := kind_of(vars(container))):
-            # The branches of `retrain` are ours, and their values are meant for every run.
-            conditions = [each.condition for each in (*visit.parents, task) if each.condition]
-            maybe = not all(map(_RETRAINS.fullmatch, conditions))
-            ports = task.component.inputs
-            inputs = {
-                name: value
-                for name, value in visit.inputs.items()
-                if not (name in ports and ports[name].is_artifact)
-            }
+        if isinstance(container, task_graph.Container) and (kind := kind_of(task.component)):
+            maybe = any(each.condition and not _is_ours(each) for each in (*visit.parents, task))
+            artifacts = {name for name, port in task.component.inputs.items() if port.is_artifact}
+            inputs = {name: each for name, each in visit.inputs.items() if name not in artifacts}
             label, names = container.label, tuple(container.env)
             found.append(PlannedStep(task.name, kind, inputs, container.image, maybe, label, names))
     return sorted(found, key=lambda step: step.kind != "train")
+
+
+def _is_ours(branch: task_graph.Task) -> bool:
+    """Say whether this is a branch of `retrain`, whose values are meant for every run."""
+    body = branch.component.body
+    kinds = [kind_of(t.component) for t in body.tasks] if isinstance(body, task_graph.Dag) else []
+    return any(step_table.named(kind).ends_own_branch for kind in kinds if kind)

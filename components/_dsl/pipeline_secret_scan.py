@@ -9,6 +9,7 @@ from typing import Any
 from google.protobuf import json_format
 
 from kfp_trainjob.components._dsl import inspect_pipeline
+from kfp_trainjob.components._dsl.component import step_of
 from kfp_trainjob.contract import params
 from kfp_trainjob.contract.secrets import secret_guard
 
@@ -18,7 +19,7 @@ def check(spec: Any) -> None:
     ours = {
         label
         for label, each in executors.items()
-        if inspect_pipeline.kind_of(each.get("container", {}))
+        if step_of(each.get("container", {}).get("command", []))
     }
     secret_guard.check({"description": spec.pipeline_info.description}, "the pipeline's ")
     for component in (spec.root, *spec.components.values()):

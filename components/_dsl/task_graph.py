@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 Values = Mapping[str, object]  # Parameters and artifacts by name. None means that one is unset.
 
 FIELD_SELECTOR = re.compile(r'parseJson\(string_value\)\["(.*)"\]')
+_FIELD = "-subvar-"  # For a field in an f-string, the compiler names an input that nothing sets.
 _MAX_ITEMS = 1000  # Loops in loops multiply. A step checks its own item in any case.
 
 
@@ -35,10 +36,11 @@ class ParentInput:
 
     def read(self, parent: Values, missing: object = None) -> object:
         name, field = self.name, None
-        if selected := FIELD_SELECTOR.fullmatch(self.selector):
+        selected = FIELD_SELECTOR.fullmatch(self.selector)
+        if selected and not name.endswith(_FIELD + selected[1]):
             field = selected[1]
-        elif name not in parent and "-subvar-" in name:  # An f-string names a field this way.
-            name, _, field = name.partition("-subvar-")
+        elif name not in parent and _FIELD in name:
+            name, _, field = name.rpartition(_FIELD)
         value = parent.get(name, missing)
         if field is None:
             return value

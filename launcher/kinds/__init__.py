@@ -31,11 +31,6 @@ def get(name: str) -> Kind:
     return named(name)[0]
 
 
-def owners() -> dict[str, str]:
-    """Map each argument of `train` that only one kind takes to the name of that kind."""
-    return {argument: kind.name for kind in ALL for argument in kind.arguments}
-
-
 def named(name: str) -> list[Kind]:
     return [kind for kind in [*ALL, CommitJob()] if kind.name == name]
 

@@ -3,12 +3,12 @@
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any
 
 from kfp_trainjob.components.config import validators
-from kfp_trainjob.components.config.site import Site, from_settings
+from kfp_trainjob.components.config.site import Site, from_settings, from_variable
 from kfp_trainjob.contract import env, params, uris
 from kfp_trainjob.contract.errors import UsageError
+from kfp_trainjob.storage.settings import StorageSettings
 
 LOCAL, KUBERNETES = "local", "kubernetes"
 
@@ -27,15 +27,15 @@ class Context:
             environ.get(env.BACKEND) or KUBERNETES, "backend", (LOCAL, KUBERNETES)
         )
         if environ.get(env.SITE) and (not in_pod or not compiled_site):
-            site = Site.load(environ[env.SITE])
+            site = from_variable(environ[env.SITE])
         else:
             site = from_settings(params.decode(compiled_site or "{}", "site"))
         if not in_pod and environ.get(env.NAMESPACE):
             site = replace(site, namespace=environ[env.NAMESPACE])
 
         storage = environ.get(env.STORAGE) or site.storage
-        on_claim = bool(site.storage) and uris.parse(site.storage).scheme == "pvc"
-        if backend == LOCAL and not environ.get(env.STORAGE) and (on_claim or not storage):
+        on_pvc = bool(site.storage) and uris.parse(site.storage).scheme == "pvc"
+        if backend == LOCAL and not environ.get(env.STORAGE) and (on_pvc or not storage):
             storage = uris.DEFAULT_STORAGE
         if not storage:
             raise UsageError(
@@ -47,13 +47,17 @@ class Context:
 
     @property
     def reaches_storage(self) -> bool:
-        """Whether the step that waits for a job can. It mounts no claim."""
+        """Whether the step that waits for a job can. It mounts no PVC."""
         return self.backend == LOCAL or self.storage.scheme == "s3"
 
     @property
-    def tracking(self) -> dict[str, Any]:
+    def tracking(self) -> dict[str, object]:
         settings = {"mlflow": dict(self.site.mlflow), "tensorboard": self.site.tensorboard}
         return {name: value for name, value in settings.items() if value}
+
+    @property
+    def storage_settings(self) -> StorageSettings:
+        return StorageSettings(self.storage, self.s3_variables(for_pods=False))
 
     def s3_variables(self, *, for_pods: bool) -> dict[str, str]:
         """This computer may reach the server by another address, such as a forwarded port."""

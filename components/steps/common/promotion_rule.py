@@ -3,9 +3,8 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any
 
-from kfp_trainjob.components.config.step_arguments import higher_is_better
+from kfp_trainjob.components.config.arguments.promote import PromoteArguments
 from kfp_trainjob.contract.errors import UsageError, choices
 
 Scores = Mapping[str, float]
@@ -26,15 +25,15 @@ class Rule:
     bounds: dict[str, float]  # "at least" and "at most"
 
     @classmethod
-    def read(cls, arguments: Mapping[str, Any], scores: Scores, main: str | None) -> "Rule":
+    def read(cls, arguments: PromoteArguments, scores: Scores, main: str | None) -> "Rule":
         only = next(iter(scores)) if len(scores) == 1 else None
-        metric = arguments.get("metric") or main or only or "accuracy"
+        metric = arguments.metric or main or only or "accuracy"
         if metric not in scores:
             general = [name for name in scores if "/" not in name]
             raise UsageError(f"There is no score {metric!r}.", fix=choices(metric, general))
-        named = [name for name in ("at_least", "at_most") if name in arguments]
-        bounds = {name.replace("_", " "): arguments[name] for name in named}
-        return cls(metric, higher_is_better(metric, arguments), bounds)
+        thresholds = {"at least": arguments.at_least, "at most": arguments.at_most}
+        bounds = {words: bound for words, bound in thresholds.items() if bound is not None}
+        return cls(metric, arguments.is_higher_better(metric), bounds)
 
     def alone(self, scores: Scores) -> Verdict:
         score = scores[self.metric]

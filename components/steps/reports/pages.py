@@ -8,8 +8,10 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
+from kfp_trainjob.components.config.arguments.sweep import Trial
 from kfp_trainjob.components.steps.common.promotion_rule import Rule, Verdict
 from kfp_trainjob.components.steps.reports.html import Page, add
+from kfp_trainjob.contract.models.results import EvaluationResult
 from kfp_trainjob.contract.util.formatting import count, duration, size
 from kfp_trainjob.contract.util.log import logger
 from kfp_trainjob.launcher.metric_history import MetricHistory
@@ -60,31 +62,31 @@ def training(request: Request, history: MetricHistory, began: float) -> Page:
     return page
 
 
-def evaluation(result: Mapping[str, Any]) -> Page:
-    page, scores, confusion = Page("Evaluation"), result["scores"], result["confusion"]
-    page.text(result["source"]["uri"], "note")
-    page.text(result["reading"], "note")
-    if result["moved"]:
-        left_out = count(result["moved"], "test example")
+def evaluation(result: EvaluationResult) -> Page:
+    page, scores, confusion = Page("Evaluation"), result.scores, result.confusion
+    page.text(result.source.uri, "note")
+    page.text(result.description, "note")
+    if result.moved:
+        left_out = count(result.moved, "test example")
         page.text(f"Left out {left_out}, which moved there from the training data.", "note")
     general = {name: _figure(value) for name, value in scores.items() if "/" not in name}
-    page.tiles({**dict(list(general.items())[:_MAX_ROWS]), "examples": f"{result['examples']:,}"})
-    if result["mistakes"]:
+    page.tiles({**dict(list(general.items())[:_MAX_ROWS]), "examples": f"{result.examples:,}"})
+    if result.mistakes:
         page.heading("The worst mistakes")
         gallery = add(page.body, "div", kind="gallery")
-        for each in result["mistakes"]:
-            figure, name = add(gallery, "figure"), f"example {each['index']:,}"
-            if each["png"]:
-                add(figure, "img", src=f"data:image/png;base64,{each['png']}", alt=name)
+        for each in result.mistakes:
+            figure, name = add(gallery, "figure"), f"example {each.index:,}"
+            if each.png:
+                add(figure, "img", src=f"data:image/png;base64,{each.png}", alt=name)
             caption = add(figure, "figcaption")
-            add(caption, "div", f"is {each['label']}", kind="good")
-            add(caption, "div", f"said {each['predicted']}, {each['confidence']:.0%}", kind="bad")
+            add(caption, "div", f"is {each.label}", kind="good")
+            add(caption, "div", f"said {each.predicted}, {each.confidence:.0%}", kind="bad")
             add(caption, "div", name, kind="note")
     if confusion:
-        _confusion(page, confusion["classes"], confusion["matrix"])
+        _confusion(page, confusion.classes, confusion.matrix)
         page.heading("Each class")
         keys = ("precision", "recall", "f1", "support")
-        rows = [[c, *(_figure(scores[f"{k}/{c}"]) for k in keys)] for c in confusion["classes"]]
+        rows = [[c, *(_figure(scores[f"{k}/{c}"]) for k in keys)] for c in confusion.classes]
         page.table(["class", *keys], rows)
     return page
 
@@ -167,27 +169,27 @@ def promotion(alias: str, uri: str, rule: Rule, verdict: Verdict, moves: list[Mo
     return page
 
 
-def sweep(trials: list[dict[str, Any]], best: dict[str, Any] | None, higher: bool) -> Page:
+def sweep(trials: list[Trial], best: Trial | None, higher: bool) -> Page:
     from kfp_trainjob.components.steps.reports import charts
 
     page = Page("Sweep")
-    scored = sorted((t for t in trials if "score" in t), key=lambda t: t["score"], reverse=higher)
+    scores = {each.number: each.score for each in trials if each.score is not None}
+    scored = [each for each in trials if each.number in scores]
+    scored.sort(key=lambda each: scores[each.number], reverse=higher)
     page.tiles({"Trials": len(trials), "Failed": len(trials) - len(scored)})
     if best:
-        page.text(
-            f"Trial {best['number']} is the best on the validation data: {best['uri']}", "good"
-        )
+        page.text(f"Trial {best.number} is the best on the validation data: {best.uri}", "good")
         page.heading(f"Validation scores: {'higher' if higher else 'lower'} is better")
-        bars = {f"trial {each['number']}": each["score"] for each in scored[:_MAX_MATRIX]}
+        bars = {f"trial {each.number}": scores[each.number] for each in scored[:_MAX_MATRIX]}
         page.drawing(charts.bars(bars, "score"), "Each trial's score")
-    names = list(trials[0]["params"])
+    names = list(trials[0].params)
     rows = [
         [
-            each["number"],
-            *(json.dumps(each["params"][name], ensure_ascii=False) for name in names),
-            _figure(each["score"]) if "score" in each else (each["error"], "bad"),
+            each.number,
+            *(json.dumps(each.params[name], ensure_ascii=False) for name in names),
+            _figure(each.score) if each.score is not None else (each.error, "bad"),
         ]
-        for each in [*scored, *(each for each in trials if "score" not in each)]
+        for each in [*scored, *(each for each in trials if each.score is None)]
     ]
     page.table(["trial", *names, "score"], rows, "")
     return page

@@ -118,7 +118,8 @@ def generate(rng, depth, known, for_kfp_local):
         if kind == "if":
             each["limits"] = sorted(rng.sample(range(12), rng.randint(1, 2)))
             each["blocks"] = [
-                generate(rng, depth - 1, known, for_kfp_local) for _ in range(len(each["limits"]) + 1)
+                generate(rng, depth - 1, known, for_kfp_local)
+                for _ in range(len(each["limits"]) + 1)
             ]
             each["file"] = not for_kfp_local and rng.random() < 0.5
         if kind == "loop":
@@ -236,10 +237,10 @@ def test_loop_items_and_their_fields_reach_conditions_strings_and_inner_loops(ru
         with dsl.ParallelFor(rows, parallelism=1) as row:
             say(text=f"{row.id}!")
             with dsl.If(row.size == 2), dsl.ParallelFor(row.tags, parallelism=1) as tag:
-                say(text=f"{row.id} {tag}")
+                say(text=f"{row.id}{row.size} {tag}")
 
     run(flow, rows=[{"id": "a", "size": 1}, {"id": "b", "size": 2.0, "tags": ["x", "y"]}])
-    assert sorted(CALLS) == ["a!", "b x", "b y", "b!"]
+    assert sorted(CALLS) == ["a!", "b!", "b2 x", "b2 y"]
 
 
 def test_a_loop_collects_artifacts_flat_parameters_nested_and_nothing_from_a_skipped_item(run):
@@ -281,7 +282,9 @@ def test_a_loop_runs_as_many_items_at_once_as_it_asks_for(parallelism, width, ru
     assert (len(CALLS), len(threads)) == (6, width)
 
 
-@pytest.mark.parametrize(("text", "state", "code"), [("ok", "SUCCEEDED", None), ("fail", "FAILED", 1)])
+@pytest.mark.parametrize(
+    ("text", "state", "code"), [("ok", "SUCCEEDED", None), ("fail", "FAILED", 1)]
+)
 def test_an_exit_task_and_a_task_that_ignores_failures_run_in_either_case(text, state, code, run):
     def flow():
         with dsl.ExitHandler(report()):
@@ -372,7 +375,9 @@ def test_an_importer_gives_an_artifact_with_its_metadata(download, run, tmp_path
 
 
 @component
-def write_paths(flag: dsl.OutputPath(bool), rate: dsl.OutputPath(float), page: dsl.Output[dsl.HTML]):
+def write_paths(
+    flag: dsl.OutputPath(bool), rate: dsl.OutputPath(float), page: dsl.Output[dsl.HTML]
+):
     if not HOOKS.get("lazy"):
         Path(flag).write_text("True")
     Path(rate).write_text("3")
@@ -382,7 +387,9 @@ def write_paths(flag: dsl.OutputPath(bool), rate: dsl.OutputPath(float), page: d
 def test_outputs_have_their_declared_types_and_none_is_left_from_an_earlier_run(run, tmp_path):
     def flow() -> NamedTuple("Out", [("flag", bool), ("rate", float)]):
         outputs = write_paths().outputs
-        return NamedTuple("Out", [("flag", bool), ("rate", float)])(outputs["flag"], outputs["rate"])
+        return NamedTuple("Out", [("flag", bool), ("rate", float)])(
+            outputs["flag"], outputs["rate"]
+        )
 
     assert json.dumps(run(flow)) == '{"flag": true, "rate": 3.0}'
     assert run.runner.reports == [tmp_path / "run-1/write-paths/page.html"]

@@ -80,7 +80,7 @@ def locate(data_dir: str = "") -> Path:
     return cached("data/fashion-mnist", _fetch)
 
 
-def _read(folder: Path, name: str, official: bool) -> idx.Array:
+def _read(folder: Path, name: str, official: bool) -> idx.IdxArray:
     path = idx.find(folder, name)
     if not official:
         fix = "Copy the four Fashion-MNIST files there again, or leave data_dir empty."
