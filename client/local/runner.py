@@ -111,7 +111,8 @@ class Runner:
             planned.check_values()
         variables = {**os.environ, **self._env}
         variables |= {key: value for key, value in container.env.items() if key != env.S3_SECRET}
-        variables |= {"PYTHONUNBUFFERED": "1", env.ERROR_FILE: str(step.folder / "error.json")}
+        variables |= {"PYTHONUNBUFFERED": "1", env.EVENTS: "1"}
+        variables[env.ERROR_FILE] = str(step.folder / "error.json")
         if step.attempt is not None:
             variables["KFP_RETRY_INDEX"] = str(step.attempt)
         trains_here = kind == "train" and variables.get(env.BACKEND) != KUBERNETES

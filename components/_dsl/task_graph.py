@@ -5,7 +5,7 @@ import graphlib
 import json
 import re
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from google.protobuf.json_format import MessageToDict
@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 Values = Mapping[str, object]  # Parameters and artifacts by name. None means that one is unset.
 
 FIELD_SELECTOR = re.compile(r'parseJson\(string_value\)\["(.*)"\]')
+_CHANNEL = "pipelinechannel--"  # The prefix of a value that is passed into a group.
 _FIELD = "-subvar-"  # For a field in an f-string, the compiler names an input that nothing sets.
 _MAX_ITEMS = 1000  # Loops in loops multiply. A step checks its own item in any case.
 
@@ -144,7 +145,9 @@ class Task:
             return None
         if not isinstance(items, list):
             return None
-        return [{**inputs, self.loop.item_input: item} for item in items]
+        name = self.loop.item_input
+        shared = {key: each for key, each in inputs.items() if not key.startswith(name + _FIELD)}
+        return [{**shared, name: item} for item in items]
 
 
 @dataclass(frozen=True)
@@ -207,6 +210,8 @@ def parse(spec: "pb.PipelineSpec") -> Component:
         if given.HasField("dag"):
             own = sorted(given.dag.tasks.items())
             tasks = {key: _task(key, each, named(each.component_ref.name)) for key, each in own}
+            declared = set(given.input_definitions.parameters) | set(given.input_definitions.artifacts)
+            tasks = {key: _completed(each, tasks, declared) for key, each in tasks.items()}
             order = graphlib.TopologicalSorter({key: each.after for key, each in tasks.items()})
             ordered = tuple(tasks[key] for key in order.static_order())
             body = Dag(ordered, _outputs(given.dag.outputs))
@@ -271,10 +276,25 @@ def _task(name: str, task: "pb.PipelineTaskSpec", component: Component) -> Task:
         retry = Retry(policy.max_retry_count, delay, factor, longest)
     trigger = task.trigger_policy
     always = trigger.strategy == trigger.ALL_UPSTREAM_TASKS_COMPLETED
-    # The compiler omits a loop's dependency on its items if no task in the loop reads an item.
-    producers = {each.task for each in inputs.values() if isinstance(each, TaskOutput)}
-    after = tuple(sorted({*task.dependent_tasks, *producers}))
+    after = tuple(task.dependent_tasks)
     return Task(name, component, inputs, after, trigger.condition, always, loop, retry)
+
+
+def _completed(task: Task, siblings: Mapping[str, Task], declared: set[str]) -> Task:
+    """Add the inputs and dependencies that the compiler leaves out of a group's task.
+
+    It does so for a field of an item in an f-string, and for a loop that never reads its item.
+    """
+    inputs, body = dict(task.inputs), task.component.body
+    for inner in body.tasks if isinstance(body, Dag) else ():
+        for name in (each.name for each in inner.inputs.values() if isinstance(each, ParentInput)):
+            if name.startswith(_CHANNEL) and name not in inputs:
+                bare = name.removeprefix(_CHANNEL)
+                outputs = (TaskOutput(k, key) for k, t in siblings.items() for key in t.component.outputs)
+                output = next((each for each in outputs if f"{each.task}-{each.key}" == bare), None)
+                inputs[name] = output or ParentInput(bare if bare in declared else name)
+    producers = {each.task for each in inputs.values() if isinstance(each, TaskOutput)}
+    return replace(task, inputs=inputs, after=tuple(sorted({*task.after, *producers})))
 
 
 def _outputs(outputs: "pb.DagOutputsSpec") -> dict[str, tuple[TaskOutput, ...]]:

@@ -9,6 +9,7 @@ import numpy
 
 from kfp_trainjob.contract.errors import UsageError
 from kfp_trainjob.contract.models.results import ConfusionMatrix
+from kfp_trainjob.contract.util import formatting
 from kfp_trainjob.trainer.data.arrays import Array
 from kfp_trainjob.trainer.evaluation import score_limits, task
 from kfp_trainjob.trainer.evaluation.metrics import Confusion, Labels, Mean, Metric, Ranking
@@ -160,7 +161,9 @@ def user_defined(
 
 def format_overall(score_values: Mapping[str, float]) -> str:
     return ", ".join(
-        f"{name} {value:.4f}" for name, value in score_values.items() if "/" not in name
+        f"{name} {formatting.metric(value)}"
+        for name, value in score_values.items()
+        if "/" not in name
     )
 
 

@@ -243,6 +243,19 @@ def test_loop_items_and_their_fields_reach_conditions_strings_and_inner_loops(ru
     assert sorted(CALLS) == ["a!", "b!", "b2 x", "b2 y"]
 
 
+def test_a_loop_that_never_reads_its_item_still_gets_its_items(run):
+    def flow(names: list):
+        numbers = span(n=2).output
+        with dsl.ParallelFor([{"n": 7}]) as row, dsl.If(row.n == 7):
+            with dsl.ParallelFor(names):
+                say(text="name")
+            with dsl.ParallelFor(numbers):
+                say(text="number")
+
+    run(flow, names=["a", "b"])
+    assert Counter(CALLS) == {"name": 2, "number": 3}
+
+
 def test_a_loop_collects_artifacts_flat_parameters_nested_and_nothing_from_a_skipped_item(run):
     @dsl.pipeline
     def saved() -> List[dsl.Dataset]:  # noqa: UP006
