@@ -110,7 +110,7 @@ class ModelArguments(Arguments):
         default=None,
     )
     env: dict[str, str] = argument(
-        validators.environment,
+        validators.expandable_environment,
         "Environment variables, on top of [those of `train`](jobs.md#what-later-steps-inherit).",
         default={},
         is_inherited=True,

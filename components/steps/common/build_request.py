@@ -14,8 +14,10 @@ from kfp_trainjob.contract.catalog import RECIPES, STOCK_IMAGES
 from kfp_trainjob.contract.errors import UsageError
 from kfp_trainjob.contract.job_spec import JobSpec
 from kfp_trainjob.contract.pod import env_references
+from kfp_trainjob.contract.util.log import logger
 from kfp_trainjob.launcher import kinds
 from kfp_trainjob.launcher.limits import Limits
+from kfp_trainjob.launcher.preflight import accelerator_use
 from kfp_trainjob.launcher.request import ApiServer, Placement, Request
 
 
@@ -110,6 +112,8 @@ def build(
         min_nodes=arguments.min_nodes,
         parameter_servers=arguments.parameter_servers,
     )
+    if crowded := accelerator_use.crowding(request.procs_per_node, request.resources):
+        logger.warning(crowded)
     request = _with_references(request)
     if spec.manifest:
         from kfp_trainjob.launcher.manifests import user_manifest

@@ -6,9 +6,11 @@ import runpy
 from types import SimpleNamespace
 
 import pytest
+from kfp import dsl
 
 from helpers import ROOT, commit_export, move_alias, write
-from kfp_trainjob.components import Site
+from kfp_trainjob.components import Site, retrain
+from kfp_trainjob.components._dsl import inspect_pipeline
 from kfp_trainjob.components.config.arguments.retrain import RetrainCheckArguments
 from kfp_trainjob.components.config.arguments.sweep import SweepSelectArguments, Trial
 from kfp_trainjob.components.config.arguments.train import TrainArguments
@@ -94,6 +96,23 @@ def test_a_record_of_0_1_0_still_matches_and_no_value_is_recorded(night, tmp_pat
     assert json.loads(path.read_text())["fingerprint"].keys() == {"code", "data", "parameters"}
     night(env={"RATE": "made-up-value"})
     assert not any("made-up" in path.read_text() for path in tmp_path.glob("storage/retrain/a/*"))
+
+
+def test_the_same_arguments_keep_the_digest_that_earlier_records_have(tmp_path):
+    def body():
+        train = {"recipe": "images", "params": {"data": "mnist", "learning_rate": 1}}
+        train |= {"num_nodes": 2, "discard": "x", "runtime": "torch-x"}
+        train |= {"queue": "q", "keep_job": False, "timeout": 0}
+        evaluate = {"batch_size": 3, "resources": {"cpu": 1}, "packages": [], "env": {}}
+        export = {"formats": ["pt2"], "classes": [1, 2]}
+        retrain(data=[], train=train, evaluate=evaluate, export=export, promote={"at_least": 0.5})
+
+    steps = inspect_pipeline.steps(dsl.pipeline(body).pipeline_spec, {})
+    (check,) = [step for step in steps if step.kind == "retrain-check"]
+    digests = retrain_check.run(Step({"run_id": "r"}, check.arguments(), context(tmp_path)))[1]
+    assert json.loads(digests)["parameters"] == (
+        "sha256:e01b4f746b9885f586165133d1ace2d36681dfa6f3c0d9c1280ff1dbe2e36f5b"
+    )
 
 
 def test_a_run_that_is_resumed_after_its_promotion_keeps_its_warm_start(night, tmp_path):

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from torch import Tensor
 
 from kfp_trainjob.contract.events import Progress, emit, report_interval
-from kfp_trainjob.trainer.data.resumable_loader import ResumableLoader, position
+from kfp_trainjob.trainer.data.resumable_loader import ResumableLoader, parts_of
 
 
 class ProgressMeter:
@@ -15,17 +15,17 @@ class ProgressMeter:
 
     def __init__(self, loader: ResumableLoader, mean: Callable[[Tensor], Tensor] | None = None):
         """`mean` averages over the ranks."""
-        self._loader, self._mean = loader, mean
+        self._position, self._mean = parts_of(loader).position, mean
         # By steps and not by time, because all ranks must take part in the same reports.
         self._every = report_interval(len(loader))
         self._sum: Tensor | float = 0.0
-        here = position(loader)
+        here = self._position
         self._count, self._batches_left = 0, here.batches_left
         self._first = self._last = time.monotonic(), here.examples_done
 
     def add(self, step: int, loss: Tensor | float) -> float | None:
         """Count one step's loss. At a step that is reported, return the mean since the last one."""
-        here = position(self._loader)
+        here = self._position
         self._sum = self._sum + (loss.detach().float() if isinstance(loss, Tensor) else loss)
         self._count += 1
         batches_a_step = max(self._batches_left - here.batches_left, 1)
@@ -41,7 +41,7 @@ class ProgressMeter:
                 for then, done in (self._first, self._last)
             )
             self._last = now, here.examples_done
-            left = (here.examples - here.examples_done) / overall if overall else 0
+            left = (here.epochs * here.size - here.examples_done) / overall if overall else 0
             steps = step + math.ceil(here.batches_left / batches_a_step)
-            emit(Progress(self._loader.epoch + 1, here.epochs, step, steps, mean, rate, left))
+            emit(Progress(here.epoch + 1, here.epochs, step, steps, mean, rate, left))
         return mean
