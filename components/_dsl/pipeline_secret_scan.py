@@ -44,7 +44,7 @@ def refuse_older_release(spec: "PipelineSpec") -> None:
         has_our_inputs = {"arguments", "site", "run_id"} <= {*each.input_definitions.parameters}
         container = executors.get(each.executor_label, {}).get("container", {})
         is_ours = has_our_inputs and container.get("command", [])[:2] == ["python3", "-c"]
-        if is_ours and not inspect_pipeline.kind_of(container):
+        if is_ours and not step_of(container["command"]):
             raise UsageError(
                 "This pipeline was compiled by an older kfp-trainjob.",
                 fix=f"Run `kfp-trainjob compile` again with {__version__}.",

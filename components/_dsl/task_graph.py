@@ -210,7 +210,9 @@ def parse(spec: "pb.PipelineSpec") -> Component:
         if given.HasField("dag"):
             own = sorted(given.dag.tasks.items())
             tasks = {key: _task(key, each, named(each.component_ref.name)) for key, each in own}
-            declared = set(given.input_definitions.parameters) | set(given.input_definitions.artifacts)
+            declared = set(given.input_definitions.parameters) | set(
+                given.input_definitions.artifacts
+            )
             tasks = {key: _completed(each, tasks, declared) for key, each in tasks.items()}
             order = graphlib.TopologicalSorter({key: each.after for key, each in tasks.items()})
             ordered = tuple(tasks[key] for key in order.static_order())
@@ -290,7 +292,9 @@ def _completed(task: Task, siblings: Mapping[str, Task], declared: set[str]) -> 
         for name in (each.name for each in inner.inputs.values() if isinstance(each, ParentInput)):
             if name.startswith(_CHANNEL) and name not in inputs:
                 bare = name.removeprefix(_CHANNEL)
-                outputs = (TaskOutput(k, key) for k, t in siblings.items() for key in t.component.outputs)
+                outputs = (
+                    TaskOutput(k, key) for k, t in siblings.items() for key in t.component.outputs
+                )
                 output = next((each for each in outputs if f"{each.task}-{each.key}" == bare), None)
                 inputs[name] = output or ParentInput(bare if bare in declared else name)
     producers = {each.task for each in inputs.values() if isinstance(each, TaskOutput)}
