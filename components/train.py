@@ -17,8 +17,8 @@ from kfp_trainjob.components.config.site import Site, choose_site
 from kfp_trainjob.contract.errors import UsageError
 from kfp_trainjob.contract.params import Object
 from kfp_trainjob.contract.secrets import secret_guard
+from kfp_trainjob.launcher.lint import document
 from kfp_trainjob.launcher.manifests import user_manifest
-from kfp_trainjob.launcher.manifests.lint import document
 
 if TYPE_CHECKING:
     from kfp.dsl import PipelineTask
@@ -127,7 +127,7 @@ def _collect(
     else:
         path = bundle_files.locate(code)
         if path.suffix.lower() in (".yaml", ".yml") and not arguments.get("command"):
-            raise UsageError(f"code is {path.name}, which is no program.", fix="Use manifest=.")
+            raise UsageError(f"code is {path.name}, which is not a program.", fix="Use manifest=.")
         files = bundle_files.from_path(path, selection)
         if entry is not None or all(
             arguments.get(n) is None for n in ("command", "recipe", "manifest")

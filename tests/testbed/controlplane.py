@@ -176,7 +176,9 @@ class ControlPlane:
         until(answers, 90, what=path)
 
     def install_crd(self, name):
-        crd = upstream(f"crds/{name}")
+        self.serve(upstream(f"crds/{name}"))
+
+    def serve(self, crd):
         if not self.admin.get(f"{_CRDS}/{crd['metadata']['name']}"):
             self.admin.create(_CRDS, _without_prose(crd))
         version = next(v["name"] for v in crd["spec"]["versions"] if v["storage"])

@@ -13,7 +13,7 @@ from testbed.loop import Controller, held, owned_by, set_condition
 from testbed.servers import free_ports
 
 _LABEL = "training.kubeflow.org/"
-_FIELDS = {"PyTorchJob": "pytorch", "TFJob": "tf", "MPIJob": "mpi"}
+_FIELDS = {"PyTorchJob": "pytorch", "TFJob": "tf", "MPIJob": "mpi", "JAXJob": "jax"}
 _LEADERS = ("master", "chief", "launcher")
 
 
@@ -123,6 +123,8 @@ class Operator(Controller):
                 values = _torch(job["spec"], hosts, ports, role, index)
             elif self._kind == "TFJob":
                 values = _tensorflow(hosts, ports, domain, role, index)
+            elif self._kind == "JAXJob":
+                values = {"NUM_PROCESSES": len(hosts), "PROCESS_ID": index}
             else:
                 values = self._mpi(job, pod["spec"], ports, host)
             variables = pod["spec"]["containers"][0].setdefault("env", [])

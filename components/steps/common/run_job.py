@@ -1,4 +1,4 @@
-"""Sees a request through to its checkpoint, here or on a cluster."""
+"""Runs a request's job until it has a checkpoint, on this computer or on a cluster."""
 
 import functools
 import tempfile
@@ -10,9 +10,9 @@ from kfp_trainjob.components.steps.common.context import LOCAL, Context
 from kfp_trainjob.contract.errors import Error
 from kfp_trainjob.launcher import kinds, lifecycle
 from kfp_trainjob.launcher.kinds import job_labels
-from kfp_trainjob.launcher.kinds.base import main_container
+from kfp_trainjob.launcher.kinds.batch_job import BatchJob
 from kfp_trainjob.launcher.kinds.merge import merge
-from kfp_trainjob.launcher.kube.objects import dig
+from kfp_trainjob.launcher.kube.objects import dig, main_container
 from kfp_trainjob.launcher.limits import Limits
 from kfp_trainjob.launcher.local.backend import LocalJob
 from kfp_trainjob.launcher.metric_history import MetricHistory
@@ -48,7 +48,7 @@ def perform(request: Request, context: Context) -> MetricHistory:
 
 
 def _commit(request: Request, context: Context) -> None:
-    """What the bootstrap does in other jobs."""
+    """Commit the output of a job whose pods do not run our bootstrap, which would do it."""
     if request.has_bootstrap and not request.spec.manifest:
         return
     if context.reaches_storage:
@@ -79,6 +79,6 @@ def _commit(request: Request, context: Context) -> None:
         num_nodes=request.num_nodes,
         placement=placement,
         limits=Limits(startup_timeout=request.limits.startup_timeout),
-        kind="Job",
+        kind=BatchJob.name,
     )
     lifecycle.run(ClusterJob(own, lambda: False, linger=False), own.limits)
