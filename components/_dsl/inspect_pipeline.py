@@ -1,14 +1,11 @@
 """Finds our steps in a compiled pipeline, with as much of their arguments as is known."""
 
 import base64
-import itertools
-import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from google.protobuf import json_format
-
+from kfp_trainjob.components._dsl import task_graph
 from kfp_trainjob.components._dsl.component import step_of
 from kfp_trainjob.components.config import argument_template, fields, step_table
 from kfp_trainjob.components.config.fields import Arguments
@@ -18,7 +15,8 @@ from kfp_trainjob.contract import params
 from kfp_trainjob.contract.errors import UsageError
 from kfp_trainjob.contract.secrets import secret_guard
 
-_MAX_ITEMS = 1000  # Loops in loops multiply. A step checks its own item in any case.
+if TYPE_CHECKING:
+    from kfp.pipeline_spec.pipeline_spec_pb2 import PipelineSpec
 
 
 @dataclass(frozen=True)
@@ -77,61 +75,33 @@ def _unless_pasted(value: object) -> object:
     return LATER if isinstance(value, str) and "{{$" in value else value
 
 
-def kind_of(container: Mapping[str, Any]) -> str:
-    """Return which of our steps a container runs, if any."""
-    return step_of(container.get("command", []))
+def kind_of(component: task_graph.Component) -> str:
+    """Return which of our steps a component runs, or "" if it is not ours."""
+    body = component.body
+    return step_of(body.command) if isinstance(body, task_graph.Container) else ""
 
 
-def steps(spec: Any, values: Mapping[str, Any], *, with_items: bool = False) -> list[PlannedStep]:
-    """Parameters that `values` lacks count as not known yet.
+def steps(
+    spec: "PipelineSpec", values: task_graph.Values, *, with_items: bool = False
+) -> list[PlannedStep]:
+    """Return our steps, those that train first. A parameter not in `values` is not known yet.
 
     `with_items` lists a loop's steps again for each item that is known.
     """
-    executors = json_format.MessageToDict(spec.deployment_spec).get("executors", {})
-    listed = itertools.count()
-
-    def is_ours(branch: Any) -> bool:
-        labels = (
-            spec.components[t.component_ref.name].executor_label for t in branch.dag.tasks.values()
-        )
-        kinds = (kind_of(executors[label].get("container", {})) for label in labels if label)
-        return any(step_table.named(kind).ends_own_branch for kind in kinds if kind)
-
-    def walk(dag: Any, known: Mapping[str, Any], conditional: bool) -> Iterator[PlannedStep]:
-        for name in sorted(dag.tasks):
-            task = dag.tasks[name]
-            component = spec.components[task.component_ref.name]
-            inputs = {key: _value(source, known) for key, source in task.inputs.parameters.items()}
-            # The branches of `retrain` are ours, and their values are meant for every run.
-            maybe = conditional or (bool(task.trigger_policy.condition) and not is_ours(component))
-            if component.HasField("dag"):
-                yield from walk(component.dag, inputs, maybe)
-                for item in _items(task, inputs) if with_items else ():
-                    if next(listed) < _MAX_ITEMS:
-                        own = {**inputs, task.parameter_iterator.item_input: item}
-                        yield from walk(component.dag, own, maybe)
-                continue
-            container = executors[component.executor_label].get("container", {})
-            if kind := kind_of(container):
-                names = tuple(each["name"] for each in container.get("env", []))
-                image, label = container["image"], component.executor_label
-                yield PlannedStep(name, kind, inputs, image, maybe, label, names)
-
-    found = walk(spec.root.dag, values, False)
+    found = []
+    for visit in task_graph.visit(task_graph.parse(spec), values, with_items=with_items):
+        task, container = visit.task, visit.task.component.body
+        if isinstance(container, task_graph.Container) and (kind := kind_of(task.component)):
+            maybe = any(each.condition and not _is_ours(each) for each in (*visit.parents, task))
+            artifacts = {name for name, port in task.component.inputs.items() if port.is_artifact}
+            inputs = {name: each for name, each in visit.inputs.items() if name not in artifacts}
+            label, names = container.label, tuple(container.env)
+            found.append(PlannedStep(task.name, kind, inputs, container.image, maybe, label, names))
     return sorted(found, key=lambda step: step.kind != "train")
 
 
-def _items(task: Any, inputs: Mapping[str, Any]) -> list[Any]:
-    source = task.parameter_iterator.items
-    items = json.loads(source.raw) if source.raw else inputs.get(source.input_parameter)
-    return items if isinstance(items, list) else []
-
-
-def _value(source: Any, known: Mapping[str, Any]) -> Any:
-    if source.HasField("runtime_value"):
-        value = json_format.MessageToDict(source.runtime_value.constant)
-        is_placeholder = isinstance(value, str) and value.startswith("{{$")
-        return LATER if is_placeholder else value
-    if source.HasField("component_input_parameter") and not source.parameter_expression_selector:
-        return known.get(source.component_input_parameter, LATER)
-    return LATER
+def _is_ours(branch: task_graph.Task) -> bool:
+    """Say whether this is a branch of `retrain`, whose values are meant for every run."""
+    body = branch.component.body
+    kinds = [kind_of(t.component) for t in body.tasks] if isinstance(body, task_graph.Dag) else []
+    return any(step_table.named(kind).ends_own_branch for kind in kinds if kind)
