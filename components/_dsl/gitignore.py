@@ -102,12 +102,12 @@ class Rules:
             rules = rules.inside(parent)
             if rules.ignores(child, is_folder=True):
                 rules = replace(rules, is_all_ignored=child in rules.tracked)
-                rules = rules if rules.is_all_ignored else rules._without_those_for(child)
+                rules = rules if rules.is_all_ignored else rules.without_patterns_for(child)
         return rules
 
     def inside(self, folder: Path) -> "Rules":
         rules = _of_repository(folder) if (folder / ".git").exists() else self
-        return rules._with(folder, folder / ".gitignore")
+        return rules.with_file(folder, folder / ".gitignore")
 
     def ignores(self, path: Path, *, is_folder: bool) -> bool:
         if self.is_all_ignored:
@@ -123,7 +123,7 @@ class Rules:
         names = path.parts[len(base.parts) :]
         return tuple(map(str.lower, names)) if self.folds_case else names
 
-    def _with(self, base: Path, file: Path) -> "Rules":
+    def with_file(self, base: Path, file: Path) -> "Rules":
         try:
             content = file.read_bytes() if file.is_file() else b""
         except OSError as error:
@@ -136,7 +136,7 @@ class Rules:
         found = patterns((text.lower() if self.folds_case else text).splitlines())
         return replace(self, files=(*self.files, (base, found)))
 
-    def _without_those_for(self, folder: Path) -> "Rules":
+    def without_patterns_for(self, folder: Path) -> "Rules":
         files = tuple(
             (base, [p for p in found if not p.matches(self._names(folder, base), is_folder=True)])
             for base, found in self.files
@@ -156,7 +156,7 @@ def _of_repository(top: Path) -> Rules:
     settings = os.environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config")
     of_user = _git(top, "config", "--path", "core.excludesFile") or f"{settings}/git/ignore"
     of_clone = _git(top, "rev-parse", "--git-path", "info/exclude") or ".git/info/exclude"
-    return rules._with(top, top / of_user)._with(top, top / of_clone)
+    return rules.with_file(top, top / of_user).with_file(top, top / of_clone)
 
 
 def _git(top: Path, *arguments: str) -> str | None:

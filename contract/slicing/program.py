@@ -63,7 +63,7 @@ class Module:
         self.tree = ast.parse(source)
         self.nodes = list(ast.walk(self.tree))
         self.imports: dict[str, str] = {}  # A name, and the full name of what it stands for.
-        self._definitions: dict[str, list[names.Definition]] = collections.defaultdict(list)
+        self.definitions: dict[str, list[names.Definition]] = collections.defaultdict(list)
         self._values: dict[str, list[ast.expr]] = collections.defaultdict(list)
         for node in self.nodes:
             if isinstance(node, ast.Import):
@@ -80,8 +80,8 @@ class Module:
                         self._values[name].append(node.value)
         for node in (each for statement in self.tree.body for each in names.same_scope(statement)):
             if isinstance(node, names.Definition):
-                self._definitions[node.name].append(node)
-        self._bound = {name for statement in self.tree.body for name in names.bound(statement)}
+                self.definitions[node.name].append(node)
+        self.bound_names = {name for statement in self.tree.body for name in names.bound(statement)}
 
     def _member(self, node: ast.ImportFrom, name: str) -> str:
         package = self.path.split("/")[: -node.level] if node.level else []
@@ -132,32 +132,32 @@ class Module:
         if isinstance(node, ast.Attribute):
             holder = self.full_name(node.value, local)
             return holder and f"{holder}.{node.attr}"
-        if not isinstance(node, ast.Name) or node.id in local or node.id in self._definitions:
+        if not isinstance(node, ast.Name) or node.id in local or node.id in self.definitions:
             return ""
-        if node.id in self.imports or node.id in self._bound:
+        if node.id in self.imports or node.id in self.bound_names:
             return self.imports.get(node.id, "")
         for star in self._stars:
-            if (module := self.program.module(star)) and node.id in module._bound:
+            if (module := self.program.module(star)) and node.id in module.bound_names:
                 return module.imports.get(node.id, f"{star}.{node.id}")
         if hasattr(builtins, node.id):
             return f"builtins.{node.id}"
         return f"{self._stars[-1]}.{node.id}" if self._stars else ""
 
-    def _defined(
+    def definitions_of(
         self, node: ast.expr, local: set[str]
     ) -> Iterator[tuple["Module", names.Definition]]:
         if isinstance(node, ast.Name) and node.id not in local:
-            yield from ((self, each) for each in self._definitions.get(node.id, []))
+            yield from ((self, each) for each in self.definitions.get(node.id, []))
         full, seen = self.full_name(node, local), set()
         while full not in seen and (found := self.program.locate(full)) and len(found[1]) == 1:
             seen.add(full)
             module, (name,) = found
-            yield from ((module, each) for each in module._definitions.get(name, []))
+            yield from ((module, each) for each in module.definitions.get(name, []))
             full = module.imports.get(name, "")
 
     def is_own(self, node: ast.expr, local: set[str]) -> bool:
         """Say whether it names a function or a class of the user's."""
-        return any(self._defined(node, local))
+        return any(self.definitions_of(node, local))
 
     def is_own_import(self, node: ast.expr, local: set[str]) -> bool:
         return self.program.locate(self.full_name(node, local)) is not None
@@ -167,11 +167,11 @@ class Module:
             return [Target(self, node)]
         return [
             Target(module, each)
-            for module, each in self._defined(node, local)
-            if not isinstance(each, ast.ClassDef) and not module._is_of_kfp(each)
+            for module, each in self.definitions_of(node, local)
+            if not isinstance(each, ast.ClassDef) and not module.is_kfp_definition(each)
         ]
 
-    def _is_of_kfp(self, node: names.Definition) -> bool:
+    def is_kfp_definition(self, node: names.Definition) -> bool:
         """Say whether it is a pipeline or a component, whose name no longer runs its body."""
         makers = (each.func if isinstance(each, ast.Call) else each for each in node.decorator_list)
         return any(libraries.is_kfp(self.full_name(each, set())) for each in makers)
@@ -204,46 +204,46 @@ class Module:
     def _inherited(
         self, node: ast.expr, local: set[str], wanted: tuple[str, ...]
     ) -> Iterator[Target]:
-        pending, seen = list(self._defined(node, local)), set()
+        pending, seen = list(self.definitions_of(node, local)), set()
         while pending:
             module, each = pending.pop()
             if isinstance(each, ast.ClassDef) and each not in seen:
                 seen.add(each)
-                yield from module._methods_of(each, wanted)
+                yield from module.methods_of(each, wanted)
                 for base in [*each.bases, *(keyword.value for keyword in each.keywords)]:
-                    pending += module._defined(base, set())
+                    pending += module.definitions_of(base, set())
 
     def subclass_hooks(self, base: ast.expr) -> list[Target]:
         """Return what runs when a class is derived from `base`, or has it as its metaclass."""
         found = list(self._inherited(base, set(), ("__init_subclass__",)))
         for target in self._inherited(base, set(), ("__new__", "__init__")):
-            if target.function in target.module._metaclass_methods:
+            if target.function in target.module.metaclass_methods:
                 found.append(target)
         return found
 
     @functools.cached_property
-    def _metaclass_methods(self) -> set[ast.AST]:
+    def metaclass_methods(self) -> set[ast.AST]:
         classes = (node for node in self.nodes if isinstance(node, ast.ClassDef))
         metaclasses = (
             c for c in classes if {"type", "ABCMeta"} & set(map(names.last_name, c.bases))
         )
         return {member for each in metaclasses for member in each.body}
 
-    def _methods_of(self, node: ast.ClassDef, wanted: tuple[str, ...]) -> Iterator[Target]:
+    def methods_of(self, node: ast.ClassDef, wanted: tuple[str, ...]) -> Iterator[Target]:
         for member in node.body:
             if isinstance(member, ast.FunctionDef | ast.AsyncFunctionDef) and member.name in wanted:
                 is_static = "staticmethod" in map(names.last_name, member.decorator_list)
                 yield Target(self, member, is_method=not is_static)
 
     def methods(self, *wanted: str) -> list[Target]:
-        return [each for module, node in self._classes for each in module._methods_of(node, wanted)]
+        return [each for module, node in self._classes for each in module.methods_of(node, wanted)]
 
     @functools.cached_property
     def _classes(self) -> list[tuple["Module", ast.ClassDef]]:
         return [
             (module, node)
             for module in self.dependencies
-            for definitions in module._definitions.values()
+            for definitions in module.definitions.values()
             for node in definitions
             if isinstance(node, ast.ClassDef)
         ]
@@ -293,16 +293,16 @@ class Module:
         return {name for name, each in values if all(isinstance(v, ast.Constant) for v in each)}
 
     def may_be_loader(self, node: ast.expr) -> bool:
-        uses_loaders = any("DataLoader" in module._mentioned for module in self.dependencies)
+        uses_loaders = any("DataLoader" in module.mentioned_names for module in self.dependencies)
         is_range = isinstance(node, ast.Call) and names.last_name(node.func) == "range"
         return uses_loaders and not is_range and not isinstance(node, ast.List | ast.Tuple)
 
     @functools.cached_property
-    def _mentioned(self) -> set[str]:
+    def mentioned_names(self) -> set[str]:
         return {names.last_name(node) for node in self.nodes if isinstance(node, ast.expr)}
 
     def uses(self, name: str) -> bool:
-        return name in self._mentioned
+        return name in self.mentioned_names
 
 
 def _callees(value: ast.expr) -> Iterator[ast.expr]:

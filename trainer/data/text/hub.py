@@ -1,5 +1,6 @@
 """The splits of a data set on the Hugging Face hub, as tables."""
 
+from kfp_trainjob.trainer.internals.datasets import fingerprint
 import functools
 from collections.abc import Iterator
 from typing import Any
@@ -28,7 +29,7 @@ def load(uri: str) -> tuple[str, list[tables.Table]]:
         )
         for split, data in loaded.items()
     ]
-    return str([data._fingerprint for data in loaded.values()]), found
+    return str([fingerprint(data) for data in loaded.values()]), found
 
 
 def _items(data: Any, names: list[str]) -> Iterator[dict[str, Any]]:
