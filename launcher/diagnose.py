@@ -10,9 +10,7 @@ from kfp_trainjob.launcher.job_output import JobOutput
 from kfp_trainjob.launcher.limits import Limits
 from kfp_trainjob.launcher.state import Phase, Reason, State
 
-_MORE_MEMORY = (
-    "Raise memory in resources_per_node, or lower the batch size or the loader's workers."
-)
+_MORE_MEMORY = "Raise memory in resources_per_node, or lower the batch size or loader workers."
 _COLLECTIVE_TIMEOUT = (
     r"Watchdog caught collective operation timeout|NCCL.* ran for \d+ milliseconds"
     r"|collective operation timed out|Timed out waiting \d+ms for (recv|send)"
@@ -77,17 +75,13 @@ def explain(name: str, state: State, *, follows_log: bool = True) -> Error:
     fix = _meaning(first, follows_log)
     if state.phase is Phase.STARTING and state.reason and not state.reason.is_routine:
         fix += f" Meanwhile, {state.reason}"
-    return (UsageError if first.bad_input else JobFailed)(
-        f"Job {name} failed: {first.who} {first.ending}.",
-        fix=fix,
-        evidence=first.evidence,
-    )
+    message = f"Job {name} failed: {first.who} {first.ending}."
+    return (UsageError if first.bad_input else JobFailed)(message, fix=fix, evidence=first.evidence)
 
 
 def error(name: str, reason: Reason) -> Error:
-    failed = JobFailed(
-        f"Job {name} failed: {reason.cause}.", fix=reason.fix, evidence=reason.evidence_line
-    )
+    message = f"Job {name} failed: {reason.cause}."
+    failed = JobFailed(message, fix=reason.fix, evidence=reason.evidence_line)
     failed.is_the_clusters = not reason.is_program_fault
     return failed
 
@@ -122,9 +116,7 @@ def _meaning(failure: Failure, follows_log: bool) -> str:
     if found:
         return max(found)[1]
     if failure.is_follower:
-        return (
-            "It lost a connection, and no other rank reported a cause. See the logs of all ranks."
-        )
+        return "It lost a connection, and no other rank reported a cause. See every rank's log."
     if failure.exit_code in (-signal.SIGKILL, 128 + signal.SIGKILL):
         return f"Nothing says who killed it. If it was the kernel, for memory: {_MORE_MEMORY}"
     action = "Correct the error above" if follows_log else "Correct the error in its log"

@@ -26,16 +26,10 @@ class PodProcess:
 Layout = Callable[[int, int], list[PodProcess]]
 
 
-def one_process_per_node(
-    nodes: int, variables: Callable[[str], dict[str, str]]
-) -> list[PodProcess]:
-    """Return a process for each node, with the variables that `variables` gives for its rank."""
-    return [
-        PodProcess(
-            f"node {node}", variables(str(node)) | {"JOB_COMPLETION_INDEX": str(node)}, (node,)
-        )
-        for node in range(nodes)
-    ]
+def one_process_per_node(nodes: int, wiring: Callable[[str], dict[str, str]]) -> list[PodProcess]:
+    """Return a process for each node, with the variables that `wiring` gives for its rank."""
+    variables = [wiring(str(node)) | {"JOB_COMPLETION_INDEX": str(node)} for node in range(nodes)]
+    return [PodProcess(f"node {node}", variables[node], (node,)) for node in range(nodes)]
 
 
 def _torch_layout(nodes: int, procs: int) -> list[PodProcess]:
@@ -59,9 +53,7 @@ def _xgboost_layout(nodes: int, procs: int) -> list[PodProcess]:
 
 def _single_process(name: str) -> Layout:
     """Return the layout of a framework in which one process starts all the others."""
-    return lambda nodes, procs: [
-        PodProcess(name, {"MASTER_PORT": str(ports.free(1)[0])}, tuple(range(nodes)))
-    ]
+    return lambda n, _: [PodProcess(name, {"MASTER_PORT": str(ports.free(1)[0])}, tuple(range(n)))]
 
 
 def tensorflow_layout(workers: int, servers: int) -> list[PodProcess]:
@@ -96,24 +88,18 @@ class Framework:
     uses_ssh: bool = False
     needs_exit_hook: bool = False  # See `contract.pod.exit_hook`.
 
-    def check(
-        self, *, procs_per_node: int = 1, has_recipe: bool = False, program: str = ""
-    ) -> None:
+    def check(self, *, procs_per_node: int, has_recipe: bool, program: str) -> None:
         """Refuse the arguments that this framework cannot run with."""
         if procs_per_node > 1 and not self.is_per_device:
             raise UsageError(
-                f"{self.name} runs one process on each node.", fix="Remove procs_per_node."
+                f"{self.name} runs one process per node.", fix="Remove procs_per_node."
             )
         if has_recipe and not self.runs_recipes:
-            raise UsageError(
-                f"A recipe is a torch training, and cannot run under {self.name}.",
-                fix="Use a TrainJob or a PyTorchJob.",
-            )
+            message = f"A recipe is a torch training, and cannot run under {self.name}."
+            raise UsageError(message, fix="Use a TrainJob or a PyTorchJob.")
         if program.rpartition("/")[2] in self.launchers:
-            raise UsageError(
-                f"command begins with {program}, which the job supplies.",
-                fix="Give the program alone.",
-            )
+            message = f"command begins with {program}, which the job supplies."
+            raise UsageError(message, fix="Give the program alone.")
 
     def check_devices(self, resources: Mapping[str, str], source: str) -> None:
         """Refuse devices that would sit idle in a job that does not set `procs_per_node`.

@@ -101,10 +101,8 @@ def _with_finished(state: State, finished: Sequence[str]) -> State:
     first = first_failure(state.failures or state.earlier_failures)
     if not finished or first is None or not first.lost_peer or first.preempted:
         return replace(state, finished=tuple(finished))
-    failures, delay = (
-        state.failures or state.earlier_failures,
-        min(state.root_cause_wait, _ROUTINE_SECONDS),
-    )
+    failures = state.failures or state.earlier_failures
+    delay = min(state.root_cause_wait, _ROUTINE_SECONDS)
     return State(Phase.FAILED, None, failures, delay, finished=tuple(finished))
 
 

@@ -61,18 +61,14 @@ class Clock:
             else:  # Its new pods have not yet come as far as the evicted ones did.
                 reason = self._before_eviction or reason
             if 0 < limits.startup_timeout < usage.starting:
-                return exceeded(
-                    f"it did not start within {duration(limits.startup_timeout)}",
-                    "To wait longer, raise startup_timeout.",
-                )
+                cause = f"it did not start within {duration(limits.startup_timeout)}"
+                return exceeded(cause, "To wait longer, raise startup_timeout.")
         elif state.phase is Phase.RUNNING:
             self._obstacle = self._before_eviction = None
             usage.starting, usage.running = 0, usage.running + elapsed
             if 0 < limits.timeout < usage.running:
-                return exceeded(
-                    f"it ran for longer than its timeout of {duration(limits.timeout)}",
-                    "Raise timeout, or give it less to do.",
-                )
+                cause = f"it ran for longer than its timeout of {duration(limits.timeout)}"
+                return exceeded(cause, "Raise timeout, or give it less to do.")
         elif state.phase is Phase.UNKNOWN and now - self._since > _OUTAGE_SECONDS:
             return exceeded(f"nothing was heard of it for {duration(_OUTAGE_SECONDS)}", "")
         return None

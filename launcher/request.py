@@ -118,9 +118,8 @@ class Request:
 
     def files(self) -> dict[str, bytes]:
         code = {job_spec.CODE_FILE: self.code} if self.code else {}
-        spec = replace(
-            self.spec, nodes=self.num_nodes, procs=self.procs, log_level=log.level_name()
-        )
+        sized = replace(self.spec, nodes=self.num_nodes, procs=self.procs)
+        spec = replace(sized, log_level=log.level_name())
         return {job_spec.SPEC_FILE: spec.dumps().encode(), **code}
 
 

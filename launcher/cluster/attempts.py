@@ -27,7 +27,7 @@ from kfp_trainjob.launcher.manifests import adapt
 from kfp_trainjob.launcher.request import Request
 from kfp_trainjob.launcher.state import Phase
 
-_ATTEMPTS_TO_LOOK_FOR = 8
+_SEARCH_RANGE = 8  # Old pods are looked for within this many attempts of the next one.
 
 
 class Attempts:
@@ -102,9 +102,8 @@ class Attempts:
 
     def _can_adopt(self, job: Object) -> bool:
         ending = self.kind.final_state(job)
-        has_failed = job_labels.kept_as(job) == "failed" or (
-            ending and ending.phase is Phase.FAILED
-        )
+        was_given_up = job_labels.kept_as(job) == "failed"
+        has_failed = was_given_up or (ending and ending.phase is Phase.FAILED)
         # A job that an earlier lease owns is about to be deleted, whatever its state.
         return not has_failed and not is_deleting(job) and owner_uids(job) <= self._our_uids
 
@@ -124,12 +123,8 @@ class Attempts:
 
     def _wait_for_old_pods(self) -> None:
         """Wait for earlier attempts' pods, which hold GPUs and write to the same storage."""
-        numbers = range(
-            max(self._next - _ATTEMPTS_TO_LOOK_FOR, 0), self._next + _ATTEMPTS_TO_LOOK_FOR
-        )
-        selector = self.kind.selector_for_names(
-            [f"{self.request.key}-{number}" for number in numbers]
-        )
+        numbers = range(max(self._next - _SEARCH_RANGE, 0), self._next + _SEARCH_RANGE)
+        selector = self.kind.selector_for_names([f"{self.request.key}-{n}" for n in numbers])
         began, pauses, said = time.monotonic(), backoff(), False
         while bodies := self._api.list(PODS, labelSelector=selector):
             self._next = max(self._next, *(self._number_of_pod(body) + 1 for body in bodies))

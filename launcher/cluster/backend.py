@@ -39,9 +39,8 @@ class ClusterJob:
         self._request, self._is_done, self._linger = request, is_done, linger
         placement = request.placement
         self._api = Api(placement.namespace, placement.server)
-        self._lease = Lease(
-            self._api, request.key, placement.lease_seconds, job_labels.own_labels(request)
-        )
+        labels = job_labels.own_labels(request)
+        self._lease = Lease(self._api, request.key, placement.lease_seconds, labels)
         self._attempts = Attempts(self._api, request, self._lease, kinds.get(request.kind))
         self.output, self.usage = JobOutput(request.num_nodes), self._lease.usage
         self._logs = Logs(self._api, self.output.lines)
@@ -119,12 +118,10 @@ class ClusterJob:
         self._follow(job)
 
     def _follow(self, job: Object) -> None:
-        cluster = self._cluster
+        kind, workloads = self._cluster.kind, self._cluster.workloads
         self.output.forget()
         self._logs = Logs(self._api, self.output.lines)
-        self._watcher = JobWatcher(
-            self._api, cluster.kind, job, cluster.workloads, self._logs.update
-        )
+        self._watcher = JobWatcher(self._api, kind, job, workloads, self._logs.update)
         self._watcher.wait_until_ready()
 
     def _unfollow(self, succeeded: bool | None) -> None:
@@ -162,9 +159,7 @@ class ClusterJob:
         except ApiError as error:
             logger.warning(f"Job {self.name} cannot be kept. {error.message}")
             return False
-        held = (
-            "" if watcher.kind.final_state(watcher.job) else ", and suspended to free its resources"
-        )
+        held = "" if watcher.kind.final_state(watcher.job) else ", and suspended to free its GPUs"
         command = f"kfp-trainjob jobs delete {self.name} -n {self._api.namespace}"
         logger.info(f"The job is kept{held}. To remove it: {command}")
         return True

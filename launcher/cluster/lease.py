@@ -47,9 +47,7 @@ class Lease:
     def __init__(self, api: Api, key: str, seconds: int, labels: Mapping[str, str]) -> None:
         self._api, self._seconds, self._labels = api, seconds, labels
         self.name = f"{key}-lease"
-        self.owners: list[
-            Object
-        ] = []  # The owner references of objects that must not outlive the step.
+        self.owners: list[Object] = []  # The owner references that tie an object to the lease.
         self.usage, self.succeeded = LimitUsage(), False
         self._started = self._renewed_at = self._overdue_at = 0.0
         self.is_suspended = self.is_kept = self._was_swept = False
@@ -152,9 +150,7 @@ class Lease:
                     return self._renew(self._seconds, retry_seconds=None)
             if started and not said:
                 said, deadline = True, time.monotonic() + _LAPSE_SECONDS
-                logger.info(
-                    "Waiting: Kubernetes is removing the expired lease of an earlier start."
-                )
+                logger.info("Waiting: Kubernetes is removing an earlier start's expired lease.")
             time.sleep(pause := min(pause * 1.5, 1))
             lease = self._api.get(JOBS, self.name)
         return None
@@ -171,10 +167,8 @@ class Lease:
 
     def _renew(self, seconds: int, retry_seconds: float | None) -> Object:
         with self._lock:
-            annotations = {
-                _USAGE: json.dumps(asdict(self.usage)),
-                _SUCCEEDED: json.dumps(self.succeeded),
-            }
+            annotations = {_USAGE: json.dumps(asdict(self.usage))}
+            annotations[_SUCCEEDED] = json.dumps(self.succeeded)
             deadline, asked_at = math.ceil(self._api.now() - self._started) + seconds, time.time()
             timers = {} if self.is_kept else {_TTL: 0, self._timer: deadline}
             changes = {"metadata": {"annotations": annotations}, "spec": timers}
@@ -205,11 +199,8 @@ class Lease:
             "capabilities": {"drop": ["ALL"]},
             "seccompProfile": {"type": "RuntimeDefault"},
         }
-        container = {
-            "name": "lease",
-            "image": "registry.k8s.io/pause:3.10",
-            "securityContext": security,
-        }
+        image = "registry.k8s.io/pause:3.10"
+        container = {"name": "lease", "image": image, "securityContext": security}
         return {
             "apiVersion": "batch/v1",
             "kind": "Job",

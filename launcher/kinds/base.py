@@ -14,14 +14,7 @@ from kfp_trainjob.launcher.finding import Finding, Level
 from kfp_trainjob.launcher.frameworks import TORCH, Framework, PodProcess
 from kfp_trainjob.launcher.kinds import job_labels, user_pods
 from kfp_trainjob.launcher.kube.errors import ignoring
-from kfp_trainjob.launcher.kube.objects import (
-    Object,
-    Resource,
-    condition,
-    dig,
-    is_true,
-    main_container,
-)
+from kfp_trainjob.launcher.kube.objects import Object, Resource, condition, dig, main_container
 from kfp_trainjob.launcher.kube.pod_status import Pod
 from kfp_trainjob.launcher.kube.rbac import Permission
 from kfp_trainjob.launcher.lint.document import LintRules
@@ -222,11 +215,10 @@ class Kind(abc.ABC):
 
     def final_state(self, job: Object) -> State | None:
         """Return how the job ended, or None while it has not ended."""
-        if is_true(job, self.success_condition):
+        if condition(job, self.success_condition).get("status") == "True":
             return State(Phase.SUCCEEDED)
-        if not is_true(job, "Failed"):
+        if (failed := condition(job, "Failed")).get("status") != "True":
             return None
-        failed = condition(job, "Failed")
         evidence = f"{failed.get('reason')}: {failed.get('message')}"
         if "deadline" in evidence.lower():
             return deadline_exceeded(evidence)

@@ -44,11 +44,8 @@ class JobSet(Kind):
 
     def lint_rules(self, document_kind: str) -> LintRules:
         # Its volume claim policies add volumes of any name.
-        return LintRules(
-            _check_rendezvous,
-            added_volumes=None,
-            defaulted_fields=("spec.failurePolicy.rules.name",),
-        )
+        defaulted = ("spec.failurePolicy.rules.name",)
+        return LintRules(_check_rendezvous, added_volumes=None, defaulted_fields=defaulted)
 
     def local_program(self, request: Request) -> Program:
         raise needs_a_cluster(request, "its pods find each other through the cluster's DNS")

@@ -26,9 +26,7 @@ def _merge_field(base: object, patch: object, field: str) -> object:
         if field in _ADDED_TO:
             return [*base, *patch]
         for key in _KEYS:
-            if all(
-                isinstance(item, dict) and isinstance(item.get(key), str) for item in base + patch
-            ):
+            if all(isinstance(e, dict) and isinstance(e.get(key), str) for e in base + patch):
                 return _by_key(base, patch, key)
     return patch
 

@@ -80,9 +80,7 @@ def output(request: Request, path: str = env.OUTPUT_MOUNT) -> Output:
         mount = {"mountPath": path, "subPath": target.path}
         return Output(_entries(request, output_token.expand(values, path)), target.host, mount)
     if path != env.OUTPUT_MOUNT:
-        raise UsageError(
-            f"The job writes to {path}, which cannot be on S3.", fix="Use pvc:// storage."
-        )
+        raise UsageError(f"The job writes to the folder {path}.", fix="Use pvc:// storage, not S3.")
     s3 = {"AWS_ENDPOINT_URL": env.S3_ENDPOINT, "AWS_DEFAULT_REGION": env.S3_REGION}
     given = request.placement.env
     values = {name: given[ours] for name, ours in s3.items() if ours in given} | values
@@ -145,9 +143,9 @@ def scheduling(request: Request) -> Object:
     return {key: value for key, value in fields.items() if value}
 
 
-def group_context(request: Request) -> Object:
+def group_context(request: Request, *, has_peers: bool = True) -> Object:
     """Return the security context through which a pod shares the storage's PVC."""
-    if request.framework.uses_ssh:  # ssh refuses a key that fsGroup has made group-readable.
+    if has_peers and request.framework.uses_ssh:  # ssh refuses a key that fsGroup made readable.
         return {"supplementalGroups": [request.placement.group]}
     return {"fsGroup": request.placement.group, "fsGroupChangePolicy": "OnRootMismatch"}
 

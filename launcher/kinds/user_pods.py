@@ -13,9 +13,7 @@ from kfp_trainjob.launcher.request import Request
 _VOLUME = "kfp-trainjob-storage"
 
 
-def add_labels(
-    template: Object, request: Request, name: str, beneath: Sequence[Object] = ()
-) -> None:
+def add_labels(template: Object, request: Request, name: str, *beneath: Object) -> None:
     """Label a template. `beneath` holds the templates that this one is merged over."""
     ours, given = job_labels.of_pods(request, name), dig(template, "metadata")
     theirs = (dig(each, "metadata", part) for each in (template, *beneath) for part in ours)

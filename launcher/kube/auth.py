@@ -3,7 +3,6 @@
 import os
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import urllib3
 from kubernetes import client, config
@@ -18,14 +17,14 @@ _ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")
 
 @dataclass(frozen=True)
 class Connection:
-    client: Any
+    client: client.ApiClient
     namespace: str
 
 
 def connect(server: ApiServer) -> Connection:
-    """The site's server if it names one, else a kubeconfig, else this pod's own account."""
+    """Connect to the site's server, else to the kubeconfig's, else with this pod's own account."""
     settings = client.Configuration()
-    settings.retries = False  # `Api.call` does that, for every kind of trouble.
+    settings.retries = False  # `Api.call` retries, for every kind of transient failure.
     namespace = _from_site(settings, server) if server.url else _from_context(settings)
     if settings.api_key:
         transport.check(settings.host, "The token of your Kubernetes context")
@@ -36,7 +35,7 @@ def connect(server: ApiServer) -> Connection:
     return Connection(client.ApiClient(settings), namespace or "default")
 
 
-def _from_site(settings: Any, server: ApiServer) -> str:
+def _from_site(settings: client.Configuration, server: ApiServer) -> str:
     mounted = Path(env.API_SECRET_MOUNT)
     settings.host = server.url.rstrip("/")
     if server.ca_file or (mounted / "ca.crt").is_file():
@@ -55,7 +54,7 @@ def _token(server: ApiServer, mounted: Path) -> str:
     return credential_files.read_token(server.token_file or str(mounted), fix)
 
 
-def _from_context(settings: Any) -> str:
+def _from_context(settings: client.Configuration) -> str:
     files = os.environ.get("KUBECONFIG") or os.path.expanduser("~/.kube/config")
     has_file = any(map(os.path.exists, files.split(os.pathsep)))
     try:

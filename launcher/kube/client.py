@@ -27,6 +27,7 @@ _FIRST_RETRY_SECONDS, _LATER_RETRY_SECONDS = 8.0, 300.0
 _LOG_AFTER_SECONDS = 5.0
 _CONNECT_SECONDS, _READ_SECONDS = 5, 30
 _MAX_RETRY_AFTER = 30
+_TRANSPORT_ERRORS = (urllib3.exceptions.HTTPError, http.client.HTTPException, OSError, ValueError)
 
 
 class Api:
@@ -71,9 +72,8 @@ class Api:
     def patch(
         self, resource: Resource, name: str, changes: Object, retry_seconds: float | None = None
     ) -> Object:
-        return self.call(
-            "PATCH", self.path(resource, name), body=changes, retry_seconds=retry_seconds
-        )
+        path = self.path(resource, name)
+        return self.call("PATCH", path, body=changes, retry_seconds=retry_seconds)
 
     def delete(
         self,
@@ -170,12 +170,7 @@ class Api:
             if not error.status:  # The client reports a TLS failure with status 0.
                 raise self._unreachable(str(error.reason)) from error
             raise _refusal(error) from error
-        except (
-            urllib3.exceptions.HTTPError,
-            http.client.HTTPException,
-            OSError,
-            ValueError,
-        ) as error:
+        except _TRANSPORT_ERRORS as error:
             raise self._unreachable(str(getattr(error, "reason", None) or error)) from error
 
     def _unreachable(self, cause: str) -> ApiError:
@@ -205,9 +200,8 @@ def _refusal(error: ApiException) -> ApiError:
         fix = "Correct namespace in the site file, or the context's."
     if "exceeded quota" in message:
         fix = "Delete what you no longer need, or ask for a larger ResourceQuota."
-    refusal = ApiError(
-        error.status, f"Kubernetes answered {error.status}: {message.rstrip('.')}.", fix=fix
-    )
+    message = f"Kubernetes answered {error.status}: {message.rstrip('.')}."
+    refusal = ApiError(error.status, message, fix=fix)
     with contextlib.suppress(ValueError, KeyError, TypeError):
         refusal.retry_after = min(int(error.headers["Retry-After"]), _MAX_RETRY_AFTER)
     return refusal

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from kfp_trainjob.contract.failure import Failure
 from kfp_trainjob.contract.pod import accelerators
-from kfp_trainjob.launcher.kube.objects import Object, condition, is_deleting, timestamp
+from kfp_trainjob.launcher.kube.objects import Object, condition, dig, is_deleting, timestamp
 from kfp_trainjob.launcher.state import Reason
 
 _DISRUPTIONS = {
@@ -80,9 +80,8 @@ class Pod:
     @property
     def is_over(self) -> bool:
         """Return whether its container has ended for good, so that no more log will come."""
-        return bool(self.termination) and (
-            not self.is_retried or self.phase in ("Succeeded", "Failed")
-        )
+        will_restart = self.is_retried and self.phase not in ("Succeeded", "Failed")
+        return bool(self.termination) and not will_restart
 
     @property
     def has_started(self) -> bool:
@@ -90,9 +89,7 @@ class Pod:
 
     @property
     def started_at(self) -> float | None:
-        started = (self.termination or self.status.get("state", {}).get("running", {})).get(
-            "startedAt"
-        )
+        started = (self.termination or dig(self.status, "state", "running")).get("startedAt")
         return timestamp(started) if started else None
 
     @property
@@ -113,15 +110,11 @@ class Pod:
         status, marked = self.body.get("status", {}), condition(self.body, "DisruptionTarget")
         if self.phase == "Succeeded" or self._over_its_limit:
             return None
-        if (self.termination or {}).get(
-            "reason"
-        ) == "Unknown":  # containerd reports this after a reboot.
+        if (self.termination or {}).get("reason") == "Unknown":  # containerd, after a reboot.
             return Reason(f"the machine of {self.display_name} was restarted")
-        endings = (
-            last_termination(s) for s in self.init_statuses if s["name"] == MASTER_WAIT_CONTAINER
-        )
+        waits = (each for each in self.init_statuses if each["name"] == MASTER_WAIT_CONTAINER)
         is_plain = self.phase == "Failed" and not status.get("reason") and not marked
-        if is_plain and any(ending and ending["exitCode"] for ending in endings):
+        if is_plain and any((last_termination(each) or {}).get("exitCode") for each in waits):
             return Reason(
                 f"{self.display_name} gave up waiting for the master to start",
                 fix="With restartPolicy: OnFailure, a Worker waits for as long as that takes.",
@@ -166,9 +159,7 @@ class Pod:
 
     def _unreported(self, reason: str) -> str:
         if reason in ("StartError", "ContainerCannotRun"):
-            return (
-                "Its container could not start. The image needs python3, or a manifest's command."
-            )
+            return "Its container could not start. The image needs python3, or the given command."
         if self.initializer:
             return "Check its log, and its URI and Secret in initializers."
         return "" if reason == "Error" else f"Kubernetes gives the reason {reason}."

@@ -8,9 +8,7 @@ from collections.abc import Iterator
 from kfp_trainjob.contract.pod import accelerators
 from kfp_trainjob.launcher.kube.objects import Object
 
-_TORCH_LAUNCHERS = (
-    r"\b(torchrun|torch\.distributed\.(run|launch)|accelerate|deepspeed|tune|swift)\b"
-)
+_LAUNCHERS = r"\b(torchrun|torch\.distributed\.(run|launch)|accelerate|deepspeed|tune|swift)\b"
 _SWITCHES = ("standalone", "m", "module", "no_python", "run_path", "use_env", "virtual_local_rank")
 WITHOUT_MPIRUN = (
     "Without mpirun, only the launcher runs the script, and the workers idle.",
@@ -39,9 +37,7 @@ def line(container: Object) -> str:
 
 def is_plain_python(container: Object) -> bool:
     text = line(container)
-    return bool(re.search(r"(^|[\s/;&])python[\d.]*\s", text)) and not re.search(
-        _TORCH_LAUNCHERS, text
-    )
+    return bool(re.search(r"(^|[\s/;&])python[\d.]*\s", text)) and not re.search(_LAUNCHERS, text)
 
 
 def lacks_mpirun(container: Object) -> bool:
@@ -180,9 +176,7 @@ def mismatch(container: Object, nodes: int, *, is_leader: bool = False) -> tuple
     name = "rdzv_endpoint" if options.get("rdzv_endpoint") else "master_addr"
     own = re.fullmatch(r"(localhost|127(\.\d+){3}|0\.0\.0\.0)(:.*)?", options.get(name, ""))
     if own and nodes > 1 and not is_leader:
-        message = (
-            f"With --{name} {own[1]}, each of the {nodes} pods looks for the others in itself."
-        )
+        message = f"With --{name} {own[1]}, each of the {nodes} pods waits for the others locally."
         return message, "Remove that option: the operator sets the address."
     procs = re.fullmatch(r"(\d{1,9})", options.get("nproc_per_node", ""))
     resources = container.get("resources") or container.get("resourcesPerNode") or {}

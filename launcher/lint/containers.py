@@ -29,23 +29,21 @@ def check_pod(document: Document, where: Where, pod: Object) -> Iterator[Finding
                 yield document.error(name, message, fix, is_certain=False)
 
 
-def check_container(
-    document: Document, at: Where, container: Object, key: str
-) -> Iterator[Finding]:
+def check_container(document: Document, at: Where, fields: Object, key: str) -> Iterator[Finding]:
     """Check one container. `key` names its field for resources."""
-    if found := re.search(r"/([A-Z][A-Z_-]+)/", container.get("image", "")):
+    if found := re.search(r"/([A-Z][A-Z_-]+)/", fields.get("image", "")):
         message = f"The placeholder {found[1]} is still there."
         yield document.error((*at, "image"), message, "Put the real value in its place.")
-    program = next(iter(container.get("command", [])), "").strip()
+    program = next(iter(fields.get("command", [])), "").strip()
     # Such an operator gives a shell only to the first container of the pods that it runs.
     has_shell = document.rules.has_shell and at[-1] == 0 and "submitterPodTemplate" not in at
     if " " in program and not has_shell:
         message = "No shell reads it, so all of its first item is taken for the program's name."
         fix, is_certain = "Make each word an item.", not program.startswith("/")
         yield document.error((*at, "command"), message, fix, is_certain=is_certain)
-    limits = dig(container, key, "limits")
+    limits = dig(fields, key, "limits")
     for part in ("requests", "limits"):
-        for name, given in dig(container, key, part).items():
+        for name, given in dig(fields, key, part).items():
             where = (*at, key, part, name)
             amount, limit = quantities.read(given), quantities.read(limits.get(name))
             is_device = accelerators.is_device(name)

@@ -69,9 +69,8 @@ def load(path: Path) -> str:
         if len(content) > MAX_BYTES:
             raise _unreadable(path.name, f"it is over the limit of {MAX_BYTES >> 20} MiB")
     except OSError as error:
-        raise UsageError(
-            f"Cannot read {path}: {error.strerror}.", fix="Correct its path."
-        ) from error
+        message = f"Cannot read {path}: {error.strerror}."
+        raise UsageError(message, fix="Correct its path.") from error
     text = decoding.decode(content, path.name, among=decoding.UNICODE)
     return re.sub(r"\r\n?", "\n", text)
 
@@ -90,10 +89,8 @@ def parse(text: str, name: str) -> list[Document]:
             raise _unreadable(name, _TOO_DEEP) from error
         mark = getattr(error, "problem_mark", None)
         where = f"{name}, line {mark.line + 1}," if mark else name
-        raise UsageError(
-            f"{where} is not YAML: {getattr(error, 'problem', None) or error}.",
-            fix=_likely_fix(text),
-        ) from error
+        problem = getattr(error, "problem", None) or error
+        raise UsageError(f"{where} is not YAML: {problem}.", fix=_likely_fix(text)) from error
     if as_json is not None:
         documents[0].body = _without_nulls(as_json)
     found = [each for document in documents for each in _unlisted(document, name)]
@@ -155,9 +152,8 @@ def _build(root: yaml.Node) -> Document:
         if isinstance(node, yaml.ScalarNode):
             # Kubernetes reads a date, or 1:2, as a string.
             kind = node.tag.removeprefix(_TAG)
-            if kind in ("null", "bool") or (
-                kind in ("int", "float") and re.fullmatch(r"[^:nN]+", node.value)
-            ):
+            is_number = kind in ("int", "float") and re.fullmatch(r"[^:nN]+", node.value)
+            if is_number or kind in ("null", "bool"):
                 with contextlib.suppress(ValueError, KeyError):
                     return scalars.construct_object(node)
             return node.value

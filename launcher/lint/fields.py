@@ -25,6 +25,7 @@ _PLAIN: dict[str, tuple[tuple[type, ...], str]] = {
     "q": ((int, str), "an integer or a string"),
 }
 _CORE = ("ConfigMap", "PersistentVolume", "PersistentVolumeClaim", "Secret")
+_NOT_A_BLOCK = "It must be a block of fields."
 _SEARCH_DEPTH = 4
 # Finding where a field belongs is slow, and nobody reads more findings than this.
 MAX_FAULTS = 200
@@ -32,7 +33,7 @@ MAX_FAULTS = 200
 # A letter for a scalar, `[shape]` for a list, or the index of a record in the table.
 _Shape = str | int | list["_Shape"]
 # The path and the record of each block around a value, the outermost first.
-_Blocks = list[tuple[Where, Object]]
+_Path = list[tuple[Where, Object]]
 
 
 @functools.cache
@@ -64,45 +65,32 @@ def _check_metadata(document: Document) -> Iterator[Finding]:
     metadata = document.body.get("metadata", {})
     if not isinstance(metadata, dict):
         yield document.error(
-            ("metadata",),
-            "It must be a block of fields.",
-            "Indent name under it.",
-            breaks_schema=True,
+            ("metadata",), _NOT_A_BLOCK, "Indent name under it.", breaks_schema=True
         )
         return
     for key in metadata.keys() - _METADATA:
-        fix = (
-            "Move it to the left, level with metadata."
-            if key in _TOP
-            else choices(key, ["name", "namespace", "labels", "annotations"])
-        )
+        known = choices(key, ["name", "namespace", "labels", "annotations"])
+        fix = "Move it to the left, level with metadata." if key in _TOP else known
         yield document.error(("metadata", key), "There is no such field.", fix, breaks_schema=True)
     shapes: dict[str, _Shape] = {"name": "s", "namespace": "s"}
     for key, shape in (shapes | dict.fromkeys(["labels", "annotations"], _string_map())).items():
         if key in metadata:
             yield from _Walk(document).value(metadata[key], shape, ("metadata", key), [])
     if not metadata.get("name") and not metadata.get("generateName"):
-        yield document.error(
-            ("metadata", "name"), "It has no name.", "Give it one.", is_auto_fixed=document.is_job
-        )
+        where = ("metadata", "name")
+        yield document.error(where, "It is missing.", "Add a name.", is_auto_fixed=document.is_job)
 
 
 def _check_kind(document: Document, known: list[list[str]]) -> Iterator[Finding]:
     kind = document.kind
     if versions := [version for version, name in known if name == kind]:
-        message, fix = (
-            f"No current operator serves {kind} in that version.",
-            f"Write {' or '.join(versions)}.",
-        )
+        message = f"No current operator serves {kind} in that version."
+        fix = f"Write {' or '.join(versions)}."
         yield document.error(("apiVersion",), message, fix, breaks_schema=True)
     elif "kind" not in document.body or "apiVersion" not in document.body:
         missing = "apiVersion" if "kind" in document.body else "kind"
-        yield document.error(
-            (missing,),
-            "It is missing.",
-            "Every object begins with apiVersion and kind.",
-            breaks_schema=True,
-        )
+        fix = "Every object begins with apiVersion and kind."
+        yield document.error((missing,), "It is missing.", fix, breaks_schema=True)
     elif kind not in _CORE:
         names = {name.lower(): name for name in [*_CORE, *(name for _, name in known)]}
         plain = unicodedata.normalize("NFKC", kind).lower()
@@ -110,9 +98,8 @@ def _check_kind(document: Document, known: list[list[str]]) -> Iterator[Finding]
             message, fix = f"There is no kind {kind}.", f"Write {names[near[0]]}."
             yield document.error(("kind",), message, fix, breaks_schema=True)
         else:
-            yield document.finding(
-                Level.NOTE, ("kind",), f"A {kind} is not checked.", "", breaks_schema=True
-            )
+            message = f"A {kind} is not checked."
+            yield document.finding(Level.NOTE, ("kind",), message, "", breaks_schema=True)
 
 
 def _check_spec(document: Document, releases: dict[str, int]) -> Iterator[Finding]:
@@ -129,13 +116,8 @@ def _check_spec(document: Document, releases: dict[str, int]) -> Iterator[Findin
     for finding in results[newest]:
         if finding.field not in [each.field for each in results[best]]:
             message = f"This form is that of Trainer {fitting}, and {newest} refuses it."
-            yield Finding(
-                Level.NOTE,
-                message,
-                "train(manifest=) migrates it.",
-                "",
-                finding.line,
-                finding.where,
+            yield document.finding(
+                Level.NOTE, finding.where, message, "train(manifest=) migrates it."
             )
 
 
@@ -143,9 +125,7 @@ class _Walk:
     def __init__(self, document: Document) -> None:
         self._document = document
 
-    def value(
-        self, value: object, shape: _Shape, where: Where, above: _Blocks
-    ) -> Iterator[Finding]:
+    def value(self, value: object, shape: _Shape, where: Where, above: _Path) -> Iterator[Finding]:
         record = _record(shape)
         if isinstance(value, str) and value.startswith("{{") and shape != "s":
             yield self._error(where, "It is still a template.", "Render it, as with helm template.")
@@ -158,15 +138,13 @@ class _Walk:
                 yield self._error(where, f"It is {value!r}.", choices(value, known), not is_new)
         elif isinstance(shape, list):
             if not isinstance(value, list):
-                yield self._error(
-                    where, "It must be a list.", "Begin each of its items with a dash."
-                )
+                yield self._error(where, "It must be a list.", "Begin each item with a dash.")
             for index, item in enumerate(value if isinstance(value, list) else ()):
                 yield from self.value(item, shape[0], (*where, index), above)
         elif record:
             if not isinstance(value, dict):
                 fix = "Check the dashes and the indentation under it."
-                yield self._error(where, "It must be a block of fields.", fix)
+                yield self._error(where, _NOT_A_BLOCK, fix)
             elif "values" in record:
                 for key, item in value.items():
                     yield from self.value(item, record["values"], (*where, key), above)
@@ -176,15 +154,10 @@ class _Walk:
             is_scalar = not isinstance(value, dict | list | None)
             fix = "Put it in quotes." if shape in "sq" else "Write it without quotes."
             shown = json.dumps(value) if is_scalar else "not one value"
-            yield self._error(
-                where,
-                f"It is {shown}, and must be {_PLAIN[shape][1]}.",
-                fix if is_scalar else "Check the indentation under it.",
-            )
+            fix = fix if is_scalar else "Check the indentation under it."
+            yield self._error(where, f"It is {shown}, and must be {_PLAIN[shape][1]}.", fix)
 
-    def block(
-        self, value: Object, record: Object, where: Where, above: _Blocks
-    ) -> Iterator[Finding]:
+    def block(self, value: Object, record: Object, where: Where, above: _Path) -> Iterator[Finding]:
         above = [*above, (where, record)]
         for key, item in value.items():
             if key in record["fields"]:
@@ -194,11 +167,10 @@ class _Walk:
         for key in record.get("required", []):
             path = ".".join(part for part in (*where, key) if isinstance(part, str))
             if key not in value and path not in self._document.rules.defaulted_fields:
-                yield self._error(
-                    (*where, key), "It is missing.", "Add it, or indent what belongs under it."
-                )
+                fix = "Add it, or indent what belongs under it."
+                yield self._error((*where, key), "It is missing.", fix)
 
-    def _unknown(self, where: Where, above: _Blocks) -> Finding:
+    def _unknown(self, where: Where, above: _Path) -> Finding:
         key, rules = str(where[-1]), self._document.rules
         if where[:-1] == ("spec",) and (block := rules.moved_fields.get(key)):
             message = f"It stood here in an older version, and belongs under {block}."
@@ -209,9 +181,7 @@ class _Walk:
             effect = rules.essential_fields.get(key)
             message = f"It belongs under {home}. {effect or 'It has no effect here.'}"
             is_certain = bool(effect) or key.lower() in rules.roles or len(where) == 1
-            return self._error(
-                where, message, "Move it there, with all that is under it.", is_certain
-            )
+            return self._error(where, message, "Move it there, with its contents.", is_certain)
         near = difflib.get_close_matches(key.lower(), own, 1)
         fix = f"Did you mean {own[near[0]]!r}?" if near else "Remove it."
         return self._error(where, "There is no such field here.", fix, len(where) == 1)
@@ -220,7 +190,7 @@ class _Walk:
         return self._document.error(where, message, fix, breaks_schema=True, is_certain=is_certain)
 
 
-def _home(key: str, above: _Blocks, rules: LintRules) -> str:
+def _home(key: str, above: _Path, rules: LintRules) -> str:
     """Return the nearest block with such a field, among the enclosing ones and their children."""
     candidates = []
     for climbed, (where, record) in enumerate(reversed(above)):

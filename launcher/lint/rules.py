@@ -20,6 +20,7 @@ _IN_A_COMMAND = re.compile(
     r"(?:^|(?<=[ =]))<(?=[\w -]*>)([A-Za-z][^\W_]*[- ]|(?i:your|my|path)_)[\w -]+>"
     r"|\b(REPLACE|CHANGE)_?ME\b|\bYOUR_[A-Z_]+"
 )
+_REFERENCE = re.compile(r"(?<!\$)\$\(([A-Z][A-Z0-9_]+)\)")
 _FREE_TEXT = {"command", "args", "value", "entrypoint", "annotations", "runtimeEnvYAML"}
 _FREE_TEXT |= {"rayStartParams"}
 # These fields name another object, so a placeholder in them is certainly an error.
@@ -64,12 +65,8 @@ def check_spec(document: Document, documents: Sequence[Document]) -> Iterator[Fi
     """Check a document that fits its schema. `documents` holds all such documents of its file."""
     name, longest = dig(document.body, "metadata").get("name"), document.rules.max_name_length
     is_placeholder = name and _PLACEHOLDER.search(name)
-    if (
-        name
-        and longest
-        and not is_placeholder
-        and not re.fullmatch(rf"[a-z]([-a-z0-9]{{0,{longest - 2}}}[a-z0-9])?", name)
-    ):
+    pattern = rf"[a-z]([-a-z0-9]{{0,{longest - 2}}}[a-z0-9])?"
+    if name and longest and not is_placeholder and not re.fullmatch(pattern, name):
         message = "Its pods could not be named after it, so it would never start."
         fix = f"Use up to {longest} lower-case letters, digits and dashes, with a letter first."
         yield document.error(("metadata", "name"), message, fix, is_auto_fixed=True)
@@ -91,9 +88,7 @@ def _check_variables(document: Document, where: Where, container: Object) -> Ite
     defined = {variable.get("name") for variable in variables}
     for index, variable in enumerate(variables):
         if variable.get("value") and looks_secret(str(variable.get("name"))):
-            message = (
-                f"{variable['name']} looks like a secret, and all who see the job can read it."
-            )
+            message = f"{variable['name']} looks like a secret, and the job's readers can see it."
             yield document.warning((*where, "env", index), message, "Use secretKeyRef.")
     if not document.rules.has_shell:
         for word, found in commands.unexpanded(container):
@@ -105,9 +100,7 @@ def _check_variables(document: Document, where: Where, container: Object) -> Ite
         yield document.warning((*where, "command"), *misuse)
     parts = {key: container[key] for key in ("command", "args", "env") if key in container}
     for at, text in _walk(parts, where):
-        for name in (
-            re.findall(r"(?<!\$)\$\(([A-Z][A-Z0-9_]+)\)", text) if isinstance(text, str) else ()
-        ):
+        for name in _REFERENCE.findall(text) if isinstance(text, str) else ():
             if name not in defined and not _PROVIDED.fullmatch(name) and "envFrom" not in container:
                 message = f"Nothing here defines $({name}), so it stays as it is."
                 yield document.warning(at, message, "Add it to env, or write the value.")

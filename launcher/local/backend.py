@@ -27,6 +27,7 @@ from kfp_trainjob.launcher.request import GRACE_SECONDS, Request
 from kfp_trainjob.launcher.state import LimitUsage, Phase, State
 
 MAX_PROCESSES = 64
+_BOOTSTRAP = "kfp_trainjob.trainer.node.bootstrap"
 # Ctrl-C must not seem to hang, so only a job that is known to be saving gets the full period.
 _SCRIPT_GRACE_SECONDS = 5
 # A node keeps to its grace period by itself, and then copies its output folder.
@@ -70,17 +71,11 @@ class LocalJob:
         }
         shared = loopback.confined(shared, folder / "loopback")
         if request.spec.image:
-            logger.info(
-                f"The image {request.spec.image} is for clusters. This Python runs the job here."
-            )
+            logger.info(f"The image {request.spec.image} is for clusters, and is not used here.")
         if request.placement.mounts or request.placement.initializers:
-            logger.info(
-                "mounts and initializers are for clusters. The job sees this computer's files."
-            )
+            logger.info("mounts and initializers are for clusters. The job sees the local files.")
         if unset := [name for name in request.placement.secret_env if name not in shared]:
-            logger.info(
-                f"note: secret_env comes from this environment, which lacks {', '.join(unset)}."
-            )
+            logger.info(f"note: This environment lacks {', '.join(unset)}, which secret_env names.")
         self._pods = kind.local_processes(request)
         # Each node sets these before it expands the references in `env`.
         provided = dict.fromkeys(["HOME", "USER", "CUDA_VISIBLE_DEVICES", env.CACHE], "")
@@ -89,15 +84,11 @@ class LocalJob:
         for index, pod in enumerate(self._pods):
             own = {
                 # A pod sees only the GPUs that it asked for.
-                "CUDA_VISIBLE_DEVICES": ",".join(
-                    gpu for node in pod.nodes for gpu in devices[node]
-                ),
+                "CUDA_VISIBLE_DEVICES": ",".join(gpu for n in pod.nodes for gpu in devices[n]),
                 env.REPORT_FILE: str(self._report(index)),
             }
             process = GuardedProcess(
-                module_command(
-                    "kfp_trainjob.trainer.node.bootstrap", request.spec.mode, str(folder)
-                ),
+                module_command(_BOOTSTRAP, request.spec.mode, str(folder)),
                 env=shared | pod.variables | own,
                 grace=grace + _EXTRA_SECONDS,
                 on_line=functools.partial(self._log, pod.display_name),
@@ -112,9 +103,8 @@ class LocalJob:
             if status and node not in self._failures:
                 report = self._report(node)
                 found = Failure.loads(report.read_text()) if report.exists() else None
-                self._failures[node] = found or _unreported(
-                    node, self._pods[node].display_name, status
-                )
+                name = self._pods[node].display_name
+                self._failures[node] = found or _unreported(node, name, status)
         phase = Phase.RUNNING if None in statuses else Phase.FAILED
         root_cause_wait = _ROOT_CAUSE_SECONDS if None in statuses else 0
         return State(phase, None, list(self._failures.values()), root_cause_wait)

@@ -13,6 +13,7 @@ from kfp_trainjob.launcher.kube.objects import Object, dig, main_container
 from kfp_trainjob.launcher.request import Request
 
 _MOUNTS_FOLDER = ".mounts"
+_REFERENCE = re.compile(r"\$\$|\$\((\w+)\)")
 
 
 def as_command(request: Request, kind: Kind) -> Request:
@@ -35,9 +36,7 @@ def as_command(request: Request, kind: Kind) -> Request:
         for path, folder in moved.items():
             text = re.sub(rf"(?<![\w./]){re.escape(path)}(?![\w.-])", folder, text)
         text = text.replace(f"$({env.OUTPUT_DIR})", env.OUTPUT_DIR_TOKEN)
-        return re.sub(
-            r"\$\$|\$\((\w+)\)", lambda m: variables.get(m[1], m[0]) if m[1] else "$", text
-        )
+        return _REFERENCE.sub(lambda m: variables.get(m[1], m[0]) if m[1] else "$", text)
 
     command = list(map(localize, program.command))
     scripts = re.findall(r"(?<![\w./}])/[\w./-]+\.(?:py|sh)\b", " ".join(command))

@@ -21,7 +21,7 @@ def _generate(kind: Kind, request: Request, facts: ClusterFacts, name: str) -> l
     job["spec"] = kind.spec(request, name, facts)
     if request.placement.group is not None and not facts.assigns_fs_group:
         for pod in (template["spec"] for template in kind.templates(job)):
-            shared = pod_template.group_context(request)
+            shared = pod_template.group_context(request, has_peers=not kind.is_single_pod)
             pod["securityContext"] = shared | pod.get("securityContext", {})
     patched = merge(job, {k: v for k, v in request.placement.patch.items() if k != "pod"})
     # Whatever the patch did, the step has to find its job again.

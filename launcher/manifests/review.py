@@ -36,9 +36,8 @@ def review(documents: list[Document]) -> list[Finding]:
 def _with_rules(document: Document) -> Document:
     if (kind := kinds.related_to(document.body)) is None:
         return document
-    return replace(
-        document, rules=kind.lint_rules(document.kind), is_job=document.kind == kind.name
-    )
+    is_job = document.kind == kind.name
+    return replace(document, rules=kind.lint_rules(document.kind), is_job=is_job)
 
 
 def _fails_without(document: Document, unknown: list[Finding]) -> bool:

@@ -67,15 +67,13 @@ def as_request(request: Request) -> Request:
         logger.info(f"note: {name} names the namespace {written}. The job goes to the step's own.")
     # These settings of the site apply only to the jobs that we generate.
     placement = replace(request.placement, mounts=(), patch={}, gang="", ray_cluster="")
-    placement = replace(
-        placement, node_selector={}, affinity={}, tolerations=(), service_account=""
-    )
+    placement = replace(placement, node_selector={}, affinity={}, tolerations=())
     request = replace(
         request,
         kind=kind.name,
         documents=documents,
         num_nodes=max(kind.nodes(job), 1),
-        placement=placement,
+        placement=replace(placement, service_account=""),
         spec=replace(request.spec, image=""),
     )
     request = kind.read_manifest(request)

@@ -1,6 +1,7 @@
 """Derives a job's state from watches on the job, its pods, its events and its Workload."""
 
 import contextlib
+import operator
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -72,9 +73,7 @@ class JobWatcher:
             fix = "The job may be running still, and this step keeps trying."
             return State(Phase.UNKNOWN, Reason("the Kubernetes API is in trouble", str(error), fix))
         objects: list[object] = [watch.objects for watch in self._watches]
-        if len(objects) != len(self._last_objects) or any(
-            new is not old for new, old in zip(objects, self._last_objects, strict=True)
-        ):
+        if not self._last_objects or any(map(operator.is_not, objects, self._last_objects)):
             self._last_objects, self._state = objects, self._derive_state()
         return self._state
 
@@ -88,15 +87,12 @@ class JobWatcher:
             self._has_ended = True
             with contextlib.suppress(ApiError):
                 selector = {"labelSelector": self.kind.selector_for(job)}
-                bodies = self._api.call("GET", self._api.path(PODS), selector, retry_seconds=5)[
-                    "items"
-                ]
+                path = self._api.path(PODS)
+                bodies = self._api.call("GET", path, selector, retry_seconds=5)["items"]
         present = [self.kind.pod(body, job) for body in bodies]
         departed = self._pods.departed
         gone = [self.kind.pod(departed.popleft(), job) for _ in range(len(departed))]
-        self.pods = sorted(
-            present, key=lambda pod: (not pod.initializer, pod.node, pod.display_name)
-        )
+        self.pods = sorted(present, key=lambda p: (not p.initializer, p.node, p.display_name))
         self._on_pods([*self.pods, *gone])
         self._has_had_pods |= bool(present or gone)
 
@@ -112,17 +108,14 @@ class JobWatcher:
             return self._while_suspended()
 
         if not final and any(pod.is_leader and pod.phase == "Succeeded" for pod in present):
-            return State(
-                Phase.RUNNING
-            )  # The operator is about to report success, and stop the rest.
+            return State(Phase.RUNNING)  # The operator will report success, and stop the rest.
         self._disruptions.observe(present, gone)
         disruption = self._disruptions.confirmed if final else None
         if not (final and final.is_final):
             disruption = disruption or self._disruptions.disruption
         if disruption:
-            return State(
-                Phase.DISRUPTED, disruption, earlier_failures=self._disruptions.earlier_failures
-            )
+            earlier = self._disruptions.earlier_failures
+            return State(Phase.DISRUPTED, disruption, earlier_failures=earlier)
         if not final and (invalid := pending_reasons.invalid(self._warnings())):
             return State(Phase.FAILED, invalid)
         if final and final.failures:
@@ -130,18 +123,13 @@ class JobWatcher:
         if not final and self.kind.retries_pods(job):
             return self._progress()
         silent = any(pod.is_running and not pod.termination for pod in present)
-        return replace(
-            final or self._progress(),
-            failures=self._disruptions.failures,
-            root_cause_wait=_ROOT_CAUSE_SECONDS if silent else 0,
-        )
+        failures, wait = self._disruptions.failures, _ROOT_CAUSE_SECONDS if silent else 0
+        return replace(final or self._progress(), failures=failures, root_cause_wait=wait)
 
     def _progress(self) -> State:
         pods = [pod for pod in self.pods if not pod.is_deleting]
-        expected = self.kind.pod_count(self.job)
-        if reason := pending_reasons.explain(
-            pods, expected, self._warnings(), self.kind.controller
-        ):
+        expected, warnings = self.kind.pod_count(self.job), self._warnings()
+        if reason := pending_reasons.explain(pods, expected, warnings, self.kind.controller):
             if reason.is_routine and (error := self._events.error) and error.status == 403:
                 reason = replace(reason, evidence=f"Events may say more. {error.message}")
             phase = Phase.QUEUED if pending_reasons.is_gated(pods) else Phase.STARTING

@@ -47,9 +47,7 @@ def state_of(workload: Object, job: Object) -> State:
     """Return the state of a suspended job."""
     evicted = condition(workload, "Evicted") if is_true(workload, "Evicted") else {}
     why, is_active = evicted.get("reason", ""), workload["spec"].get("active", True)
-    if not is_active and why.startswith(
-        "DeactivatedDueTo"
-    ):  # Kueue deactivated it, and not a person.
+    if not is_active and why.startswith("DeactivatedDueTo"):  # Kueue did it, and not a person.
         seen = f"{why}: {evicted.get('message')}"
         return State(Phase.FAILED, Reason("Kueue has given it up", seen, "Correct what it names."))
     if not workload["spec"].get("queueName"):
@@ -82,9 +80,7 @@ def _explain(workload: Object, job: Object) -> Reason:
         )
     if is_true(workload, "Admitted"):
         fix = "If this lasts, Kueue's log says why."
-        return Reason(
-            "Kueue has admitted the job, and has not resumed it", "", fix, is_routine=True
-        )
+        return Reason("Kueue has admitted the job, but not resumed it", "", fix, is_routine=True)
     if is_true(workload, "QuotaReserved"):
         checks = workload["status"].get("admissionChecks", [])
         seen = "; ".join(f"{c['name']}: {c['state']} {c.get('message', '')}" for c in checks)

@@ -78,18 +78,16 @@ class _Follower(Stream):
                 # opened again, and only one that was opened after the container's end is the last.
                 pauses = backoff() if self.heard_at != heard_at else pauses
                 # A stream that ends at once and empty is over, and the pod's status lags.
-                is_exhausted = (
-                    self.heard_at == heard_at and time.monotonic() - opened < _IDLE_SECONDS
-                )
+                is_quick = time.monotonic() - opened < _IDLE_SECONDS
+                is_exhausted = is_quick and self.heard_at == heard_at
                 self._pause(max(next(pauses), _IDLE_SECONDS if is_exhausted else 1))
             except ApiError as error:
                 if error.status == 404 or self._closed.is_set():
                     return
                 refusals += not error.is_transient
                 if refusals == _REFUSALS or (error.status == 403 and not self.heard_at):
-                    self._on_lines(
-                        self.pod.display_name, [f"(Its log cannot be read. {error.message})"]
-                    )
+                    note = f"(Its log cannot be read. {error.message})"
+                    self._on_lines(self.pod.display_name, [note])
                     if self.pod.is_over or not self._keep_following:
                         return
                     self._pause(_REFUSED_SECONDS)

@@ -51,11 +51,8 @@ def invalid(events: Sequence[Object]) -> Reason | None:
     """Find the event with which an operator rejects a job that the API server has admitted."""
     for event in events:
         if event.get("reason") in ("MPIJobFailedValidation", "ValidationError"):
-            return Reason(
-                "its operator finds it invalid",
-                event.get("message", ""),
-                "Correct what the operator names.",
-            )
+            fix = "Correct what the operator names."
+            return Reason("its operator finds it invalid", event.get("message", ""), fix)
     return None
 
 
@@ -168,9 +165,8 @@ def _for_container(pod: Pod, status: Object, warnings: Sequence[Object]) -> Reas
             "Check its name and tag. A private registry needs pull_secrets.",
         )
     if reason in ("CreateContainerConfigError", "CreateContainerError", "RunContainerError"):
-        return _missing(message) or Reason(
-            "a container of the job cannot be created", message, "Correct what is named."
-        )
+        cause = "a container of the job cannot be created"
+        return _missing(message) or Reason(cause, message, "Correct what it names.")
     ended = last_termination(status)
     if status.get("name") == MASTER_WAIT_CONTAINER and status.get("state"):
         state = status["state"]

@@ -10,6 +10,7 @@ from kfp_trainjob.launcher.kube.objects import Object, Resource, dig
 from kfp_trainjob.launcher.kube.rbac import Permission, user_of
 
 _REVIEWS = "/apis/authorization.k8s.io/v1"
+_May = Callable[[Permission, str], bool]  # Answers whether the account has one verb.
 
 
 def account(api: Api) -> str:
@@ -25,10 +26,8 @@ def namespace(api: Api) -> Object:
     with ignoring(403):
         if found := api.get(Resource("v1", "namespaces", namespaced=False), api.namespace):
             return found
-        raise UsageError(
-            f"The namespace {api.namespace} does not exist.",
-            fix="Correct -n, namespace in the site file, or the context's.",
-        )
+        fix = "Correct -n, namespace in the site file, or the context's."
+        raise UsageError(f"The namespace {api.namespace} does not exist.", fix=fix)
     return {}
 
 
@@ -73,9 +72,7 @@ def _review_spec(permission: Permission, verb: str, namespace: str) -> Object:
     return {"resourceAttributes": {**what, "verb": verb, "namespace": namespace}}
 
 
-def _denied(
-    needed: Sequence[Permission], may: Callable[[Permission, str], bool]
-) -> list[Permission]:
+def _denied(needed: Sequence[Permission], may: _May) -> list[Permission]:
     reduced = (replace(r, verbs=[verb for verb in r.verbs if not may(r, verb)]) for r in needed)
     return [permission for permission in reduced if permission.verbs]
 

@@ -4,9 +4,7 @@ from kfp_trainjob.launcher import kinds
 from kfp_trainjob.launcher.kube.rbac import Permission
 from kfp_trainjob.launcher.request import Request
 
-WITHOUT_LEASE = (
-    "With lease_seconds = 0 in the site file, a job needs no lease, and can outlive its run."
-)
+WITHOUT_LEASE = "With lease_seconds = 0 in the site, a job has no lease, and can outlive its run."
 _CORE = [
     Permission("", "configmaps", ["create", "get", "delete"]),
     Permission("", "configmaps", ["patch"], "a job cannot be kept"),
@@ -17,9 +15,7 @@ _CORE = [
     Permission("", "persistentvolumeclaims", ["get"], "PVCs are not checked"),
 ]
 _LEASE = Permission("batch", "jobs", ["create", "get", "patch", "delete"])
-_KUEUE = Permission(
-    "kueue.x-k8s.io", "workloads", ["list", "watch"], "a queue's reasons are not shown"
-)
+_KUEUE = Permission("kueue.x-k8s.io", "workloads", ["list", "watch"], "queue reasons are not shown")
 _COMMIT = Permission("batch", "jobs", ["create", "get", "list", "delete"])
 
 

@@ -16,7 +16,7 @@ from kfp_trainjob.launcher.lint.document import Document, LintRules, check_limit
 
 
 def _check_cluster(document: Document, _: Sequence[Document]) -> Iterator[Finding]:
-    return _check_pods(document, ("spec",), document.body["spec"], {})
+    return _check_ray(document, ("spec",), document.body["spec"], {})
 
 
 def _check_job(document: Document, _: Sequence[Document]) -> Iterator[Finding]:
@@ -36,13 +36,9 @@ def _check_job(document: Document, _: Sequence[Document]) -> Iterator[Finding]:
         where, fix = ("spec", "shutdownAfterJobFinishes"), "Set it to true."
         needs_it = spec.get("suspend") or spec.get("ttlSecondsAfterFinished")
         if needs_it or job_labels.queue_of(document.body):
-            yield document.error(
-                where, "A job that is suspended, queued or has a TTL needs it.", fix
-            )
+            yield document.error(where, "Suspending, queueing or a TTL requires it.", fix)
         else:
-            yield document.warning(
-                where, "The cluster is never shut down.", fix, is_auto_fixed=True
-            )
+            yield document.warning(where, "The cluster never shuts down.", fix, is_auto_fixed=True)
     where = ("spec", "runtimeEnvYAML")
     try:
         check_limits(spec.get("runtimeEnvYAML", ""), "runtimeEnvYAML")
@@ -54,12 +50,10 @@ def _check_job(document: Document, _: Sequence[Document]) -> Iterator[Finding]:
         is_valid = False
     if not is_valid:
         yield document.error(where, "It is not a YAML mapping.", "Check its indentation.")
-    yield from _check_pods(document, ("spec", "rayClusterSpec"), dig(spec, "rayClusterSpec"), spec)
+    yield from _check_ray(document, ("spec", "rayClusterSpec"), dig(spec, "rayClusterSpec"), spec)
 
 
-def _check_pods(
-    document: Document, where: Where, cluster: Object, job: Object
-) -> Iterator[Finding]:
+def _check_ray(document: Document, where: Where, cluster: Object, job: Object) -> Iterator[Finding]:
     templates: dict[Where, Object] = {}
     if head := cluster.get("headGroupSpec"):
         templates[(*where, "headGroupSpec", "template")] = head["template"]

@@ -25,10 +25,8 @@ def runtime_env(job_spec: Object) -> object:
 
 def check_storage(request: Request, cluster: Object) -> Finding:
     """Check that the cluster's pods reach the storage, since a job cannot add a volume to them."""
-    storage, title = (
-        uris.parse(request.spec.folder),
-        f"The RayCluster {cluster['metadata']['name']}",
-    )
+    storage = uris.parse(request.spec.folder)
+    title = f"The RayCluster {cluster['metadata']['name']}"
     head = dig(cluster, "spec", "headGroupSpec", "template")
     volumes = dig(head, "spec").get("volumes", [])
     pvcs = {each["name"]: dig(each, "persistentVolumeClaim").get("claimName") for each in volumes}

@@ -13,11 +13,7 @@ from kfp_trainjob.launcher.frameworks import PodProcess
 from kfp_trainjob.launcher.kinds import pod_template
 from kfp_trainjob.launcher.kinds.base import ClusterFacts, Program
 from kfp_trainjob.launcher.kinds.training_operator import lint
-from kfp_trainjob.launcher.kinds.training_operator.replica_job import (
-    LABELS,
-    ReplicaJob,
-    role_and_index,
-)
+from kfp_trainjob.launcher.kinds.training_operator.replica_job import LABELS, ReplicaJob, role_of
 from kfp_trainjob.launcher.kube.objects import Object, Resource, dig, main_container
 from kfp_trainjob.launcher.kube.pod_status import Pod
 from kfp_trainjob.launcher.lint.document import LintRules
@@ -58,12 +54,10 @@ class PyTorchJob(ReplicaJob):
     def local_processes(self, request: Request) -> list[PodProcess]:
         nodes, procs = request.num_nodes, request.procs
         if request.min_nodes:
-            shared = {
-                "PET_NNODES": f"{request.min_nodes}:{nodes}",
-                "PET_NPROC_PER_NODE": str(procs),
-            }
+            shared = {"PET_NNODES": f"{request.min_nodes}:{nodes}"}
+            shared |= {"PET_NPROC_PER_NODE": str(procs), "PET_LOCAL_ADDR": HOST}
             shared |= {"PET_RDZV_BACKEND": "c10d", "PET_RDZV_ID": uuid.uuid4().hex}
-            shared |= {"PET_RDZV_ENDPOINT": f"{HOST}:{ports.free(1)[0]}", "PET_LOCAL_ADDR": HOST}
+            shared |= {"PET_RDZV_ENDPOINT": f"{HOST}:{ports.free(1)[0]}"}
             return frameworks.one_process_per_node(nodes, lambda rank: shared | {env.NODE: rank})
         processes = super().local_processes(request)
         if request.spec.manifest:  # Its command may rely on the operator's other variables.
@@ -80,7 +74,7 @@ class PyTorchJob(ReplicaJob):
 
     def pod(self, body: Object, job: Object) -> Pod:
         found, is_elastic = super().pod(body, job), "elasticPolicy" in job["spec"]
-        is_leader = role_and_index(body)[0] == "master" or is_elastic
+        is_leader = role_of(body)[0] == "master" or is_elastic
         is_optional = is_elastic and found.node > 0  # Node 0 holds the rendezvous.
         return replace(found, title="", is_leader=is_leader, is_optional=is_optional)
 
@@ -94,9 +88,8 @@ class TFJob(ReplicaJob):
 
     def describe(self, request: Request) -> str:
         workers, servers = super().describe(request), request.parameter_servers
-        return (
-            f"a chief, {workers} and {count(servers, 'parameter server')}" if servers else workers
-        )
+        with_servers = f"a chief, {workers} and {count(servers, 'parameter server')}"
+        return with_servers if servers else workers
 
     def spec(self, request: Request, name: str, facts: ClusterFacts) -> Object:
         worker = pod_template.template(request, name, self.container)
@@ -132,9 +125,7 @@ class MPIJob(ReplicaJob):
         served = self.resource.api_version
         if request.documents and (written := request.documents[0]["apiVersion"]) != served:
             message = f"The manifest is for {written}, and is sent as {served}, which is served."
-            return Finding(
-                Level.WARNING, message, "The workers of v2beta1 need sshd in their image."
-            )
+            return Finding(Level.WARNING, message, "For v2beta1, the workers' image needs sshd.")
         return super().check_version(request)
 
     def spec(self, request: Request, name: str, facts: ClusterFacts) -> Object:

@@ -19,10 +19,8 @@ if TYPE_CHECKING:
 Rule = Callable[["ReplicaJob", Document], Iterator[Finding]]
 LEADERS = ("master", "chief", "launcher")
 # These fields stood directly under `spec` before Training Operator v1.3.
-RUN_POLICY = (
-    *("cleanPodPolicy", "ttlSecondsAfterFinished", "activeDeadlineSeconds"),
-    *("backoffLimit", "schedulingPolicy"),
-)
+RUN_POLICY = {"cleanPodPolicy", "ttlSecondsAfterFinished", "activeDeadlineSeconds"}
+RUN_POLICY |= {"backoffLimit", "schedulingPolicy"}
 _RESTARTS = ("Never", "OnFailure", "Always", "ExitCode")
 
 
@@ -64,9 +62,7 @@ def _check_role(kind: ReplicaJob, document: Document, name: str) -> Iterator[Fin
         message = f"The {name}'s container must be named {kind.container}, or the job is refused."
         yield document.error((*at, "name"), message, f"Write name: {kind.container}.")
     if name.lower() in LEADERS and role.get("replicas", kind.default_leader_replicas) != 1:
-        yield document.error(
-            (*where, "replicas"), f"There must be one {name}.", "Write replicas: 1."
-        )
+        yield document.error((*where, "replicas"), f"There must be one {name}.", "Set it to 1.")
 
 
 def _check_run_policy(kind: ReplicaJob, document: Document) -> Iterator[Finding]:

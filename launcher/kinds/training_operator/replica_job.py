@@ -94,7 +94,7 @@ class ReplicaJob(Kind):
         return bool(dig(job, "spec", "runPolicy").get("suspend"))
 
     def pod(self, body: Object, job: Object) -> Pod:
-        role, index = role_and_index(body)
+        role, index = role_of(body)
         has_leader = any(name in LEADERS for name in self.roles(job))
         waits_for_all = dig(job, "spec").get("successPolicy") == "AllWorkers"
         # In a job without a leading role, worker 0 decides the job's success.
@@ -109,7 +109,8 @@ class ReplicaJob(Kind):
         )
 
 
-def role_and_index(body: Object) -> tuple[str, int]:
+def role_of(body: Object) -> tuple[str, int]:
+    """Return a pod's role, and its index within that role."""
     labels = dig(body, "metadata", "labels")
     role = labels.get(f"{LABELS}/replica-type") or labels.get(f"{LABELS}/job-role", "worker")
     # The workers of MPIJob v1 have their index only in their names.

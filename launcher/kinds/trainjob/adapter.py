@@ -12,15 +12,8 @@ from kfp_trainjob.launcher.finding import Finding, Level
 from kfp_trainjob.launcher.frameworks import Framework
 from kfp_trainjob.launcher.kinds import jobset
 from kfp_trainjob.launcher.kinds.base import ClusterFacts, Kind, Program, command_of
-from kfp_trainjob.launcher.kinds.trainjob import (
-    lint,
-    manifest,
-    overrides,
-    preflight,
-    runtimes,
-    schemas,
-    spec,
-)
+from kfp_trainjob.launcher.kinds.trainjob import lint, manifest, preflight, runtimes, schemas, spec
+from kfp_trainjob.launcher.kinds.trainjob.overrides import read as read_layers
 from kfp_trainjob.launcher.kinds.trainjob.runtimes import CONTAINER, LAUNCHER, TRAINJOBS
 from kfp_trainjob.launcher.kube.errors import ignoring
 from kfp_trainjob.launcher.kube.objects import Object, dig
@@ -41,7 +34,7 @@ class TrainJob(Kind):
     has_runtime = completes_torchtune = True
     companions = runtimes.KINDS
 
-    def __init__(self, schema: schemas.TrainJobSchema = schemas.NEWEST) -> None:
+    def __init__(self, schema: schemas.Schema = schemas.NEWEST) -> None:
         self.schema = schema
 
     def framework_for(self, runtime: str) -> Framework:
@@ -81,9 +74,8 @@ class TrainJob(Kind):
         given = request.documents[0]["spec"] if request.documents else {}
         probe: Object = {"apiVersion": TRAINJOBS.api_version, "kind": self.name}
         probe["metadata"] = {"generateName": "kfp-trainjob-"}
-        probe["spec"] = {
-            "runtimeRef": given.get("runtimeRef", spec.runtime_reference(request, facts))
-        }
+        reference = given.get("runtimeRef", spec.runtime_reference(request, facts))
+        probe["spec"] = {"runtimeRef": reference}
         # Without an answer, a shorter grace period costs less than a job that never starts.
         facts.is_queued_by_default = self.schema.has_pod_metadata
         with ignoring(400, 403, 422):
@@ -119,17 +111,12 @@ class TrainJob(Kind):
         return lint.JOB_RULES if document_kind == self.name else lint.RUNTIME_RULES
 
     def read_manifest(self, request: Request) -> Request:
-        assumed = request.with_framework(
-            runtimes.assumed_framework(preflight.runtime_name(request))
-        )
-        assumed, own = (
-            replace(assumed, has_assumed_framework=True),
-            preflight.runtime_in_manifest(request),
-        )
+        name, own = preflight.runtime_name(request), preflight.runtime_in_manifest(request)
+        request = request.with_framework(runtimes.assumed_framework(name))
+        request = replace(request, has_assumed_framework=True)
         # On a cluster, a runtime that is not in the file is read during preflight.
-        return (
-            assumed if request.spec.in_pod and not own else preflight.with_framework(assumed, own)
-        )
+        is_read_later = request.spec.in_pod and not own
+        return request if is_read_later else preflight.with_framework(request, own)
 
     def migrate(self, document: Object) -> None:
         manifest.migrate(document, self.schema)
@@ -139,7 +126,7 @@ class TrainJob(Kind):
 
     def local_program(self, request: Request) -> Program:
         given, runtime = request.documents[0]["spec"], preflight.runtime_in_manifest(request)
-        layers = [dig(layer, CONTAINER) for layer in overrides.read(given)[0]]
+        layers = [dig(layer, CONTAINER) for layer in read_layers(given)[0]]
         container = runtimes.node_container(runtime) | dig(given, "trainer")
         templates = [runtimes.node_template(runtime), *layers]
         procs = str(container.get("numProcPerNode") or "")

@@ -8,7 +8,7 @@ from kfp_trainjob.contract.errors import choices
 from kfp_trainjob.launcher.finding import Finding
 from kfp_trainjob.launcher.frameworks import MPI, TORCH
 from kfp_trainjob.launcher.kinds.trainjob import overrides, runtimes
-from kfp_trainjob.launcher.kinds.trainjob.runtimes import CONTAINER
+from kfp_trainjob.launcher.kinds.trainjob.runtimes import CONTAINER, KINDS
 from kfp_trainjob.launcher.kube.objects import Object, dig
 from kfp_trainjob.launcher.lint import commands, containers
 from kfp_trainjob.launcher.lint.document import Document, LintRules
@@ -24,21 +24,18 @@ def _check_runtime(document: Document, _: Sequence[Document]) -> Iterator[Findin
 def _check_job(document: Document, documents: Sequence[Document]) -> Iterator[Finding]:
     where, reference = ("spec", "runtimeRef"), dig(document.body, "spec", "runtimeRef")
     name, kind = reference.get("name", ""), reference.get("kind", runtimes.CLUSTER_WIDE)
-    own = (each.body for each in documents if each.kind in runtimes.KINDS)
+    own = (each.body for each in documents if each.kind in KINDS)
     runtime = next((each for each in own if dig(each, "metadata").get("name") == name), {})
     if not name:
         yield document.error(where, "It names no runtime.", "Add the runtime's name.")
     if runtime and runtime["kind"] != kind:
         message = f"The runtime in this file is a {runtime['kind']}, where Trainer would not look."
         yield document.error((*where, "kind"), message, f"Write kind: {runtime['kind']}.")
-    if kind not in runtimes.KINDS:
-        yield document.error(
-            (*where, "kind"), "There is no such kind.", choices(kind, runtimes.KINDS)
-        )
+    if kind not in KINDS:
+        yield document.error((*where, "kind"), "No such kind exists.", choices(kind, KINDS))
     assumed = "" if runtimes.is_doubtful(name) else runtimes.assumed_framework(name)
-    yield from _check_trainer(
-        document, runtime, runtimes.ml_policy(runtime) if runtime else assumed
-    )
+    framework = runtimes.ml_policy(runtime) if runtime else assumed
+    yield from _check_trainer(document, runtime, framework)
     yield from _check_overrides(document, runtime)
 
 

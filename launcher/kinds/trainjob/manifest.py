@@ -7,12 +7,12 @@ from kfp_trainjob.launcher.kinds import job_labels, pod_template, user_pods
 from kfp_trainjob.launcher.kinds.merge import merge
 from kfp_trainjob.launcher.kinds.trainjob import overrides, runtimes
 from kfp_trainjob.launcher.kinds.trainjob.runtimes import CONTAINER, LAUNCHER
-from kfp_trainjob.launcher.kinds.trainjob.schemas import TrainJobSchema
+from kfp_trainjob.launcher.kinds.trainjob.schemas import Schema
 from kfp_trainjob.launcher.kube.objects import Object, dig, main_container
 from kfp_trainjob.launcher.request import Request
 
 
-def migrate(document: Object, schema: TrainJobSchema) -> None:
+def migrate(document: Object, schema: Schema) -> None:
     spec, is_new = dig(document, "spec"), schema.override == "runtimePatches"
     if document["kind"] in runtimes.KINDS:
         if is_new:
@@ -34,9 +34,7 @@ def migrate(document: Object, schema: TrainJobSchema) -> None:
         raise overrides.unsupported(schema, "take activeDeadlineSeconds, which timeout can replace")
 
 
-def adapt(
-    spec: Object, request: Request, runtime: Object, schema: TrainJobSchema, name: str
-) -> None:
+def adapt(spec: Object, request: Request, runtime: Object, schema: Schema, name: str) -> None:
     output, trainer = pod_template.output(request), spec.setdefault("trainer", {})
     user_pods.add_variables(trainer, output.variables, request)
     user_pods.add_exit_hook(trainer, request)
@@ -50,7 +48,7 @@ def adapt(
         beneath = [dig(known, target, "spec", "template"), *(dig(each, target) for each in theirs)]
         changes = layer[target] = overrides.tied_to_lease(name, dig(known, target))
         if schema.has_pod_metadata:
-            user_pods.add_labels(changes, request, name, beneath)
+            user_pods.add_labels(changes, request, name, *beneath)
         if output.mount and target in targets:
             volumes = [v for each in beneath for v in dig(each, "spec").get("volumes", [])]
             volume = user_pods.volume_for(output.pvc, volumes if schema.has_pod_metadata else [])

@@ -6,16 +6,13 @@ from kfp_trainjob.contract import env
 from kfp_trainjob.contract.errors import UsageError
 from kfp_trainjob.launcher.kinds.merge import merge
 from kfp_trainjob.launcher.kinds.trainjob.runtimes import CONTAINER
-from kfp_trainjob.launcher.kinds.trainjob.schemas import TrainJobSchema
+from kfp_trainjob.launcher.kinds.trainjob.schemas import Schema
 from kfp_trainjob.launcher.kube.objects import Object, dig, main_container
 
 FIELDS = ("podSpecOverrides", "podTemplateOverrides", "runtimePatches")
 GRACE = "terminationGracePeriodSeconds"
 KUBERNETES_GRACE_SECONDS = 30
-_SETTINGS = {
-    "imagePullSecrets": "imagePullSecrets (pull_secrets)",
-    GRACE: f"{GRACE} (grace_period)",
-}
+_SETTINGS = {"imagePullSecrets": "pull_secrets", GRACE: "grace_period", "affinity": "affinity"}
 
 # A layer maps the names of the runtime's jobs to the pod templates to merge over them.
 Layer = dict[str, Object]
@@ -38,13 +35,11 @@ def read(spec: Object) -> tuple[list[Layer], Object]:
     return [layer for layer in layers if layer], for_jobset
 
 
-def write(
-    schema: TrainJobSchema, layers: Sequence[Layer], for_jobset: Object, source: str
-) -> Object:
+def write(schema: Schema, layers: Sequence[Layer], for_jobset: Object, source: str) -> Object:
     """Return fields for a TrainJob's spec. An error names `source` as what the user must change."""
     for changes in (changes for layer in layers for changes in layer.values()):
         if unknown := sorted(dig(changes, "spec").keys() - schema.pod_fields):
-            named = (_SETTINGS.get(f, f if f == "affinity" else f"{f} ({source})") for f in unknown)
+            named = (f"{field} (from {_SETTINGS.get(field, source)})" for field in unknown)
             raise unsupported(schema, f"set {' or '.join(named)} on a job's pods")
         if changes.get("metadata") and not schema.has_pod_metadata:
             raise unsupported(schema, f"set labels or annotations ({source}) on a job's pods")
@@ -73,11 +68,9 @@ def tied_to_lease(name: str, job_template: Object) -> Object:
     return {"spec": {"volumes": volumes, "containers": containers}}
 
 
-def unsupported(schema: TrainJobSchema, what: str) -> UsageError:
-    return UsageError(
-        f"Trainer {schema.release} cannot {what}.",
-        fix="Remove that setting and put it in a runtime of your own.",
-    )
+def unsupported(schema: Schema, what: str) -> UsageError:
+    fix = "Remove that setting and put it in a runtime of your own."
+    return UsageError(f"Trainer {schema.release} cannot {what}.", fix=fix)
 
 
 def _as_patch(index: int, layer: Layer) -> Object:
@@ -88,12 +81,10 @@ def _as_patch(index: int, layer: Layer) -> Object:
     }
 
 
-def _as_overrides(schema: TrainJobSchema, layers: Sequence[Layer]) -> Iterator[Object]:
+def _as_overrides(schema: Schema, layers: Sequence[Layer]) -> Iterator[Object]:
     if schema.has_pod_metadata:
         for layer in layers:
-            yield from (
-                {"targetJobs": [{"name": job}], **changes} for job, changes in layer.items()
-            )
+            yield from ({"targetJobs": [{"name": job}], **pod} for job, pod in layer.items())
         return
     joined: Layer = {}  # v2.0 takes one override for each job.
     for job, changes in (pair for layer in layers for pair in layer.items()):

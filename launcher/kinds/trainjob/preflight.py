@@ -15,7 +15,8 @@ from kfp_trainjob.launcher.kinds import job_labels
 from kfp_trainjob.launcher.kinds.base import ClusterFacts
 from kfp_trainjob.launcher.kinds.trainjob import overrides, runtimes
 from kfp_trainjob.launcher.kinds.trainjob.overrides import GRACE, KUBERNETES_GRACE_SECONDS
-from kfp_trainjob.launcher.kinds.trainjob.schemas import TrainJobSchema
+from kfp_trainjob.launcher.kinds.trainjob.runtimes import CONTAINER, LAUNCHER
+from kfp_trainjob.launcher.kinds.trainjob.schemas import Schema
 from kfp_trainjob.launcher.kube.errors import ApiError
 from kfp_trainjob.launcher.kube.objects import Object, dig
 from kfp_trainjob.launcher.request import Request
@@ -96,16 +97,17 @@ def with_framework(request: Request, runtime: Object) -> Request:
     return replace(request, spec=spec).with_framework(stated)
 
 
-def with_devices(request: Request, runtime: Object, schema: TrainJobSchema) -> Request:
+def with_devices(request: Request, runtime: Object, schema: Schema) -> Request:
     """Return the request with a process for each accelerator that its runtime adds."""
     if request.procs_per_node or not request.has_bootstrap or accelerators.count(request.resources):
         return request
-    devices, title = _devices(request, runtime, schema), f"The runtime {request.placement.runtime}"
+    devices = _devices(request, runtime, schema, CONTAINER)
+    title = f"The runtime {request.placement.runtime}"
     request.framework.check_devices(devices, title)
     total = accelerators.count(devices)
     if not total or not request.framework.is_per_device:
         return request
-    own = accelerators.count(_devices(request, runtime, schema, runtimes.LAUNCHER))
+    own = accelerators.count(_devices(request, runtime, schema, LAUNCHER))
     if _runs_launcher_as_node(runtime) and own != total:
         raise UsageError(
             f"{title} gives its workers {total} accelerators each, and its launcher {own}.",
@@ -115,9 +117,7 @@ def with_devices(request: Request, runtime: Object, schema: TrainJobSchema) -> R
     return replace(request, procs_per_node=total, spec=spec)
 
 
-def _devices(
-    request: Request, runtime: Object, schema: TrainJobSchema, job: str = runtimes.CONTAINER
-) -> dict[str, str]:
+def _devices(request: Request, runtime: Object, schema: Schema, job: str) -> dict[str, str]:
     """Return the runtime's devices that the pods of one of its jobs keep."""
     if request.resources and schema.release < "v2.3":  # The job's resources replace them all.
         return {}
@@ -129,16 +129,12 @@ def _runs_launcher_as_node(runtime: Object) -> bool:
     return bool(dig(runtime, "spec", "mlPolicy", "mpi").get("runLauncherAsNode"))
 
 
-def check_runtime(
-    request: Request, facts: ClusterFacts, schema: TrainJobSchema
-) -> Iterator[Finding]:
+def check_runtime(request: Request, facts: ClusterFacts, schema: Schema) -> Iterator[Finding]:
     runtime, placement = facts.runtime, request.placement
     title = f"The {facts.runtime_kind or runtimes.CLUSTER_WIDE} {placement.runtime}"
     sample = f"{facts.command('manifests runtime')} prints one."
-    problems, gang = (
-        runtimes.problems(runtime, request.spec.framework),
-        runtimes.gang_policy(runtime),
-    )
+    problems = runtimes.problems(runtime, request.spec.framework)
+    gang, own = runtimes.gang_policy(runtime), _devices(request, runtime, schema, CONTAINER)
     container, as_node = runtimes.node_container(runtime), _runs_launcher_as_node(runtime)
     for job in (f"{role}-initializer" for role in placement.initializers):
         if job not in runtimes.jobs(runtime):
@@ -147,22 +143,20 @@ def check_runtime(
         problems.append(f"It has no {placement.gang} pod group, which only a runtime can ask for.")
     if request.framework is frameworks.MPI:
         if request.spec.image not in ("", image := container.get("image")):
-            problems.append(
-                f"Its workers would keep {image}: Trainer sets only the launcher's image."
-            )
+            problems.append(f"Its workers would keep {image}: only the launcher gets image.")
         if request.gpus and not (as_node and schema.has_pod_metadata):
             problems.append("Trainer would give the GPUs to its launcher, and none to its workers.")
     if problems:
         message = f"{title} cannot run this job. {' '.join(problems)}"
         raise UsageError(message, fix=f"Choose another runtime. {sample}")
-    gpus = request.gpus or accelerators.count(_devices(request, runtime, schema))
+    gpus = request.gpus or accelerators.count(own)
     if as_node and request.num_nodes == 1 and gpus:
         raise UsageError(
             f"{title} makes a worker even for one node, which would hold "
             f"{count(gpus, 'GPU')} and do nothing.",
             fix='For one node, use a torch runtime, on which DeepSpeed runs too, or kind="MPIJob".',
         )
-    kept = {} if accelerators.count(request.resources) else _devices(request, runtime, schema)
+    kept = {} if accelerators.count(request.resources) else own
     if warning := frameworks.check_oversubscription(request.procs_per_node, kept):
         yield warning
     # Pod Security `restricted` requires this field on every container, so it stands for the rest.
@@ -198,9 +192,7 @@ def dropped_grace(request: Request, facts: ClusterFacts) -> Iterator[Finding]:
         yield Finding(Level.WARNING, message, f"Set {GRACE} in the runtime instead.")
 
 
-def check_settings(
-    request: Request, facts: ClusterFacts, schema: TrainJobSchema
-) -> Iterator[Finding]:
+def check_settings(request: Request, facts: ClusterFacts, schema: Schema) -> Iterator[Finding]:
     template = runtimes.node_template(facts.runtime)
     if facts.runtime:
         _check_patch(dig(template, "spec"), dig(request.placement.patch, "pod", "spec"))

@@ -87,9 +87,7 @@ def faults(runtime: Object) -> Iterator[Fault]:
     for index, job in enumerate(dig(runtime, *_JOBS)):
         name, where = job["name"], (*_JOBS, index)
         if name in trainers and name != expected and policy:
-            message = (
-                f"The trainer's job is named {name}, and Trainer's addresses assume {expected}."
-            )
+            message = f"The trainer's job is {name}, and Trainer's addresses assume {expected}."
             yield Fault((*where, "name"), message, f"Write name: {expected}.")
         elif not re.fullmatch(r"[a-z]([-a-z0-9]*[a-z0-9])?", name):
             message = f"JobSet refuses the job name {name}, so a TrainJob would wait for ever."

@@ -9,7 +9,7 @@ _IN_A_PATCH = ("trainingRuntimeSpec", "template", "spec", "replicatedJobs", "tem
 
 
 @dataclass(frozen=True)
-class TrainJobSchema:
+class Schema:
     release: str
     override: str  # The field that changes pods.
     pod_fields: frozenset[str]
@@ -27,15 +27,15 @@ _V21 = _V20 | {"affinity", "imagePullSecrets"}
 _V22 = _V21 | {"securityContext"}
 # These are for rendering without a cluster. A test compares them with the real schemas.
 RELEASES = {
-    "v2.0": TrainJobSchema("v2.0", "podSpecOverrides", _V20),
-    "v2.1": TrainJobSchema("v2.1", "podTemplateOverrides", _V21),
-    "v2.2": TrainJobSchema("v2.2", "runtimePatches", _V22),
-    "v2.3": TrainJobSchema("v2.3", "runtimePatches", _V22 | {"terminationGracePeriodSeconds"}),
+    "v2.0": Schema("v2.0", "podSpecOverrides", _V20),
+    "v2.1": Schema("v2.1", "podTemplateOverrides", _V21),
+    "v2.2": Schema("v2.2", "runtimePatches", _V22),
+    "v2.3": Schema("v2.3", "runtimePatches", _V22 | {"terminationGracePeriodSeconds"}),
 }
 NEWEST = RELEASES["v2.3"]
 
 
-def read(document: Object) -> TrainJobSchema:
+def read(document: Object) -> Schema:
     """Read the schema from the API group's OpenAPI document, which every account may get."""
     schemas = document["components"]["schemas"]
     job: Object = next((schemas[name] for name in schemas if name.endswith(".TrainJob")), {})
@@ -49,11 +49,11 @@ def read(document: Object) -> TrainJobSchema:
 
     if patched := fields("runtimePatches", *_IN_A_PATCH, "template", "spec"):
         release = "v2.3" if "terminationGracePeriodSeconds" in patched else "v2.2"
-        return TrainJobSchema(release, "runtimePatches", patched)
+        return Schema(release, "runtimePatches", patched)
     if overridden := fields("podTemplateOverrides", "spec"):
-        return TrainJobSchema("v2.1", "podTemplateOverrides", overridden)
+        return Schema("v2.1", "podTemplateOverrides", overridden)
     if overridden := fields("podSpecOverrides"):
-        return TrainJobSchema("v2.0", "podSpecOverrides", overridden - {"targetJobs"})
+        return Schema("v2.0", "podSpecOverrides", overridden - {"targetJobs"})
     raise UsageError(
         "This cluster's TrainJob has no known way to mount volumes.",
         fix="Use Trainer v2.0 to v2.3, or upgrade kfp-trainjob.",

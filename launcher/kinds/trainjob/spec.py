@@ -11,7 +11,7 @@ from kfp_trainjob.launcher.kinds.merge import merge
 from kfp_trainjob.launcher.kinds.trainjob import overrides, runtimes
 from kfp_trainjob.launcher.kinds.trainjob.overrides import GRACE, KUBERNETES_GRACE_SECONDS, Layer
 from kfp_trainjob.launcher.kinds.trainjob.runtimes import CONTAINER, LAUNCHER
-from kfp_trainjob.launcher.kinds.trainjob.schemas import TrainJobSchema
+from kfp_trainjob.launcher.kinds.trainjob.schemas import Schema
 from kfp_trainjob.launcher.kube.objects import Object, dig
 from kfp_trainjob.launcher.request import GRACE_SECONDS, Request
 
@@ -20,7 +20,7 @@ _OMITTED = ("args", "command", "env", "value", "readOnly", "subPath", "volumes",
 _FREE_FORM = ("labels", "annotations", "nodeSelector")
 
 
-def build(request: Request, name: str, facts: ClusterFacts, schema: TrainJobSchema) -> Object:
+def build(request: Request, name: str, facts: ClusterFacts, schema: Schema) -> Object:
     placement, grace = request.placement, request.grace_period
     own = dig(runtimes.node_template(facts.runtime), "spec").get(GRACE)
     may_be_queued = facts.has_kueue or facts.is_queued(request)
@@ -30,9 +30,8 @@ def build(request: Request, name: str, facts: ClusterFacts, schema: TrainJobSche
     _keep_tolerations(layers[0], facts.runtime)
     if facts.is_queued(request):
         layers = [without_grace(layer) for layer in layers]
-    grace = layers[0][CONTAINER]["spec"].get(
-        GRACE, KUBERNETES_GRACE_SECONDS if own is None else own
-    )
+    default = KUBERNETES_GRACE_SECONDS if own is None else own
+    grace = layers[0][CONTAINER]["spec"].get(GRACE, default)
     reference = {"apiGroup": runtimes.TRAINJOBS.group, **runtime_reference(request, facts)}
     spec: Object = {"runtimeRef": reference, "trainer": _trainer(request, grace, facts.runtime)}
     if placement.initializers:
@@ -106,10 +105,8 @@ def _initializer(given: Mapping[str, object]) -> Object:
     fields: Object = {"storageUri": pod_template.literal(str(given["uri"]))}
     if given.get("secret"):
         fields["secretRef"] = {"name": given["secret"]}
-    if variables := dig(given, "env"):
-        fields["env"] = [
-            {"name": k, "value": pod_template.literal(v)} for k, v in variables.items()
-        ]
+    if values := dig(given, "env"):
+        fields["env"] = [{"name": k, "value": pod_template.literal(v)} for k, v in values.items()]
     return fields
 
 
@@ -122,7 +119,7 @@ def _needs_group(request: Request, facts: ClusterFacts) -> bool:
 
 
 def _layers(
-    request: Request, name: str, facts: ClusterFacts, schema: TrainJobSchema, grace: int
+    request: Request, name: str, facts: ClusterFacts, schema: Schema, grace: int
 ) -> list[Layer]:
     shared: Object = {"spec": pod_template.scheduling(request)}
     if schema.has_pod_metadata:
