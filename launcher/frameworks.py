@@ -85,7 +85,6 @@ class Framework:
     is_per_device: bool = False  # It runs a process for each accelerator, and not one for the node.
     runs_recipes: bool = False
     launchers: tuple[str, ...] = ()  # Programs that the job starts itself, so a command must not.
-    uses_ssh: bool = False
     needs_exit_hook: bool = False  # See `contract.pod.exit_hook`.
 
     def check(self, *, procs_per_node: int, has_recipe: bool, program: str) -> None:
@@ -144,7 +143,6 @@ MPI = Framework(
     is_per_device=True,
     runs_recipes=True,
     launchers=("mpirun", "mpiexec", "horovodrun"),
-    uses_ssh=True,
 )
 JAX = Framework("jax", _jax_layout, "jax")
 XGBOOST = Framework("xgboost", _xgboost_layout, "xgboost", is_per_device=True)

@@ -10,6 +10,7 @@ from google.protobuf import json_format
 
 from kfp_trainjob import __version__
 from kfp_trainjob.components._dsl import inspect_pipeline
+from kfp_trainjob.components._dsl.component import step_of
 from kfp_trainjob.contract import params
 from kfp_trainjob.contract.errors import UsageError
 from kfp_trainjob.contract.secrets import secret_guard
@@ -23,7 +24,7 @@ def check(spec: "PipelineSpec") -> None:
     ours = {
         label
         for label, each in executors.items()
-        if inspect_pipeline.kind_of(each.get("container", {}))
+        if step_of(each.get("container", {}).get("command", []))
     }
     secret_guard.check({"description": spec.pipeline_info.description}, "the pipeline's ")
     for component in (spec.root, *spec.components.values()):
@@ -43,7 +44,7 @@ def refuse_older_release(spec: "PipelineSpec") -> None:
         has_our_inputs = {"arguments", "site", "run_id"} <= {*each.input_definitions.parameters}
         container = executors.get(each.executor_label, {}).get("container", {})
         is_ours = has_our_inputs and container.get("command", [])[:2] == ["python3", "-c"]
-        if is_ours and not inspect_pipeline.kind_of(container):
+        if is_ours and not step_of(container["command"]):
             raise UsageError(
                 "This pipeline was compiled by an older kfp-trainjob.",
                 fix=f"Run `kfp-trainjob compile` again with {__version__}.",

@@ -7,12 +7,13 @@ from collections.abc import Callable
 from kfp_trainjob.contract import job_spec
 from kfp_trainjob.contract.errors import UsageError
 from kfp_trainjob.contract.util.log import logger
+from kfp_trainjob.contract.util.retry import backoff
 from kfp_trainjob.launcher import kinds
 from kfp_trainjob.launcher.cluster import library_zip
 from kfp_trainjob.launcher.cluster.lease import Lease
 from kfp_trainjob.launcher.kinds import job_labels
 from kfp_trainjob.launcher.kinds.base import Kind
-from kfp_trainjob.launcher.kube.client import Api, backoff
+from kfp_trainjob.launcher.kube.client import Api
 from kfp_trainjob.launcher.kube.errors import ApiError, ignoring
 from kfp_trainjob.launcher.kube.objects import (
     CONFIG_MAPS,
@@ -125,7 +126,7 @@ class Attempts:
         """Wait for earlier attempts' pods, which hold GPUs and write to the same storage."""
         numbers = range(max(self._next - _SEARCH_RANGE, 0), self._next + _SEARCH_RANGE)
         selector = self.kind.selector_for_names([f"{self.request.key}-{n}" for n in numbers])
-        began, pauses, said = time.monotonic(), backoff(), False
+        began, pauses, said = time.monotonic(), backoff(longest=2), False
         while bodies := self._api.list(PODS, labelSelector=selector):
             self._next = max(self._next, *(self._number_of_pod(body) + 1 for body in bodies))
             waited = time.monotonic() - began
@@ -134,7 +135,7 @@ class Attempts:
             if waited > 3 and not said:
                 said = True
                 logger.info("Waiting: the pods of an earlier attempt are still stopping.")
-            time.sleep(min(next(pauses), 2))
+            time.sleep(next(pauses))
 
     def _number_of_pod(self, body: Object) -> int:
         return _number({"metadata": {"name": body["metadata"]["labels"][self.kind.pod_label]}})

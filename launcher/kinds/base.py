@@ -73,7 +73,7 @@ class Kind(abc.ABC):
     # How an unfinished job is deleted. "Foreground" keeps its name taken while its pods run.
     deletion = "Foreground"
     node_noun = "node"  # What `num_nodes` counts.
-    is_single_pod = False
+    is_single_pod = uses_ssh = False
     framework = TORCH
     needs_manifest = False  # It cannot be chosen with `kind=`.
     has_runtime = False  # A runtime supplies its pods, and the image unless the job names one.

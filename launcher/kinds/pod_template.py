@@ -143,11 +143,11 @@ def scheduling(request: Request) -> Object:
     return {key: value for key, value in fields.items() if value}
 
 
-def group_context(request: Request, *, has_peers: bool = True) -> Object:
+def group_context(group: int | None, *, uses_ssh: bool) -> Object:
     """Return the security context through which a pod shares the storage's PVC."""
-    if has_peers and request.framework.uses_ssh:  # ssh refuses a key that fsGroup made readable.
-        return {"supplementalGroups": [request.placement.group]}
-    return {"fsGroup": request.placement.group, "fsGroupChangePolicy": "OnRootMismatch"}
+    if uses_ssh:  # ssh refuses a key that fsGroup has made readable by the group.
+        return {"supplementalGroups": [group]}
+    return {"fsGroup": group, "fsGroupChangePolicy": "OnRootMismatch"}
 
 
 def volumes(request: Request, name: str) -> tuple[list[Object], list[Object]]:

@@ -5,7 +5,8 @@ import time
 from collections.abc import Callable, Iterable
 
 from kfp_trainjob.contract.util import line_reader
-from kfp_trainjob.launcher.kube.client import Api, backoff
+from kfp_trainjob.contract.util.retry import backoff
+from kfp_trainjob.launcher.kube.client import Api
 from kfp_trainjob.launcher.kube.errors import ApiError
 from kfp_trainjob.launcher.kube.objects import PODS
 from kfp_trainjob.launcher.kube.pod_status import Pod

@@ -8,7 +8,7 @@ from pathlib import Path
 from kfp_trainjob.contract import catalog, env
 from kfp_trainjob.contract.job_spec import JobSpec
 from kfp_trainjob.contract.pod import output_token
-from kfp_trainjob.trainer.runtime import job_context, pip_install
+from kfp_trainjob.trainer.runtime import pip_install
 
 
 def install_packages(spec: JobSpec, framework_modules: Sequence[str]) -> None:
@@ -28,10 +28,6 @@ def install_packages(spec: JobSpec, framework_modules: Sequence[str]) -> None:
         in_pod=spec.in_pod,
         index=spec.pip_index,
     )
-
-
-def set_variables(spec: JobSpec, output_dir: Path | str) -> None:
-    os.environ.update(job_context.output_variables(spec.params, output_dir))
 
 
 def command(spec: JobSpec, output_dir: Path | str) -> list[str]:

@@ -114,6 +114,7 @@ class MPIJob(ReplicaJob):
     name, field, role_names = "MPIJob", "mpiReplicaSpecs", ("Launcher", "Worker")
     framework, roles_share_command, required_role = frameworks.MPI, False, "Launcher"
     serving_roles, extra_rules = (("worker", "workers"),), (lint.check_mpi_launcher,)
+    uses_ssh = True
 
     def __init__(self, version: str) -> None:
         self.resource = Resource(f"kubeflow.org/{version}", "mpijobs")

@@ -121,6 +121,7 @@ def _needs_group(request: Request, facts: ClusterFacts) -> bool:
 def _layers(
     request: Request, name: str, facts: ClusterFacts, schema: Schema, grace: int
 ) -> list[Layer]:
+    is_mpi = request.framework is frameworks.MPI
     shared: Object = {"spec": pod_template.scheduling(request)}
     if schema.has_pod_metadata:
         shared["metadata"] = job_labels.of_pods(request, name)
@@ -144,14 +145,15 @@ def _layers(
 
     node = merge(merge(shared, first), {"spec": {"volumes": volumes, GRACE: grace or None}})
     if _needs_group(request, facts) and "securityContext" in schema.pod_fields:
-        node["spec"]["securityContext"] = pod_template.group_context(request)
+        context = pod_template.group_context(request.placement.group, uses_ssh=is_mpi)
+        node["spec"]["securityContext"] = context
     node = merge(node, dig(request.placement.patch, "pod"))
     if overrides.sets_trainer_env(node):
         raise UsageError(
             f"patch sets env on the container {CONTAINER!r}, which Trainer refuses.",
             fix="Use env or secret_env, or patch spec.trainer.env.",
         )
-    jobs = [CONTAINER, LAUNCHER] if request.framework is frameworks.MPI else [CONTAINER]
+    jobs = [CONTAINER, LAUNCHER] if is_mpi else [CONTAINER]
     # Trainer runs all of a runtime's jobs, whether or not `initializers` names them.
     helpers = {f"{role}-initializer": shared for role in request.placement.initializers}
     for job, theirs in runtimes.jobs(facts.runtime).items():
