@@ -9,8 +9,11 @@ from typing import Any
 
 import yaml
 from kfp import compiler
+from kfp.dsl.base_component import BaseComponent
+from kfp.pipeline_spec.pipeline_spec_pb2 import PipelineSpec
 
 from kfp_trainjob.client import load_pipeline
+from kfp_trainjob.client.target import Target
 from kfp_trainjob.components._dsl import inspect_pipeline
 from kfp_trainjob.components.config.site import Site
 from kfp_trainjob.contract import checkpoint_manifest, params
@@ -20,18 +23,18 @@ from kfp_trainjob.launcher.kube import rbac
 
 @dataclass(frozen=True)
 class CompiledPipeline:
-    pipeline: Any
+    pipeline: BaseComponent
     name: str
     text: str
 
     @classmethod
-    def load(cls, source: str, site: str | None, name: str | None) -> "CompiledPipeline":
-        if site and load_pipeline.is_compiled(source):
+    def load(cls, source: load_pipeline.PipelineSource, target: Target, name: str | None) -> "CompiledPipeline":
+        if target.site and not callable(source) and load_pipeline.is_compiled(str(source)):
             raise UsageError(
                 "A site cannot be added to a pipeline that is already compiled.",
                 fix="Name the pipeline's .py file.",
             )
-        pipeline = load_pipeline.load(source, site)
+        pipeline = load_pipeline.load(source, target)
         name = pipeline.pipeline_spec.pipeline_info.name[:110].strip("-") if name is None else name
         if not re.fullmatch(r"[a-z0-9]([-a-z0-9]{0,108}[a-z0-9])?", name):
             raise UsageError(
@@ -41,7 +44,7 @@ class CompiledPipeline:
         return cls(pipeline, name, to_yaml(pipeline))
 
     @property
-    def spec(self) -> Any:
+    def spec(self) -> PipelineSpec:
         return self.pipeline.pipeline_spec
 
     @functools.cached_property
@@ -51,14 +54,14 @@ class CompiledPipeline:
 
     @functools.cached_property
     def site(self) -> Site:
-        """The one that is compiled in."""
+        """The site that is compiled into the steps."""
         return next(
             (step.compiled_site() for step in inspect_pipeline.steps(self.spec, {})), Site()
         )
 
     @functools.cached_property
     def steps(self) -> set[str]:
-        """The names that a server may show for them."""
+        """The names that a server may show for the pipeline's steps."""
         parts = self.spec.components
         return {
             name
@@ -83,7 +86,7 @@ class CompiledPipeline:
         return rbac.as_yaml(yaml.load_all(text, getattr(yaml, "CSafeLoader", yaml.SafeLoader)))
 
 
-def to_yaml(pipeline: Any, **options: Any) -> str:
+def to_yaml(pipeline: BaseComponent, **options: object) -> str:
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "pipeline.yaml")
         compiler.Compiler().compile(pipeline, str(path), **options)

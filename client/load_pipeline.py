@@ -1,26 +1,31 @@
-"""Finds the pipeline that a command line names."""
+"""Builds a pipeline from a function, a built-in name, a Python file or compiled YAML."""
 
 import contextlib
 import importlib
 import importlib.machinery
 import importlib.util
+import inspect
 import os
 import pkgutil
 import re
 import runpy
 import sys
+import threading
 import traceback
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 import yaml
-from kfp import components
+from kfp import components, dsl
+from kfp.dsl.base_component import BaseComponent
 from kfp.dsl.graph_component import GraphComponent
 
 from kfp_trainjob import pipelines
-from kfp_trainjob.components import Site
-from kfp_trainjob.components._dsl import inspect_pipeline, pipeline_secret_scan
+from kfp_trainjob.client.target import PathName, Target
+from kfp_trainjob.components.config.site import DEFAULT_SITE
+from kfp_trainjob.components._dsl import inner_pipelines, inspect_pipeline, pipeline_secret_scan
 from kfp_trainjob.contract import bundle, env
 from kfp_trainjob.contract.errors import Error, UsageError, choices
 from kfp_trainjob.contract.secrets import secret_guard
@@ -30,16 +35,47 @@ from kfp_trainjob.contract.util import decoding
 MAX_YAML_BYTES = 32 * 1024 * 1024
 MAX_YAML_DEPTH, MAX_REPEATED_VALUES = 100, 100_000
 
+PipelineSource = Callable[..., object] | PathName
+
+_FORMS = "Give a pipeline function, the name of a built-in pipeline, or a .py or .yaml file."
+# KFP keeps the pipeline that it is building in a global, and Python's imports are global too.
+_BUILDING = threading.RLock()
+
 
 def is_compiled(name: str) -> bool:
     return name.lower().endswith((".yaml", ".yml"))
 
 
-def load(name: str, site: str | None) -> Any:
-    if site:
-        os.environ[env.SITE] = os.path.abspath(os.path.expanduser(site))
-    if os.environ.get(env.SITE):
-        Site.load(os.environ[env.SITE])
+def load(source: PipelineSource, target: Target) -> BaseComponent:
+    """Return the pipeline, whose steps have the target's site unless they name their own."""
+    site = target.load_site()
+    with _BUILDING:
+        # Without a given site, a file may still set $KFP_TRAINJOB_SITE before its steps read it.
+        token = DEFAULT_SITE.set(site if target.site or callable(source) else None)
+        try:
+            return _from_function(source) if callable(source) else _from_name(_as_name(source))
+        finally:
+            DEFAULT_SITE.reset(token)
+
+
+def _as_name(source: object) -> str:
+    if not isinstance(source, str | os.PathLike):
+        raise UsageError(f"A {type(source).__name__} is not a pipeline.", fix=_FORMS)
+    return str(os.fspath(source))
+
+
+def _from_function(function: Callable[..., object]) -> BaseComponent:
+    if isinstance(function, GraphComponent):
+        pipeline = inner_pipelines.up_to_date(function)
+    elif inspect.isfunction(function):
+        pipeline = dsl.pipeline(function)
+    else:
+        raise UsageError(f"A {type(function).__name__} is not a pipeline.", fix=_FORMS)
+    pipeline_secret_scan.check(pipeline.pipeline_spec)
+    return pipeline
+
+
+def _from_name(name: str) -> BaseComponent:
     builtin = [module.name for module in pkgutil.iter_modules(pipelines.__path__)]
     if name in builtin:
         # Not imported, since the site is fixed into it and an import would keep the first one.
@@ -66,10 +102,9 @@ def _import(path: Path) -> ModuleType:
     loader = importlib.machinery.SourceFileLoader(name, str(path))
     spec = importlib.util.spec_from_file_location(name, path, loader=loader)
     assert spec is not None
-    module = sys.modules[name] = importlib.util.module_from_spec(spec)
-    sys.path.insert(0, str(path.parent))
+    module = importlib.util.module_from_spec(spec)
     try:
-        with contextlib.redirect_stdout(sys.stderr):
+        with _importing_from(path.parent, module):
             loader.exec_module(module)
     except (Exception, SystemExit) as error:
         frames = traceback.extract_tb(error.__traceback__)
@@ -86,7 +121,38 @@ def _import(path: Path) -> ModuleType:
     return module
 
 
-def _choose(module: ModuleType, path: Path, function: str | None) -> Any:
+@contextlib.contextmanager
+def _importing_from(folder: Path, module: ModuleType) -> Iterator[None]:
+    """Let a pipeline file import the modules beside it, and forget them afterwards.
+
+    Otherwise the next file would get this one's `utils`, or an inner pipeline with this site.
+    """
+    search_path, known = list(sys.path), set(sys.modules)
+    sys.path.insert(0, str(folder))
+    sys.modules[module.__name__] = module
+    try:
+        yield
+    finally:
+        added = set(sys.path) - set(search_path) | {str(folder)}
+        new = sys.modules.keys() - known
+        own = {module.__name__} | {name for name in new if _is_source_in(name, added)}
+        for name in new:
+            if name in own or name.partition(".")[0] in own:
+                del sys.modules[name]
+        sys.path[:] = search_path
+
+
+def _is_source_in(name: str, folders: set[str]) -> bool:
+    """Say whether a top-level module was found in one of the folders, and is not installed."""
+    spec = getattr(sys.modules[name], "__spec__", None)
+    if spec is None or "." in name:
+        return False
+    places = map(Path, spec.submodule_search_locations or [spec.origin or ""])
+    homes = {Path(folder).absolute() for folder in folders if not folder.endswith("-packages")}
+    return any(place.absolute().parent in homes for place in places)
+
+
+def _choose(module: ModuleType, path: Path, function: str | None) -> BaseComponent:
     found = {key: value for key, value in vars(module).items() if isinstance(value, GraphComponent)}
     if not found:
         raise UsageError(f"{path} has no pipeline.", fix="Decorate a function with @dsl.pipeline.")
@@ -103,7 +169,7 @@ def _choose(module: ModuleType, path: Path, function: str | None) -> Any:
     return next(iter(own.values()))
 
 
-def _from_yaml(path: Path) -> Any:
+def _from_yaml(path: Path) -> BaseComponent:
     fix = "Give a file that `kfp-trainjob compile` or the KFP compiler wrote."
     if path.stat().st_size > MAX_YAML_BYTES:
         raise UsageError(f"{path} is over the limit of {MAX_YAML_BYTES >> 20} MiB.", fix=fix)
@@ -125,7 +191,7 @@ def _from_yaml(path: Path) -> Any:
 
 
 def _check_growth(text: str) -> None:
-    """Count from the parser's events what the aliases repeat, before anything is built."""
+    """Count from the parser's events what YAML aliases repeat, before anything is built."""
     total = repeated = 0
     blocks: list[tuple[str | None, int]] = []  # Those that are open: anchor and start.
     sizes: dict[str | None, int] = {}

@@ -1,13 +1,16 @@
-"""Reads `-p NAME=VALUE` by the types that the pipeline declares."""
+"""Reads a run's parameters, as Python values or as text, by their declared types."""
 
 import functools
 import json
 import math
-from collections.abc import Container, Sequence
+import numbers
+import os
+from collections.abc import Container, Mapping
 from typing import Any
 
 from google.protobuf import json_format
-from kfp.pipeline_spec.pipeline_spec_pb2 import ParameterType
+from kfp.pipeline_spec.pipeline_spec_pb2 import ParameterType, PipelineSpec
+from kfp.dsl.base_component import BaseComponent
 
 from kfp_trainjob.client import portability_checks
 from kfp_trainjob.components._dsl import inspect_pipeline, pipeline_secret_scan
@@ -18,8 +21,16 @@ from kfp_trainjob.contract.util import kfp_macros
 from kfp_trainjob.contract.util.log import logger
 
 _BOOLEANS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
+_PYTHON_TYPES: dict[str, tuple[type, ...]] = {
+    "NUMBER_INTEGER": (numbers.Integral,),
+    "NUMBER_DOUBLE": (numbers.Real,),
+    "BOOLEAN": (bool,),
+    "LIST": (list, tuple),
+    "STRUCT": (Mapping,),
+}
 _EXPECTED = {
-    "NUMBER_INTEGER": "a whole number (up to 2^53, which is all that KFP carries)",
+    "STRING": "a string",
+    "NUMBER_INTEGER": "an integer (up to 2^53, which is all that KFP carries)",
     "NUMBER_DOUBLE": "a number, with a point for decimals",
     "BOOLEAN": "true or false",
     "LIST": 'a list, such as a,b or ["a", "b"]',
@@ -27,27 +38,28 @@ _EXPECTED = {
 }
 
 
-def resolve(spec: Any, given: Sequence[str]) -> dict[str, Any]:
-    """A value for every parameter of the pipeline. An unset optional one is None."""
+def resolve(spec: PipelineSpec, given: Mapping[str, object]) -> dict[str, object]:
+    """Return a value for every parameter of the pipeline. An unset optional one is None."""
     inputs = spec.root.input_definitions
     declared = inputs.parameters
-    values: dict[str, Any] = {}
-    for assignment in given:
-        name, (_, found, text) = _name(assignment, declared), assignment.partition("=")
+    values: dict[str, object] = {}
+    for key, value in given.items():
+        name, text = _name(key, declared), _as_text(key, value)
         secret_guard.check({name: text}, "the parameter ")
-        if not found:
-            raise UsageError(f"-p {assignment} has no value.", fix="Write it as -p NAME=VALUE.")
         if name not in declared:
             raise UsageError(
                 f"The pipeline has no parameter {name!r}.", fix=choices(name, declared)
             )
+        if value is None and not declared[name].HasField("default_value"):
+            continue
         kind = ParameterType.ParameterTypeEnum.Name(declared[name].parameter_type)
         try:
+            if not isinstance(value, (str, os.PathLike, *_PYTHON_TYPES.get(kind, ()))):
+                raise ValueError(text)
             values[name] = parse(text, kind)
         except (ValueError, KeyError, RecursionError) as error:
-            raise UsageError(
-                f"{name} is {text[:200]!r}.", fix=f"Give {_EXPECTED[kind]}."
-            ) from error
+            shown = repr(text[:200]) if isinstance(value, str) else text[:200]
+            raise UsageError(f"{name} is {shown}.", fix=f"Give {_EXPECTED[kind]}.") from error
     for name in sorted(declared.keys() - values.keys()):
         if declared[name].HasField("default_value"):
             values[name] = json_format.MessageToDict(declared[name].default_value)
@@ -61,38 +73,46 @@ def resolve(spec: Any, given: Sequence[str]) -> dict[str, Any]:
         params.map_leaves(value, functools.partial(kfp_macros.refuse_in_path, name=name))
     if needed := [name for name, artifact in inputs.artifacts.items() if not artifact.is_optional]:
         raise UsageError(
-            f"The pipeline takes the artifact {needed[0]!r}, which a command line cannot give.",
-            fix="Make it a URI in a text parameter.",
+            f"The pipeline takes the artifact {needed[0]!r}, which only another pipeline can give.",
+            fix="Make it a URI in a string parameter.",
         )
     return values
 
 
-def for_server(pipeline: Any, given: Sequence[str]) -> dict[str, Any]:
-    """Those that were given, once each step has accepted them. A server checks only their types."""
+def for_server(pipeline: BaseComponent, given: Mapping[str, object]) -> dict[str, object]:
+    """Return the given parameters once each step has accepted them. A server checks only types."""
     spec = pipeline.pipeline_spec
     values = resolve(spec, given)
     for step in inspect_pipeline.steps(spec, values):
         if not step.conditional:
             step.arguments()
     portability_checks.refuse(pipeline, values)
-    named = {_name(assignment, values) for assignment in given}
+    named = {_name(name, values) for name, value in given.items() if value is not None}
     for name in sorted(named):
         if macro := kfp_macros.find(json.dumps(values[name])):
             logger.warning(f"{name} holds {macro}, which most KFP servers pass on as it is.")
     return {name: values[name] for name in sorted(named)}
 
 
-def _name(assignment: str, declared: Container[str]) -> str:
-    name = assignment.partition("=")[0]
-    return name if name in declared else name.strip().replace("-", "_")
+def _name(given: str, declared: Container[str]) -> str:
+    return given if given in declared else given.strip().replace("-", "_")
 
 
-def parse(text: str, kind: str) -> Any:
+def _as_text(name: str, value: object) -> str:
+    """Write a value as the command line would have it, so that one parser checks both."""
+    if isinstance(value, str | os.PathLike):
+        return str(os.fspath(value))
+    if isinstance(value, numbers.Real) and not isinstance(value, bool):  # Such as NumPy's.
+        value = int(value) if isinstance(value, numbers.Integral) else float(value)
+    return json.dumps(params.plain(value, name))
+
+
+def parse(text: str, kind: str) -> object:
     if kind == "STRING":
         return text
     if kind == "BOOLEAN":
         return _BOOLEANS[text.strip().lower()]
-    value: Any
+    value: object
     if kind == "NUMBER_INTEGER":
         value = int(text)
     elif kind == "NUMBER_DOUBLE":
@@ -103,17 +123,17 @@ def parse(text: str, kind: str) -> Any:
         value = json.loads(text)
         if not isinstance(value, list if kind == "LIST" else dict):
             raise ValueError(text)
-    return params.map_leaves(value, _carried)
+    return params.map_leaves(value, _representable)
 
 
-def _item(text: str) -> Any:
+def _item(text: str) -> object:
     try:
         return json.loads(text, parse_constant=str)
     except ValueError:
         return text
 
 
-def _carried(leaf: Any) -> Any:
+def _representable(leaf: object) -> object:
     too_large = type(leaf) is int and abs(leaf) > 2**53
     if too_large or (type(leaf) is float and not math.isfinite(leaf)):
         raise ValueError(leaf)

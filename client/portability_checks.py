@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from google.protobuf import json_format
+from kfp.dsl.base_component import BaseComponent
+from kfp.pipeline_spec.pipeline_spec_pb2 import PipelineSpec, PlatformSpec
 
 from kfp_trainjob.client import unreachable_paths
 from kfp_trainjob.components._dsl import inspect_pipeline, pod_settings, task
@@ -12,7 +14,7 @@ from kfp_trainjob.components.config.validators import LATER
 from kfp_trainjob.contract import env, uris
 from kfp_trainjob.contract.errors import UsageError
 from kfp_trainjob.contract.util.log import logger
-from kfp_trainjob.launcher.kube.objects import dig
+from kfp_trainjob.launcher.kube.objects import Object, dig
 
 # Argo keeps several copies of each trial's inputs in 1 MiB, and gzip finds only the near ones.
 _TRIAL_BYTES = 20 * 1024
@@ -26,32 +28,32 @@ class PortabilityProblem:
     is_certain: bool = False  # No run with these parameters can succeed.
 
 
-def warn(pipeline: Any) -> None:
-    """For a pipeline whose parameters are not known yet."""
-    for text in sorted({gap.text for gap in _find(pipeline, {})}):
-        logger.warning(f"{text}")
+def warn(pipeline: BaseComponent) -> None:
+    """Warn of each problem of a pipeline whose parameters are not known yet."""
+    for text in sorted({problem.text for problem in _find(pipeline, {})}):
+        logger.warning(text)
 
 
-def refuse(pipeline: Any, values: Mapping[str, Any]) -> None:
-    """For a run or a schedule, with the values of all its parameters."""
+def refuse(pipeline: BaseComponent, values: Mapping[str, object]) -> None:
+    """Refuse a run or a schedule that cannot succeed with these parameters, and warn of the rest."""
     found = sorted(set(_find(pipeline, values)))
-    if certain := [gap.text for gap in found if gap.is_certain]:
+    if certain := [problem.text for problem in found if problem.is_certain]:
         raise UsageError(certain[0], fix=" ".join(certain[1:]))
-    for gap in found:
-        logger.warning(f"{gap.text}")
+    for problem in found:
+        logger.warning(problem.text)
 
 
-def _find(pipeline: Any, values: Mapping[str, Any]) -> Iterator[PortabilityProblem]:
+def _find(pipeline: BaseComponent, values: Mapping[str, object]) -> Iterator[PortabilityProblem]:
     spec, pods = pipeline.pipeline_spec, _pods(pipeline.platform_spec)
     yield from map(PortabilityProblem, [*_in_inputs(spec), *_in_steps(spec), *_in_volumes(pods)])
     for step in inspect_pipeline.steps(spec, values):
         yield from _out_of_reach(step, pods.get(step.executor, {}))
 
 
-def _in_inputs(spec: Any) -> Iterator[str]:
+def _in_inputs(spec: PipelineSpec) -> Iterator[str]:
     inputs = spec.root.input_definitions
     for name in (name for name, each in inputs.artifacts.items() if not each.is_optional):
-        yield f"Nobody can fill in the artifact {name} in the UI. Make it a URI in text."
+        yield f"Nobody can fill in the artifact {name} in the UI. Make it a URI in a string parameter."
     in_groups = {
         source.component_input_parameter
         for task in spec.root.dag.tasks.values()
@@ -66,7 +68,7 @@ def _in_inputs(spec: Any) -> Iterator[str]:
             )
 
 
-def _in_steps(spec: Any) -> Iterator[str]:
+def _in_steps(spec: PipelineSpec) -> Iterator[str]:
     declared = spec.root.input_definitions.parameters
     empty = [name for name, each in declared.items() if not each.default_value.string_value]
     empty = [name for name in empty if declared[name].is_optional]
@@ -93,7 +95,7 @@ def _in_steps(spec: Any) -> Iterator[str]:
 
 
 def _out_of_reach(
-    step: inspect_pipeline.PlannedStep, pod: Mapping[str, Any]
+    step: inspect_pipeline.PlannedStep, pod: Object
 ) -> Iterator[PortabilityProblem]:
     if step.inputs.get("site") is LATER or {env.SITE, env.STORAGE} & {*step.variables}:
         return  # Its storage is known only when it runs.
@@ -115,15 +117,15 @@ def _out_of_reach(
             f"{each.path} is a path on this computer, and no pod has it. Put it in the storage and "
             "give its pvc:// or s3:// URI, or use mounts."
         )
-        if each.claim:
+        if each.pvc:
             text = (
-                f"No pod mounts {each.path}: pvc:// reaches only the storage's claim. Add "
-                f'mounts={{"/data": "pvc://{each.claim}"}}, and give the path under /data.'
+                f"No pod mounts {each.path}: pvc:// reaches only the storage's PVC. Add "
+                f'mounts={{"/data": "pvc://{each.pvc}"}}, and give the path under /data.'
             )
         yield PortabilityProblem(text, not step.conditional)
 
 
-def _pods(platform: Any) -> dict[str, dict[str, Any]]:
+def _pods(platform: PlatformSpec) -> dict[str, Object]:
     return {
         executor: json_format.MessageToDict(settings)
         for each in platform.platforms.values()
@@ -131,7 +133,7 @@ def _pods(platform: Any) -> dict[str, dict[str, Any]]:
     }
 
 
-def _volumes(pod: Mapping[str, Any]) -> Iterator[tuple[str, str, str]]:
+def _volumes(pod: Object) -> Iterator[tuple[str, str, str]]:
     """Yield the kind, the name if it is a constant, and the path of each mount."""
     for kind, field in _VOLUMES.items():
         for each in pod.get(kind, []):
@@ -139,8 +141,8 @@ def _volumes(pod: Mapping[str, Any]) -> Iterator[tuple[str, str, str]]:
             yield kind, name, each["mountPath"]
 
 
-def _in_volumes(pods: Mapping[str, Mapping[str, Any]]) -> Iterator[str]:
-    """KFP gives a step's volume the name of its claim, Secret or ConfigMap."""
+def _in_volumes(pods: Mapping[str, Object]) -> Iterator[str]:
+    """KFP gives a step's volume the name of its PVC, Secret or ConfigMap."""
     for pod in pods.values():
         kinds: dict[str, str] = {}
         for kind, name, _ in _volumes(pod):

@@ -24,13 +24,13 @@ _LOCATIONS = {
 _FREE = ("command", "args", "params", "model_args", "data_args")
 # An image has its own.
 _SYSTEM = ("/bin", "/dev", "/etc", "/lib", "/lib64", "/opt", "/proc", "/sys", "/usr", "/var/lib")
-_CLAIM = re.compile(rf"(?:(?i:pvc)://|{env.PVC_MOUNTS}/)([^/\s]+)")
+_PVC = re.compile(rf"(?:(?i:pvc)://|{env.PVC_MOUNTS}/)([^/\s]+)")
 
 
 @dataclass(frozen=True)
 class UnreachablePath:
     path: str
-    claim: str = ""  # Empty for a path on this computer.
+    pvc: str = ""  # Empty for a path on this computer.
 
 
 def unreachable(
@@ -49,16 +49,16 @@ def unreachable(
 
     has_workdir = bool(arguments.get("image"))
     for word in _locations(step.kind, arguments):
-        if claim := _CLAIM.match(word):
-            if not is_mounted(f"{env.PVC_MOUNTS}/{claim[1]}"):
-                yield UnreachablePath(word, claim[1])
+        if pvc := _PVC.match(word):
+            if not is_mounted(f"{env.PVC_MOUNTS}/{pvc[1]}"):
+                yield UnreachablePath(word, pvc[1])
         elif not is_mounted(word) and _is_here(word, has_workdir):
             yield UnreachablePath(word)
     for word in _free_words(arguments):
-        if claim := _CLAIM.match(word):
+        if pvc := _PVC.match(word):
             # The user's code may know where `mounts` has put a pvc:// path.
-            if not (is_mounted(word) if word.startswith("/") else claim[1] in volumes.values()):
-                yield UnreachablePath(word, claim[1])
+            if not (is_mounted(word) if word.startswith("/") else pvc[1] in volumes.values()):
+                yield UnreachablePath(word, pvc[1])
         elif not is_mounted(word) and _is_the_users(word):
             yield UnreachablePath(word)
 
@@ -72,8 +72,8 @@ def _of_job(step: PlannedStep, arguments: Mapping[str, Any]) -> dict[str, str] |
     settings = job_options.combined(vars(site), given)
     volumes = {mount.path: mount.name for mount in job_options.as_mounts(settings["mounts"])}
     for uri in (site.storage, arguments.get("warm_start")):
-        if isinstance(uri, str) and (claim := _CLAIM.match(uri)):
-            volumes[f"{env.PVC_MOUNTS}/{claim[1]}"] = claim[1]
+        if isinstance(uri, str) and (pvc := _PVC.match(uri)):
+            volumes[f"{env.PVC_MOUNTS}/{pvc[1]}"] = pvc[1]
     for container in settings["patch"].get("pod", {}).get("spec", {}).get("containers") or []:
         for mount in container.get("volumeMounts") or []:
             volumes[mount.get("mountPath", "")] = mount.get("name", "")
@@ -81,31 +81,31 @@ def _of_job(step: PlannedStep, arguments: Mapping[str, Any]) -> dict[str, str] |
 
 
 def _locations(kind: str, arguments: Mapping[str, Any]) -> list[str]:
-    words = _texts([arguments.get(name) for name in _LOCATIONS.get(kind, [])])
+    words = _strings([arguments.get(name) for name in _LOCATIONS.get(kind, [])])
     recipe, given = arguments.get("recipe"), arguments.get("params")
     if recipe in RECIPES and isinstance(given, dict):
-        words += _texts(given.get("data_dir"))
+        words += _strings(given.get("data_dir"))
         words += [
-            word for word in _texts(given.get("data")) if recipe == "text" or not image_set(word)
+            word for word in _strings(given.get("data")) if recipe == "text" or not image_set(word)
         ]
-        for word in _texts(given.get("model")):  # Else it is the name of one on the Hub.
-            if os.path.isdir(word) or word.startswith((".", "/", "~")) or _CLAIM.match(word):
+        for word in _strings(given.get("model")):  # Else it is the name of one on the Hub.
+            if os.path.isdir(word) or word.startswith((".", "/", "~")) or _PVC.match(word):
                 words.append(word)
     return words
 
 
 def _free_words(arguments: Mapping[str, Any]) -> list[str]:
     names = [name for name in _FREE if name != "params" or arguments.get("recipe") not in RECIPES]
-    words = _texts([arguments.get(name) for name in names])
+    words = _strings([arguments.get(name) for name in names])
     if isinstance(given := arguments.get("env"), dict):  # A job makes its own cache folders.
-        words += _texts(
+        words += _strings(
             [value for name, value in given.items() if not env_relevance.is_exempt(name)]
         )
-    return [word if _CLAIM.match(word) else word.rpartition("=")[2] for word in words]
+    return [word if _PVC.match(word) else word.rpartition("=")[2] for word in words]
 
 
-def _texts(value: Any) -> list[str]:
-    leaves: list[Any] = []
+def _strings(value: object) -> list[str]:
+    leaves: list[object] = []
     params.map_leaves(value, leaves.append)
     return [leaf.strip() for leaf in leaves if isinstance(leaf, str) and leaf.strip()]
 

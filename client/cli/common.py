@@ -1,29 +1,36 @@
-"""The site and the cluster that a command's options name."""
+"""Turns the options that several commands share into the values that `client/` takes."""
 
 import argparse
-import os
-from dataclasses import replace
+import contextlib
+import sys
 
-from kfp_trainjob.components.config.site import Site, choose_site
-from kfp_trainjob.components.steps.common import build_request
-from kfp_trainjob.components.steps.common.context import KUBERNETES, LOCAL
-from kfp_trainjob.contract import env, uris
-from kfp_trainjob.launcher.kube.client import Api
-
-
-def site(options: argparse.Namespace) -> Site:
-    chosen = choose_site(options.site)
-    return replace(chosen, namespace=options.namespace or chosen.namespace)
+from kfp_trainjob.client.api import Client
+from kfp_trainjob.client.target import Target
+from kfp_trainjob.contract.errors import UsageError
+from kfp_trainjob.contract.secrets import secret_guard
 
 
-def api(chosen: Site) -> Api:
-    return Api(chosen.namespace, build_request.server(chosen))
+def target(options: argparse.Namespace) -> Target:
+    return Target.of(options.site, options.namespace)
 
 
-def tell_steps(options: argparse.Namespace, *, on_cluster: bool) -> None:
-    """Sets what overrides the site that was compiled in."""
-    os.environ[env.BACKEND] = KUBERNETES if on_cluster else LOCAL
-    if options.storage is not None:
-        os.environ[env.STORAGE] = str(uris.parse_storage(options.storage))
-    if options.namespace:
-        os.environ[env.NAMESPACE] = options.namespace
+def client(options: argparse.Namespace) -> Client:
+    files = {"token_file": options.token_file, "ca_file": options.ca_file}
+    return Client(options.site, options.host, options.namespace, **files, debug=options.debug)
+
+
+def parameters(options: argparse.Namespace) -> dict[str, str]:
+    """Return the text of each `-p NAME=VALUE`."""
+    given = {}
+    for assignment in options.param:
+        name, found, text = assignment.partition("=")
+        if not found:
+            secret_guard.check({"-p": assignment})
+            raise UsageError(f"-p {assignment} has no value.", fix="Write it as -p NAME=VALUE.")
+        given[name] = text
+    return given
+
+
+def only_results_on_stdout() -> contextlib.AbstractContextManager[object]:
+    """Send what a pipeline file prints to the log."""
+    return contextlib.redirect_stdout(sys.stderr)

@@ -16,8 +16,6 @@ from kfp_trainjob.contract.util.log import write_line
 def main(argv: Sequence[str] | None = None) -> int:
     options = parser().parse_args(argv)
     options.argv = list(sys.argv[1:] if argv is None else argv)
-    if options.debug:
-        os.environ[env.DEBUG] = "1"
     try:
         with log.at_level(options.log_level), explaining_full_disk():
             name = f"kfp_trainjob.client.cli.commands.{options.command}"

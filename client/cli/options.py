@@ -1,7 +1,7 @@
 """The command line's grammar. It imports nothing heavy, so that `--help` is instant."""
 
 import argparse
-from typing import Any
+from typing import TypeAlias
 
 from kfp_trainjob import __version__
 from kfp_trainjob.contract import env
@@ -11,8 +11,9 @@ _PIPELINE = (
     "or a compiled YAML file"
 )
 _DEBUG = "show our own tracebacks"
-# The options of `run` that mean nothing without --host.
-FOR_HOST = ("token_file", "ca_file", "pipeline_name", "experiment", "service_account")
+
+# argparse has no public name for this type.
+_Commands: TypeAlias = "argparse._SubParsersAction[argparse.ArgumentParser]"
 
 
 def parser() -> argparse.ArgumentParser:
@@ -42,9 +43,9 @@ def parser() -> argparse.ArgumentParser:
 
 
 def _command(
-    commands: Any, name: str, summary: str, *, on_cluster: bool = False, as_json: bool = False
+    commands: _Commands, name: str, summary: str, *, on_cluster: bool = False, as_json: bool = False
 ) -> argparse.ArgumentParser:
-    sub: argparse.ArgumentParser = commands.add_parser(
+    sub = commands.add_parser(
         name, help=summary, description=summary, allow_abbrev=False
     )
     sub.add_argument("--debug", action="store_true", default=argparse.SUPPRESS, help=_DEBUG)
@@ -112,7 +113,7 @@ def _take_storage(sub: argparse.ArgumentParser) -> None:
     )
 
 
-def _add_run(commands: Any) -> None:
+def _add_run(commands: _Commands) -> None:
     summary = "run a pipeline on this computer, or with --host on a KFP server"
     run = _command(commands, "run", summary, on_cluster=True, as_json=True)
     _take_pipeline(run)
@@ -123,7 +124,7 @@ def _add_run(commands: Any) -> None:
     _take_server(run, runs=True)
 
 
-def _add_compile(commands: Any) -> None:
+def _add_compile(commands: _Commands) -> None:
     sub = _command(commands, "compile", "write a pipeline as YAML for a KFP server")
     sub.add_argument("pipeline", metavar="PIPELINE", help=_PIPELINE)
     sub.add_argument("-o", "--output", required=True, metavar="FILE", help="the YAML file")
@@ -136,14 +137,14 @@ def _add_compile(commands: Any) -> None:
     sub.add_argument("--pipeline-name", metavar="NAME", help="default: the pipeline's own")
 
 
-def _add_upload(commands: Any) -> None:
+def _add_upload(commands: _Commands) -> None:
     summary = "put a pipeline on a KFP server, as a version that is named by its content"
     sub = _command(commands, "upload", summary, on_cluster=True, as_json=True)
     sub.add_argument("pipeline", metavar="PIPELINE", help=_PIPELINE)
     _take_server(sub, runs=False)
 
 
-def _add_schedule(commands: Any) -> None:
+def _add_schedule(commands: _Commands) -> None:
     summary = "make a pipeline recur on a KFP server; or list, pause, resume or delete schedules"
     sub = _command(commands, "schedule", summary, on_cluster=True, as_json=True)
     sub.add_argument(
@@ -170,7 +171,7 @@ def _add_schedule(commands: Any) -> None:
     _take_server(sub, runs=True)
 
 
-def _add_reproduce(commands: Any) -> None:
+def _add_reproduce(commands: _Commands) -> None:
     summary = "train again from what a result recorded, and compare the weights; runs stored code"
     sub = _command(commands, "reproduce", summary, on_cluster=True, as_json=True)
     sub.add_argument("uri", metavar="URI", help="a checkpoint, an export or an alias")
@@ -180,12 +181,12 @@ def _add_reproduce(commands: Any) -> None:
     )
 
 
-def _add_jobs(commands: Any) -> None:
+def _add_jobs(commands: _Commands) -> None:
     summary = "look at and control the jobs of a namespace, and check manifests"
     jobs = commands.add_parser("jobs", help=summary, description=summary, allow_abbrev=False)
     actions = jobs.add_subparsers(dest="action", required=True, metavar="ACTION")
 
-    def action(name: str, text: str, *, named: bool, as_json: bool = False) -> Any:
+    def action(name: str, text: str, *, named: bool, as_json: bool = False) -> argparse.ArgumentParser:
         sub = _command(actions, name, text, on_cluster=True, as_json=as_json)
         if named:
             sub.add_argument("name", metavar="NAME", help="the job, as `jobs list` shows it")
@@ -212,14 +213,14 @@ def _add_jobs(commands: Any) -> None:
     )
 
 
-def _add_checkpoints(commands: Any) -> None:
+def _add_checkpoints(commands: _Commands) -> None:
     summary = "look at, check, copy and prune stored checkpoints, and roll aliases back"
     group = commands.add_parser(
         "checkpoints", help=summary, description=summary, allow_abbrev=False
     )
     actions = group.add_subparsers(dest="action", required=True, metavar="ACTION")
 
-    def action(name: str, text: str, *, many: bool) -> Any:
+    def action(name: str, text: str, *, many: bool) -> argparse.ArgumentParser:
         sub = _command(actions, name, text, as_json=True)
         sub.add_argument("--storage", metavar="DIR|s3://...", help="where alias:// is looked up")
         if many:
@@ -255,7 +256,7 @@ def _add_checkpoints(commands: Any) -> None:
     rollback.add_argument("--to", type=int, metavar="MOVE", help="a number that `history` shows")
 
 
-def _add_doctor(commands: Any) -> None:
+def _add_doctor(commands: _Commands) -> None:
     summary = "check that a cluster can run jobs"
     sub = _command(commands, "doctor", summary, on_cluster=True, as_json=True)
     _take_storage(sub)
@@ -274,8 +275,8 @@ def _add_doctor(commands: Any) -> None:
     )
 
 
-def _add_manifests(commands: Any) -> None:
-    summary = "print what an administrator applies: rights, runtimes and a PVC"
+def _add_manifests(commands: _Commands) -> None:
+    summary = "print what an administrator applies: RBAC, runtimes and a PVC"
     sub = _command(commands, "manifests", summary, on_cluster=False)
     sub.add_argument(
         "parts",

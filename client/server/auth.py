@@ -1,6 +1,6 @@
-"""Which KFP server a command talks to, and as whom."""
+"""Which KFP server a client talks to, and as whom."""
 
-import argparse
+from dataclasses import dataclass
 import os
 import re
 from typing import Any
@@ -24,8 +24,17 @@ HOW = (
 )
 
 
-def host(options: argparse.Namespace) -> str:
-    given = options.host or os.environ.get(KF_PIPELINES_ENDPOINT_ENV)
+@dataclass(frozen=True)
+class Login:
+    """What the user gave. The environment supplies the rest."""
+
+    host: str | None = None
+    token_file: str = ""
+    ca_file: str = ""
+
+
+def host(login: Login) -> str:
+    given = login.host or os.environ.get(KF_PIPELINES_ENDPOINT_ENV)
     if not given and not os.environ.get("KUBERNETES_SERVICE_HOST"):
         raise UsageError(
             "No KFP server is named.",
@@ -44,34 +53,34 @@ def host(options: argparse.Namespace) -> str:
     return f"{scheme.lower()}://{rest}"
 
 
-def settings(url: str, options: argparse.Namespace) -> dict[str, Any]:
-    """Arguments of the kfp client."""
+def settings(url: str, login: Login) -> dict[str, object]:
+    """Return the arguments with which the kfp client logs in."""
     name = urlsplit(url).hostname or ""
     is_inside = transport.is_service(name)
-    found: dict[str, Any] = {}
+    found: dict[str, object] = {}
     account = os.environ.get(KF_PIPELINES_SA_TOKEN_ENV)
-    if options.token_file:
-        found["credentials"] = _TokenFile(options.token_file)
+    if login.token_file:
+        found["credentials"] = _TokenFile(login.token_file)
     elif token := os.environ.get(env.HOST_TOKEN):
         found["existing_token"] = credential_files.parse_token(token, f"${env.HOST_TOKEN}")
     elif account or (is_inside and os.path.exists(KF_PIPELINES_SA_TOKEN_PATH)):
         found["credentials"] = _TokenFile(account or KF_PIPELINES_SA_TOKEN_PATH)
     if cookie := os.environ.get(env.HOST_COOKIE, "").strip():
-        found["cookies"] = re.sub(r"(?i)^cookie: *", "", cookie)
-        if not re.fullmatch(r"[\w.-]+=[ -~]+", found["cookies"]):
+        found["cookies"] = cookie = re.sub(r"(?i)^cookie: *", "", cookie)
+        if not re.fullmatch(r"[\w.-]+=[ -~]+", cookie):
             raise UsageError(
                 f"${env.HOST_COOKIE} is not a cookie.",
                 fix="Write its name and value on one line, as in oauth2_proxy_kubeflow=VALUE.",
             )
     if found:
         transport.check(url, "Your cookie" if found.keys() == {"cookies"} else "Your token")
-    if options.ca_file:
-        found["ssl_ca_cert"] = credential_files.check_ca(options.ca_file, "--ca-file")
+    if login.ca_file:
+        found["ssl_ca_cert"] = credential_files.check_ca(login.ca_file, "--ca-file")
     return found
 
 
 class _TokenFile(ServiceAccountTokenVolumeCredentials):  # type: ignore[misc]
-    """Read for each request, since a projected token is replaced within the hour."""
+    """Reads the file for each request, since a projected token is replaced within the hour."""
 
     def __init__(self, path: str) -> None:
         self._path = path

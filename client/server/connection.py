@@ -1,11 +1,13 @@
 """The kfp client, with time limits, paging and errors that say what to do."""
 
-import argparse
+from __future__ import annotations
+
 import contextlib
-import io
 import json
 import os
+import threading
 import time
+import types
 import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -21,6 +23,7 @@ from kfp_trainjob.contract.errors import Error, UsageError
 
 _TIMEOUT = urllib3.Timeout(connect=5, read=60)
 _HEALTH_PAUSES = (0.5, 1, 2, 4)
+_FILTERS = threading.Lock()  # The warning filters are global.
 _POD_NAMESPACE = "/var/run/secrets/kubernetes.io/serviceaccount/namespace"
 
 # The actions whose refusals have a fix of their own.
@@ -40,20 +43,20 @@ class ServerUnreachable(Error):
 
 
 class _Client(kfp.Client):  # type: ignore[misc]
-    def get_kfp_healthz(self, sleep_duration: int = 0) -> Any:
+    def get_kfp_healthz(self, sleep_duration: int = 0) -> types.SimpleNamespace:
         """The stock constructor would ask for 25 s with no time limit, and write to ~/.config."""
-        return argparse.Namespace(multi_user=False)
+        return types.SimpleNamespace(multi_user=False)
 
 
 class Server:
-    def __init__(self, options: argparse.Namespace, namespace: str) -> None:
-        self.host = auth.host(options)
-        with warnings.catch_warnings():
+    def __init__(self, login: auth.Login, namespace: str) -> None:
+        self.host = auth.host(login)
+        with _FILTERS, warnings.catch_warnings():
             warnings.simplefilter("ignore", FutureWarning)
-            self.client = _Client(host=self.host, **auth.settings(self.host, options))
+            self.client = _Client(host=self.host, **auth.settings(self.host, login))
         rest = self.client._run_api.api_client.rest_client
         self._pool, rest.pool_manager = rest.pool_manager, self
-        self.doubt = ""  # What the pipeline needs and this server may lack, to explain a refusal.
+        self.release_warning = ""  # A feature that the server may lack, to explain a refusal.
         health = self._health()
         self.release = Release.read(health)
         self.namespace = self._choose(namespace) if health.get("multi_user") else None
@@ -62,15 +65,14 @@ class Server:
         query = f"?ns={self.namespace}" if self.namespace else ""
         return f"{self.client._get_url_prefix()}/{query}#/{route}"
 
-    def call(self, action: str, method: Callable[..., Any], *args: Any, **named: Any) -> Any:
+    def call(self, action: str, method: Callable[..., Any], *args: object, **named: object) -> Any:
         try:
-            with contextlib.redirect_stdout(io.StringIO()):  # The client prints links.
-                return method(*args, **named)
+            return method(*args, **named)
         except ApiException as error:
             raise self._explain(action, error) from error
 
-    def each(self, what: str, method: Callable[..., Any], **named: Any) -> Iterator[Any]:
-        """All pages. `what` is the reply's field."""
+    def each(self, what: str, method: Callable[..., Any], **named: object) -> Iterator[Any]:
+        """Yield the items of every page. `what` is the reply's field that holds them."""
         token = ""
         while True:
             action = f"list the {what.replace('_', ' ')}"
@@ -89,13 +91,13 @@ class Server:
         body = {"display_name": name, **({"namespace": self.namespace} if self.namespace else {})}
         return find_or_make(find, lambda: self.call("add the experiment", create, body))[0]
 
-    def request(self, method: str, url: str, **options: Any) -> Any:
+    def request(self, method: str, url: str, **options: Any) -> urllib3.BaseHTTPResponse:
         """Stands in for the client's pool, which follows redirects and takes any page for JSON."""
         # Only a connection that was never made is tried again: the rest may have had its effect.
         retries = urllib3.Retry(connect=1, read=method == "GET", other=0, redirect=False)
         options |= {"timeout": _TIMEOUT, "retries": retries, "redirect": False}
         try:
-            reply = self._pool.request(method, url, **options)
+            reply: urllib3.BaseHTTPResponse = self._pool.request(method, url, **options)
         except urllib3.exceptions.HTTPError as error:
             raise self._unreachable(getattr(error, "reason", None) or error) from error
         is_page = 200 <= reply.status < 300 and not reply.data.lstrip().startswith(b"{")
@@ -108,14 +110,14 @@ class Server:
             )
         return reply
 
-    def _health(self) -> dict[str, Any]:
+    def _health(self) -> dict[str, object]:
         """The UI waits a second for the API server, and then answers without what it lacks."""
         api = self.client.healthzs
         for pause in (0, *_HEALTH_PAUSES):
             time.sleep(pause)
             self.call(ANSWER, api.healthz_service_get_healthz)
             # The client's own type drops the release.
-            health: dict[str, Any] = json.loads(api.api_client.last_response.data)
+            health: dict[str, object] = json.loads(api.api_client.last_response.data)
             if "multi_user" in health or "apiServerReady" not in health:
                 return health
         raise ServerUnreachable(
@@ -124,7 +126,7 @@ class Server:
         )
 
     def _choose(self, given: str) -> str:
-        """Without one, the pipeline would be shared with every user."""
+        """Choose a namespace. Without one, the pipeline would be shared with every user."""
         chosen = given or self.client.get_user_namespace()
         if not chosen and os.path.exists(_POD_NAMESPACE):
             with open(_POD_NAMESPACE) as file:
@@ -158,15 +160,15 @@ class Server:
         message = f"The KFP server at {self.host} did not {failed}: {said} ({error.status})."
         if error.status in (502, 503, 504):
             return ServerUnreachable(message, fix="Try again when it is back.")
-        rights = f"Check that your account may edit the namespace that -n names. {auth.HOW}"
-        fixes = {401: f"Log in again. {auth.HOW}", 403: rights}
+        access = f"Check that your account may edit the namespace that -n names. {auth.HOW}"
+        fixes = {401: f"Log in again. {auth.HOW}", 403: access}
         if action == ANSWER:
             fixes[404] = "Give the address of KFP v2's UI. In Kubeflow it ends with /pipeline."
         if action == TAKE_PIPELINE:  # An upload that is not allowed gets a bare 400.
-            fixes[400] = f"If that names no fault in the pipeline: {rights}"
-        doubt = self.doubt if error.status in (400, 500) else ""
+            fixes[400] = f"If that names no fault in the pipeline: {access}"
+        hint = self.release_warning if error.status in (400, 500) else ""
         return ServerRefused(
-            error.status, message, f"{doubt} {fixes.get(error.status, '')}".strip()
+            error.status, message, f"{hint} {fixes.get(error.status, '')}".strip()
         )
 
 
@@ -175,7 +177,7 @@ def equal(key: str, value: str) -> str:
 
 
 def find_or_make(find: Callable[[], str | None], make: Callable[[], object]) -> tuple[str, bool]:
-    """Its id, and whether this call made it. Another command may be making it at the same time."""
+    """Return an object's id, and whether this call made it and not a concurrent client."""
     if found := find():
         return found, False
     is_ours = True

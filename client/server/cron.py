@@ -4,6 +4,7 @@ import calendar
 import datetime
 import itertools
 import re
+import zoneinfo
 from dataclasses import dataclass
 from typing import Any
 
@@ -44,17 +45,36 @@ class Trigger:
     seconds: int = 0
 
     def __str__(self) -> str:
-        """As it is given to `--cron`, where it can be."""
+        """Return the form that `--cron` takes, where there is one."""
         is_ours = self.cron.startswith("0 ") and len(self.cron.split()) == 6
-        return self.cron[2 * is_ours :] or f"every {duration(self.seconds)}"
+        return (self.cron[2:] if is_ours else self.cron) or f"every {duration(self.seconds)}"
 
     def next_times(self, now: datetime.datetime, count: int) -> list[datetime.datetime]:
-        """In the zone of `now`. As in KFP, a time that the clocks skip is left out."""
+        """Return times in the zone of `now`. As in KFP, a time that the clocks skip is left out."""
         if self.cron:
             return list(itertools.islice(CronSim(self.cron, now), count))
         start = now.astimezone(datetime.timezone.utc).replace(microsecond=0)
         step = datetime.timedelta(seconds=self.seconds)
         return [(start + step * n).astimezone(now.tzinfo) for n in range(1, count + 1)]
+
+
+def choose(line: str | None, interval: str | None) -> Trigger:
+    if line is not None and interval is None:
+        return convert(line)
+    if interval is not None and line is None:
+        return every(interval)
+    what = "no times" if line is None else "both a cron line and an interval"
+    raise UsageError(f"The schedule has {what}.", fix='Give --cron "0 2 * * *" or --every 6h.')
+
+
+def zone(name: str) -> datetime.tzinfo:
+    try:
+        return datetime.timezone.utc if name.upper() == "UTC" else zoneinfo.ZoneInfo(name)
+    except (zoneinfo.ZoneInfoNotFoundError, ValueError, OSError) as error:
+        raise UsageError(
+            f"There is no time zone {name!r}.",
+            fix="Give the server's CRON_SCHEDULE_TIMEZONE, such as Europe/Berlin.",
+        ) from error
 
 
 def every(text: str) -> Trigger:
@@ -116,7 +136,7 @@ def _fields(line: str) -> list[str]:
     text = re.sub("|".join(_NAMES.split()), lambda name: name[0][:3], text)
     fields = re.sub(r" *, *", ",", text).split()
     if len(fields) != 5 or len(text) > 1000:
-        hint = " Leave out the seconds, which are added for KFP." * (len(fields) == 6)
+        hint = " Leave out the seconds, which are added for KFP." if len(fields) == 6 else ""
         raise UsageError(f"The cron line {line[:80]!r} does not have 5 fields.", fix=_FORM + hint)
     for field, size, unit in zip(fields, (60, 24), "mh", strict=False):
         if (step := re.fullmatch(r"\*/(\d{1,4})", field)) and int(step[1]) > size:

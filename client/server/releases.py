@@ -10,6 +10,7 @@ from typing import Any
 
 from google.protobuf import json_format
 from google.protobuf.message import Message
+from kfp.dsl.base_component import BaseComponent
 from kfp.kubernetes import kubernetes_executor_config_pb2
 from kfp.pipeline_spec.pipeline_spec_pb2 import PipelineDeploymentConfig
 
@@ -25,7 +26,7 @@ _TELL_SITE = "Set kfp_version in the site file to the server's release."
 class ReleaseRequirement:
     since: Number
     feature: str
-    way_round: str = ""
+    workaround: str = ""
     may_be_dropped: bool = False  # It has its default value.
 
     def __str__(self) -> str:
@@ -50,11 +51,11 @@ _FIELDS = {
     "SecretAsEnv.optional": ReleaseRequirement(
         (2, 15),
         "the field optional of a Secret as variables",
-        "The site's s3.secret has it only if its name has a dot, or is also a claim's.",
+        "The site's s3.secret has it only if its name has a dot, or is also a PVC's.",
     ),
     "ParameterSpec.literals": ReleaseRequirement((2, 16), "a Literal parameter"),
     "PvcMount.sub_path": ReleaseRequirement(
-        (2, 16), "a step's mount of a claim's folder", _TELL_SITE
+        (2, 16), "a step's mount of a PVC's folder", _TELL_SITE
     ),
     "KubernetesExecutorConfig.security_context": ReleaseRequirement(
         (2, 16), "a step's group", _TELL_SITE
@@ -75,7 +76,7 @@ class Release:
     is_exact: bool = True
 
     @classmethod
-    def read(cls, health: Mapping[str, Any]) -> "Release":
+    def read(cls, health: Mapping[str, object]) -> "Release":
         """The images of 2.5 to 2.15 do not know their tag, but from 2.14 on name their store."""
         tag = str(health.get("tag_name") or health.get("apiServerTagName"))
         if found := re.match(r"v?(2)\.(\d+)\b", tag):
@@ -85,7 +86,7 @@ class Release:
         return cls("2.5 or older", (2, 5))
 
 
-def check(pipeline: Any, release: Release, declared: Number | None, host: str) -> str:
+def check(pipeline: BaseComponent, release: Release, declared: Number | None, host: str) -> str:
     """Refuse what the server is known to lack, and return a warning of what it may lack.
 
     `declared` is the site's `kfp_version`.
@@ -96,7 +97,7 @@ def check(pipeline: Any, release: Release, declared: Number | None, host: str) -
     if not lacked:
         return ""
     features = "; ".join(dict.fromkeys(map(str, lacked)))
-    ways = " ".join(dict.fromkeys(need.way_round for need in lacked if need.way_round))
+    ways = " ".join(dict.fromkeys(need.workaround for need in lacked if need.workaround))
     if release.is_exact:
         raise UsageError(
             f"The KFP server at {host} is {release.name}, and {features}.",
@@ -105,7 +106,7 @@ def check(pipeline: Any, release: Release, declared: Number | None, host: str) -
     return f"The server says only that it is {release.name}, and {features}. {ways}".strip()
 
 
-def needs(pipeline: Any) -> list[ReleaseRequirement]:
+def needs(pipeline: BaseComponent) -> list[ReleaseRequirement]:
     spec, platform = pipeline.pipeline_spec, pipeline.platform_spec
     deployment = json_format.MessageToDict(spec.deployment_spec)
     messages = [spec, platform, _parsed(deployment, PipelineDeploymentConfig())]
@@ -122,11 +123,11 @@ def needs(pipeline: Any) -> list[ReleaseRequirement]:
     return sorted(found)
 
 
-def _parsed(fields: dict[str, Any], empty: Any) -> Any:
+def _parsed(fields: dict[str, object], empty: Message) -> Message:
     return json_format.ParseDict(fields, empty, ignore_unknown_fields=True)
 
 
-def _in_fields(message: Any) -> Iterator[ReleaseRequirement]:
+def _in_fields(message: Message) -> Iterator[ReleaseRequirement]:
     for field, value in message.ListFields():
         if need := _FIELDS.get(f"{message.DESCRIPTOR.name}.{field.name}"):
             yield replace(need, may_be_dropped=value is False)

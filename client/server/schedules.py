@@ -4,7 +4,8 @@ import contextlib
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass
-from typing import Any
+
+from kfp_server_api import V2beta1RecurringRun as RecurringRun
 
 from kfp_trainjob.client.server import runs
 from kfp_trainjob.client.server.connection import Server, ServerRefused, ServerUnreachable, equal
@@ -28,13 +29,13 @@ class ScheduleSpec:
     pipeline_id: str
     version_id: str | None  # None follows the newest.
     experiment_id: str
-    parameters: dict[str, Any]
+    parameters: dict[str, object]
     catch_up: bool
     max_concurrency: int
     service_account: str
 
 
-def spec_of(schedule: Any) -> ScheduleSpec:
+def spec_of(schedule: RecurringRun) -> ScheduleSpec:
     timing, reference = schedule.trigger, schedule.pipeline_version_reference
     cron, period = timing and timing.cron_schedule, timing and timing.periodic_schedule
     return ScheduleSpec(
@@ -49,42 +50,55 @@ def spec_of(schedule: Any) -> ScheduleSpec:
     )
 
 
-def is_active(schedule: Any) -> bool:
+def is_active(schedule: RecurringRun) -> bool:
     return bool(schedule.status == "ENABLED")
+
+
+def summary(schedule: RecurringRun) -> dict[str, object]:
+    """Return the row that `schedule list` prints."""
+    spec = spec_of(schedule)
+    return {
+        "name": schedule.display_name,
+        "state": "active" if is_active(schedule) else "paused",
+        "when": str(spec.trigger),
+        "version": "pinned" if spec.version_id or not spec.pipeline_id else "latest",
+        "parameters": params.restore_ints(spec.parameters),
+        "id": schedule.recurring_run_id,
+    }
 
 
 class Schedules:
     def __init__(self, server: Server) -> None:
         self._server, self._client = server, server.client
 
-    def all(self, name: str | None = None) -> list[Any]:
-        """The oldest first."""
+    def all(self, name: str | None = None) -> list[RecurringRun]:
+        """Return the schedules with that name, or all of them, the oldest first."""
         query = {"namespace": self._server.namespace, "filter": name and equal("name", name)}
         found = self._server.each("recurring_runs", self._client.list_recurring_runs, **query)
         return sorted(found, key=lambda each: (each.created_at, each.recurring_run_id))
 
-    def named(self, name: str) -> list[Any]:
+    def named(self, name: str) -> list[RecurringRun]:
         if not (found := self.all(name)):
             names = {each.display_name for each in self.all()}
             raise UsageError(f"There is no schedule {name!r}.", fix=choices(name, names))
         return found
 
-    def apply(self, name: str, plan: ScheduleSpec, description: str) -> tuple[Any, str]:
-        """The schedule, and whether it was "created", "replaced" or is "unchanged"."""
+    def apply(self, name: str, plan: ScheduleSpec, description: str) -> tuple[RecurringRun, str]:
+        """Return the schedule, and whether it was "created", "replaced" or is "unchanged"."""
         before = self.all(name)
-        holder = self._holder(before)
+        active_before = self._last_active(before)
         same = [each for each in before if _matches(each, plan)]
         chosen = next(filter(is_active, same), same[-1] if same else None)
         if chosen is None:
             for change in _changes(spec_of(self.current(before)), plan) if before else ():
                 logger.info(f"Changed: {change}")
-            note = f" {_TAKES_OVER}{holder.recurring_run_id}" if holder else ""
+            note = f" {_TAKES_OVER}{active_before.recurring_run_id}" if active_before else ""
             asked = f" {_RUNS_AS}{plan.service_account}." if plan.service_account else ""
             chosen = self._create(name, plan, description + asked + note, before)
             self._check_account(chosen, plan)
         others = [each for each in before if each is not chosen]
-        if holder or not before:
-            self._swap(chosen, others, is_new=not same, fallback=holder)
+        if active_before or not before:
+            self._swap(chosen, others, is_new=not same, fallback=active_before)
         for other in others:
             try:
                 if not self.remove(other):
@@ -94,11 +108,11 @@ class Schedules:
             except Error as error:
                 logger.warning(f"The old schedule is paused, and was not deleted. {error.message}")
         chosen = self._settle(name, chosen)
-        is_same = chosen.recurring_run_id in _ids(same) and (holder is None or holder in same)
+        is_same = chosen.recurring_run_id in _ids(same) and (active_before is None or active_before in same)
         return chosen, "unchanged" if is_same else "replaced" if before else "created"
 
-    def current(self, found: list[Any]) -> Any:
-        """Of those with one name, the one that has replaced the others."""
+    def current(self, found: list[RecurringRun]) -> RecurringRun:
+        """Of the schedules with one name, return the one that has replaced the others."""
         replaced = [e for e in found if any(e.recurring_run_id in _note(o) for o in found)]
         return next(filter(is_active, found), [e for e in found if e not in replaced][-1])
 
@@ -111,17 +125,29 @@ class Schedules:
         for each in found:
             if each.recurring_run_id in _note(current) and not self.remove(each):
                 logger.info(
-                    "note: An older one still has a run. Pause again after it, or a change resumes."
+                    f"note: The previous version of schedule {name} still has a run in progress, "
+ f"so it was not deleted. Run `schedule pause {name}` again when that run ends."
                 )
 
-    def set_active(self, schedule: Any, active: bool) -> None:
+    def resume(self, name: str) -> None:
+        self.set_active(self.current(self.named(name)), True)
+
+    def delete(self, name: str) -> None:
+        self.pause(name)
+        if not all(list(map(self.remove, self.all(name)))):
+            raise Error(
+                f"{name} is paused, and not deleted: that would end its run, which is under way.",
+                fix="Delete it when the run has ended, or terminate the run first.",
+            )
+
+    def set_active(self, schedule: RecurringRun, active: bool) -> None:
         client = self._client
         method = client.enable_recurring_run if active else client.disable_recurring_run
         action = f"{'resume' if active else 'pause'} the schedule"
-        _patiently(lambda: self._server.call(action, method, schedule.recurring_run_id))
+        _retry(lambda: self._server.call(action, method, schedule.recurring_run_id))
 
-    def remove(self, schedule: Any) -> bool:
-        """Of a paused one. False if a run of it is under way: the schedule owns that."""
+    def remove(self, schedule: RecurringRun) -> bool:
+        """Delete a paused schedule, or return False if that would end one of its runs."""
         own = schedule.recurring_run_id
         query = {"namespace": self._server.namespace, "filter": equal("recurring_run_id", own)}
         listing = self._client.runs.run_service_list_runs
@@ -134,8 +160,8 @@ class Schedules:
                 raise
         return True
 
-    def _holder(self, found: list[Any]) -> Any:
-        """The one that is active, or was when a swap was cut off. None if they are paused."""
+    def _last_active(self, found: list[RecurringRun]) -> RecurringRun | None:
+        """Return the schedule that is active, or was when a swap was cut off."""
         if active := [each for each in found if is_active(each)]:
             return active[-1]
         for each in found:
@@ -143,7 +169,7 @@ class Schedules:
                 return each
         return None
 
-    def _create(self, name: str, plan: ScheduleSpec, description: str, before: list[Any]) -> Any:
+    def _create(self, name: str, plan: ScheduleSpec, description: str, before: list[RecurringRun]) -> RecurringRun:
         try:
             return self._server.call(
                 "add the schedule",
@@ -162,10 +188,10 @@ class Schedules:
                 enabled=not before,
             )
         except Error as error:
-            error.fix = f"{error.fix} {'The old schedule is as it was.' * bool(before)}".strip()
+            error.fix = f"{error.fix} {'The old schedule is as it was.' if before else ''}".strip()
             raise
 
-    def _check_account(self, made: Any, plan: ScheduleSpec) -> None:
+    def _check_account(self, made: RecurringRun, plan: ScheduleSpec) -> None:
         """For a pinned version, KFP 2.14.3 to 2.16.1 put their default in its place."""
         if plan.service_account in ("", made.service_account):
             return
@@ -177,7 +203,7 @@ class Schedules:
             fix="Add --latest, for which this release of KFP keeps the account, or use KFP 2.17.",
         )
 
-    def _swap(self, new: Any, others: list[Any], *, is_new: bool, fallback: Any) -> None:
+    def _swap(self, new: RecurringRun, others: list[RecurringRun], *, is_new: bool, fallback: RecurringRun | None) -> None:
         try:
             for old in filter(is_active, others):
                 self.set_active(old, False)
@@ -200,8 +226,8 @@ class Schedules:
             logger.info("The old schedule is active, as it was.")
             raise
 
-    def _settle(self, name: str, own: Any) -> Any:
-        """Two commands at once each make one. Both then agree that the newest stays."""
+    def _settle(self, name: str, own: RecurringRun) -> RecurringRun:
+        """If two clients have each made a schedule at once, both keep the newest."""
         now = self.all(name)
         *losers, winner = [each for each in now if is_active(each)] or [None]
         for loser in losers:
@@ -217,9 +243,9 @@ class Schedules:
 def _changes(old: ScheduleSpec, new: ScheduleSpec) -> Iterator[str]:
     """An option that is left out goes back to its default, which must not go unseen."""
 
-    def facts(plan: ScheduleSpec) -> dict[str, Any]:
+    def facts(plan: ScheduleSpec) -> dict[str, object]:
         given = params.restore_ints(plan.parameters)
-        shown = {"times": str(plan.trigger), "catch-up": plan.catch_up}
+        shown: dict[str, object] = {"times": str(plan.trigger), "catch-up": plan.catch_up}
         shown["concurrency"] = plan.max_concurrency
         return shown | {f"parameter {name}": value for name, value in given.items()}
 
@@ -234,15 +260,15 @@ def _changes(old: ScheduleSpec, new: ScheduleSpec) -> Iterator[str]:
         yield "the pipeline's version"
 
 
-def _ids(schedules: list[Any]) -> set[str]:
+def _ids(schedules: list[RecurringRun]) -> set[str]:
     return {each.recurring_run_id for each in schedules}
 
 
-def _note(schedule: Any) -> str:
+def _note(schedule: RecurringRun) -> str:
     return str((schedule.description or "").partition(_TAKES_OVER)[2])
 
 
-def _matches(schedule: Any, plan: ScheduleSpec) -> bool:
+def _matches(schedule: RecurringRun, plan: ScheduleSpec) -> bool:
     found, wanted = asdict(spec_of(schedule)), asdict(plan)
     was_asked_for = f"{_RUNS_AS}{found['service_account']}." in (schedule.description or "")
     is_default = STEP_ACCOUNT.fullmatch(found["service_account"]) and not was_asked_for
@@ -251,8 +277,8 @@ def _matches(schedule: Any, plan: ScheduleSpec) -> bool:
     return found == wanted
 
 
-def _patiently(call: Callable[[], object]) -> None:
-    """For calls that can be repeated."""
+def _retry(call: Callable[[], object]) -> None:
+    """Retry an idempotent call while the server is in trouble."""
     for pause in _PAUSES:
         try:
             call()

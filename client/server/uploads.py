@@ -4,6 +4,7 @@ import itertools
 import re
 import tempfile
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -28,26 +29,26 @@ class Uploaded:
     url: str
 
 
-def upload(server: Server, package: CompiledPipeline, *, as_latest: bool = False) -> Uploaded:
+def upload(server: Server, compiled: CompiledPipeline, *, as_latest: bool = False) -> Uploaded:
     """With `as_latest`, content that the server has in an older version is sent again."""
-    declared = kfp_release(package.site)
-    server.doubt = releases.check(package.pipeline, server.release, declared, server.host)
-    if server.doubt:
-        logger.warning(f"{server.doubt}")
-    api, info = server.client.pipelines, package.spec.pipeline_info
+    declared = kfp_release(compiled.site)
+    server.release_warning = releases.check(compiled.pipeline, server.release, declared, server.host)
+    if server.release_warning:
+        logger.warning(f"{server.release_warning}")
+    api, info = server.client.pipelines, compiled.spec.pipeline_info
 
-    def find(what: str, method: Any, name: str, **scope: Any) -> Any:
+    def find(what: str, method: Callable[..., object], name: str, **scope: object) -> Any:
         listed = server.each(what, method, filter=equal("name", name), **scope)
         # Before KFP 2.14, a name is called a display name.
         return next((each for each in listed if (each.name or each.display_name) == name), None)
 
     def find_pipeline() -> str | None:
         listing, scope = api.pipeline_service_list_pipelines, {"namespace": server.namespace}
-        found = find("pipelines", listing, package.name, **scope)
+        found = find("pipelines", listing, compiled.name, **scope)
         return str(found.pipeline_id) if found else None
 
     # Not with the file, which would make a first version with the pipeline's own name.
-    body = {"name": package.name, "display_name": package.name, "description": info.description}
+    body = {"name": compiled.name, "display_name": compiled.name, "description": info.description}
     body |= {"namespace": server.namespace} if server.namespace else {}
     pipeline_id, _ = find_or_make(
         find_pipeline,
@@ -63,24 +64,24 @@ def upload(server: Server, package: CompiledPipeline, *, as_latest: bool = False
     def send(name: str) -> None:
         with tempfile.TemporaryDirectory() as folder:
             path = Path(folder, "pipeline.yaml")
-            path.write_text(package.text, encoding="utf-8")
-            sending = server.client.upload_pipeline_version
-            server.call(TAKE_PIPELINE, sending, str(path), name, pipeline_id)
+            path.write_text(compiled.text, encoding="utf-8")
+            sending = server.client.pipeline_uploads.upload_pipeline_version
+            server.call(TAKE_PIPELINE, sending, str(path), name=name, pipelineid=pipeline_id)
 
     def provide(name: str) -> tuple[str, bool]:
         return find_or_make(lambda: find_version(name), lambda: send(name))
 
-    name = package.version
+    name = compiled.version
     version_id, created = provide(name)
     if as_latest and not created:
         query = {"pipeline_id": pipeline_id, "sort_by": "created_at desc", "page_size": 1}
         (newest,) = server.call("list the versions", versions, **query).pipeline_versions
         name, version_id = newest.name or newest.display_name, newest.pipeline_version_id
-        if not re.fullmatch(rf"{package.version}(-\d+)?", name):
-            names = (f"{package.version}-{number}" for number in itertools.count(2))
+        if not re.fullmatch(rf"{compiled.version}(-\d+)?", name):
+            names = (f"{compiled.version}-{number}" for number in itertools.count(2))
             name = next(each for each in names if not find_version(each))
             time.sleep(_CLOCK_SECONDS)
             version_id, created = provide(name)
     logger.info(f"Uploaded {name}" if created else f"The server has {name} already.")
     link = server.link(f"pipelines/details/{pipeline_id}/version/{version_id}")
-    return Uploaded(package.name, pipeline_id, name, version_id, created, link)
+    return Uploaded(compiled.name, pipeline_id, name, version_id, created, link)

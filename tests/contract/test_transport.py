@@ -15,7 +15,7 @@ from kfp_trainjob.launcher.request import ApiServer
 from kfp_trainjob.trainer.tracking import mlflow
 from messages import refused
 
-OPTIONS = argparse.Namespace(token_file=None, ca_file=None)
+OPTIONS = login.Login()
 FAR = ["kfp.example.com", "192.0.2.1", "localhost.example.com", "a.b.svc.example.com", "kfp"]
 
 

@@ -3,15 +3,10 @@
 import argparse
 import json
 
-from kfp_trainjob.client import portability_checks
-from kfp_trainjob.client.compiled_pipeline import CompiledPipeline
-from kfp_trainjob.client.server import uploads
-from kfp_trainjob.client.server.connection import Server
+from kfp_trainjob.client.cli import common
 
 
 def main(options: argparse.Namespace) -> None:
-    package = CompiledPipeline.load(options.pipeline, options.site, options.pipeline_name)
-    portability_checks.warn(package.pipeline)
-    server = Server(options, options.namespace or package.site.namespace)
-    done = uploads.upload(server, package, as_latest=True)
+    with common.only_results_on_stdout():
+        done = common.client(options).upload(options.pipeline, pipeline_name=options.pipeline_name)
     print(json.dumps(vars(done)) if options.json else done.url)

@@ -9,6 +9,7 @@ import yaml
 
 from helpers import ROOT, cli, pipeline_file, write
 from kfp_trainjob.client import load_pipeline
+from kfp_trainjob.client.target import Target
 from kfp_trainjob.contract.errors import UsageError
 from messages import WARNING, assert_line, refused
 
@@ -65,14 +66,14 @@ def test_yaml_that_cannot_work_on_a_server_comes_with_warnings(tmp_path):
 def test_compiled_yaml_loads_as_windows_saves_it(encoding, tmp_path):
     text = (ROOT / "pipelines" / "classifier.yaml").read_text()
     (tmp_path / "P.YML").write_text(text, encoding=encoding, newline="\r\n")
-    loaded = load_pipeline.load(str(tmp_path / "P.YML"), None)
-    assert loaded.pipeline_spec == load_pipeline.load("classifier", None).pipeline_spec
+    loaded = load_pipeline.load(str(tmp_path / "P.YML"), Target())
+    assert loaded.pipeline_spec == load_pipeline.load("classifier", Target()).pipeline_spec
 
 
 @pytest.mark.parametrize("text", ["", "- a", "kind: TrainJob", "{"])
 def test_other_yaml_is_refused(text, tmp_path):
     with refused(UsageError, "job.yaml", "kfp-trainjob compile"):
-        load_pipeline.load(str(write(tmp_path, "job.yaml", text)), None)
+        load_pipeline.load(str(write(tmp_path, "job.yaml", text)), Target())
 
 
 @pytest.mark.process
