@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
-from kfp_trainjob.client import load_pipeline, local_runs, parameters, portability_checks
+from kfp_trainjob.client import load_pipeline, parameters, portability_checks
 from kfp_trainjob.client.compiled_pipeline import CompiledPipeline
 from kfp_trainjob.client.load_pipeline import PipelineSource
 from kfp_trainjob.client.results import Run, Schedule
@@ -90,6 +90,8 @@ class Client:
             for_server |= {"service_account": service_account or ""}
             if name := next((name for name, value in for_server.items() if value), ""):
                 raise UsageError(f"{_option(name)} needs --host.", fix="Add it, or leave this out.")
+            from kfp_trainjob.client import local_runs  # `compile` starts sooner without it.
+
             variables = self._target.step_variables(cluster=cluster, storage=storage)
             variables |= {env.DEBUG: "1"} if self._debug else {}
             spec = load_pipeline.load(pipeline, self._target).pipeline_spec
@@ -106,6 +108,8 @@ class Client:
     def runs(self, *, storage: PathName | None = None) -> list[Run]:
         """Return the server's runs, or this computer's runs with that storage, the newest first."""
         if self._login.host is None:
+            from kfp_trainjob.client import local_runs
+
             return local_runs.list_runs(self._target, storage)
         if storage:
             raise UsageError("storage does not go with a host.", fix="Leave one of them out.")

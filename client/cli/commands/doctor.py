@@ -1,36 +1,29 @@
-"""`kfp-trainjob doctor`: the checks that a step makes before its job, and a probe if asked."""
+"""`kfp-trainjob doctor`."""
 
 import argparse
-import base64
 import json
-import os
-from collections.abc import Iterator
-from dataclasses import replace
 
-from kfp_trainjob.client import step_accounts, storage_probe
 from kfp_trainjob.client.cli import common
-from kfp_trainjob.components.config import step_arguments, validators
-from kfp_trainjob.components.config.site import Site
-from kfp_trainjob.components.steps.common import build_request, preflight
-from kfp_trainjob.components.steps.common.context import KUBERNETES, Context
-from kfp_trainjob.contract import env, uris
-from kfp_trainjob.contract.errors import Error, UsageError
+from kfp_trainjob.client.cluster import doctor
+from kfp_trainjob.components import _steps
+from kfp_trainjob.contract.errors import Error
 from kfp_trainjob.contract.util.formatting import count
-from kfp_trainjob.launcher.kube.client import Api, ignoring
-from kfp_trainjob.launcher.kube.objects import SECRETS, dig
-from kfp_trainjob.launcher.preflight.checks import ClusterChecks
-from kfp_trainjob.launcher.preflight.finding import Finding, Level
-from kfp_trainjob.launcher.request import Request
-from kfp_trainjob.storage.backends.base import check_writable
-
-_ACCOUNT = "--service-account"
-_SET_STORAGE = "Set storage in a --site file, or pass --storage."
-_REFUSALS = ("InvalidAccessKeyId", "SignatureDoesNotMatch", "AccessDenied", "ExpiredToken")
+from kfp_trainjob.launcher.preflight.finding import Level
 
 
 def main(options: argparse.Namespace) -> None:
+    if options.probe:
+        _steps.stop_on_signals()  # So that the probe's job is deleted.
     findings = []
-    for name, finding in _examine(common.site(options), options):
+    for name, finding in doctor.examine(
+        common.target(options).effective_site(),
+        kind=options.kind,
+        runtime=options.runtime,
+        num_nodes=options.num_nodes,
+        storage=options.storage,
+        service_account=options.service_account,
+        probe=options.probe,
+    ):
         findings.append({"check": name, **vars(finding), "level": finding.level.value})
         if not options.json:
             print(f"{finding.level.value:<8}{name:<9}{finding}", flush=True)
@@ -40,94 +33,3 @@ def main(options: argparse.Namespace) -> None:
         print(json.dumps(findings))
     if errors := [finding for finding in findings if finding["level"] == Level.ERROR.value]:
         raise Error(f"{count(len(errors), 'check')} failed, so a job would not run here.")
-
-
-def _examine(site: Site, options: argparse.Namespace) -> Iterator[tuple[str, Finding]]:
-    given = {"command": ["true"], "runtime": options.runtime, "num_nodes": options.num_nodes}
-    arguments = step_arguments.check("train", given | {"kind": options.kind})
-    is_trainjob = arguments.get("kind", site.kind or "TrainJob") == "TrainJob"
-    image = {} if is_trainjob else {"image": "unused"}  # Each step may bring its own.
-    storage = options.storage or site.storage
-    if options.probe and not storage:
-        raise UsageError("--probe needs the storage.", fix=_SET_STORAGE)
-    context = Context(site, KUBERNETES, in_pod=False, storage=uris.parse(storage or "."))
-    request = build_request.build(
-        arguments | image, context, key="train-doctor", run_id="", code=b""
-    )
-    api = common.api(site)
-    version = api.call("GET", "/version")["gitVersion"]
-    yield "cluster", Finding(Level.OK, f"Kubernetes {version} answers at {api.host}.")
-    names = step_accounts.of_steps(
-        api, validators.object_name(options.service_account or "", _ACCOUNT)
-    )
-    has_failed = False
-    for name, finding in _check(api, request, context, names, has_storage=bool(storage)):
-        has_failed |= finding.level is Level.ERROR
-        yield name, finding
-    if options.probe and has_failed:
-        yield "probe", Finding(Level.SKIPPED, "It runs once the errors above are corrected.")
-    elif options.probe:
-        found = storage_probe.run(arguments, context, names[-1] if names else "")
-        yield from (("probe", finding) for finding in found)
-
-
-def _check(
-    api: Api, request: Request, context: Context, names: list[str], *, has_storage: bool
-) -> Iterator[tuple[str, Finding]]:
-    has_namespace = True
-    for name, finding in ClusterChecks(api, request.kind).check(request):
-        has_namespace &= name != "cluster" or finding.level is not Level.ERROR
-        yield name, finding
-    # With [api], the steps have that token and not their own account.
-    if has_namespace and not context.site.api:
-        yield from (("account", finding) for finding in step_accounts.check(api, request, names))
-    if has_storage:
-        yield from (("storage", finding) for finding in _try_storage(context))
-        yield from (("s3", finding) for finding in _try_secret(api, context))
-    else:
-        yield "storage", Finding(Level.SKIPPED, "No storage is set.", _SET_STORAGE)
-
-
-def _try_storage(context: Context) -> Iterator[Finding]:
-    try:
-        preflight.check_reachable(context)
-    except UsageError as error:
-        yield Finding(Level.ERROR, error.message, error.fix)
-    if context.storage.scheme != "s3":
-        return
-    os.environ.update(context.s3_variables(for_pods=False))
-    finding = Finding(Level.OK, f"This computer can write to {context.storage}.")
-    try:
-        check_writable(str(context.storage))
-    except Error as error:
-        # An address inside the cluster, or their own keys, may work for the pods all the same.
-        level = Level.ERROR if "NoSuchBucket" in error.message else Level.WARNING
-        message = f"From this computer, as `run --cluster` needs: {error.message}"
-        finding = replace(finding, level=level, message=message, fix=error.fix)
-    yield finding
-
-
-def _try_secret(api: Api, context: Context) -> Iterator[Finding]:
-    """The pods' keys, where this account may read them."""
-    name, data = context.site.s3.get("secret", ""), {}
-    if name and context.storage.scheme == "s3":
-        with ignoring(403):
-            data = dig(api.get(SECRETS, name) or {}, "data")
-    if not {"accesskey", "AWS_ACCESS_KEY_ID"} & data.keys():
-        return
-    own = dict(os.environ)
-    for key, variable in env.S3_SECRET_KEYS.items():
-        value = base64.b64decode(data.get(key) or "")
-        os.environ[variable] = os.fsdecode(value.replace(b"\0", b""))
-    os.environ[env.S3_SECRET] = name
-    try:
-        check_writable(str(context.storage))
-        finding = Finding(Level.OK, f"The keys in the Secret {name} can write to the storage.")
-    except Error as error:
-        finding = Finding(Level.SKIPPED, f"The keys in the Secret {name} could not be tried here.")
-        if any(sign in error.message for sign in _REFUSALS):
-            finding = Finding(Level.ERROR, f"With the Secret {name}: {error.message}", error.fix)
-    finally:
-        os.environ.clear()
-        os.environ.update(own)
-    yield finding

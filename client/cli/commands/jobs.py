@@ -1,98 +1,56 @@
 """`kfp-trainjob jobs`."""
 
 import argparse
-import contextlib
-import importlib
 import json
-import threading
-import time
-from collections.abc import Iterator
+from pathlib import Path
 
 from kfp_trainjob.client.cli import common, tables
-from kfp_trainjob.contract.errors import UsageError, choices
-from kfp_trainjob.contract.util.formatting import duration
+from kfp_trainjob.client.cluster import jobs, manifest_check, render_jobs
+from kfp_trainjob.client.target import kubernetes_api
+from kfp_trainjob.contract.errors import UsageError
+from kfp_trainjob.contract.util.formatting import count, duration
 from kfp_trainjob.contract.util.log import logger
-from kfp_trainjob.launcher import kinds
-from kfp_trainjob.launcher.cluster import lease, suspend
-from kfp_trainjob.launcher.kinds import trainjob_runtimes
-from kfp_trainjob.launcher.kinds.base import Kind
-from kfp_trainjob.launcher.kube import discovery
-from kfp_trainjob.launcher.kube.client import Api, ApiError, ignoring
-from kfp_trainjob.launcher.kube.objects import PODS, Object, dig
-from kfp_trainjob.launcher.monitor import kueue, summary
-from kfp_trainjob.launcher.monitor.job_watcher import JobWatcher
-from kfp_trainjob.launcher.monitor.logs import Logs
-from kfp_trainjob.launcher.preflight import permissions
-from kfp_trainjob.launcher.state import Phase
-
-_MAX_NAMES = 20
+from kfp_trainjob.launcher.kube import rbac
+from kfp_trainjob.launcher.kube.client import Api
+from kfp_trainjob.launcher.manifests.lint.document import ERROR, WARNING
 
 
 def main(options: argparse.Namespace) -> None:
-    if options.action in ("render", "check"):
-        importlib.import_module(f"{__name__}_{options.action}").main(options)
+    if options.action == "render":
+        _render(options)
+    elif options.action == "check":
+        _check(options)
     else:
-        _ACTIONS[options.action](common.api(common.site(options)), options)
+        _ACTIONS[options.action](kubernetes_api(common.target(options).effective_site()), options)
 
 
-def _all(api: Api) -> list[tuple[Kind, Object]]:
-    """Of every kind that is served and that this account may list, the oldest first."""
-    found: list[tuple[Kind, Object]] = []
-    refusals = []
-    for kind in (available := discovery.served_among(api, kinds.ALL)):
-        try:
-            found += [(kind, job) for job in api.list(kind.resource) if not _is_part(job)]
-        except ApiError as error:
-            if error.status != 403:
-                raise
-            refusals.append(error)
-    if len(refusals) == len(available):
-        raise refusals[0] if refusals else discovery.missing(api, "TrainJob")
-    return sorted(found, key=lambda pair: pair[1]["metadata"]["creationTimestamp"])
+def _render(options: argparse.Namespace) -> None:
+    given, target = common.parameters(options), common.target(options)
+    with common.only_results_on_stdout():
+        objects = render_jobs.of(options.pipeline, given, target, options.storage, options.trainer)
+    print(f"{json.dumps(objects)}\n" if options.json else rbac.as_yaml(objects), end="")
 
 
-def _is_part(job: Object) -> bool:
-    """As a TrainJob's JobSet is."""
-    return any(owner["kind"] == "TrainJob" for owner in job["metadata"].get("ownerReferences", []))
-
-
-def _find(api: Api, name: str) -> tuple[Kind, Object]:
-    jobs = _all(api)
-    found = [
-        (k, job)
-        for k, job in jobs
-        if name.lower() in (_name(job), f"{k.name}/{_name(job)}".lower())
-    ]
-    if len(found) > 1:
-        fix = f"Write {' or '.join(f'{kind.name}/{name}' for kind, _ in found)}."
-        raise UsageError(f"Several jobs are named {name}.", fix=fix)
-    if found:
-        return found[0]
-    names = [_name(job) for _, job in jobs]
-    raise UsageError(
-        f"There is no job {name!r} in the namespace {api.namespace}.",
-        fix=choices(name, names) if 0 < len(names) <= _MAX_NAMES else "A finished one is deleted.",
-    )
-
-
-def _name(job: Object) -> str:
-    return str(job["metadata"]["name"])
-
-
-@contextlib.contextmanager
-def _viewed(api: Api, name: str) -> Iterator[JobWatcher]:
-    with contextlib.closing(JobWatcher(api, *_find(api, name), kueue.workloads(api))) as view:
-        view.wait_until_ready()
-        yield view
+def _check(options: argparse.Namespace) -> None:
+    target = None if options.offline else common.target(options)
+    remarks = manifest_check.check(Path(options.file).expanduser(), target)
+    if options.json:
+        names = ("level", "line", "field", "message", "fix")
+        print(json.dumps([{name: getattr(remark, name) for name in names} for remark in remarks]))
+    else:
+        for remark in remarks:
+            print(f"{options.file}:{remark.line}: {remark}")
+    errors, warnings = (sum(r.level == level for r in remarks) for level in (ERROR, WARNING))
+    if errors:
+        hides = any(remark.spoils and remark.level == ERROR for remark in remarks)
+        fix = "Correct them and check again, as a misplaced field hides other faults."
+        raise UsageError(f"{options.file} has {count(errors, 'error')}.", fix=fix if hides else "")
+    rest = f", and {count(warnings, 'warning')}" if warnings else ""
+    logger.info(f"{options.file} has no errors{rest}.")
 
 
 def _list(api: Api, options: argparse.Namespace) -> None:
-    jobs = _all(api)
-    labels = {summary.pod_label(kind, job) for kind, job in jobs}
-    bodies = {label: api.list(PODS, labelSelector=label) for label in labels}
-    if not jobs:
-        permissions.namespace(api)
-    rows = [summary.of_job(k, job, bodies[summary.pod_label(k, job)], api.now()) for k, job in jobs]
+    rows = jobs.summaries(api)
     if not options.json:
         if not rows:
             logger.info(f"There are no jobs in the namespace {api.namespace}.")
@@ -103,8 +61,7 @@ def _list(api: Api, options: argparse.Namespace) -> None:
 
 
 def _status(api: Api, options: argparse.Namespace) -> None:
-    with _viewed(api, options.name) as view:
-        status = summary.in_full(view, api.now())
+    status = jobs.status(api, options.name)
     if options.json:
         print(json.dumps(status))
         return
@@ -118,76 +75,28 @@ def _status(api: Api, options: argparse.Namespace) -> None:
 
 
 def _logs(api: Api, options: argparse.Namespace) -> None:
-    lock, broken = threading.Lock(), threading.Event()
-
     def show(mark: str, lines: list[str]) -> None:
-        try:
-            with lock:
-                print("\n".join(f"[{mark}] {line}" for line in lines), flush=True)
-        except BrokenPipeError:
-            broken.set()
-            logs.close()
+        print("\n".join(f"[{mark}] {line}" for line in lines), flush=True)
 
-    logs = Logs(api, show, follow=options.follow)
-    with _viewed(api, options.name) as view, contextlib.closing(logs):
-        nodes = view.kind.pod_count(view.job)
-        if options.node is not None and not 0 <= options.node < nodes:
-            raise UsageError(f"The job has no node {options.node}.", fix=f"Give 0 to {nodes - 1}.")
-        said = None
-        while not broken.is_set():
-            state = view.state()
-            pods = [p for p in view.pods if options.node in (None, None if p.helper else p.node)]
-            logs.update(pods)
-            if state.reason and state.reason.cause != said and not any(p.has_started for p in pods):
-                said = state.reason.cause
-                logger.info(f"No logs: {state.reason}")
-            if not options.follow or state.phase in (Phase.SUCCEEDED, Phase.FAILED):
-                logs.drain(everything=not options.follow)
-                break
-            time.sleep(0.1)
-    if broken.is_set():
-        raise BrokenPipeError
+    jobs.read_logs(api, options.name, show, node=options.node, follow=options.follow)
 
 
 def _set_suspended(api: Api, options: argparse.Namespace) -> None:
-    (kind, job), suspended = _find(api, options.name), options.action == "suspend"
-    if kind.ending(job) or suspend.kept_as(job):
-        raise UsageError(f"The job {options.name} has ended.", fix="Run its pipeline again.")
-    if suspend.set_suspended(api, kind, job, suspended):
+    suspended = options.action == "suspend"
+    if jobs.set_suspended(api, options.name, suspended):
         print(f"{'Suspended' if suspended else 'Resumed'} {options.name}")
     else:
         print(f"{options.name} {'is already' if suspended else 'was not'} suspended.")
 
 
 def _delete(api: Api, options: argparse.Namespace) -> None:
-    kind, job = _find(api, options.name)
-    api.delete(kind.resource, _name(job), kind.deletion)
-    lease.delete_if_kept(api, job)
+    jobs.delete(api, options.name)
     print(f"Deleted {options.name}")
 
 
 def _runtimes(api: Api, options: argparse.Namespace) -> None:
-    with ignoring(404):
-        found, refusals = discovery.runtimes(api)
-        if len(refusals) == len(trainjob_runtimes.KINDS):
-            raise refusals[0]
-        for refusal in refusals:
-            logger.info(f"note: This list is partial. {refusal.message}")
-        rows = [
-            {
-                "name": dig(runtime, "metadata")["name"],
-                "kind": runtime["kind"],
-                "framework": trainjob_runtimes.framework(runtime),
-                "gang": trainjob_runtimes.gang_policy(runtime),
-                "image": trainjob_runtimes.node_container(runtime).get("image", ""),
-                "faults": list(trainjob_runtimes.faults(runtime)),
-            }
-            for runtime in found
-        ]
-        columns = ["name", "kind", "framework", "gang", "image", "faults"]
-        tables.show(rows, columns, as_json=options.json)
-        return
-    raise discovery.missing(api, "TrainJob")
+    columns = ["name", "kind", "framework", "gang", "image", "faults"]
+    tables.show(jobs.runtimes(api), columns, as_json=options.json)
 
 
 _ACTIONS = {

@@ -1,114 +1,14 @@
-"""`kfp-trainjob manifests`: what an administrator applies once."""
+"""`kfp-trainjob manifests`."""
 
 import argparse
-from collections.abc import Callable
+import dataclasses
 
 from kfp_trainjob.client.cli import common
-from kfp_trainjob.components.config import resources, validators
-from kfp_trainjob.components.config.site import Site, group_of, image_for
-from kfp_trainjob.contract import uris
-from kfp_trainjob.contract.errors import UsageError
-from kfp_trainjob.launcher.kinds import job_labels, trainjob, trainjob_runtimes
-from kfp_trainjob.launcher.kinds.pod_template import SCHEDULERS
+from kfp_trainjob.client.cluster.install_manifests import Installation, build
 from kfp_trainjob.launcher.kube import rbac
-from kfp_trainjob.launcher.kube.objects import Object
-from kfp_trainjob.launcher.request import GRACE_SECONDS
-
-_NAME = "kfp-trainjob"
-_UID = 1000
 
 
 def main(options: argparse.Namespace) -> None:
-    site = common.site(options)
-    if options.multi_user and not site.namespace:
-        raise UsageError("--multi-user needs the profile's namespace.", fix="Pass it with -n.")
-    if options.open_data_hub and not site.namespace:
-        raise UsageError("--open-data-hub needs the project's namespace.", fix="Pass it with -n.")
-    namespace = site.namespace or "kubeflow"
-    makers: dict[str, Callable[[], list[Object]]] = {
-        "rbac": lambda: _rbac(namespace, options),
-        "runtime": lambda: [_runtime(namespace, site, options)],
-        "cluster-runtime": lambda: [_runtime("", site, options)],
-        "pvc": lambda: [_claim(namespace, site, options)],
-    }
-    parts = [validators.one_of(part, "part", makers) for part in options.parts]
-    if not parts:
-        on_s3 = site.storage and uris.parse(site.storage).scheme == "s3"
-        parts = [part for part in makers if part != "pvc" or not on_s3]
-    print(rbac.as_yaml([item for part in dict.fromkeys(parts) for item in makers[part]()]), end="")
-
-
-def _rbac(namespace: str, options: argparse.Namespace) -> list[Object]:
-    stock = "default-editor" if options.multi_user else "pipeline-runner"
-    if options.open_data_hub:  # Its dashboard names a project's pipeline server dspa.
-        stock = "pipeline-runner-dspa"
-    account = validators.object_name(options.service_account or stock, "--service-account")
-    users = [rbac.user_of(namespace, account)]
-    # A binding lists its subjects in full, so each account has its own and replaces no other's.
-    role, binding = rbac.grant(_NAME, rbac.NAMESPACED, users, namespace)
-    binding["metadata"]["name"] = f"{_NAME}-{account}"
-    wide_role, wide_binding = rbac.grant(f"{_NAME}-runtimes", rbac.CLUSTER_WIDE, users, "")
-    wide_binding["metadata"]["name"] = f"{_NAME}-runtimes.{namespace}.{account}"
-    return [role, binding, wide_role, wide_binding]
-
-
-def _runtime(namespace: str, site: Site, options: argparse.Namespace) -> Object:
-    identity: Object = {}
-    if not options.openshift and not options.open_data_hub:
-        identity["runAsUser"] = _UID
-        if (group := group_of(site)) is not None:
-            identity |= {"runAsGroup": group, "fsGroup": group}
-            identity["fsGroupChangePolicy"] = "OnRootMismatch"
-    container = {
-        "name": trainjob.CONTAINER,
-        "image": image_for(site, "runtime"),
-        "securityContext": {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}},
-    }
-    pod: Object = {
-        # With backoffLimit 0, a crash frees the GPUs at once and its pod keeps its log.
-        "restartPolicy": "Never",
-        "terminationGracePeriodSeconds": site.grace_period or GRACE_SECONDS,
-        "automountServiceAccountToken": False,
-        "securityContext": {
-            "runAsNonRoot": True,
-            "seccompProfile": {"type": "RuntimeDefault"},
-            **identity,
-        },
-        "containers": [container],
-    }
-    no_sidecar = {part: {job_labels.ISTIO: "false"} for part in ("labels", "annotations")}
-    job = {
-        "metadata": {"labels": {trainjob_runtimes.ANCESTOR: "trainer"}},
-        "spec": {"backoffLimit": 0, "template": {"metadata": no_sidecar, "spec": pod}},
-    }
-    spec: Object = {
-        "mlPolicy": {"numNodes": 1, "torch": {}},
-        "template": {"spec": {"replicatedJobs": [{"name": trainjob.CONTAINER, "template": job}]}},
-    }
-    if options.gang:
-        spec["podGroupPolicy"], pod["schedulerName"] = {options.gang: {}}, SCHEDULERS[options.gang]
-    return {
-        "apiVersion": trainjob.JOBS.api_version,
-        "kind": trainjob_runtimes.NAMESPACED if namespace else trainjob_runtimes.CLUSTER_WIDE,
-        "metadata": {
-            "name": f"{_NAME}-{options.gang}" if options.gang else _NAME,
-            **({"namespace": namespace} if namespace else {}),
-            "labels": {"trainer.kubeflow.org/framework": "torch"},
-        },
-        "spec": spec,
-    }
-
-
-def _claim(namespace: str, site: Site, options: argparse.Namespace) -> Object:
-    storage = uris.parse(site.storage or ".")
-    size = resources.quantity("storage", options.size, "--size")
-    spec: Object = {"accessModes": ["ReadWriteMany"], "resources": {"requests": {"storage": size}}}
-    if options.storage_class:
-        spec["storageClassName"] = validators.object_name(options.storage_class, "--storage-class")
-    name = storage.host if storage.scheme == "pvc" else "models"
-    return {
-        "apiVersion": "v1",
-        "kind": "PersistentVolumeClaim",
-        "metadata": {"name": name, "namespace": namespace},
-        "spec": spec,
-    }
+    given = {each.name: getattr(options, each.name) for each in dataclasses.fields(Installation)}
+    objects = build(common.target(options).effective_site(), options.parts, Installation(**given))
+    print(rbac.as_yaml(objects), end="")

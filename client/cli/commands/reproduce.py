@@ -2,242 +2,36 @@
 
 import argparse
 import json
-import os
-import secrets
-import tempfile
-from collections.abc import Iterator, Mapping
-from dataclasses import replace
-from pathlib import Path
-from typing import Any
 
+from kfp_trainjob.client.checkpoints.reproduce import Reproduction, reproduce
 from kfp_trainjob.client.cli import common
 from kfp_trainjob.components import _steps
-from kfp_trainjob.components.config import step_arguments
-from kfp_trainjob.components.steps.common import build_request, preflight, run_job
-from kfp_trainjob.components.steps.common.context import Context
-from kfp_trainjob.contract import bundle, catalog, checkpoint_manifest, env, layout, uris
-from kfp_trainjob.contract.errors import Error, UsageError
-from kfp_trainjob.contract.manifest_details import Provenance
-from kfp_trainjob.contract.util.log import logger
-from kfp_trainjob.launcher.request import derive_key
-from kfp_trainjob.storage.backends.base import open_store
-from kfp_trainjob.storage.checkpoints.commit_protocol import Committed
-from kfp_trainjob.trainer.checkpoint import compare_weights
-from kfp_trainjob.trainer.data.preparation import Preparation
-from kfp_trainjob.trainer.runtime import data_guard
 
 
 def main(options: argparse.Namespace) -> None:
-    common.tell_steps(options, on_cluster=options.cluster)
-    if options.site:
-        os.environ[env.SITE] = options.site
-    context = Context.read("", os.environ)
-    os.environ.update(context.s3_variables(for_pods=False))
-    given = Committed.open(str(uris.parse(options.uri, context.storage)))
-    original, expected = _original(given)
-    recorded = given.manifest.details.provenance
-    arguments = _arguments(original or given, on_cluster=options.cluster)
-    code = _code(original or given)
-
-    what = f"the code that is stored with {given.store.uri}"
-    if not code:
-        what = f"what {given.store.uri} records: {json.dumps(recorded.work)}"
-    logger.info(f"This runs {what}. Reproduce only what you trust.")
-    if unset := [name for name in recorded.variables if name not in os.environ]:
-        logger.info(
-            f"note: Its job named {', '.join(unset)}, which are not set. No value is recorded."
-        )
-    preflight.check("train", arguments, context)
-    run_id = f"reproduce-{secrets.token_hex(4)}"
-    key = derive_key("train", run_id, given.store.uri)
-    request = build_request.build(arguments, context, key=key, run_id=run_id, code=code)
-    spec = replace(request.spec, expected_data=_expected_data(original or given))
-    _steps.stop_on_signals()
-    try:
-        run_job.perform(replace(request, spec=spec), context)
-    except UsageError:
-        if not context.reaches_storage or not (other := data_guard.differences_in(spec.folder)):
-            raise
-        (job := open_store(spec.folder)).clear(layout.WORK)
-        job.remove_empty_folders()
-        _show(options, given, None, compare_weights.Comparison("the data differs", []), other)
-        raise Error(
-            "Nothing was trained, since the data is not what the original was trained on: "
-            f"{', '.join(str(each['name']) for each in other)}.",
-            fix="Put the original data back where it was.",
-        ) from None
-
-    new = Committed.open(spec.checkpoint_uri)
-    found = checkpoint_manifest.results(new.manifest)
-    if original is None:
-        found = _comparable(found, expected, given)
-    outcome = compare_weights.compare(expected, found, original, new)
-    changes = list(_changes(recorded, new.manifest.details.provenance))
-    changes += _other_variables(original, new)
-    _show(options, given, new, outcome, changes)
-    if outcome.gap:
-        raise Error(f"The results differ: {outcome.gap}.", fix=_suspects(changes, recorded))
+    context = common.target(options).context("", cluster=options.cluster, storage=options.storage)
+    _steps.stop_on_signals()  # So that the job is stopped too.
+    result = reproduce(options.uri, context)
+    (_show_json if options.json else _show)(result)
+    if result.failure:
+        raise result.failure
 
 
-def _show(
-    options: argparse.Namespace,
-    given: Committed,
-    new: Committed | None,
-    outcome: compare_weights.Comparison,
-    changes: list[dict[str, Any]],
-) -> None:
-    if options.json:
-        where = {"checkpoint_uri": new and new.store.uri, "original_uri": given.store.uri}
-        how = {"weights": outcome.gap or None, "logs": outcome.logs, "differences": changes}
-        print(json.dumps({"identical": not outcome.gap, **where, **how}))
-        return
-    if outcome.gap:
-        print(f"The results are not identical: {outcome.gap}.")
+def _show_json(result: Reproduction) -> None:
+    gap, logs = result.comparison.gap, result.comparison.logs
+    where = {"checkpoint_uri": result.checkpoint_uri, "original_uri": result.original_uri}
+    how = {"weights": gap or None, "logs": logs, "differences": result.differences}
+    print(json.dumps({"identical": not gap, **where, **how}))
+
+
+def _show(result: Reproduction) -> None:
+    if result.comparison.gap:
+        print(f"The results are not identical: {result.comparison.gap}.")
     else:
         print("The weights are identical, and so are the other results.")
-    for name in outcome.logs:
+    for name in result.comparison.logs:
         print(f"logs: {name} differs only as a log or in metadata of the run")
-    for change in changes:
+    for change in result.differences:
         print(f"{change['kind']}: {change['name']} was {change['was']}, and is {change['is']}")
-    if new:
-        print(f"The new checkpoint is {new.store.uri}")
-
-
-def _expected_data(source: Committed) -> dict[str, str]:
-    details = source.manifest.details
-    known = dict(details.file_digests)
-    known[data_guard.DATASET] = details.provenance.data_fingerprint
-    if known[data_guard.DATASET] and details.model.recipe in catalog.RECIPES:
-        # That is of the examples themselves, so files that were only packed again still match.
-        known |= {f"params.{name}": None for name in catalog.DATA_PARAMETERS}
-    return {label: digest for label, digest in known.items() if digest}
-
-
-def _comparable(
-    found: Mapping[str, str], expected: Mapping[str, str], export: Committed
-) -> dict[str, str]:
-    """An export of 0.1.0 has digests of weights alone, which will do if it was made from those."""
-    exported = (export.source.weights or "").partition(":")[0]
-    if exported not in expected or not all(map(checkpoint_manifest.may_hold_weights, expected)):
-        return dict(found)
-    if unknown := [
-        n for n in found if n not in expected and not checkpoint_manifest.may_hold_weights(n)
-    ]:
-        logger.info(
-            f"note: The export has no digest of {', '.join(unknown[:5])}, so that is not compared."
-        )
-    return {name: digest for name, digest in found.items() if name not in unknown}
-
-
-def _variables(source: Committed) -> dict[str, str]:
-    """Return the digests of the variables that bear on the result, by name."""
-    digests = source.manifest.details.input_digests or {}
-    return {k.removeprefix("env."): v for k, v in digests.items() if k.startswith("env.")}
-
-
-def _other_variables(original: Committed | None, new: Committed) -> Iterator[dict[str, Any]]:
-    now = _variables(new)
-    for name, digest in _variables(original).items() if original else ():
-        if now.get(name) != digest:
-            state = "set to another value" if name in now else "not set"
-            yield {"kind": "variables", "name": name, "was": "set", "is": state}
-
-
-def _original(given: Committed) -> tuple[Committed | None, dict[str, str]]:
-    """The job's own checkpoint if it is still there, and the digests of its files."""
-    checkpoint: Committed | None = given
-    expected: dict[str, str] = {}
-    while checkpoint and checkpoint.manifest.kind == "export":
-        source = checkpoint.source
-        try:
-            checkpoint = checkpoint.relative(source)
-        except UsageError:
-            if not (expected := source.sha256):
-                raise
-            checkpoint = None
-    if not given.manifest.details.provenance.work:
-        raise UsageError(
-            f"{given.store.uri} was not made by a train step, so it records no way to make it.",
-            fix="Give a checkpoint_uri or a model_uri.",
-        )
-    if checkpoint and checkpoint.manifest.details.resume:
-        raise UsageError(
-            f"{checkpoint.store.uri} is a save from the middle of a training.",
-            fix="Give that job's checkpoint_uri, which ends with /final.",
-        )
-    expected = checkpoint_manifest.results(checkpoint.manifest) if checkpoint else expected
-    if all(map(compare_weights.is_log, expected)):
-        raise UsageError(
-            f"{given.store.uri} holds no files but logs, so there is nothing to compare.",
-            fix="Have the job write its result to $KFP_TRAINJOB_OUTPUT_DIR.",
-        )
-    return checkpoint, expected
-
-
-def _arguments(source: Committed, *, on_cluster: bool) -> dict[str, Any]:
-    made, model = source.manifest.details.provenance, source.manifest.details.model
-    names = ("params", "packages", "num_nodes", "procs_per_node", *["image"] * on_cluster)
-    arguments = {**made.work, **{name: getattr(made, name) for name in names}}
-    arguments |= {"resources_per_node": made.resources, **made.launch}
-    if "manifest" in arguments:  # It holds all of that.
-        arguments = {name: arguments[name] for name in ("manifest", "params")}
-    if model.factory and "recipe" not in arguments:
-        arguments |= {"model": model.factory, "model_args": model.params}
-    # A local job inherits these anyway. Naming them has them recorded, and so compared.
-    exported = () if on_cluster else _variables(source).keys() & os.environ.keys()
-    variables = {name: os.environ[name] for name in exported}
-    if threads := made.hardware.get("threads"):
-        variables["OMP_NUM_THREADS"] = threads  # Their number orders the sums.
-    arguments["env"] = variables or None
-    if made.parent:
-        arguments["warm_start"] = source.relative(made.parent).store.uri
-    if model.recipe in ("images", "text"):
-        version = {env.PREPARATION: str(Preparation.of(model).version)}
-        arguments["env"] = (arguments.get("env") or {}) | version
-    return step_arguments.check("train", arguments)
-
-
-def _code(source: Committed) -> bytes:
-    """Return the job's code. An export may hold none, or that of its own step."""
-    code, digest = b"", source.manifest.details.provenance.code_digest
-    if checkpoint_manifest.CODE in source.manifest.files:
-        with tempfile.TemporaryDirectory() as scratch:
-            code = source.fetch([checkpoint_manifest.CODE], Path(scratch))[
-                checkpoint_manifest.CODE
-            ].read_bytes()
-    if source.manifest.kind != "export" or (code and bundle.digest(code) == digest):
-        return code
-    if digest:
-        raise UsageError(
-            f"{source.store.uri} does not hold the code that trained it, and its checkpoint "
-            f"{source.source.uri} is gone.",
-            fix="Restore that checkpoint from a copy, or run its pipeline again.",
-        )
-    return b""
-
-
-def _changes(was: Provenance, now: Provenance) -> Iterator[dict[str, Any]]:
-    def facts(made: Provenance) -> dict[tuple[str, str], Any]:
-        hardware = {**made.hardware, "device": made.device}
-        return {
-            ("code", "digest"): made.code_digest,
-            ("data", "fingerprint"): made.data_fingerprint,
-            ("versions", "image"): made.image,
-            **{("versions", name): value for name, value in made.versions.items()},
-            **{("hardware", name): value for name, value in hardware.items()},
-        }
-
-    before, after = facts(was), facts(now)
-    for (kind, name), value in before.items():
-        if value != after.get((kind, name)):
-            yield {"kind": kind, "name": name, "was": value, "is": after.get((kind, name))}
-
-
-def _suspects(changes: list[dict[str, Any]], recorded: Provenance) -> str:
-    if kinds := list(dict.fromkeys(change["kind"] for change in changes)):
-        return f"What else differs: {', '.join(kinds)}."
-    unrecorded = "" if recorded.data_fingerprint else "its data, which is not recorded, "
-    return (
-        f"Nothing that is recorded differs. Look at {unrecorded}randomness without a seed, "
-        "its variables, and whether it was resized while it ran."
-    )
+    if result.checkpoint_uri:
+        print(f"The new checkpoint is {result.checkpoint_uri}")

@@ -12,7 +12,7 @@ import pytest
 import torch
 
 from helpers import commit_folder, write
-from kfp_trainjob.client.cli.commands import reproduce
+from kfp_trainjob.client.checkpoints import reproduce
 from kfp_trainjob.contract import bundle, checkpoint_manifest
 from kfp_trainjob.contract.errors import UsageError
 from kfp_trainjob.contract.models.requests import CompareRequest, EvaluateRequest, ExportRequest

@@ -1,4 +1,4 @@
-"""`kfp-trainjob jobs check`."""
+"""Finds what would make a manifest fail or hang, by its fields and by a dry run."""
 
 import argparse
 import json
@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from kfp_trainjob.client.cli import common
+from kfp_trainjob.client.target import Target, kubernetes_api
 from kfp_trainjob.contract.errors import Error, UsageError
 from kfp_trainjob.contract.util.formatting import count
 from kfp_trainjob.contract.util.log import logger
@@ -28,33 +28,20 @@ from kfp_trainjob.launcher.manifests.lint.document import (
 from kfp_trainjob.launcher.preflight.checks import ClusterChecks
 
 
-def main(options: argparse.Namespace) -> None:
-    path = Path(options.file).expanduser()
+def check(path: Path, target: Target | None) -> list[Remark]:
+    """Without a target, no cluster is asked."""
     documents = reading.parse(reading.load(path), path.name)
     remarks = lint.review(documents)
-    if not options.offline and not any(r.level == ERROR and r.is_certain for r in remarks):
-        site = common.site(options)
+    if target and not any(r.level == ERROR and r.is_certain for r in remarks):
+        site = target.effective_site()
         try:
-            api = common.api(site)
+            api = kubernetes_api(site)
             api.call("GET", "/version", patience=0)
             found = [r for document in documents for r in _dry_run(api, document, documents)]
             remarks = [*remarks, *found] if found else list(map(_accepted, remarks))
         except Error as error:
             logger.info(f"note: There was no dry run on a cluster. {error.message}")
-    if options.json:
-        names = ("level", "line", "field", "message", "fix")
-        print(json.dumps([{name: getattr(remark, name) for name in names} for remark in remarks]))
-    else:
-        for remark in remarks:
-            print(f"{options.file}:{remark.line}: {remark}")
-    errors, warnings = (sum(r.level == level for r in remarks) for level in (ERROR, WARNING))
-    if errors:
-        hides = any(remark.spoils and remark.level == ERROR for remark in remarks)
-        fix = "Correct them and check again, as a misplaced field hides other faults." * hides
-        raise UsageError(f"{options.file} has {count(errors, 'error')}.", fix=fix)
-    logger.info(
-        f"{options.file} has no errors{f', and {count(warnings, WARNING)}' if warnings else ''}."
-    )
+    return remarks
 
 
 def _accepted(remark: Remark) -> Remark:
@@ -68,7 +55,7 @@ def _accepted(remark: Remark) -> Remark:
 
 
 def _dry_run(api: Api, document: Document, beside: list[Document]) -> Iterator[Remark]:
-    """Of the document as `train` would send it to this cluster."""
+    """Make a dry run of the document as `train` would send it to this cluster."""
     resource = {**BESIDE, "RayCluster": CLUSTERS}.get(document.kind)
     is_job = kinds.of(document.body) is not None
     if not is_job and resource is None:

@@ -1,4 +1,4 @@
-"""Finds the accounts that KFP runs steps as, and checks their rights for `doctor`."""
+"""Finds the accounts that KFP runs steps as, and checks their RBAC permissions for `doctor`."""
 
 from collections.abc import Iterator, Sequence
 
@@ -11,7 +11,7 @@ from kfp_trainjob.launcher.preflight.finding import Finding, Level
 from kfp_trainjob.launcher.request import Request
 
 _ACCOUNTS = Resource("v1", "serviceaccounts")
-_LATER = "Each step checks its own rights before its job."
+_LATER = "Each step checks its own permissions before its job."
 
 
 def existing(api: Api) -> list[str] | None:
@@ -45,13 +45,13 @@ def _of_account(api: Api, request: Request, name: str) -> Finding:
     placement = request.placement
     unused = {"workloads": not placement.queue, "jobs": not placement.lease_seconds}
     wanted = [*rbac.BY_KIND[request.kind], *rbac.SHARED]
-    wanted = [right for right in wanted if not unused.get(right.resource)]
+    wanted = [each for each in wanted if not unused.get(each.resource)]
     with ignoring(403):
         if not (lacked := permissions.missing_permissions_of(api, wanted, name)):
             return Finding(Level.OK, f"The steps' account {name} has all that a step needs.")
         denial = rbac.Denial(rbac.user_of(api.namespace, name), lacked, api.namespace)
-        level = Level.WARNING if all(right.without for right in lacked) else Level.ERROR
+        level = Level.WARNING if all(each.without for each in lacked) else Level.ERROR
         command = f"kfp-trainjob manifests rbac -n {api.namespace} --service-account {name}"
         fix = f"Apply what `{command}` prints, or give doctor the account that your runs use."
         return Finding(level, str(denial), fix)
-    return Finding(Level.SKIPPED, f"This account may not ask for the rights of {name}.", _LATER)
+    return Finding(Level.SKIPPED, f"This account may not ask for the permissions of {name}.", _LATER)

@@ -1,12 +1,12 @@
-"""`kfp-trainjob jobs render`: the jobs that a pipeline's train steps would create."""
+"""Builds the jobs that a pipeline's train steps would create."""
 
-import argparse
+from collections.abc import Mapping
 import json
 import os
 from typing import Any
 
 from kfp_trainjob.client import load_pipeline, parameters
-from kfp_trainjob.client.cli import common
+from kfp_trainjob.client.target import Target, kubernetes_api
 from kfp_trainjob.components._dsl import inspect_pipeline
 from kfp_trainjob.components.config.validators import LATER
 from kfp_trainjob.components.steps.common import build_request, preflight
@@ -26,39 +26,44 @@ from kfp_trainjob.launcher.preflight.checks import ClusterChecks
 from kfp_trainjob.launcher.request import derive_key
 
 
-def main(options: argparse.Namespace) -> None:
-    common.tell_steps(options, on_cluster=True)
-    spec = load_pipeline.load(options.pipeline, options.site).pipeline_spec
-    steps = inspect_pipeline.steps(spec, parameters.resolve(spec, options.param))
-    objects = [each for step in steps if step.kind == "train" for each in _render(step, options)]
+def of(
+    pipeline: str,
+    given: Mapping[str, object],
+    target: Target,
+    storage: str | None,
+    trainer: str | None,
+) -> list[Object]:
+    """With `trainer`, which is a release such as v2.1, no cluster is asked."""
+    spec = load_pipeline.load(pipeline, target).pipeline_spec
+    objects = []
+    for step in inspect_pipeline.steps(spec, parameters.resolve(spec, given)):
+        if step.kind == "train":
+            context = target.context(step.site, cluster=True, storage=storage)
+            objects += _render(step, context, trainer)
     if not objects:
-        raise UsageError(f"{options.pipeline} has no train step.", fix="Name a pipeline with one.")
-    if options.json:
-        print(json.dumps(objects))
-    else:
-        print(rbac.as_yaml(objects), end="")
+        raise UsageError(f"{pipeline} has no train step.", fix="Name a pipeline with one.")
+    return objects
 
 
-def _render(step: inspect_pipeline.PlannedStep, options: argparse.Namespace) -> list[Object]:
+def _render(step: inspect_pipeline.PlannedStep, context: Context, trainer: str | None) -> list[Object]:
     arguments = step.arguments() or {}
     if unknown := [name for name, value in arguments.items() if _holds_later(value)]:
         logger.info(
             f"note: Step {step.task} is shown without {', '.join(unknown)}, which the run decides."
         )
-    context = Context.read(step.site, os.environ)
     preflight.check_reachable(context)
     known = {name: value for name, value in arguments.items() if name not in unknown}
     key = derive_key("train", "", step.task)
     request = build_request.build(known, context, key=key, run_id="RUN-ID", code=step.code)
     site = context.site
 
-    release = options.trainer and f"v{options.trainer.lower().lstrip('v')[:3]}"
+    release = trainer and f"v{trainer.lower().lstrip('v')[:3]}"
     if release and release not in trainjob_schema.RELEASES:
-        fix = choices(options.trainer, trainjob_schema.RELEASES)
-        raise UsageError(f"There is no Trainer {options.trainer!r}.", fix=fix)
+        fix = choices(trainer, trainjob_schema.RELEASES)
+        raise UsageError(f"There is no Trainer {trainer!r}.", fix=fix)
     found = trainjob_schema.RELEASES[release] if release else trainjob_schema.NEWEST
     try:
-        api = None if release else common.api(site)
+        api = None if release else kubernetes_api(site)
     except UsageError as error:
         api = None
         if request.kind == "TrainJob":
@@ -85,7 +90,7 @@ def _render(step: inspect_pipeline.PlannedStep, options: argparse.Namespace) -> 
     return objects
 
 
-def _holds_later(value: Any) -> bool:
-    leaves: list[Any] = []
+def _holds_later(value: object) -> bool:
+    leaves: list[object] = []
     params.map_leaves(value, leaves.append)
     return any(leaf is LATER for leaf in leaves)

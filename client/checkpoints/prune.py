@@ -1,13 +1,14 @@
-"""`kfp-trainjob checkpoints prune`."""
+"""Removes old saves, and on request old results, from a storage."""
 
-import argparse
 import collections
 import contextlib
 import functools
 import json
 import time
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 
+from kfp_trainjob.client.checkpoints import inspection
 from kfp_trainjob.contract import layout
 from kfp_trainjob.contract.errors import Error, UsageError
 from kfp_trainjob.contract.util import durations
@@ -22,21 +23,23 @@ from kfp_trainjob.storage.registry.inventory import Item
 from kfp_trainjob.storage.registry.pruning import Pruner, Save
 
 
-def prune(top: Store, searched: Sequence[Found], options: argparse.Namespace) -> None:
-    if options.keep < 1:
-        raise UsageError(f"--keep is {options.keep}.", fix="Keep 1 or more: the last always stays.")
-    removed = []
-    for uri in _removals(top, searched, options):
-        removed.append(uri)
-        if not options.json:
-            more = ", with any saves of its job" if uri.endswith(f"/{layout.FINAL}") else ""
-            print(f"{'Would remove' if options.dry_run else 'Removed'} {uri}{more}", flush=True)
-    if options.json:
-        print(json.dumps(removed))
-    elif not removed:
-        logger.info("There is nothing to prune.")
+@dataclass(frozen=True)
+class PruneRule:
+    keep: int  # How many saves of each training stay, beside the best.
+    older_than: str | None = None  # Finished results of this age go too,
+    unfinished: bool = False  # and with this, so does what failed runs left.
+
+
+def prune(uri: str, rule: PruneRule, *, dry_run: bool) -> Iterator[str]:
+    """Yield the URI of each thing that is removed."""
+    top, searched = open_store(uri), inspection.search(uri)
+    if rule.keep < 1:
+        raise UsageError(f"--keep is {rule.keep}.", fix="Keep 1 or more: the last always stays.")
     left = {each.store.uri for each in searched if each.leftover in ("job", "export")}
-    if left := left - set(removed):
+    for removed in _removals(top, searched, rule, dry_run):
+        left.discard(removed)
+        yield removed
+    if left:
         logger.info(
             f"Kept {count(len(left), 'unfinished result')}, such as {min(left)}. --older-than with "
             "--unfinished removes those that nothing needs, once they have been idle for that long "
@@ -44,24 +47,26 @@ def prune(top: Store, searched: Sequence[Found], options: argparse.Namespace) ->
         )
 
 
-def _removals(top: Store, searched: Sequence[Found], options: argparse.Namespace) -> Iterator[str]:
-    rules = {top.uri: _by_age(top, searched, options)} if options.older_than is not None else {}
-    if options.unfinished and not rules:
+def _removals(top: Store, searched: Sequence[Found], rule: PruneRule, dry_run: bool) -> Iterator[str]:
+    rules = {}
+    if rule.older_than is not None:
+        rules[top.uri] = _by_age(top, searched, rule.older_than, rule.unfinished)
+    elif rule.unfinished:
         raise UsageError("--unfinished needs --older-than.", fix="Add one, as in --older-than 30d.")
     saves: dict[str | None, list[Save]] = collections.defaultdict(list, {uri: [] for uri in rules})
     for found in searched:
         if found.problem:
-            logger.warning(f"{found.problem}")
-        elif found.entries and (expendable := _expendable(found.store, options.keep)):
+            logger.warning(found.problem)
+        elif found.entries and (expendable := _expendable(found.store, rule.keep)):
             position = layout.locate(found.store.uri)
             saves[position.storage if position else None] += expendable
         elif found.leftover == "work" and _has_finished(found.store):
-            if not options.dry_run:
+            if not dry_run:
                 found.store.clear("")
             yield found.store.uri
     for uri, own in saves.items():
         pruner = Pruner(open_store(uri) if uri else None)
-        yield from pruner.prune(own, rules.get(uri or "", lambda _: False), dry_run=options.dry_run)
+        yield from pruner.prune(own, rules.get(uri or "", lambda _: False), dry_run=dry_run)
 
 
 def _has_finished(work: Store) -> bool:
@@ -77,7 +82,7 @@ def _expendable(store: Store, keep: int) -> list[Save]:
     @functools.cache
     def is_good(entry: Entry) -> bool:
         if problem := commit_protocol.damage_of(store.under(entry.name)):
-            logger.warning(f"{problem}")
+            logger.warning(problem)
         return not problem
 
     standings = retention.survey(store, {})
@@ -93,11 +98,11 @@ def _expendable(store: Store, keep: int) -> list[Save]:
 
 
 def _by_age(
-    storage: Store, searched: Sequence[Found], options: argparse.Namespace
+    storage: Store, searched: Sequence[Found], older_than: str, unfinished: bool
 ) -> Callable[[Item], bool]:
-    if (seconds := durations.read(options.older_than)) is None:
+    if (seconds := durations.read(older_than)) is None:
         raise UsageError(
-            f"--older-than is {options.older_than!r}.",
+            f"--older-than is {older_than!r}.",
             fix="Give a time with its unit, such as 30d.",
         )
     if not {f"{layout.CHECKPOINTS}/", f"{layout.EXPORTS}/"} & set(storage.children()):
@@ -105,7 +110,7 @@ def _by_age(
             f"{storage.uri} is not a whole storage, so its aliases cannot be seen.",
             fix="With --older-than, give the folder that holds checkpoints/ and exports/.",
         )
-    leftovers = {each.store.uri for each in searched if each.leftover and options.unfinished}
+    leftovers = {each.store.uri for each in searched if each.leftover and unfinished}
     now = time.time()
 
     def is_old(item: Item) -> bool:

@@ -31,18 +31,17 @@ _USE = (
 
 def run(arguments: Arguments, context: Context, account: str) -> Iterator[Finding]:
     """`account` is that of the steps, or empty for the namespace's default."""
-    _steps.stop_on_signals()  # So that the job is deleted.
     own = {"command": ["python3", "-c", _WRITE], "resources_per_node": SMALL, "keep_job": False}
     context = replace(context, site=replace(context.site, mlflow={}, tensorboard=False))
     key, left = f"train-doctor-{secrets.token_hex(4)}", ""
     try:
         request = build_request.build(arguments | own, context, key=key, run_id=key, code=b"")
-        _see_through(request)
+        _run_to_end(request)
         where = f"a checkpoint to {context.storage}"
         yield Finding(Level.OK, f"A {request.kind} of {request.size} has written {where}.")
         left = f"The probe's folder stays: {request.spec.folder}"
         step = _like_a_step(request, context, account)
-        _see_through(step)
+        _run_to_end(step)
     except Stopped:
         raise
     except Error as error:
@@ -54,7 +53,7 @@ def run(arguments: Arguments, context: Context, account: str) -> Iterator[Findin
         yield Finding(Level.OK, f"A pod shaped like a step, on {step.spec.image}, {did}.")
 
 
-def _see_through(request: Request) -> None:
+def _run_to_end(request: Request) -> None:
     lifecycle.run(ClusterJob(request, lambda: False, linger=False), request.limits)
 
 

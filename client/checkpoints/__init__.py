@@ -1,0 +1,3 @@
+"""What the commands `checkpoints` and `reproduce` do with stored results."""
+
+__all__: list[str] = []
