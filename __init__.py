@@ -18,7 +18,15 @@ if TYPE_CHECKING:
     from kfp_trainjob.client.results import RunFailed as RunFailed
 
 __version__ = "0.2.0"
-__all__ = ["Error", "Interrupted", "JobFailed", "Stopped", "StorageError", "UsageError", "__version__"]
+__all__ = [
+    "Error",
+    "Interrupted",
+    "JobFailed",
+    "Stopped",
+    "StorageError",
+    "UsageError",
+    "__version__",
+]
 # These load on first use, and `import *` leaves them out: a job's pod has no kfp and no client/.
 _LAZY = {"Client": "api", "Run": "results", "RunFailed": "results"}
 

@@ -5,7 +5,6 @@ import re
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import yaml
 from kfp import compiler
@@ -28,7 +27,9 @@ class CompiledPipeline:
     text: str
 
     @classmethod
-    def load(cls, source: load_pipeline.PipelineSource, target: Target, name: str | None) -> "CompiledPipeline":
+    def load(
+        cls, source: load_pipeline.PipelineSource, target: Target, name: str | None
+    ) -> "CompiledPipeline":
         if target.site and not callable(source) and load_pipeline.is_compiled(str(source)):
             raise UsageError(
                 "A site cannot be added to a pipeline that is already compiled.",

@@ -15,7 +15,6 @@ import traceback
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from types import ModuleType
-from typing import Any
 
 import yaml
 from kfp import components, dsl
@@ -24,9 +23,9 @@ from kfp.dsl.graph_component import GraphComponent
 
 from kfp_trainjob import pipelines
 from kfp_trainjob.client.target import PathName, Target
-from kfp_trainjob.components.config.site import DEFAULT_SITE
 from kfp_trainjob.components._dsl import inner_pipelines, inspect_pipeline, pipeline_secret_scan
-from kfp_trainjob.contract import bundle, env
+from kfp_trainjob.components.config.site import DEFAULT_SITE
+from kfp_trainjob.contract import bundle
 from kfp_trainjob.contract.errors import Error, UsageError, choices
 from kfp_trainjob.contract.secrets import secret_guard
 from kfp_trainjob.contract.util import decoding

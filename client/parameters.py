@@ -6,11 +6,10 @@ import math
 import numbers
 import os
 from collections.abc import Container, Mapping
-from typing import Any
 
 from google.protobuf import json_format
-from kfp.pipeline_spec.pipeline_spec_pb2 import ParameterType, PipelineSpec
 from kfp.dsl.base_component import BaseComponent
+from kfp.pipeline_spec.pipeline_spec_pb2 import ParameterType, PipelineSpec
 
 from kfp_trainjob.client import portability_checks
 from kfp_trainjob.components._dsl import inspect_pipeline, pipeline_secret_scan

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
 
 from google.protobuf import json_format
 from kfp.dsl.base_component import BaseComponent
@@ -35,7 +34,7 @@ def warn(pipeline: BaseComponent) -> None:
 
 
 def refuse(pipeline: BaseComponent, values: Mapping[str, object]) -> None:
-    """Refuse a run or a schedule that cannot succeed with these parameters, and warn of the rest."""
+    """Refuse a run or a schedule that cannot succeed with these values, and warn of the rest."""
     found = sorted(set(_find(pipeline, values)))
     if certain := [problem.text for problem in found if problem.is_certain]:
         raise UsageError(certain[0], fix=" ".join(certain[1:]))
@@ -53,7 +52,7 @@ def _find(pipeline: BaseComponent, values: Mapping[str, object]) -> Iterator[Por
 def _in_inputs(spec: PipelineSpec) -> Iterator[str]:
     inputs = spec.root.input_definitions
     for name in (name for name, each in inputs.artifacts.items() if not each.is_optional):
-        yield f"Nobody can fill in the artifact {name} in the UI. Make it a URI in a string parameter."
+        yield f"Nobody can fill in the artifact {name} in the UI. Make it a string with a URI."
     in_groups = {
         source.component_input_parameter
         for task in spec.root.dag.tasks.values()
@@ -94,9 +93,7 @@ def _in_steps(spec: PipelineSpec) -> Iterator[str]:
             )
 
 
-def _out_of_reach(
-    step: inspect_pipeline.PlannedStep, pod: Object
-) -> Iterator[PortabilityProblem]:
+def _out_of_reach(step: inspect_pipeline.PlannedStep, pod: Object) -> Iterator[PortabilityProblem]:
     if step.inputs.get("site") is LATER or {env.SITE, env.STORAGE} & {*step.variables}:
         return  # Its storage is known only when it runs.
     if uris.parse(step.compiled_site().storage or ".").scheme == "folder":

@@ -3,7 +3,6 @@
 import collections
 import contextlib
 import functools
-import json
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -47,7 +46,9 @@ def prune(uri: str, rule: PruneRule, *, dry_run: bool) -> Iterator[str]:
         )
 
 
-def _removals(top: Store, searched: Sequence[Found], rule: PruneRule, dry_run: bool) -> Iterator[str]:
+def _removals(
+    top: Store, searched: Sequence[Found], rule: PruneRule, dry_run: bool
+) -> Iterator[str]:
     rules = {}
     if rule.older_than is not None:
         rules[top.uri] = _by_age(top, searched, rule.older_than, rule.unfinished)

@@ -9,22 +9,20 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from kfp_trainjob.storage import settings
-from kfp_trainjob.components import _steps
 from kfp_trainjob.components.config import step_arguments
 from kfp_trainjob.components.steps.common import build_request, preflight, run_job
 from kfp_trainjob.components.steps.common.context import LOCAL, Context
-from kfp_trainjob.contract import bundle, catalog, checkpoint_manifest, env, layout, uris
+from kfp_trainjob.contract import bundle, catalog, checkpoint_manifest, env, layout
 from kfp_trainjob.contract.errors import Error, UsageError
 from kfp_trainjob.contract.manifest_details import Provenance
 from kfp_trainjob.contract.util.log import logger
 from kfp_trainjob.launcher.request import derive_key
+from kfp_trainjob.storage import settings
 from kfp_trainjob.storage.backends.base import open_store
 from kfp_trainjob.storage.checkpoints.commit_protocol import Committed
 from kfp_trainjob.trainer.checkpoint import compare_weights
 from kfp_trainjob.trainer.data.preparation import Preparation
 from kfp_trainjob.trainer.runtime import data_guard
-
 
 # One recorded fact that differs, under the keys kind, name, was and is.
 Difference = Mapping[str, object]

@@ -7,7 +7,6 @@ import traceback
 from collections.abc import Sequence
 
 from kfp_trainjob.client.cli.options import parser
-from kfp_trainjob.contract import env
 from kfp_trainjob.contract.errors import Error, explaining_full_disk
 from kfp_trainjob.contract.util import log
 from kfp_trainjob.contract.util.log import write_line

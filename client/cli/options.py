@@ -45,9 +45,7 @@ def parser() -> argparse.ArgumentParser:
 def _command(
     commands: _Commands, name: str, summary: str, *, on_cluster: bool = False, as_json: bool = False
 ) -> argparse.ArgumentParser:
-    sub = commands.add_parser(
-        name, help=summary, description=summary, allow_abbrev=False
-    )
+    sub = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
     sub.add_argument("--debug", action="store_true", default=argparse.SUPPRESS, help=_DEBUG)
     _take_log_level(sub, default=argparse.SUPPRESS)
     sub.add_argument("--site", metavar="FILE", help=f"the site file (default: ${env.SITE})")
@@ -186,7 +184,9 @@ def _add_jobs(commands: _Commands) -> None:
     jobs = commands.add_parser("jobs", help=summary, description=summary, allow_abbrev=False)
     actions = jobs.add_subparsers(dest="action", required=True, metavar="ACTION")
 
-    def action(name: str, text: str, *, named: bool, as_json: bool = False) -> argparse.ArgumentParser:
+    def action(
+        name: str, text: str, *, named: bool, as_json: bool = False
+    ) -> argparse.ArgumentParser:
         sub = _command(actions, name, text, on_cluster=True, as_json=as_json)
         if named:
             sub.add_argument("name", metavar="NAME", help="the job, as `jobs list` shows it")

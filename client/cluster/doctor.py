@@ -1,27 +1,24 @@
 """Makes the checks that a step makes before its job, and a probe if asked."""
 
-import argparse
 import base64
-import json
 import os
 from collections.abc import Iterator
 from dataclasses import replace
 
 from kfp_trainjob.client.cluster import step_accounts, storage_probe
 from kfp_trainjob.client.target import kubernetes_api
-from kfp_trainjob.storage import settings
 from kfp_trainjob.components.config import step_arguments, validators
 from kfp_trainjob.components.config.site import Site
 from kfp_trainjob.components.steps.common import build_request, preflight
 from kfp_trainjob.components.steps.common.context import KUBERNETES, Context
 from kfp_trainjob.contract import env, uris
 from kfp_trainjob.contract.errors import Error, UsageError
-from kfp_trainjob.contract.util.formatting import count
 from kfp_trainjob.launcher.kube.client import Api, ignoring
 from kfp_trainjob.launcher.kube.objects import SECRETS, dig
 from kfp_trainjob.launcher.preflight.checks import ClusterChecks
 from kfp_trainjob.launcher.preflight.finding import Finding, Level
 from kfp_trainjob.launcher.request import Request
+from kfp_trainjob.storage import settings
 from kfp_trainjob.storage.backends.base import check_writable
 
 _ACCOUNT = "--service-account"
@@ -54,9 +51,7 @@ def examine(
     api = kubernetes_api(site)
     version = api.call("GET", "/version")["gitVersion"]
     yield "cluster", Finding(Level.OK, f"Kubernetes {version} answers at {api.host}.")
-    names = step_accounts.of_steps(
-        api, validators.object_name(service_account or "", _ACCOUNT)
-    )
+    names = step_accounts.of_steps(api, validators.object_name(service_account or "", _ACCOUNT))
     has_failed = False
     for name, finding in _check(api, request, context, names, has_storage=bool(storage)):
         has_failed |= finding.level is Level.ERROR

@@ -1,16 +1,11 @@
 """Lists, describes and controls the jobs of a namespace."""
 
-import argparse
 import contextlib
-import importlib
-import json
 import threading
 import time
 from collections.abc import Callable, Iterator
 
-from kfp_trainjob.client.cli import common, tables
 from kfp_trainjob.contract.errors import UsageError, choices
-from kfp_trainjob.contract.util.formatting import duration
 from kfp_trainjob.contract.util.log import logger
 from kfp_trainjob.launcher import kinds
 from kfp_trainjob.launcher.cluster import lease, suspend
@@ -94,7 +89,12 @@ def status(api: Api, name: str) -> Object:
 
 
 def read_logs(
-    api: Api, name: str, on_lines: Callable[[str, list[str]], None], *, node: int | None, follow: bool
+    api: Api,
+    name: str,
+    on_lines: Callable[[str, list[str]], None],
+    *,
+    node: int | None,
+    follow: bool,
 ) -> None:
     """Pass each pod's mark and lines to `on_lines`, one call at a time."""
     lock, broken = threading.Lock(), threading.Event()

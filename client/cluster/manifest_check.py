@@ -1,7 +1,5 @@
 """Finds what would make a manifest fail or hang, by its fields and by a dry run."""
 
-import argparse
-import json
 import re
 from collections.abc import Iterator
 from dataclasses import replace
@@ -9,7 +7,6 @@ from pathlib import Path
 
 from kfp_trainjob.client.target import Target, kubernetes_api
 from kfp_trainjob.contract.errors import Error, UsageError
-from kfp_trainjob.contract.util.formatting import count
 from kfp_trainjob.contract.util.log import logger
 from kfp_trainjob.launcher import kinds
 from kfp_trainjob.launcher.kinds.rayjob import CLUSTERS

@@ -1,9 +1,6 @@
 """Builds the jobs that a pipeline's train steps would create."""
 
 from collections.abc import Mapping
-import json
-import os
-from typing import Any
 
 from kfp_trainjob.client import load_pipeline, parameters
 from kfp_trainjob.client.target import Target, kubernetes_api
@@ -19,7 +16,6 @@ from kfp_trainjob.launcher.cluster import render
 from kfp_trainjob.launcher.kinds import trainjob_schema
 from kfp_trainjob.launcher.kinds.base import ClusterFacts
 from kfp_trainjob.launcher.kinds.trainjob_runtimes import CLUSTER_WIDE
-from kfp_trainjob.launcher.kube import rbac
 from kfp_trainjob.launcher.kube.client import ignoring
 from kfp_trainjob.launcher.kube.objects import Object
 from kfp_trainjob.launcher.preflight.checks import ClusterChecks
@@ -45,7 +41,9 @@ def of(
     return objects
 
 
-def _render(step: inspect_pipeline.PlannedStep, context: Context, trainer: str | None) -> list[Object]:
+def _render(
+    step: inspect_pipeline.PlannedStep, context: Context, trainer: str | None
+) -> list[Object]:
     arguments = step.arguments() or {}
     if unknown := [name for name, value in arguments.items() if _holds_later(value)]:
         logger.info(

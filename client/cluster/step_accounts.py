@@ -54,4 +54,6 @@ def _of_account(api: Api, request: Request, name: str) -> Finding:
         command = f"kfp-trainjob manifests rbac -n {api.namespace} --service-account {name}"
         fix = f"Apply what `{command}` prints, or give doctor the account that your runs use."
         return Finding(level, str(denial), fix)
-    return Finding(Level.SKIPPED, f"This account may not ask for the permissions of {name}.", _LATER)
+    return Finding(
+        Level.SKIPPED, f"This account may not ask for the permissions of {name}.", _LATER
+    )

@@ -4,7 +4,6 @@ import secrets
 from collections.abc import Iterator
 from dataclasses import replace
 
-from kfp_trainjob.components import _steps
 from kfp_trainjob.components._dsl import pod_settings
 from kfp_trainjob.components.config.site import image_for, is_older_than
 from kfp_trainjob.components.config.step_arguments import Arguments

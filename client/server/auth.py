@@ -1,9 +1,8 @@
 """Which KFP server a client talks to, and as whom."""
 
-from dataclasses import dataclass
 import os
 import re
-from typing import Any
+from dataclasses import dataclass
 from urllib.parse import urlsplit
 
 from kfp.client import (

@@ -167,9 +167,7 @@ class Server:
         if action == TAKE_PIPELINE:  # An upload that is not allowed gets a bare 400.
             fixes[400] = f"If that names no fault in the pipeline: {access}"
         hint = self.release_warning if error.status in (400, 500) else ""
-        return ServerRefused(
-            error.status, message, f"{hint} {fixes.get(error.status, '')}".strip()
-        )
+        return ServerRefused(error.status, message, f"{hint} {fixes.get(error.status, '')}".strip())
 
 
 def equal(key: str, value: str) -> str:

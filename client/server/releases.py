@@ -6,7 +6,6 @@ KFP 2.5 drops a pod setting that it does not know, and later releases refuse the
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
-from typing import Any
 
 from google.protobuf import json_format
 from google.protobuf.message import Message

@@ -6,13 +6,12 @@ from collections.abc import Container, Mapping
 from dataclasses import replace
 
 from kfp_server_api import V2beta1PipelineVersionReference, V2beta1Run, V2beta1RuntimeConfig
-from typing import Any
 
 from kfp_trainjob.client.compiled_pipeline import CompiledPipeline
 from kfp_trainjob.client.results import CANCELED, FAILED, Run, RunFailed
 from kfp_trainjob.client.server import uploads
-from kfp_trainjob.contract.errors import Error, Interrupted
 from kfp_trainjob.client.server.connection import Server, ServerRefused, ServerUnreachable
+from kfp_trainjob.contract.errors import Error, Interrupted
 from kfp_trainjob.contract.util.log import logger
 
 ENDED = ("SUCCEEDED", "FAILED", "CANCELED", "SKIPPED")

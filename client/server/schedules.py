@@ -108,7 +108,9 @@ class Schedules:
             except Error as error:
                 logger.warning(f"The old schedule is paused, and was not deleted. {error.message}")
         chosen = self._settle(name, chosen)
-        is_same = chosen.recurring_run_id in _ids(same) and (active_before is None or active_before in same)
+        is_same = chosen.recurring_run_id in _ids(same) and (
+            active_before is None or active_before in same
+        )
         return chosen, "unchanged" if is_same else "replaced" if before else "created"
 
     def current(self, found: list[RecurringRun]) -> RecurringRun:
@@ -126,7 +128,7 @@ class Schedules:
             if each.recurring_run_id in _note(current) and not self.remove(each):
                 logger.info(
                     f"note: The previous version of schedule {name} still has a run in progress, "
- f"so it was not deleted. Run `schedule pause {name}` again when that run ends."
+                    f"so it was not deleted. Run `schedule pause {name}` again when that run ends."
                 )
 
     def resume(self, name: str) -> None:
@@ -169,7 +171,9 @@ class Schedules:
                 return each
         return None
 
-    def _create(self, name: str, plan: ScheduleSpec, description: str, before: list[RecurringRun]) -> RecurringRun:
+    def _create(
+        self, name: str, plan: ScheduleSpec, description: str, before: list[RecurringRun]
+    ) -> RecurringRun:
         try:
             return self._server.call(
                 "add the schedule",
@@ -203,7 +207,14 @@ class Schedules:
             fix="Add --latest, for which this release of KFP keeps the account, or use KFP 2.17.",
         )
 
-    def _swap(self, new: RecurringRun, others: list[RecurringRun], *, is_new: bool, fallback: RecurringRun | None) -> None:
+    def _swap(
+        self,
+        new: RecurringRun,
+        others: list[RecurringRun],
+        *,
+        is_new: bool,
+        fallback: RecurringRun | None,
+    ) -> None:
         try:
             for old in filter(is_active, others):
                 self.set_active(old, False)

@@ -32,7 +32,9 @@ class Uploaded:
 def upload(server: Server, compiled: CompiledPipeline, *, as_latest: bool = False) -> Uploaded:
     """With `as_latest`, content that the server has in an older version is sent again."""
     declared = kfp_release(compiled.site)
-    server.release_warning = releases.check(compiled.pipeline, server.release, declared, server.host)
+    server.release_warning = releases.check(
+        compiled.pipeline, server.release, declared, server.host
+    )
     if server.release_warning:
         logger.warning(f"{server.release_warning}")
     api, info = server.client.pipelines, compiled.spec.pipeline_info

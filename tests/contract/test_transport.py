@@ -1,6 +1,5 @@
 """A credential goes without TLS only to this computer, or within a cluster."""
 
-import argparse
 import os
 import socket
 

@@ -11,9 +11,8 @@ from kfp_trainjob.contract.util.formatting import count
 from kfp_trainjob.launcher.preflight.finding import Level
 
 
+@common.stopping_on_signals()
 def main(options: argparse.Namespace) -> None:
-    if options.probe:
-        _steps.stop_on_signals()  # So that the probe's job is deleted.
     findings = []
     for name, finding in doctor.examine(
         common.target(options).effective_site(),

@@ -10,8 +10,8 @@ from kfp_trainjob.components import _steps
 
 def main(options: argparse.Namespace) -> None:
     context = common.target(options).context("", cluster=options.cluster, storage=options.storage)
-    _steps.stop_on_signals()  # So that the job is stopped too.
-    result = reproduce(options.uri, context)
+    with common.stopping_on_signals():
+        result = reproduce(options.uri, context)
     (_show_json if options.json else _show)(result)
     if result.failure:
         raise result.failure

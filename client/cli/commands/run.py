@@ -15,7 +15,7 @@ from kfp_trainjob.contract.util.log import write_line
 
 def main(options: argparse.Namespace) -> None:
     try:
-        with _stopping_on_signals(), common.only_results_on_stdout():
+        with common.stopping_on_signals(), common.only_results_on_stdout():
             run = common.client(options).run(
                 options.pipeline,
                 common.parameters(options),
@@ -55,25 +55,3 @@ def _show(run: Run, options: argparse.Namespace) -> None:
             print(f"{name:<{width}}  {as_text(value)}")
 
 
-@contextlib.contextmanager
-def _stopping_on_signals() -> Iterator[None]:
-    """Raise for the first signal, and then only for a repeated Ctrl-C, which ends the saving."""
-    received: list[int] = []
-
-    def stop(number: int, _frame: object) -> None:
-        received.append(number)
-        if number == received[0] == signal.SIGINT:
-            raise KeyboardInterrupt
-        if len(received) == 1:
-            raise Stopped(f"The run was stopped by {signal.Signals(number).name}.")
-
-    previous = {
-        number: signal.signal(number, stop)
-        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
-        if signal.getsignal(number) != signal.SIG_IGN or number == signal.SIGINT  # Spare nohup.
-    }
-    try:
-        yield
-    finally:
-        for number, handler in previous.items():
-            signal.signal(number, handler)

@@ -46,8 +46,7 @@ def main(options: argparse.Namespace) -> None:
 
 
 def _set(options: argparse.Namespace) -> Schedule:
-    _steps.stop_on_signals()  # So that a swap that is cut short is undone.
-    with common.only_results_on_stdout():
+    with common.stopping_on_signals(), common.only_results_on_stdout():
         return common.client(options).schedule(
             options.pipeline,
             common.parameters(options),
