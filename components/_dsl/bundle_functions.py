@@ -1,13 +1,8 @@
 """Collects the source behind the user's functions and classes."""
 
-import ast
-import builtins
 import functools
 import inspect
-import sys
-import textwrap
-import types
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,11 +10,9 @@ from kfp_trainjob.components._dsl import bundle_files
 from kfp_trainjob.components._dsl.bundle_files import Files
 from kfp_trainjob.contract.errors import UsageError
 from kfp_trainjob.contract.slicing import notebook
-from kfp_trainjob.contract.slicing.notebook import Definition
 from kfp_trainjob.contract.slicing.cutting import Cut, imports_kfp
-from kfp_trainjob.contract.slicing.names import globals_read
+from kfp_trainjob.contract.slicing.notebook import Definition
 from kfp_trainjob.contract.slicing.program import Program
-
 
 
 def collect(arguments: dict[str, Any], names: Sequence[str]) -> Files:
@@ -65,7 +58,9 @@ def _from_module(members: Sequence[Definition]) -> tuple[str, Files]:
         return "notebook", bundle_files.with_imports(Path.cwd(), {"notebook.py": source})
     file = file.resolve()
     if {"site-packages", "dist-packages"} & set(file.parts):
-        return inspect.unwrap(members[0]).__module__, {}  # Installed, so it belongs in image= or packages=.
+        return inspect.unwrap(
+            members[0]
+        ).__module__, {}  # Installed, so it belongs in image= or packages=.
 
     root = file.parent
     for _ in filter(None, str(namespace.get("__package__") or "").split(".")):

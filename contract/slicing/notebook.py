@@ -127,7 +127,9 @@ class _Writer:
             return min(found, key=lambda node: _disagreement(kind, node))
         code = methods[0].__code__
         for node in ast.walk(_parse("".join(linecache.getlines(code.co_filename)))):
-            if _is_class(node, kind) and node.lineno <= code.co_firstlineno <= (node.end_lineno or 0):
+            if _is_class(node, kind) and node.lineno <= code.co_firstlineno <= (
+                node.end_lineno or 0
+            ):
                 _check_self_contained(kind, node, methods)
                 return node
         raise _no_source(kind)
@@ -172,7 +174,9 @@ def _methods(kind: type) -> Iterator[types.FunctionType]:
                 yield function
 
 
-def _check_self_contained(kind: type, node: ast.ClassDef, methods: list[types.FunctionType]) -> None:
+def _check_self_contained(
+    kind: type, node: ast.ClassDef, methods: list[types.FunctionType]
+) -> None:
     captured = {name for each in methods for name in each.__code__.co_freevars}
     if captured := captured - {"__class__", kind.__name__}:
         raise UsageError(
@@ -233,7 +237,9 @@ def _is_class(node: ast.AST, kind: type) -> TypeGuard[ast.ClassDef]:
 
 
 def _is_literal(value: object) -> bool:
-    if not isinstance(value, str | bytes | int | float | complex | tuple | list | set | dict | None):
+    if not isinstance(
+        value, str | bytes | int | float | complex | tuple | list | set | dict | None
+    ):
         return False
     try:
         return type(ast.literal_eval(repr(value))) is type(value)

@@ -5,7 +5,6 @@ import json
 
 from kfp_trainjob.client.cli import common
 from kfp_trainjob.client.cluster import doctor
-from kfp_trainjob.components import _steps
 from kfp_trainjob.contract.errors import Error
 from kfp_trainjob.contract.util.formatting import count
 from kfp_trainjob.launcher.preflight.finding import Level

@@ -5,7 +5,6 @@ import json
 
 from kfp_trainjob.client.checkpoints.reproduce import Reproduction, reproduce
 from kfp_trainjob.client.cli import common
-from kfp_trainjob.components import _steps
 
 
 def main(options: argparse.Namespace) -> None:

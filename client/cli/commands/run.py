@@ -1,11 +1,8 @@
 """`kfp-trainjob run`."""
 
 import argparse
-import contextlib
 import json
 import shlex
-import signal
-from collections.abc import Iterator
 
 from kfp_trainjob.client.cli import common
 from kfp_trainjob.client.results import Run, RunFailed, as_text
@@ -53,5 +50,3 @@ def _show(run: Run, options: argparse.Namespace) -> None:
         width = max(map(len, run.outputs), default=0)
         for name, value in sorted(run.outputs.items()):
             print(f"{name:<{width}}  {as_text(value)}")
-
-

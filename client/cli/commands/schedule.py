@@ -9,7 +9,6 @@ from kfp_trainjob.client.results import Schedule, as_text
 from kfp_trainjob.client.server import schedules
 from kfp_trainjob.client.server.auth import Login
 from kfp_trainjob.client.server.connection import Server
-from kfp_trainjob.components import _steps
 from kfp_trainjob.contract.errors import UsageError, choices
 from kfp_trainjob.contract.util.log import logger
 
