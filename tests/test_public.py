@@ -37,10 +37,15 @@ def signature(name, item):
 
 
 def names():
-    for path in ("kfp_trainjob.components", "kfp_trainjob.trainer"):
+    for path in ("kfp_trainjob", "kfp_trainjob.components", "kfp_trainjob.trainer"):
         module = importlib.import_module(path)
-        for name in module.__all__:
+        for name in [*module.__all__, *getattr(module, "_LAZY", ())]:
             item = getattr(module, name)
+            if name == "__version__":
+                continue
+            if inspect.isclass(item) and issubclass(item, BaseException):
+                yield f"{path}.{name}: a {item.__base__.__name__}"
+                continue
             yield from signature(f"{path}.{name}", item)
             fields = getattr(item, "__annotations__", {}).keys()
             members = vars(item).keys() - fields if inspect.isclass(item) else ()

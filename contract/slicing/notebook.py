@@ -124,7 +124,9 @@ class _Writer:
             if not found:
                 raise _no_source(kind)
             # A later cell may have failed before its class was made.
-            return min(found, key=lambda node: _disagreement(kind, node))
+            likeliest = min(found, key=lambda node: _disagreement(kind, node))
+            _check_self_contained(kind, likeliest, methods)
+            return likeliest
         code = methods[0].__code__
         for node in ast.walk(_parse("".join(linecache.getlines(code.co_filename)))):
             if _is_class(node, kind) and node.lineno <= code.co_firstlineno <= (

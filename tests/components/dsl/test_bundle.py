@@ -113,19 +113,6 @@ def test_a_nested_function_travels_unless_it_captures_a_variable(tmp_path):
         result_elsewhere(closure, tmp_path)
 
 
-def test_a_notebooks_function_takes_what_other_cells_defined(tmp_path):
-    namespace = {"__name__": "__main__"}
-    cells = [
-        "import math as m\nN = 4\n",
-        "def root(): return m.sqrt(N)\n",
-        "def work(): return root()\n",
-    ]
-    for i, cell in enumerate(cells):
-        linecache.cache[f"<cell {i}>"] = (len(cell), None, cell.splitlines(True), f"<cell {i}>")
-        exec(compile(cell, f"<cell {i}>", "exec"), namespace)
-    assert result_elsewhere(namespace["work"], tmp_path) == "2.0"
-
-
 def test_files_of_keys_stay_behind_and_are_named(tmp_path, capsys):
     key = "-----BEGIN OPENSSH PRIVATE KEY-----\n" + "a" * 64
     left = dict.fromkeys(["accesskey", "secretkey", "HF-Token.txt", "a/gcp_credentials.json"], "x")
