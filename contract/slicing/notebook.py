@@ -61,6 +61,7 @@ class _Writer:
         self._values = {**namespace, **members}
         self._module = next(iter(members.values())).__module__
         self._done: set[str] = set()
+        self._unwritten: set[str] = set()  # The definitions that wait for what they need first.
         self.pending = list(members)
         self.definitions: list[str] = []
         # IPython keeps the cells that have run in `_ih`. Their statements are held newest first.
@@ -102,19 +103,26 @@ class _Writer:
             self.add(own_name)
             self.definitions.append(f"{name} = {own_name}")
             return
-        is_class = isinstance(definition, type)
         node = self._class(definition) if isinstance(definition, type) else source_of(definition)
         if name not in bound(node):
             raise _no_source(definition)
         now, later = globals_read(node)
-        for used in sorted(now - (_own_attributes(node) if is_class else set())):
+        now -= _own_attributes(node) if isinstance(definition, type) else set()
+        if now & self._unwritten:  # As a subclass is, if its base's decorator mentions it.
+            self._done.remove(name)
+            self.pending.append(name)
+            return
+        self._unwritten.add(name)
+        for used in sorted(now):
             self.add(used)
-        self.pending += sorted(later)
+        self._unwritten.remove(name)
         self.head += [line for line in self._submodules(node) if line not in self.head]
         self.definitions.append(f"\n{ast.unparse(node)}\n")
         if isinstance(definition, type):
             changed = _changed_attributes(definition, node).items()
             self.definitions += [f"{name}.{key} = {value!r}" for key, value in changed]
+        for used in sorted(later):  # Now, since the next statement may call this definition.
+            self.add(used)
 
     def _class(self, kind: type) -> ast.ClassDef:
         """`inspect` finds no source for a class in a cell, but its methods know their cell."""
@@ -189,7 +197,7 @@ def _check_self_contained(
         is_own = inspect.isfunction(member) and member.__module__ == kind.__module__
         if is_own and not member.__qualname__.startswith(f"{kind.__qualname__}."):
             is_generated = member.__code__.co_filename == "<string>"
-            if not is_generated and not _is_assigned(node, name, member.__name__):
+            if not is_generated and not _is_wrapped(node, name):
                 raise UsageError(
                     f"{kind.__name__}.{name} was set after the class was defined.",
                     fix="Move that method into the class's cell.",
@@ -202,9 +210,11 @@ def _assignments(node: ast.stmt) -> Iterator[tuple[str, ast.expr]]:
             yield from ((name, statement.value) for name in bound(statement))
 
 
-def _is_assigned(node: ast.ClassDef, name: str, function: str) -> bool:
-    values = (ast.unparse(value) for key, value in _assignments(node) if key == name)
-    return any(function in (text, "<lambda>") for text in values)
+def _is_wrapped(node: ast.ClassDef, name: str) -> bool:
+    """Say whether the class's own statement may give a method a function from elsewhere."""
+    functions = (each for each in node.body if isinstance(each, ast.FunctionDef))
+    is_decorated = any(each.name == name and each.decorator_list for each in functions)
+    return is_decorated or name in dict(_assignments(node))
 
 
 def _own_attributes(node: ast.stmt) -> set[str]:

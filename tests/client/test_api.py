@@ -180,7 +180,11 @@ def test_a_failed_job_has_its_type_and_is_resumed_by_its_id(tmp_path):
 def test_runs_that_were_killed_or_kept_no_record(tmp_path):
     record = '{"state": "RUNNING", "pipeline": "p", "started": "2026-01-01T00:00:00+00:00", '
     record += '"outputs": {}, "reports": [], "storage": "before it was moved"}'
-    for name, text in {"old/train/step.log": "", "new/run.lock": "", "new/run.json": record}.items():
+    for name, text in {
+        "old/train/step.log": "",
+        "new/run.lock": "",
+        "new/run.json": record,
+    }.items():
         write(tmp_path / "kfp-trainjob-runs/runs", name, text)
     assert [(r.id, r.state) for r in Client().runs()] == [("new", "CANCELED"), ("old", "UNKNOWN")]
 

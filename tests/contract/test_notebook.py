@@ -47,7 +47,8 @@ CELLS = {
     ],
     "a base, a decorator and a default come first": [
         """
-        def twice(f): return lambda self: 2 * f(self)
+        def times(n, f): return lambda self: n * f(self)
+        def twice(f): return times(2, f)
         class Zbase:
             def size(self): return 1
         class Net(Zbase):

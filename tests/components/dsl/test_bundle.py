@@ -1,7 +1,6 @@
 """What travels with a job."""
 
 import importlib.util
-import linecache
 import os
 import subprocess
 import sys
