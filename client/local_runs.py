@@ -107,12 +107,15 @@ def _check_ahead(
     if not steps:
         return Context.read("", {**environ, BACKEND: LOCAL}).storage
     # Every argument first: that is instant, where the checks below may fetch data.
-    checked = [(step, None if step.conditional else step.arguments()) for step in steps]
+    checked = [
+        (step, step.definition.arguments_type() if step.conditional else step.arguments())
+        for step in steps
+    ]
     contexts = [Context.read(step.site, environ) for step in steps]
     for (step, arguments), context in reversed(list(zip(checked, contexts, strict=True))):
-        preflight.check(step.kind, arguments or {}, context)
-        if is_new and step.kind == "train":
-            preflight.check_warm_start(arguments or {}, context)
+        preflight.check(step.kind, arguments, context)
+        if is_new:
+            preflight.check_warm_start(arguments, context)
     return contexts[0].storage
 
 

@@ -9,18 +9,12 @@ from typing import Any
 
 from kfp_trainjob.components._dsl.inspect_pipeline import PlannedStep
 from kfp_trainjob.components.config import argument_template, job_options
+from kfp_trainjob.components.config.fields import Arguments
 from kfp_trainjob.contract import env, params, uris
 from kfp_trainjob.contract.catalog import RECIPES, image_set
 from kfp_trainjob.contract.pod import env_relevance
 
-# The arguments that we open ourselves. The others go to the user's code, and may be any text.
-_LOCATIONS = {
-    "train": ["warm_start"],
-    "evaluate": ["checkpoint"],
-    "export": ["checkpoint"],
-    "promote": ["model"],
-    "fingerprint": ["data"],
-}
+# These go to the user's code, and may be any text.
 _FREE = ("command", "args", "params", "model_args", "data_args")
 # An image has its own.
 _SYSTEM = ("/bin", "/dev", "/etc", "/lib", "/lib64", "/opt", "/proc", "/sys", "/usr", "/var/lib")
@@ -34,13 +28,14 @@ class UnreachablePath:
 
 
 def unreachable(
-    step: PlannedStep, arguments: Mapping[str, Any], volumes: Mapping[str, str]
+    step: PlannedStep, checked: Arguments, volumes: Mapping[str, str]
 ) -> Iterator[UnreachablePath]:
     """`volumes` has the paths at which KFP mounts something in the step's pod, with its name."""
-    if step.kind == "train":
+    arguments = checked.as_dict()
+    if step.definition.runs_job:
         if arguments.keys() & {"manifest", "ray_cluster"}:
             return  # Those pods have mounts of their own.
-        if (of_job := _of_job(step, arguments)) is None:
+        if (of_job := _of_job(step, checked)) is None:
             return
         volumes = of_job
 
@@ -48,7 +43,7 @@ def unreachable(
         return any(map(PurePosixPath(word).is_relative_to, volumes))
 
     has_workdir = bool(arguments.get("image"))
-    for word in _locations(step.kind, arguments):
+    for word in _locations(checked):
         if pvc := _PVC.match(word):
             if not is_mounted(f"{env.PVC_MOUNTS}/{pvc[1]}"):
                 yield UnreachablePath(word, pvc[1])
@@ -63,25 +58,28 @@ def unreachable(
             yield UnreachablePath(word)
 
 
-def _of_job(step: PlannedStep, arguments: Mapping[str, Any]) -> dict[str, str] | None:
+def _of_job(step: PlannedStep, checked: Arguments) -> dict[str, str] | None:
     """Return None where the run decides what the job mounts."""
-    site = step.compiled_site()
-    given = {name: arguments[name] for name in ("mounts", "patch") if name in arguments}
+    site, arguments = step.compiled_site(), checked.as_dict()
+    given: dict[str, object] = {
+        name: arguments[name] for name in ("mounts", "patch") if name in arguments
+    }
     if argument_template.has_later(given):
         return None
-    settings = job_options.combined(vars(site), given)
-    volumes = {mount.path: mount.name for mount in job_options.as_mounts(settings["mounts"])}
+    settings = job_options.combined(site, type(checked)().updated(given))
+    volumes = {mount.path: mount.name for mount in job_options.as_mounts(settings.mounts)}
     for uri in (site.storage, arguments.get("warm_start")):
         if isinstance(uri, str) and (pvc := _PVC.match(uri)):
             volumes[f"{env.PVC_MOUNTS}/{pvc[1]}"] = pvc[1]
-    for container in settings["patch"].get("pod", {}).get("spec", {}).get("containers") or []:
+    for container in settings.patch.get("pod", {}).get("spec", {}).get("containers") or []:
         for mount in container.get("volumeMounts") or []:
             volumes[mount.get("mountPath", "")] = mount.get("name", "")
     return volumes
 
 
-def _locations(kind: str, arguments: Mapping[str, Any]) -> list[str]:
-    words = _strings([arguments.get(name) for name in _LOCATIONS.get(kind, [])])
+def _locations(checked: Arguments) -> list[str]:
+    arguments = checked.as_dict()
+    words = _strings(list(checked.as_dict(lambda rule: rule.is_location).values()))
     recipe, given = arguments.get("recipe"), arguments.get("params")
     if recipe in RECIPES and isinstance(given, dict):
         words += _strings(given.get("data_dir"))

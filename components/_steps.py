@@ -1,59 +1,46 @@
 """Starts a step's body. Compiled pipelines call `run_step`, so its signature is kept."""
 
-import importlib
 import json
 import os
+import pkgutil
 import signal
 import sys
 import traceback
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 from kfp_trainjob import __version__
-from kfp_trainjob.components.config import argument_template, step_arguments
+from kfp_trainjob.components.config import argument_template, step_table
+from kfp_trainjob.components.config.step_table import CONTRACT
 from kfp_trainjob.components.steps import Step
 from kfp_trainjob.components.steps.common import preflight, subfolder_mounts
 from kfp_trainjob.components.steps.common.context import Context
-from kfp_trainjob.contract import env, params
+from kfp_trainjob.contract import env
 from kfp_trainjob.contract.errors import Error, Stopped, UsageError, explaining_full_disk
 from kfp_trainjob.contract.pod import step_pod
 
-# Raise this, here and in each step's body, whenever what a compiled step passes changes.
-CONTRACT = 2
 
-_MODULES = {
-    "fingerprint": "retrain_check",
-    "conclude": "retrain_record",
-    "trials": "sweep_plan",
-    "choose": "sweep_select",
-}
-
-
-def run_step(name: str, inputs: Mapping[str, Any], *, contract: int) -> tuple[Any, ...]:
+def run_step(name: str, inputs: Mapping[str, object], *, contract: int) -> tuple[object, ...]:
     # Meant for KFP's executor alone: it hides most of kfp from the processes that we start.
     os.environ.pop("_KFP_RUNTIME", None)
     stop_on_signals()
     try:
         _check_contract(contract)
         step_pod.reveal()
-        body = params.decode(inputs["arguments"], "arguments")
-        arguments = step_arguments.check(name, argument_template.fill(body, inputs))
-        context = Context.read(inputs["site"], os.environ)
+        step = step_table.named(name)
+        arguments = step.parse(argument_template.read_arguments(step, inputs))
+        context = Context.read(argument_template.read_site(inputs), os.environ)
         # The step has this process to itself, and the processes that it starts need these too.
         os.environ.update({env.STORAGE: str(context.storage)}, **context.storage_settings.s3)
         folders = subfolder_mounts.of_this_pod() if context.in_pod else []
         with explaining_full_disk(), subfolder_mounts.provided(folders):
-            preflight.check(name, arguments, context)
-            module = importlib.import_module(
-                f"kfp_trainjob.components.steps.{_MODULES.get(name, name)}"
-            )
-            return tuple(module.run(Step(inputs, arguments, context)))
+            arguments = preflight.check(name, arguments, context)
+            return tuple(pkgutil.resolve_name(step.body)(Step(inputs, arguments, context)))
     except Error as error:
         if os.environ.get(env.DEBUG):
             traceback.print_exc()
         try:
-            # `kfp-trainjob run` shows it, as its own last words.
+            # `kfp-trainjob run` shows it, as its own error.
             Path(os.environ[env.ERROR_FILE]).write_text(json.dumps(error.as_dict()))
         except (KeyError, OSError):
             error.log()

@@ -7,7 +7,8 @@ from dataclasses import replace
 
 from kfp_trainjob.client.cluster import step_accounts, storage_probe
 from kfp_trainjob.client.target import kubernetes_api
-from kfp_trainjob.components.config import step_arguments, validators
+from kfp_trainjob.components.config import validators
+from kfp_trainjob.components.config.arguments.train import TrainArguments
 from kfp_trainjob.components.config.site import Site
 from kfp_trainjob.components.steps.common import build_request, preflight
 from kfp_trainjob.components.steps.common.context import KUBERNETES, Context
@@ -38,15 +39,15 @@ def examine(
 ) -> Iterator[tuple[str, Finding]]:
     """Yield each check's name and finding, for a job of this shape."""
     given = {"command": ["true"], "runtime": runtime, "num_nodes": num_nodes}
-    arguments = step_arguments.check("train", given | {"kind": kind})
-    is_trainjob = arguments.get("kind", site.kind or "TrainJob") == "TrainJob"
+    arguments = TrainArguments.parse(given | {"kind": kind})
+    is_trainjob = (arguments.kind or site.kind or "TrainJob") == "TrainJob"
     image = {} if is_trainjob else {"image": "unused"}  # Each step may bring its own.
     storage = storage or site.storage
     if probe and not storage:
         raise UsageError("--probe needs the storage.", fix=_SET_STORAGE)
     context = Context(site, KUBERNETES, in_pod=False, storage=uris.parse(storage or "."))
     request = build_request.build(
-        arguments | image, context, key="train-doctor", run_id="", code=b""
+        arguments.updated(image), context, key="train-doctor", run_id="", code=b""
     )
     api = kubernetes_api(site)
     version = api.call("GET", "/version")["gitVersion"]

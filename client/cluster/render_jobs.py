@@ -5,10 +5,10 @@ from collections.abc import Mapping
 from kfp_trainjob.client import load_pipeline, parameters
 from kfp_trainjob.client.target import Target, kubernetes_api
 from kfp_trainjob.components._dsl import inspect_pipeline
-from kfp_trainjob.components.config.validators import LATER
+from kfp_trainjob.components.config.argument_template import has_later
+from kfp_trainjob.components.config.arguments.train import TrainArguments
 from kfp_trainjob.components.steps.common import build_request, preflight
 from kfp_trainjob.components.steps.common.context import Context
-from kfp_trainjob.contract import params
 from kfp_trainjob.contract.errors import UsageError, choices
 from kfp_trainjob.contract.util.log import logger
 from kfp_trainjob.launcher import kinds
@@ -44,13 +44,14 @@ def of(
 def _render(
     step: inspect_pipeline.PlannedStep, context: Context, trainer: str | None
 ) -> list[Object]:
-    arguments = step.arguments() or {}
-    if unknown := [name for name, value in arguments.items() if _holds_later(value)]:
+    arguments = step.arguments()
+    assert isinstance(arguments, TrainArguments)
+    if unknown := [name for name, value in arguments.as_dict().items() if has_later(value)]:
         logger.info(
             f"note: Step {step.task} is shown without {', '.join(unknown)}, which the run decides."
         )
     preflight.check_reachable(context)
-    known = {name: value for name, value in arguments.items() if name not in unknown}
+    known = arguments.without(*unknown)
     key = derive_key("train", "", step.task)
     request = build_request.build(known, context, key=key, run_id="RUN-ID", code=step.code)
     site = context.site
@@ -86,9 +87,3 @@ def _render(
         if (namespace := api.namespace if api else site.namespace) and each["kind"] != CLUSTER_WIDE:
             each["metadata"]["namespace"] = namespace
     return objects
-
-
-def _holds_later(value: object) -> bool:
-    leaves: list[object] = []
-    params.map_leaves(value, leaves.append)
-    return any(leaf is LATER for leaf in leaves)

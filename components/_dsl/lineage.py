@@ -8,29 +8,39 @@ from typing import TYPE_CHECKING, Any
 
 from kfp import dsl
 
-from kfp_trainjob.components._dsl import bundle_files, inner_pipelines
-from kfp_trainjob.components.config import argument_template
+from kfp_trainjob.components._dsl import bundle_files, inner_pipelines, template_builder
+from kfp_trainjob.components.config import argument_template, fields
+from kfp_trainjob.components.config.arguments.model import EvaluateArguments
+from kfp_trainjob.components.config.arguments.train import TrainArguments
 from kfp_trainjob.components.config.site import Site
 from kfp_trainjob.components.config.validators import LATER
+from kfp_trainjob.contract.params import Object
 
 if TYPE_CHECKING:
     from kfp.dsl import PipelineTask
+    from kfp.dsl.graph_component import GraphComponent
+    from kfp.dsl.pipeline_channel import PipelineChannel
+    from kfp.dsl.pipeline_context import Pipeline
 
 # The outputs of `evaluate` that `promote` reads, whichever one it was given.
 _OF_EVALUATE = ("scores", "evaluation")
-_INHERITED = ("env", "trained_env", "image", "mounts", "secret_env", "pull_secrets", "score")
+_INHERITED = {
+    name
+    for each in (TrainArguments, EvaluateArguments)
+    for name in fields.names(each, lambda rule: rule.is_inherited)
+}
 
 
 @dataclass(frozen=True)
 class Producer:
     """What a task was given, for the tasks that follow it."""
 
-    arguments: Mapping[str, Any]
+    arguments: Object
     files: bundle_files.Files
     site: Site
-    image: Any = None
-    resources: Mapping[str, Any] | None = None  # None for a step that reads no data or model.
-    trained_with: Mapping[str, Any] = field(default_factory=dict)  # For its mounts and Secrets.
+    image: object = None
+    resources: Object | None = None  # None for a step that reads no data or model.
+    trained_with: Object = field(default_factory=dict)  # For its mounts and Secrets.
     step: str = ""  # Such as "train", once the task exists.
 
 
@@ -46,15 +56,15 @@ class _Inputs:
 class _Call:
     """One use of an inner pipeline, with what has been added to it for that use."""
 
-    graph: Any
+    graph: "GraphComponent"
     origins: Mapping[str, list[Producer | None]]  # Of its inputs, in the outer pipeline's terms.
-    inputs: Mapping[str, Any]
+    inputs: Mapping[str, "PipelineChannel"]
     outputs: tuple[tuple[str, str], ...] = ()  # An output, and the one to bring out beside it.
 
 
 _MADE: "weakref.WeakKeyDictionary[PipelineTask, Producer]" = weakref.WeakKeyDictionary()
 _CALLS: "weakref.WeakKeyDictionary[PipelineTask, _Call]" = weakref.WeakKeyDictionary()
-_INPUTS: "weakref.WeakKeyDictionary[Any, _Inputs]" = weakref.WeakKeyDictionary()
+_INPUTS: "weakref.WeakKeyDictionary[Pipeline, _Inputs]" = weakref.WeakKeyDictionary()
 
 
 def remember(task: "PipelineTask", made: Producer) -> None:
@@ -62,18 +72,18 @@ def remember(task: "PipelineTask", made: Producer) -> None:
     _MADE[task] = _translated(made, lambda channel: channel)
 
 
-def _task_of(value: Any) -> Any:
+def _task_of(value: object) -> "PipelineTask | None":
     task = value.task if isinstance(value, dsl.pipeline_channel.PipelineChannel) else None
     return task if isinstance(task, dsl.PipelineTask) else None
 
 
-def producer_of(value: Any) -> Producer | None:
+def producer_of(value: object) -> Producer | None:
     """Return what a task of ours was given, if the value comes straight from one."""
     task = _task_of(value)
     return None if task is None else _MADE.get(task)
 
 
-def origins(value: Any) -> list[Producer | None]:
+def origins(value: "PipelineChannel") -> list[Producer | None]:
     """Return each step that may give this value, and None for any that is not ours.
 
     Their settings are in this pipeline's terms. What it cannot refer to has become `LATER`.
@@ -100,7 +110,7 @@ def is_evaluation(found: list[Producer | None]) -> bool:
     return all(made and made.step == "evaluate" for made in found)
 
 
-def beside(value: Any, key: str) -> Any:
+def beside(value: "PipelineChannel", key: str) -> "PipelineChannel":
     """Return another output of the step that gives this value, which `origins` has found."""
     if isinstance(value, dsl.pipeline_channel.OneOfMixin):
         return dsl.OneOf(*(beside(channel, key) for channel in value.channels))
@@ -124,11 +134,11 @@ def _added_name(name: str, key: str) -> str:
     return f"kfp_trainjob_{key}_of_{name.lower()}"
 
 
-def _current() -> Any:
+def _current() -> "Pipeline":
     return dsl.pipeline_context.Pipeline.get_default_pipeline()
 
 
-def _is_input(value: Any) -> bool:
+def _is_input(value: "PipelineChannel") -> bool:
     channels = dsl.pipeline_channel
     is_plain = type(value) in (channels.PipelineParameterChannel, channels.PipelineArtifactChannel)
     return is_plain and not value.task_name
@@ -141,7 +151,7 @@ def _follow_inner_pipelines() -> None:
     inner_pipelines.record()
     stock = graph_component.GraphComponent.__call__
 
-    def call(graph: Any, *args: Any, **given: Any) -> Any:
+    def call(graph: "GraphComponent", *args: object, **given: object) -> "PipelineTask":
         graph = inner_pipelines.up_to_date(graph)
         if (inner := inner_pipelines.built(graph.component_spec)) is None:
             return stock(graph, *args, **given)
@@ -153,10 +163,10 @@ def _follow_inner_pipelines() -> None:
     graph_component.GraphComponent.__call__ = call
 
 
-def _plan(graph: Any, asked: set[str], given: Mapping[str, Any]) -> _Call:
+def _plan(graph: "GraphComponent", asked: set[str], given: Mapping[str, object]) -> _Call:
     found = {name: origins(given[name]) for name in sorted(asked & given.keys())}
     found = {name: each for name, each in found.items() if any(each)}
-    inputs: dict[str, Any] = {}
+    inputs: dict[str, PipelineChannel] = {}
     for name in (name for name in found if is_evaluation(found[name])):
         inputs |= {_added_name(name, key): beside(given[name], key) for key in _OF_EVALUATE}
     for made in (made for each in found.values() for made in each if made):
@@ -164,15 +174,15 @@ def _plan(graph: Any, asked: set[str], given: Mapping[str, Any]) -> _Call:
     return _Call(graph, found, inputs)
 
 
-def _add_input(inputs: dict[str, Any], channel: Any) -> str:
+def _add_input(inputs: dict[str, "PipelineChannel"], channel: "PipelineChannel") -> str:
     known = (name for name, each in inputs.items() if each.pattern == channel.pattern)
     name = next(known, f"kfp_trainjob_setting_{len(inputs) + 1}")
     inputs[name] = channel
     return name
 
 
-def _build(use: _Call) -> Any:
-    def inward(channel: Any) -> Any:
+def _build(use: _Call) -> "GraphComponent":
+    def inward(channel: "PipelineChannel") -> "PipelineChannel":
         name = _add_input(dict(use.inputs), channel)
         return dsl.pipeline_channel.create_pipeline_channel(name, channel.channel_type)
 
@@ -183,42 +193,42 @@ def _build(use: _Call) -> Any:
         }
         _INPUTS[_current()] = _Inputs(origins=found)
 
-    def more_outputs(own: Mapping[str, Any]) -> dict[str, Any]:
+    def more_outputs(own: Mapping[str, "PipelineChannel"]) -> dict[str, "PipelineChannel"]:
         return {_added_name(name, key): beside(own[name], key) for name, key in use.outputs}
 
     inner_pipelines.check_repeatable(use.graph)
     return inner_pipelines.rebuild(use.graph, use.inputs, before, more_outputs)
 
 
-def _out_of_a_pipeline(task: "PipelineTask", channel: Any) -> Any:
+def _out_of_a_pipeline(task: "PipelineTask", channel: "PipelineChannel") -> object:
     if not _is_input(channel):
         return LATER
     return task.inputs.get(channel.name, task.component_spec.inputs[channel.name].default)
 
 
-def _out_of_a_branch(channel: Any) -> Any:
+def _out_of_a_branch(channel: "PipelineChannel") -> object:
     """KFP gives no task an output from inside a branch that the task is not in."""
     task = _task_of(channel)
     return channel if task is None or task.parent_task_group in channel.pipeline.groups else LATER
 
 
-def _translated(made: Producer, translate: Callable[[Any], Any]) -> Producer:
+def _translated(made: Producer, translate: Callable[["PipelineChannel"], object]) -> Producer:
     """Return it with another value for each pipeline parameter that a later step may need."""
 
-    def each(value: Any) -> Any:
+    def each(value: object) -> Any:
         if isinstance(value, dsl.pipeline_channel.PipelineChannel):
             return translate(value)
         if isinstance(value, _Text):
             return _joined([p if type(p) is str else each(p) for p in value.parts])
-        if isinstance(value, str) and len(parts := argument_template.split(value)) > 1:
+        if isinstance(value, str) and len(parts := template_builder.split(value)) > 1:
             return _joined([part if isinstance(part, str) else each(part) for part in parts])
         if isinstance(value, Mapping):
             return {key: each(item) for key, item in value.items()}
         return list(map(each, value)) if isinstance(value, list | tuple) else value
 
-    def inherited(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    def inherited(arguments: Object) -> Object:
         return {
-            name: each(value) if name in _INHERITED else argument_template.constant_or_later(value)
+            name: each(value) if name in _INHERITED else template_builder.constant_or_later(value)
             for name, value in arguments.items()
         }
 
@@ -234,12 +244,12 @@ def _translated(made: Producer, translate: Callable[[Any], Any]) -> Producer:
 class _Text(str):
     """An f-string that keeps its parameters, which its text names only inside one pipeline."""
 
-    parts: list[Any]
+    parts: list[object]
 
 
-def _joined(parts: list[Any]) -> Any:
+def _joined(parts: list[object]) -> object:
     if any(part is LATER or isinstance(part, dsl.pipeline_channel.OneOfMixin) for part in parts):
         return LATER
     text = _Text("".join(map(argument_template.as_text, parts)))
     text.parts = parts
-    return text if argument_template.REFERENCE.search(text) else str(text)
+    return text if template_builder.REFERENCE.search(text) else str(text)

@@ -1,75 +1,67 @@
-"""Which settings go with which kind of job."""
+"""Chooses the kind of job, and checks that the arguments of `train` go with it."""
 
-from collections.abc import Mapping
-from typing import Any
-
-from kfp_trainjob.components.config import validators
+from kfp_trainjob.components.config import fields, validators
+from kfp_trainjob.components.config.arguments.train import TrainArguments
 from kfp_trainjob.components.config.site import Site
 from kfp_trainjob.components.config.validators import LATER
 from kfp_trainjob.contract.errors import UsageError
 from kfp_trainjob.launcher import frameworks, kinds
 from kfp_trainjob.launcher.request import TORCHTUNE
 
-_WITH_A_MANIFEST = {"manifest", "params", "env", "secret_env", "model", "model_args", "queue"}
-_WITH_A_MANIFEST |= {"priority", "labels", "annotations", "keep_job", "max_restarts", "timeout"}
-_WITH_A_MANIFEST |= {"startup_timeout", "stall_timeout", "trial"}
 
-
-def of(arguments: Mapping[str, Any], site: Site) -> tuple[Any, Any]:
-    """The kind and the framework. A setting that only one kind has chooses that kind."""
-    implied = [kind for name, kind in kinds.owners().items() if arguments.get(name)]
-    kind = arguments.get("kind") or next(iter(implied), None) or site.kind or kinds.DEFAULT.name
-    runtime = arguments.get("runtime") or site.runtime
+def of(arguments: TrainArguments, site: Site) -> tuple[str, str]:
+    """Return the kind and the framework. An argument that only one kind takes chooses that kind."""
+    rules = fields.rules(type(arguments)).items()
+    implied = (rule.kinds[0] for name, rule in rules if rule.kinds and getattr(arguments, name))
+    kind = arguments.kind or next(implied, "") or site.kind or kinds.DEFAULT.name
+    runtime = arguments.runtime or site.runtime
     if LATER in (kind, runtime):
         return kind, LATER
-    return kind, arguments.get("framework") or kinds.get(kind).framework_for(runtime).name
+    return kind, arguments.framework or kinds.get(kind).framework_for(runtime).name
 
 
-def image(arguments: Mapping[str, Any], site: Site) -> Any:
-    """Empty where the runtime or the RayCluster has one."""
+def image(arguments: TrainArguments, site: Site) -> str:
+    """Return the job's image, or an empty string where the runtime or the cluster has one."""
     kind, framework = of(arguments, site)
-    if arguments.get("image") or arguments.get("manifest") or arguments.get("ray_cluster"):
-        return arguments.get("image") or ""
-    command = arguments.get("command")
+    if arguments.image or arguments.manifest or arguments.ray_cluster:
+        return arguments.image
     if LATER in (kind, framework):
         return ""
-    is_torchtune = isinstance(command, list) and command[:1] == TORCHTUNE[:1]
+    is_torchtune = arguments.command is not LATER and arguments.command[:1] == TORCHTUNE[:1]
     role = kinds.get(kind).image_role(frameworks.get(framework), is_torchtune=is_torchtune)
     return site.images.get(role, "")
 
 
-def check(arguments: Mapping[str, Any], site: Site, *, may_be_remote: bool = True) -> None:
-    given = {name: value for name, value in arguments.items() if value is not LATER and value}
-    if "manifest" in given:
-        for name in sorted(given.keys() - _WITH_A_MANIFEST):
-            if (name, given[name]) != ("num_nodes", 1):
-                raise UsageError(
-                    f"{name} does not go with manifest.", fix="Set it in the manifest."
-                )
+def check(arguments: TrainArguments, site: Site, *, may_be_remote: bool = True) -> None:
+    rules = fields.rules(type(arguments))
+    known = arguments.without(*(k for k, v in arguments.as_dict().items() if v is LATER))
+    given = [k for k, value in known.as_dict().items() if value and value != rules[k].default]
+    if known.manifest:
+        if refused := [name for name in given if not rules[name].with_manifest]:
+            raise UsageError(
+                f"{min(refused)} does not go with manifest.", fix="Set it in the manifest."
+            )
         return
     kind, framework = of(arguments, site)
     if LATER in (kind, framework):
         return
-    for name, own in kinds.owners().items():
-        if name in given and kind != own:
+    for name in given:
+        if (valid := rules[name].kinds) and kind not in valid:
             raise UsageError(
-                f"{name} is for a {own}, and this is a {kind}.", fix="Remove one of them."
+                f"{name} is for a {' or a '.join(valid)}, and this is a {kind}.",
+                fix="Remove one of them.",
             )
-    nodes = arguments.get("num_nodes", 1)
-    if nodes is not LATER and given.get("min_nodes", 0) > nodes:
-        raise validators.wrong(
-            "min_nodes", given["min_nodes"], f"It can be no more than num_nodes, {nodes}."
-        )
-    program = given.get("command", [""])[0]
+    nodes = arguments.num_nodes
+    if nodes is not LATER and known.min_nodes > nodes:
+        fix = f"It can be no more than num_nodes, {nodes}."
+        raise validators.wrong("min_nodes", known.min_nodes, fix)
+    program = known.command[0] if known.command and known.command[0] is not LATER else ""
     frameworks.get(framework).check(
-        procs_per_node=given.get("procs_per_node", 1),
-        has_recipe="recipe" in given,
-        program="" if program is LATER else program,
+        procs_per_node=known.procs_per_node or 1, has_recipe=bool(known.recipe), program=program
     )
-    resources = given.get("resources_per_node", {})
-    if not arguments.get("procs_per_node") and LATER not in resources.values():
-        frameworks.get(framework).check_devices(resources, "resources_per_node")
+    if not arguments.procs_per_node and LATER not in known.resources_per_node.values():
+        frameworks.get(framework).check_devices(known.resources_per_node, "resources_per_node")
     adapter = kinds.get(kind)
-    if given.get("command") == TORCHTUNE and not (adapter.completes_torchtune and may_be_remote):
+    if known.command == TORCHTUNE and not (adapter.completes_torchtune and may_be_remote):
         raise UsageError("Only Trainer completes `tune run`.", fix="Add the recipe and --config.")
     adapter.check_arguments(given)

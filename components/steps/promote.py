@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from kfp_trainjob.components.config.arguments.promote import PromoteArguments
 from kfp_trainjob.components.steps import Step
 from kfp_trainjob.components.steps.common import model_worker
 from kfp_trainjob.components.steps.common.promotion_judge import Judge
@@ -14,8 +15,8 @@ from kfp_trainjob.storage.registry.aliases import Alias
 _SHOWN_MOVES = 10
 
 
-def run(step: Step) -> tuple[bool, str, str]:
-    alias = Alias.named(model_worker.storage(step), step.arguments["alias"])
+def run(step: Step[PromoteArguments]) -> tuple[bool, str, str]:
+    alias = Alias.named(model_worker.storage(step), step.arguments.alias)
     with model_worker.source(step, "model") as exported:
         judge = Judge(step, alias, exported)
         move = promotion.promote(alias, exported, judge)
@@ -28,7 +29,7 @@ def run(step: Step) -> tuple[bool, str, str]:
         step.inputs["report"],
         lambda: pages.promotion(alias.name, exported.store.uri, judge.rule, verdict, recent),
     )
-    if not move and step.arguments.get("fail_if_refused"):
+    if not move and step.arguments.fail_if_refused:
         raise Error(outcome, fix="The alias stays where it was.")
     logger.info(outcome)
     return bool(move), verdict.reason, alias.store.uri

@@ -1,6 +1,5 @@
 """What only a real KFP server would show, and is found when the pipeline is compiled."""
 
-import base64
 import json
 import random
 
@@ -86,9 +85,9 @@ def test_the_steps_of_inner_pipelines_keep_their_own_code_and_mounts(tmp_path):
         given = task["inputs"]["parameters"]
         if "train" in label:
             source = spec["deploymentSpec"]["executors"][label]["container"]["command"][-1]
-            assert ("params_epochs" in source) == ("params_epochs" in given)
+            assert ("epochs" in source) == ("epochs" in given)
         elif label:
-            score = json.loads(base64.b64decode(given["arguments"]["runtimeValue"]["constant"]))
+            score = json.loads(given["arguments"]["runtimeValue"]["constant"])
             mounted += [mount["constant"] for mount in settings[label]["pvcMount"]]
             assert mounted[-1] == score["score"]
     assert sorted(mounted) == ["first", "first", "second", "second", "third"]

@@ -8,7 +8,8 @@ import pytest
 import torch
 
 from helpers import commit_folder, pipeline_file
-from kfp_trainjob.components.config import step_arguments
+from kfp_trainjob.components.config.arguments.model import ExportArguments
+from kfp_trainjob.components.config.arguments.train import TrainArguments
 from kfp_trainjob.contract import catalog
 from kfp_trainjob.contract.models.options import ExportOptions
 from kfp_trainjob.launcher import kinds
@@ -47,9 +48,9 @@ def test_a_recipe(module, monkeypatch):
     module(snippet("CONTRIBUTING.md", "def recipe("))
     entry = catalog.BuiltinRecipe("added:recipe", {"epochs": catalog.Parameter(3, minimum=1)})
     monkeypatch.setitem(catalog.RECIPES, "line", entry)
-    checked = step_arguments.check("train", {"recipe": "line", "params": {"epochs": 2}})
+    checked = TrainArguments.parse({"recipe": "line", "params": {"epochs": 2}})
     torch.manual_seed(0)
-    plan = recipe.build("line", checked["params"])
+    plan = recipe.build("line", checked.params)
     stepper = TrainStep(plan, World(0, 1, torch.device("cpu")))
     points = plan.train_data().tensors
     losses = [stepper.step(*points).item() for _ in range(20)]
@@ -67,7 +68,7 @@ def test_an_export_format(module, monkeypatch, tmp_path):
     record = {"factory": "torch.nn:Linear", "params": {"in_features": 2, "out_features": 3}}
     source = Committed.open(commit_folder(tmp_path / "job", tmp_path / "in", model=record))
     options = ExportOptions.from_json(
-        step_arguments.check("export", {"formats": ["npz"], "input_shape": [2]})
+        ExportArguments.parse({"formats": ["npz"], "input_shape": [2]}).as_dict()
     )
     with models.opened(source, options, tmp_path / "scratch") as found:
         made = export.export(found, options, open_store(tmp_path / "out"), tmp_path / "scratch")
