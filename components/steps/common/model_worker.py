@@ -85,7 +85,7 @@ def work(request: WorkerRequest[Result], context: Context) -> Result:
     _check_variables(stored, options)
     writable_dirs.adopt_user()
     formats = list(options.formats or []) if isinstance(options, ExportOptions) else None
-    modules = required_modules.for_model(models.of(stored, options), formats)
+    modules = required_modules.for_model(models.framework_of(stored, options), formats)
     trained_with = stored.manifest.details.provenance.packages
     wanted = trained_with if options.packages is None else options.packages
     opened = [stored, *map(Committed.open, request.other_uris)]
