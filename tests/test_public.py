@@ -44,7 +44,7 @@ def names():
             if name == "__version__":
                 continue
             if inspect.isclass(item) and issubclass(item, BaseException):
-                yield f"{path}.{name}: a {item.__base__.__name__}"
+                yield f"{path}.{name}: inherits {item.__base__.__name__}"
                 continue
             yield from signature(f"{path}.{name}", item)
             fields = getattr(item, "__annotations__", {}).keys()

@@ -5,6 +5,8 @@ import os
 from collections.abc import Iterator
 from dataclasses import replace
 
+from botocore.exceptions import ClientError
+
 from kfp_trainjob.client.cluster import step_accounts, storage_probe
 from kfp_trainjob.client.target import kubernetes_api
 from kfp_trainjob.components.config import validators
@@ -21,6 +23,7 @@ from kfp_trainjob.launcher.preflight.finding import Finding, Level
 from kfp_trainjob.launcher.request import Request
 from kfp_trainjob.storage import settings
 from kfp_trainjob.storage.backends.base import check_writable
+from kfp_trainjob.storage.backends.s3_client import code_of
 
 _ACCOUNT = "--service-account"
 _SET_STORAGE = "Set storage in a --site file, or pass --storage."
@@ -94,7 +97,7 @@ def _try_storage(context: Context) -> Iterator[Finding]:
             check_writable(str(context.storage))
     except Error as error:
         # An address inside the cluster, or their own keys, may work for the pods all the same.
-        level = Level.ERROR if "NoSuchBucket" in error.message else Level.WARNING
+        level = Level.ERROR if _s3_code(error) == "NoSuchBucket" else Level.WARNING
         message = f"From this computer, as `run --cluster` needs: {error.message}"
         finding = replace(finding, level=level, message=message, fix=error.fix)
     yield finding
@@ -118,6 +121,13 @@ def _try_secret(api: Api, context: Context) -> Iterator[Finding]:
         finding = Finding(Level.OK, f"The keys in the Secret {name} can write to the storage.")
     except Error as error:
         finding = Finding(Level.SKIPPED, f"The keys in the Secret {name} could not be tried here.")
-        if any(sign in error.message for sign in _REFUSALS):
+        if _s3_code(error) in _REFUSALS:
             finding = Finding(Level.ERROR, f"With the Secret {name}: {error.message}", error.fix)
     yield finding
+
+
+def _s3_code(error: BaseException | None) -> str:
+    """Return the code of the S3 server's answer that led to an error, if one did."""
+    while error is not None and not isinstance(error, ClientError):
+        error = error.__cause__
+    return code_of(error) if error else ""

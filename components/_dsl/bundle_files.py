@@ -1,4 +1,4 @@
-"""Collects the user's scripts and folders, so that they can travel with the pipeline."""
+"""Collects the user's scripts and folders, so that they can be shipped with the pipeline."""
 
 import ast
 import inspect
@@ -20,7 +20,7 @@ Files = dict[str, bytes]
 _PACKAGE = Path(__file__).resolve().parents[2]
 
 
-def locate(code: Any, name: str = "code") -> Path:
+def locate(code: object, name: str = "code") -> Path:
     """A relative path is looked up beside the pipeline's file, then in the working folder."""
     if not isinstance(code, str | os.PathLike) or "{{channel:" in str(code):
         raise UsageError(
@@ -79,8 +79,8 @@ def read(path: Path) -> bytes:
         ) from error
 
 
-def entry_point(files: Files, entry: Any) -> dict[str, str]:
-    """The step's argument for an entry: `{"script": file}` or `{"function": "module:name"}`."""
+def entry_point(files: Files, entry: object) -> dict[str, str]:
+    """Return the argument for an entry, `{"script": file}` or `{"function": "module:name"}`."""
     runnable = [name for name in files if name.lower().endswith((".py", ".sh"))]
     if not isinstance(entry, str | os.PathLike) or "{{channel:" in str(entry):
         raise UsageError(
@@ -105,8 +105,8 @@ def entry_point(files: Files, entry: Any) -> dict[str, str]:
     return {"script": name}
 
 
-def check_defined(files: Files, target: Any, argument: str, required: bool = False) -> None:
-    """Refuses `module:name` when the bundle shows now that it cannot be imported later."""
+def check_defined(files: Files, target: object, argument: str, required: bool = False) -> None:
+    """Refuse `module:name` when the bundle shows now that it cannot be imported later."""
     if not isinstance(target, str) or ":" not in target or "{{channel:" in target:
         return
     module, _, name = validators.target(target, argument).partition(":")

@@ -1,4 +1,4 @@
-"""Chooses the files of a code folder that travel, and says which stay behind."""
+"""Chooses the files of a code folder to ship, and says which are left out."""
 
 import enum
 import functools
@@ -35,7 +35,7 @@ class Reason(enum.Enum):
     HIDDEN = "as they are hidden"
     GENERATED = "as environments or caches"
     COMPILED = ""  # Unmentioned, or a second compile would say more than the first.
-    DANGLING = "as links to what does not travel"
+    DANGLING = "as links to what is not shipped"
     KEYS = "as likely secrets"
 
 
@@ -48,7 +48,7 @@ class Selection:
     is_offered: bool = False
 
     @classmethod
-    def read(cls, include: Any, exclude: Any) -> "Selection":
+    def read(cls, include: object, exclude: object) -> "Selection":
         return cls(_patterns(include, "include"), _patterns(exclude, "exclude"), is_offered=True)
 
     def excludes(self, name: str) -> bool:
@@ -60,10 +60,9 @@ class Selection:
         )
 
 
-def _patterns(given: Any, name: str) -> list[Pattern]:
+def _patterns(given: object, name: str) -> list[Pattern]:
     given = [] if given is None else [given] if isinstance(given, str | os.PathLike) else given
-    is_list = isinstance(given, list | tuple)
-    if not is_list or not all(
+    if not isinstance(given, list | tuple) or not all(
         isinstance(each, str | os.PathLike) and not template_builder.REFERENCE.search(str(each))
         for each in given
     ):
@@ -86,7 +85,7 @@ def _patterns(given: Any, name: str) -> list[Pattern]:
 
 
 def choose(root: Path, selection: Selection, *, only_included: bool = False) -> dict[str, Path]:
-    """Return the files under `root` that travel, each by its name in the bundle."""
+    """Return the files under `root` to ship, each by its name in the bundle."""
     walk = _Walk(root, selection)
     held = Reason.EXCLUDED if only_included else None
     walk.folder(root, (), _Place(Rules.above(root), (root,), held=held))
@@ -134,7 +133,7 @@ class _Walk:
         is_folder, include = os.path.isdir(path), self._selection.include
         name = "/".join(names)
         if gitignore.is_matched(self._selection.exclude, names, is_folder=is_folder):
-            self._leave(Reason.EXCLUDED, name + "/" * is_folder)
+            self._leave(Reason.EXCLUDED, f"{name}/" if is_folder else name)
             return
         is_named = gitignore.is_matched(include, names, is_folder=is_folder)
         reason = None if is_named else self._reason(path, place, is_folder=is_folder)
@@ -171,7 +170,7 @@ class _Walk:
             self._leave(reason, name)
 
     def _reason(self, path: Path, place: _Place, *, is_folder: bool) -> Reason | None:
-        """Return why it stays behind, if it does."""
+        """Return why a file or a folder is left out, if it is."""
         is_tracked = path in place.rules.tracked
         if place.held and not (place.held is Reason.IGNORED and is_tracked):
             return place.held
@@ -201,7 +200,7 @@ class _Walk:
             )
 
     def follow_inner_links(self) -> None:
-        """A link brings only what travels anyway, so it cannot uncover an ignored file."""
+        """A link brings only what is shipped anyway, so it cannot uncover an ignored file."""
         if not self._links:
             return
         real = {Path(os.path.realpath(path)): path for path in self.files.values()}
@@ -235,10 +234,8 @@ class _Walk:
             if reason is Reason.KEYS:
                 _log_once(logging.WARNING, f"{line} Pass secrets with secret_env.{hint}")
             else:
-                _log_once(
-                    logging.INFO,
-                    f"note: {line}{hint * (reason in (Reason.IGNORED, Reason.HIDDEN))}",
-                )
+                may_be_wanted = reason in (Reason.IGNORED, Reason.HIDDEN)
+                _log_once(logging.INFO, f"note: {line}{hint if may_be_wanted else ''}")
         if self._lacks_git and Reason.IGNORED in self._left:
             _log_once(
                 logging.WARNING,

@@ -88,7 +88,7 @@ class Rules:
 
     files: tuple[tuple[Path, list[Pattern]], ...] = ()  # Each with its folder. The last one wins.
     tracked: frozenset[Path] = field(default_factory=frozenset)  # With the folders above them.
-    is_all_ignored: bool = False  # A folder above is ignored, so only what is tracked travels.
+    is_all_ignored: bool = False  # A folder above is ignored, so only tracked files are shipped.
     folds_case: bool = False
     lacks_git: bool = False  # There is a repository, and what it tracks is not known.
 
