@@ -5,7 +5,6 @@ import inspect
 import os
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
-from typing import Any
 
 from kfp_trainjob.components._dsl import bundle_selection
 from kfp_trainjob.components._dsl.bundle_selection import Selection

@@ -8,7 +8,6 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 from kfp_trainjob.components._dsl import gitignore, template_builder
 from kfp_trainjob.components._dsl.gitignore import Pattern, Rules

@@ -7,6 +7,7 @@ from pathlib import Path
 from kfp_trainjob.client.cli import common, tables
 from kfp_trainjob.client.cluster import jobs, manifest_check, render_jobs
 from kfp_trainjob.client.target import kubernetes_api
+from kfp_trainjob.contract import events
 from kfp_trainjob.contract.errors import UsageError
 from kfp_trainjob.contract.util.formatting import count, duration
 from kfp_trainjob.contract.util.log import logger
@@ -76,7 +77,7 @@ def _status(api: Api, options: argparse.Namespace) -> None:
 
 def _logs(api: Api, options: argparse.Namespace) -> None:
     def show(mark: str, lines: list[str]) -> None:
-        print("\n".join(f"[{mark}] {line}" for line in lines), flush=True)
+        print("\n".join(f"[{mark}] {events.render(line)}" for line in lines), flush=True)
 
     jobs.read_logs(api, options.name, show, node=options.node, follow=options.follow)
 
