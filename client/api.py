@@ -11,13 +11,13 @@ from kfp_trainjob.client.compiled_pipeline import CompiledPipeline
 from kfp_trainjob.client.load_pipeline import PipelineSource
 from kfp_trainjob.client.results import Run, Schedule
 from kfp_trainjob.client.server import cron as triggers
-from kfp_trainjob.client.server import runs, schedules, uploads
+from kfp_trainjob.client.server import releases, runs, schedules, uploads
 from kfp_trainjob.client.server.auth import Login
 from kfp_trainjob.client.server.connection import Server
 from kfp_trainjob.client.server.uploads import Uploaded
 from kfp_trainjob.client.target import PathName, Target
 from kfp_trainjob.components.config import validators
-from kfp_trainjob.components.config.site import Site
+from kfp_trainjob.components.config.site import Site, kfp_release
 from kfp_trainjob.contract import env
 from kfp_trainjob.contract.errors import UsageError
 
@@ -133,6 +133,7 @@ class Client:
         if pipeline_name and not manifests:
             raise UsageError("--pipeline-name is for manifests.", fix="Add --manifests.")
         compiled = CompiledPipeline.load(pipeline, self._target, pipeline_name)
+        releases.check_declared(compiled.pipeline, kfp_release(compiled.site))
         portability_checks.warn(compiled.pipeline)
         text = compiled.text
         if manifests:

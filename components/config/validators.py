@@ -14,6 +14,7 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 from kfp_trainjob.contract import env, uris
 from kfp_trainjob.contract.errors import UsageError, choices
 from kfp_trainjob.contract.params import Object
+from kfp_trainjob.contract.pod import env_references
 
 # It may stand in for a value of any type.
 LATER: Any = object()
@@ -196,6 +197,16 @@ def environment(value: object, name: str) -> dict[str, str]:
                 fix="Remove it; num_nodes, procs_per_node and params decide those variables.",
             )
     return {key: word(item, f"{name}[{key!r}]") for key, item in variables.items()}
+
+
+@when_known
+def expandable_environment(value: object, name: str) -> dict[str, str]:
+    """Check variables whose values may refer to others, as `/opt/tools:$PATH` does."""
+    variables: dict[str, str] = environment(value, name)
+    for key, item in variables.items():
+        if item is not LATER:
+            env_references.check(key, item)
+    return variables
 
 
 @when_known
