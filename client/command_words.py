@@ -4,7 +4,6 @@ import re
 import shlex
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 _SHELL = re.compile(r"(.*/)?(ba|da|a|z|k)?sh")
 _OPERATORS = "();<>|&\n"

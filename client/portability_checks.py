@@ -132,8 +132,8 @@ def _explained(found: unreachable_paths.UnreachablePath) -> str:
     if found.path.lower().startswith(("/", "~", "$", "file:")):
         return text
     return (
-        f"{text} A small file can be shipped with code= and include=. If the job makes or downloads "
-        "it, name it in discard=."
+        f"{text} A small file can be shipped with code= and include=. If the job makes or "
+        "downloads it, name it in discard=."
     )
 
 
