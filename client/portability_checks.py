@@ -46,7 +46,7 @@ def _find(pipeline: BaseComponent, values: Mapping[str, object]) -> Iterator[Por
     spec, pods = pipeline.pipeline_spec, _pods(pipeline.platform_spec)
     yield from map(PortabilityProblem, [*_in_inputs(spec), *_in_steps(spec), *_in_volumes(pods)])
     for step in inspect_pipeline.steps(spec, values):
-        yield from _out_of_reach(step, pods.get(step.executor, {}))
+        yield from _unreachable(step, pods.get(step.executor, {}))
 
 
 def _in_inputs(spec: PipelineSpec) -> Iterator[str]:
@@ -92,7 +92,7 @@ def _in_steps(spec: PipelineSpec) -> Iterator[str]:
             )
 
 
-def _out_of_reach(step: inspect_pipeline.PlannedStep, pod: Object) -> Iterator[PortabilityProblem]:
+def _unreachable(step: inspect_pipeline.PlannedStep, pod: Object) -> Iterator[PortabilityProblem]:
     is_overridden = {env.SITE, env.STORAGE} & {*step.variables}
     if is_overridden or LATER in map(step.inputs.get, ("site", "storage")):
         return  # Its storage is known only when it runs.

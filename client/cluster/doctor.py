@@ -16,10 +16,13 @@ from kfp_trainjob.components.steps.common import build_request, preflight
 from kfp_trainjob.components.steps.common.context import KUBERNETES, Context
 from kfp_trainjob.contract import env, uris
 from kfp_trainjob.contract.errors import Error, UsageError
-from kfp_trainjob.launcher.kube.client import Api, ignoring
+from kfp_trainjob.contract.util.formatting import count
+from kfp_trainjob.launcher import kinds
+from kfp_trainjob.launcher.finding import Finding, Level
+from kfp_trainjob.launcher.kube.client import Api
+from kfp_trainjob.launcher.kube.errors import ignoring
 from kfp_trainjob.launcher.kube.objects import SECRETS, dig
 from kfp_trainjob.launcher.preflight.checks import ClusterChecks
-from kfp_trainjob.launcher.preflight.finding import Finding, Level
 from kfp_trainjob.launcher.request import Request
 from kfp_trainjob.storage import settings
 from kfp_trainjob.storage.backends.base import check_writable
@@ -43,8 +46,8 @@ def examine(
     """Yield each check's name and finding, for a job of this shape."""
     given = {"command": ["true"], "runtime": runtime, "num_nodes": num_nodes}
     arguments = TrainArguments.parse(given | {"kind": kind})
-    is_trainjob = (arguments.kind or site.kind or "TrainJob") == "TrainJob"
-    image = {} if is_trainjob else {"image": "unused"}  # Each step may bring its own.
+    has_runtime = kinds.get(arguments.kind or site.kind or kinds.DEFAULT.name).has_runtime
+    image = {} if has_runtime else {"image": "unused"}  # Each step may bring its own.
     storage = storage or site.storage
     if probe and not storage:
         raise UsageError("--probe needs the storage.", fix=_SET_STORAGE)

@@ -13,6 +13,7 @@ from kfp_trainjob.client.server import uploads
 from kfp_trainjob.client.server.connection import Server, ServerRefused, ServerUnreachable
 from kfp_trainjob.contract.errors import Error, Interrupted
 from kfp_trainjob.contract.util.log import logger
+from kfp_trainjob.contract.util.retry import backoff
 
 ENDED = ("SUCCEEDED", "FAILED", "CANCELED", "SKIPPED")
 _NEWEST = "created_at desc"
@@ -89,7 +90,7 @@ def _state(run: V2beta1Run) -> str:
 def _follow(server: Server, run_id: str, names: Container[str]) -> V2beta1Run:
     """Log each change of the run and of the steps with these names, until the run ends."""
     states: dict[str, str] = {}
-    pause, silent_since, is_terminated = 0.25, None, False
+    pauses, silent_since, is_terminated = backoff(0.25, 10, 1.25), None, False
     while True:
         try:
             run = server.call("show the run", server.client.get_run, run_id)
@@ -111,8 +112,7 @@ def _follow(server: Server, run_id: str, names: Container[str]) -> V2beta1Run:
                     logger.info(f"{name}: {state.lower()}")
             if run.state in ENDED:
                 return run
-        time.sleep(pause)
-        pause = min(pause * 1.25, 10)
+        time.sleep(next(pauses))
 
 
 def _steps(run: V2beta1Run, names: Container[str]) -> dict[str, str]:

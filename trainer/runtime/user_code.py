@@ -15,6 +15,7 @@ from kfp_trainjob.contract import bundle, checkpoint_manifest
 from kfp_trainjob.contract.errors import UsageError, choices
 from kfp_trainjob.contract.manifest_details import Provenance
 from kfp_trainjob.contract.models.options import ModelOptions
+from kfp_trainjob.contract.pod import output_token
 from kfp_trainjob.contract.slicing.stored import Stored
 from kfp_trainjob.storage.checkpoints.commit_protocol import Committed
 from kfp_trainjob.trainer.runtime import job_context, random_generators
@@ -236,7 +237,7 @@ def _as_in_its_job(provenance: Provenance, output: Path) -> Iterator[None]:
     variables = job_context.output_variables(provenance.params, output)
     argv, before = sys.argv, {name: os.environ.get(name) for name in variables}
     words = [*program, *work.get("args", [])]
-    sys.argv = [job_context.expand_output_dir(word, output) for word in words]
+    sys.argv = [output_token.expand(word, output) for word in words]
     os.environ.update(variables)
     try:
         yield

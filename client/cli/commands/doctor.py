@@ -7,7 +7,7 @@ from kfp_trainjob.client.cli import common
 from kfp_trainjob.client.cluster import doctor
 from kfp_trainjob.contract.errors import Error
 from kfp_trainjob.contract.util.formatting import count
-from kfp_trainjob.launcher.preflight.finding import Level
+from kfp_trainjob.launcher.finding import Level
 
 
 @common.stopping_on_signals()
@@ -22,7 +22,8 @@ def main(options: argparse.Namespace) -> None:
         service_account=options.service_account,
         probe=options.probe,
     ):
-        findings.append({"check": name, **vars(finding), "level": finding.level.value})
+        row = {"check": name, "level": finding.level.value, "message": finding.message}
+        findings.append(row | {"fix": finding.fix, "evidence": finding.evidence})
         if not options.json:
             print(f"{finding.level.value:<8}{name:<9}{finding}", flush=True)
             if finding.level is Level.ERROR and finding.evidence:

@@ -11,9 +11,9 @@ from kfp_trainjob.contract import events
 from kfp_trainjob.contract.errors import UsageError
 from kfp_trainjob.contract.util.formatting import count, duration
 from kfp_trainjob.contract.util.log import logger
-from kfp_trainjob.launcher.kube import rbac
+from kfp_trainjob.launcher.kube import yaml_output
 from kfp_trainjob.launcher.kube.client import Api
-from kfp_trainjob.launcher.manifests.lint.document import ERROR, WARNING
+from kfp_trainjob.launcher.finding import Level
 
 
 def main(options: argparse.Namespace) -> None:
@@ -29,21 +29,21 @@ def _render(options: argparse.Namespace) -> None:
     given, target = common.parameters(options), common.target(options)
     with common.only_results_on_stdout():
         objects = render_jobs.of(options.pipeline, given, target, options.storage, options.trainer)
-    print(f"{json.dumps(objects)}\n" if options.json else rbac.as_yaml(objects), end="")
+    print(f"{json.dumps(objects)}\n" if options.json else yaml_output.as_yaml(objects), end="")
 
 
 def _check(options: argparse.Namespace) -> None:
     target = None if options.offline else common.target(options)
-    remarks = manifest_check.check(Path(options.file).expanduser(), target)
+    findings = manifest_check.check(Path(options.file).expanduser(), target)
     if options.json:
         names = ("level", "line", "field", "message", "fix")
-        print(json.dumps([{name: getattr(remark, name) for name in names} for remark in remarks]))
+        print(json.dumps([{name: getattr(finding, name) for name in names} for finding in findings]))
     else:
-        for remark in remarks:
-            print(f"{options.file}:{remark.line}: {remark}")
-    errors, warnings = (sum(r.level == level for r in remarks) for level in (ERROR, WARNING))
+        for finding in findings:
+            print(f"{options.file}:{finding.line}: {finding}")
+    errors, warnings = (sum(r.level == level for r in findings) for level in (Level.ERROR, Level.WARNING))
     if errors:
-        hides = any(remark.spoils and remark.level == ERROR for remark in remarks)
+        hides = any(finding.breaks_schema and finding.level == Level.ERROR for finding in findings)
         fix = "Correct them and check again, as a misplaced field hides other faults."
         raise UsageError(f"{options.file} has {count(errors, 'error')}.", fix=fix if hides else "")
     rest = f", and {count(warnings, 'warning')}" if warnings else ""
@@ -97,7 +97,7 @@ def _delete(api: Api, options: argparse.Namespace) -> None:
 
 def _runtimes(api: Api, options: argparse.Namespace) -> None:
     columns = ["name", "kind", "framework", "gang", "image", "faults"]
-    tables.show(jobs.runtimes(api), columns, as_json=options.json)
+    tables.show(jobs.runtime_summaries(api), columns, as_json=options.json)
 
 
 _ACTIONS = {

@@ -10,14 +10,14 @@ from kfp_trainjob.components.config.site import Site, group_of, image_for
 from kfp_trainjob.components.steps.common import job_inputs
 from kfp_trainjob.components.steps.common.context import KUBERNETES, Context
 from kfp_trainjob.contract import env, layout, uris
-from kfp_trainjob.contract.catalog import RECIPES, STOCK_IMAGES
+from kfp_trainjob.contract.catalog import RECIPES
 from kfp_trainjob.contract.errors import UsageError
 from kfp_trainjob.contract.job_spec import JobSpec
 from kfp_trainjob.contract.pod import env_references
+from kfp_trainjob.contract.pod.stock_images import STOCK_IMAGES
 from kfp_trainjob.contract.util.log import logger
-from kfp_trainjob.launcher import kinds
+from kfp_trainjob.launcher import frameworks, kinds
 from kfp_trainjob.launcher.limits import Limits
-from kfp_trainjob.launcher.preflight import accelerator_use
 from kfp_trainjob.launcher.request import ApiServer, Placement, Request
 
 
@@ -112,8 +112,8 @@ def build(
         min_nodes=arguments.min_nodes,
         parameter_servers=arguments.parameter_servers,
     )
-    if crowded := accelerator_use.crowding(request.procs_per_node, request.resources):
-        logger.warning(crowded)
+    if crowded := frameworks.check_oversubscription(request.procs_per_node, request.resources):
+        logger.warning(str(crowded))
     request = _with_references(request)
     if spec.manifest:
         from kfp_trainjob.launcher.manifests import user_manifest
