@@ -16,7 +16,6 @@ from kfp_trainjob.components.steps.common import build_request, preflight
 from kfp_trainjob.components.steps.common.context import KUBERNETES, Context
 from kfp_trainjob.contract import env, uris
 from kfp_trainjob.contract.errors import Error, UsageError
-from kfp_trainjob.contract.util.formatting import count
 from kfp_trainjob.launcher import kinds
 from kfp_trainjob.launcher.finding import Finding, Level
 from kfp_trainjob.launcher.kube.client import Api

@@ -10,7 +10,7 @@ from kfp_trainjob.contract.errors import UsageError
 from kfp_trainjob.launcher.kinds import job_labels
 from kfp_trainjob.launcher.kinds.pod_template import SCHEDULERS
 from kfp_trainjob.launcher.kinds.trainjob import runtimes
-from kfp_trainjob.launcher.kube import rbac, yaml_output
+from kfp_trainjob.launcher.kube import rbac
 from kfp_trainjob.launcher.kube.objects import Object
 from kfp_trainjob.launcher.preflight import step_role
 from kfp_trainjob.launcher.request import GRACE_SECONDS

@@ -112,9 +112,7 @@ def read_logs(
         said = None
         while not broken.is_set():
             state = view.state()
-            pods = [
-                p for p in view.pods if node in (None, None if p.initializer else p.node)
-            ]
+            pods = [p for p in view.pods if node in (None, None if p.initializer else p.node)]
             logs.update(pods)
             if state.reason and state.reason.cause != said and not any(p.has_started for p in pods):
                 said = state.reason.cause

@@ -16,7 +16,6 @@ from kfp_trainjob.launcher.kinds.base import ClusterFacts
 from kfp_trainjob.launcher.kinds.trainjob import schemas
 from kfp_trainjob.launcher.kinds.trainjob.adapter import TrainJob
 from kfp_trainjob.launcher.kinds.trainjob.runtimes import CLUSTER_WIDE
-from kfp_trainjob.launcher.kube import yaml_output
 from kfp_trainjob.launcher.kube.objects import Object
 from kfp_trainjob.launcher.manifests import render
 from kfp_trainjob.launcher.preflight.checks import ClusterChecks

@@ -84,6 +84,8 @@ class Runner:
                 concurrent.futures.wait([result], timeout=0.2)
             except BaseException as error:
                 self.stop(force=interrupt is not None)
+                if interrupt is None and isinstance(error, KeyboardInterrupt):
+                    logger.info("Stopping. A second Ctrl-C ends it at once, without saving.")
                 interrupt = interrupt or error
         if interrupt:
             raise interrupt

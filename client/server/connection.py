@@ -6,7 +6,6 @@ import contextlib
 import json
 import os
 import threading
-import time
 import types
 import warnings
 from collections.abc import Callable, Iterator

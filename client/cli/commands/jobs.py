@@ -11,9 +11,9 @@ from kfp_trainjob.contract import events
 from kfp_trainjob.contract.errors import UsageError
 from kfp_trainjob.contract.util.formatting import count, duration
 from kfp_trainjob.contract.util.log import logger
+from kfp_trainjob.launcher.finding import Level
 from kfp_trainjob.launcher.kube import yaml_output
 from kfp_trainjob.launcher.kube.client import Api
-from kfp_trainjob.launcher.finding import Level
 
 
 def main(options: argparse.Namespace) -> None:
@@ -37,11 +37,15 @@ def _check(options: argparse.Namespace) -> None:
     findings = manifest_check.check(Path(options.file).expanduser(), target)
     if options.json:
         names = ("level", "line", "field", "message", "fix")
-        print(json.dumps([{name: getattr(finding, name) for name in names} for finding in findings]))
+        print(
+            json.dumps([{name: getattr(finding, name) for name in names} for finding in findings])
+        )
     else:
         for finding in findings:
             print(f"{options.file}:{finding.line}: {finding}")
-    errors, warnings = (sum(r.level == level for r in findings) for level in (Level.ERROR, Level.WARNING))
+    errors, warnings = (
+        sum(r.level == level for r in findings) for level in (Level.ERROR, Level.WARNING)
+    )
     if errors:
         hides = any(finding.breaks_schema and finding.level == Level.ERROR for finding in findings)
         fix = "Correct them and check again, as a misplaced field hides other faults."
