@@ -156,13 +156,17 @@ def check_whole(value: object, name: str, *, least: int) -> None:
         raise UsageError(f"{name} is {value!r}.", fix=f"Give a whole number, {least} or more.")
 
 
+def did_you_mean(given: object, known: Iterable[str]) -> str:
+    """Return a sentence that suggests the nearest known name, or an empty string."""
+    lowered = {name.lower(): name for name in sorted(known)}
+    nearest = difflib.get_close_matches(str(given).lower(), lowered, n=1)
+    return f"Did you mean {lowered[nearest[0]]!r}? " if nearest else ""
+
+
 def choices(given: object, known: Iterable[str]) -> str:
     """The fix for an unknown name: the nearest known one, and the others."""
     names = sorted(known)
     if not names:
         return "There are none to choose from."
-    lowered = {name.lower(): name for name in names}
-    nearest = difflib.get_close_matches(str(given).lower(), lowered, n=1)
-    hint = f"Did you mean {lowered[nearest[0]]!r}? " if nearest else ""
     rest = f" and {len(names) - _MAX_CHOICES:,} more" if len(names) > _MAX_CHOICES else ""
-    return f"{hint}Choose from: {', '.join(names[:_MAX_CHOICES])}{rest}."
+    return f"{did_you_mean(given, names)}Choose from: {', '.join(names[:_MAX_CHOICES])}{rest}."

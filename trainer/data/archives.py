@@ -20,9 +20,9 @@ from kfp_trainjob.trainer.runtime import cache
 from kfp_trainjob.trainer.runtime.writable_dirs import cache_dir
 
 SUFFIXES = (".zip", ".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
-_NAME_THE_ENCODING = 'Name it, such as encoding="cp850", or unpack the archive yourself.'
+_NAME_THE_ENCODING = 'Name the encoding, such as encoding="cp850", or unpack the archive yourself.'
 _UTF_8_FLAG = 0x800
-_MAX_LINKS_IN_A_ROW = 40  # As in Linux.
+_MAX_LINKS_IN_A_ROW = 40  # Linux has the same limit.
 
 Members = Iterator[tuple[str, int, IO[bytes]]]  # Each file's name, size and content.
 
@@ -34,7 +34,7 @@ def check_free_space(folder: Path, needed: int, what: str) -> None:
     if needed > (free := shutil.disk_usage(folder).free):
         raise UsageError(
             f"{what} needs {size(needed)} on this machine, which has {size(free)} free.",
-            fix=f"Give the data as a folder on a claim, or set ${env.CACHE} to a larger disk.",
+            fix=f"Give the data as a folder on a PVC, or set ${env.CACHE} to a larger disk.",
         )
 
 
@@ -45,7 +45,7 @@ def unpack(archive: Path, folder: Path, *, encoding: str, with_links: bool) -> N
     try:
         for name, length, content in members:
             parts = PurePosixPath(name.replace("\\", "/").lstrip("/")).parts
-            if parts and is_data(*parts):  # Which also leaves out "..".
+            if parts and is_data(*parts):  # That also excludes "..".
                 check_free_space(folder, length, archive.name)
                 (path := folder.joinpath(*parts)).parent.mkdir(parents=True, exist_ok=True)
                 with path.open("wb") as file:
@@ -53,12 +53,12 @@ def unpack(archive: Path, folder: Path, *, encoding: str, with_links: bool) -> N
     except (tarfile.TarError, zipfile.BadZipFile, zlib.error, EOFError, RuntimeError) as error:
         raise UsageError(
             f"Cannot unpack {archive.name}: {str(error).splitlines()[0]}",
-            fix="Copy it again, or unpack it yourself.",
+            fix="Copy the archive again, or unpack it yourself.",
         ) from error
 
 
 def _tar_members(archive: Path, with_links: bool) -> Members:
-    """A link becomes a copy, as it could lead out of the folder. If it does, the copy is empty."""
+    """Yield links as copies, so that none leads out of the folder. Such a link's copy is empty."""
     # tarfile would search all members for each link, and decompress from the start again.
     members: dict[str, tarfile.TarInfo] = {}
     links: dict[str, tarfile.TarInfo] = {}
@@ -70,7 +70,7 @@ def _tar_members(archive: Path, with_links: bool) -> Members:
                 yield member.name, member.size, tar.extractfile(member) or io.BytesIO()
             elif with_links and (member.islnk() or member.issym()):
                 links[name] = member
-            # A hard link is to what has that name so far.
+            # A hard link refers to the latest earlier member with that name.
             linked = members.get(posixpath.normpath(member.linkname)) if member.islnk() else None
             members[name] = linked or member
         copies: dict[tarfile.TarInfo | None, list[str]] = {}

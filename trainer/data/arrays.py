@@ -12,6 +12,7 @@ Array = NDArray[Any]
 
 
 def batches_of_pair(inputs: Any, targets: object, size: int) -> Iterator[tuple[object, Array]]:
+    """Split all inputs and all targets into batches, and keep the inputs' own container type."""
     targets = numpy.asarray(targets)
     is_numbers = isinstance(inputs, list | tuple) and _is_block_of_numbers(inputs)
     inputs = numpy.asarray(inputs) if is_numbers else inputs
@@ -26,8 +27,8 @@ def batches_of_pair(inputs: Any, targets: object, size: int) -> Iterator[tuple[o
     return ((rows[i : i + size], targets[i : i + size]) for i in range(0, len(targets), size))
 
 
-def is_pair(data: Any) -> bool:
-    """Say whether it is all inputs and all targets, and not two examples or two batches."""
+def is_pair(data: object) -> bool:
+    """Return whether the data is (all inputs, all targets), and not two examples or batches."""
     if not isinstance(data, tuple | list) or len(data) != 2:
         return False
     if not all(hasattr(side, "shape") or isinstance(side, list | tuple) for side in data):
@@ -41,7 +42,7 @@ def _is_block_of_numbers(rows: Sequence[Any]) -> bool:
 
 
 def _is_input_and_target(item: Sequence[Any]) -> bool:
-    """A list of two inputs, or of two targets, has one shape twice."""
+    """Tell (input, target) from a list of two inputs or two targets, which have equal shapes."""
     if len(item) != 2:
         return False
     is_tuple_of_arrays = isinstance(item, tuple) and hasattr(item[0], "shape")

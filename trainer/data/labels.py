@@ -6,13 +6,12 @@ import contextlib
 import re
 import unicodedata
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from typing import Any
 
 from kfp_trainjob.contract.errors import UsageError
 from kfp_trainjob.trainer.data.summary import Summary, first_few
 
 MAX_CHARS = 1000
-# How programs write an empty cell. Two of these are codes as well, where the others are such codes.
+# Programs write an empty cell in these ways. "nan" and "NA" are also language and region codes.
 _MISSING = ("NaN", "NAN", "#N/A", "#n/a", "<NA>", "null", "NULL", "Null", "nan", "NA")
 _CODES = {"nan": "[a-z]{3}", "NA": "[A-Z]{2,4}"}
 _MISSING_AMONG_NUMBERS = ("N/A", "n/a", "None", "?", "-")
@@ -20,7 +19,7 @@ _NUMBER = re.compile(r"-?\d+([.,]\d+)?")
 
 
 def normalize(label: str) -> str:
-    """Return what the spellings of one label have in common. `1,000` is not a spelling of `1`."""
+    """Return the form that all spellings of a label share. `1,000` is not a spelling of `1`."""
     # Only full-width letters are folded. NFKC would also join x² with x2.
     text = re.sub("[\uff00-\uffef]+", lambda wide: unicodedata.normalize("NFKC", wide[0]), label)
     text = " ".join(unicodedata.normalize("NFC", text).split()).lower()
@@ -37,7 +36,7 @@ def sort_classes(names: Collection[str]) -> list[str]:
 
 
 def match(names: Collection[str], known: Collection[str]) -> dict[str, str]:
-    """Match different classes with known ones: by their names, else where only one can be meant."""
+    """Map class names to known ones, by equal names or else by their only possible spelling."""
     found = {name: name for name in set(names) & set(known)}
     groups: dict[str, tuple[list[str], list[str]]] = collections.defaultdict(lambda: ([], []))
     for side, each in enumerate((names, known)):
@@ -55,7 +54,7 @@ def match(names: Collection[str], known: Collection[str]) -> dict[str, str]:
 
 
 class KnownClasses:
-    """Classes that come group by group. Matching a group takes no longer as they grow."""
+    """Collects classes group by group. Matching a group does not slow down as they grow."""
 
     def __init__(self) -> None:
         self._alike: dict[str, set[str]] = collections.defaultdict(set)
@@ -68,19 +67,19 @@ class KnownClasses:
         return match(names, {each for name in names for each in self._alike[normalize(name)]})
 
 
-def from_cell(cell: Any, where: str) -> str:
-    """Return the one label in a table's cell, which is empty if there is none."""
+def from_cell(cell: object, where: str) -> str:
+    """Return the label in a table's cell, or an empty string if there is none."""
     if isinstance(cell, str) and re.fullmatch(r"\[.{0,1000}\]", cell.strip()):
         with contextlib.suppress(ValueError, SyntaxError, TypeError):
             cell = ast.literal_eval(cell.strip())  # A list that was saved in a CSV file.
     if isinstance(cell, list) and len(cell) < 2:
         cell = cell[0] if cell else None
     if isinstance(cell, list | dict):
-        raise _several(f"{where}, has {str(cell)[:100]} for a label.")
-    return "" if cell is None or cell != cell else _of_text(str(cell).strip(), where)
+        raise _multi_label_error(f"{where}, has {str(cell)[:100]} for a label.")
+    return "" if cell is None or cell != cell else _checked_label(str(cell).strip(), where)
 
 
-def _of_text(label: str, where: str) -> str:
+def _checked_label(label: str, where: str) -> str:
     if len(label) > MAX_CHARS:
         raise UsageError(
             f"{where}, has a label of {len(label):,} characters, and the limit is {MAX_CHARS:,}.",
@@ -96,7 +95,7 @@ def merge_spellings(
 
     `seen` counts the spellings. `untyped` are those from files that have no null, such as CSV.
     """
-    missing = _missing(seen, untyped)
+    missing = _null_spellings(seen, untyped)
     groups = collections.defaultdict(list)
     for spelling in (spelling for spelling in seen if spelling not in missing):
         groups[normalize(spelling)].append(spelling)
@@ -116,7 +115,7 @@ def merge_spellings(
     return classes
 
 
-def _missing(seen: Collection[str], untyped: Collection[str]) -> set[str]:
+def _null_spellings(seen: Collection[str], untyped: Collection[str]) -> set[str]:
     markers = {*_MISSING, *_MISSING_AMONG_NUMBERS}
     others = [label for label in seen if label not in markers]
     if others and all(map(_NUMBER.fullmatch, others)):
@@ -141,11 +140,13 @@ def _check_single(groups: Mapping[str, Sequence[str]]) -> None:
         pieces = frozenset(piece.strip() for piece in re.split("[#|;,]", key))
         if len(pieces) > 1 and not _NUMBER.fullmatch(key):
             if pieces in joined or all(piece in groups for piece in pieces):
-                raise _several(f"The label {spellings[0]!r} is several labels in one cell.")
+                raise _multi_label_error(
+                    f"The label {spellings[0]!r} is several labels in one cell."
+                )
             joined.add(pieces)
 
 
-def _several(message: str) -> UsageError:
+def _multi_label_error(message: str) -> UsageError:
     return UsageError(
         message, fix="The text recipe gives a text one class. Give one label in each row."
     )

@@ -1,10 +1,9 @@
-"""How a built-in recipe prepares its data. A checkpoint records it, to be fed as it was trained."""
+"""Records how a built-in recipe prepared its data, so that the model is later fed the same way."""
 
 import dataclasses
 import os
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 from kfp_trainjob.contract import checkpoint_manifest, env
 from kfp_trainjob.contract.errors import IntegrityError, UsageError
@@ -20,9 +19,9 @@ TOKENIZER_FOLDER = f"{checkpoint_manifest.OWN_FOLDER}/tokenizer"
 
 @dataclass(frozen=True)
 class Preparation:
-    version: int = VERSION  # Of the code that reads and splits the data.
-    ranges: dict[str, list[float]] = field(default_factory=dict)  # Of images with over 8 bits.
-    tokenizer: str = ""  # Its digest.
+    version: int = VERSION  # The version of the code that reads and splits the data.
+    ranges: dict[str, list[float]] = field(default_factory=dict)  # For images with over 8 bits.
+    tokenizer: str = ""  # The tokenizer's digest.
     is_paired: bool | None = None
 
     @classmethod
@@ -37,7 +36,7 @@ class Preparation:
             )
         return cls(**{f.name: stored[f.name] for f in dataclasses.fields(cls) if f.name in stored})
 
-    def as_dict(self) -> dict[str, Any]:
+    def as_dict(self) -> dict[str, object]:
         return {name: value for name, value in vars(self).items() if value not in (None, "", {})}
 
     def stored_tokenizer(self) -> Path | None:
@@ -46,7 +45,7 @@ class Preparation:
 
 
 def of_job() -> Preparation:
-    """Return the version to train with: a job that has saved goes on as it began."""
+    """Return the preparation to train with. A resumed job keeps the version that it began with."""
     if job := job_context.job():
         store = open_store(job.series_uri)
         for entry in series.entries(store):
@@ -61,7 +60,7 @@ def of_job() -> Preparation:
 
 
 def fetch_tokenizer(source: Committed) -> None:
-    """Put a checkpoint's tokenizer in the cache, where the digest in its record finds it."""
+    """Copy a checkpoint's tokenizer into the cache, under the digest in its model record."""
     names = [name for name in source.manifest.files if name.startswith(f"{TOKENIZER_FOLDER}/")]
 
     def fill(folder: Path) -> None:

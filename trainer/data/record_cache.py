@@ -1,4 +1,4 @@
-"""A data set's examples in one file of the cache, so that only their index is in memory."""
+"""Caches a dataset's examples in one record file, so that only their index is in memory."""
 
 import array
 import collections
@@ -31,21 +31,25 @@ Ranges = dict[str, list[float]]
 class RecordInfo:
     classes: list[str]
     digest: str
-    lines: list[str]  # The summary.
-    left_out: dict[str, int] = field(default_factory=dict)  # By noun.
+    lines: list[str]  # The data summary for the log and the report.
+    left_out: dict[str, int] = field(
+        default_factory=dict
+    )  # Counts by kind, such as "row" or "image".
     ranges: Ranges = field(default_factory=dict)
     is_paired: bool = False
 
 
 @dataclass(frozen=True)
 class Layout:
+    """The class and the split of each record, and what is known about the whole dataset."""
+
     info: RecordInfo
     labels: Array
     split_ids: Array
 
 
 class Writer:
-    """Takes the examples as they are read. Their classes and splits are decided afterwards."""
+    """Appends examples as they are read. Their classes and splits are decided afterwards."""
 
     def __init__(self, file: BinaryIO) -> None:
         self._file, self._index, self.end = file, array.array("q"), 0
@@ -59,7 +63,7 @@ class Writer:
         self._index.extend([self.end, split, key, number])
 
     def columns(self) -> Array:
-        """Return each example's end in the file, given split, key and number of its spelling."""
+        """Return each example's end offset, given split, key and label spelling's index."""
         return numpy.array(self._index, numpy.int64).reshape(-1, 4).T
 
     def numbered(self, class_of: Mapping[str, str], classes: Sequence[str]) -> Array:
@@ -114,7 +118,7 @@ def _sources_of_splits(given: Array) -> str:
 
 class RecordFile:
     def __init__(self, source: str, stamp: str, read: Callable[[Writer], Layout]) -> None:
-        """`stamp` changes with the data. The pack replaces those of `source` with other stamps."""
+        """Open the cached record file of `source`, or build it with `read` if `stamp` changed."""
         held = contextlib.ExitStack()
         weakref.finalize(self, held.close)
         entry = cache.using(f"packs/2-{source}", lambda folder: _write(folder, read), stamp)
@@ -137,13 +141,13 @@ class RecordFile:
         return numpy.flatnonzero(self.split_ids == split)
 
     def find(self, keys: Array) -> Array:
-        """Return the row of each key. Of copies, those that were given for testing come first."""
+        """Return the row of each key. Among duplicates, prefer those given for testing."""
         rows = numpy.flatnonzero(self.labels >= 0)
         rows = rows[numpy.argsort(-self._given[rows], kind="stable")]
         return numpy.asarray(rows[positions(keys, self.keys[rows])])
 
     def labels_for(self, rows: Array, classes: Sequence[str]) -> Array:
-        """Return the rows' labels as indexes of `classes`, which a model was made for."""
+        """Return the rows' labels as indexes into `classes`, which are a model's classes."""
         index = {name: number for number, name in enumerate(classes or [""])}
         known = labels.match(self.classes, index)
         numbers = numpy.array([index[known[n]] if n in known else -1 for n in self.classes])
@@ -179,12 +183,12 @@ class RecordFile:
 
 def sizes_line(sizes: Sequence[int], noun: str, classes: int) -> str:
     shares = ", ".join(f"{n:,} for {p}" for n, p in zip(sizes, splits.PURPOSES, strict=True))
-    kinds = f" in {count(classes, 'class')}" if classes > 1 else ""
-    return f"The data has {count(sum(sizes), noun)}{kinds}: {shares}."
+    in_classes = f" in {count(classes, 'class')}" if classes > 1 else ""
+    return f"The data has {count(sum(sizes), noun)}{in_classes}: {shares}."
 
 
 def positions(wanted: Array, keys: Array) -> Array:
-    """Return where each wanted key is. A key that is wanted again gets its next copy."""
+    """Return the index of each wanted key in `keys`. A repeated key gets its next duplicate."""
     wanted, order = numpy.asarray(wanted, numpy.int64), numpy.argsort(keys, kind="stable")
     first = numpy.searchsorted(keys[order], wanted, "left")
     copies = numpy.searchsorted(keys[order], wanted, "right") - first

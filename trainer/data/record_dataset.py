@@ -1,26 +1,28 @@
-"""Some examples of a pack, as a torch dataset."""
+"""Presents some rows of a record file as a torch dataset."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
+from torch import Tensor
 from torch.utils.data import Dataset
 
 from kfp_trainjob.trainer.data.arrays import Array
 from kfp_trainjob.trainer.data.record_cache import RecordFile
 
+Example = tuple[Tensor, Tensor | int]
 
-class RecordDataset(Dataset[Any]):
+
+class RecordDataset(Dataset[Example]):
     def __init__(
         self,
         records: RecordFile,
         rows: Array,
         classes: Sequence[str],
-        decode: Callable[[bytes, int], Any],
+        decode: Callable[[bytes, int], Example],
         *,
-        augment: Callable[[bytes, int], Any] | None = None,
+        augment: Callable[[bytes, int], Example] | None = None,
         is_ragged: bool = False,
     ) -> None:
-        """`decode` makes an example of a record and its label. Training has `augment` do that."""
+        """`decode` makes an example from a record and its label. `augment` replaces it to train."""
         self._records, self._rows, self._classes = records, rows, classes
         self._decode, self._make = decode, augment or decode
         self._labels = records.labels_for(rows, classes)
@@ -30,7 +32,7 @@ class RecordDataset(Dataset[Any]):
     def __len__(self) -> int:
         return len(self._rows)
 
-    def __getitem__(self, index: int) -> Any:
+    def __getitem__(self, index: int) -> Example:
         return self._make(self._records.content(self._rows[index]), int(self._labels[index]))
 
     def select(self, keys: Array) -> "RecordDataset":

@@ -1,4 +1,4 @@
-"""Brings a data set or a model to this machine's disk, once however many ranks ask."""
+"""Fetches a dataset or a model to this machine's disk, once for all ranks."""
 
 import functools
 import os
@@ -23,12 +23,12 @@ MAX_NAMES, MAX_DEPTH = 20_000_000, 100
 
 @dataclass(frozen=True)
 class Listing:
-    """All that a file or a folder holds, by relative names."""
+    """The files of a dataset, by their relative names."""
 
     root: Path
     files: dict[str, Path]
     hidden: list[str]
-    broken: list[str]  # Links that lead to no file, and whatever else is neither file nor folder.
+    broken: list[str]  # Dangling links, and anything else that is neither a file nor a folder.
 
     def stamp(self, *more: object) -> str:
         return stamp(list(self.files.values()), str(self.root), self.hidden, self.broken, *more)
@@ -51,7 +51,8 @@ def list_files(root: Path) -> Listing:
             paths = sorted(folder.iterdir())
         except OSError as error:
             raise UsageError(
-                f"Cannot list {folder}: {error.strerror}.", fix="Allow that."
+                f"Cannot list {folder}: {error.strerror}.",
+                fix="Give this user permission to read the folder.",
             ) from error
         if (seen := seen + len(paths)) > MAX_NAMES:
             raise UsageError(
@@ -79,14 +80,14 @@ def list_files(root: Path) -> Listing:
 
 
 def fetch(uri: str, encoding: str = "", *, with_links: bool = True) -> Path:
-    """Return a file or a folder. An archive stands for what it holds.
+    """Return the local path of a file or a folder. An archive is unpacked first.
 
-    `encoding` is that of the names in a zip file which does not state it.
+    `encoding` is used for the file names in a zip file that does not state their encoding.
     """
     location = uris.parse(uri)
     path = _from_s3(location) if location.scheme == "s3" else mounted_path(location)
     if not path.exists():
-        raise _absent(location)
+        raise _not_found(location)
     if path.is_file() and path.name.lower().endswith(archives.SUFFIXES):
         fill = functools.partial(archives.unpack, path, encoding=encoding, with_links=with_links)
         return cache.cached(f"unpacked/{key(uri, encoding, with_links)}", fill, stamp([path]))
@@ -94,18 +95,19 @@ def fetch(uri: str, encoding: str = "", *, with_links: bool = True) -> Path:
 
 
 def key(uri: str, *settings: object) -> str:
-    """Return what names a source and a way to read it, and stays when its content changes."""
+    """Return a cache key for a source and its read settings, which ignores the content."""
     return stamp([], uri if uri.startswith(hub.SCHEME) else str(uris.parse(uri)), *settings)
 
 
 def check(uri: str) -> None:
+    """Refuse a local or PVC path that does not exist."""
     location = uris.parse(uri)
     if location.scheme != "s3" and not mounted_path(location).exists():
-        raise _absent(location)
+        raise _not_found(location)
 
 
 def stamp(paths: list[Path], *more: object) -> str:
-    """Changes when one of the files does."""
+    """Return a digest that changes when a file's size or modification time does."""
     stats = ((str(path), path.stat()) for path in paths)
     return checkpoint_manifest.digest_of([more, [(n, s.st_size, s.st_mtime_ns) for n, s in stats]])[
         7:31
@@ -113,7 +115,7 @@ def stamp(paths: list[Path], *more: object) -> str:
 
 
 def shared_cache() -> Path:
-    """For downloads: on the storage's claim if there is one, so that they outlive the pod."""
+    """Return the folder for downloads, on the storage PVC if there is one, to outlive the pod."""
     storage = os.environ.get(env.STORAGE, "")
     return (
         mounted_path(uris.parse(storage)) / layout.CACHE
@@ -123,17 +125,17 @@ def shared_cache() -> Path:
 
 
 def set_model_cache_dirs() -> None:
-    """Before the hub's client is imported. A laptop keeps its own."""
+    """Point the model caches at a writable folder. Call this before the hub is imported."""
     if os.environ.get(env.STORAGE, "").startswith("pvc:") or not os.access(Path.home(), os.W_OK):
         os.environ.setdefault("HF_HOME", str(shared_cache() / "huggingface"))
         os.environ.setdefault("TORCH_HOME", str(shared_cache() / "torch"))
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
 
 
-def _absent(location: uris.Location) -> UsageError:
+def _not_found(location: uris.Location) -> UsageError:
     return UsageError(
         f"There is nothing at {location}.",
-        fix="Correct it. On a cluster, give s3://, or a path on the storage's claim or in mounts.",
+        fix="Correct the path. On a cluster, give s3:// or a path on the storage PVC or in mounts.",
     )
 
 
@@ -142,7 +144,7 @@ def _from_s3(location: uris.Location) -> Path:
 
     tags = {n: tag for n, tag in S3Store(location).tagged().items() if is_data(*n.split("/"))}
     if not tags:
-        raise _absent(location)
+        raise _not_found(location)
     parent, _, own = location.path.rpartition("/")
     store = S3Store(uris.parse(f"s3://{location.host}/{parent}") if "" in tags else location)
     names = [own] if "" in tags else [name for name in tags if "" not in name.split("/")]
@@ -152,7 +154,7 @@ def _from_s3(location: uris.Location) -> Path:
         archives.check_free_space(folder, total, str(location))
         logger.info(f"Fetching {count(len(names), 'file')}, {size(total)}, from {location}")
         if not all(parallel.each(lambda name: store.fetch(name, folder), names, threads=8)):
-            raise StorageError(f"{location} changed while it was read.", fix="Run it again.")
+            raise StorageError(f"{location} changed while it was read.", fix="Run the step again.")
 
     folder = cache.cached(f"fetched/{key(str(location))}", fill, stamp([], tags))
     return folder / own if "" in tags else folder

@@ -1,4 +1,4 @@
-"""Tells from the names of files and folders which split the user means them for."""
+"""Detects from the names of files and folders which split they belong to."""
 
 import re
 from collections.abc import Sequence
@@ -25,25 +25,25 @@ def split_of(name: str) -> int | None:
 
 
 def is_only_split_name(name: str) -> bool:
-    """Say whether a name says nothing but its split, unlike `blood_test`."""
+    """Return whether a name says nothing but its split, unlike `blood_test`."""
     return not _other_words(name)
 
 
 def assign(names: Sequence[str]) -> list[int | None]:
     """Return the split of each relative path, by its outermost name that has one."""
     paths = [PurePosixPath(name).parts for name in names]
-    # What all have in common, such as the folder that an archive adds, tells none apart.
+    # Skip the folders that all paths share, such as the one that an archive adds.
     levels = [len(set(level)) == 1 for level in zip(*paths, strict=False)]
     shared = [*levels, False].index(False)
     deciding = [next((n for n in path[shared:] if split_of(n) is not None), "") for path in paths]
     split_ids = list(map(split_of, deciding))
-    subjects = {
+    unsplit_names = {
         _other_words(path[shared]) for path, split in zip(paths, split_ids, strict=True)
         if split is None and path[shared:]
     }  # fmt: skip
     has_training = TRAIN in split_ids
     for name, split in zip(deciding, split_ids, strict=True):
-        is_settled = has_training or is_only_split_name(name) or _other_words(name) in subjects
+        is_settled = has_training or is_only_split_name(name) or _other_words(name) in unsplit_names
         if split is not None and not is_settled:
             raise UsageError(
                 f"It is not clear whether {printable(name)} is data for {PURPOSES[split]}.",

@@ -1,4 +1,4 @@
-"""Holds examples out by their content, so that no seed, name or new example moves one."""
+"""Splits examples by their content, so that no seed, file name or new example moves one."""
 
 from collections.abc import Sequence
 
@@ -30,21 +30,23 @@ def without_unlabelled(
         own = numpy.unique(labels[given == split])
         if not len(own) or numpy.isin(own, trained).any():
             continue
-        theirs, ours = (first_few([classes[label] for label in each]) for each in (own, trained))
+        own_names, trained_names = (
+            first_few([classes[label] for label in each]) for each in (own, trained)
+        )
         if split != TEST or len(own) > 1:
             raise UsageError(
                 f"The data for {PURPOSES[split]} shares no class with the data for training: it "
-                f"has {theirs}, and training has {ours}.",
+                f"has {own_names}, and training has {trained_names}.",
                 fix="Name the classes in the same way in each split.",
             )
-        reason = f"the test split is unlabelled: its only label, {theirs}, is not in training"
+        reason = f"the test split is unlabelled: its only label, {own_names}, is not in training"
         summary.leave_out(noun, reason, number=int((given == TEST).sum()))
         split_ids[given == TEST] = LEFT_OUT
     return split_ids
 
 
 def without_copies(given: Array, keys: Array, noun: str, summary: Summary) -> Array:
-    """Keep each example in one of the user's splits: training before testing before validation."""
+    """Keep each duplicate in one split: training first, then testing, then validation."""
     split_ids = given.copy()
     for split, other in ((TEST, TRAIN), (VALIDATION, TRAIN), (VALIDATION, TEST)):
         own = split_ids == split
@@ -63,7 +65,7 @@ def without_copies(given: Array, keys: Array, noun: str, summary: Summary) -> Ar
 
 
 def by_content(given: Array, labels: Array, keys: Array) -> Array:
-    """Return each example's split. Copies stay together, even where their labels differ."""
+    """Return each example's split. Duplicates stay together, even where their labels differ."""
     rows = numpy.flatnonzero(given == TRAIN)
     # An example with several labels is drawn within its smallest class, which needs it most.
     rows = rows[numpy.argsort(numpy.bincount(labels[rows])[labels[rows]], kind="stable")]
@@ -74,10 +76,10 @@ def by_content(given: Array, labels: Array, keys: Array) -> Array:
 
 
 def divide(given: Array, labels: Array, draws: Array) -> Array:
-    """Of each class, a tenth goes to each split that the user has not given. Draws are in 0..1."""
+    """Move a tenth of each class to each split that the user did not give. `draws` are in 0..1."""
     split_ids = given.copy()
     if not (split_ids == TEST).any():
-        split_ids[split_ids == VALIDATION] = TEST  # The score to report is that on the user's own.
+        split_ids[split_ids == VALIDATION] = TEST  # Report the score on the user's own split.
     order = numpy.argsort(labels, kind="stable")
     classes = numpy.split(order, numpy.flatnonzero(numpy.diff(labels[order])) + 1)
     for split, own in ((TEST, draws), (VALIDATION, 1 - draws)):
@@ -85,7 +87,7 @@ def divide(given: Array, labels: Array, draws: Array) -> Array:
             rows = members[split_ids[members] == TRAIN]
             ordered = numpy.unique(own[rows])
             if len(ordered) > 1:
-                # Whatever its luck, a small class gives one at least, and a fifth at most.
+                # A small class gives at least one example and at most a fifth, whatever it drew.
                 held = max(min(int((ordered < SHARE).sum()), len(ordered) // 5), 1)
                 split_ids[rows[own[rows] < ordered[held]]] = split
     return split_ids

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy
 import torch.distributed as dist
-from torch.utils.data import ConcatDataset, Subset, TensorDataset
+from torch.utils.data import ConcatDataset, Dataset, Subset, TensorDataset
 
 from kfp_trainjob.contract import checkpoint_manifest, env
 from kfp_trainjob.contract.catalog import image_set
@@ -45,7 +45,7 @@ def hash_sources(data: Any, rows: list[int] | None = None) -> Array | None:
 
 
 def hash_dataset(data: Any, recipe: Recipe, rank: int = 0, ranks: int = 1) -> Array:
-    """Return hashes of one rank's share. Inputs that are random at each read have none."""
+    """Return the hashes of one rank's share, or none if the inputs are random at each read."""
     rows = list(range(rank, len(data), ranks))
     if not rows:
         return example_hashes.EMPTY
@@ -57,14 +57,14 @@ def hash_dataset(data: Any, recipe: Recipe, rank: int = 0, ranks: int = 1) -> Ar
         parts = batches.iterate_rows(data, rows, size, workers)
         return numpy.concatenate([example_hashes.hash_rows(batches.as_array(x)) for x, _ in parts])
 
-    # A flip leaves half of the reads unchanged, so a second read of all would find only those.
+    # Random augmentation changes the hashes at each read, so such data cannot be recorded.
     if type(data) is not TensorDataset and (read(rows[:16], 0) != read(rows[:16], 0)).any():
         return example_hashes.EMPTY
     return read(rows, recipe.workers)
 
 
 def hashes_of_model(stored: Committed, *, may_derive: bool = True) -> Array:
-    """Return what a checkpoint or an export was trained on, its warm starts included."""
+    """Return the hashes that a checkpoint or an export trained on, with its warm starts."""
     if checkpoint_manifest.TRAINED_ON in stored.manifest.files:
         with tempfile.TemporaryDirectory() as scratch:
             path = stored.fetch([checkpoint_manifest.TRAINED_ON], Path(scratch))[
@@ -85,19 +85,19 @@ def hashes_of_model(stored: Committed, *, may_derive: bool = True) -> Array:
             ) from error
     parent = None
     if reference := details.provenance.parent:
-        with contextlib.suppress(UsageError):  # It is gone, and as unknown as any pretrained model.
+        with contextlib.suppress(UsageError):  # A pruned parent counts as any pretrained model.
             parent = stored.relative(reference)
     return numpy.union1d(known, hashes_of_model(parent, may_derive=may_derive)) if parent else known
 
 
 def _has_our_split(record: ModelRecord) -> bool:
-    """A named image set has its own test file, and a user's recipe their own split."""
+    """Return whether we split the data. Named image sets and users' recipes bring their own."""
     is_images = record.recipe == "images" and not image_set(record.params.get("data") or "")
     return is_images or record.recipe == "text"
 
 
 def _derived(stored: Committed) -> Array:
-    """For a save of a series, and a checkpoint of 0.1.0: read the data again, if it is the same."""
+    """Hash the training data again, for a checkpoint with no record, if the data is unchanged."""
     if not (recorded := stored.manifest.details.provenance.data_fingerprint):
         raise UsageError("It has no fingerprint of its data.")
     with loading.stored_recipe(stored) as recipe:
@@ -109,24 +109,26 @@ def _derived(stored: Committed) -> Array:
 
 
 def inherit(parent: Reference | None) -> Array:
-    """Return the warm start's hashes on rank 0. The job keeps them, as that may be pruned."""
+    """Return the warm start's hashes on rank 0. The job stores a copy, in case it is pruned."""
     if parent is None or os.environ["RANK"] != "0":
         return example_hashes.EMPTY
     shared = open_store(os.environ[env.SHARED_URI])
     if (content := shared.read(_INHERITED, _MAX_BYTES)) is not None:
         return numpy.asarray(numpy.load(io.BytesIO(content), allow_pickle=False))
     inherited = hashes_of_model(Committed.open(parent.uri))
-    numpy.save(packed := io.BytesIO(), inherited)
-    shared.write(_INHERITED, packed.getvalue())
+    numpy.save(buffer := io.BytesIO(), inherited)
+    shared.write(_INHERITED, buffer.getvalue())
     return inherited
 
 
-def without_leaked(held_out: Any, data: Any, recipe: Recipe, inherited: Array) -> Any:
-    """Return the validation data less what has moved there from a warm start's training data.
+def without_leaked(
+    held_out: Dataset[object], data: Dataset[object], recipe: Recipe, inherited: Array
+) -> Dataset[object]:
+    """Return the validation data without the examples that the warm start was trained on.
 
-    Every rank calls this, and rank 0 has `inherited`.
+    Every rank calls this, and only rank 0 needs `inherited`.
     """
-    kept: list[Any] = [None]
+    kept: list[list[int] | None] = [None]
     if len(inherited) and len(own := hash_dataset(held_out, recipe)):
         has_moved = numpy.isin(own, inherited)
         if has_moved.any():
@@ -134,13 +136,15 @@ def without_leaked(held_out: Any, data: Any, recipe: Recipe, inherited: Array) -
         kept[0] = numpy.flatnonzero(leakage.keep_mask(has_moved, "validation")).tolist()
     dist.broadcast_object_list(kept)
     return (
-        held_out if kept[0] is None or len(kept[0]) == len(held_out) else Subset(held_out, kept[0])
+        held_out
+        if kept[0] is None or len(kept[0]) == batches.checked_length(held_out)
+        else Subset(held_out, kept[0])
     )
 
 
-def record(data: Any, recipe: Recipe, inherited: Array, world: World) -> None:
-    """Every rank calls this once the training is over. Rank 0 writes the file."""
-    shares: list[Any] = [None] * world.size
+def record(data: Dataset[object], recipe: Recipe, inherited: Array, world: World) -> None:
+    """Write the hashes to the output folder. Every rank calls this once the training is over."""
+    shares = [example_hashes.EMPTY] * world.size
     dist.all_gather_object(shares, hash_dataset(data, recipe, world.rank, world.size))
     if world.rank == 0:
         path = Path(os.environ[env.OUTPUT_DIR], checkpoint_manifest.TRAINED_ON)

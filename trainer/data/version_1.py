@@ -1,6 +1,6 @@
 """Prepares data exactly as release 0.1.0 did, faults included, for the models that it trained.
 
-Nothing here may change: a stored `data_fingerprint` proves which examples a model has seen.
+Its results must never change: a stored `data_fingerprint` proves which examples a model has seen.
 """
 
 import array
@@ -12,7 +12,7 @@ import re
 import unicodedata
 from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy
 
@@ -22,6 +22,9 @@ from kfp_trainjob.trainer.data import sources, splits
 from kfp_trainjob.trainer.data.arrays import Array
 from kfp_trainjob.trainer.data.record_cache import Layout, RecordFile, RecordInfo, Writer, key_of
 from kfp_trainjob.trainer.data.text import columns, hub, table_files, tables, texts
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
 
 _SPLITS = ("train(ing)?", "val(id(ation)?)?|dev|eval", "test(ing)?")
 _IMAGES = {".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".ppm"}
@@ -117,7 +120,7 @@ def _inner(folder: Path) -> Path:
     return folder
 
 
-def _square(opened: Any, side: int) -> bytes:
+def _square(opened: "Image", side: int) -> bytes:
     from PIL import Image, ImageOps
 
     from kfp_trainjob.trainer.data.image import pixels
@@ -133,7 +136,7 @@ def text_records(uri: str, wanted: columns.ColumnSettings, encoding: str, seed: 
     usual = (columns.PROMPTS, columns.COMPLETIONS) if is_sft else (columns.TEXTS, columns.LABELS)
     given = map(tables.normalize_name, (wanted.text, wanted.label))
     known = [[own] if own else names for own, names in zip(given, usual, strict=True)]
-    needed = {*known[0], *known[1], *([*columns.CHATS, "input", "instruction"] * is_sft)}
+    needed = {*known[0], *known[1], *([*columns.CHATS, "input", "instruction"] if is_sft else [])}
     source = sources.key(uri, repr(wanted), encoding)
 
     def find(names: Collection[str]) -> list[str]:
@@ -200,7 +203,7 @@ def _encoding(path: Path) -> str:
     return "cp1252"
 
 
-def _exchange(cells: list[Any], row: tables.Row) -> Any:
+def _exchange(cells: list[Any], row: tables.Row) -> object:
     if len(cells) == 2 and not all(isinstance(cell, list) for cell in cells):
         context = row.cells.get("input") if "instruction" in row.cells else None
         prompt, answer = map(str, cells)

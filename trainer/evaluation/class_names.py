@@ -16,11 +16,11 @@ _MAX_BYTES = 16 * 2**20
 _SHOWN = 8
 
 
-def reconcile(sources: Mapping[str, Sequence[Any] | None]) -> list[str]:
-    """`sources` has each list by a phrase that says where it is from."""
+def reconcile(sources: Mapping[str, Sequence[object] | None]) -> list[str]:
+    """Return the names that all sources agree on. Each key says where its list comes from."""
     listed = {where: list(map(str, names)) for where, names in sources.items() if names is not None}
     given = {where: names for where, names in listed.items() if names}
-    # "0", "1", "2" are the numbers that the classes have anyway, and other names may label them.
+    # The names "0", "1", "2" only repeat the indexes, so they do not conflict with real names.
     real = {
         where: names for where, names in given.items() if names != list(map(str, range(len(names))))
     }
@@ -28,8 +28,8 @@ def reconcile(sources: Mapping[str, Sequence[Any] | None]) -> list[str]:
     for other, theirs in others:
         if theirs != names:
             raise UsageError(
-                f"The class names disagree: {first} has {_shown(names, theirs)}, and {other} has "
-                f"{_shown(theirs, names)}.",
+                f"The class names disagree: {first} has {_excerpt(names, theirs)}, and {other} has "
+                f"{_excerpt(theirs, names)}.",
                 fix="Give the same names in the same order, or name the classes in one place only.",
             )
     return names
@@ -47,8 +47,9 @@ def from_data(data: Any) -> list[str]:
     if names is None or not is_list:
         return []
     labels = getattr(data, "targets", None)
-    for indices in reversed(subsets) if labels is not None else ():
-        labels = [labels[index] for index in indices]  # type: ignore[index]
+    if labels is not None:
+        for indices in reversed(subsets):
+            labels = [labels[index] for index in indices]
     # Data that was cut down to some of its classes, or relabelled, keeps the names of all of them.
     is_cut_down = labels is not None and len(names) - 1 not in labels
     return [] if is_cut_down else list(map(str, names))
@@ -62,12 +63,12 @@ def from_model(
     output, working = checkpoint_manifest.by_folder(origin.manifest)
     # The working folder may hold a downloaded data set's list, so only one beside weights counts.
     has_result = any(map(checkpoint_manifest.may_hold_weights, output))
-    homes = {
+    weight_folders = {
         posixpath.dirname(n)
         for n in working
         if checkpoint_manifest.may_hold_weights(n) and not has_result
     }
-    for name in [*output, *(n for n in working if posixpath.dirname(n) in homes)]:
+    for name in [*output, *(n for n in working if posixpath.dirname(n) in weight_folders)]:
         entry = origin.manifest.files[name]
         if posixpath.basename(name).lower() in _FILES and entry.size <= _MAX_BYTES:
             sources[name] = _read(origin.fetch([name], scratch)[name], name)
@@ -75,7 +76,7 @@ def from_model(
 
 
 def _read(path: Path, name: str) -> list[str]:
-    """The job's own code wrote it, as UTF-8."""
+    """Read a list of class names that the job's own code wrote, as UTF-8."""
     try:
         if path.suffix.lower() == ".txt":
             return [
@@ -86,7 +87,9 @@ def _read(path: Path, name: str) -> list[str]:
             is_by_name = all(type(value) is int for value in content.values())
             names = {i: n for n, i in content.items()} if is_by_name else content
             content = [names[i if is_by_name else str(i)] for i in range(len(content))]
-        return list(map(str, content if isinstance(content, list) else None))  # type: ignore[arg-type]
+        if not isinstance(content, list):
+            raise TypeError(type(content).__name__)
+        return list(map(str, content))
     except (ValueError, KeyError, TypeError) as error:
         raise UsageError(
             f"The job's {name} holds no list of class names.",
@@ -94,8 +97,8 @@ def _read(path: Path, name: str) -> list[str]:
         ) from error
 
 
-def _shown(names: list[str], others: list[str]) -> str:
-    """Start at the first difference, which a long list could hide."""
+def _excerpt(names: list[str], others: list[str]) -> str:
+    """Show the names from the first difference on, which a long list could otherwise hide."""
     pairs = enumerate(zip(names, others, strict=False))
     start = next((i for i, (a, b) in pairs if a != b), min(len(names), len(others)))
     start = start if start >= _SHOWN else 0

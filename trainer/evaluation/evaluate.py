@@ -21,116 +21,134 @@ _MAX_NAMED = 100
 
 
 @dataclass(frozen=True)
-class Result:
+class ScoredModel:
     detected: DetectedTask
     scored: scores.Scored
-    own: list[str]  # The names of the user's metrics.
+    user_metrics: list[str]  # The names of the user's metrics.
     has_recipe_loss: bool
 
 
 def evaluate(model: LoadedModel, options: EvaluateOptions) -> EvaluationResult:
-    everything = predictions.predict_test_data(model, options)
-    made = everything.only(leakage.keep_mask(moved(everything, options), "test"))
-    if has_nan(made):
+    unfiltered = predictions.predict_test_data(model, options)
+    predicted = unfiltered.only(leakage.keep_mask(moved_from_training(unfiltered, options), "test"))
+    if has_nan(predicted):
         raise Error(
             "The model has no score: its outputs hold NaN.",
             fix="Check whether its training diverged, and whether the data holds NaN.",
         )
-    result = score(made, options)
-    score_values, detected = result.scored.scores, result.detected
-    main = options.score or scores.main_score(detected, result.own, score_values)
+    result = score(predicted, options)
+    values, detected = result.scored.scores, result.detected
+    main = options.score or scores.main_score(detected, result.user_metrics, values)
     if main is None:
         raise UsageError(
             "The task is custom, and there is nothing to score the model by.",
             fix="Pass metrics=, a function of (outputs, targets).",
         )
-    if main not in score_values:
-        general = [name for name in score_values if "/" not in name]
-        raise UsageError(f"There is no score {main!r}. {detected}", fix=choices(main, general))
-    if not math.isfinite(score_values[main]):
+    if main not in values:
+        overall = [name for name in values if "/" not in name]
+        raise UsageError(f"There is no score {main!r}. {detected}", fix=choices(main, overall))
+    if not math.isfinite(values[main]):
         raise Error(
-            f"The model has no score: its {main} is {score_values[main]}.",
+            f"The model has no score: its {main} is {values[main]}.",
             fix="Check whether its training diverged.",
         )
-    several = len(output_selection.by_key(made.outputs)) > 1
-    task_line = f"{detected} Output {made.key!r} is scored." if several else str(detected)
+    has_several_outputs = len(output_selection.by_key(predicted.outputs)) > 1
+    task_line = (
+        f"{detected} Output {predicted.key!r} is scored." if has_several_outputs else str(detected)
+    )
     logger.info(task_line)
-    left_out = [name for name, value in score_values.items() if not math.isfinite(value)]
+    left_out = [name for name, value in values.items() if not math.isfinite(value)]
     for name in left_out[:_MAX_NAMED]:
-        logger.info(f"{name} is {score_values[name]}, which KFP cannot carry, so it is left out.")
+        logger.info(f"{name} is {values[name]}, which KFP cannot carry, so it is left out.")
     if left_out[_MAX_NAMED:]:
         logger.info(f"So are {count(len(left_out) - _MAX_NAMED, 'other score')}.")
-    score_values = {name: value for name, value in score_values.items() if math.isfinite(value)}
-    general = [name for name in score_values if "/" not in name]
-    shown = {name: score_values[name] for name in general[:_MAX_NAMED]}
-    logger.info(f"Evaluated {count(len(made.rows), 'example')}: {scores.format_overall(shown)}")
+    values = {name: value for name, value in values.items() if math.isfinite(value)}
+    overall = [name for name in values if "/" not in name]
+    shown = {name: values[name] for name in overall[:_MAX_NAMED]}
+    logger.info(
+        f"Evaluated {count(len(predicted.rows), 'example')}: {scores.format_overall(shown)}"
+    )
     origin = model.origin.reference
     return EvaluationResult(
-        scores=score_values,
+        scores=values,
         main=main,
         task=detected.task,
         form=detected.form.value,
-        output=made.key,
+        output=predicted.key,
         description=task_line,
         left_out=left_out,
-        examples=len(made.rows),
-        moved=len(everything.rows) - len(made.rows),
-        data_fingerprint=made.fingerprint,
-        classes=made.classes,
+        examples=len(predicted.rows),
+        moved=len(unfiltered.rows) - len(predicted.rows),
+        data_fingerprint=predicted.fingerprint,
+        classes=predicted.classes,
         source=ScoredWeights(uri=origin.uri, digest=origin.digest, weights=model.weights),
         confusion=result.scored.confusion,
-        mistakes=made.mistakes.worst(detected, result.scored.classes, made.rows),
+        mistakes=predicted.mistakes.worst(detected, result.scored.classes, predicted.rows),
     )
 
 
-def moved(made: Predictions, options: EvaluateOptions, trained_on: Array | None = None) -> Array:
-    """Say which examples were once trained on, and are no longer in the model's training data.
+def moved_from_training(
+    predicted: Predictions, options: EvaluateOptions, trained_on: Array | None = None
+) -> Array:
+    """Return a mask of the examples that were once trained on, but are not training data now.
 
-    An example that is still in both is the split's own duplicate, and has not moved.
-    `trained_on` is the record of another model, to be used in place of this one's.
+    An example that is still in both splits is a duplicate in the data, and has not moved.
+    `trained_on` holds another model's hashes, to be used in place of this model's.
     """
     if trained_on is None:
-        trained_on = made.model.trained_on_hashes(uses_recipe_data=not options.data)
-    seen: Array = numpy.isin(made.examples, trained_on)
+        trained_on = predicted.model.trained_on_hashes(uses_recipe_data=not options.data)
+    seen: Array = numpy.isin(predicted.examples, trained_on)
     return (
-        seen & ~numpy.isin(made.examples, made.model.current_training_hashes)
+        seen & ~numpy.isin(predicted.examples, predicted.model.current_training_hashes)
         if seen.any()
         else seen
     )
 
 
-def score(made: Predictions, options: EvaluateOptions, judge: LoadedModel | None = None) -> Result:
-    """`judge` is the model whose recipe's loss and metrics count, if that is another one."""
-    model, judge = made.model, judge or made.model
-    arrays = model.as_array(made.output), judge.as_array(made.targets)
-    metrics = user_code.resolve(options.metrics) if options.metrics else judge.recipe_metrics()
-    given = options.task or judge.recipe_task()
+def score(
+    predicted: Predictions, options: EvaluateOptions, metrics_from: LoadedModel | None = None
+) -> ScoredModel:
+    """Score the predictions, with the recipe's loss and metrics of `metrics_from` if given."""
+    model, metrics_from = predicted.model, metrics_from or predicted.model
+    arrays = model.as_array(predicted.output), metrics_from.as_array(predicted.targets)
+    metrics = (
+        user_code.resolve(options.metrics) if options.metrics else metrics_from.recipe_metrics()
+    )
+    given = options.task or metrics_from.recipe_task()
 
-    def read(kind: task.LossKind | None) -> DetectedTask:
+    def detect(kind: task.LossKind | None) -> DetectedTask:
         evidence = Evidence(
             task=given,
             probabilities=options.probabilities,
-            classes=len(made.classes),
+            classes=len(predicted.classes),
             loss=kind,
-            outputs_probabilities=lambda: model.outputs_probabilities(made.first_batch, made.key),
-            has_user_scores=bool(metrics) or judge.has_recipe_loss,
+            outputs_probabilities=lambda: model.outputs_probabilities(
+                predicted.first_batch, predicted.key
+            ),
+            has_user_scores=bool(metrics) or metrics_from.has_recipe_loss,
         )
         return task.detect(*arrays, evidence)
 
     try:
-        loss, kind = judge.recipe_loss(made.outputs, made.output, made.targets)
-    except IndexError:  # A label beyond the outputs, which the reading explains better.
-        read(task.LossKind.CLASSES)
+        loss, kind = metrics_from.recipe_loss(
+            predicted.outputs, predicted.output, predicted.targets
+        )
+    except IndexError:  # A label beyond the outputs, which task detection explains better.
+        detect(task.LossKind.CLASSES)
         raise
     # Another model's loss says nothing about what these outputs are.
-    detected = read(kind if judge is model else None)
-    scored = scores.built_in(detected, *arrays, made.classes)
-    classes = len(scored.classes or made.classes)
-    own = scores.user_defined(metrics, made.output, made.targets, classes) if metrics else {}
-    scored.scores |= ({} if loss is None else {"loss": loss}) | own
-    return Result(detected, scored, list(own), loss is not None)
+    detected = detect(kind if metrics_from is model else None)
+    scored = scores.built_in(detected, *arrays, predicted.classes)
+    classes = len(scored.classes or predicted.classes)
+    user_scores = (
+        scores.user_defined(metrics, predicted.output, predicted.targets, classes)
+        if metrics
+        else {}
+    )
+    scored.scores |= ({} if loss is None else {"loss": loss}) | user_scores
+    return ScoredModel(detected, scored, list(user_scores), loss is not None)
 
 
-def has_nan(made: Predictions) -> bool:
-    values = made.model.as_array(made.output)
+def has_nan(predicted: Predictions) -> bool:
+    values = predicted.model.as_array(predicted.output)
     return values.dtype.kind == "f" and bool(numpy.isnan(values).any())

@@ -1,4 +1,4 @@
-"""Names each example by its content, in 64 bits. Checkpoints store these, so they never change."""
+"""Identifies examples by 64-bit hashes. Checkpoints store these, so they must never change."""
 
 import functools
 import hashlib
@@ -16,7 +16,7 @@ def hash_contents(contents: Iterable[bytes]) -> Array:
 
 
 def hash_rows(batch: Array) -> Array:
-    """Return a hash of each example, which its float type and its batch make no difference to."""
+    """Return a hash of each example, which depends on neither its float type nor its batch."""
     batch = numpy.atleast_1d(batch)
     if batch.dtype.kind not in "fiub":  # Text and objects, whose bytes are padding and addresses.
         return hash_contents(repr(row).encode() for row in batch.tolist())
@@ -25,5 +25,5 @@ def hash_rows(batch: Array) -> Array:
 
 
 def combine(parts: Sequence[Array]) -> Array:
-    """Return a hash of each example from those of its parts. A lone part keeps its own."""
+    """Combine the hashes of each example's parts. A single part keeps its own hashes."""
     return functools.reduce(lambda first, second: first * 1_000_003 + second, parts)

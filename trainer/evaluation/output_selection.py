@@ -1,4 +1,4 @@
-"""Chooses the output to score, of a model that has several."""
+"""Chooses which output to score when a model has several."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -11,17 +11,17 @@ from kfp_trainjob.trainer.data.arrays import Array
 Key = str | int
 
 
-def by_key(outputs: Any) -> dict[Key, Any]:
+def by_key(outputs: object) -> dict[Key, Any]:
     """Return each output by its key, or else by its position."""
-    if hasattr(outputs, "_asdict"):
+    if hasattr(outputs, "_asdict"):  # It is a named tuple.
         outputs = outputs._asdict()
     if isinstance(outputs, Mapping):
         return dict(outputs)
     return dict(enumerate(outputs if isinstance(outputs, list | tuple) else [outputs]))
 
 
-def explicit_key(outputs: Mapping[Key, Any], wanted: Key | None) -> Key | None:
-    """Return the key that `output=` or the name `logits` settles, if one of them does."""
+def explicit_key(outputs: Mapping[Key, object], wanted: Key | None) -> Key | None:
+    """Return the key that `output=` names, or else `logits` if the model has it, or else None."""
     keys = list(outputs)
     if wanted is None:
         return "logits" if "logits" in keys else None
@@ -35,8 +35,8 @@ def explicit_key(outputs: Mapping[Key, Any], wanted: Key | None) -> Key | None:
     return wanted
 
 
-def choose(outputs: Mapping[Key, Any], targets: Array, classes: int, wanted: Key | None) -> Key:
-    """`classes` is the number of class names, where those are known."""
+def choose(outputs: Mapping[Key, object], targets: Array, classes: int, wanted: Key | None) -> Key:
+    """Return the key of the only output that fits the targets. `classes` is 0 if unknown."""
     if (key := explicit_key(outputs, wanted)) is not None:
         return key
     shapes = {key: tuple(each.shape) for key, each in outputs.items() if hasattr(each, "shape")}
@@ -56,7 +56,7 @@ def choose(outputs: Mapping[Key, Any], targets: Array, classes: int, wanted: Key
 
 
 def _widths(targets: Array, classes: int) -> set[int]:
-    """How many values an output may have for each example, to be a prediction of these targets."""
+    """Return the numbers of values per example that a prediction of these targets may have."""
     if _width(targets.shape) > 1 or targets.dtype.kind not in "fiub":
         return {_width(targets.shape)}
     if not (targets.astype(float) % 1 == 0).all():

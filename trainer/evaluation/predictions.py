@@ -27,14 +27,14 @@ _BATCH_SIZE = 256
 @dataclass(frozen=True)
 class Predictions:
     model: LoadedModel
-    outputs: Any  # All that the model gave, in its framework's types.
-    targets: Any
-    key: Key  # Of the output to score.
+    outputs: object  # All of the model's outputs, in its framework's types.
+    targets: object
+    key: Key  # The key of the output to score.
     classes: list[str]
-    inputs: Array  # A hash of each example as the model got it,
-    sources: Array | None  # and of its file or record, where the data has those.
-    rows: Array  # Each example's place in the data.
-    first_batch: Any
+    inputs: Array  # A hash of each example as the model received it.
+    sources: Array | None  # A hash of each example's file or record, if the data has those.
+    rows: Array  # Each example's index in the data.
+    first_batch: object
     mistakes: WorstErrors
 
     @property
@@ -43,7 +43,7 @@ class Predictions:
 
     @property
     def examples(self) -> Array:
-        """The hashes that a record of training data would have."""
+        """The hashes that are comparable with a checkpoint's record of its training data."""
         return self.inputs if self.sources is None else self.sources
 
     @property
@@ -58,7 +58,7 @@ class Predictions:
         return f"sha256:{hashlib.sha256(numpy.sort(self.pairs).tobytes()).hexdigest()}"
 
     def only(self, kept: Array) -> "Predictions":
-        """`kept` says for each example whether it stays."""
+        """Return the predictions for the examples that the boolean mask `kept` selects."""
         if kept.all():
             return self
         return replace(
@@ -84,58 +84,74 @@ def predict_test_data(
 
 
 def predict(
-    model: LoadedModel, data: Any, options: EvaluateOptions, reader: LoadedModel | None = None
+    model: LoadedModel, data: object, options: EvaluateOptions, reader: LoadedModel | None = None
 ) -> Predictions:
-    """`reader` is the model whose data it is, if that is another one."""
-    reader, served = reader or model, _served(model)
+    """Run the model over the data. `reader` is the model that batches it, if that is another."""
+    reader, lossy = reader or model, _lossy_predictor(model)
     with tempfile.TemporaryDirectory() as scratch:
-        own = class_names.from_model(model.record, model.origin, Path(scratch), options.classes)
+        model_classes = class_names.from_model(
+            model.record, model.origin, Path(scratch), options.classes
+        )
     classes = class_names.reconcile(
-        {"the model or classes=": own, "the data": class_names.from_data(data)}
+        {"the model or classes=": model_classes, "the data": class_names.from_data(data)}
     )
     data, sources = reader.with_source_hashes(data)
     mistakes: dict[Key, WorstErrors] = collections.defaultdict(WorstErrors)
-    given, wanted, seen, first_batch, start = [], [], [], None, 0
+    all_outputs, all_targets, hashes, first_batch, start = [], [], [], None, 0
     for inputs, targets in reader.batches(data, options.batch_size or _BATCH_SIZE):
-        plain, result = reader.as_arrays(inputs), model.predict(inputs)
-        if served:
-            result = model.structured_like(result, served(plain[0]))
+        input_arrays, result = reader.as_arrays(inputs), model.predict(inputs)
+        if lossy:
+            result = model.structured_like(result, lossy(input_arrays[0]))
         parts = output_selection.by_key(result)
         if (key := output_selection.explicit_key(parts, options.output)) is not None:
             parts = {key: parts[key]}
             result = result if model.has_recipe_loss else parts  # The others may be far larger.
         for key, part in parts.items():
             if hasattr(part, "shape"):
-                mistakes[key].add(start, plain[0], model.as_array(part), reader.as_array(targets))
+                mistakes[key].add(
+                    start, input_arrays[0], model.as_array(part), reader.as_array(targets)
+                )
         first_batch = inputs if first_batch is None else first_batch
-        given.append(result)
-        wanted.append(targets)
-        seen.append(example_hashes.combine(list(map(example_hashes.hash_rows, plain))))
-        start += len(seen[-1])
+        all_outputs.append(result)
+        all_targets.append(targets)
+        hashes.append(example_hashes.combine(list(map(example_hashes.hash_rows, input_arrays))))
+        start += len(hashes[-1])
     if not start:
         raise UsageError("The data to evaluate on is empty.", fix="Check where it is read from.")
-    result, targets = model.join(given), reader.join(wanted)
-    if len(targets) != start:
+    outputs, targets = model.join(all_outputs), reader.join(all_targets)
+    target_array = reader.as_array(targets)
+    if len(target_array) != start:
         raise UsageError(
-            f"The data has {start:,} inputs and {len(targets):,} targets.",
+            f"The data has {start:,} inputs and {len(target_array):,} targets.",
             fix="Give one target for each input, with the examples along the first dimension.",
         )
-    parts = output_selection.by_key(result)
+    parts = output_selection.by_key(outputs)
     asked = options.output if len(parts) > 1 else None
-    key = output_selection.choose(parts, reader.as_array(targets), len(classes), asked)
-    inputs, rows = numpy.concatenate(seen), numpy.arange(start)
-    found = model, result, targets, key, classes, inputs, sources, rows
-    return Predictions(*found, first_batch, mistakes[key])
+    key = output_selection.choose(parts, target_array, len(classes), asked)
+    return Predictions(
+        model=model,
+        outputs=outputs,
+        targets=targets,
+        key=key,
+        classes=classes,
+        inputs=numpy.concatenate(hashes),
+        sources=sources,
+        rows=numpy.arange(start),
+        first_batch=first_batch,
+        mistakes=mistakes[key],
+    )
 
 
-def _served(model: LoadedModel) -> Predict | None:
-    """Return the lossy file that is scored in the model's place, if there is one."""
+def _lossy_predictor(model: LoadedModel) -> Predict | None:
+    """Return the lossy export that is scored in place of the model, if there is one."""
     asked = model.exported_file
     stored = Committed.open(asked.uri) if asked else model.export
-    formats = stored.manifest.details.formats if stored else {}
-    has_only_lossy = formats and formats.keys() <= LOSSY_FORMATS
-    if stored is None or not (name := asked.format if asked else has_only_lossy and min(formats)):
+    if stored is None:
         return None
+    formats = stored.manifest.details.formats
+    if not asked and not (formats and formats.keys() <= LOSSY_FORMATS):
+        return None
+    name = asked.format if asked else min(formats)
     with tempfile.TemporaryDirectory() as scratch:
         (path,) = stored.fetch(formats[name].files, Path(scratch)).values()
         session = read_onnx(path.parent, path.name)

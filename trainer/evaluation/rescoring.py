@@ -1,4 +1,4 @@
-"""Scores a new model and the current one on the same examples, each through its own preparation."""
+"""Scores a new model and the current one on the same examples, each with its own preprocessing."""
 
 import itertools
 import math
@@ -6,7 +6,6 @@ import os
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import numpy
 
@@ -29,18 +28,20 @@ _MAX_LOCATIONS = 3
 def compare(model: LoadedModel, request: CompareRequest, scratch: Path) -> ComparisonResult:
     options = request.options
     new = predictions.predict_test_data(model, options)
-    own_options = replace(request.champion.options, batch_size=options.batch_size)
-    export, code = Committed.open(own_options.checkpoint), request.champion.bundle
+    champion_options = replace(request.champion.options, batch_size=options.batch_size)
+    export, code = Committed.open(champion_options.checkpoint), request.champion.bundle
     with (
-        models.open_model(export, own_options, scratch / "rival", code) as rival,
+        models.open_model(export, champion_options, scratch / "rival", code) as champion_model,
         user_code.importable(code),
     ):
-        trained_on = rival.trained_on_hashes(uses_recipe_data=not options.data)
-        current = _on_own_data(rival, own_options, new, options, trained_on)
+        trained_on = champion_model.trained_on_hashes(uses_recipe_data=not options.data)
+        current = _on_own_data(champion_model, champion_options, new, options, trained_on)
     if current is None:
-        current = _on_new_data(rival, own_options, new, options)
+        current = _on_new_data(champion_model, champion_options, new, options)
 
-    has_moved = evaluate.moved(new, options) | evaluate.moved(new, options, trained_on)
+    has_moved = evaluate.moved_from_training(new, options) | evaluate.moved_from_training(
+        new, options, trained_on
+    )
     if not numpy.array_equal(current.examples, new.examples):
         still_in_training = numpy.isin(
             new.examples, model.trained_on_hashes(uses_recipe_data=False)
@@ -49,8 +50,8 @@ def compare(model: LoadedModel, request: CompareRequest, scratch: Path) -> Compa
     kept = leakage.keep_mask(has_moved, "test")
     new, current = new.only(kept), current.only(kept)
     challenger = evaluate.score(new, options)
-    champion = _champion(
-        current, new, challenger, replace(options, probabilities=own_options.probabilities)
+    champion = _champion_scores(
+        current, new, challenger, replace(options, probabilities=champion_options.probabilities)
     )
     return ComparisonResult(
         challenger=challenger.scored.scores, champion=champion, examples=len(new.rows)
@@ -58,27 +59,38 @@ def compare(model: LoadedModel, request: CompareRequest, scratch: Path) -> Compa
 
 
 def _on_own_data(
-    rival: LoadedModel,
-    own: EvaluateOptions,
+    champion_model: LoadedModel,
+    champion_options: EvaluateOptions,
     new: Predictions,
     options: EvaluateOptions,
     trained_on: Array,
 ) -> Predictions | None:
-    """Return None where the evidence is that the new data is prepared just as its own was."""
-    if rival.record.recipe in RECIPES and new.sources is not None and not own.data:
-        theirs = new.model.record.params
-        accepted = RECIPES[rival.record.recipe].parameters
+    """Predict the new examples through the current model's own data code.
+
+    Return None if both models evidently preprocess alike, so that the new data can be used as is.
+    """
+    if (
+        champion_model.record.recipe in RECIPES
+        and new.sources is not None
+        and not champion_options.data
+    ):
+        new_params = new.model.record.params
+        accepted = RECIPES[champion_model.record.recipe].parameters
         shared = {"encoding": ""} if "encoding" in accepted else {}  # Recorded only when set.
-        shared |= {name: theirs[name] for name in DATA_PARAMETERS if name in theirs}
-        rival.prepare()
-        data = rival.recipe_test_data(shared)
+        shared |= {name: new_params[name] for name in DATA_PARAMETERS if name in new_params}
+        champion_model.prepare()
+        data = champion_model.recipe_test_data(shared)
         if hasattr(data, "select"):
-            return predictions.predict(rival, data.select(new.sources), own)
+            return predictions.predict(champion_model, data.select(new.sources), champion_options)
     failure = "Its own data code gives other examples, or other targets for them."
-    for located in _locations(rival, own, new.model, options):
-        moved = replace(own, data_args=located) if own.data and located else own
+    for paths in _path_variants(champion_model, champion_options, new.model, options):
+        relocated = (
+            replace(champion_options, data_args=paths)
+            if champion_options.data and paths
+            else champion_options
+        )
         try:
-            current = predictions.predict_test_data(rival, moved, located)
+            current = predictions.predict_test_data(champion_model, relocated, paths)
         except Exception as error:  # Its data code can raise anything, as when a file has gone.
             failure = f"Its own data code fails: {getattr(error, 'message', repr(error))}"
             continue
@@ -90,22 +102,29 @@ def _on_own_data(
     raise UsageError(failure)
 
 
-def _locations(
-    rival: LoadedModel, own: EvaluateOptions, model: LoadedModel, options: EvaluateOptions
-) -> Iterator[dict[str, Any]]:
-    """Yield its data's own arguments, and then those with the paths that the new data has.
+def _path_variants(
+    champion_model: LoadedModel,
+    champion_options: EvaluateOptions,
+    model: LoadedModel,
+    options: EvaluateOptions,
+) -> Iterator[dict[str, object]]:
+    """Yield no changes at first, and then the old data arguments with the new data's paths.
 
-    The fewest paths come first, since one of them may name a vocabulary or a scaler.
+    Variants that change fewer paths come first, since a path may name a vocabulary or a scaler.
     """
-    old = (own.data_args or {}) if own.data else rival.record.params
-    new = (options.data_args or {}) if own.data else model.record.params
+    old = (
+        (champion_options.data_args or {})
+        if champion_options.data
+        else champion_model.record.params
+    )
+    new = (options.data_args or {}) if champion_options.data else model.record.params
     changed = [key for key in new if new[key] != old.get(key, new[key]) and _is_location(new[key])]
     for size in range(len(changed := changed[:_MAX_LOCATIONS]) + 1):
         for keys in itertools.combinations(changed, size):
             yield {**old, **{key: new[key] for key in keys}} if keys else {}
 
 
-def _is_location(value: Any) -> bool:
+def _is_location(value: object) -> bool:
     return isinstance(value, str) and ("://" in value or os.path.exists(value))
 
 
@@ -123,31 +142,38 @@ def _have_same_targets(current: Predictions, new: Predictions) -> bool:
 
 
 def _on_new_data(
-    rival: LoadedModel, own: EvaluateOptions, new: Predictions, options: EvaluateOptions
+    champion_model: LoadedModel,
+    champion_options: EvaluateOptions,
+    new: Predictions,
+    options: EvaluateOptions,
 ) -> Predictions:
     new.model.prepare()
-    named = replace(own, classes=new.classes)  # So that it is refused if its classes are others.
-    current = predictions.predict(rival, new.model.test_data(options), named, reader=new.model)
+    named = replace(champion_options, classes=new.classes)  # Other classes are then refused.
+    current = predictions.predict(
+        champion_model, new.model.test_data(options), named, reader=new.model
+    )
     if not numpy.array_equal(current.inputs, new.inputs):
         raise UsageError("The test data gives other examples, or another order, at each read.")
     return current
 
 
-def _champion(
+def _champion_scores(
     current: Predictions,
     new: Predictions,
-    challenger: evaluate.Result,
+    challenger: evaluate.ScoredModel,
     options: EvaluateOptions,
 ) -> dict[str, float]:
-    """Return those of its scores that mean what the new model's do."""
+    """Return those of the current model's scores that mean the same as the new model's."""
     if evaluate.has_nan(current):
         return dict.fromkeys(challenger.scored.scores, math.nan)
     task = challenger.detected.task
     old, now = (each.model.as_array(each.targets) for each in (current, new))
     if task in ("custom", "regression") and not numpy.array_equal(old.ravel(), now.ravel()):
         raise UsageError("Its targets differ from the new model's, as with another tokenizer.")
-    alone = evaluate.score(current, replace(options, task=task, metrics=None))
-    is_alike = (alone.detected == challenger.detected or task == "custom") and current.classes in (
+    on_its_own = evaluate.score(current, replace(options, task=task, metrics=None))
+    is_alike = (
+        on_its_own.detected == challenger.detected or task == "custom"
+    ) and current.classes in (
         new.classes,
         [],
     )
@@ -156,13 +182,13 @@ def _champion(
         and current.output.shape == new.output.shape
         and type(current.model) is type(new.model)
     ):
-        settled = replace(options, task=task, probabilities=_is_probabilities(alone))
+        settled = replace(options, task=task, probabilities=_is_probabilities(on_its_own))
         return evaluate.score(current, settled, new.model).scored.scores
     # The new model's loss and metrics would misread outputs of another form.
-    unfit = {*challenger.own, *alone.own}
-    unfit |= {"loss"} if challenger.has_recipe_loss or alone.has_recipe_loss else set()
-    return {name: value for name, value in alone.scored.scores.items() if name not in unfit}
+    excluded = {*challenger.user_metrics, *on_its_own.user_metrics}
+    excluded |= {"loss"} if challenger.has_recipe_loss or on_its_own.has_recipe_loss else set()
+    return {name: value for name, value in on_its_own.scored.scores.items() if name not in excluded}
 
 
-def _is_probabilities(result: evaluate.Result) -> bool | None:
+def _is_probabilities(result: evaluate.ScoredModel) -> bool | None:
     return {"probabilities": True, "logits": False}.get(result.detected.form.value)

@@ -1,4 +1,4 @@
-"""How many scores a model may have, and which of them KFP and an alias's record carry."""
+"""Limits the number of scores, and selects those that fit in KFP's outputs and in an alias."""
 
 import json
 from collections.abc import Collection, Mapping
@@ -7,7 +7,7 @@ from kfp_trainjob.contract.errors import UsageError
 
 MAX_SCORES, MAX_SCORES_A_CLASS = 10_000, 10
 MAX_NAME_CHARS = 2000
-# All inputs of a step share one argument of 128 KiB.
+# All inputs of a step share one command-line argument of 128 KiB.
 MAX_CARRIED_BYTES = 48 * 1024
 
 
@@ -31,7 +31,7 @@ def carried(scores: Mapping[str, float], main: str) -> dict[str, float]:
     """Return the scores that fit: `main`, then the general ones, then those of single classes."""
     room, fitting = MAX_CARRIED_BYTES, set()
     for name in sorted(scores, key=lambda name: (name != main, "/" in name)):
-        # Go writes each of these as six characters.
+        # KFP's Go code escapes each of these as six characters.
         escaped = 5 * sum(map(name.count, "<>&"))
         if (room := room - len(json.dumps({name: scores[name]})) - escaped) < 0:
             break

@@ -1,9 +1,9 @@
-"""The scores of a task: which metrics it has, and what each of them is given."""
+"""Computes the built-in scores of each task, and calls the user's metric function."""
 
+from typing import Any
 import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy
 
@@ -15,7 +15,10 @@ from kfp_trainjob.trainer.evaluation import score_limits, task
 from kfp_trainjob.trainer.evaluation.metrics import Confusion, Labels, Mean, Metric, Ranking
 from kfp_trainjob.trainer.evaluation.task import DetectedTask, Form
 
-_LEAST_CHANCE = 1e-12
+# It takes all outputs and targets in the framework's types, and returns a number or a dict.
+MetricFunction = Callable[..., Any]
+
+_MIN_PROBABILITY = 1e-12
 _ROWS_AT_ONCE, _VALUES_AT_ONCE = 4096, 2**22
 
 
@@ -27,7 +30,7 @@ class Scored:
 
 
 class Scorer:
-    """The built-in metrics of one reading of a model's outputs."""
+    """Accumulates the built-in metrics of one detected task."""
 
     def __init__(self, detected: DetectedTask, classes: Sequence[str]) -> None:
         self._detected, self._names = detected, _names(detected, classes)
@@ -56,9 +59,9 @@ class Scorer:
                 )
         return scored
 
-    def _feed(self, name: str, new: Callable[[], Metric], first: Array, second: Array) -> None:
+    def _feed(self, name: str, create: Callable[[], Metric], first: Array, second: Array) -> None:
         if name not in self._metrics:
-            self._metrics[name] = new()
+            self._metrics[name] = create()
         self._metrics[name].update(first, second)
 
     def _feed_mean(self, name: str, values: Array) -> None:
@@ -75,34 +78,38 @@ class Scorer:
             self._feed_mean(
                 "loss", -log_probabilities(outputs, form)[numpy.arange(len(labels)), labels]
             )
-        new = functools.partial(Confusion, self._names, is_binary=self._detected.task == "binary")
+        create = functools.partial(
+            Confusion, self._names, is_binary=self._detected.task == "binary"
+        )
         predicted = predicted_classes(outputs, self._detected)
         if len(self._labels):
             predicted, labels = self._labels.searchsorted([predicted, labels])
-        self._feed("classes", new, predicted, labels)
+        self._feed("classes", create, predicted, labels)
 
     def _feed_binary(self, outputs: Array, targets: Array) -> None:
         self._feed_multiclass(outputs, targets)
         if self._detected.form is not Form.LABELS:
-            # Not the probabilities of logits, which would round the large ones to a tie.
+            # Rank by the logits, since their probabilities would round large ones to a tie.
             ranks = numpy.diff(outputs.astype(float)) if outputs.shape[1] == 2 else outputs
             self._feed("ranking", Ranking, ranks, task.labels_of(targets)[:, None] > 0)
 
     def _feed_multilabel(self, outputs: Array, targets: Array) -> None:
-        form, answers = self._detected.form, targets > 0
+        form, positives = self._detected.form, targets > 0
         if form is not Form.LABELS:
-            chances = log_probabilities(outputs.reshape(-1, 1), form)
-            self._feed_mean("loss", -numpy.where(answers.ravel(), chances[:, 1], chances[:, 0]))
-        new = functools.partial(Labels, self._names)
-        self._feed("labels", new, _says_yes(outputs, form), answers)
+            log_probs = log_probabilities(outputs.reshape(-1, 1), form)
+            self._feed_mean(
+                "loss", -numpy.where(positives.ravel(), log_probs[:, 1], log_probs[:, 0])
+            )
+        create = functools.partial(Labels, self._names)
+        self._feed("labels", create, _is_positive(outputs, form), positives)
         if form is not Form.LABELS:
-            self._feed("ranking", Ranking, outputs, answers)
+            self._feed("ranking", Ranking, outputs, positives)
 
 
 def built_in(
     detected: DetectedTask, outputs: Array, targets: Array, classes: Sequence[str]
 ) -> Scored:
-    """Score a part at a time, so that the float64 copies stay small."""
+    """Return the built-in scores. It works in chunks, so that the float64 copies stay small."""
     scorer = Scorer(detected, classes)
     if detected.task != "custom":
         step = min(_ROWS_AT_ONCE, _VALUES_AT_ONCE // max(outputs[:1].size, 1) or 1)
@@ -112,19 +119,19 @@ def built_in(
 
 
 def predicted_classes(outputs: Array, detected: DetectedTask) -> Array:
-    """Return each example's class, of a binary or a multiclass task."""
+    """Return each example's predicted class, in a binary or a multiclass task."""
     if outputs.shape[1] > 1:
         return numpy.asarray(outputs.argmax(1))
     is_label = detected.task == "multiclass"
-    return (outputs if is_label else _says_yes(outputs, detected.form))[:, 0].astype(int)
+    return (outputs if is_label else _is_positive(outputs, detected.form))[:, 0].astype(int)
 
 
 def log_probabilities(outputs: Array, form: Form) -> Array:
-    """Return log-probabilities with a column for each class. One column stands for two."""
+    """Return log-probabilities for each class. A single output column stands for two classes."""
     values = outputs.astype(float)
     if form is not Form.LOGITS:
         values = numpy.hstack([1 - values, values]) if values.shape[1] == 1 else values
-        values = numpy.log(values.clip(_LEAST_CHANCE))
+        values = numpy.log(values.clip(_MIN_PROBABILITY))
     elif values.shape[1] == 1:
         values = numpy.hstack([numpy.zeros_like(values), values])
     with numpy.errstate(all="ignore"):
@@ -133,18 +140,18 @@ def log_probabilities(outputs: Array, form: Form) -> Array:
 
 
 def main_score(
-    detected: DetectedTask, own: Iterable[str], scores: Mapping[str, float]
+    detected: DetectedTask, user_metrics: Iterable[str], scores: Mapping[str, float]
 ) -> str | None:
-    """`own` has the names of the user's metrics."""
+    """Return the name of the default main score, or None if there is no score to choose."""
     usual = ["accuracy"] if detected.task in ("binary", "multiclass") else []
     last = ["macro_f1"] if detected.task == "multilabel" else []
-    return next((name for name in (*usual, *own, *last, "loss") if name in scores), None)
+    return next((name for name in (*usual, *user_metrics, *last, "loss") if name in scores), None)
 
 
 def user_defined(
-    function: Callable[[Any, Any], Any], outputs: Any, targets: Any, classes: int = 0
+    function: MetricFunction, outputs: object, targets: object, classes: int = 0
 ) -> dict[str, float]:
-    """Return the user's scores. They may be more for more classes, or for wider outputs."""
+    """Return the scores of the user's metric function, within the limits for this many classes."""
     result, name = function(outputs, targets), getattr(function, "__name__", "")
     if not isinstance(result, Mapping):
         result = {name if name.isidentifier() else "metric": result}
@@ -160,6 +167,7 @@ def user_defined(
 
 
 def format_overall(score_values: Mapping[str, float]) -> str:
+    """Format the scores that are not those of a single class."""
     return ", ".join(
         f"{name} {formatting.metric(value)}"
         for name, value in score_values.items()
@@ -167,7 +175,7 @@ def format_overall(score_values: Mapping[str, float]) -> str:
     )
 
 
-def _says_yes(outputs: Array, form: Form) -> Array:
+def _is_positive(outputs: Array, form: Form) -> Array:
     return outputs > (0.5 if form is Form.PROBABILITIES else 0)
 
 

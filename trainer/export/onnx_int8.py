@@ -1,4 +1,4 @@
-"""ONNX with 8-bit weights and activations, calibrated and then scored on real data."""
+"""Exports ONNX with 8-bit weights and activations, calibrated and then scored on real data."""
 
 import contextlib
 import functools
@@ -8,7 +8,6 @@ import math
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import numpy
 
@@ -22,13 +21,13 @@ from kfp_trainjob.trainer.models.formats import Format, Predict, read_onnx
 
 FILE = "model.int8.onnx"
 CALIBRATION_EXAMPLES, _BATCH_SIZE = 500, 20
-# Beyond these it is another model, and not a smaller one.
+# Beyond these limits the export no longer stands for the model, and is refused.
 MAX_ACCURACY_LOST, MAX_RELATIVE_ERROR = 0.05, 0.1
 
 
 def as_int8(model: LoadedModel, onnx: Format, options: ExportOptions, dtype: str) -> Format:
-    def test_data() -> Any:
-        """Anew for each pass, as it may be an iterator."""
+    def test_data() -> object:
+        """Build the data again for each pass, since it may be an iterator."""
         model.prepare_data()
         if (data := model.test_data(options)) is None:
             raise UsageError(
@@ -37,7 +36,7 @@ def as_int8(model: LoadedModel, onnx: Format, options: ExportOptions, dtype: str
             )
         return data
 
-    def batches(data: Any) -> Iterator[tuple[Array, Array]]:
+    def batches(data: object) -> Iterator[tuple[Array, Array]]:
         for inputs, targets in model.batches(data, _BATCH_SIZE):
             yield model.as_array(inputs).astype(dtype), model.as_array(targets)
 
@@ -49,13 +48,13 @@ def as_int8(model: LoadedModel, onnx: Format, options: ExportOptions, dtype: str
             first = itertools.islice(inputs, CALIBRATION_EXAMPLES // _BATCH_SIZE)
             _quantize(Path(scratch, "model.onnx"), folder / FILE, first)
 
-    def assess(reloaded: Predict) -> dict[str, Any]:
+    def assess(reloaded: Predict) -> dict[str, object]:
         rows = [(model.predict_arrays(x), reloaded(x), [y]) for x, y in batches(test_data())]
         before, after, (targets,) = (
             [numpy.concatenate(each) for each in zip(*side, strict=True)]
             for side in zip(*rows, strict=True)
         )
-        return _judge(before, after, targets, model.recipe_task())
+        return _check_quality(before, after, targets, model.recipe_task())
 
     return Format(write, functools.partial(read_onnx, name=FILE), math.inf, assess)
 
@@ -72,36 +71,38 @@ def _quantize(source: Path, target: Path, inputs: Iterator[Array]) -> None:
             return next(({name: batch} for batch in inputs), None)
 
     logging.getLogger().addFilter(lambda record: "pre-process" not in str(record.msg).lower())
-    # 7-bit weights, or CPUs without VNNI overflow.
+    # Weights use only 7 bits, since CPUs without VNNI would overflow with 8.
     options = {"activation_type": quantization.QuantType.QUInt8, "reduce_range": True}
     quantization.quantize_static(model, target, Reader(), per_channel=True, **options)
 
 
-def _judge(
+def _check_quality(
     before: list[Array], after: list[Array], targets: Array, known_task: str
-) -> dict[str, Any]:
-    was: dict[str, float] = {}
+) -> dict[str, object]:
+    original: dict[str, float] = {}
     with contextlib.suppress(UsageError):  # Where the task is not clear, the outputs are compared.
         key = int(output_selection.choose(dict(enumerate(before)), targets, 0, None))
         detected = task.detect(before[key], targets, task.Evidence(known_task))
-        was, now = (scores.built_in(detected, x[key], targets, []).scores for x in (before, after))
+        original, quantized = (
+            scores.built_in(detected, x[key], targets, []).scores for x in (before, after)
+        )
     error = max(
         float(numpy.linalg.norm(new.astype(float) - old) / (numpy.linalg.norm(old) + 1e-30))
         for old, new in zip(before, after, strict=True)
     )
-    result: dict[str, Any] = {"examples": len(targets), "relative_error": error}
-    said = f"its outputs are off by {error:.1%}"
-    if name := next((name for name in ("accuracy", "loss") if name in was), None):
-        result |= {"score": name, "original": was[name], "exported": now[name]}
-        said = f"its {name} is {now[name]:.4f}, and the model's {was[name]:.4f}"
+    result: dict[str, object] = {"examples": len(targets), "relative_error": error}
+    outcome = f"its outputs are off by {error:.1%}"
+    if name := next((name for name in ("accuracy", "loss") if name in original), None):
+        result |= {"score": name, "original": original[name], "exported": quantized[name]}
+        outcome = f"its {name} is {quantized[name]:.4f}, and the model's {original[name]:.4f}"
     if name == "accuracy":
-        is_close = was[name] - now[name] <= MAX_ACCURACY_LOST
+        is_close = original[name] - quantized[name] <= MAX_ACCURACY_LOST
     else:
         is_close = error <= MAX_RELATIVE_ERROR
     if not is_close:
         raise Error(
-            f"The onnx-int8 export was not committed: {said}.",
-            fix="This model does not bear 8 bits. Export it as onnx.",
+            f"The onnx-int8 export was not committed: {outcome}.",
+            fix="This model loses too much when quantized to 8 bits. Export it as onnx.",
         )
-    logger.info(f"Exported onnx-int8: reloaded, {said}")
+    logger.info(f"Exported onnx-int8: reloaded, {outcome}")
     return result

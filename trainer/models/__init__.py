@@ -1,4 +1,4 @@
-"""A model of any framework, as `evaluate` and `export` see it. One module for each family."""
+"""Loads a stored model for `evaluate` and `export`, through one adapter for each framework."""
 
 import contextlib
 import importlib
@@ -18,6 +18,7 @@ KERAS_FILES = (".keras", ".h5", "saved_model.pb")
 
 
 def framework_of(source: Committed, options: ModelOptions) -> str:
+    """Return the name of the adapter module that can load this checkpoint or export."""
     record = source.manifest.details.model
     if options.load or (record.load and not options.model):
         return "custom"
@@ -33,8 +34,8 @@ def framework_of(source: Committed, options: ModelOptions) -> str:
 def open_model(
     source: Committed, options: ModelOptions, scratch: Path, step_code: bytes | None = None
 ) -> Iterator["LoadedModel"]:
-    """With the stored code importable for as long as it is in use."""
+    """Yield the loaded model, and keep its stored code importable meanwhile."""
     module = importlib.import_module(f"{__name__}.{framework_of(source, options)}")
-    with module.open_model(source, options, scratch, step_code) as found:
-        found.export = source if source.manifest.kind == "export" else None
-        yield found
+    with module.open_model(source, options, scratch, step_code) as model:
+        model.export = source if source.manifest.kind == "export" else None
+        yield model

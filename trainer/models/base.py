@@ -1,7 +1,7 @@
-"""What every family of models provides. The defaults are for those that speak NumPy."""
+"""The interface of a framework adapter. Its default methods work on NumPy arrays."""
 
 import abc
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -16,84 +16,92 @@ from kfp_trainjob.trainer.data import arrays
 from kfp_trainjob.trainer.data.arrays import Array
 from kfp_trainjob.trainer.evaluation import example_hashes
 from kfp_trainjob.trainer.evaluation.output_selection import Key, by_key
+from kfp_trainjob.trainer.evaluation.scores import MetricFunction
 from kfp_trainjob.trainer.evaluation.task import LossKind
-from kfp_trainjob.trainer.models.formats import INPUT, Format
+from kfp_trainjob.trainer.models.formats import INPUT, Format, TensorSpec
 from kfp_trainjob.trainer.runtime import user_code
 
 
 @dataclass
 class LoadedModel(abc.ABC):
+    """A model that is ready to be scored or exported.
+
+    Batches keep their framework's own types, so only the adapter looks inside them.
+    """
+
     record: ModelRecord
-    origin: Committed  # What holds its weights,
-    weights: str  # and which saved state of that they are.
-    export: Committed | None = field(default=None, kw_only=True)  # If it was opened from one.
+    origin: Committed  # The checkpoint or export that holds the weights.
+    weights: str  # The name of the saved state that they were read from.
+    export: Committed | None = field(default=None, kw_only=True)  # Set if opened from an export.
     exported_file: ExportedFile | None = field(default=None, kw_only=True)
 
-    default_format_count = 1  # How many of the first.
+    default_format_count = 1  # By default, `export` writes this many of the first formats.
 
     @abc.abstractmethod
-    def predict(self, inputs: Any) -> Any:
-        """Its output for a batch, or a dict or a tuple of them."""
+    def predict(self, inputs: Any) -> object:
+        """Return the output for a batch, or a dict or a tuple of outputs."""
 
     @abc.abstractmethod
     def formats(self) -> Mapping[str, Format]:
-        """The default ones first."""
+        """Return the export formats by name, with the default ones first."""
 
     def predict_arrays(self, batch: Array) -> list[Array]:
         return list(map(self.as_array, by_key(self.predict(batch)).values()))
 
-    def random_batch(self, spec: Mapping[str, Any], size: int) -> Array:
-        """A random batch, to compare an export on."""
-        dtype = numpy.dtype(spec["dtype"])
-        values = numpy.random.default_rng(size).random((size, *spec["shape"][1:]))
-        # Whole numbers are often indexes, and 0 and 1 are the only ones sure to be in range.
+    def random_batch(self, spec: TensorSpec, size: int) -> Array:
+        """Return a seeded random batch, on which an export is compared with the model."""
+        dtype = numpy.dtype(spec.dtype)
+        values = numpy.random.default_rng(size).random((size, *map(int, spec.shape[1:])))
+        # Integer inputs are often indexes, and only 0 and 1 are sure to be in range.
         return (values if dtype.kind == "f" else values.round()).astype(dtype)
 
-    def input_specs(self, spec: Mapping[str, Any]) -> list[dict[str, Any]]:
-        """What its exports take."""
-        return [{"name": INPUT, **spec}]
+    def input_specs(self, spec: TensorSpec) -> list[dict[str, object]]:
+        """Describe the inputs of the exported files, for the export's manifest."""
+        return [{"name": INPUT, **spec.to_json()}]
 
     def prepare(self) -> None:
-        """Get the model and its data ready to be scored."""
+        """Get the model and its data ready for scoring."""
         self.prepare_data()
 
     def prepare_data(self) -> None:  # noqa: B027
-        """Call this each time before the data is made."""
+        """Reset the random state. Call this each time before the data is built."""
 
     def outputs_probabilities(self, inputs: Any, key: Key) -> bool | None:
-        """Say whether that output comes from a sigmoid or a softmax, if that can be known."""
+        """Return whether that output comes from a sigmoid or a softmax, or None if unknown."""
         return None
 
-    def test_data(self, options: ModelOptions, params: Mapping[str, object] | None = None) -> Any:
-        """The step's own data, or else the recipe's. None if there is neither."""
+    def test_data(
+        self, options: ModelOptions, params: Mapping[str, object] | None = None
+    ) -> object:
+        """Return the step's `data`, or else the recipe's test data, or else None."""
         if options.data:
             return user_code.make_data(
                 options.data, options.data_args or {}, is_seeded=bool(self.record.recipe)
             )
         return self.recipe_test_data(params or {})
 
-    def recipe_test_data(self, params: Mapping[str, Any]) -> Any:
-        """`params` take the place of those that its recipe was trained with."""
+    def recipe_test_data(self, params: Mapping[str, object]) -> object:
+        """Return the recipe's test data, with `params` in place of the trained values."""
         return None
 
-    def with_source_hashes(self, data: Any) -> tuple[Any, Array | None]:
-        """Return the data, and hashes of the files or records behind it if it has those."""
+    def with_source_hashes(self, data: object) -> tuple[object, Array | None]:
+        """Return the data, and the hashes of its source files or records if it has any."""
         return data, None
 
     def trained_on_hashes(self, *, uses_recipe_data: bool) -> Array:
-        """Return the hashes of all that it has learnt from, as far as those are known."""
+        """Return the hashes of all examples that the model is known to have trained on."""
         return example_hashes.EMPTY
 
     @property
     def current_training_hashes(self) -> Array:
-        """The hashes of its recipe's training data as that is today."""
+        """The hashes of the recipe's training data as it is today."""
         return example_hashes.EMPTY
 
-    def training_sample(self, size: int) -> Any:
-        """Of the data that it was trained on."""
+    def training_sample(self, size: int) -> object:
+        """Return a random sample of the recipe's training data, or None without a recipe."""
         return None
 
-    def recipe_metrics(self) -> Callable[[Any, Any], Any] | None:
+    def recipe_metrics(self) -> MetricFunction | None:
         return None
 
     def recipe_task(self) -> str:
@@ -104,12 +112,13 @@ class LoadedModel(abc.ABC):
         return False
 
     def recipe_loss(
-        self, outputs: Any, scored: Any, targets: Any
+        self, outputs: object, scored: Any, targets: Any
     ) -> tuple[float | None, LossKind | None]:
-        """`scored` is the one of the `outputs` that the metrics get."""
+        """Return the recipe's loss and its kind. `scored` is the output that the metrics get."""
         return None, None
 
-    def batches(self, data: Any, size: int) -> Iterator[tuple[Any, Any]]:
+    def batches(self, data: Any, size: int) -> Iterator[tuple[object, object]]:
+        """Split what a data function returned into batches of inputs and targets."""
         if arrays.is_pair(data):
             return arrays.batches_of_pair(data[0], data[1], size)
         if not isinstance(data, Iterable):
@@ -119,21 +128,22 @@ class LoadedModel(abc.ABC):
             )
         return ((batch[0], self.as_array(batch[1])) for batch in data)
 
-    def join(self, parts: Sequence[Any]) -> Any:
+    def join(self, parts: Sequence[Any]) -> object:
+        """Concatenate batches of outputs or of targets."""
         if isinstance(parts[0], dict):
             return {key: self.join([part[key] for part in parts]) for key in parts[0]}
         return numpy.concatenate([numpy.atleast_1d(part) for part in parts])
 
-    def take(self, batch: Any, kept: Array) -> Any:
-        """Keep the examples that a mask says."""
+    def take(self, batch: Any, kept: Array) -> object:
+        """Return the examples that the boolean mask `kept` selects."""
         return {k: v[kept] for k, v in batch.items()} if isinstance(batch, dict) else batch[kept]
 
-    def structured_like(self, outputs: Any, arrays: list[Array]) -> Any:
-        """Put the arrays that an exported file gave into the form of the model's own outputs."""
-        return dict(zip(outputs, arrays, strict=True)) if isinstance(outputs, dict) else arrays[0]
+    def structured_like(self, outputs: object, values: list[Array]) -> object:
+        """Arrange the arrays from an exported file in the same way as the model's `outputs`."""
+        return dict(zip(outputs, values, strict=True)) if isinstance(outputs, dict) else values[0]
 
-    def as_arrays(self, inputs: Any) -> list[Array]:
-        """Return a batch's inputs, of which a function that loads a model may take several."""
+    def as_arrays(self, inputs: object) -> list[Array]:
+        """Return each input of a batch as an array. A custom model may take several."""
         if isinstance(inputs, Mapping | tuple):
             return [self.as_array(each) for each in by_key(inputs).values()]
         if isinstance(inputs, list):  # Its examples may differ in length.

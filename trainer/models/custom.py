@@ -1,4 +1,4 @@
-"""A model of any framework, which a function of the user's loads from the checkpoint's folder."""
+"""The adapter for any other framework, whose model the user's `load` function returns."""
 
 import contextlib
 import functools
@@ -8,7 +8,6 @@ import traceback
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 import numpy
 
@@ -22,6 +21,8 @@ from kfp_trainjob.trainer.evaluation.output_selection import Key, by_key
 from kfp_trainjob.trainer.models.base import LoadedModel
 from kfp_trainjob.trainer.models.formats import Format, Predict
 from kfp_trainjob.trainer.runtime import user_code
+
+Function = Callable[[object], object]  # It takes a batch of inputs and returns the outputs.
 
 _METHODS = ("predict_proba", "inplace_predict", "predict")
 _RETURN = "Return a function from a batch of inputs to their outputs, or a model with predict."
@@ -49,32 +50,42 @@ def open_model(
 @dataclass
 class CustomModel(LoadedModel):
     folder: Path
-    function: Callable[[Any], Any]
-    labels: list[Any]  # Of a classifier that has its own, in the order of its columns.
+    function: Function
+    labels: list[object]  # A classifier's `classes_`, in the order of its output columns.
 
-    def predict(self, inputs: Any) -> Any:
+    def predict(self, inputs: object) -> object:
         return self._call(self.function, inputs)
 
-    def outputs_probabilities(self, inputs: Any, key: Key) -> bool | None:
+    def outputs_probabilities(self, inputs: object, key: Key) -> bool | None:
         return getattr(self.function, "__name__", "") == "predict_proba" or None
 
-    def batches(self, data: Any, size: int) -> Iterator[tuple[Any, Any]]:
-        return ((inputs, self._indexes(each)) for inputs, each in super().batches(data, size))
+    def batches(self, data: object, size: int) -> Iterator[tuple[object, object]]:
+        return (
+            (inputs, self._as_class_indexes(numpy.asarray(each)))
+            for inputs, each in super().batches(data, size)
+        )
 
-    def _call(self, function: Callable[[Any], Any], inputs: Any) -> Any:
-        with _blamed(f"What {self.record.load} returned cannot take a batch.", _RETURN):
+    def _call(self, function: Function, inputs: object) -> Array | dict[Key, Array]:
+        with _as_usage_error(f"What {self.record.load} returned cannot take a batch.", _RETURN):
             result = function(inputs)
-            if _are_several(result, len(self.as_arrays(inputs)[0])):
+            if _is_several_outputs(result, len(self.as_arrays(inputs)[0])):
                 return {key: self.as_array(each) for key, each in by_key(result).items()}
             outputs = self.as_array(result)
-        return self._indexes(outputs) if getattr(function, "__name__", "") == "predict" else outputs
+        return (
+            self._as_class_indexes(outputs)
+            if getattr(function, "__name__", "") == "predict"
+            else outputs
+        )
 
-    def _indexes(self, labels: Array) -> Array:
+    def _as_class_indexes(self, labels: Array) -> Array:
         if not self.labels or labels.size != len(labels):
             return labels
         known = {label: index for index, label in enumerate(self.labels)}
-        for odd in set(labels.ravel().tolist()) - known.keys():
-            raise UsageError(f"The model has no class {odd!r}.", fix=choices(odd, map(str, known)))
+        if unknown := set(labels.ravel().tolist()) - known.keys():
+            value = unknown.pop()
+            raise UsageError(
+                f"The model has no class {value!r}.", fix=choices(value, map(str, known))
+            )
         return numpy.array([known[label] for label in labels.ravel().tolist()])
 
     def formats(self) -> Mapping[str, Format]:
@@ -84,14 +95,14 @@ class CustomModel(LoadedModel):
         def read(folder: Path) -> Predict:
             return functools.partial(predict_arrays, _load(self.record, folder)[0])
 
-        def predict_arrays(function: Callable[[Any], Any], batch: Array) -> list[Array]:
+        def predict_arrays(function: Function, batch: Array) -> list[Array]:
             return list(by_key(self._call(function, batch)).values())
 
         return {"native": Format(write, read, tolerance=1e-6)}
 
 
-def _are_several(result: Any, examples: int) -> bool:
-    """A list is the model's outputs if each item has a row for each example, and else its rows."""
+def _is_several_outputs(result: object, examples: int) -> bool:
+    """A list holds several outputs if each item has one row per example, or else it holds rows."""
     if not isinstance(result, list):
         return isinstance(result, Mapping | tuple)
     shapes = [getattr(item, "shape", ()) for item in result]
@@ -99,10 +110,10 @@ def _are_several(result: Any, examples: int) -> bool:
     return has_all_rows and (len(result) != examples or any(len(shape) > 1 for shape in shapes))
 
 
-def _load(record: ModelRecord, folder: Path) -> tuple[Callable[[Any], Any], list[Any]]:
+def _load(record: ModelRecord, folder: Path) -> tuple[Function, list[object]]:
     load, files = user_code.resolve(record.load), ", ".join(sorted(os.listdir(folder))[:20])
     fix = f"It gets the checkpoint's folder, which holds {files or 'nothing'}, and model_args."
-    with _blamed(f"{record.load} has failed.", fix):
+    with _as_usage_error(f"{record.load} has failed.", fix):
         loaded = load(folder, **record.params)
     methods = (getattr(loaded, name, None) for name in _METHODS)
     if function := next(filter(callable, [loaded, *methods]), None):
@@ -112,7 +123,7 @@ def _load(record: ModelRecord, folder: Path) -> tuple[Callable[[Any], Any], list
 
 
 @contextlib.contextmanager
-def _blamed(message: str, fix: str) -> Iterator[None]:
+def _as_usage_error(message: str, fix: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:

@@ -1,4 +1,4 @@
-"""A Keras model or a SavedModel that takes one tensor."""
+"""The adapter for a Keras model or a SavedModel that takes one tensor."""
 
 import contextlib
 import io
@@ -33,12 +33,12 @@ def open_model(
     source: Committed, options: ModelOptions, scratch: Path, step_code: bytes | None
 ) -> Iterator["KerasModel"]:
     origin = source
-    if not _candidates(source.manifest.files):  # An export as ONNX alone.
+    if not _candidates(source.manifest.files):  # The export has only an ONNX file.
         origin = source.relative(source.source)
         options = replace(options, weights=options.weights or source.source.weights)
     name = _choose(origin, options.weights or "")
-    inside = [n for n in origin.manifest.files if name in (n, ".") or n.startswith(f"{name}/")]
-    origin.copy_to(scratch / "files", inside)
+    model_files = [n for n in origin.manifest.files if name in (n, ".") or n.startswith(f"{name}/")]
+    origin.copy_to(scratch / "files", model_files)
     path = scratch / "files" / name
     with user_code.of_checkpoint(source, scratch, "", step_code, options):
         model, spec = _load(path)
@@ -47,19 +47,19 @@ def open_model(
             dtype = getattr(spec.dtype, "name", spec.dtype)
             found = {"dtype": dtype, "shape": ["batch", *spec.shape[1:]]}
             record = replace(record, input=record.input or found)
-        yield KerasModel(record, origin, name, path, model, _by_key(model, spec))
+        yield KerasModel(record, origin, name, path, model, _predictor(model, spec))
 
 
 @dataclass
 class KerasModel(LoadedModel):
     path: Path
     model: Any
-    function: Callable[[Any], dict[Key, Array]]
+    function: Callable[[object], dict[Key, Array]]
 
-    def predict(self, inputs: Any) -> dict[Key, Array]:
+    def predict(self, inputs: object) -> dict[Key, Array]:
         return self.function(inputs)
 
-    def outputs_probabilities(self, inputs: Any, key: Key) -> bool | None:
+    def outputs_probabilities(self, inputs: object, key: Key) -> bool | None:
         last = getattr(self.model, "layers", [None])[-1]
         activation = getattr(getattr(last, "activation", None), "__name__", "")
         is_alone = len(getattr(self.model, "outputs", None) or [None]) == 1
@@ -95,7 +95,7 @@ class KerasModel(LoadedModel):
 
 
 def _candidates(stored: Iterable[str]) -> list[str]:
-    """Keras files first. A file of weights alone holds no model."""
+    """Return the models among the files, Keras files first. A weights file is no model."""
     names = [n for n in stored if n.lower().endswith(models.KERAS_FILES)]
     files = [n for n in names if not n.endswith((_GRAPH, ".weights.h5"))]
     return files + [posixpath.dirname(n) or "." for n in names if n.endswith(_GRAPH)]
@@ -122,7 +122,7 @@ def _choose(source: Committed, given: str) -> str:
 
 
 def _load(path: Path) -> tuple[Any, Any]:
-    """The model, and the shape and type of its input where it knows them."""
+    """Return the model, and the spec of its input or None if the model does not state it."""
     if path.is_dir():
         import tensorflow
 
@@ -152,10 +152,10 @@ def _load(path: Path) -> tuple[Any, Any]:
     return model, specs[0]
 
 
-def _by_key(model: Any, spec: Any) -> Callable[[Any], dict[Key, Array]]:
+def _predictor(model: Any, spec: Any) -> Callable[[object], dict[Key, Array]]:
     import tensorflow
 
-    def predict(batch: Any) -> dict[Key, Array]:
+    def predict(batch: object) -> dict[Key, Array]:
         tensor = tensorflow.cast(batch, spec.dtype) if spec is not None else batch
         if hasattr(model, "signatures"):
             outputs = model.signatures["serving_default"](tensor)
@@ -168,9 +168,9 @@ def _by_key(model: Any, spec: Any) -> Callable[[Any], dict[Key, Array]]:
     return predict
 
 
-def _reader(name: str) -> Any:
+def _reader(name: str) -> Callable[[Path], Predict]:
     def read(folder: Path) -> Predict:
-        predict = _by_key(*_load(folder / name))
+        predict = _predictor(*_load(folder / name))
         return lambda batch: list(predict(batch).values())
 
     return read

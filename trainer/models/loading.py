@@ -1,4 +1,4 @@
-"""Rebuilds a model from a checkpoint or an export, and nothing else."""
+"""Rebuilds a torch model from a checkpoint or an export."""
 
 import contextlib
 import os
@@ -6,7 +6,6 @@ import tempfile
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 from torch import nn
 
@@ -28,15 +27,15 @@ class RebuiltModel:
     model: nn.Module
     record: ModelRecord
     recipe: Recipe | None
-    origin: Committed  # What holds its weights,
-    weights: str  # and which saved state of that they are.
+    origin: Committed  # The checkpoint or export that holds the weights.
+    weights: str  # The name of the saved state that they were read from.
 
 
 def load_model(
     uri: str | os.PathLike[str],
     *,
     model: str | Callable[..., nn.Module] | None = None,
-    model_args: Mapping[str, Any] | None = None,
+    model_args: Mapping[str, object] | None = None,
     weights: str | None = None,
 ) -> nn.Module:
     """Returns the model of a checkpoint, an export or an alias, ready to predict.
@@ -65,7 +64,7 @@ def load_model(
 def rebuild(
     source: Committed, options: ModelOptions, scratch: Path, step_code: bytes | None = None
 ) -> Iterator[RebuiltModel]:
-    """The model, with the stored code importable for as long as it is in use."""
+    """Yield the model with its weights, and keep its stored code importable meanwhile."""
     record = source.manifest.details.model
     if factory := options.model:
         params = record.params if factory == record.factory else {}
@@ -78,23 +77,23 @@ def rebuild(
         )
     origin = source.with_weights()
     preparation.fetch_tokenizer(origin)
-    # A class that was passed to this step as an object travels in the step's own code.
+    # A class that was passed to this step as an object is shipped in the step's own code.
     own_code = step_code if options.model_in_step_code else None
     with user_code.of_checkpoint(source, scratch, record.factory, own_code, options):
-        model, plan = construct(record)
-        choice = options.weights or ""
-        if origin is not source:  # The export knows which of the checkpoint's states it is.
-            choice = choice or source.source.weights or ""
-        name = weights.load(model, origin, scratch / "weights", choice)
-        yield RebuiltModel(model.eval(), record, plan, origin, name)
+        model, built_recipe = construct(record)
+        state_name = options.weights or ""
+        if origin is not source:  # The export records which saved state it was made from.
+            state_name = state_name or source.source.weights or ""
+        name = weights.load(model, origin, scratch / "weights", state_name)
+        yield RebuiltModel(model.eval(), record, built_recipe, origin, name)
 
 
 @contextlib.contextmanager
 def stored_recipe(source: Committed) -> Iterator[Recipe]:
     """Yield the recipe of a checkpoint or an export, without building its model."""
     with contextlib.suppress(UsageError):  # An export can outlive its checkpoint.
-        has_one = Preparation.of(source.manifest.details.model).tokenizer
-        preparation.fetch_tokenizer(source.with_weights() if has_one else source)
+        has_tokenizer = Preparation.of(source.manifest.details.model).tokenizer
+        preparation.fetch_tokenizer(source.with_weights() if has_tokenizer else source)
     with (
         tempfile.TemporaryDirectory() as scratch,
         user_code.of_checkpoint(source, Path(scratch), "", None, ModelOptions()),
@@ -107,11 +106,16 @@ def recipe_of(record: ModelRecord) -> Recipe:
 
 
 def construct(record: ModelRecord) -> tuple[nn.Module, Recipe | None]:
-    plan = recipe_of(record) if record.recipe else None
-    model = plan.model() if plan else user_code.call(record.factory, record.params, "model_args")
+    """Build the model without its weights, and return it with its recipe if it has one."""
+    built_recipe = recipe_of(record) if record.recipe else None
+    model = (
+        built_recipe.model()
+        if built_recipe
+        else user_code.call(record.factory, record.params, "model_args")
+    )
     if not isinstance(model, nn.Module):
         raise UsageError(
             f"{record.factory or record.recipe} built a {type(model).__name__}.",
             fix="Name a torch.nn.Module class, or a function that returns a module.",
         )
-    return model, plan
+    return model, built_recipe

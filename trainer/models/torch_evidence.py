@@ -1,7 +1,6 @@
 """Watches what a torch model or loss computes, to learn what the model's outputs are."""
 
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -18,15 +17,21 @@ _LOSSES["binary_cross_entropy"] = LossKind.BINARY_PROBABILITIES
 _LAST_CALLS = 8
 
 
-class _Watch(TorchFunctionMode):
-    """Keeps the last calls of some functions: the name, the first argument and the result."""
+class _CallRecorder(TorchFunctionMode):
+    """Records the name, first argument and result of the last calls to the named functions."""
 
     def __init__(self, names: Mapping[str, object]) -> None:
         super().__init__()
         self._names = names
-        self.calls: list[tuple[str, Any, Any]] = []
+        self.calls: list[tuple[str, object, object]] = []
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self,
+        func: Callable[..., object],
+        types: object,
+        args: Sequence[object] = (),
+        kwargs: Mapping[str, object] | None = None,
+    ) -> object:
         result = func(*args, **(kwargs or {}))
         if (name := getattr(func, "__name__", "")) in self._names:
             self.calls = [*self.calls, (name, next(iter(args), None), result)][-_LAST_CALLS:]
@@ -35,28 +40,28 @@ class _Watch(TorchFunctionMode):
 
 def outputs_probabilities(predict: Callable[[], Tensor]) -> bool | None:
     """Return True for outputs of a sigmoid or a softmax, and False for those of a linear layer."""
-    with _Watch(_LAST_LAYERS) as watch:
+    with _CallRecorder(_LAST_LAYERS) as recorder:
         outputs = predict()
-    for name, _, result in reversed(watch.calls):
+    for name, _, result in reversed(recorder.calls):
         if _are_among(outputs, result):
             return _LAST_LAYERS[name]
     return None
 
 
-def measure_loss(loss: Callable[[], Any], outputs: Tensor) -> tuple[float, LossKind | None]:
-    """Return the loss, and its kind if it gave these very outputs to a well-known one."""
-    with _Watch(_LOSSES) as watch:
+def measure_loss(loss: Callable[[], Tensor], outputs: Tensor) -> tuple[float, LossKind | None]:
+    """Return the loss, and its kind if it passed `outputs` unchanged to a well-known loss."""
+    with _CallRecorder(_LOSSES) as recorder:
         value = float(loss())
-    kinds = {_LOSSES[name] for name, given, _ in watch.calls if _are_same(outputs, given)}
+    kinds = {_LOSSES[name] for name, given, _ in recorder.calls if _are_same(outputs, given)}
     return value, kinds.pop() if len(kinds) == 1 else None
 
 
-def _are_among(outputs: Tensor, values: Any) -> bool:
-    """A model may still squeeze its last layer's result, or pick a column of it."""
+def _are_among(outputs: Tensor, values: object) -> bool:
+    """Compare by value, since a model may squeeze its last layer's result or pick a column."""
     return type(values) is Tensor and bool(torch.isin(outputs.float(), values.float().cpu()).all())
 
 
-def _are_same(outputs: Tensor, values: Any) -> bool:
+def _are_same(outputs: Tensor, values: object) -> bool:
     return isinstance(values, Tensor) and torch.equal(
         outputs.flatten().float(), values.flatten().float()
     )

@@ -1,10 +1,9 @@
-"""A Hugging Face model that the text recipe has tuned."""
+"""The adapter for a Hugging Face model that the text recipe has tuned."""
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
 
 import numpy
 import torch
@@ -15,9 +14,10 @@ from kfp_trainjob.contract.util.log import logger
 from kfp_trainjob.storage.checkpoints.commit_protocol import Committed
 from kfp_trainjob.trainer.data import batches
 from kfp_trainjob.trainer.data.arrays import Array
+from kfp_trainjob.trainer.evaluation.scores import MetricFunction
 from kfp_trainjob.trainer.loop.distributed import pick_device
 from kfp_trainjob.trainer.models import loading
-from kfp_trainjob.trainer.models.formats import Format, Predict
+from kfp_trainjob.trainer.models.formats import Format, Predict, TensorSpec
 from kfp_trainjob.trainer.models.torch import TorchModel, write_onnx
 from kfp_trainjob.trainer.recipes import text, text_models, tokenizing
 
@@ -27,27 +27,27 @@ _INPUTS = ("input_ids", "attention_mask")
 @contextlib.contextmanager
 def open_model(
     source: Committed, options: ModelOptions, scratch: Path, step_code: bytes | None
-) -> Iterator["Classifier"]:
+) -> Iterator["TextClassifier"]:
     with loading.rebuild(source, options, scratch, step_code) as found, torch.no_grad():
-        kind = Answerer if isinstance(found.model, text_models.Answering) else Classifier
+        kind = LanguageModel if isinstance(found.model, text_models.Answering) else TextClassifier
         yield kind(found.record, found.origin, found.weights, found.model, found.recipe)
 
 
-class Classifier(TorchModel):
+class TextClassifier(TorchModel):
     model: text_models.Tuned
     auto_class, default_format_count = "AutoModelForSequenceClassification", 2
 
-    def batches(self, data: Any, size: int) -> Iterator[tuple[Tensor, Tensor]]:
+    def batches(self, data: object, size: int) -> Iterator[tuple[Tensor, Tensor]]:
         return super().batches(data, min(size, self.recipe.batch_size if self.recipe else size))
 
-    def random_batch(self, spec: Mapping[str, Any], size: int) -> Array:
-        """Each size has another length, and its first row is padded."""
+    def random_batch(self, spec: TensorSpec, size: int) -> Array:
+        """Give each batch size another length, and pad the first row, to test both in an export."""
         shape, words = (size, 5 + 2 * size), len(self.model.tokenizer) // 2
         ids = numpy.random.default_rng(size).integers(words // 4, words, shape)
         ids[0, -2:] = text_models.PAD
         return ids
 
-    def input_specs(self, spec: Mapping[str, Any]) -> list[dict[str, Any]]:
+    def input_specs(self, spec: TensorSpec) -> list[dict[str, object]]:
         return [{"name": name, "dtype": "int64", "shape": ["batch", "length"]} for name in _INPUTS]
 
     def predict_arrays(self, batch: Array) -> list[Array]:
@@ -59,7 +59,7 @@ class Classifier(TorchModel):
             "onnx": Format(self._write_graph, self._read_graph, tolerance=1e-3),
         }
 
-    def _predictor(self, net: Any) -> Predict:
+    def _predictor(self, net: nn.Module) -> Predict:
         return lambda batch: [batches.as_array(self.model.logits(net, torch.tensor(batch)))]
 
     def _write_folder(self, _: Array, folder: Path) -> None:
@@ -91,29 +91,31 @@ class Classifier(TorchModel):
         return predict
 
 
-class Answerer(Classifier):
-    """Its predictions are the tuned model's tallies, and beside them the base model's."""
+class LanguageModel(TextClassifier):
+    """Predicts each example's loss, correct tokens and length, for the tuned and base model."""
 
     model: text_models.Answering
     auto_class = "AutoModelForCausalLM"
 
     @functools.cached_property
-    def _base(self) -> Any:
-        """It is None once the base model has another tokenizer, and so cannot read these ids."""
-        theirs = tokenizing.load(self.model.name)
-        if theirs.get_vocab() != self.model.tokenizer.get_vocab():
+    def _base(self) -> nn.Module | None:
+        """The base model, or None if its tokenizer has changed and it cannot read these ids."""
+        base_tokenizer = tokenizing.load(self.model.name)
+        if base_tokenizer.get_vocab() != self.model.tokenizer.get_vocab():
             logger.info(
                 f"{self.model.name} has another tokenizer now, so there are no base_ scores."
             )
             return None
-        base = text_models.from_pretrained(self.auto_class, self.model.name, dtype=torch.float32)
+        base: nn.Module = text_models.from_pretrained(
+            self.auto_class, self.model.name, dtype=torch.float32
+        )
         return base.to(pick_device()).eval()
 
     def predict(self, inputs: Tensor) -> Tensor:
         nets, ids = (self.model.net, self._base), inputs.to(pick_device())
         return torch.cat([self.model.tally(net, ids) for net in nets if net is not None], 1).cpu()
 
-    def recipe_metrics(self) -> Callable[[Any, Any], Any]:
+    def recipe_metrics(self) -> MetricFunction:
         def scores(tallies: Tensor, _: Tensor) -> dict[str, Tensor]:
             if self._base is None:
                 return text.answer_scores(tallies)
@@ -131,5 +133,7 @@ class _Logits(nn.Module):
         super().__init__()
         self.net = net
 
-    def forward(self, input_ids: Tensor, attention_mask: Tensor) -> Any:
-        return self.net(input_ids=input_ids, attention_mask=attention_mask, use_cache=False).logits
+    def forward(self, input_ids: Tensor, attention_mask: Tensor) -> Tensor:
+        output = self.net(input_ids=input_ids, attention_mask=attention_mask, use_cache=False)
+        logits: Tensor = output.logits
+        return logits

@@ -1,6 +1,6 @@
 """Runs evaluation and export in a process of their own.
 
-Stored code and its packages then cannot clash with the step's, and a crash gets explained.
+Stored code and its packages then cannot clash with the step's, and the step can explain a crash.
 """
 
 import errno
@@ -62,7 +62,7 @@ def _environment(given: Mapping[str, str]) -> dict[str, str]:
     for name in given.keys() & os.environ.keys() & {"PATH", "PYTHONPATH"}:
         first = os.environ[name]
         if name == "PATH" and env_references.has_any(name, given[name]):
-            first = os.path.dirname(sys.executable)  # The value says where the rest belongs.
+            first = os.path.dirname(sys.executable)  # The value includes $PATH where it wants it.
         variables[name] = os.pathsep.join([first, variables[name]])
     return variables
 
@@ -104,7 +104,7 @@ def _import_torch(request: WorkerRequest[JsonObject]) -> None:
 
 def _main(kind: str, folder: Path) -> None:
     request = _REQUESTS[kind].from_json(json.loads((folder / "request.json").read_text()))
-    # For code that lives in an image's working folder.
+    # The user's code may be in the image's working folder.
     sys.path.append(str(Path.cwd()))
     try:
         with explaining_full_disk(folder):
@@ -118,7 +118,7 @@ def _main(kind: str, folder: Path) -> None:
     except DiskFull as error:
         error.log()
         sys.exit(error.exit_status)
-    gc.freeze()  # Or Python spends a second on its way out.
+    gc.freeze()  # Otherwise the garbage collector delays the exit by a second.
 
 
 if __name__ == "__main__":

@@ -4,8 +4,7 @@ import dataclasses
 import functools
 import io
 import os
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterable, Sequence
 
 import torch
 from PIL import Image
@@ -13,7 +12,7 @@ from torch import Tensor, nn
 from torch.utils.data import Dataset, TensorDataset
 
 from kfp_trainjob.contract.catalog import image_set
-from kfp_trainjob.trainer.data import record_cache, sources, splits, summary, version_1
+from kfp_trainjob.trainer.data import batches, record_cache, sources, splits, summary, version_1
 from kfp_trainjob.trainer.data.builtin import named_datasets
 from kfp_trainjob.trainer.data.image import images, pixels
 from kfp_trainjob.trainer.data.preparation import Preparation
@@ -41,13 +40,13 @@ def recipe(
     classes: Sequence[str] | None = None,
     prepared: Preparation | None = None,
 ) -> Recipe:
-    """`classes` and `prepared` are a trained model's, which is built again and fetches nothing."""
+    """Return the recipe. To rebuild a trained model, pass its `classes` and `prepared`."""
     stored = prepared or Preparation()
     sources.set_model_cache_dirs()
     named, is_new = image_set(data), classes is None
     is_small = not arch and named.endswith("mnist")
     arch, batch_size = arch or "resnet18", batch_size or (100 if is_small else 32)
-    side = 28 if is_small else image_size or image_models.settings(arch)["input_size"][-1]
+    side = 28 if is_small else image_size or int(image_models.settings(arch)["input_size"][-1])
     source = named_datasets.NamedDataset(named, data_dir, seed if stored.version == 1 else None)
 
     @functools.cache
@@ -65,7 +64,7 @@ def recipe(
         return dataclasses.replace(stored, ranges=ranges)
 
     @functools.cache
-    def dataset(split: int) -> Dataset[Any]:
+    def dataset(split: int) -> Dataset[object]:
         if not named:
             crop = functools.partial(_crop, side=side, ranges=preparation().ranges)
             augment = functools.partial(crop, at_random=True) if split == splits.TRAIN else None
@@ -84,7 +83,7 @@ def recipe(
             return fashion_mnist.Net()
         return image_models.Classifier(arch, len(names), pretrained=pretrained and is_new)
 
-    def optimizer(parameters: Any) -> torch.optim.Optimizer:
+    def optimizer(parameters: Iterable[nn.Parameter]) -> torch.optim.Optimizer:
         if is_small:
             return torch.optim.SGD(parameters, lr=learning_rate or 0.1, momentum=0.9)
         return torch.optim.AdamW(parameters, lr=learning_rate or (5e-4 if pretrained else 1e-3))
@@ -103,14 +102,14 @@ def recipe(
         seed=seed,
         channels_last=True,
         workers=0 if is_small else performance.loader_workers(),
-        drop_last=is_new and _ends_with_one(dataset(splits.TRAIN), batch_size),
+        drop_last=is_new and _ends_with_single_image(dataset(splits.TRAIN), batch_size),
     )
 
 
-def _ends_with_one(data: Any, batch_size: int) -> bool:
-    """Batch norm cannot train on a rank's single image."""
+def _ends_with_single_image(data: Dataset[object], batch_size: int) -> bool:
+    """Return whether an epoch's last step gives a rank one image, which batch norm refuses."""
     ranks = int(os.environ.get("WORLD_SIZE", "1"))
-    steps, rest = divmod(len(data), batch_size * ranks)
+    steps, rest = divmod(batches.checked_length(data), batch_size * ranks)
     return steps > 0 and 0 < rest <= ranks
 
 

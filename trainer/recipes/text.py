@@ -2,9 +2,9 @@
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
@@ -20,7 +20,10 @@ from kfp_trainjob.trainer.loop.lr_schedule import warm_up_and_decay
 from kfp_trainjob.trainer.recipe import PreparedRecipe, Recipe
 from kfp_trainjob.trainer.recipes import text_models, tokenizing
 
-_RATES = {"full": 5e-5, "lora": 3e-4, "osft": 1e-4}
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase as Tokenizer
+
+_LEARNING_RATES = {"full": 5e-5, "lora": 3e-4, "osft": 1e-4}
 
 
 def recipe(
@@ -40,13 +43,13 @@ def recipe(
     classes: Sequence[str] | None = None,
     prepared: Preparation | None = None,
 ) -> Recipe:
-    """`classes` and `prepared` are those of a trained model that is built again."""
+    """Return the recipe. To rebuild a trained model, pass its `classes` and `prepared`."""
     sources.set_model_cache_dirs()
     stored, is_new, is_sft = prepared or Preparation(), classes is None, task == "sft"
-    wanted = ColumnSettings(task, text_column, label_column)
+    settings = ColumnSettings(task, text_column, label_column)
 
     @functools.cache
-    def tokenizer() -> Any:
+    def tokenizer() -> "Tokenizer":
         return tokenizing.to_train(model) if is_new else tokenizing.of_model(model, stored)
 
     digest = functools.cache(lambda: tokenizing.digest_of(tokenizer()))
@@ -63,12 +66,12 @@ def recipe(
     @functools.cache
     def records() -> RecordFile:
         if stored.version == 1:
-            return version_1.text_records(data, wanted, encoding, seed)
+            return version_1.text_records(data, settings, encoding, seed)
         is_cut = tokenizing.is_exchange_cut if is_sft else tokenizing.is_text_cut
-        fit = texts.LengthCheck(
+        length_check = texts.LengthCheck(
             functools.partial(is_cut, tokenizer(), length()), f"{digest()} {length()}"
         )
-        found = texts.read_records(data, wanted, encoding, fit)
+        found = texts.read_records(data, settings, encoding, length_check)
         if stored.is_paired not in (None, found.info.is_paired):
             forms = ["single texts", "pairs of texts"]
             raise UsageError(
@@ -95,12 +98,10 @@ def recipe(
         # AutoTokenizer chooses the class of some tokenizers by their model's type.
         text_models.from_pretrained("AutoConfig", model).save_pretrained(folder)
 
-    def optimizer(parameters: Any) -> torch.optim.Optimizer:
+    def optimizer(parameters: Iterable[torch.nn.Parameter]) -> torch.optim.Optimizer:
         trained = [parameter for parameter in parameters if parameter.requires_grad]
-        return torch.optim.AdamW(trained, lr=learning_rate or _RATES[method])
+        return torch.optim.AdamW(trained, lr=learning_rate or _LEARNING_RATES[method])
 
-    sft = {"loss": mean_loss, "metrics": answer_scores, "task": "custom"}
-    own: dict[str, Any] = sft if is_sft else {}
     has_bf16 = torch.cuda.is_available() and torch.cuda.is_bf16_supported(False)
     return PreparedRecipe(
         preparation=preparation,
@@ -119,11 +120,14 @@ def recipe(
         epochs=epochs,
         batch_size=batch_size,
         seed=seed,
-        **own,
+        loss=mean_loss if is_sft else torch.nn.functional.cross_entropy,
+        metrics=answer_scores if is_sft else None,
+        task="custom" if is_sft else None,
     )
 
 
 def mean_loss(tallies: Tensor, _: object = None) -> Tensor:
+    """Return the loss per answer token, from rows of summed loss, correct tokens and length."""
     return tallies[:, 0].sum() / tallies[:, 2].sum().clamp(min=1)
 
 

@@ -1,9 +1,9 @@
-"""Hugging Face models as the recipe loop takes them: one tensor of ids, padded with -1."""
+"""Wraps Hugging Face models for the recipe loop, which passes one tensor of ids padded with -1."""
 
 import copy
 import os
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
@@ -12,13 +12,16 @@ from kfp_trainjob.contract.errors import UsageError
 from kfp_trainjob.trainer.data import sources
 from kfp_trainjob.trainer.data.summary import first_few
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase as Tokenizer
+
 PAD = -1
-# Of each matrix's singular directions, the share that OSFT may change.
+# OSFT may change this share of each matrix's singular directions.
 _OSFT_SHARE = 0.25
 
 
-def from_pretrained(kind: str, name: str, **options: Any) -> Any:
-    """`kind` is an Auto class. `name` is on the hub, or a folder anywhere that data can be."""
+def from_pretrained(kind: str, name: str, **options: object) -> Any:
+    """Load with the Auto class `kind`, from the hub or from any location that data may have."""
     import transformers
 
     logging: Any = transformers.logging
@@ -36,18 +39,18 @@ def from_pretrained(kind: str, name: str, **options: Any) -> Any:
         ) from error
 
 
-def whole_base(kind: str, name: str, **options: Any) -> Any:
-    """Load a pretrained model, and refuse one of which more than a new head would be random."""
+def whole_base(kind: str, name: str, **options: object) -> Any:
+    """Load a pretrained model, and refuse it if any weights but a new head's would be random."""
     net, report = from_pretrained(kind, name, output_loading_info=True, **options)
-    lacking = {*report["missing_keys"], *(each[0] for each in report["mismatched_keys"])}
+    missing = {*report["missing_keys"], *(each[0] for each in report["mismatched_keys"])}
     if kind == "AutoModelForSequenceClassification":
         body = f"{net.base_model_prefix}."
-        lacking = {k for k in lacking if k.startswith(body) and "pooler" not in k.split(".")}
-    if lacking:
+        missing = {k for k in missing if k.startswith(body) and "pooler" not in k.split(".")}
+    if missing:
         others = sorted(report["unexpected_keys"])
         raise UsageError(
-            f"The model {name} lacks {len(lacking):,} of its weights, which would be random: "
-            f"{first_few(sorted(lacking))}.",
+            f"The model {name} lacks {len(missing):,} of its weights, which would be random: "
+            f"{first_few(sorted(missing))}.",
             fix="Save it with save_pretrained, from the model itself and not from a wrapper such "
             "as DDP, and with the config.json that belongs to it.",
             evidence=f"Its files have other weights: {first_few(others)}." if others else "",
@@ -57,12 +60,18 @@ def whole_base(kind: str, name: str, **options: Any) -> Any:
 
 class Tuned(nn.Module):
     def __init__(
-        self, name: str, method: str, classes: Sequence[str], tokenizer: Any, *, is_new: bool
+        self,
+        name: str,
+        method: str,
+        classes: Sequence[str],
+        tokenizer: "Tokenizer",
+        *,
+        is_new: bool,
     ) -> None:
-        """Unless it `is_new`, all its weights are about to be replaced by stored ones."""
+        """Unless `is_new` is set, stored weights will replace all of the loaded ones."""
         super().__init__()
         self.name, self.tokenizer = name, tokenizer
-        options: dict[str, Any] = {"dtype": torch.float32}
+        options: dict[str, object] = {"dtype": torch.float32}
         if classes:
             options |= {"id2label": dict(enumerate(classes)), "ignore_mismatched_sizes": True}
             options |= {"label2id": {label: index for index, label in enumerate(classes)}}
@@ -74,28 +83,30 @@ class Tuned(nn.Module):
     def forward(self, ids: Tensor) -> Tensor:
         return self.logits(self.net, ids)
 
-    def logits(self, net: Any, ids: Tensor) -> Tensor:
+    def logits(self, net: nn.Module, ids: Tensor) -> Tensor:
         logits: Tensor = net(**self.arguments(ids), use_cache=False).logits
         return logits
 
     def arguments(self, ids: Tensor) -> dict[str, Tensor]:
-        """Cut to the batch's longest text."""
+        """Return the network's inputs, trimmed to the batch's longest text."""
         ids = ids[:, : int((ids != PAD).sum(1).max())]
         padded = ids.masked_fill(ids == PAD, self.tokenizer.pad_token_id)
         return {"input_ids": padded, "attention_mask": (ids != PAD).long()}
 
     def merged(self) -> Any:
+        """Return the network with any adapters merged into a copy of its weights."""
         has_adapters = hasattr(self.net, "merge_and_unload")
         return copy.deepcopy(self.net).merge_and_unload() if has_adapters else self.net
 
 
 class Answering(Tuned):
-    """Takes each text's ids above its answer's, and gives that answer's loss, hits and length."""
+    """Takes a row of text ids and a row of answer ids, and returns the answer's loss and counts."""
 
     def forward(self, ids: Tensor) -> Tensor:
         return self.tally(self.net, ids)
 
-    def tally(self, net: Any, ids: Tensor) -> Tensor:
+    def tally(self, net: nn.Module, ids: Tensor) -> Tensor:
+        """Return each example's summed loss, correct answer tokens and answer length."""
         logits = self.logits(net, ids[:, 0])[:, :-1]
         wanted = ids[:, 1, 1 : logits.shape[1] + 1]
         rows = (wanted != PAD).nonzero()[:, 0]

@@ -3,7 +3,7 @@
 import json
 import os
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
@@ -13,49 +13,54 @@ from kfp_trainjob.contract.errors import UsageError
 from kfp_trainjob.storage.checkpoints.commit_protocol import Committed
 from kfp_trainjob.trainer.data import preparation
 from kfp_trainjob.trainer.data.preparation import Preparation
+from kfp_trainjob.trainer.data.text.chats import Exchange
 from kfp_trainjob.trainer.data.text.texts import BETWEEN_TEXTS
 from kfp_trainjob.trainer.recipes.text_models import PAD, from_pretrained
+
+if TYPE_CHECKING:
+    from transformers import BatchEncoding
+    from transformers import PreTrainedTokenizerBase as Tokenizer
 
 _SAMPLE = "A Text,  with Ünïcode:\n\t12345 isn't 猫 unbelievably https://a.b/c 🙂"
 MAX_TOKENS = 2**20
 # A text is cut this many tokens beyond those that are kept, so that the cut changes none of them.
 _SPARE_TOKENS = 256
-_CHARS_A_TOKEN = 16  # A first guess, well above what any language has.
+_CHARS_PER_TOKEN = 16  # A first guess, well above what any language has.
 _WRITE_IT_OUT = "Give the records as prompt and completion, written out as the model expects."
 
 
 @dataclass(frozen=True)
-class _Written:
+class _Rendered:
     """A chat, or a prompt with its completion, as one text."""
 
     text: str
     kept: str  # The end of the text, which is all that has to be tokenized.
     spans: list[tuple[int, int]]  # Where the answers that reach into that end are in the text.
-    answers: int  # How many spans there should be.
+    answers: int  # The number of spans that there should be.
 
     @property
     def skipped(self) -> int:
         return len(self.text) - len(self.kept)
 
 
-def load(name: str) -> Any:
+def load(name: str) -> "Tokenizer":
     # The model is trained without segment ids, so its export must get none for a pair either.
     inputs = ["input_ids", "attention_mask"]
-    tokenizer = from_pretrained("AutoTokenizer", name, model_input_names=inputs)
+    tokenizer: Tokenizer = from_pretrained("AutoTokenizer", name, model_input_names=inputs)
     tokenizer.padding_side = "right"
     if tokenizer.pad_token is None:
         tokenizer.pad_token = tokenizer.eos_token
     return tokenizer
 
 
-def digest_of(tokenizer: Any) -> str:
+def digest_of(tokenizer: "Tokenizer") -> str:
     """Return a digest of what a tokenizer does. Its files change with the library's release."""
     ids = tokenizer(_SAMPLE, _SAMPLE)["input_ids"], tokenizer.eos_token_id, tokenizer.pad_token_id
     return checkpoint_manifest.digest_of([tokenizer.get_vocab(), ids, tokenizer.chat_template])
 
 
-def of_model(base: str, prepared: Preparation) -> Any:
-    """Return the stored tokenizer. A save of a series has only its digest, to check the base's."""
+def of_model(base: str, prepared: Preparation) -> "Tokenizer":
+    """Return the stored tokenizer, or else the base model's if it has the recorded digest."""
     if folder := prepared.stored_tokenizer():
         return load(str(folder))
     tokenizer = load(base)
@@ -67,55 +72,59 @@ def of_model(base: str, prepared: Preparation) -> Any:
     return tokenizer
 
 
-def to_train(base: str) -> Any:
-    """Return the tokenizer that belongs to the first weights, which may be a warm start's."""
+def to_train(base: str) -> "Tokenizer":
+    """Return the tokenizer of the initial weights, which may be a warm start's."""
     if not (folder := os.environ.get(env.WARM_START_DIR)):
         return load(base)
     preparation.fetch_tokenizer(start := Committed.open(folder))
     return of_model(base, Preparation.of(start.manifest.details.model))
 
 
-def with_label(tokenizer: Any, length: int, content: bytes, label: int) -> tuple[Tensor, int]:
+def with_label(
+    tokenizer: "Tokenizer", length: int, content: bytes, label: int
+) -> tuple[Tensor, int]:
     return _padded(_ids(tokenizer, length, content), length), label
 
 
-def with_answer(tokenizer: Any, length: int, content: bytes, _: int) -> tuple[Tensor, Tensor]:
-    """A text that is too long loses its start, since the answers are what is learnt."""
+def with_answer(
+    tokenizer: "Tokenizer", length: int, content: bytes, _: int
+) -> tuple[Tensor, Tensor]:
+    """Return the text's ids and the answer's. A long text loses its start, to keep the answers."""
     exchange = json.loads(content)
-    written = _written_out(tokenizer, length, exchange)
-    found = _tokenized(tokenizer, exchange, written.kept)
-    is_answer = bytearray(len(written.text) + 1)  # By the place where a token ends.
-    for start, stop in written.spans:
+    rendered = _render(tokenizer, length, exchange)
+    found = _tokenized(tokenizer, exchange, rendered.kept)
+    is_answer = bytearray(len(rendered.text) + 1)  # It is indexed by a token's end offset.
+    for start, stop in rendered.spans:
         is_answer[start + 1 : stop + 1] = b"\1" * (stop - start)
     ids, offsets = found["input_ids"][-length:], found["offset_mapping"][-length:]
     answer = [
-        token if end and is_answer[written.skipped + end] else PAD
+        token if end and is_answer[rendered.skipped + end] else PAD
         for token, (_, end) in zip(ids, offsets, strict=True)
     ]
     rows = torch.stack([_padded(ids, length), _padded(answer, length)])
     return rows, rows[1]
 
 
-def is_text_cut(tokenizer: Any, length: int, content: bytes) -> bool:
+def is_text_cut(tokenizer: "Tokenizer", length: int, content: bytes) -> bool:
     if 2 * len(content) < length - 8:  # It has too few bytes for that many tokens.
         return False
     return len(_ids(tokenizer, length + 1, content)) > length
 
 
-def is_exchange_cut(tokenizer: Any, length: int, content: bytes) -> bool:
-    """It also refuses a chat of which the model's template would lose a part."""
+def is_exchange_cut(tokenizer: "Tokenizer", length: int, content: bytes) -> bool:
+    """Return whether the exchange is truncated. Refuse a chat that its template would damage."""
     exchange = json.loads(content)
-    written = _written_out(tokenizer, length, exchange)
+    rendered = _render(tokenizer, length, exchange)
     if isinstance(exchange, list):
-        if len(written.spans) < written.answers:
+        if len(rendered.spans) < rendered.answers:
             raise UsageError(
                 "The model's chat template writes an answer in another way once a turn follows, "
-                f"so only {len(written.spans)} of the chat's {written.answers} answers would be "
+                f"so only {len(rendered.spans)} of the chat's {rendered.answers} answers would be "
                 "learnt.",
                 fix=f"Give chats with one answer each. {_WRITE_IT_OUT}",
             )
         # A template may change the spaces, but has to keep the words.
-        words, place = "".join(written.text.split()), 0
+        words, place = "".join(rendered.text.split()), 0
         for number, message in enumerate(exchange, 1):
             own = "".join(message["content"].split())
             if (place := words.find(own, place)) < 0 and (place := words.find(own)) < 0:
@@ -124,23 +133,23 @@ def is_exchange_cut(tokenizer: Any, length: int, content: bytes) -> bool:
                     f"{message['role']}'s.",
                     fix=_WRITE_IT_OUT,
                 )
-    return len(_tokenized(tokenizer, exchange, written.kept)["input_ids"]) > length
+    return len(_tokenized(tokenizer, exchange, rendered.kept)["input_ids"]) > length
 
 
-def _ids(tokenizer: Any, length: int, content: bytes) -> list[int]:
+def _ids(tokenizer: "Tokenizer", length: int, content: bytes) -> list[int]:
     keeps_end = tokenizer.truncation_side == "left"
     texts = (text.decode() for text in content.split(BETWEEN_TEXTS))
-    parts = [_enough(tokenizer, length, text, keeps_end=keeps_end) for text in texts]
+    parts = [_pre_truncate(tokenizer, length, text, keeps_end=keeps_end) for text in texts]
     return list(tokenizer(*parts, truncation=True, max_length=length)["input_ids"])
 
 
-def _enough(tokenizer: Any, length: int, text: str, *, keeps_end: bool) -> str:
+def _pre_truncate(tokenizer: "Tokenizer", length: int, text: str, *, keeps_end: bool) -> str:
     """Return a start or an end of a text that has well over `length` tokens, or else all of it.
 
     A tokenizer reads the whole of a text before it truncates, in hundreds of bytes a character.
     """
     wanted = length + _SPARE_TOKENS
-    chars = _CHARS_A_TOKEN * wanted
+    chars = _CHARS_PER_TOKEN * wanted
     while chars < len(text):
         part = text[-chars:] if keeps_end else text[:chars]
         if len(tokenizer(part, verbose=False)["input_ids"]) >= wanted:
@@ -153,24 +162,30 @@ def _padded(ids: list[int], length: int) -> Tensor:
     return torch.tensor(ids + [PAD] * (length - len(ids)))
 
 
-def _tokenized(tokenizer: Any, exchange: Any, text: str) -> Any:
+def _tokenized(tokenizer: "Tokenizer", exchange: Exchange, text: str) -> "BatchEncoding":
     is_templated = isinstance(exchange, list) and bool(tokenizer.chat_template)
-    return tokenizer(text, add_special_tokens=not is_templated, return_offsets_mapping=True)
+    encoded: BatchEncoding = tokenizer(
+        text, add_special_tokens=not is_templated, return_offsets_mapping=True
+    )
+    return encoded
 
 
-def _written_out(tokenizer: Any, length: int, exchange: Any) -> _Written:
+def _render(tokenizer: "Tokenizer", length: int, exchange: Exchange) -> _Rendered:
     if isinstance(exchange, dict):
         prompt, answer = exchange["prompt"], exchange["completion"]
         gap = "" if prompt[-1].isspace() or answer[0].isspace() else "\n"
         text = f"{prompt}{gap}{answer}{tokenizer.eos_token}"
-        kept = _enough(tokenizer, length, text, keeps_end=True)
-        return _Written(text, kept, [(len(prompt + gap), len(text))], 1)
+        kept = _pre_truncate(tokenizer, length, text, keeps_end=True)
+        return _Rendered(text, kept, [(len(prompt + gap), len(text))], 1)
 
-    def upto(count: int, *, asks: bool = False) -> str:
+    def render_first(count: int, *, with_prompt: bool = False) -> str:
         if tokenizer.chat_template:
-            options = {"tokenize": False, "add_generation_prompt": asks}
             try:
-                return str(tokenizer.apply_chat_template(exchange[:count], **options))
+                return str(
+                    tokenizer.apply_chat_template(
+                        exchange[:count], tokenize=False, add_generation_prompt=with_prompt
+                    )
+                )
             except Exception as error:  # A template can raise anything.
                 raise UsageError(
                     f"The model's chat template refuses the chat: {error}", fix=_WRITE_IT_OUT
@@ -179,16 +194,16 @@ def _written_out(tokenizer: Any, length: int, exchange: Any) -> _Written:
         turns = (
             f"{m['role']}: {m['content']}{ends.get(m['role'], '')}\n" for m in exchange[:count]
         )
-        return "".join(turns) + "assistant:" * asks
+        return "".join(turns) + ("assistant:" if with_prompt else "")
 
-    text = upto(len(exchange))
+    text = render_first(len(exchange))
     turns = [i for i, message in enumerate(exchange) if i and message["role"] == "assistant"]
-    kept, spans, answers = _enough(tokenizer, length, text, keeps_end=True), [], 0
-    for turn in reversed(turns):  # Each writes the chat out again, so stop where it is cut.
-        answered = upto(turn + 1)
+    kept, spans, answers = _pre_truncate(tokenizer, length, text, keeps_end=True), [], 0
+    for turn in reversed(turns):  # Each turn renders the chat again, so stop at the cut.
+        answered = render_first(turn + 1)
         if len(answered) < len(text) - len(kept) and text.startswith(answered):
             break
-        asked, answers = upto(turn, asks=True), answers + 1
+        asked, answers = render_first(turn, with_prompt=True), answers + 1
         # Some templates write an earlier turn in another way once a later one follows.
         if text.startswith(answered) and answered.startswith(asked):
             spans.append((len(asked), len(answered)))
@@ -197,4 +212,4 @@ def _written_out(tokenizer: Any, length: int, exchange: Any) -> _Written:
             "The model's chat template does not continue its own prompt, so no answer is found.",
             fix=_WRITE_IT_OUT,
         )
-    return _Written(text, kept, spans, answers)
+    return _Rendered(text, kept, spans, answers)

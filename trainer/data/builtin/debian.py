@@ -5,7 +5,7 @@ from pathlib import Path
 
 
 def unpack(package: str, scratch: Path) -> Path:
-    """Returns the root of its files, or raises OSError with what apt said."""
+    """Return the root of the package's files, or raise OSError with apt's message."""
     for name in ("lists/partial", "cache/archives/partial"):
         (scratch / name).mkdir(parents=True)
     # Package lists of our own: a fresh machine has none, and the system's are not ours to change.

@@ -45,7 +45,7 @@ _MAX_DOWNLOAD_BYTES = 64 * 1024**2
 
 
 def load(split: str, data_dir: str = "") -> tuple[bytes, bytes]:
-    """The pixels and labels of "train" or "test"."""
+    """Return the pixels and labels of the split "train" or "test"."""
     folder = locate(data_dir)
     images, labels = (
         _read(folder, f"{_PREFIXES[split]}-{kind}-ubyte", official=not data_dir)
@@ -73,7 +73,7 @@ def locate(data_dir: str = "") -> Path:
     if data_dir:
         location = uris.parse(data_dir)
         if location.scheme == "s3":
-            raise UsageError("data_dir cannot be in S3.", fix="Give a folder or pvc://claim/path.")
+            raise UsageError("data_dir cannot be in S3.", fix="Give a folder or pvc://NAME/PATH.")
         return mounted_path(location)
     if all(idx.find(DEBIAN_FOLDER, name) for name in CHECKSUMS):
         return DEBIAN_FOLDER
@@ -120,7 +120,7 @@ def _fetch(folder: Path) -> None:
             return
     raise UsageError(
         "Fashion-MNIST is not on this machine and could not be fetched.",
-        fix="Put its four files in a folder, or on the storage claim, and pass that as data_dir.",
+        fix="Put its four files in a folder, or on the storage PVC, and pass that as data_dir.",
         evidence="\n".join(problems),
     )
 

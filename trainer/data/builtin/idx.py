@@ -1,4 +1,4 @@
-"""The IDX files in which MNIST and its relatives come, gzipped or not."""
+"""Reads the IDX files of MNIST and similar datasets, gzipped or not."""
 
 import gzip
 import math
@@ -20,7 +20,7 @@ class IdxArray:
 
 
 def find(folder: Path, name: str) -> Path | None:
-    """Allows for what unpacking tools and torchvision make of the published names."""
+    """Find a file under its published name, or as unpacking tools and torchvision rename it."""
     for place in (folder, folder / "raw", folder / "FashionMNIST" / "raw"):
         for path in sorted(place.glob("*")):
             if path.name.lower().removesuffix(".gz").replace(".", "-") == name and path.is_file():
@@ -34,7 +34,7 @@ def read(path: Path, fix: str) -> IdxArray:
 
     try:
         with path.open("rb") as raw:
-            # By content: browsers unpack a download and keep its name.
+            # Detect gzip by content, since browsers unpack a download and keep its name.
             stream = gzip.GzipFile(fileobj=raw) if raw.peek(2)[:2] == b"\x1f\x8b" else raw
             magic = stream.read(4)
             if len(magic) < 4 or magic[:3] != _UNSIGNED_BYTES or magic[3] == 0:

@@ -1,4 +1,4 @@
-"""The small image sets that are known by name, held as tensors."""
+"""Loads the small image datasets that are known by name, as tensors."""
 
 import functools
 from dataclasses import dataclass
@@ -28,19 +28,19 @@ CLASSES = {
 class NamedDataset:
     name: str
     data_dir: str
-    version_1_seed: int | None  # That version drew the validation images by their rows and a seed.
+    version_1_seed: int | None  # Version 1 chose validation images by row number and seed.
 
     def load(self, split: int) -> tuple[Tensor, Tensor]:
-        """Return bytes of shape (count, channels, side, side), and labels."""
+        """Return uint8 images of shape (count, channels, side, side), and their labels."""
         if split == splits.TEST:
-            return _whole(self.name, is_test=True, data_dir=self.data_dir)
+            return _load_all(self.name, is_test=True, data_dir=self.data_dir)
         pixels, labels, split_ids = self._training
         return pixels[split_ids == split], labels[split_ids == split]
 
     @functools.cached_property
     def _training(self) -> tuple[Tensor, Tensor, Array]:
-        pixels, labels = _whole(self.name, is_test=False, data_dir=self.data_dir)
-        # One more example stands for the test images, so that none are drawn.
+        pixels, labels = _load_all(self.name, is_test=False, data_dir=self.data_dir)
+        # Add a placeholder test example, so that no training image is moved to the test split.
         given = numpy.append(numpy.full(len(labels), splits.TRAIN), splits.TEST)
         classes = numpy.append(labels.numpy(), 0)
         if self.version_1_seed is None:
@@ -52,7 +52,7 @@ class NamedDataset:
         return pixels, labels, split_ids[:-1]
 
 
-class ResizedImages(Dataset[Any]):
+class ResizedImages(Dataset[tuple[Tensor, Tensor]]):
     def __init__(self, source: NamedDataset, pixels: Tensor, labels: Tensor, side: int) -> None:
         self._source, self._pixels, self._labels, self._side = source, pixels, labels, side
 
@@ -77,7 +77,7 @@ class ResizedImages(Dataset[Any]):
 
 
 def _keys(pixels: Tensor) -> Array:
-    """These equal the hashes of the tensors that the small CNN gets for the same images."""
+    """Return the same hashes that the small CNN's input tensors have for these images."""
     starts = range(0, len(pixels), 1024)
     hashes = (
         example_hashes.hash_rows((pixels[start : start + 1024] / 255).numpy()) for start in starts
@@ -85,7 +85,7 @@ def _keys(pixels: Tensor) -> Array:
     return numpy.concatenate([example_hashes.EMPTY, *hashes])
 
 
-def _whole(name: str, *, is_test: bool, data_dir: str) -> tuple[Tensor, Tensor]:
+def _load_all(name: str, *, is_test: bool, data_dir: str) -> tuple[Tensor, Tensor]:
     if name == "cifar-10":
         found = _from_torchvision("CIFAR10", data_dir, is_test)
         return torch.tensor(found.data).permute(0, 3, 1, 2), torch.tensor(found.targets)
@@ -117,6 +117,6 @@ def _from_torchvision(title: str, data_dir: str, is_test: bool) -> Any:
     except (OSError, RuntimeError) as error:
         raise UsageError(
             f"{title} could not be {'read' if data_dir else 'fetched'}.",
-            fix="Put its files in a folder, or on the storage claim, and pass that as data_dir.",
+            fix="Put its files in a folder, or on the storage PVC, and pass that as data_dir.",
             evidence=str(error)[:500],
         ) from error

@@ -1,4 +1,4 @@
-"""Gives each image its class and its split, by the folders that it is in."""
+"""Derives each image's class and split from the folders that it is in."""
 
 import os
 import unicodedata
@@ -11,7 +11,7 @@ from kfp_trainjob.trainer.data import labels, split_names, splits
 from kfp_trainjob.trainer.data.summary import first_few, printable
 
 LAYOUT = "Give a folder for each class, either directly or under train, val and test."
-_NAME_THE_ENCODING = 'Name it, such as encoding="gb18030", or rename the folders.'
+_NAME_THE_ENCODING = 'Name the encoding, such as encoding="gb18030", or rename the folders.'
 
 Folder = tuple[str, ...]
 
@@ -35,7 +35,7 @@ class Tree:
         return list(self._inside.get(folder, ()))
 
     def inner(self, folder: Folder, classes: Collection[str] = ()) -> Folder:
-        """An archive often adds a folder around all the rest."""
+        """Descend through single wrapping folders, such as the one that an archive adds."""
         while len(names := self.inside(folder)) == 1 and self.inside((*folder, names[0])):
             if labels.normalize(names[0]) in classes:
                 break
@@ -44,17 +44,16 @@ class Tree:
 
 
 def find_classes(images: Iterable[str], encoding: str) -> dict[Folder, Placement]:
-    """Return the place of each class's folder. `images` are relative paths."""
+    """Return the split and label of each class folder. `images` are relative paths."""
     tree = Tree(images)
-    groups = _groups(tree)
-    text = _decoded({folder[-1] for _, folders in groups for folder in folders}, encoding)
+    groups = _sibling_groups(tree)
+    text = _decode_names({folder[-1] for _, folders in groups for folder in folders}, encoding)
     found: dict[Folder, Placement] = {}
     known = labels.KnownClasses()
     for split, folders in groups:
         own: dict[str, Folder] = {}
-        for (
-            folder
-        ) in folders:  # Folders side by side are different classes, even if they read alike.
+        # Sibling folders are different classes, even if their names decode alike.
+        for folder in folders:
             name, number = text[folder[-1]], 1
             while name in own:
                 name = f"{text[folder[-1]]} ({(number := number + 1)})"
@@ -65,8 +64,8 @@ def find_classes(images: Iterable[str], encoding: str) -> dict[Folder, Placement
     return found
 
 
-def _groups(tree: Tree) -> list[tuple[int, list[Folder]]]:
-    """Return each set of class folders that stand side by side, with its split."""
+def _sibling_groups(tree: Tree) -> list[tuple[int, list[Folder]]]:
+    """Return each group of sibling class folders, with its split."""
     root = tree.inner(())
     tops = tree.inside(root)
     nested = [name for name in tops if tree.inside((*root, name))]
@@ -125,9 +124,9 @@ def _unclear(name: str, others: list[str]) -> UsageError:
     )
 
 
-def _decoded(names: Collection[str], encoding: str) -> dict[str, str]:
-    """Python keeps the bytes of a name that is not text, such as one from a GBK tar file."""
-    # Beside such a name, one that is valid UTF-8 is so by chance.
+def _decode_names(names: Collection[str], encoding: str) -> dict[str, str]:
+    """Decode folder names that are not UTF-8, such as those from a GBK tar file."""
+    # If one name is not UTF-8, the others are valid UTF-8 only by chance.
     raw = {} if all(map(_is_text, names)) else {n: os.fsencode(n) for n in sorted(names)}
     raw = {name: each for name, each in raw.items() if not each.isascii()}
     if raw and not encoding:

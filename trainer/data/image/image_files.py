@@ -1,4 +1,4 @@
-"""Decodes image files side by side, in memory that does not grow with the number of threads."""
+"""Decodes image files in parallel, in memory that does not grow with the number of threads."""
 
 import contextlib
 import hashlib
@@ -19,7 +19,7 @@ from kfp_trainjob.trainer.data.image import pixels
 from kfp_trainjob.trainer.data.summary import printable
 
 MAX_PIXELS = 250_000_000
-# For all threads together. An image that needs more is decoded alone.
+# All threads share this budget. An image that needs more is decoded alone.
 DECODING_BYTES = 2**30
 TOO_LARGE = (Image.DecompressionBombError, Image.DecompressionBombWarning)
 _AT_A_TIME, _PIXELS_AT_A_TIME = 256, 2**26
@@ -29,13 +29,13 @@ _STREAMED = ("JPEG", "MPO", "PNG", "BMP", "GIF", "PPM")
 Result = TypeVar("Result")
 
 
-class _Budget:
+class _MemoryBudget:
     def __init__(self) -> None:
         self._taken, self._changed, self._turn = 0, threading.Condition(), threading.Lock()
 
     @contextlib.contextmanager
-    def taking(self, amount: int) -> Iterator[None]:
-        with self._turn, self._changed:  # In turn, or small images would keep a large one waiting.
+    def reserve(self, amount: int) -> Iterator[None]:
+        with self._turn, self._changed:  # Take turns, or small images would starve a large one.
             self._changed.wait_for(
                 lambda: not self._taken or self._taken + amount <= DECODING_BYTES
             )
@@ -50,7 +50,7 @@ class _Budget:
 
 @contextlib.contextmanager
 def raised_limit() -> Iterator[None]:
-    """Put `MAX_PIXELS` in the place of Pillow's limit, which is below a phone's photos."""
+    """Replace Pillow's pixel limit, which is below a phone's photos, with `MAX_PIXELS`."""
     earlier, Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS, MAX_PIXELS
     # glibc keeps freed blocks of up to 32 MiB for the thread that had them, past any budget.
     Image.core.set_block_size(64 * 2**20)  # type: ignore[attr-defined]
@@ -69,11 +69,11 @@ def decode_all(
     *,
     is_version_1: bool = False,
 ) -> Iterator[tuple[int, Result | None]]:
-    """Yield each file's key, and what `decode` makes of it, or None if it cannot be read.
+    """Yield each file's key and the result of `decode`, which is None if the file is unreadable.
 
-    Version 1 copies whole images, and takes one that is too large for one that cannot be read.
+    Version 1 copies whole images, and treats an image that is too large as unreadable.
     """
-    budget = _Budget()
+    budget = _MemoryBudget()
 
     def read(path: Path) -> tuple[int, Result | None]:
         digest, result = hashlib.sha256(), None
@@ -84,7 +84,7 @@ def decode_all(
                 file.seek(0)
                 image = Image.open(file)
                 needed = _draft(image, side, is_version_1)
-                with budget.taking(needed), contextlib.closing(image):
+                with budget.reserve(needed), contextlib.closing(image):
                     result = decode(image, side)
         except TOO_LARGE as error:
             if not is_version_1:
@@ -100,7 +100,7 @@ def decode_all(
             ) from error
         except Exception:  # Pillow's decoders raise anything.
             pass
-        # As `packs.key_of` gives it.
+        # This equals `record_cache.key_of` of the file's content.
         return int.from_bytes(digest.digest()[:8], "little", signed=True), result
 
     logger.info(f"Reading {count(len(paths), 'image')}")
@@ -111,10 +111,10 @@ def decode_all(
 
 
 def _draft(image: Image.Image, side: int, copies_whole: bool) -> int:
-    """Have a JPEG decoded no larger than needed, and return about how many bytes that will take."""
+    """Ask for a JPEG to be decoded no larger than needed, and estimate the bytes that takes."""
     # libjpeg holds all coefficients of a progressive file, at whatever size it is decoded.
     held = 2 * len(image.getbands()) * image.width * image.height
-    held *= bool(image.info.get("progressive"))
+    held = held if image.info.get("progressive") else 0
     image.draft("RGB", (side, side))
     area = image.width * image.height
     copied = area if copies_whole else min(area, pixels.TILE**2)

@@ -1,4 +1,4 @@
-"""Class folders of images, decoded once into a pack of upright squares."""
+"""Decodes class folders of images once, into a record file of upright squares."""
 
 import collections
 import dataclasses
@@ -37,7 +37,7 @@ def read_records(uri: str, side: int, encoding: str = "") -> RecordFile:
 
 def _read(listing: sources.Listing, uri: str, side: int, encoding: str, writer: Writer) -> Layout:
     summary = Summary()
-    files = _placed(listing, encoding, summary)
+    files = _classify_files(listing, encoding, summary)
     if not files:
         raise UsageError(
             f"{uri} has no class folders with images.",
@@ -67,8 +67,10 @@ def _read(listing: sources.Listing, uri: str, side: int, encoding: str, writer: 
     return layout
 
 
-def _placed(listing: sources.Listing, encoding: str, summary: Summary) -> dict[str, Placement]:
-    """Return the place of each image in a class's folder, and count all other files."""
+def _classify_files(
+    listing: sources.Listing, encoding: str, summary: Summary
+) -> dict[str, Placement]:
+    """Return the split and label of each image in a class folder, and count all other files."""
     # A link to an image that is gone is an image that cannot be read.
     gone = [name for name in listing.broken if Path(name).suffix.lower() in _SUFFIXES]
     rest = dataclasses.replace(listing, broken=sorted(set(listing.broken) - set(gone)))
@@ -80,15 +82,15 @@ def _placed(listing: sources.Listing, encoding: str, summary: Summary) -> dict[s
         else:
             summary.leave_out("file", "not an image", name)
     places, files = class_folders.find_classes(images, encoding), {}
-    homes: dict[int, collections.Counter[Folder]] = collections.defaultdict(collections.Counter)
+    parents: dict[int, collections.Counter[Folder]] = collections.defaultdict(collections.Counter)
     for name in sorted(images):
         parts = tuple(name.split("/"))
         if folder := next((parts[:n] for n in range(len(parts)) if parts[:n] in places), None):
             files[name] = places[folder]
-            homes[places[folder].split][folder[:-1]] += 1
+            parents[places[folder].split][folder[:-1]] += 1
         else:
             summary.leave_out("image", "not in a class's folder", name)
-    for split, own in sorted(homes.items()):
+    for split, own in sorted(parents.items()):
         names = [
             f"{'/'.join(h) or listing.root.name} ({count(n, 'image')})" for h, n in own.items()
         ]

@@ -5,16 +5,15 @@ import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any
 
 import numpy
-from numpy.typing import NDArray
 from PIL import ExifTags, Image, ImageOps
 
 from kfp_trainjob.contract.errors import UsageError
+from kfp_trainjob.trainer.data.arrays import Array
 from kfp_trainjob.trainer.data.record_cache import Ranges
 
-TILE = 2048  # No copy is made of more pixels than its square.
+TILE = 2048  # No intermediate copy has more than TILE**2 pixels.
 _LOSSLESS_UP_TO = 96
 _KINDS = {"I": "integer", "F": "float"}
 # Pillow keeps only the upper 8 bits of such an image.
@@ -25,7 +24,7 @@ _LEAST_LEVELS = 64
 @dataclass(frozen=True)
 class Square:
     content: bytes
-    kind: str = ""  # Empty for 8 bits.
+    kind: str = ""  # It is empty for an 8-bit image.
     low: float = 0
     high: float = 0
 
@@ -52,9 +51,9 @@ def on_white(image: Image.Image) -> Image.Image:
 
 
 def encoded(fitted: Image.Image) -> bytes:
-    packed, kind = io.BytesIO(), "BMP" if fitted.width <= _LOSSLESS_UP_TO else "JPEG"
-    fitted.save(packed, kind, quality=95, subsampling=0)
-    return packed.getvalue()
+    buffer, kind = io.BytesIO(), "BMP" if fitted.width <= _LOSSLESS_UP_TO else "JPEG"
+    fitted.save(buffer, kind, quality=95, subsampling=0)
+    return buffer.getvalue()
 
 
 def _deep_square(image: Image.Image, side: int) -> Square:
@@ -69,9 +68,9 @@ def _deep_square(image: Image.Image, side: int) -> Square:
         return Image.fromarray(numpy.nan_to_num(values, nan=low, neginf=low, posinf=high))
 
     fitted = numpy.asarray(_fitted(image, side, as_floats)).clip(low, high)
-    stored, packed = fitted if kind == "float" else fitted.round().astype("int32"), io.BytesIO()
-    Image.fromarray(stored).save(packed, "TIFF", compression="tiff_adobe_deflate")
-    return Square(packed.getvalue(), kind, low, high)
+    stored, buffer = fitted if kind == "float" else fitted.round().astype("int32"), io.BytesIO()
+    Image.fromarray(stored).save(buffer, "TIFF", compression="tiff_adobe_deflate")
+    return Square(buffer.getvalue(), kind, low, high)
 
 
 def _tiles(image: Image.Image) -> Iterator[Image.Image]:
@@ -90,7 +89,7 @@ def _fitted(
     # These are Pillow's own two passes, first along the rows and then down the columns.
     edge = min(width, height)
     x, y = (width - edge) / 2, (height - edge) / 2
-    reach = 2 * max(edge / side, 1) + 1  # Of the bicubic filter.
+    reach = 2 * max(edge / side, 1) + 1  # This is the radius of the bicubic filter.
     left, right = max(int(x - reach), 0), min(math.ceil(x + edge + reach), width)
     top, bottom = max(int(y - reach), 0), min(math.ceil(y + edge + reach), height)
     narrow = Image.new(convert(image.crop((0, 0, 1, 1))).mode, (side, bottom - top))
@@ -125,8 +124,8 @@ def ranges_of(squares: Iterable[Square]) -> Ranges:
     return found
 
 
-def values(image: Image.Image, ranges: Ranges) -> NDArray[Any]:
-    """Return a square's RGB values: bytes, or for a deeper image floats with its range as 0..1."""
+def values(image: Image.Image, ranges: Ranges) -> Array:
+    """Return a square's RGB values as bytes, or as floats in 0..1 for an image with over 8 bits."""
     if image.mode not in _KINDS:
         return numpy.array(image)
     low, high = ranges[_KINDS[image.mode]]

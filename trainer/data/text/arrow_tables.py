@@ -4,16 +4,13 @@ import contextlib
 import json
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from kfp_trainjob.contract.errors import UsageError
-from kfp_trainjob.trainer.data.text.tables import (
-    Only,
-    Row,
-    Table,
-    normalize_keys,
-    normalize_name,
-)
+from kfp_trainjob.trainer.data.text.tables import Only, Row, Table, normalize_keys, normalize_name
+
+if TYPE_CHECKING:
+    from pyarrow.parquet import FileMetaData
 
 _BATCH_ROWS, _BATCH_BYTES = 1024, 2**24
 
@@ -22,14 +19,14 @@ def read_parquet(path: Path, name: str, verbatim: bool) -> Table:
     import pyarrow.parquet
 
     @contextlib.contextmanager
-    def opened() -> Iterator[Any]:
+    def opened() -> Iterator[pyarrow.parquet.ParquetFile]:
         try:
             with pyarrow.parquet.ParquetFile(path, buffer_size=2**20, pre_buffer=False) as file:
                 yield file
         except (pyarrow.ArrowException, OSError) as error:
-            raise UsageError(f"Cannot read {name}: {error}", fix="Copy it again.") from error
+            raise UsageError(f"Cannot read {name}: {error}", fix="Copy the file again.") from error
 
-    def items(names: list[str]) -> Iterator[dict[str, Any]]:
+    def items(names: list[str]) -> Iterator[dict[str, object]]:
         with opened() as file:
             if not names:
                 yield from ({} for _ in range(file.metadata.num_rows))
@@ -44,7 +41,7 @@ def read_parquet(path: Path, name: str, verbatim: bool) -> Table:
     return from_features(name, schema.names, items, features)
 
 
-def _batch_rows(metadata: Any, names: Collection[str]) -> int:
+def _batch_rows(metadata: "FileMetaData", names: Collection[str]) -> int:
     """Return how many rows to read at a time, which is fewer where they are long."""
     schema, wanted, rows = metadata.schema, set(names), _BATCH_ROWS
     paths = (schema.column(index).path for index in range(len(schema)))
@@ -58,8 +55,8 @@ def _batch_rows(metadata: Any, names: Collection[str]) -> int:
 def from_features(
     name: str,
     columns: Sequence[str],
-    items: Callable[[list[str]], Iterable[dict[str, Any]]],
-    features: Mapping[str, Any],
+    items: Callable[[list[str]], Iterable[dict[str, object]]],
+    features: Mapping[str, object],
 ) -> Table:
     """Return a table with the class names that the `datasets` library keeps in its features.
 
@@ -67,7 +64,7 @@ def from_features(
     """
     class_names = {key: names for key in features if (names := _class_names(features[key]))}
 
-    def label(cell: Any, names: list[str]) -> Any:
+    def label(cell: object, names: list[str]) -> object:
         if isinstance(cell, list):
             return [label(each, names) for each in cell]
         if not isinstance(cell, int) or cell >= len(names):
@@ -85,7 +82,7 @@ def from_features(
     return Table(name, list(map(normalize_name, columns)), rows)
 
 
-def _class_names(feature: Any) -> list[str]:
+def _class_names(feature: object) -> list[str]:
     if isinstance(feature, list):
         return _class_names(feature[0]) if feature else []
     if not isinstance(feature, dict):

@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-from typing import Any
 
 from kfp_trainjob.contract.errors import UsageError
 from kfp_trainjob.trainer.data.text.columns import CONTEXT, SYSTEM, ColumnChoice
@@ -19,34 +18,34 @@ _UNUSED_FIELDS = ["tool_calls", "function_call", "tool_call_id", "reasoning_cont
 _UNUSED_FIELDS += ["thinking", "refusal", "name", "audio", "images"]
 
 
-def is_empty(cell: Any) -> bool:
+def is_empty(cell: object) -> bool:
     return cell is None or cell != cell or cell in ([], {}) or not str(cell).strip()
 
 
-def text_of(cell: Any, where: str) -> str:
+def text_of(cell: object, where: str) -> str:
     if isinstance(cell, list | dict):
         raise UsageError(f"{where}, has a list or an object for a text.", fix="Give one value.")
     return cell if isinstance(cell, str) else str(cell)
 
 
 def exchange_of(row: Row, choice: ColumnChoice) -> Exchange | None:
-    """Return None if it has nothing to learn from."""
+    """Return the row's chat or prompt and completion, or None if it has no answer to learn."""
     where = row.where
     cells = [row.cells.get(name) for name in (*choice.texts, choice.label) if name]
     if is_empty(cells[0]) or is_empty(cells[-1]):
         return None
     for name in (name for name in UNUSED_COLUMNS if name not in choice.names):
         if not is_empty(row.cells.get(name)) and row.cells[name] != "[]":
-            raise _dropped(where, name)
-    beside = {
-        n: text_of(row.cells[n], where) for n in choice.beside if not is_empty(row.cells.get(n))
+            raise _unsupported(where, name)
+    extra = {
+        n: text_of(row.cells[n], where) for n in choice.extra if not is_empty(row.cells.get(n))
     }
-    system = [beside[name] for name in SYSTEM if name in beside]
-    context = [name for name in CONTEXT if name in beside]
+    system = [extra[name] for name in SYSTEM if name in extra]
+    context = [name for name in CONTEXT if name in extra]
 
     if choice.label and not all(isinstance(cell, list) for cell in cells):
         *asked, answer = (text_of(cell, where) for cell in cells if not is_empty(cell))
-        prompt = "\n\n".join([*system, *asked, *(beside[name] for name in context)])
+        prompt = "\n\n".join([*system, *asked, *(extra[name] for name in context)])
         return {"prompt": prompt, "completion": answer}
     messages = [_message(turn, where) for cell in cells for turn in _turns(cell, where)]
     if len(messages) > MAX_TURNS:
@@ -55,8 +54,8 @@ def exchange_of(row: Row, choice: ColumnChoice) -> Exchange | None:
             fix="Cut it into several chats.",
         )
     for name in context:
-        if not any(beside[name] in each["content"] for each in messages):
-            raise _dropped(where, f"{name} beside its chat")
+        if not any(extra[name] in each["content"] for each in messages):
+            raise _unsupported(where, f"{name} beside its chat")
     first = [{"role": "system", "content": text} for text in system]
     messages = [*(each for each in first if each not in messages), *messages]
     answers = [each["content"] for each in messages[1:] if each["role"] == "assistant"]
@@ -65,7 +64,7 @@ def exchange_of(row: Row, choice: ColumnChoice) -> Exchange | None:
     return messages if all(map(str.strip, answers)) else None
 
 
-def _turns(cell: Any, where: str) -> list[dict[str, Any]]:
+def _turns(cell: object, where: str) -> list[dict[str, object]]:
     with contextlib.suppress(ValueError, RecursionError):
         turns = json.loads(cell) if isinstance(cell, str) else cell
         if isinstance(turns, list) and all(isinstance(turn, dict) for turn in turns):
@@ -73,25 +72,26 @@ def _turns(cell: Any, where: str) -> list[dict[str, Any]]:
     raise _no_chat(where)
 
 
-def _message(turn: dict[str, Any], where: str) -> dict[str, str]:
-    for name in (name for name in _UNUSED_FIELDS if not is_empty(turn.get(name))):
-        raise _dropped(where, f"a turn with {name}")
-    for name in (name for name in ("weight", "train") if turn.get(name) not in (None, 1)):
-        raise _dropped(where, f"a turn with {name} {turn[name]}")
+def _message(turn: dict[str, object], where: str) -> dict[str, str]:
+    if name := next((name for name in _UNUSED_FIELDS if not is_empty(turn.get(name))), None):
+        raise _unsupported(where, f"a turn with {name}")
+    for name in ("weight", "train"):
+        if turn.get(name) not in (None, 1):
+            raise _unsupported(where, f"a turn with {name} {turn[name]}")
     role, content = turn.get("role") or turn.get("from"), turn.get("content")
     content = turn.get("value") if content is None else content
     if isinstance(content, list) and all(isinstance(part, dict) for part in content):
-        for part in (part for part in content if not isinstance(part.get("text"), str)):
-            raise _dropped(where, f"a part of the type {part.get('type')}")
+        if others := [part for part in content if not isinstance(part.get("text"), str)]:
+            raise _unsupported(where, f"a part of the type {others[0].get('type')}")
         content = "".join(part["text"] for part in content)
     if isinstance(role, str) and role.lower() not in _ROLES:
-        raise _dropped(where, f"a turn with the role {role}")
+        raise _unsupported(where, f"a turn with the role {role}")
     if not isinstance(role, str) or not isinstance(content, str):
         raise _no_chat(where)
     return {"role": _ROLES[role.lower()], "content": content}
 
 
-def _dropped(where: str, what: str) -> UsageError:
+def _unsupported(where: str, what: str) -> UsageError:
     return UsageError(
         f"{where}, has {what}, which the text recipe cannot train on.",
         fix="Remove that, or write it out in a prompt and a completion as the model expects it.",

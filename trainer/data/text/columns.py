@@ -29,11 +29,11 @@ _SHOWN = 30
 class ColumnChoice:
     texts: tuple[str, ...]  # A text or a pair of texts. For sft, a prompt or a chat.
     label: str  # For sft, the completion. A chat has none.
-    beside: tuple[str, ...] = ()  # For sft, the system prompt and the context.
+    extra: tuple[str, ...] = ()  # For sft, the system prompt and the context.
 
     @property
     def names(self) -> tuple[str, ...]:
-        return (*self.texts, *self.beside, *filter(None, [self.label]))
+        return (*self.texts, *self.extra, *filter(None, [self.label]))
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ class ColumnSettings:
     label: str = ""
 
     def texts_among(self, names: Collection[str]) -> list[tuple[str, ...]]:
-        """Return each way to read the texts that no other one includes."""
+        """Return each candidate text column or pair. A pair's column is not also listed alone."""
         if text := tables.normalize_name(self.text):
             given = (text,) if text in names else tuple(map(tables.normalize_name, text.split(",")))
             return [given] if len(given) <= 2 and all(name in names for name in given) else []
@@ -70,9 +70,9 @@ class ColumnSettings:
             named = [t for t in texts if self.text and (not found or t[0] in CHATS)]
             chats = named if self.text else [(name,) for name in CHATS if name in names]
             found = [*([] if named else found), *((chat, "") for chat in chats if len(chat) == 1)]
-        beside = [name for name in (*SYSTEM, *CONTEXT) if is_sft and name in names]
+        extra = [name for name in (*SYSTEM, *CONTEXT) if is_sft and name in names]
         return [
-            ColumnChoice(t, label, tuple(name for name in beside if name not in (*t, label)))
+            ColumnChoice(t, label, tuple(name for name in extra if name not in (*t, label)))
             for t, label in found
         ]
 

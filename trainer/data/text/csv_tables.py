@@ -5,8 +5,8 @@ import contextlib
 import csv
 import itertools
 import operator
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import Literal, TypedDict
 
 from kfp_trainjob.contract.errors import UsageError
 from kfp_trainjob.trainer.data.text.tables import (
@@ -24,11 +24,18 @@ _HEAD_ROWS, _HEAD_LINES = 30, 300
 _DELIMITERS = "\t,;|"
 
 
+class _Dialect(TypedDict, total=False):
+    delimiter: str
+    skipinitialspace: bool
+    strict: bool
+    quoting: Literal[3]  # `csv.QUOTE_NONE`
+
+
 def read(text: TextFile, is_header: IsHeader, verbatim: bool) -> Table:
     csv.field_size_limit(MAX_CELL)
     delimiter, head = _header(text, is_header)
     names = head[-1]
-    dialect: dict[str, Any] = {"delimiter": delimiter, "skipinitialspace": True, "strict": True}
+    dialect: _Dialect = {"delimiter": delimiter, "skipinitialspace": True, "strict": True}
     if delimiter == "\t" and _quotes_nothing(
         text, dialect, len(head), 0 if verbatim else len(names)
     ):
@@ -44,7 +51,7 @@ def read(text: TextFile, is_header: IsHeader, verbatim: bool) -> Table:
                     list(itertools.islice(copy, reader.line_num - taken)),
                     reader.line_num,
                 )
-                if number <= len(head) or _repeats(cells, names):
+                if number <= len(head) or _repeats_header(cells, names):
                     continue
                 where = f"{text.name}, row {number}"
                 if any(cell.strip() for cell in cells[len(names) :]):
@@ -68,7 +75,7 @@ def read(text: TextFile, is_header: IsHeader, verbatim: bool) -> Table:
     return Table(text.name, names, rows, text.encoding, False, sum(map(any, head[:-1])))
 
 
-def _repeats(cells: Sequence[str], names: Sequence[str]) -> bool:
+def _repeats_header(cells: Sequence[str], names: Sequence[str]) -> bool:
     return len(cells) == len(names) and all(map(operator.eq, map(normalize_name, cells), names))
 
 
@@ -76,7 +83,7 @@ def _head(text: TextFile) -> list[str]:
     lines: list[str] = []
     length = 0
     for line in itertools.islice(text.lines(), _HEAD_LINES):
-        if not lines:  # Before its cells fill the memory.
+        if not lines:  # Check the width before the cells fill the memory.
             check_width(max(map(line.count, _DELIMITERS)) + 1, text.name)
         lines.append(line)
         if (length := length + len(line)) > MAX_CELL and len(lines) > 2:
@@ -102,12 +109,14 @@ def _header(text: TextFile, is_header: IsHeader) -> tuple[str, list[list[str]]]:
         raise UsageError(f"{text.name} is empty.", fix="Give a table with a header row.")
     _, _, delimiter, rows = max(options, key=lambda option: option[:2])
     if twice := [name for name, n in collections.Counter(rows[-1]).items() if name and n > 1]:
-        raise UsageError(f"{text.name} has the column {twice[0]} twice.", fix="Rename one.")
+        raise UsageError(
+            f"{text.name} has the column {twice[0]} twice.", fix="Rename one of the two columns."
+        )
     return delimiter, rows
 
 
-def _quotes_nothing(text: TextFile, dialect: Mapping[str, Any], skipped: int, width: int) -> bool:
-    """Many TSV files quote nothing, and have texts with quotes. Then each line is a whole row."""
+def _quotes_nothing(text: TextFile, dialect: _Dialect, skipped: int, width: int) -> bool:
+    """Detect a TSV file whose quotes are plain text, so that each line is a whole row."""
     reader = csv.reader(text.lines(), **dialect)
     try:
         has_joined_lines = sum(1 for _ in reader) < reader.line_num

@@ -1,11 +1,14 @@
-"""The splits of a data set on the Hugging Face hub, as tables."""
+"""Reads the splits of a dataset on the Hugging Face hub as tables."""
 
 import functools
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING
 
 from kfp_trainjob.contract.errors import UsageError
 from kfp_trainjob.trainer.data.text import arrow_tables, tables
+
+if TYPE_CHECKING:
+    from datasets import Dataset
 
 SCHEME = "hf://"
 
@@ -31,5 +34,5 @@ def load(uri: str) -> tuple[str, list[tables.Table]]:
     return str([data._fingerprint for data in loaded.values()]), found
 
 
-def _items(data: Any, names: list[str]) -> Iterator[dict[str, Any]]:
+def _items(data: "Dataset", names: list[str]) -> Iterator[dict[str, object]]:
     return iter(data.select_columns(names)) if names else ({} for _ in range(len(data)))

@@ -61,7 +61,7 @@ def read(text: TextFile, *, is_list: bool) -> Table:
 
 
 def is_one_object(path: Path, name: str, encoding: str) -> bool:
-    """Say whether a file is one JSON object, as a data set's description is."""
+    """Return whether a file is a single JSON object, such as a dataset's description."""
     with contextlib.suppress(UsageError, ValueError, RecursionError):
         with text_files.binary(path, name) as file:
             is_small = len(file.read(MAX_CELL + 1)) <= MAX_CELL

@@ -32,9 +32,9 @@ def suffix_of(path: Path) -> str:
 def read(
     path: Path, name: str, is_header: IsHeader, encoding: str = "", *, verbatim: bool = False
 ) -> Table:
-    """`is_header` tells the columns' names from a title above them.
+    """Open a table of any format. `is_header` tells the column names from a title above them.
 
-    With `verbatim`, quotes may join any lines, and a Parquet file's labels stay numbers.
+    With `verbatim`, quotes may join any lines, and a Parquet file's labels stay integers.
     """
     with text_files.binary(path, name) as file:
         start = file.read(4)
@@ -50,7 +50,7 @@ def read(
 
 
 def open_tables(
-    listing: Listing, wanted: ColumnSettings, encoding: str, summary: Summary
+    listing: Listing, settings: ColumnSettings, encoding: str, summary: Summary
 ) -> list[Table]:
     """Open each file that is a table, whatever its name, and count the others."""
     listing.count_passed_over(summary)
@@ -58,15 +58,15 @@ def open_tables(
     for name, path in listing.files.items():
         is_expected = len(listing.files) == 1 or suffix_of(path) in SUFFIXES
         try:
-            table = read(path, printable(name), wanted.is_header, encoding)
+            table = read(path, printable(name), settings.is_header, encoding)
         except UsageError as error:
-            is_aside = not path.stat().st_size or json_tables.is_one_object(path, name, encoding)
-            if len(listing.files) == 1 or (is_expected and not is_aside):
+            is_metadata = not path.stat().st_size or json_tables.is_one_object(path, name, encoding)
+            if len(listing.files) == 1 or (is_expected and not is_metadata):
                 raise
             summary.leave_out("file", "not a table", f"{name} ({error.message.rstrip('.')})")
             continue
         # A README may show a few rows, further down.
-        if is_expected or (wanted.is_header(table.columns) and not table.above_header):
+        if is_expected or (settings.is_header(table.columns) and not table.above_header):
             found.append(table)
         else:
             summary.leave_out("file", "not a table", name)
@@ -74,27 +74,27 @@ def open_tables(
 
 
 def choose_tables(
-    found: Sequence[Table], wanted: ColumnSettings, summary: Summary
+    found: Sequence[Table], settings: ColumnSettings, summary: Summary
 ) -> list[ChosenTable]:
-    """A table that has no split in its name is for training."""
-    usable = [table for table in found if wanted.is_header(table.columns)]
+    """Return the usable tables with their columns and splits. The default split is training."""
+    usable = [table for table in found if settings.is_header(table.columns)]
     if not usable:
-        wanted.choose(found[0].columns, found[0].name)
+        settings.choose(found[0].columns, found[0].name)
     # A column that one table does not use, such as a category, is not another table's label.
     ignored = {
         name
         for table in usable
-        for name in set(table.columns) - set(wanted.choose(table.columns, table.name).names)
+        for name in set(table.columns) - set(settings.choose(table.columns, table.name).names)
     }
     chosen = []
     for table in found:
         columns = [name for name in table.columns if name not in ignored]
-        if wanted.is_header(columns) or not (reason := _why_unused(table, columns, wanted)):
-            chosen.append((table, wanted.choose(columns or table.columns, table.name)))
+        if settings.is_header(columns) or not (reason := _why_unused(table, columns, settings)):
+            chosen.append((table, settings.choose(columns or table.columns, table.name)))
         else:
             summary.leave_out("row", reason, table.name, sum(1 for _ in table.rows(())))
     split_ids = split_names.assign([table.name for table, _ in chosen])
-    if len(chosen) == 1 and len(found) > 1:  # Alone among the usable ones, it is still a test file.
+    if len(chosen) == 1 and len(found) > 1:  # The only usable table may still be a test file.
         split_ids = split_names.assign([chosen[0][0].name, *(t.name for t in found)])[:1]
     sources = [
         ChosenTable(table, split or splits.TRAIN, choice)
@@ -110,14 +110,18 @@ def choose_tables(
     return sources
 
 
-def _why_unused(table: Table, columns: Sequence[str], wanted: ColumnSettings) -> str:
-    """Return why a table holds no examples. It is empty if the table may well hold some."""
+def _why_unused(table: Table, columns: Sequence[str], settings: ColumnSettings) -> str:
+    """Return why a table holds no examples, or an empty string if it may hold some."""
     split = split_names.split_of(table.name)
-    if split == splits.TEST and wanted.texts_among(columns) and not wanted.labels_among(columns):
+    if (
+        split == splits.TEST
+        and settings.texts_among(columns)
+        and not settings.labels_among(columns)
+    ):
         return "the test split is unlabelled: it has no column of labels"
-    if split is None and tuple(filter(None, columns)) in wanted.texts_among(columns):
+    if split is None and tuple(filter(None, columns)) in settings.texts_among(columns):
         return "in a table with no column of labels"
-    has_half = wanted.texts_among(table.columns) or wanted.labels_among(table.columns)
+    has_half = settings.texts_among(table.columns) or settings.labels_among(table.columns)
     first = next(table.rows(None if has_half and split is None else ()), None)
     has_words = first and any(" " in str(cell).strip() for cell in first.cells.values())
     if first and (split is not None or (has_half and has_words)):

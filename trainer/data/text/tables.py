@@ -1,8 +1,7 @@
-"""The rows of a CSV, TSV, JSON Lines, JSON or Parquet file, as people save them."""
+"""The table and row types that the readers of all formats return."""
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from kfp_trainjob.contract.errors import UsageError
 
@@ -15,9 +14,9 @@ Only = Collection[str] | None  # The columns to read, or None for all.
 
 @dataclass(frozen=True)
 class Row:
-    where: str
-    cells: dict[str, Any]
-    # If it spans lines that could each be a row: those lines, cut at each delimiter.
+    where: str  # The file and the row, for error messages.
+    cells: Mapping[str, object]
+    # If the row spans lines that could each be a row, these are those lines, split into cells.
     lines: Sequence[list[str]] = ()
 
 
@@ -27,8 +26,8 @@ class Table:
     columns: list[str]
     read: Callable[[Only], Iterator[Row]]
     encoding: str = ""
-    is_typed: bool = True  # Whether it can tell a null from a string.
-    above_header: int = 0  # Rows that are not empty.
+    is_typed: bool = True  # Whether the format tells a null from a string.
+    above_header: int = 0  # The number of non-empty rows above the header.
 
     def __post_init__(self) -> None:
         check_width(len(self.columns), self.name)
@@ -50,5 +49,5 @@ def normalize_name(name: object) -> str:
     return " ".join(str(name).casefold().replace("_", " ").split())
 
 
-def normalize_keys(row: Mapping[Any, Any]) -> dict[str, Any]:
+def normalize_keys(row: Mapping[str, object]) -> dict[str, object]:
     return {normalize_name(name): value for name, value in row.items()}

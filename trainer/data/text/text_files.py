@@ -7,16 +7,20 @@ import io
 import lzma
 import re
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import IO, Any
 
 from kfp_trainjob.contract.errors import UsageError
 from kfp_trainjob.contract.util import decoding
 
-MAX_LINE = 2**26  # Characters.
+MAX_LINE = 2**26  # In characters.
 NAME_THE_ENCODING = 'Name its encoding, such as encoding="cp1252", or save it as UTF-8.'
-_OPENERS: dict[bytes, Any] = {b"\x1f\x8b": gzip.open, b"BZh9": bz2.open, b"\xfd7zX": lzma.open}
+_OPENERS: dict[bytes, Callable[[Path, str], Any]] = {
+    b"\x1f\x8b": gzip.open,
+    b"BZh9": bz2.open,
+    b"\xfd7zX": lzma.open,
+}
 _UNDECODED = re.compile("[\udc80-\udcff]")
 
 
@@ -45,7 +49,7 @@ class TextFile:
         return "".join(piece.lstrip("\ufeff") for piece in self.pieces(-1))
 
     def pieces(self, longest: int) -> Iterator[str]:
-        """Yield the lines, and a longer one in parts. With -1, none is cut."""
+        """Yield the lines, and split any line that is longer than `longest`, unless that is -1."""
         with binary(self.path, self.name) as file:
             number = 0
             # Bad bytes are let through and then looked for, so that the error has their line.
@@ -72,7 +76,7 @@ def binary(path: Path, name: str) -> Iterator[IO[bytes]]:
         with opener(path, "rb") as file:
             yield file
     except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
-        raise UsageError(f"Cannot read {name}: {error}", fix="Copy it again.") from error
+        raise UsageError(f"Cannot read {name}: {error}", fix="Copy the file again.") from error
 
 
 def check_encoding(encoding: str) -> None:

@@ -1,4 +1,4 @@
-"""Labelled texts, chats, and prompts with their completions, from tables or from the hub."""
+"""Reads labelled texts, chats, or prompts with completions into a record file."""
 
 import dataclasses
 import json
@@ -21,14 +21,14 @@ _LINES_THAT_ARE_ROWS, _SHARE_THAT_ARE_ROWS = 5, 0.75
 
 @dataclass(frozen=True)
 class LengthCheck:
-    """Says whether an example is too long for a model, and refuses one that it cannot take."""
+    """Detects examples that will be truncated, and refuses those that the model cannot take."""
 
     is_cut: Callable[[bytes], bool]
     key: str  # It changes when the answers of `is_cut` may.
 
 
 def read_records(
-    uri: str, wanted: ColumnSettings, encoding: str = "", fit: LengthCheck | None = None
+    uri: str, settings: ColumnSettings, encoding: str = "", length_check: LengthCheck | None = None
 ) -> RecordFile:
     text_files.check_encoding(encoding)
     if uri.startswith(hub.SCHEME):
@@ -40,16 +40,24 @@ def read_records(
 
     def read(writer: Writer) -> Layout:
         summary = Summary()
-        own = table_files.open_tables(listing, wanted, encoding, summary) if listing else found
+        own = table_files.open_tables(listing, settings, encoding, summary) if listing else found
         if not own:
             raise UsageError(
                 f"{uri} holds no table.",
                 fix=f"Give {', '.join(table_files.SUFFIXES)} files.",
                 evidence="\n".join(summary.lines()),
             )
-        return _read(table_files.choose_tables(own, wanted, summary), wanted, fit, writer, summary)
+        return _read(
+            table_files.choose_tables(own, settings, summary),
+            settings,
+            length_check,
+            writer,
+            summary,
+        )
 
-    source = sources.key(uri, dataclasses.astuple(wanted), encoding, fit and fit.key)
+    source = sources.key(
+        uri, dataclasses.astuple(settings), encoding, length_check and length_check.key
+    )
     return RecordFile(source, sources.stamp([], stamp), read)
 
 
@@ -72,20 +80,20 @@ def content_of(row: tables.Row, choice: ColumnChoice, task: str) -> bytes | None
 
 def _read(
     found: list[ChosenTable],
-    wanted: ColumnSettings,
-    fit: LengthCheck | None,
+    settings: ColumnSettings,
+    length_check: LengthCheck | None,
     writer: Writer,
     summary: Summary,
 ) -> Layout:
-    is_sft, cut = wanted.task == "sft", 0
+    is_sft, cut = settings.task == "sft", 0
     untyped: set[str] = set()
     joined: list[tuple[tables.Row, ChosenTable]] = []
     for source in found:
-        for row in source.table.rows(columns_read(source.choice, wanted.task)):
+        for row in source.table.rows(columns_read(source.choice, settings.task)):
             if row.lines:
                 joined.append((dataclasses.replace(row, cells={}), source))
             _check_lengths(row, source.choice)
-            content = content_of(row, source.choice, wanted.task)
+            content = content_of(row, source.choice, settings.task)
             label = (
                 "" if is_sft else labels.from_cell(row.cells.get(source.choice.label), row.where)
             )
@@ -94,7 +102,7 @@ def _read(
                 summary.leave_out("row", f"no {what}", row.where)
                 continue
             try:
-                cut += bool(fit and fit.is_cut(content))
+                cut += bool(length_check and length_check.is_cut(content))
             except UsageError as error:
                 raise UsageError(f"{row.where}: {error.message}", fix=error.fix) from error
             writer.add(source.split, label, key_of(content), content)
@@ -129,7 +137,7 @@ def _check_lengths(row: tables.Row, choice: ColumnChoice) -> None:
 
 
 def _check_quotes(row: tables.Row, source: ChosenTable, known: Collection[str]) -> None:
-    """Refuse a cell of several lines that are each a row, as two stray quotes make one."""
+    """Refuse a multi-line cell whose lines look like rows, which two stray quotes can cause."""
     names = source.table.columns
     if known:
         place = names.index(source.choice.label)
