@@ -1,10 +1,12 @@
-"""Batches for a whole training, in an order that can be taken up again anywhere."""
+"""Loads the batches of a whole training, in an order that can resume at any step."""
 
+from collections.abc import Iterable
 import math
 import os
 import random
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import numpy
 import torch
@@ -12,11 +14,60 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, TensorDataset, default_collate
 
 from kfp_trainjob.contract.errors import UsageError, check_whole
+from kfp_trainjob.trainer import distributed
 from kfp_trainjob.trainer.data import batches
-from kfp_trainjob.trainer.loop import distributed
 
 # Texts are sorted within this many steps. More would save little, and narrow what a batch can hold.
 _SORTED_STEPS = 16
+
+
+@dataclass
+class Position:
+    """Where a loader stands in its data."""
+
+    size: int  # The examples in one epoch.
+    epochs: int
+    batch_size: int
+    drop_last: bool
+    rank: int
+    ranks: int
+    epoch: int = 0
+    done: int = 0  # The examples of this epoch that the ranks together have been given.
+
+    @property
+    def examples_done(self) -> int:
+        return self.epoch * self.size + self.done
+
+    @property
+    def batches_left_in_epoch(self) -> int:
+        return self.batches_for(self.size - self.done)
+
+    @property
+    def batches_left(self) -> int:
+        later = (self.epochs - self.epoch - 1) * self.batches_for(self.size)
+        return max(later + self.batches_left_in_epoch, 0)
+
+    def batches_for(self, examples: int) -> int:
+        rounded = math.floor if self.drop_last else math.ceil
+        return rounded(examples / (self.batch_size * self.ranks))
+
+    def advance(self) -> None:
+        if not self.batches_left_in_epoch:
+            self.epoch, self.done = self.epoch + 1, 0
+        self.done = min(self.done + self.batch_size * self.ranks, self.size)
+
+
+@dataclass(frozen=True)
+class LoaderParts:
+    """What the rest of this package may read of a `ResumableLoader`."""
+
+    dataset: object
+    workers: int
+    position: Position
+
+
+def parts_of(loader: "ResumableLoader") -> LoaderParts:
+    return loader._parts  # A property would be a public name.
 
 
 class ResumableLoader:
@@ -27,18 +78,18 @@ class ResumableLoader:
 
     Args:
         dataset: A map-style dataset.
-        batch_size: For each rank.
-        epochs: Passes over the data.
-        shuffle: A new order in each epoch.
-        seed: Of that order, and of what the workers draw at random.
-        workers: Processes that load the batches.
+        batch_size: The number of examples in each rank's batch.
+        epochs: The number of passes over the data.
+        shuffle: Whether each epoch has a new random order.
+        seed: The seed of that order, and of the workers' random numbers.
+        workers: The number of processes that load the batches.
         drop_last: Leaves out an epoch's last examples if they make no full batch on every rank.
         collate: Makes a batch of a list of examples.
     """
 
     def __init__(
         self,
-        dataset: Dataset[Any],
+        dataset: Dataset[object],
         batch_size: int,
         *,
         epochs: int = 1,
@@ -50,34 +101,33 @@ class ResumableLoader:
     ) -> None:
         check_whole(batch_size, "batch_size", least=1)
         check_whole(epochs, "epochs", least=1)
-        self._size, self._fetch = batches.checked_length(dataset), _Fetch(dataset, collate)
-        self._batch_size, self._epochs, self._workers = batch_size, epochs, workers
-        self._shuffle, self._seed = shuffle, seed
-        self._rank, self._ranks = distributed.rank_and_size()
-        self._epoch = self._done = 0  # Examples of this epoch that all ranks have been given.
-        self._drop_last, self._is_spent = drop_last, False
+        size, (rank, ranks) = batches.checked_length(dataset), distributed.rank_and_size()
+        self._position = Position(size, epochs, batch_size, drop_last, rank, ranks)
+        self._parts = LoaderParts(dataset, workers, self._position)
+        self._fetch, self._workers = _Fetch(dataset, collate), workers
+        self._shuffle, self._seed, self._is_spent = shuffle, seed, False
         self._lengths = batches.lengths(dataset) if shuffle else None
-        # Examples of similar length that stay together. It outlasts a resize, as the order must.
-        self._block = 0 if self._lengths is None else batch_size * self._ranks
+        # This many examples of similar length stay together. It is saved, to survive a resize.
+        self._block = 0 if self._lengths is None else batch_size * ranks
         if not len(self):
             raise UsageError(
-                f"{self._size} examples make no batch of {batch_size} on every rank.",
+                f"{size} examples make no batch of {batch_size} on every rank.",
                 fix="Lower the batch size, or turn drop_last off.",
             )
 
     @property
     def epoch(self) -> int:
-        """Of the last batch, from 0."""
-        return self._epoch
+        """The epoch of the latest batch, counted from 0."""
+        return self._position.epoch
 
     @property
     def ends_epoch(self) -> bool:
-        """Whether the last batch was its epoch's last."""
-        return not self._batches_for(self._size - self._done)
+        """Whether the latest batch was the last of its epoch."""
+        return not self._position.batches_left_in_epoch
 
     def __len__(self) -> int:
-        """The batches of all epochs."""
-        return self._epochs * self._batches_for(self._size)
+        """Return the number of batches in all epochs."""
+        return self._position.epochs * self._position.batches_for(self._position.size)
 
     def __iter__(self) -> Iterator[Any]:
         if self._is_spent:
@@ -85,10 +135,10 @@ class ResumableLoader:
                 "This ResumableLoader has given all its epochs.",
                 fix="Pass epochs=, and loop over it once. Its `epoch` says where it is.",
             )
-        orders = self._orders(self._epoch, self._done)
-        loaded: Any = (self._fetch[order] for order in orders)
+        orders = self._orders(self._position.epoch, self._position.done)
+        loaded: Iterable[object] = (self._fetch[order] for order in orders)
         if self._workers:
-            # Its own generator, or starting the workers would draw from the training's.
+            # Pass a generator, or starting the workers would advance the training's RNG.
             loaded = DataLoader(
                 self._fetch,
                 batch_size=None,
@@ -100,16 +150,14 @@ class ResumableLoader:
                 **batches.worker_options(self._workers),
             )
         for batch in loaded:
-            if self.ends_epoch:
-                self._epoch, self._done = self._epoch + 1, 0
-            self._done = min(self._done + self._batch_size * self._ranks, self._size)
+            self._position.advance()
             yield batch
         self._is_spent = True
 
     def state_dict(self) -> dict[str, Any]:
-        order = {"size": self._size, "seed": self._seed, "shuffle": self._shuffle}
+        order = {"size": self._position.size, "seed": self._seed, "shuffle": self._shuffle}
         grouping = {"block": self._block} if self._block else {}
-        return {"epoch": self._epoch, "done": self._done, **order, **grouping}
+        return {"epoch": self._position.epoch, "done": self._position.done, **order, **grouping}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         for name, own in self.state_dict().items():
@@ -118,54 +166,35 @@ class ResumableLoader:
                     f"The checkpoint's data has the {name} {state[name]}, and this data {own}.",
                     fix="Use the same data, or start a new training, perhaps with warm_start.",
                 )
-        self._epoch, self._done, self._is_spent = state["epoch"], state["done"], False
+        self._position.epoch, self._position.done, self._is_spent = (
+            state["epoch"],
+            state["done"],
+            False,
+        )
         self._block = state.get("block", 0)
 
-    @property
-    def _left(self) -> int:
-        later = (self._epochs - self._epoch - 1) * self._batches_for(self._size)
-        return max(later + self._batches_for(self._size - self._done), 0)
-
-    def _batches_for(self, examples: int) -> int:
-        rounded = math.floor if self._drop_last else math.ceil
-        return rounded(examples / (self._batch_size * self._ranks))
-
     def _orders(self, first: int, done: int) -> Iterator[tuple[int, list[int]]]:
-        for epoch in range(first, self._epochs):
+        at = self._position
+        for epoch in range(first, at.epochs):
             generator = torch.Generator().manual_seed((self._seed + epoch) % 2**64)
-            order = torch.arange(self._size, device="cpu")
+            order = torch.arange(at.size, device="cpu")
             if self._shuffle:
-                order = torch.randperm(self._size, generator=generator, device="cpu")
+                order = torch.randperm(at.size, generator=generator, device="cpu")
             if self._block and self._lengths is not None:
                 order = _grouped(order, self._lengths, self._block, generator)
-            # Filled up from its start, so that every rank makes the same steps.
-            end = self._size + -(self._size - done) % self._ranks
-            starts = range(done, self._size, self._batch_size * self._ranks)
-            for start in starts[: self._batches_for(self._size - done)]:
-                stop = min(start + self._batch_size * self._ranks, end)
-                places = torch.arange(start + self._rank, stop, self._ranks, device="cpu")
-                seed = hash((self._seed, epoch, start + self._rank)) % 2**32
-                yield seed, order[places % self._size].tolist()
+            # Pad the epoch with its first examples, so that every rank takes the same steps.
+            end = at.size + -(at.size - done) % at.ranks
+            starts = range(done, at.size, at.batch_size * at.ranks)
+            for start in starts[: at.batches_for(at.size - done)]:
+                stop = min(start + at.batch_size * at.ranks, end)
+                places = torch.arange(start + at.rank, stop, at.ranks, device="cpu")
+                seed = hash((self._seed, epoch, start + at.rank)) % 2**32
+                yield seed, order[places % at.size].tolist()
             done = 0
 
 
-class Position(NamedTuple):
-    """How far a loader has come. The examples are those of all ranks and all epochs."""
-
-    epochs: int
-    batches_left: int
-    examples_done: int
-    examples: int
-    rank: int
-
-
-def position(loader: ResumableLoader) -> Position:
-    done, total = loader.epoch * loader._size + loader._done, loader._epochs * loader._size
-    return Position(loader._epochs, loader._left, done, total, loader._rank)
-
-
 def _grouped(order: Tensor, lengths: Tensor, block: int, generator: torch.Generator) -> Tensor:
-    """Blocks of similar lengths in a random order, so that a batch needs little padding."""
+    """Reorder into shuffled blocks of similar lengths, so that a batch needs little padding."""
     whole = len(order) - len(order) % block
     windows = torch.split(order[:whole], block * _SORTED_STEPS)
     blocks = torch.cat([each[lengths[each].argsort(stable=True)] for each in windows])
@@ -173,11 +202,11 @@ def _grouped(order: Tensor, lengths: Tensor, block: int, generator: torch.Genera
     return torch.cat([blocks.view(-1, block)[mixed].flatten(), order[whole:]])
 
 
-class _Fetch(Dataset[Any]):
+class _Fetch(Dataset[object]):
     def __init__(self, dataset: Any, collate: Callable[[list[Any]], Any] | None) -> None:
         self._dataset, self._collate = dataset, collate
 
-    def __getitem__(self, order: tuple[int, list[int]]) -> Any:
+    def __getitem__(self, order: tuple[int, list[int]]) -> object:
         seed, rows = order
         if torch.utils.data.get_worker_info():  # Workers run ahead, so their RNG cannot be saved.
             random.seed(seed)
@@ -192,10 +221,10 @@ class _Fetch(Dataset[Any]):
         return (self._collate or default_collate)(examples)
 
 
-def _unchanged(batch: Any) -> Any:
+def _unchanged(batch: object) -> object:
     return batch
 
 
 def _leave_group(_worker: int) -> None:
-    """A signal to the process group would kill it, and its death would raise before the save."""
+    """Leave the process group, or a stop signal would kill the worker and prevent the save."""
     os.setpgid(0, 0)

@@ -1,9 +1,9 @@
 """Computes the built-in scores of each task, and calls the user's metric function."""
 
-from typing import Any
 import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy
 

@@ -15,7 +15,7 @@ from kfp_trainjob.contract.models.options import ModelOptions
 from kfp_trainjob.storage.checkpoints import commit_protocol
 from kfp_trainjob.storage.checkpoints.commit_protocol import Committed
 from kfp_trainjob.trainer import recipe
-from kfp_trainjob.trainer.checkpoint import weights
+from kfp_trainjob.trainer.checkpoint import weight_search
 from kfp_trainjob.trainer.data import preparation
 from kfp_trainjob.trainer.data.preparation import Preparation
 from kfp_trainjob.trainer.recipe import Recipe
@@ -84,7 +84,7 @@ def rebuild(
         state_name = options.weights or ""
         if origin is not source:  # The export records which saved state it was made from.
             state_name = state_name or source.source.weights or ""
-        name = weights.load(model, origin, scratch / "weights", state_name)
+        name = weight_search.load(model, origin, scratch / "weights", state_name)
         yield RebuiltModel(model.eval(), record, built_recipe, origin, name)
 
 

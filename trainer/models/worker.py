@@ -97,7 +97,7 @@ def _import_torch(request: WorkerRequest[JsonObject]) -> None:
     importlib.import_module("kfp_trainjob.trainer.models.torch")
     formats = (request.options.formats or ["onnx"]) if isinstance(request, ExportRequest) else []
     if {"onnx", "pt2"} & set(formats):
-        importlib.import_module("torch._dynamo")
+        importlib.import_module("kfp_trainjob.trainer.internals.torch").preload_dynamo()
     if "onnx" in formats:
         importlib.import_module("onnxscript")
 

@@ -1,5 +1,6 @@
 """Decodes image files in parallel, in memory that does not grow with the number of threads."""
 
+from kfp_trainjob.trainer.internals.pillow import set_block_size
 import contextlib
 import hashlib
 import os
@@ -53,7 +54,7 @@ def raised_limit() -> Iterator[None]:
     """Replace Pillow's pixel limit, which is below a phone's photos, with `MAX_PIXELS`."""
     earlier, Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS, MAX_PIXELS
     # glibc keeps freed blocks of up to 32 MiB for the thread that had them, past any budget.
-    Image.core.set_block_size(64 * 2**20)  # type: ignore[attr-defined]
+    set_block_size(64 * 2**20)
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("error", Image.DecompressionBombWarning)

@@ -1,5 +1,6 @@
 """Reads the splits of a dataset on the Hugging Face hub as tables."""
 
+from kfp_trainjob.trainer.internals.datasets import fingerprint
 import functools
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
@@ -31,7 +32,7 @@ def load(uri: str) -> tuple[str, list[tables.Table]]:
         )
         for split, data in loaded.items()
     ]
-    return str([data._fingerprint for data in loaded.values()]), found
+    return str([fingerprint(data) for data in loaded.values()]), found
 
 
 def _items(data: "Dataset", names: list[str]) -> Iterator[dict[str, object]]:
