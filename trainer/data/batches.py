@@ -1,13 +1,11 @@
 """Reads, joins and describes batches of torch tensors."""
 
-from kfp_trainjob.trainer.data.arrays import Array
 import hashlib
 import sys
 from collections.abc import Iterable, Iterator, Sequence, Sized
 from typing import Any
 
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 from torch.utils.data import (
     DataLoader,
@@ -20,7 +18,7 @@ from torch.utils.data import (
 )
 
 from kfp_trainjob.contract.errors import UsageError
-from kfp_trainjob.trainer.data.arrays import is_pair
+from kfp_trainjob.trainer.data.arrays import Array, is_pair
 from kfp_trainjob.trainer.data.record_dataset import RecordDataset
 from kfp_trainjob.trainer.internals.torch import tree_map, tree_map_only
 

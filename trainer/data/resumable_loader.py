@@ -1,10 +1,9 @@
 """Loads the batches of a whole training, in an order that can resume at any step."""
 
-from collections.abc import Iterable
 import math
 import os
 import random
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 

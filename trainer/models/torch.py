@@ -1,6 +1,5 @@
 """The adapter for a torch module that takes one tensor."""
 
-from kfp_trainjob.trainer.evaluation.scores import MetricFunction
 import contextlib
 import functools
 import logging
@@ -22,6 +21,7 @@ from kfp_trainjob.trainer.data.arrays import Array
 from kfp_trainjob.trainer.distributed import pick_device
 from kfp_trainjob.trainer.evaluation import example_hashes
 from kfp_trainjob.trainer.evaluation.output_selection import Key, by_key
+from kfp_trainjob.trainer.evaluation.scores import MetricFunction
 from kfp_trainjob.trainer.evaluation.task import LossKind
 from kfp_trainjob.trainer.internals.torch import tree_leaves, tree_map_only
 from kfp_trainjob.trainer.models import loading, torch_evidence
@@ -35,7 +35,9 @@ def open_model(
     source: Committed, options: ModelOptions, scratch: Path, step_code: bytes | None
 ) -> Iterator["TorchModel"]:
     with loading.rebuild(source, options, scratch, step_code) as rebuilt, torch.no_grad():
-        yield TorchModel(rebuilt.record, rebuilt.origin, rebuilt.weights, rebuilt.model, rebuilt.recipe)
+        yield TorchModel(
+            rebuilt.record, rebuilt.origin, rebuilt.weights, rebuilt.model, rebuilt.recipe
+        )
 
 
 @dataclass
@@ -159,7 +161,11 @@ class TorchModel(LoadedModel):
 
 
 def write_onnx(
-    model: nn.Module, inputs: Mapping[str, Tensor], sizes: Mapping[int, object], outputs: list[str], folder: Path
+    model: nn.Module,
+    inputs: Mapping[str, Tensor],
+    sizes: Mapping[int, object],
+    outputs: list[str],
+    folder: Path,
 ) -> None:
     """Write `model.onnx`. `sizes` has the dynamic dimensions, which all inputs share."""
     # The exporter reports on its own internals, such as operators of packages that are absent.

@@ -14,8 +14,8 @@ from kfp_trainjob.contract.util.log import logger
 from kfp_trainjob.storage.checkpoints.commit_protocol import Committed
 from kfp_trainjob.trainer.data import batches
 from kfp_trainjob.trainer.data.arrays import Array
-from kfp_trainjob.trainer.evaluation.scores import MetricFunction
 from kfp_trainjob.trainer.distributed import pick_device
+from kfp_trainjob.trainer.evaluation.scores import MetricFunction
 from kfp_trainjob.trainer.models import loading
 from kfp_trainjob.trainer.models.formats import Format, Predict, TensorSpec
 from kfp_trainjob.trainer.models.torch import TorchModel, write_onnx

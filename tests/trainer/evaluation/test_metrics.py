@@ -48,7 +48,7 @@ def test_multiclass(seed, form):
     expected["loss"] = metrics.log_loss(labels, chances, labels=range(5))
     assert_has(scored.scores, expected)
     matrix = metrics.confusion_matrix(labels, predicted, labels=range(5))
-    assert scored.confusion["matrix"] == matrix.tolist()
+    assert scored.confusion.matrix == matrix.tolist()
 
 
 @pytest.mark.parametrize("shape", ["logit", "probability", "two logits"])

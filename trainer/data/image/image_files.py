@@ -1,6 +1,5 @@
 """Decodes image files in parallel, in memory that does not grow with the number of threads."""
 
-from kfp_trainjob.trainer.internals.pillow import set_block_size
 import contextlib
 import hashlib
 import os
@@ -18,6 +17,7 @@ from kfp_trainjob.contract.util.log import logger
 from kfp_trainjob.storage import parallel
 from kfp_trainjob.trainer.data.image import pixels
 from kfp_trainjob.trainer.data.summary import printable
+from kfp_trainjob.trainer.internals.pillow import set_block_size
 
 MAX_PIXELS = 250_000_000
 # All threads share this budget. An image that needs more is decoded alone.

@@ -1,12 +1,12 @@
 """Reads the splits of a dataset on the Hugging Face hub as tables."""
 
-from kfp_trainjob.trainer.internals.datasets import fingerprint
 import functools
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from kfp_trainjob.contract.errors import UsageError
 from kfp_trainjob.trainer.data.text import arrow_tables, tables
+from kfp_trainjob.trainer.internals.datasets import fingerprint
 
 if TYPE_CHECKING:
     from datasets import Dataset
