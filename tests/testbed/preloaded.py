@@ -28,7 +28,7 @@ import types
 from pathlib import Path
 
 LIBRARIES = """
-    boto3 kfp.dsl.executor kfp.kubernetes kfp.local kubernetes leather numpy onnxruntime
+    boto3 kfp.dsl.executor kfp.kubernetes kubernetes leather numpy onnxruntime psutil
     onnxscript.function_libs.torch_lib.ops PIL.Image safetensors.torch torch._dynamo
     torch.distributed.fsdp torch.distributed.run torch.onnx._internal.exporter._core torchvision
     lightning peft pyarrow.parquet transformers.trainer
@@ -36,7 +36,8 @@ LIBRARIES = """
 _INSTALLED = (sys.prefix, sys.base_prefix)
 # Our modules that read nothing when they are imported, and keep nothing that a run changes.
 _OURS = """
-    launcher.cluster.backend launcher.local.backend launcher.manifests.lint contract.slicing.stored
+    launcher.cluster.backend launcher.local.backend launcher.manifests.review
+    contract.slicing.stored
     storage.registry.pruning
 """
 _stateless = set()

@@ -4,6 +4,7 @@ import collections
 import contextlib
 import os
 import re
+import shlex
 import signal
 import subprocess
 import sys
@@ -74,6 +75,8 @@ def run(launch: Launch, work: Path, output: OutputFolder | None = None) -> Failu
     # The command is in a file, because torchrun would rewrite "${local_rank}" in its arguments.
     launch.command.write(command_file := work / "command.json")
     wrapper = [sys.executable, "-m", "kfp_trainjob.trainer.node.rank_wrapper", str(command_file)]
+    logger.debug(f"Starting the ranks: {shlex.join([*launch.prefix, *wrapper])}")
+
     stopping, signalled = threading.Event(), threading.Event()
     tail: collections.deque[str] = collections.deque(maxlen=20)
 
@@ -107,7 +110,7 @@ def run(launch: Launch, work: Path, output: OutputFolder | None = None) -> Failu
             stopping.set()
             if output:
                 output.announce_stop()
-            share = _SCRIPT_SHARE if output and output.is_copied else 1
+            share = _SCRIPT_SHARE if output and output.is_mirrored else 1
             script_grace = float(os.environ.get(env.SCRIPT_GRACE_SECONDS) or grace * share)
             launch.stop(process, notes, grace, script_grace)
             # A peer's lost connection can stop this pod before its own failure is reported.

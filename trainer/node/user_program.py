@@ -7,7 +7,8 @@ from pathlib import Path
 
 from kfp_trainjob.contract import catalog, env
 from kfp_trainjob.contract.job_spec import JobSpec
-from kfp_trainjob.trainer.runtime import job_context, pip_install
+from kfp_trainjob.contract.pod import output_token
+from kfp_trainjob.trainer.runtime import pip_install
 
 
 def install_packages(spec: JobSpec, framework_modules: Sequence[str]) -> None:
@@ -29,10 +30,6 @@ def install_packages(spec: JobSpec, framework_modules: Sequence[str]) -> None:
     )
 
 
-def set_variables(spec: JobSpec, output_dir: Path | str) -> None:
-    os.environ.update(job_context.output_variables(spec.params, output_dir))
-
-
 def command(spec: JobSpec, output_dir: Path | str) -> list[str]:
     entrypoint = [sys.executable, "-m", "kfp_trainjob.trainer.node.entrypoint"]
     if spec.recipe:
@@ -44,4 +41,4 @@ def command(spec: JobSpec, output_dir: Path | str) -> list[str]:
         words = [interpreter, os.path.join(".", spec.script)]
     else:
         words = spec.command
-    return [job_context.expand_output_dir(word, output_dir) for word in [*words, *spec.args]]
+    return [output_token.expand(word, output_dir) for word in [*words, *spec.args]]

@@ -10,8 +10,9 @@ from kfp_trainjob.components.config.fields import Arguments
 from kfp_trainjob.components.steps import Step
 from kfp_trainjob.components.steps.common import artifacts, required_modules
 from kfp_trainjob.components.steps.common.context import KUBERNETES, Context
-from kfp_trainjob.contract.catalog import LOSSY_FORMATS, RECIPES, modules_of
+from kfp_trainjob.contract.catalog import RECIPES, modules_of
 from kfp_trainjob.contract.errors import UsageError
+from kfp_trainjob.contract.export_formats import LOSSY_FORMATS
 from kfp_trainjob.contract.models.options import ExportOptions, ModelOptions
 from kfp_trainjob.contract.models.requests import Result, WorkerRequest
 from kfp_trainjob.contract.pod import env_relevance
@@ -66,7 +67,7 @@ def options(step: Step[ModelArguments], stored: Committed, kind: type[Options]) 
 
 
 def _check_variables(stored: Committed, options: ModelOptions) -> None:
-    """A checkpoint has the names of its job's variables, and never their values."""
+    """Refuse a step that lacks a variable of the job, whose value the checkpoint never holds."""
     details = stored.manifest.details
     is_built_in = details.model.recipe in RECIPES
     if options.has_secret_env or (is_built_in and not options.functions):

@@ -8,8 +8,8 @@ from kfp_trainjob.components.steps import Step
 from kfp_trainjob.components.steps.common import artifacts, model_worker, promotion_rule
 from kfp_trainjob.components.steps.common.promotion_rule import Rule, Verdict
 from kfp_trainjob.contract import checkpoint_manifest
-from kfp_trainjob.contract.catalog import LOSSY_FORMATS
 from kfp_trainjob.contract.errors import Error, Stopped, UsageError
+from kfp_trainjob.contract.export_formats import LOSSY_FORMATS
 from kfp_trainjob.contract.models.options import EvaluateOptions
 from kfp_trainjob.contract.models.requests import CompareRequest, EvaluateRequest, ExportedFile
 from kfp_trainjob.contract.models.results import EvaluationRecord
@@ -20,7 +20,7 @@ from kfp_trainjob.trainer.evaluation import class_names, score_limits
 
 
 class Judge:
-    """`moves.promote` calls it with the last move, again whenever the alias has moved."""
+    """`promotion.promote` calls it with the alias's last move, and again if the alias moves."""
 
     def __init__(self, step: Step[PromoteArguments], alias: Alias, exported: Committed) -> None:
         self._step, self._alias, self._exported = step, alias, exported

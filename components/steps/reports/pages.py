@@ -14,6 +14,7 @@ from kfp_trainjob.components.steps.reports.html import Page, add
 from kfp_trainjob.contract.models.results import EvaluationResult
 from kfp_trainjob.contract.util.formatting import count, duration, metric, size
 from kfp_trainjob.contract.util.log import logger
+from kfp_trainjob.launcher import kinds
 from kfp_trainjob.launcher.metric_history import MetricHistory
 from kfp_trainjob.launcher.request import Request
 from kfp_trainjob.storage.checkpoints.commit_protocol import Committed
@@ -41,7 +42,7 @@ def write(artifact: _Artifact, build: Callable[[], Page]) -> None:
 def training(request: Request, history: MetricHistory, began: float) -> Page:
     page, spec = Page("Training"), request.spec
     page.text(spec.checkpoint_uri, "note")
-    tiles = {"Time": duration(time.monotonic() - began), "Size": request.size}
+    tiles = {"Time": duration(time.monotonic() - began), "Size": kinds.describe(request)}
     if history.progress:
         tiles["Steps"] = f"{history.progress.step:,}"
     if loss := history.series.get("loss"):
