@@ -12,13 +12,20 @@ from kfp.dsl.executor_main import executor_main
 
 from kfp_trainjob.client.local.runner import Runner
 from kfp_trainjob.components._steps import CONTRACT, run_step
+from kfp_trainjob.components.steps.common import artifacts
 from kfp_trainjob.contract import env
 from kfp_trainjob.contract.errors import UsageError, revive
 from kfp_trainjob.storage.checkpoints.commit_protocol import Committed
 from kfp_trainjob.trainer.models import worker
 from kfp_trainjob.trainer.runtime import warm_start
 
-__all__ = ["UsageError", "fetch_warm_start", "keep_steps_in_process", "promote_artifacts"]
+__all__ = [
+    "UsageError",
+    "copy_evaluation",
+    "fetch_warm_start",
+    "keep_steps_in_process",
+    "promote_artifacts",
+]
 
 
 def keep_steps_in_process(monkeypatch):
@@ -49,6 +56,12 @@ def _run_task(request):
         sent = type(request).from_json(json.loads(json.dumps(request.to_json())))
         reply = json.dumps(worker.perform(sent, Path(scratch)).to_json())
     return request.read_result(json.loads(reply))
+
+
+def copy_evaluation(source, target):
+    """Read an `evaluation` artifact into its dataclass, and write that to another file."""
+    record = artifacts.read_evaluation(dsl.Artifact(uri=str(source)))
+    artifacts.write_evaluation(dsl.Artifact(uri=str(target)), record)
 
 
 def fetch_warm_start(uri, folder):

@@ -33,6 +33,11 @@ def test_an_imported_pointer_leads_to_its_model(sample, artifacts, kind, command
     assert source["uri"] == sample.uri(sample.expected["artifacts"][f"{kind}_uri"])
 
 
+def test_an_evaluation_is_written_back_byte_for_byte(artifacts, tmp_path):
+    internals.copy_evaluation(artifacts["evaluation"], tmp_path / "copy")
+    assert (tmp_path / "copy").read_bytes() == artifacts["evaluation"].read_bytes()
+
+
 @pytest.fixture
 def promote(sample, artifacts, command, tmp_path):
     def promote(**changes):

@@ -52,31 +52,21 @@ def evaluate(model: LoadedModel, options: EvaluateOptions) -> EvaluationResult:
             f"The model has no score: its {main} is {values[main]}.",
             fix="Check whether its training diverged.",
         )
-    has_several_outputs = len(output_selection.by_key(predicted.outputs)) > 1
-    task_line = (
-        f"{detected} Output {predicted.key!r} is scored." if has_several_outputs else str(detected)
-    )
-    logger.info(task_line)
-    left_out = [name for name, value in values.items() if not math.isfinite(value)]
-    for name in left_out[:_MAX_NAMED]:
-        logger.info(f"{name} is {values[name]}, which KFP cannot carry, so it is left out.")
-    if left_out[_MAX_NAMED:]:
-        logger.info(f"So are {count(len(left_out) - _MAX_NAMED, 'other score')}.")
-    values = {name: value for name, value in values.items() if math.isfinite(value)}
-    overall = [name for name in values if "/" not in name]
-    shown = {name: values[name] for name in overall[:_MAX_NAMED]}
-    logger.info(
-        f"Evaluated {count(len(predicted.rows), 'example')}: {scores.format_overall(shown)}"
-    )
+    description = str(detected)
+    if len(output_selection.by_key(predicted.outputs)) > 1:
+        description += f" Output {predicted.key!r} is scored."
+    logger.info(description)
+    finite = {name: value for name, value in values.items() if math.isfinite(value)}
+    _log_scores(values, finite, len(predicted.rows))
     origin = model.origin.reference
     return EvaluationResult(
-        scores=values,
+        scores=finite,
         main=main,
         task=detected.task,
         form=detected.form.value,
         output=predicted.key,
-        description=task_line,
-        left_out=left_out,
+        description=description,
+        left_out=[name for name in values if name not in finite],
         examples=len(predicted.rows),
         moved=len(unfiltered.rows) - len(predicted.rows),
         data_fingerprint=predicted.fingerprint,
@@ -85,6 +75,17 @@ def evaluate(model: LoadedModel, options: EvaluateOptions) -> EvaluationResult:
         confusion=result.scored.confusion,
         mistakes=predicted.mistakes.worst(detected, result.scored.classes, predicted.rows),
     )
+
+
+def _log_scores(values: dict[str, float], finite: dict[str, float], examples: int) -> None:
+    left_out = [name for name in values if name not in finite]
+    for name in left_out[:_MAX_NAMED]:
+        logger.info(f"{name} is {values[name]}, which KFP cannot carry, so it is left out.")
+    if rest := len(left_out[_MAX_NAMED:]):
+        logger.info(f"So are {count(rest, 'other score')}.")
+    overall = [name for name in finite if "/" not in name]
+    shown = scores.format_overall({name: finite[name] for name in overall[:_MAX_NAMED]})
+    logger.info(f"Evaluated {count(examples, 'example')}: {shown}")
 
 
 def moved_from_training(
@@ -98,23 +99,20 @@ def moved_from_training(
     if trained_on is None:
         trained_on = predicted.model.trained_on_hashes(uses_recipe_data=not options.data)
     seen: Array = numpy.isin(predicted.examples, trained_on)
-    return (
-        seen & ~numpy.isin(predicted.examples, predicted.model.current_training_hashes)
-        if seen.any()
-        else seen
-    )
+    if not seen.any():  # Reading the training data again is slow.
+        return seen
+    return seen & ~numpy.isin(predicted.examples, predicted.model.current_training_hashes)
 
 
 def score(
-    predicted: Predictions, options: EvaluateOptions, metrics_from: LoadedModel | None = None
+    predicted: Predictions, options: EvaluateOptions, scorer: LoadedModel | None = None
 ) -> ScoredModel:
-    """Score the predictions, with the recipe's loss and metrics of `metrics_from` if given."""
-    model, metrics_from = predicted.model, metrics_from or predicted.model
-    arrays = model.as_array(predicted.output), metrics_from.as_array(predicted.targets)
-    metrics = (
-        user_code.resolve(options.metrics) if options.metrics else metrics_from.recipe_metrics()
-    )
-    given = options.task or metrics_from.recipe_task()
+    """Score the predictions, with the recipe's loss and metrics of `scorer` if given."""
+    model, scorer = predicted.model, scorer or predicted.model
+    output, targets = predicted.output, predicted.targets
+    arrays = model.as_array(output), scorer.as_array(targets)
+    metrics = user_code.resolve(options.metrics) if options.metrics else scorer.recipe_metrics()
+    given = options.task or scorer.recipe_task()
 
     def detect(kind: task.LossKind | None) -> DetectedTask:
         evidence = Evidence(
@@ -125,26 +123,20 @@ def score(
             outputs_probabilities=lambda: model.outputs_probabilities(
                 predicted.first_batch, predicted.key
             ),
-            has_user_scores=bool(metrics) or metrics_from.has_recipe_loss,
+            has_user_scores=bool(metrics) or scorer.has_recipe_loss,
         )
         return task.detect(*arrays, evidence)
 
     try:
-        loss, kind = metrics_from.recipe_loss(
-            predicted.outputs, predicted.output, predicted.targets
-        )
+        loss, kind = scorer.recipe_loss(predicted.outputs, output, targets)
     except IndexError:  # A label beyond the outputs, which task detection explains better.
         detect(task.LossKind.CLASSES)
         raise
     # Another model's loss says nothing about what these outputs are.
-    detected = detect(kind if metrics_from is model else None)
+    detected = detect(kind if scorer is model else None)
     scored = scores.built_in(detected, *arrays, predicted.classes)
     classes = len(scored.classes or predicted.classes)
-    user_scores = (
-        scores.user_defined(metrics, predicted.output, predicted.targets, classes)
-        if metrics
-        else {}
-    )
+    user_scores = scores.user_defined(metrics, output, targets, classes) if metrics else {}
     scored.scores |= ({} if loss is None else {"loss": loss}) | user_scores
     return ScoredModel(detected, scored, list(user_scores), loss is not None)
 

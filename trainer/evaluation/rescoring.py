@@ -19,6 +19,7 @@ from kfp_trainjob.trainer import models
 from kfp_trainjob.trainer.data.arrays import Array
 from kfp_trainjob.trainer.evaluation import evaluate, leakage, predictions
 from kfp_trainjob.trainer.evaluation.predictions import Predictions
+from kfp_trainjob.trainer.evaluation.task import Form
 from kfp_trainjob.trainer.models.base import LoadedModel
 from kfp_trainjob.trainer.runtime import user_code
 
@@ -28,20 +29,19 @@ _MAX_LOCATIONS = 3
 def compare(model: LoadedModel, request: CompareRequest, scratch: Path) -> ComparisonResult:
     options = request.options
     new = predictions.predict_test_data(model, options)
-    champion_options = replace(request.champion.options, batch_size=options.batch_size)
-    export, code = Committed.open(champion_options.checkpoint), request.champion.bundle
+    old_options = replace(request.champion.options, batch_size=options.batch_size)
+    export, code = Committed.open(old_options.checkpoint), request.champion.bundle
     with (
-        models.open_model(export, champion_options, scratch / "rival", code) as champion_model,
+        models.open_model(export, old_options, scratch / "champion", code) as champion,
         user_code.importable(code),
     ):
-        trained_on = champion_model.trained_on_hashes(uses_recipe_data=not options.data)
-        current = _on_own_data(champion_model, champion_options, new, options, trained_on)
+        trained_on = champion.trained_on_hashes(uses_recipe_data=not options.data)
+        current = _on_own_data(champion, old_options, new, options, trained_on)
     if current is None:
-        current = _on_new_data(champion_model, champion_options, new, options)
+        current = _on_new_data(champion, old_options, new, options)
 
-    has_moved = evaluate.moved_from_training(new, options) | evaluate.moved_from_training(
-        new, options, trained_on
-    )
+    has_moved = evaluate.moved_from_training(new, options)
+    has_moved |= evaluate.moved_from_training(new, options, trained_on)
     if not numpy.array_equal(current.examples, new.examples):
         still_in_training = numpy.isin(
             new.examples, model.trained_on_hashes(uses_recipe_data=False)
@@ -50,17 +50,17 @@ def compare(model: LoadedModel, request: CompareRequest, scratch: Path) -> Compa
     kept = leakage.keep_mask(has_moved, "test")
     new, current = new.only(kept), current.only(kept)
     challenger = evaluate.score(new, options)
-    champion = _champion_scores(
-        current, new, challenger, replace(options, probabilities=champion_options.probabilities)
+    champion_scores = _champion_scores(
+        current, new, challenger, replace(options, probabilities=old_options.probabilities)
     )
     return ComparisonResult(
-        challenger=challenger.scored.scores, champion=champion, examples=len(new.rows)
+        challenger=challenger.scored.scores, champion=champion_scores, examples=len(new.rows)
     )
 
 
 def _on_own_data(
-    champion_model: LoadedModel,
-    champion_options: EvaluateOptions,
+    champion: LoadedModel,
+    old_options: EvaluateOptions,
     new: Predictions,
     options: EvaluateOptions,
     trained_on: Array,
@@ -69,28 +69,22 @@ def _on_own_data(
 
     Return None if both models evidently preprocess alike, so that the new data can be used as is.
     """
-    if (
-        champion_model.record.recipe in RECIPES
-        and new.sources is not None
-        and not champion_options.data
-    ):
+    if champion.record.recipe in RECIPES and new.sources is not None and not old_options.data:
         new_params = new.model.record.params
-        accepted = RECIPES[champion_model.record.recipe].parameters
+        accepted = RECIPES[champion.record.recipe].parameters
         shared = {"encoding": ""} if "encoding" in accepted else {}  # Recorded only when set.
         shared |= {name: new_params[name] for name in DATA_PARAMETERS if name in new_params}
-        champion_model.prepare()
-        data = champion_model.recipe_test_data(shared)
+        champion.prepare()
+        data = champion.recipe_test_data(shared)
         if hasattr(data, "select"):
-            return predictions.predict(champion_model, data.select(new.sources), champion_options)
+            return predictions.predict(champion, data.select(new.sources), old_options)
     failure = "Its own data code gives other examples, or other targets for them."
-    for paths in _path_variants(champion_model, champion_options, new.model, options):
+    for paths in _path_variants(champion, old_options, new.model, options):
         relocated = (
-            replace(champion_options, data_args=paths)
-            if champion_options.data and paths
-            else champion_options
+            replace(old_options, data_args=paths) if old_options.data and paths else old_options
         )
         try:
-            current = predictions.predict_test_data(champion_model, relocated, paths)
+            current = predictions.predict_test_data(champion, relocated, paths)
         except Exception as error:  # Its data code can raise anything, as when a file has gone.
             failure = f"Its own data code fails: {getattr(error, 'message', repr(error))}"
             continue
@@ -103,8 +97,8 @@ def _on_own_data(
 
 
 def _path_variants(
-    champion_model: LoadedModel,
-    champion_options: EvaluateOptions,
+    champion: LoadedModel,
+    old_options: EvaluateOptions,
     model: LoadedModel,
     options: EvaluateOptions,
 ) -> Iterator[dict[str, object]]:
@@ -112,12 +106,8 @@ def _path_variants(
 
     Variants that change fewer paths come first, since a path may name a vocabulary or a scaler.
     """
-    old = (
-        (champion_options.data_args or {})
-        if champion_options.data
-        else champion_model.record.params
-    )
-    new = (options.data_args or {}) if champion_options.data else model.record.params
+    old = (old_options.data_args or {}) if old_options.data else champion.record.params
+    new = (options.data_args or {}) if old_options.data else model.record.params
     changed = [key for key in new if new[key] != old.get(key, new[key]) and _is_location(new[key])]
     for size in range(len(changed := changed[:_MAX_LOCATIONS]) + 1):
         for keys in itertools.combinations(changed, size):
@@ -142,16 +132,11 @@ def _have_same_targets(current: Predictions, new: Predictions) -> bool:
 
 
 def _on_new_data(
-    champion_model: LoadedModel,
-    champion_options: EvaluateOptions,
-    new: Predictions,
-    options: EvaluateOptions,
+    champion: LoadedModel, old_options: EvaluateOptions, new: Predictions, options: EvaluateOptions
 ) -> Predictions:
     new.model.prepare()
-    named = replace(champion_options, classes=new.classes)  # Other classes are then refused.
-    current = predictions.predict(
-        champion_model, new.model.test_data(options), named, reader=new.model
-    )
+    named = replace(old_options, classes=new.classes)  # Other classes are then refused.
+    current = predictions.predict(champion, new.model.test_data(options), named, reader=new.model)
     if not numpy.array_equal(current.inputs, new.inputs):
         raise UsageError("The test data gives other examples, or another order, at each read.")
     return current
@@ -170,25 +155,21 @@ def _champion_scores(
     old, now = (each.model.as_array(each.targets) for each in (current, new))
     if task in ("custom", "regression") and not numpy.array_equal(old.ravel(), now.ravel()):
         raise UsageError("Its targets differ from the new model's, as with another tokenizer.")
-    on_its_own = evaluate.score(current, replace(options, task=task, metrics=None))
-    is_alike = (
-        on_its_own.detected == challenger.detected or task == "custom"
-    ) and current.classes in (
-        new.classes,
-        [],
-    )
+    alone = evaluate.score(current, replace(options, task=task, metrics=None))
+    is_same_task = alone.detected == challenger.detected or task == "custom"
+    is_alike = is_same_task and current.classes in (new.classes, [])
     if (
         is_alike
         and current.output.shape == new.output.shape
         and type(current.model) is type(new.model)
     ):
-        settled = replace(options, task=task, probabilities=_is_probabilities(on_its_own))
+        settled = replace(options, task=task, probabilities=_is_probabilities(alone))
         return evaluate.score(current, settled, new.model).scored.scores
     # The new model's loss and metrics would misread outputs of another form.
-    excluded = {*challenger.user_metrics, *on_its_own.user_metrics}
-    excluded |= {"loss"} if challenger.has_recipe_loss or on_its_own.has_recipe_loss else set()
-    return {name: value for name, value in on_its_own.scored.scores.items() if name not in excluded}
+    excluded = {*challenger.user_metrics, *alone.user_metrics}
+    excluded |= {"loss"} if challenger.has_recipe_loss or alone.has_recipe_loss else set()
+    return {name: value for name, value in alone.scored.scores.items() if name not in excluded}
 
 
 def _is_probabilities(result: evaluate.ScoredModel) -> bool | None:
-    return {"probabilities": True, "logits": False}.get(result.detected.form.value)
+    return {Form.PROBABILITIES: True, Form.LOGITS: False}.get(result.detected.form)
