@@ -1,9 +1,9 @@
-"""Batches for a whole training, in an order that can be taken up again anywhere."""
+"""Loads the batches of a whole training, in an order that can resume at any step."""
 
 import math
 import os
 import random
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -77,18 +77,18 @@ class ResumableLoader:
 
     Args:
         dataset: A map-style dataset.
-        batch_size: For each rank.
-        epochs: Passes over the data.
-        shuffle: A new order in each epoch.
-        seed: Of that order, and of what the workers draw at random.
-        workers: Processes that load the batches.
+        batch_size: The number of examples in each rank's batch.
+        epochs: The number of passes over the data.
+        shuffle: Whether each epoch has a new random order.
+        seed: The seed of that order, and of the workers' random numbers.
+        workers: The number of processes that load the batches.
         drop_last: Leaves out an epoch's last examples if they make no full batch on every rank.
         collate: Makes a batch of a list of examples.
     """
 
     def __init__(
         self,
-        dataset: Dataset[Any],
+        dataset: Dataset[object],
         batch_size: int,
         *,
         epochs: int = 1,
@@ -106,7 +106,7 @@ class ResumableLoader:
         self._fetch, self._workers = _Fetch(dataset, collate), workers
         self._shuffle, self._seed, self._is_spent = shuffle, seed, False
         self._lengths = batches.lengths(dataset) if shuffle else None
-        # Examples of similar length that stay together. It outlasts a resize, as the order must.
+        # This many examples of similar length stay together. It is saved, to survive a resize.
         self._block = 0 if self._lengths is None else batch_size * ranks
         if not len(self):
             raise UsageError(
@@ -116,16 +116,16 @@ class ResumableLoader:
 
     @property
     def epoch(self) -> int:
-        """Of the last batch, from 0."""
+        """The epoch of the latest batch, counted from 0."""
         return self._position.epoch
 
     @property
     def ends_epoch(self) -> bool:
-        """Whether the last batch was its epoch's last."""
+        """Whether the latest batch was the last of its epoch."""
         return not self._position.batches_left_in_epoch
 
     def __len__(self) -> int:
-        """The batches of all epochs."""
+        """Return the number of batches in all epochs."""
         return self._position.epochs * self._position.batches_for(self._position.size)
 
     def __iter__(self) -> Iterator[Any]:
@@ -135,9 +135,9 @@ class ResumableLoader:
                 fix="Pass epochs=, and loop over it once. Its `epoch` says where it is.",
             )
         orders = self._orders(self._position.epoch, self._position.done)
-        loaded: Any = (self._fetch[order] for order in orders)
+        loaded: Iterable[object] = (self._fetch[order] for order in orders)
         if self._workers:
-            # Its own generator, or starting the workers would draw from the training's.
+            # Pass a generator, or starting the workers would advance the training's RNG.
             loaded = DataLoader(
                 self._fetch,
                 batch_size=None,
@@ -181,7 +181,7 @@ class ResumableLoader:
                 order = torch.randperm(at.size, generator=generator, device="cpu")
             if self._block and self._lengths is not None:
                 order = _grouped(order, self._lengths, self._block, generator)
-            # Filled up from its start, so that every rank makes the same steps.
+            # Pad the epoch with its first examples, so that every rank takes the same steps.
             end = at.size + -(at.size - done) % at.ranks
             starts = range(done, at.size, at.batch_size * at.ranks)
             for start in starts[: at.batches_for(at.size - done)]:
@@ -193,7 +193,7 @@ class ResumableLoader:
 
 
 def _grouped(order: Tensor, lengths: Tensor, block: int, generator: torch.Generator) -> Tensor:
-    """Blocks of similar lengths in a random order, so that a batch needs little padding."""
+    """Reorder into shuffled blocks of similar lengths, so that a batch needs little padding."""
     whole = len(order) - len(order) % block
     windows = torch.split(order[:whole], block * _SORTED_STEPS)
     blocks = torch.cat([each[lengths[each].argsort(stable=True)] for each in windows])
@@ -201,11 +201,11 @@ def _grouped(order: Tensor, lengths: Tensor, block: int, generator: torch.Genera
     return torch.cat([blocks.view(-1, block)[mixed].flatten(), order[whole:]])
 
 
-class _Fetch(Dataset[Any]):
+class _Fetch(Dataset[object]):
     def __init__(self, dataset: Any, collate: Callable[[list[Any]], Any] | None) -> None:
         self._dataset, self._collate = dataset, collate
 
-    def __getitem__(self, order: tuple[int, list[int]]) -> Any:
+    def __getitem__(self, order: tuple[int, list[int]]) -> object:
         seed, rows = order
         if torch.utils.data.get_worker_info():  # Workers run ahead, so their RNG cannot be saved.
             random.seed(seed)
@@ -220,10 +220,10 @@ class _Fetch(Dataset[Any]):
         return (self._collate or default_collate)(examples)
 
 
-def _unchanged(batch: Any) -> Any:
+def _unchanged(batch: object) -> object:
     return batch
 
 
 def _leave_group(_worker: int) -> None:
-    """A signal to the process group would kill it, and its death would raise before the save."""
+    """Leave the process group, or a stop signal would kill the worker and prevent the save."""
     os.setpgid(0, 0)
