@@ -1,4 +1,4 @@
-"""Finds the accounts that KFP runs steps as, and checks their rights for `doctor`."""
+"""Finds the accounts that KFP runs steps as, and checks their RBAC permissions for `doctor`."""
 
 from collections.abc import Iterator, Sequence
 
@@ -12,7 +12,7 @@ from kfp_trainjob.launcher.preflight import permissions, step_role
 from kfp_trainjob.launcher.request import Request
 
 _ACCOUNTS = Resource("v1", "serviceaccounts")
-_LATER = "Each step checks its own rights before its job."
+_LATER = "Each step checks its own permissions before its job."
 
 
 def existing(api: Api) -> list[str] | None:
@@ -52,4 +52,6 @@ def _of_account(api: Api, request: Request, name: str) -> Finding:
         command = f"kfp-trainjob manifests rbac -n {api.namespace} --service-account {name}"
         fix = f"Apply what `{command}` prints, or give doctor the account that your runs use."
         return Finding(level, str(denial), fix)
-    return Finding(Level.SKIPPED, f"This account may not ask for the rights of {name}.", _LATER)
+    return Finding(
+        Level.SKIPPED, f"This account may not ask for the permissions of {name}.", _LATER
+    )
