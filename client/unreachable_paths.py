@@ -25,7 +25,7 @@ from kfp_trainjob.launcher.request import Placement
 _FREE = ("params", "model_args", "data_args")
 # An image has its own.
 _SYSTEM = ("/bin", "/dev", "/etc", "/lib", "/lib64", "/opt", "/proc", "/sys", "/usr", "/var/lib")
-_CLAIM = re.compile(rf"(?:(?i:pvc)://|{env.PVC_MOUNTS}/)([^/\s]+)")
+_PVC = re.compile(rf"(?:(?i:pvc)://|{env.PVC_MOUNTS}/)([^/\s]+)")
 _HOME = re.compile(r"^(~|\$HOME|\$\{HOME\})/")
 # By the name of the option or the variable that has a word as its value.
 _NAMES_A_PATH = re.compile(r"(?i)(dir|directory|folder|path|file|root)s?$")
@@ -38,8 +38,8 @@ _NAMES_A_SAVE = re.compile(r"(?i)(ckpt|checkpoint|work|model)s?[-_.]?dir")
 @dataclass(frozen=True)
 class UnreachablePath:
     path: str
-    claim: str = ""  # Empty for a path on this computer.
-    mounted_as: str = ""  # Where `mounts` has put that path of the claim.
+    pvc: str = ""  # Empty for a path on this computer.
+    mounted_as: str = ""  # Where `mounts` has put that path of the PVC.
     is_certain: bool = True
 
 
@@ -58,22 +58,22 @@ def unreachable(
     def is_mounted(word: str) -> bool:
         return any(map(PurePosixPath(word).is_relative_to, volumes))
 
-    def of_claim(word: str, claim: re.Match[str]) -> Iterator[UnreachablePath]:
-        """Whoever opens a pvc:// URI looks in one place, wherever else the claim is mounted."""
-        inside = word[claim.end() :].strip("/")
-        if not is_mounted(f"{env.PVC_MOUNTS}/{claim[1]}/{inside}"):
-            yield UnreachablePath(word, claim[1], _mounted_as(step, arguments, claim[1], inside))
+    def of_pvc(word: str, pvc: re.Match[str]) -> Iterator[UnreachablePath]:
+        """Whoever opens a pvc:// URI looks in one place, wherever else the pvc is mounted."""
+        inside = word[pvc.end() :].strip("/")
+        if not is_mounted(f"{env.PVC_MOUNTS}/{pvc[1]}/{inside}"):
+            yield UnreachablePath(word, pvc[1], _mounted_as(step, arguments, pvc[1], inside))
 
     has_workdir = bool(arguments.get("image"))
     for text in _locations(checked):
-        if claim := _CLAIM.match(text):
-            yield from of_claim(text, claim)
+        if pvc := _PVC.match(text):
+            yield from of_pvc(text, pvc)
         elif not is_mounted(text) and _is_here(text, has_workdir):
             yield UnreachablePath(text)
     for word in _free_words(arguments):
         path = re.sub(r"(?i)^file://(localhost(?=/))?", "", word.text)
-        if claim := _CLAIM.match(path):
-            yield from of_claim(path, claim)
+        if pvc := _PVC.match(path):
+            yield from of_pvc(path, pvc)
         elif path.startswith("/"):
             if not is_mounted(path) and _is_the_users(path):
                 yield UnreachablePath(word.text)
@@ -88,12 +88,12 @@ def unreachable(
             yield from _left_behind(step, arguments, word)
 
 
-def _mounted_as(step: PlannedStep, arguments: Mapping[str, Any], claim: str, inside: str) -> str:
+def _mounted_as(step: PlannedStep, arguments: Mapping[str, Any], pvc: str, inside: str) -> str:
     given = {"mounts": arguments["mounts"]} if "mounts" in arguments else {}
     settings = job_options.combined(step.compiled_site(), TrainArguments().updated(given))
     for mount in job_options.as_mounts(settings.mounts):
         path = PurePosixPath(inside)
-        if (mount.kind, mount.name) == ("pvc", claim) and path.is_relative_to(mount.sub_path):
+        if (mount.kind, mount.name) == ("pvc", pvc) and path.is_relative_to(mount.sub_path):
             return str(mount.path / path.relative_to(mount.sub_path))
     return ""
 
@@ -167,8 +167,8 @@ def _of_job(step: PlannedStep, checked: Arguments) -> dict[str, str] | None:
     settings = job_options.combined(site, type(checked)().updated(given))
     volumes = {mount.path: mount.name for mount in job_options.as_mounts(settings.mounts)}
     for uri in (site.storage, arguments.get("warm_start")):
-        if isinstance(uri, str) and (claim := _CLAIM.match(uri)):
-            volumes[f"{env.PVC_MOUNTS}/{claim[1]}"] = claim[1]
+        if isinstance(uri, str) and (pvc := _PVC.match(uri)):
+            volumes[f"{env.PVC_MOUNTS}/{pvc[1]}"] = pvc[1]
     for container in settings.patch.get("pod", {}).get("spec", {}).get("containers") or []:
         for mount in container.get("volumeMounts") or []:
             volumes[mount.get("mountPath", "")] = mount.get("name", "")
@@ -177,15 +177,15 @@ def _of_job(step: PlannedStep, checked: Arguments) -> dict[str, str] | None:
 
 def _locations(checked: Arguments) -> list[str]:
     arguments = checked.as_dict()
-    words = _texts(list(checked.as_dict(lambda rule: rule.is_location).values()))
+    words = _strings(list(checked.as_dict(lambda rule: rule.is_location).values()))
     recipe, given = arguments.get("recipe"), arguments.get("params")
     if recipe in RECIPES and isinstance(given, dict):
-        words += _texts(given.get("data_dir"))
+        words += _strings(given.get("data_dir"))
         words += [
-            word for word in _texts(given.get("data")) if recipe == "text" or not image_set(word)
+            word for word in _strings(given.get("data")) if recipe == "text" or not image_set(word)
         ]
-        for word in _texts(given.get("model")):  # Else it is the name of one on the Hub.
-            if os.path.isdir(word) or word.startswith((".", "/", "~")) or _CLAIM.match(word):
+        for word in _strings(given.get("model")):  # Else it is the name of one on the Hub.
+            if os.path.isdir(word) or word.startswith((".", "/", "~")) or _PVC.match(word):
                 words.append(word)
     return words
 
@@ -202,14 +202,14 @@ def _free_words(arguments: Mapping[str, Any]) -> Iterator[Word]:
         )
 
 
-def _listed(value: Any) -> Sequence[str]:
+def _listed(value: object) -> Sequence[str]:
     """What is known only in the run keeps its place, as an empty word."""
     items = value if isinstance(value, list) else []
     return [item if isinstance(item, str) else "" for item in items]
 
 
-def _texts(value: Any) -> list[str]:
-    leaves: list[Any] = []
+def _strings(value: object) -> list[str]:
+    leaves: list[object] = []
     params.map_leaves(value, leaves.append)
     return [leaf.strip() for leaf in leaves if isinstance(leaf, str) and leaf.strip()]
 

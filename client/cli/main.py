@@ -7,7 +7,6 @@ import traceback
 from collections.abc import Sequence
 
 from kfp_trainjob.client.cli.options import parser
-from kfp_trainjob.contract import env
 from kfp_trainjob.contract.errors import Error, explaining_full_disk
 from kfp_trainjob.contract.util import log
 from kfp_trainjob.contract.util.log import write_line
@@ -16,8 +15,6 @@ from kfp_trainjob.contract.util.log import write_line
 def main(argv: Sequence[str] | None = None) -> int:
     options = parser().parse_args(argv)
     options.argv = list(sys.argv[1:] if argv is None else argv)
-    if options.debug:
-        os.environ[env.DEBUG] = "1"
     try:
         with log.at_level(options.log_level), explaining_full_disk():
             name = f"kfp_trainjob.client.cli.commands.{options.command}"

@@ -6,10 +6,10 @@ KFP 2.5 drops a pod setting that it does not know, and later releases refuse the
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
-from typing import Any
 
 from google.protobuf import json_format
 from google.protobuf.message import Message
+from kfp.dsl.base_component import BaseComponent
 from kfp.kubernetes import kubernetes_executor_config_pb2
 from kfp.pipeline_spec.pipeline_spec_pb2 import PipelineDeploymentConfig
 
@@ -26,7 +26,7 @@ _TELL_SITE = "Set kfp_version in the site file to the server's release."
 class ReleaseRequirement:
     since: Number
     feature: str
-    way_round: str = ""
+    workaround: str = ""
     may_be_dropped: bool = False  # It has its default value.
 
     def __str__(self) -> str:
@@ -51,11 +51,11 @@ _FIELDS = {
     "SecretAsEnv.optional": ReleaseRequirement(
         (2, 15),
         "the field optional of a Secret as variables",
-        "The site's s3.secret has it only if its name has a dot, or is also a claim's.",
+        "The site's s3.secret has it only if its name has a dot, or is also a PVC's.",
     ),
     "ParameterSpec.literals": ReleaseRequirement((2, 16), "a Literal parameter"),
     "PvcMount.sub_path": ReleaseRequirement(
-        (2, 16), "a step's mount of a claim's folder", _TELL_SITE
+        (2, 16), "a step's mount of a PVC's folder", _TELL_SITE
     ),
     "KubernetesExecutorConfig.security_context": ReleaseRequirement(
         (2, 16), "a step's group", _TELL_SITE
@@ -76,7 +76,7 @@ class Release:
     is_exact: bool = True
 
     @classmethod
-    def read(cls, health: Mapping[str, Any]) -> "Release":
+    def read(cls, health: Mapping[str, object]) -> "Release":
         """The images of 2.5 to 2.15 do not know their tag, but from 2.14 on name their store."""
         tag = str(health.get("tag_name") or health.get("apiServerTagName"))
         if found := re.match(r"v?(2)\.(\d+)\b", tag):
@@ -86,7 +86,7 @@ class Release:
         return cls("2.5 or older", (2, 5))
 
 
-def check(pipeline: Any, release: Release, declared: Number | None, host: str) -> str:
+def check(pipeline: BaseComponent, release: Release, declared: Number | None, host: str) -> str:
     """Refuse what the server is known to lack, and return a warning of what it may lack.
 
     `declared` is the site's `kfp_version`.
@@ -104,7 +104,7 @@ def check(pipeline: Any, release: Release, declared: Number | None, host: str) -
     return f"The server says only that it is {release.name}, and {features}. {ways}".strip()
 
 
-def check_declared(pipeline: Any, declared: Number | None) -> None:
+def check_declared(pipeline: BaseComponent, declared: Number | None) -> None:
     """Refuse what the release in the site's `kfp_version` lacks."""
     if declared is None:
         return
@@ -117,17 +117,17 @@ def check_declared(pipeline: Any, declared: Number | None) -> None:
         )
 
 
-def _lacked(pipeline: Any, release: Number) -> tuple[str, str]:
+def _lacked(pipeline: BaseComponent, release: Number) -> tuple[str, str]:
     """Return the features that a release lacks, and the ways to do without them."""
     if release < _OLDEST:  # No setting helps there.
         return str(_RUN_ID), f"KFP {_shown(release)} is not supported."
     lacked = [need for need in needs(pipeline) if need.since > release]
     lacked = [need for need in lacked if release >= _STRICT or not need.may_be_dropped]
     features = "; ".join(dict.fromkeys(map(str, lacked)))
-    return features, " ".join(dict.fromkeys(need.way_round for need in lacked if need.way_round))
+    return features, " ".join(dict.fromkeys(need.workaround for need in lacked if need.workaround))
 
 
-def needs(pipeline: Any) -> list[ReleaseRequirement]:
+def needs(pipeline: BaseComponent) -> list[ReleaseRequirement]:
     spec, platform = pipeline.pipeline_spec, pipeline.platform_spec
     deployment = json_format.MessageToDict(spec.deployment_spec)
     messages = [spec, platform, _parsed(deployment, PipelineDeploymentConfig())]
@@ -144,11 +144,11 @@ def needs(pipeline: Any) -> list[ReleaseRequirement]:
     return sorted(found)
 
 
-def _parsed(fields: dict[str, Any], empty: Any) -> Any:
+def _parsed(fields: dict[str, object], empty: Message) -> Message:
     return json_format.ParseDict(fields, empty, ignore_unknown_fields=True)
 
 
-def _in_fields(message: Any) -> Iterator[ReleaseRequirement]:
+def _in_fields(message: Message) -> Iterator[ReleaseRequirement]:
     for field, value in message.ListFields():
         if need := _FIELDS.get(f"{message.DESCRIPTOR.name}.{field.name}"):
             yield replace(need, may_be_dropped=value is False)
