@@ -11,7 +11,7 @@ import yaml
 from kfp import compiler
 
 from kfp_trainjob.client import load_pipeline
-from kfp_trainjob.components._dsl import inspect_pipeline
+from kfp_trainjob.components._dsl import inspect_pipeline, kfp_internals
 from kfp_trainjob.components.config.site import Site
 from kfp_trainjob.contract import checkpoint_manifest, params
 from kfp_trainjob.contract.errors import UsageError
@@ -69,7 +69,7 @@ class CompiledPipeline:
         }
 
     def as_manifests(self, namespace: str) -> str:
-        options = compiler.compiler_utils.KubernetesManifestOptions(
+        options = kfp_internals.KubernetesManifestOptions(
             pipeline_name=self.name,
             pipeline_display_name=self.spec.pipeline_info.display_name or None,
             pipeline_version_name=self.version,

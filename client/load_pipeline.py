@@ -16,11 +16,10 @@ from typing import Any
 
 import yaml
 from kfp import components
-from kfp.dsl.graph_component import GraphComponent
 
 from kfp_trainjob import pipelines
 from kfp_trainjob.components import Site
-from kfp_trainjob.components._dsl import inspect_pipeline, pipeline_secret_scan
+from kfp_trainjob.components._dsl import inspect_pipeline, kfp_internals, pipeline_secret_scan
 from kfp_trainjob.contract import bundle, env
 from kfp_trainjob.contract.errors import Error, UsageError, choices
 from kfp_trainjob.contract.secrets import secret_guard
@@ -89,7 +88,11 @@ def _import(path: Path) -> ModuleType:
 
 
 def _choose(module: ModuleType, path: Path, function: str | None) -> Any:
-    found = {key: value for key, value in vars(module).items() if isinstance(value, GraphComponent)}
+    found = {
+        key: value
+        for key, value in vars(module).items()
+        if isinstance(value, kfp_internals.GraphComponent)
+    }
     if not found:
         raise UsageError(f"{path} has no pipeline.", fix="Decorate a function with @dsl.pipeline.")
     if function:

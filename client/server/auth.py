@@ -11,8 +11,8 @@ from kfp.client import (
     KF_PIPELINES_SA_TOKEN_PATH,
     ServiceAccountTokenVolumeCredentials,
 )
-from kfp.client.client import KF_PIPELINES_ENDPOINT_ENV
 
+from kfp_trainjob.components._dsl import kfp_internals
 from kfp_trainjob.contract import env, uris
 from kfp_trainjob.contract.errors import UsageError
 from kfp_trainjob.contract.secrets import credential_files, transport
@@ -25,11 +25,11 @@ HOW = (
 
 
 def host(options: argparse.Namespace) -> str:
-    given = options.host or os.environ.get(KF_PIPELINES_ENDPOINT_ENV)
+    given = options.host or os.environ.get(kfp_internals.KF_PIPELINES_ENDPOINT_ENV)
     if not given and not os.environ.get("KUBERNETES_SERVICE_HOST"):
         raise UsageError(
             "No KFP server is named.",
-            fix=f"Pass --host URL, or set ${KF_PIPELINES_ENDPOINT_ENV}.",
+            fix=f"Pass --host URL, or set ${kfp_internals.KF_PIPELINES_ENDPOINT_ENV}.",
         )
     # As copied from the browser, it ends with the UI's own route.
     url = re.split(r"[#?]", given or IN_CLUSTER)[0].strip().rstrip("/")

@@ -16,6 +16,7 @@ from kfp_server_api import ApiException
 
 from kfp_trainjob.client.server import auth
 from kfp_trainjob.client.server.releases import Release
+from kfp_trainjob.components._dsl import kfp_internals
 from kfp_trainjob.contract.errors import Error, UsageError
 from kfp_trainjob.contract.util.retry import poll
 
@@ -51,7 +52,7 @@ class Server:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", FutureWarning)
             self.client = _Client(host=self.host, **auth.settings(self.host, options))
-        rest = self.client._run_api.api_client.rest_client
+        rest = kfp_internals.rest_client(self.client)
         self._pool, rest.pool_manager = rest.pool_manager, self
         self.doubt = ""  # What the pipeline needs and this server may lack, to explain a refusal.
         health = self._health()
@@ -60,7 +61,7 @@ class Server:
 
     def link(self, route: str) -> str:
         query = f"?ns={self.namespace}" if self.namespace else ""
-        return f"{self.client._get_url_prefix()}/{query}#/{route}"
+        return f"{kfp_internals.ui_url(self.client)}/{query}#/{route}"
 
     def call(self, action: str, method: Callable[..., Any], *args: Any, **named: Any) -> Any:
         try:

@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from kfp_trainjob.components._dsl import bundle_files
+from kfp_trainjob.components._dsl import bundle_files, kfp_internals
 from kfp_trainjob.components._dsl.bundle_files import Files
 from kfp_trainjob.contract.errors import UsageError
 from kfp_trainjob.contract.slicing.cutting import Cut, imports_kfp
@@ -23,10 +23,10 @@ Definition = Callable[..., Any]
 
 def collect(arguments: dict[str, Any], names: Sequence[str]) -> Files:
     """Replaces each function or class among the named arguments with its `module:name`."""
-    from kfp.dsl.pipeline_channel import PipelineChannel
-
     given = [
-        name for name in names if not isinstance(arguments.get(name), str | PipelineChannel | None)
+        name
+        for name in names
+        if not isinstance(arguments.get(name), str | kfp_internals.PipelineChannel | None)
     ]
     files, targets = _gather([arguments[name] for name in given])
     arguments.update(zip(given, targets, strict=True))

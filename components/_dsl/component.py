@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 from kfp import dsl
 
+from kfp_trainjob.components._dsl import kfp_internals
 from kfp_trainjob.components.config import argument_template
 from kfp_trainjob.components.config.site import Site
 from kfp_trainjob.components.config.step_table import CONTRACT, Artifact, StepDefinition
@@ -79,15 +80,13 @@ def standalone(step: StepDefinition) -> "PythonComponent":
 
 
 def build(step: StepDefinition, own: Mapping[str, Parameter], site: Site) -> "PythonComponent":
-    from kfp.dsl import python_component, structures
-
     spec = copy.deepcopy(_lightweight_component().component_spec)
     spec.name, spec.description, spec.inputs, spec.outputs = step.name, step.summary, {}, {}
     parameters = {**_common(step), **own}
     declared, returned = [], []
     for name, kind in step.inputs.items():
         if isinstance(kind, Artifact):
-            spec.inputs[name] = structures.InputSpec(
+            spec.inputs[name] = kfp_internals.InputSpec(
                 _schema(kind), optional=True, description=kind.description or None
             )
             declared.append(f"{name}: Optional[dsl.Input[dsl.{kind.type}]] = None")
@@ -96,7 +95,7 @@ def build(step: StepDefinition, own: Mapping[str, Parameter], site: Site) -> "Py
     for name, each in parameters.items():
         # The items of a loop over constants have Python's names for their types.
         kfp_type = each.kfp_type or each.type.__name__
-        spec.inputs[name] = structures.InputSpec(
+        spec.inputs[name] = kfp_internals.InputSpec(
             _KFP_TYPES.get(kfp_type, kfp_type),
             default=each.default,
             optional=True,
@@ -105,10 +104,10 @@ def build(step: StepDefinition, own: Mapping[str, Parameter], site: Site) -> "Py
         declared.append(f"{name}: {each.type.__name__} = {each.default!r}")
     for name, kind in step.outputs.items():
         if isinstance(kind, Artifact):
-            spec.outputs[name] = structures.OutputSpec(_schema(kind))
+            spec.outputs[name] = kfp_internals.OutputSpec(_schema(kind))
             declared.append(f"{name}: dsl.Output[dsl.{kind.type}]")
         else:
-            spec.outputs[name] = structures.OutputSpec(_KFP_TYPES[kind.__name__])
+            spec.outputs[name] = kfp_internals.OutputSpec(_KFP_TYPES[kind.__name__])
             returned.append(f'("{name}", {kind.__name__})')
 
     # KFP's executor passes what the function declares.
@@ -120,10 +119,11 @@ def build(step: StepDefinition, own: Mapping[str, Parameter], site: Site) -> "Py
         contract=CONTRACT,
     )
     container = spec.implementation.container
+    container.args = [*container.args, kfp_internals.NO_PREVIEWS]
     container.image = STOCK_IMAGES[step.image_role]
     start = ["python3", "-c", _PREAMBLE, _pip_arguments(site), f"{_MARKER}{step.name}"]
     container.command = [*start, *container.command[:-1], source]
-    return python_component.PythonComponent(component_spec=spec, python_func=call_step)
+    return kfp_internals.PythonComponent(component_spec=spec, python_func=call_step)
 
 
 def _common(step: StepDefinition) -> dict[str, Parameter]:
@@ -161,5 +161,4 @@ def _lightweight_component() -> "PythonComponent":
         call_step,
         base_image=STOCK_IMAGES["launcher"],
         install_kfp_package=False,
-        artifact_previews=False,
     )

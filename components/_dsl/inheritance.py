@@ -4,9 +4,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeVar
 
-from kfp import dsl
-
-from kfp_trainjob.components._dsl import pod_settings, template_builder
+from kfp_trainjob.components._dsl import kfp_internals, pod_settings, template_builder
 from kfp_trainjob.components._dsl.lineage import Producer
 from kfp_trainjob.components.config import argument_template, fields, kind_rules
 from kfp_trainjob.components.config.arguments.train import TrainArguments
@@ -152,7 +150,7 @@ def _are_same(values: Iterable[object]) -> bool:
 
 def _comparable(value: object) -> object:
     """Replace each pipeline parameter with its name, since `==` on one builds a condition."""
-    if isinstance(value, dsl.pipeline_channel.PipelineChannel):
+    if isinstance(value, kfp_internals.PipelineChannel):
         return value.pattern
     if isinstance(value, dict):
         return {key: _comparable(item) for key, item in value.items()}

@@ -9,19 +9,26 @@ import dataclasses
 import functools
 import weakref
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import TYPE_CHECKING
 
+from kfp_trainjob.components._dsl import kfp_internals
 from kfp_trainjob.components.config.site import DEFAULT_SITE, Site, choose_site
 from kfp_trainjob.contract.errors import UsageError
 from kfp_trainjob.contract.util.log import logger
 
-Channels = Mapping[str, Any]
+if TYPE_CHECKING:
+    from kfp.dsl.graph_component import GraphComponent
+    from kfp.dsl.pipeline_channel import PipelineChannel
+    from kfp.dsl.pipeline_context import Pipeline
+    from kfp.dsl.structures import ComponentSpec
+
+Channels = Mapping[str, "PipelineChannel"]
 
 
 @dataclasses.dataclass(frozen=True)
 class InnerPipeline:
-    pipeline: Any  # KFP's record of its tasks.
-    outputs: Mapping[str, list[Any]]  # What each may be: several after a `dsl.OneOf`.
+    pipeline: "Pipeline"  # KFP's record of its tasks.
+    outputs: Mapping[str, list["PipelineChannel"]]  # What each may be: several after a `dsl.OneOf`.
     default_site: Site  # The site that its steps got if they named none.
 
 
@@ -29,71 +36,53 @@ class InnerPipeline:
 _BUILT: dict[int, InnerPipeline] = {}
 
 
-@functools.cache
-def record() -> None:
-    """Remember from now on what each pipeline returns."""
-    from kfp.compiler import pipeline_spec_builder as builder
-
-    stock = builder.create_pipeline_spec
-
-    def create(*, pipeline: Any, component_spec: Any, pipeline_outputs: Any, **rest: Any) -> Any:
-        outputs = builder.convert_pipeline_outputs_to_dict(pipeline_outputs)
-        # The compiler is about to put its own channels into each OneOf.
-        choices = {name: _choices(each) for name, each in outputs.items()}
-        site = Site()
-        with contextlib.suppress(UsageError):  # A step that needed it has already failed.
-            site = choose_site(None)
-        _BUILT[id(component_spec)] = InnerPipeline(pipeline, choices, site)
-        weakref.finalize(component_spec, _BUILT.pop, id(component_spec), None)
-        given = {"pipeline": pipeline, "component_spec": component_spec}
-        return stock(**given, pipeline_outputs=pipeline_outputs, **rest)
-
-    builder.create_pipeline_spec = create
+def record(pipeline: "Pipeline", component_spec: "ComponentSpec", outputs: Channels) -> None:
+    """Remember what a pipeline returns, before the compiler puts its own channels into a OneOf."""
+    choices = {name: _choices(each) for name, each in outputs.items()}
+    site = Site()
+    with contextlib.suppress(UsageError):  # A step that needed it has already failed.
+        site = choose_site(None)
+    _BUILT[id(component_spec)] = InnerPipeline(pipeline, choices, site)
+    weakref.finalize(component_spec, _BUILT.pop, id(component_spec), None)
 
 
-def _choices(channel: Any) -> list[Any]:
-    from kfp.dsl.pipeline_channel import OneOfMixin
-
-    return list(channel.channels) if isinstance(channel, OneOfMixin) else [channel]
+def _choices(channel: "PipelineChannel") -> list["PipelineChannel"]:
+    return list(channel.channels) if isinstance(channel, kfp_internals.OneOfMixin) else [channel]
 
 
-def built(component_spec: Any) -> InnerPipeline | None:
+def built(component_spec: "ComponentSpec") -> InnerPipeline | None:
     return _BUILT.get(id(component_spec))
 
 
 def rebuild(
-    graph: Any,
+    graph: "GraphComponent",
     inputs: Channels,
     before: Callable[[], None],
     more_outputs: Callable[[Channels], Channels],
-) -> Any:
+) -> "GraphComponent":
     """Return the pipeline with an input like each of `inputs`. Both functions run inside it."""
-    from kfp.compiler import pipeline_spec_builder as builder
-    from kfp.dsl import graph_component, pipeline_context, structures
-
     old = graph.component_spec
-    spec = dataclasses.replace(old, implementation=structures.Implementation())
+    spec = dataclasses.replace(old, implementation=kfp_internals.Implementation())
     spec.inputs = {**(old.inputs or {})}
-    spec.inputs |= {name: structures.InputSpec(type=c.channel_type) for name, c in inputs.items()}
+    spec.inputs |= {
+        name: kfp_internals.InputSpec(type=c.channel_type) for name, c in inputs.items()
+    }
 
     @functools.wraps(graph.pipeline_func)
-    def function(*arguments: Any) -> Channels:
+    def function(*arguments: object) -> Channels:
         before()
-        outputs = builder.convert_pipeline_outputs_to_dict(graph.pipeline_func(*arguments))
+        outputs = kfp_internals.convert_pipeline_outputs_to_dict(graph.pipeline_func(*arguments))
         added = more_outputs(outputs)
-        declared = {name: structures.OutputSpec(type=c.channel_type) for name, c in added.items()}
+        declared = {
+            name: kfp_internals.OutputSpec(type=c.channel_type) for name, c in added.items()
+        }
         spec.outputs = {**(old.outputs or {}), **declared}
         return {**outputs, **added}
 
-    context = pipeline_context.Pipeline
-    outer, context._default_pipeline = context._default_pipeline, None
-    try:
-        return graph_component.GraphComponent(spec, function, None, graph.pipeline_config)
-    finally:
-        context._default_pipeline = outer
+    return kfp_internals.build_pipeline(spec, function, graph.pipeline_config)
 
 
-def check_repeatable(graph: Any) -> None:
+def check_repeatable(graph: "GraphComponent") -> None:
     """A function that reads a variable which has changed since would build other steps."""
     copy = rebuild(graph, {}, lambda: None, lambda _: {})
     first, second = graph.pipeline_spec, copy.pipeline_spec
@@ -111,7 +100,7 @@ def check_repeatable(graph: Any) -> None:
         )
 
 
-def up_to_date(graph: Any) -> Any:
+def up_to_date(graph: "GraphComponent") -> "GraphComponent":
     """Return a pipeline that was decorated earlier, with a `Client`'s site and today's code.
 
     Without a `Client` at work, the pipeline is returned as it is.
@@ -137,7 +126,7 @@ def up_to_date(graph: Any) -> Any:
     return again if site == first.default_site else _with_site(graph, site)
 
 
-def _with_site(graph: Any, site: Site) -> Any:
+def _with_site(graph: "GraphComponent", site: Site) -> "GraphComponent":
     token = DEFAULT_SITE.set(site)
     try:
         copy = rebuild(graph, {}, lambda: None, lambda _: {})
@@ -148,7 +137,7 @@ def _with_site(graph: Any, site: Site) -> Any:
     return copy
 
 
-def _steps_and_code(graph: Any) -> tuple[object, list[str]]:
+def _steps_and_code(graph: "GraphComponent") -> tuple[object, list[str]]:
     """Return the compiled steps without the code that they ship, and that code."""
     spec, code = type(graph.pipeline_spec)(), []
     spec.CopyFrom(graph.pipeline_spec)

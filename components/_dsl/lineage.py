@@ -8,7 +8,12 @@ from typing import TYPE_CHECKING, Any
 
 from kfp import dsl
 
-from kfp_trainjob.components._dsl import bundle_files, inner_pipelines, template_builder
+from kfp_trainjob.components._dsl import (
+    bundle_files,
+    inner_pipelines,
+    kfp_internals,
+    template_builder,
+)
 from kfp_trainjob.components.config import argument_template, fields
 from kfp_trainjob.components.config.arguments.model import EvaluateArguments
 from kfp_trainjob.components.config.arguments.train import TrainArguments
@@ -68,12 +73,11 @@ _INPUTS: "weakref.WeakKeyDictionary[Pipeline, _Inputs]" = weakref.WeakKeyDiction
 
 
 def remember(task: "PipelineTask", made: Producer) -> None:
-    _follow_inner_pipelines()
     _MADE[task] = _translated(made, lambda channel: channel)
 
 
 def _task_of(value: object) -> "PipelineTask | None":
-    task = value.task if isinstance(value, dsl.pipeline_channel.PipelineChannel) else None
+    task = value.task if isinstance(value, kfp_internals.PipelineChannel) else None
     return task if isinstance(task, dsl.PipelineTask) else None
 
 
@@ -88,14 +92,14 @@ def origins(value: "PipelineChannel") -> list[Producer | None]:
 
     Their settings are in this pipeline's terms. What it cannot refer to has become `LATER`.
     """
-    if isinstance(value, dsl.pipeline_channel.OneOfMixin):
+    if isinstance(value, kfp_internals.OneOfMixin):
         return [
             made and _translated(made, _out_of_a_branch)
             for channel in value.channels
             for made in origins(channel)
         ]
     if _is_input(value):
-        inputs = _INPUTS.setdefault(_current(), _Inputs())
+        inputs = _INPUTS.setdefault(kfp_internals.current_pipeline(), _Inputs())
         inputs.asked.add(value.name)
         return inputs.origins.get(value.name, [None])
     task = _task_of(value)
@@ -112,12 +116,12 @@ def is_evaluation(found: list[Producer | None]) -> bool:
 
 def beside(value: "PipelineChannel", key: str) -> "PipelineChannel":
     """Return another output of the step that gives this value, which `origins` has found."""
-    if isinstance(value, dsl.pipeline_channel.OneOfMixin):
+    if isinstance(value, kfp_internals.OneOfMixin):
         return dsl.OneOf(*(beside(channel, key) for channel in value.channels))
     name = _added_name(value.name, key)
     if _is_input(value):
         kind = "Dict" if key == "scores" else "system.Artifact@0.0.1"
-        return dsl.pipeline_channel.create_pipeline_channel(name, kind)
+        return kfp_internals.create_pipeline_channel(name, kind)
     task = value.task
     if task not in _CALLS:
         return task.outputs[key]
@@ -127,40 +131,32 @@ def beside(value: "PipelineChannel", key: str) -> "PipelineChannel":
         graph = _build(_CALLS[task])
         task.component_spec, task.pipeline_spec = graph.component_spec, graph.pipeline_spec
     kind = task.component_spec.outputs[name].type
-    return dsl.pipeline_channel.create_pipeline_channel(name, kind, task_name=task.name)
+    return kfp_internals.create_pipeline_channel(name, kind, task_name=task.name)
 
 
 def _added_name(name: str, key: str) -> str:
     return f"kfp_trainjob_{key}_of_{name.lower()}"
 
 
-def _current() -> "Pipeline":
-    return dsl.pipeline_context.Pipeline.get_default_pipeline()
-
-
 def _is_input(value: "PipelineChannel") -> bool:
-    channels = dsl.pipeline_channel
-    is_plain = type(value) in (channels.PipelineParameterChannel, channels.PipelineArtifactChannel)
+    is_plain = type(value) in (
+        kfp_internals.PipelineParameterChannel,
+        kfp_internals.PipelineArtifactChannel,
+    )
     return is_plain and not value.task_name
 
 
-@functools.cache
-def _follow_inner_pipelines() -> None:
-    from kfp.dsl import graph_component
-
-    inner_pipelines.record()
-    stock = graph_component.GraphComponent.__call__
-
-    def call(graph: "GraphComponent", *args: object, **given: object) -> "PipelineTask":
-        graph = inner_pipelines.up_to_date(graph)
-        if (inner := inner_pipelines.built(graph.component_spec)) is None:
-            return stock(graph, *args, **given)
-        use = _plan(graph, _INPUTS.get(inner.pipeline, _Inputs()).asked, given)
-        task = stock(_build(use) if use.origins else graph, *args, **given, **use.inputs)
-        _CALLS[task] = use
-        return task
-
-    graph_component.GraphComponent.__call__ = call
+def call_inner_pipeline(
+    stock: Callable[..., "PipelineTask"], graph: "GraphComponent", given: Mapping[str, object]
+) -> "PipelineTask":
+    """Add an inner pipeline's task, rebuilt with what its steps need to know of their inputs."""
+    graph = inner_pipelines.up_to_date(graph)
+    if (inner := inner_pipelines.built(graph.component_spec)) is None:
+        return stock(graph, **given)
+    use = _plan(graph, _INPUTS.get(inner.pipeline, _Inputs()).asked, given)
+    task = stock(_build(use) if use.origins else graph, **given, **use.inputs)
+    _CALLS[task] = use
+    return task
 
 
 def _plan(graph: "GraphComponent", asked: set[str], given: Mapping[str, object]) -> _Call:
@@ -184,14 +180,14 @@ def _add_input(inputs: dict[str, "PipelineChannel"], channel: "PipelineChannel")
 def _build(use: _Call) -> "GraphComponent":
     def inward(channel: "PipelineChannel") -> "PipelineChannel":
         name = _add_input(dict(use.inputs), channel)
-        return dsl.pipeline_channel.create_pipeline_channel(name, channel.channel_type)
+        return kfp_internals.create_pipeline_channel(name, channel.channel_type)
 
     def before() -> None:
         found = {
             name: [made and _translated(made, inward) for made in each]
             for name, each in use.origins.items()
         }
-        _INPUTS[_current()] = _Inputs(origins=found)
+        _INPUTS[kfp_internals.current_pipeline()] = _Inputs(origins=found)
 
     def more_outputs(own: Mapping[str, "PipelineChannel"]) -> dict[str, "PipelineChannel"]:
         return {_added_name(name, key): beside(own[name], key) for name, key in use.outputs}
@@ -216,7 +212,7 @@ def _translated(made: Producer, translate: Callable[["PipelineChannel"], object]
     """Return it with another value for each pipeline parameter that a later step may need."""
 
     def each(value: object) -> Any:
-        if isinstance(value, dsl.pipeline_channel.PipelineChannel):
+        if isinstance(value, kfp_internals.PipelineChannel):
             return translate(value)
         if isinstance(value, _Text):
             return _joined([p if type(p) is str else each(p) for p in value.parts])
@@ -248,7 +244,7 @@ class _Text(str):
 
 
 def _joined(parts: list[object]) -> object:
-    if any(part is LATER or isinstance(part, dsl.pipeline_channel.OneOfMixin) for part in parts):
+    if any(part is LATER or isinstance(part, kfp_internals.OneOfMixin) for part in parts):
         return LATER
     text = _Text("".join(map(argument_template.as_text, parts)))
     text.parts = parts

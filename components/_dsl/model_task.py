@@ -10,6 +10,7 @@ from kfp_trainjob.components._dsl import (
     bundle_files,
     bundle_functions,
     inheritance,
+    kfp_internals,
     lineage,
     task,
     template_builder,
@@ -126,7 +127,7 @@ def take_source(arguments: Object, name: str, step: str, source: object) -> Obje
     if source is None or isinstance(source, dsl.PipelineTask):
         what = "None" if source is None else "a task"
         raise UsageError(f"{name} is {what}.", fix=f'Pass {step}(...).outputs["{name}"].')
-    if isinstance(source, dsl.pipeline_channel.PipelineArtifactChannel):
+    if isinstance(source, kfp_internals.PipelineArtifactChannel):
         return {name: source}
     arguments[name] = source
     return {}

@@ -1,7 +1,6 @@
 """Looks for secrets in a pipeline as a whole: its defaults, its constants and other components."""
 
 import contextlib
-import functools
 import json
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
@@ -83,27 +82,3 @@ def _check_executor(name: str, executor: dict[str, Any]) -> None:
         *container["command"], source = command
         secret_guard.check_files({f"the source of {name}.py": source.encode()})
     secret_guard.check(container or executor, f"in the step {name}, ")
-
-
-@functools.cache
-def guard() -> None:
-    """Check from now on each pipeline with a step of ours, also under KFP's own compiler."""
-    from kfp.compiler import pipeline_spec_builder as builder
-
-    create, override = builder.create_pipeline_spec, builder.modify_pipeline_spec_with_override
-
-    def checked(spec: "PipelineSpec") -> Any:
-        if inspect_pipeline.steps(spec, {}):
-            check(spec)
-        return spec
-
-    def create_checked(**given: Any) -> Any:
-        spec, platform = create(**given)
-        return checked(spec), platform
-
-    def override_checked(**given: Any) -> Any:
-        spec = override(**given)
-        return checked(spec) if given.get("pipeline_parameters") else spec
-
-    builder.create_pipeline_spec = create_checked
-    builder.modify_pipeline_spec_with_override = override_checked

@@ -5,9 +5,7 @@ import re
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from kfp import dsl
-
-from kfp_trainjob.components._dsl import template_builder
+from kfp_trainjob.components._dsl import kfp_internals, template_builder
 from kfp_trainjob.components.config import argument_template, fields, job_options
 from kfp_trainjob.components.config import resources as _resources
 from kfp_trainjob.components.config.arguments.train import TrainArguments
@@ -123,9 +121,7 @@ def request_resources(task: "PipelineTask", site: Site, given: Mapping[str, obje
 
     if not isinstance(given, Mapping):
         raise UsageError("resources must be a dict.", fix="Its values may be pipeline parameters.")
-    dynamic = {
-        k: v for k, v in given.items() if isinstance(v, dsl.pipeline_channel.PipelineChannel)
-    }
+    dynamic = {k: v for k, v in given.items() if isinstance(v, kfp_internals.PipelineChannel)}
     if wrong := [key for key, value in dynamic.items() if value.channel_type not in _TEXT]:
         key = wrong[0]
         raise UsageError(

@@ -9,7 +9,8 @@ from kfp import dsl
 
 from kfp_trainjob.components._dsl import (
     component,
-    kfp_patches,
+    inner_pipelines,
+    kfp_internals,
     lineage,
     pipeline_secret_scan,
     pod_settings,
@@ -28,6 +29,13 @@ from kfp_trainjob.contract.errors import UsageError
 if TYPE_CHECKING:
     from kfp.dsl import PipelineTask
 
+_HOOKS = kfp_internals.Hooks(
+    step_of=component.step_of,
+    record=inner_pipelines.record,
+    check=pipeline_secret_scan.check,
+    call=lineage.call_inner_pipeline,
+)
+
 
 def pass_on(task: "PipelineTask", made: Producer) -> None:
     """Record that a task's output is the checkpoint of another task, which was given `made`."""
@@ -38,10 +46,7 @@ def create(
     step: str | StepDefinition, made: Producer, inputs: Mapping[str, object] | None = None
 ) -> "PipelineTask":
     """Check a step's arguments as far as they are known, and add its task to the pipeline."""
-    from kfp.dsl import pipeline_context
-
-    kfp_patches.correct()
-    pipeline_secret_scan.guard()
+    kfp_internals.install(_HOOKS)
     step, site = step_table.named(step) if isinstance(step, str) else step, made.site
     template = template_builder.Template(made.arguments, component.reserved_names(step))
     later = dict.fromkeys(template.inputs, LATER)
@@ -60,7 +65,7 @@ def create(
         values["code"] = base64.b64encode(bundle.pack(made.files)).decode()
     if encoded := encode_site(site):  # Without a site, the step reads its environment's.
         values["site"] = encoded
-    if pipeline_context.Pipeline.get_default_pipeline() is None:
+    if kfp_internals.current_pipeline() is None:
         raise UsageError(
             f"{step.name.partition('-')[0]}() was called outside a pipeline.",
             fix="Call it in a @dsl.pipeline function, and start that with `kfp-trainjob run`.",

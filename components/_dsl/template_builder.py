@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING
 
 from kfp import dsl
 
+from kfp_trainjob.components._dsl import kfp_internals
 from kfp_trainjob.components.config.argument_template import DICT, INPUT, MARKERS, TEXT
 from kfp_trainjob.components.config.validators import LATER
 from kfp_trainjob.contract import params
@@ -71,7 +72,7 @@ class Template:
                 self.body[name] = self._convert(value, _Place(name, name))
 
     def _convert(self, value: object, place: _Place) -> object:
-        if isinstance(value, dsl.pipeline_channel.PipelineChannel):
+        if isinstance(value, kfp_internals.PipelineChannel):
             return self._refer(value, place)
         if isinstance(value, os.PathLike):
             value = os.fspath(value)
@@ -101,24 +102,22 @@ class Template:
         return value
 
     def _refer(self, source: "PipelineChannel | str", place: _Place) -> Object:
-        from kfp.dsl import for_loop
-        from kfp.dsl.types import type_utils
         from kfp.pipeline_spec.pipeline_spec_pb2 import ParameterType
 
-        if isinstance(source, dsl.pipeline_channel.PipelineArtifactChannel):
+        if isinstance(source, kfp_internals.PipelineArtifactChannel):
             raise UsageError(
                 f"{place.argument} holds the artifact {source.name!r}, which a job cannot read.",
                 fix="Pass a parameter instead, such as the output checkpoint_uri.",
             )
         marker: Object = {}
-        if isinstance(source, for_loop.LoopArgumentVariable):
+        if isinstance(source, kfp_internals.LoopArgumentVariable):
             # KFP gives every field of a loop item the type of its first, so send the whole item.
             marker["key"], source = source.subvar_name, source.loop_argument
             place = _Place(place.argument, "item")
         known = (name for name, each in self.inputs.items() if each.pattern == _pattern(source))
         if not (name := next(known, "")):
             name = self._free_name(source, place)
-            kind = type_utils.get_parameter_type(getattr(source, "channel_type", "String"))
+            kind = kfp_internals.get_parameter_type(getattr(source, "channel_type", "String"))
             self.inputs[name] = Input(
                 source, _TYPES.get(ParameterType.ParameterTypeEnum.Name(kind), dict)
             )
@@ -130,9 +129,9 @@ class Template:
         """Name an input for its pipeline parameter, or else for its key, its flag or its source."""
         if isinstance(source, str):
             own = place.label or source
-        elif isinstance(source, dsl.for_loop.LoopParameterArgument):
+        elif isinstance(source, kfp_internals.LoopParameterArgument):
             own = place.label or "item"
-        elif isinstance(source, dsl.pipeline_channel.OneOfMixin):
+        elif isinstance(source, kfp_internals.OneOfMixin):
             own = place.label or source.channels[0].name
         elif source.task_name:
             own = place.label or f"{source.task_name} {source.name}"
@@ -178,20 +177,18 @@ def constant_or_later(value: object, later: object = LATER, depth: int = 0) -> o
     if isinstance(value, os.PathLike):
         value = os.fspath(value)
     is_text = isinstance(value, str) and REFERENCE.search(value)
-    return later if is_text or isinstance(value, dsl.pipeline_channel.PipelineChannel) else value
+    return later if is_text or isinstance(value, kfp_internals.PipelineChannel) else value
 
 
 def _channel(pattern: str) -> "PipelineChannel | str":
     """Return the channel behind what an f-string wrote, or a placeholder as it is."""
-    from kfp.dsl import pipeline_channel, pipeline_context, tasks_group
-
     match = _CHANNEL.fullmatch(pattern)
     if not match:
         return pattern
     task, name, kind = match.groups()
     item, _, key = name.partition("-subvar-")
-    for group in pipeline_context.Pipeline.get_default_pipeline().groups:
-        loop = group.loop_argument if isinstance(group, tasks_group.ParallelFor) else None
+    for group in kfp_internals.current_pipeline().groups:
+        loop = group.loop_argument if isinstance(group, dsl.ParallelFor) else None
         if loop is not None and (loop.name, loop.task_name or "") == (item, task):
             return getattr(loop, key) if key else loop
-    return pipeline_channel.create_pipeline_channel(name, kind, task_name=task or None)
+    return kfp_internals.create_pipeline_channel(name, kind, task_name=task or None)
