@@ -4,6 +4,8 @@ BIN := $(VENV)/bin
 WORKERS ?= 2
 FOLDERS := client components contract launcher pipelines storage trainer
 BENCHMARKS := $(addprefix bench-,startup series launcher checkpoints scaling pruning)
+OLDEST_KFP := $(shell sed -n 's/^ *"kfp>=\([0-9.]*\),.*/\1/p' pyproject.toml)
+OLDEST := $(abspath $(VENV))/kfp-$(OLDEST_KFP)
 
 export AWS_EC2_METADATA_DISABLED := true
 
@@ -14,6 +16,7 @@ engine = $(or $(ENGINE),$(error Install docker, podman or buildah, or set ENGINE
 build = $(engine) build $(BUILD_ARGS)
 
 .PHONY: demo test test-fast test-frameworks test-models soak lint format yaml docs fields pins clean
+.PHONY: test-oldest-kfp
 .PHONY: bench bench-training $(BENCHMARKS)
 .PHONY: images image-launcher image-cpu image-cuda push
 
@@ -28,6 +31,11 @@ test: $(VENV)/.dev  ## Install the test servers and run the tests. ARGS goes to 
 test-fast: $(VENV)/.dev  ## The tests that need no server and start no job: about a minute.
 	$(BIN)/pytest --numprocesses $(WORKERS) --dist loadfile --quiet \
 		-m "not (server or process or slow or gpu)" $(ARGS)
+
+# The tests' step images link to the packages that the tests import, so they get this kfp too.
+test-oldest-kfp: $(OLDEST)  ## `make test` with the oldest kfp that pyproject.toml allows.
+	PYTHONPATH=$(OLDEST) $(BIN)/python -c 'import kfp; assert kfp.__version__ == "$(OLDEST_KFP)"'
+	PYTHONPATH=$(OLDEST) $(MAKE) test
 
 test-frameworks: $(VENV)/.dev  ## Real TensorFlow, Open MPI, Ray, JAX and XGBoost: about 4 GB.
 	$(BIN)/python tests/testbed/install.py --frameworks
@@ -107,6 +115,10 @@ clean:
 $(BIN)/python:
 	$(PYTHON) -c 'import sys; sys.exit(not (3, 10) <= sys.version_info < (3, 15) and "Python 3.10 to 3.14 is needed: set PYTHON.")'
 	$(PYTHON) -m venv $(VENV)
+
+$(OLDEST): | $(VENV)/.dev
+	$(BIN)/python -m pip install --quiet --no-deps --target $@ \
+		$(addsuffix ==$(OLDEST_KFP),kfp kfp-kubernetes kfp-pipeline-spec kfp-server-api)
 
 $(VENV)/.local: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable '.[local]'

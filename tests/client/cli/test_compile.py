@@ -3,6 +3,7 @@ import runpy
 import subprocess
 import sys
 
+import kfp
 import pytest
 import yaml
 
@@ -19,6 +20,7 @@ SITE = """
 """
 
 
+@pytest.mark.skipif(kfp.__version__ < "2.18", reason="The newest kfp wrote the committed YAML.")
 def test_the_committed_yaml_matches_its_source():
     compiled = runpy.run_path(ROOT / "scripts" / "compile_yaml.py")["compiled"]()
 
