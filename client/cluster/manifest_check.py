@@ -1,15 +1,12 @@
-"""`kfp-trainjob jobs check`."""
+"""Finds what would make a manifest fail or hang, by its fields and by a dry run."""
 
-import argparse
-import json
 import re
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from kfp_trainjob.client.cli import common
+from kfp_trainjob.client.target import Target, kubernetes_api
 from kfp_trainjob.contract.errors import Error, UsageError
-from kfp_trainjob.contract.util.formatting import count
 from kfp_trainjob.contract.util.log import logger
 from kfp_trainjob.launcher import kinds
 from kfp_trainjob.launcher.finding import Finding, Level, Where
@@ -22,48 +19,34 @@ from kfp_trainjob.launcher.manifests.review import review
 from kfp_trainjob.launcher.preflight.checks import ClusterChecks
 
 
-def main(options: argparse.Namespace) -> None:
-    path = Path(options.file).expanduser()
+def check(path: Path, target: Target | None) -> list[Finding]:
+    """Without a target, no cluster is asked."""
     documents = reading.parse(reading.load(path), path.name)
-    remarks = review(documents)
-    if not options.offline and not any(r.level == Level.ERROR and r.is_certain for r in remarks):
-        site = common.site(options)
+    findings = review(documents)
+    if target and not any(r.level == Level.ERROR and r.is_certain for r in findings):
+        site = target.effective_site()
         try:
-            api = common.api(site)
+            api = kubernetes_api(site)
             api.call("GET", "/version", retry_seconds=0)
             found = [r for document in documents for r in _dry_run(api, document, documents)]
-            remarks = [*remarks, *found] if found else list(map(_accepted, remarks))
+            findings = [*findings, *found] if found else list(map(_accepted, findings))
         except Error as error:
             logger.info(f"note: There was no dry run on a cluster. {error.message}")
-    if options.json:
-        names = ("level", "line", "field", "message", "fix")
-        print(json.dumps([{name: getattr(remark, name) for name in names} for remark in remarks]))
-    else:
-        for remark in remarks:
-            print(f"{options.file}:{remark.line}: {remark}")
-    errors, warnings = (
-        sum(r.level == level for r in remarks) for level in (Level.ERROR, Level.WARNING)
-    )
-    if errors:
-        hides = any(remark.breaks_schema and remark.level == Level.ERROR for remark in remarks)
-        fix = "Correct them and check again, as a misplaced field hides other faults." * hides
-        raise UsageError(f"{options.file} has {count(errors, 'error')}.", fix=fix)
-    ending = f", and {count(warnings, 'warning')}" if warnings else ""
-    logger.info(f"{options.file} has no errors{ending}.")
+    return findings
 
 
-def _accepted(remark: Finding) -> Finding:
+def _accepted(finding: Finding) -> Finding:
     """Return a finding as it stands once the cluster has accepted the whole file."""
-    if remark.level != Level.ERROR:
-        return remark
-    if remark.breaks_schema:
+    if finding.level != Level.ERROR:
+        return finding
+    if finding.breaks_schema:
         message = "This cluster accepts it, though the releases that are known here do not."
-        return replace(remark, level=Level.NOTE, message=message, fix="")
-    return replace(remark, level=Level.WARNING)
+        return replace(finding, level=Level.NOTE, message=message, fix="")
+    return replace(finding, level=Level.WARNING)
 
 
 def _dry_run(api: Api, document: Document, beside: list[Document]) -> Iterator[Finding]:
-    """Of the document as `train` would send it to this cluster."""
+    """Make a dry run of the document as `train` would send it to this cluster."""
     kind, resource = kinds.related_to(document.body), kinds.companions().get(document.kind)
     if kind and document.kind in kind.existing_objects:
         resource = kind.existing_objects[document.kind][0]

@@ -1,11 +1,9 @@
-"""`kfp-trainjob jobs render`: the jobs that a pipeline's train steps would create."""
+"""Builds the jobs that a pipeline's train steps would create."""
 
-import argparse
-import json
-import os
+from collections.abc import Mapping
 
 from kfp_trainjob.client import load_pipeline, parameters
-from kfp_trainjob.client.cli import common
+from kfp_trainjob.client.target import Target, kubernetes_api
 from kfp_trainjob.components._dsl import inspect_pipeline
 from kfp_trainjob.components.config.argument_template import has_later
 from kfp_trainjob.components.config.arguments.train import TrainArguments
@@ -18,50 +16,56 @@ from kfp_trainjob.launcher.kinds.base import ClusterFacts
 from kfp_trainjob.launcher.kinds.trainjob import schemas
 from kfp_trainjob.launcher.kinds.trainjob.adapter import TrainJob
 from kfp_trainjob.launcher.kinds.trainjob.runtimes import CLUSTER_WIDE
-from kfp_trainjob.launcher.kube import yaml_output
 from kfp_trainjob.launcher.kube.objects import Object
 from kfp_trainjob.launcher.manifests import render
 from kfp_trainjob.launcher.preflight.checks import ClusterChecks
 from kfp_trainjob.launcher.request import derive_key
 
 
-def main(options: argparse.Namespace) -> None:
-    common.tell_steps(options, on_cluster=True)
-    spec = load_pipeline.load(options.pipeline, options.site).pipeline_spec
-    steps = inspect_pipeline.steps(spec, parameters.resolve(spec, options.param))
-    objects = [each for step in steps if step.kind == "train" for each in _render(step, options)]
+def of(
+    pipeline: str,
+    given: Mapping[str, object],
+    target: Target,
+    storage: str | None,
+    trainer: str | None,
+) -> list[Object]:
+    """With `trainer`, which is a release such as v2.1, no cluster is asked."""
+    spec = load_pipeline.load(pipeline, target).pipeline_spec
+    objects = []
+    for step in inspect_pipeline.steps(spec, parameters.resolve(spec, given)):
+        if step.kind == "train":
+            context = target.context(step.site, cluster=True, storage=storage)
+            objects += _render(step, context, trainer)
     if not objects:
-        raise UsageError(f"{options.pipeline} has no train step.", fix="Name a pipeline with one.")
-    if options.json:
-        print(json.dumps(objects))
-    else:
-        print(yaml_output.as_yaml(objects), end="")
+        raise UsageError(f"{pipeline} has no train step.", fix="Name a pipeline with one.")
+    return objects
 
 
-def _render(step: inspect_pipeline.PlannedStep, options: argparse.Namespace) -> list[Object]:
+def _render(
+    step: inspect_pipeline.PlannedStep, context: Context, trainer: str | None
+) -> list[Object]:
     arguments = step.arguments()
     assert isinstance(arguments, TrainArguments)
     if unknown := [name for name, value in arguments.as_dict().items() if has_later(value)]:
         logger.info(
             f"note: Step {step.task} is shown without {', '.join(unknown)}, which the run decides."
         )
-    context = Context.read(step.site, os.environ)
     preflight.check_reachable(context)
     known = arguments.without(*unknown)
     key = derive_key("train", "", step.task)
     request = build_request.build(known, context, key=key, run_id="RUN-ID", code=step.code)
     site = context.site
 
-    release = options.trainer and f"v{options.trainer.lower().lstrip('v')[:3]}"
+    release = trainer and f"v{trainer.lower().lstrip('v')[:3]}"
     if release and release not in schemas.RELEASES:
-        fix = choices(options.trainer, schemas.RELEASES)
-        raise UsageError(f"There is no Trainer {options.trainer!r}.", fix=fix)
+        fix = choices(trainer, schemas.RELEASES)
+        raise UsageError(f"There is no Trainer {trainer!r}.", fix=fix)
     found = schemas.RELEASES[release] if release else schemas.NEWEST
     trainjob = TrainJob(found)
     kind = kinds.of(request.documents[0]) if request.documents else kinds.get(request.kind)
     kind = trainjob if kind is None or kind.name == trainjob.name else kind
     try:
-        api = None if release else common.api(site)
+        api = None if release else kubernetes_api(site)
     except UsageError as error:
         api = None
         if kind is trainjob:
