@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 from google.protobuf import json_format
-from kfp.dsl.base_component import BaseComponent
+from kfp.components import BaseComponent
 from kfp.pipeline_spec.pipeline_spec_pb2 import PipelineSpec, PlatformSpec
 
 from kfp_trainjob.client import unreachable_paths

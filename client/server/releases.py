@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 
 from google.protobuf import json_format
 from google.protobuf.message import Message
-from kfp.dsl.base_component import BaseComponent
+from kfp.components import BaseComponent
 from kfp.kubernetes import kubernetes_executor_config_pb2
 from kfp.pipeline_spec.pipeline_spec_pb2 import PipelineDeploymentConfig
 
