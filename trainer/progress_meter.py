@@ -28,9 +28,8 @@ class ProgressMeter:
         here = self._position
         self._sum = self._sum + (loss.detach().float() if isinstance(loss, Tensor) else loss)
         self._count += 1
-        batches_a_step = max(self._batches_left - here.batches_left, 1)
-        self._batches_left = here.batches_left
-        if step % self._every and here.batches_left:
+        before, self._batches_left = self._batches_left, here.batches_left
+        if step % self._every and self._batches_left:
             return None
         total = self._mean(self._sum) if self._mean and isinstance(self._sum, Tensor) else self._sum
         mean, self._sum, self._count = float(total) / self._count, 0.0, 0
@@ -42,6 +41,6 @@ class ProgressMeter:
             )
             self._last = now, here.examples_done
             left = (here.epochs * here.size - here.examples_done) / overall if overall else 0
-            steps = step + math.ceil(here.batches_left / batches_a_step)
+            steps = step + math.ceil(self._batches_left / max(before - self._batches_left, 1))
             emit(Progress(here.epoch + 1, here.epochs, step, steps, mean, rate, left))
         return mean

@@ -13,7 +13,7 @@ _PIPELINE = (
 _DEBUG = "show our own tracebacks"
 
 # argparse has no public name for this type.
-_Commands: TypeAlias = "argparse._SubParsersAction[argparse.ArgumentParser]"
+_Commands: TypeAlias = "argparse._SubParsersAction[argparse.ArgumentParser]"  # noqa: SLF001
 
 
 def parser() -> argparse.ArgumentParser:

@@ -66,7 +66,7 @@ class LoaderParts:
 
 
 def parts_of(loader: "ResumableLoader") -> LoaderParts:
-    return loader._parts  # A property would be a public name.
+    return loader._parts  # noqa: SLF001  # A property would be a public name.
 
 
 class ResumableLoader:

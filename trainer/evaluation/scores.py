@@ -35,7 +35,7 @@ class Scorer:
     def __init__(self, detected: DetectedTask, classes: Sequence[str]) -> None:
         self._detected, self._names = detected, _names(detected, classes)
         self._labels = numpy.array(detected.labels, int)
-        self._metrics: dict[str, Metric] = {}
+        self.metrics: dict[str, Metric] = {}
 
     def update(self, outputs: Array, targets: Array) -> "Scorer":
         if self._detected.task != "custom":
@@ -44,14 +44,14 @@ class Scorer:
         return self
 
     def merge(self, other: "Scorer") -> "Scorer":
-        for name, metric in other._metrics.items():
-            if self._metrics.setdefault(name, metric) is not metric:
-                self._metrics[name].merge(metric)
+        for name, metric in other.metrics.items():
+            if self.metrics.setdefault(name, metric) is not metric:
+                self.metrics[name].merge(metric)
         return self
 
     def compute(self) -> Scored:
         scored = Scored(classes=self._names)
-        for metric in self._metrics.values():
+        for metric in self.metrics.values():
             scored.scores |= metric.compute()
             if isinstance(metric, Confusion) and metric.matrix.size:
                 scored.confusion = ConfusionMatrix(
@@ -60,9 +60,9 @@ class Scorer:
         return scored
 
     def _feed(self, name: str, create: Callable[[], Metric], first: Array, second: Array) -> None:
-        if name not in self._metrics:
-            self._metrics[name] = create()
-        self._metrics[name].update(first, second)
+        if name not in self.metrics:
+            self.metrics[name] = create()
+        self.metrics[name].update(first, second)
 
     def _feed_mean(self, name: str, values: Array) -> None:
         self._feed(name, functools.partial(Mean, name), values, values)
