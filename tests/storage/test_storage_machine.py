@@ -196,12 +196,16 @@ class Machine:
                 (start,) = holds.warm_starts(open_store(job.spec.folder))
                 self.verify(Committed.at(start, None))
 
-    def run(self, steps):
+    def run(self, steps, *, until_all_done):
+        """Pruning depends on the clock, so a seed alone does not settle which actions occur."""
         actions = [self.train, self.warm_start, self.resume, self.finish, self.kill, self.rollback]
         actions += [self.kill_a_pruner, *[self.save] * 4]
         actions += [self.begin_export, self.end_export, self.promote, self.prune] * 2
+        names = {action.__name__ for action in actions}
         try:
-            for _ in range(steps):
+            for done in range(1000):
+                if done >= steps and (self.seen == names or not until_all_done):
+                    break
                 if (action := self.rng.choice(actions))():
                     self.seen.add(action.__name__)
                     self.check()
@@ -213,10 +217,15 @@ class Machine:
                 job.kill()
             for stack, *_ in self.exporting:
                 stack.close()
-        return {action.__name__ for action in actions} - self.seen
+        return names - self.seen
 
 
 @pytest.mark.parametrize(("uri", "seeds"), [("folder", 4), ("minio", 1)], indirect=["uri"])
 def test_after_every_step_each_alias_loads_and_each_unfinished_job_resumes(uri, seeds, tmp_path):
-    never_done = [Machine(f"{uri}/{seed}", seed, tmp_path).run(120) for seed in range(seeds)]
-    assert set.intersection(*never_done) == set()
+    # S3 is much slower, and the order of the actions does not depend on the kind of storage.
+    steps = 60 if uri.startswith("s3:") else 120
+    for seed in range(seeds):
+        machine = Machine(f"{uri}/{seed}", seed, tmp_path)
+        is_thorough = seed == 0 and steps == 120
+        never_done = machine.run(steps, until_all_done=is_thorough)
+        assert not never_done if is_thorough else {"save", "finish"} <= machine.seen
