@@ -10,7 +10,7 @@ from helpers import ROOT, cli, pipeline_file, run_json, write
 pytestmark = pytest.mark.process
 
 
-def test_a_manifest_is_rehearsed_with_its_config_map(tmp_path):
+def test_a_manifest_runs_locally_with_its_config_map(tmp_path):
     uri = run_json(f"{ROOT}/examples/kinds/pipelines.py:own_manifest", cwd=tmp_path)["Output"]
     assert (tmp_path / uri / "ranks.txt").read_text() == "2\n"
 

@@ -126,15 +126,16 @@ def test_an_existing_ray_cluster_is_checked_used_and_left(namespace, step):
     assert len(namespace.api.items(clusters)) == 2
 
 
-def add_runtime(namespace, name):
-    runtime = upstream(f"runtimes/trainer-v2.3.0/{name}.yaml")
+def add_runtime(namespace, source, **metadata):
+    runtime = upstream(f"runtimes/trainer-v2.3.0/{source}.yaml")
     runtime["kind"] = "TrainingRuntime"
+    runtime["metadata"] |= metadata
     namespace.api.create(f"{namespace.trainer}/trainingruntimes", runtime)
     return runtime["metadata"]["name"]
 
 
 def test_a_jax_runtime_runs_one_process_on_each_node_without_torch(namespace, step):
-    runtime = add_runtime(namespace, "jax_distributed")
+    runtime = add_runtime(namespace, "jax_distributed", name="team")  # Only its spec says JAX.
     train = step(command=["sh", "-c", WRITES], runtime=runtime, image="python:3", num_nodes=2)
     train.start().finish(0)
     assert {"seen0": "0\n", "seen1": "1\n"}.items() <= committed(namespace).items()
