@@ -18,12 +18,16 @@ from types import ModuleType
 
 import yaml
 from kfp import components, dsl
-from kfp.dsl.base_component import BaseComponent
-from kfp.dsl.graph_component import GraphComponent
+from kfp.components import BaseComponent
 
 from kfp_trainjob import pipelines
 from kfp_trainjob.client.target import PathName, Target
-from kfp_trainjob.components._dsl import inner_pipelines, inspect_pipeline, pipeline_secret_scan
+from kfp_trainjob.components._dsl import (
+    inner_pipelines,
+    inspect_pipeline,
+    kfp_internals,
+    pipeline_secret_scan,
+)
 from kfp_trainjob.components.config.site import DEFAULT_SITE
 from kfp_trainjob.contract import bundle
 from kfp_trainjob.contract.errors import Error, UsageError, choices
@@ -64,7 +68,7 @@ def _as_name(source: object) -> str:
 
 
 def _from_function(function: Callable[..., object]) -> BaseComponent:
-    if isinstance(function, GraphComponent):
+    if isinstance(function, kfp_internals.GraphComponent):
         pipeline = inner_pipelines.up_to_date(function)
     elif inspect.isfunction(function):
         pipeline = dsl.pipeline(function)
@@ -154,7 +158,11 @@ def _is_source_in(name: str, folders: set[str]) -> bool:
 
 
 def _choose(module: ModuleType, path: Path, function: str | None) -> BaseComponent:
-    found = {key: value for key, value in vars(module).items() if isinstance(value, GraphComponent)}
+    found = {
+        key: value
+        for key, value in vars(module).items()
+        if isinstance(value, kfp_internals.GraphComponent)
+    }
     if not found:
         raise UsageError(f"{path} has no pipeline.", fix="Decorate a function with @dsl.pipeline.")
     if function:

@@ -8,7 +8,7 @@ import os
 from collections.abc import Container, Mapping
 
 from google.protobuf import json_format
-from kfp.dsl.base_component import BaseComponent
+from kfp.components import BaseComponent
 from kfp.pipeline_spec.pipeline_spec_pb2 import ParameterType, PipelineSpec
 
 from kfp_trainjob.client import portability_checks
