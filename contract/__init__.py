@@ -1,3 +1,3 @@
-"""What the launcher and the trainer must agree on, in the standard library alone. Private."""
+"""The formats that cross a process boundary, on the standard library alone. It is private."""
 
 __all__: list[str] = []

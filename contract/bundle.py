@@ -1,4 +1,4 @@
-"""The archive in which a user's code travels. The same files always give the same bytes."""
+"""Packs a user's code for shipping to a job. The same files always give the same bytes."""
 
 import gzip
 import hashlib
@@ -86,7 +86,7 @@ def unpack(bundle: bytes, folder: Path) -> None:
 
 
 def digest(bundle: bytes) -> str:
-    """Of the files and not the archive, whose bytes depend on the version of zlib."""
+    """Hash the files and not the archive, whose bytes depend on the version of zlib."""
     total = hashlib.sha256()
     for name, content in sorted(read(bundle).items()):
         total.update(name.encode(errors="surrogateescape") + b"\0")

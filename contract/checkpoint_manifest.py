@@ -1,4 +1,4 @@
-"""`manifest.json`: the record whose arrival turns a folder into a checkpoint or an export."""
+"""Reads and writes `manifest.json`, which makes a folder a checkpoint or an export."""
 
 import datetime
 import functools
@@ -44,7 +44,7 @@ _WEIGHTS = (
     ".pt.tar",
 )
 
-# Begins the name of what an unfinished write leaves.
+# The name of a file that an unfinished write leaves begins with this.
 PARTIAL = ".partial-"
 
 _ENVELOPE = ("format_version", "kind", "files", "digest")
@@ -62,7 +62,7 @@ class Manifest:
     files: dict[str, File]
     details: Details
 
-    def _body(self) -> dict[str, Any]:
+    def _body(self) -> dict[str, object]:
         files = {name: vars(self.files[name]) for name in sorted(self.files)}
         envelope = {"format_version": FORMAT_VERSION, "kind": self.kind}
         return {**envelope, **self.details.to_json(), "files": files}
@@ -102,8 +102,8 @@ class Manifest:
         return cls(kind, files, details)
 
 
-def sealed(body: dict[str, Any]) -> bytes:
-    """JSON that carries its own digest."""
+def sealed(body: dict[str, object]) -> bytes:
+    """Return JSON that includes its own digest."""
     return json.dumps({**body, "digest": digest_of(body)}, indent=1).encode() + b"\n"
 
 

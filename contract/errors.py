@@ -6,7 +6,6 @@ import errno
 import os
 import shutil
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
 
 from kfp_trainjob.contract.util.log import logger
 
@@ -18,7 +17,7 @@ class Error(Exception):
     """The base of every error that kfp-trainjob raises on purpose."""
 
     exit_status = 1
-    is_the_clusters = False  # The cause is outside the job's program: a quota, an image, rights.
+    is_cluster_fault = False  # The cause is outside the job's program, as a quota or RBAC is.
     run_id: str | None = None  # Set by `Client.run` once the run has begun.
 
     def __init__(self, message: str, *, fix: str = "", evidence: str = "") -> None:
@@ -29,7 +28,7 @@ class Error(Exception):
         return f"{self.message} {self.fix}".rstrip() + f"\n{self.evidence}".rstrip()
 
     def report(self) -> str:
-        """For the end of a log, where people look first: the evidence, then the verdict."""
+        """Return the text for the end of a log: the evidence, and then the error."""
         sentence = f"error: {self.message} {self.fix}".rstrip()
         return f"{self.evidence.rstrip()}\n{sentence}" if self.evidence else sentence
 
@@ -37,8 +36,8 @@ class Error(Exception):
         """Log the error, in the form that `report` returns."""
         logger.error(f"{self.message} {self.fix}".rstrip(), extra={"evidence": self.evidence})
 
-    def as_dict(self) -> dict[str, Any]:
-        """For `revive`, in another process."""
+    def as_dict(self) -> dict[str, str]:
+        """Return the fields from which `revive` rebuilds the error in another process."""
         fields = {"message": self.message, "fix": self.fix, "evidence": self.evidence}
         kind = next((each for each in _REVIVED if isinstance(self, each)), Error)
         return {**fields, "type": kind.__name__}
@@ -67,7 +66,7 @@ class IntegrityError(StorageError):
 
 
 class Superseded(StorageError):
-    """A later attempt writes there now."""
+    """A later attempt of the job has taken over this storage location."""
 
 
 class Stopped(Error):
@@ -89,15 +88,15 @@ _REVIVED = (UsageError, JobFailed, StorageError)
 
 
 @contextlib.contextmanager
-def blaming_the_cluster() -> Iterator[None]:
+def as_cluster_fault() -> Iterator[None]:
     try:
         yield
     except Error as error:
-        error.is_the_clusters = True
+        error.is_cluster_fault = True
         raise
 
 
-def revive(fields: Mapping[str, Any]) -> Error:
+def revive(fields: Mapping[str, str]) -> Error:
     kind = next((each for each in _REVIVED if each.__name__ == fields["type"]), Error)
     return kind(fields["message"], fix=fields["fix"], evidence=fields["evidence"])
 
@@ -114,7 +113,7 @@ def explaining_full_disk(folder: os.PathLike[str] | str = "", fix: str = "") -> 
         raise
     except Exception as error:
         place = os.fspath(folder) if folder and is_full(folder) else ""
-        if cause := _lack_of_space(error):
+        if cause := _space_error(error):
             named = cause.filename2 or cause.filename
             place = named if isinstance(named, str) else place
         # NumPy, torch and safetensors report a failed write without its errno.
@@ -136,12 +135,12 @@ def is_full(folder: os.PathLike[str] | str) -> bool:
     return False
 
 
-def is_lack_of_space(error: BaseException) -> bool:
-    """Say whether an error, or one that led to it, is that of a full disk."""
-    return isinstance(error, DiskFull) or _lack_of_space(error) is not None
+def is_out_of_space(error: BaseException) -> bool:
+    """Return whether an error, or one that led to it, is that of a full disk."""
+    return isinstance(error, DiskFull) or _space_error(error) is not None
 
 
-def _lack_of_space(error: BaseException | None) -> OSError | None:
+def _space_error(error: BaseException | None) -> OSError | None:
     seen = set()
     while error is not None and id(error) not in seen:
         if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
@@ -151,13 +150,13 @@ def _lack_of_space(error: BaseException | None) -> OSError | None:
     return None
 
 
-def check_whole(value: object, name: str, *, least: int) -> None:
+def check_integer(value: object, name: str, *, least: int) -> None:
     if type(value) is not int or value < least:
-        raise UsageError(f"{name} is {value!r}.", fix=f"Give a whole number, {least} or more.")
+        raise UsageError(f"{name} is {value!r}.", fix=f"Give an integer, {least} or more.")
 
 
 def choices(given: object, known: Iterable[str]) -> str:
-    """The fix for an unknown name: the nearest known one, and the others."""
+    """Return the fix for an unknown name: the nearest known name, and then all of them."""
     names = sorted(known)
     if not names:
         return "There are none to choose from."

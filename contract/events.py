@@ -160,11 +160,12 @@ def encode(event: Event) -> str:
     return line.encode(errors="backslashreplace").decode()  # JSON's escape for a lone surrogate.
 
 
-def _plain(value: Any, kind: Any) -> object:
+def _plain(value: object, kind: Any) -> object:
     """Convert a value to its field's type, since a user's step or loss may be a NumPy scalar."""
     if isinstance(value, dict):
         return {name: _plain(each, float) for name, each in value.items()}
-    return str(float(value)) if kind is float and not math.isfinite(value) else kind(value)
+    plain = kind(value)
+    return str(plain) if kind is float and not math.isfinite(plain) else plain
 
 
 def find(line: str) -> tuple[str, Event | None]:

@@ -6,9 +6,9 @@ import signal
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass, replace
 
-# Begins the line in which a node that mpirun started reports its failure.
+# A node that mpirun started reports its failure in a line that begins with this.
 REPORT_MARK = "kfp-trainjob report: "
-# Begins the line that says that one of several ranks has exited with success.
+# One of several ranks reports its successful exit in a line that begins with this.
 FINISHED_MARK = "kfp-trainjob finished rank: "
 
 # A pod's containers share 12 KiB of termination messages equally. This allows for six.
@@ -24,7 +24,7 @@ _LOST_PEER = re.compile(
 
 @dataclass(frozen=True)
 class Failure:
-    """Why a node failed. A rank's own failure has `rank`; ours has `message`."""
+    """Why a node failed. A failure of a rank has `rank`, and an error of ours has `message`."""
 
     node: int
     exit_code: int  # Negative for a signal.
@@ -60,7 +60,7 @@ class Failure:
         return f"was ended by {name} (exit code {128 - self.exit_code})"
 
     def dumps(self) -> str:
-        """JSON that fits a termination message. The end of a traceback matters most."""
+        """Return JSON that fits a termination message, keeping the end of a traceback."""
         failure = self
         while len(text := json.dumps({"failure": asdict(failure)})) > MAX_REPORT_BYTES:
             if len(failure.evidence) > len(failure.message):
@@ -71,7 +71,7 @@ class Failure:
 
     @classmethod
     def loads(cls, text: str) -> "Failure | None":
-        """None for anything else: the user's own program may write a termination message."""
+        """Return None for other text, since the user's program may write a termination message."""
         try:
             return cls(**json.loads(text)["failure"])
         except (ValueError, TypeError, KeyError):
@@ -79,7 +79,7 @@ class Failure:
 
 
 def first_failure(failures: Iterable[Failure]) -> Failure | None:
-    """The cause, not its echoes. Clocks differ between nodes, so what was said comes first."""
+    """Return the root cause. Clocks differ between nodes, so the kind of failure counts first."""
     return min(failures, key=_blame, default=None)
 
 

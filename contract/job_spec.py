@@ -1,4 +1,4 @@
-"""What a node is told to do."""
+"""The specification that the launcher gives to each node of a job."""
 
 import json
 from dataclasses import asdict, dataclass, field
@@ -11,7 +11,7 @@ SPEC_FILE = "job.json"
 CODE_FILE = "code.tar.gz"
 LIBRARY_FILE = "library.zip"
 
-# A rank that has saved and stopped early. With 0, its node would report an unfinished training.
+# The exit code of a rank that has saved and stopped early. With 0, the job would count as finished.
 STOPPED_EXIT_CODE = 75
 
 
@@ -50,8 +50,8 @@ class JobSpec:
     paths: dict[str, str] = field(default_factory=dict)
     # For `reproduce`: the digests of the original's data.
     expected_data: dict[str, str] = field(default_factory=dict)
-    # Only to be recorded.
-    launch: dict[str, Any] = field(default_factory=dict)
+    # These are only recorded in the provenance.
+    launch: dict[str, object] = field(default_factory=dict)
     resources: dict[str, str] = field(default_factory=dict)
     variables: list[str] = field(default_factory=list)
 
@@ -69,7 +69,7 @@ class JobSpec:
 
     @property
     def output_uri(self) -> str:
-        """Of a job whose pods do not run our bootstrap."""
+        """The output folder of a job whose pods do not run our bootstrap."""
         return f"{self.folder}/{layout.MANIFEST_OUTPUT}"
 
     @property

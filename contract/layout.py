@@ -1,4 +1,4 @@
-"""Where things are in a storage. docs/formats.md draws the tree."""
+"""Names the folders and files of a storage. docs/formats.md draws the tree."""
 
 import re
 from dataclasses import dataclass

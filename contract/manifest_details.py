@@ -19,7 +19,7 @@ class Source(Reference):
     """The checkpoint that an export was made from."""
 
     weights: str | None = None  # Which of its saved states was exported.
-    sha256: dict[str, str] = field(default_factory=dict)  # Of the files that its job wrote.
+    sha256: dict[str, str] = field(default_factory=dict)  # For each file that its job wrote.
     latency_ms: float = 0.0
 
     ALWAYS_WRITTEN = ("weights", "sha256", "latency_ms")
@@ -38,7 +38,7 @@ class ModelRecord(JsonObject):
     classes: list[str] | None = None
     preparation: dict[str, Any] | None = None
 
-    def to_json(self) -> dict[str, Any]:
+    def to_json(self) -> dict[str, object]:
         is_called = self._stored is None and (self.recipe or self.factory or self.load)
         return super().to_json() | ({"params": self.params} if is_called else {})
 
@@ -48,23 +48,22 @@ class Provenance(JsonObject):
     """How a checkpoint was made. It holds no variable's value, since that may be secret."""
 
     run_id: str = ""
-    work: dict[str, Any] = field(
-        default_factory=dict
-    )  # The arguments of `train` that say what ran.
+    # The arguments of `train` that say what ran.
+    work: dict[str, Any] = field(default_factory=dict)
     code_digest: str | None = None
-    params: dict[str, Any] = field(default_factory=dict)
+    params: dict[str, object] = field(default_factory=dict)
     packages: list[str] = field(default_factory=list)
     image: str | None = None
     num_nodes: int | None = None
     procs_per_node: int | None = None
-    launch: dict[str, Any] = field(default_factory=dict)
+    launch: dict[str, object] = field(default_factory=dict)
     resources: dict[str, str] = field(default_factory=dict)
     variables: list[str] = field(default_factory=list)
     seed: int | None = None
     data_fingerprint: str | None = None
     device: str | None = None
     parent: Reference | None = None
-    hardware: dict[str, Any] = field(default_factory=dict)
+    hardware: dict[str, object] = field(default_factory=dict)
     versions: dict[str, str] = field(default_factory=dict)
 
     ALWAYS_WRITTEN = (
@@ -81,8 +80,8 @@ class ResumeState(JsonObject):
     version: int
     world_size: int = 1
     modules: list[str] = field(default_factory=list)
-    identity: dict[str, Any] | None = None
-    setup: dict[str, Any] = field(default_factory=dict)
+    identity: dict[str, object] | None = None
+    setup: dict[str, object] = field(default_factory=dict)
 
     ALWAYS_WRITTEN = ("world_size", "modules", "identity", "setup")
 
@@ -90,9 +89,9 @@ class ResumeState(JsonObject):
 @dataclass(frozen=True, kw_only=True)
 class ExportedFormat(JsonObject):
     files: list[str] = field(default_factory=list)
-    parity: dict[str, Any] = field(default_factory=dict)
+    parity: dict[str, object] = field(default_factory=dict)
     latency_ms: float = 0.0
-    quality: dict[str, Any] = field(default_factory=dict)  # Of a lossy format, on real data.
+    quality: dict[str, Any] = field(default_factory=dict)  # A lossy format's score on real data.
 
     ALWAYS_WRITTEN = ("files", "parity", "latency_ms")
 
@@ -112,12 +111,12 @@ class Details(JsonObject):
     input_digests: dict[str, str] | None = None  # Release 0.1.0 wrote none.
     file_digests: dict[str, str | None] = field(default_factory=dict)
     resume: ResumeState | None = None
-    working_files: list[str] = field(default_factory=list)  # Those not from the output folder.
+    working_files: list[str] = field(default_factory=list)  # From the working folder.
 
     # An export has these.
     formats: dict[str, ExportedFormat] = field(default_factory=dict)
     inputs: list[dict[str, Any]] = field(default_factory=list)
-    outputs: list[dict[str, Any]] = field(default_factory=list)
+    outputs: list[dict[str, object]] = field(default_factory=list)
     classes: list[str] | None = None
     source: Source | None = None
     versions: dict[str, str] = field(default_factory=dict)

@@ -20,8 +20,8 @@ Object = dict[str, Any]
 _SUBSTITUTED = re.compile(r"\{(?=\{)|\$(?=[$(])|(?<=python)3|(?<=/kfp)-(?=workspace)")
 
 
-def plain(value: Any, where: str, depth: int = 0) -> Any:
-    """`value` as JSON's types, or an error that says which part JSON would change."""
+def plain(value: object, where: str, depth: int = 0) -> Any:
+    """Return a value in JSON's types, or raise an error that names the part that does not fit."""
     if depth > MAX_DEPTH:
         raise UsageError(
             f"{where[:60]}... is nested more than {MAX_DEPTH} levels deep.", fix="Flatten it."
@@ -109,7 +109,7 @@ def decode(text: str, what: str) -> Object:
     return value
 
 
-def map_leaves(value: Any, change: Callable[[Any], Any]) -> Any:
+def map_leaves(value: object, change: Callable[[object], object]) -> Any:
     if isinstance(value, list):
         return [map_leaves(item, change) for item in value]
     if isinstance(value, dict):
@@ -117,11 +117,12 @@ def map_leaves(value: Any, change: Callable[[Any], Any]) -> Any:
     return change(value)
 
 
-def restore_ints(value: Any) -> Any:
-    """Undoes protobuf, which carries every number as a double."""
+def restore_ints(value: object) -> Any:
+    """Turn whole floats back into integers, since protobuf carries every number as a double."""
 
-    def restore(leaf: Any) -> Any:
-        whole = isinstance(leaf, float) and leaf.is_integer() and abs(leaf) <= 2**53
-        return int(leaf) if whole else leaf
+    def restore(leaf: object) -> object:
+        if isinstance(leaf, float) and leaf.is_integer() and abs(leaf) <= 2**53:
+            return int(leaf)
+        return leaf
 
     return map_leaves(value, restore)

@@ -20,7 +20,7 @@ _HOSTS = {
 @dataclass(frozen=True)
 class Location:
     scheme: str  # "folder", "pvc" or "s3"
-    host: str  # The claim or the bucket.
+    host: str  # The PVC or the bucket.
     path: str
 
     def __str__(self) -> str:
@@ -34,7 +34,7 @@ class Location:
 
     @property
     def mount(self) -> str:
-        """Where pods mount this location's claim."""
+        """Where pods mount this location's PVC."""
         return f"{env.PVC_MOUNTS}/{self.host}"
 
 
@@ -56,8 +56,8 @@ def parse(uri: str | os.PathLike[str], storage: Location | None = None) -> Locat
         raise UsageError(f"Storage of the kind {scheme}:// is not supported.", fix=_FORMS)
     host, _, path = rest.partition("/")
     if not _HOSTS[scheme].fullmatch(host):
-        # Not quoted: people put credentials there.
-        kind = "claim" if scheme == "pvc" else "bucket"
+        # The message does not quote it, since people put credentials there.
+        kind = "PVC" if scheme == "pvc" else "bucket"
         raise UsageError(f"The {scheme}:// location has no valid {kind} name.", fix=_FORMS)
     parts = [part for part in path.split("/") if part not in ("", ".")]
     if ".." in parts:
@@ -66,7 +66,7 @@ def parse(uri: str | os.PathLike[str], storage: Location | None = None) -> Locat
 
 
 def alias_name(text: str) -> str:
-    """In lower case, so that it means the same on every file system."""
+    """Check an alias's name, and lower its case so that every file system treats it alike."""
     if not _ALIAS.fullmatch(name := text.strip().lower()):
         raise UsageError(
             f"{text[:80]!r} is not the name of an alias.",

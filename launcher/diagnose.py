@@ -88,7 +88,7 @@ def error(name: str, reason: Reason) -> Error:
     failed = JobFailed(
         f"Job {name} failed: {reason.cause}.", fix=reason.fix, evidence=reason.evidence_line
     )
-    failed.is_the_clusters = not reason.is_program_fault
+    failed.is_cluster_fault = not reason.is_program_fault
     return failed
 
 

@@ -1,3 +1,3 @@
-"""Bytes and commit records in a folder, on a PVC or in S3. Private."""
+"""Stores checkpoints, exports and aliases in a folder, on a PVC or in S3. It is private."""
 
 __all__: list[str] = []

@@ -11,14 +11,17 @@ _LITTER = ("__macosx", "thumbs.db", "desktop.ini", "__pycache__")
 
 
 def is_data(*names: str) -> bool:
-    """Say whether a path with these parts is neither hidden nor left behind by a tool."""
+    """Return whether a path with these parts is neither hidden nor left behind by a tool."""
     return not any(name.startswith(".") or name.lower() in _LITTER for name in names)
 
 
 def walk(root: Path) -> Iterator[Path]:
     def fail(error: OSError) -> None:
         if root.exists():
-            raise UsageError(f"Cannot list {error.filename}: {error.strerror}.", fix="Allow that.")
+            raise UsageError(
+                f"Cannot list {error.filename}: {error.strerror}.",
+                fix="Give this user read permission.",
+            )
 
     def leads_back(folder: Path) -> bool:
         return folder.is_symlink() and folder.resolve() in map(Path.resolve, folder.parents)

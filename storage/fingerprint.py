@@ -1,4 +1,4 @@
-"""One digest for the data at some locations, which changes when a file's name or content does."""
+"""Computes one digest of the data at some locations. It covers each file's name and content."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -18,8 +18,8 @@ class Fingerprint:
     size: int
 
 
-def take(locations: Sequence[uris.Location]) -> Fingerprint:
-    """A folder's files are read in full. In S3 the listing is enough: it has each one's ETag."""
+def compute(locations: Sequence[uris.Location]) -> Fingerprint:
+    """Hash a folder's files in full. In S3, use the sizes and ETags of the listing."""
     found = [_files(location) for location in locations]
     listed = [{name: vars(file) for name, file in files.items()} for files in found]
     sizes = [file.size for files in found for file in files.values()]
@@ -30,9 +30,9 @@ def _files(location: uris.Location) -> dict[str, File]:
     if location.scheme == "s3":
         from kfp_trainjob.storage.backends.s3 import S3Store
 
-        tagged = S3Store(location).tagged()
+        etags = S3Store(location).etags()
         files = {
-            name: File(*tag) for name, tag in tagged.items() if file_tree.is_data(*name.split("/"))
+            name: File(*tag) for name, tag in etags.items() if file_tree.is_data(*name.split("/"))
         }
     else:
         root = mounted_path(location)
@@ -42,7 +42,7 @@ def _files(location: uris.Location) -> dict[str, File]:
     if not files:
         raise UsageError(
             f"There is no data at {location}.",
-            fix="Correct the location. On a cluster, a folder must be on the storage's claim or "
+            fix="Correct the location. On a cluster, a folder must be on the storage's PVC or "
             "in one of the training's mounts.",
         )
     return files

@@ -1,4 +1,4 @@
-"""Digests of the files that a job's arguments name, where a word may well name nothing."""
+"""Computes digests of the files that a job's arguments name. An argument may name no file."""
 
 import glob
 import hashlib
@@ -22,15 +22,15 @@ _SYSTEM = ("/dev", "/proc", "/sys")
 Files = dict[str, Path]
 
 
-def content(word: str, storage: str) -> str | None:
+def content_digest(word: str, storage: str) -> str | None:
     """Return a digest of all the names and bytes, or None if there are no files."""
     return _digest(word, storage, _whole)
 
 
-def bounded(word: str, storage: str, *, with_times: bool) -> str | None:
-    """Like `content`, but of large data it takes every name and size, and a sample of the bytes.
+def sampled_digest(word: str, storage: str, *, with_times: bool) -> str | None:
+    """Return a digest like `content_digest`, but hash only a sample of the bytes of large data.
 
-    `with_times` adds the modification times of large data, after a space.
+    Every name and size counts. `with_times` adds the modification times, after a space.
     """
 
     def take(files: Files) -> str:
@@ -46,18 +46,18 @@ def bounded(word: str, storage: str, *, with_times: bool) -> str | None:
     return _digest(word, storage, take)
 
 
-def stamp(word: str, storage: str) -> str | None:
+def mtime_digest(word: str, storage: str) -> str | None:
     """Return a digest that changes with any write, and that reads no file."""
     return _digest(word, storage, _times)
 
 
 def differ(first: str, second: str) -> bool:
-    """Compare two results of `bounded`. Times count only where both have them."""
+    """Compare two results of `sampled_digest`. Modification times count if both have them."""
     return any(a != b for a, b in zip(first.split(), second.split(), strict=False))
 
 
 def _digest(word: str, storage: str, take: Callable[[Files], str]) -> str | None:
-    """Raises StorageError if the word names something that cannot be read."""
+    """Raise StorageError if the argument names something that cannot be read."""
     home = uris.parse(storage)
     try:
         location = uris.parse(word, home)
@@ -78,7 +78,7 @@ def _in_s3(location: uris.Location) -> str | None:
         raise StorageError("Listing S3 needs boto3.")
     from kfp_trainjob.storage.backends.s3 import S3Store
 
-    tags = S3Store(location).tagged()
+    tags = S3Store(location).etags()
     return checkpoint_manifest.digest_of(tags) if tags else None
 
 

@@ -1,4 +1,4 @@
-"""Runs calls side by side, also while Python exits, when `concurrent.futures` refuses to."""
+"""Runs calls in threads. Unlike `concurrent.futures`, it also works while Python exits."""
 
 import contextlib
 import contextvars
@@ -11,7 +11,7 @@ Result = TypeVar("Result")
 
 
 def each(function: Callable[[Item], Result], items: Iterable[Item], threads: int) -> list[Result]:
-    """In order. After an error no new call begins, and it is raised once the others have ended."""
+    """Return the results in order. The first error stops new calls, and is raised at the end."""
     pending = list(enumerate(items))[::-1]
     results: dict[int, Result] = {}
     errors: list[BaseException] = []

@@ -13,7 +13,7 @@ from torch.utils.data import Dataset
 
 from kfp_trainjob.contract import metric_direction
 from kfp_trainjob.contract.catalog import RECIPES, TASKS
-from kfp_trainjob.contract.errors import UsageError, check_whole, choices
+from kfp_trainjob.contract.errors import UsageError, check_integer, choices
 from kfp_trainjob.contract.manifest_details import ModelRecord
 from kfp_trainjob.trainer.data import preparation
 from kfp_trainjob.trainer.data.preparation import Preparation
@@ -111,7 +111,7 @@ class Recipe:
             value = getattr(self, name)
             if value is None and name in _FOR_VALIDATION:
                 continue
-            check_whole(value, f"Recipe's {name}", least=least)
+            check_integer(value, f"Recipe's {name}", least=least)
         _check_choices(self)
 
 

@@ -36,7 +36,7 @@ def run(step: Step[RetrainCheckArguments]) -> tuple[bool, str, str]:
             logger.info(
                 f"note: The job runs in another folder, so its code must read {uri} as {location}"
             )
-    data = fingerprint.take(locations)
+    data = fingerprint.compute(locations)
     if locations:
         logger.info(f"The data is {count(data.files, 'file')}, {size(data.size)}: {data.digest}")
     # A built-in recipe's code is this package's.
@@ -45,7 +45,7 @@ def run(step: Step[RetrainCheckArguments]) -> tuple[bool, str, str]:
     now |= _settings(step, [str(location) for location in locations])
 
     storage = open_store(str(home))
-    last = retrain_history.of(storage, arguments.alias).last()
+    last = retrain_history.ledger_of(storage, arguments.alias).last()
     before = last.fingerprint if last else {}
     changed = [name for name in {**now, **before} if before.get(name) != now.get(name)]
     if last is None:
@@ -109,7 +109,7 @@ def _settings(step: Step[RetrainCheckArguments], data: list[str]) -> dict[str, s
 
 def _content(label: str, word: str, storage: str) -> str | None:
     try:
-        return named_files.content(word, storage)
+        return named_files.content_digest(word, storage)
     except StorageError as error:
         logger.info(f"What {label} names cannot be read here, so it counts as changed. {error}")
         return uuid.uuid4().hex

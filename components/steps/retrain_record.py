@@ -39,7 +39,7 @@ def skip(step: Step[AliasArguments]) -> tuple[bool, str, str]:
     storage = open_store(str(step.context.storage))
     alias = Alias.named(storage, step.arguments.alias)
     reason = "Nothing has changed since the last finished run."
-    last = retrain_history.of(storage, alias.name).last()
+    last = retrain_history.ledger_of(storage, alias.name).last()
     if last and not last.promoted:
         reason += f" Its model was refused: {last.reason} To train all the same, set force."
     return False, reason, _current_model(alias)

@@ -26,7 +26,7 @@ def run(step: Step[TrainArguments], train: Callable[[Step[TrainArguments]], str]
     except Stopped:
         raise
     except Error as error:
-        if error.is_the_clusters or isinstance(error, StorageError):
+        if error.is_cluster_fault or isinstance(error, StorageError):
             error.message = f"Trial {trial.number} could not be run. {error.message}"
             error.fix = f"{error.fix} The sweep fails, since this trial might have won.".strip()
             raise

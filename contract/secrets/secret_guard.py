@@ -1,7 +1,6 @@
 """The one check that keeps secrets out of the YAML and the records, which many can read."""
 
 from collections.abc import Collection, Mapping
-from typing import Any
 
 from kfp_trainjob.contract.errors import UsageError
 from kfp_trainjob.contract.secrets import secret_search, secret_tree, secret_values
@@ -13,7 +12,7 @@ _SECRET_ENV = (
 )
 
 
-def check(values: Mapping[str, Any], within: str = "") -> None:
+def check(values: Mapping[str, object], within: str = "") -> None:
     """Refuse a secret among named values. Call this first, since other errors quote a value.
 
     `within` is a phrase such as "the parameter ", which goes before a value's name.
@@ -30,7 +29,7 @@ def check(values: Mapping[str, Any], within: str = "") -> None:
 def check_files(
     files: Mapping[str, bytes], named: Collection[str] = (), *, way_out: str = ""
 ) -> None:
-    """Refuse, and never leave out: the same files must give the same pipeline on every computer.
+    """Refuse files that hold a secret. Leaving them out would make compiles differ by computer.
 
     `named` are the variables of `secret_env`, and `way_out` says how a file can stay behind.
     """
@@ -48,7 +47,7 @@ def check_files(
             )
 
 
-def declared(values: Mapping[str, Any]) -> list[str]:
+def declared(values: Mapping[str, object]) -> list[str]:
     """Return the variables that the `secret_env` among these values names."""
     given = values.get("secret_env")
     return list(given) if isinstance(given, Mapping) else []

@@ -80,5 +80,5 @@ def looks_secret(name: str) -> bool:
 
 
 def is_switch(flag: str) -> bool:
-    """Say whether the word after a flag such as `--use-auth-token` may be no value of it."""
+    """Return whether the word after a flag such as `--use-auth-token` may be no value of it."""
     return not _OF_A_SWITCH.isdisjoint(words(flag)[:1])

@@ -119,7 +119,7 @@ def _suspects(text: str, form: Form) -> Iterator[tuple[str, int]]:
         for match in re.finditer(pattern, text):
             is_whole = not text[match.start() - 1 : match.start()].isalnum()
             is_real = secret_values.looks_random(match[0])
-            if is_whole and is_real and not secret_values.stands_in(match[0], in_file=True):
+            if is_whole and is_real and not secret_values.is_placeholder(match[0], in_file=True):
                 yield what, match.start()
     if form is Form.DATA:
         return
@@ -128,7 +128,7 @@ def _suspects(text: str, form: Form) -> Iterator[tuple[str, int]]:
         is_web = text.endswith(("http", "https"), 0, match.start())
         token = user if is_web and secret_values.looks_random(user) else ""
         for part in filter(None, [password, token]):
-            if not secret_values.stands_in(part, in_file=in_file):
+            if not secret_values.is_placeholder(part, in_file=in_file):
                 yield "a URL with a password", match.start()
     for match in _HEADER.finditer(text):
         if _counts("auth_token", match[1], form):
@@ -150,7 +150,7 @@ def _shown(name: str) -> str:
 
 
 def _has_literal(text: str, end: int, name: str, before: str, form: Form) -> bool:
-    """Say whether the name that ends at `end` is given a secret there."""
+    """Return whether the name that ends at `end` is given a secret there."""
     is_flag = name.startswith("--")
     if before.endswith(("$", "${")):
         fallback = re.match(r":?[-=]([^{}\s]{1,256})\}", text[end : end + 260])

@@ -2,7 +2,7 @@
 
 import copy
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from kfp_trainjob.contract import params
@@ -18,12 +18,12 @@ _WITH_A_REFERENCE = {"initializers", "s3", "api"}
 _Path = tuple[Any, ...]
 
 
-def find(values: Mapping[str, Any], variables: Mapping[str, str]) -> Iterator[tuple[_Path, str]]:
+def find(values: Mapping[str, object], variables: Mapping[str, str]) -> Iterator[tuple[_Path, str]]:
     """Yield the place and the kind of each secret. `variables` are the secret ones."""
     return _Search(variables).through(values, (), "")
 
 
-def redacted(values: Mapping[str, Any]) -> dict[str, Any]:
+def redacted(values: Mapping[str, object]) -> dict[str, Any]:
     """Return a copy with a placeholder for each value that holds a secret."""
     cleaned = copy.deepcopy(dict(values))
     for path, _ in find(values, secret_values.of_environment()):
@@ -39,7 +39,7 @@ class _Search:
     def __init__(self, variables: Mapping[str, str]) -> None:
         self._variables = variables
 
-    def through(self, value: Any, path: _Path, name: str) -> Iterator[tuple[_Path, str]]:
+    def through(self, value: object, path: _Path, name: str) -> Iterator[tuple[_Path, str]]:
         """Yield the place and the kind of each secret. `name` is what the value stands under."""
         if len(path) > _MAX_DEPTH:
             raise UsageError(
@@ -54,13 +54,13 @@ class _Search:
             if what := self._text(text, path, name):
                 yield path, what
 
-    def _table(self, table: Mapping[Any, Any], path: _Path) -> Iterator[tuple[_Path, str]]:
+    def _table(self, table: Mapping[object, object], path: _Path) -> Iterator[tuple[_Path, str]]:
         for key, item in table.items():
             if isinstance(key, str) and (what := self._text(key, (), "")):
                 yield path, what
             name = key if isinstance(key, str) else ""
-            if name == "value" and isinstance(table.get("name"), str):  # A container's variable.
-                name = table["name"]
+            if name == "value" and isinstance(variable := table.get("name"), str):
+                name = variable  # This is an entry of a container's `env`.
             elif name.lower() == "authorization" and isinstance(item, str):
                 name, item = "auth_token", item.rpartition(" ")[2]
             is_reference = name == "secret" and not _WITH_A_REFERENCE.isdisjoint(path[:3])
@@ -68,7 +68,7 @@ class _Search:
                 name = ""
             yield from self.through(item, (*path, key), name)
 
-    def _list(self, items: Any, path: _Path, name: str) -> Iterator[tuple[_Path, str]]:
+    def _list(self, items: Sequence[object], path: _Path, name: str) -> Iterator[tuple[_Path, str]]:
         flag = ""
         for index, item in enumerate(items):
             text = item if isinstance(item, str) else ""
@@ -90,5 +90,6 @@ class _Search:
         if found:
             return found.what
         if path[-2:-1] == ("secret_env",) and len(value) >= 32 and value.isalnum():
-            return "a key in place of a Secret's name" * secret_values.looks_random(value)
+            is_key = secret_values.looks_random(value)
+            return "a key in place of a Secret's name" if is_key else ""
         return f"a value for {name}" if secret_values.is_secret(name, value) else ""

@@ -41,13 +41,13 @@ _LONG, _SHORT = 16, 8
 
 
 def is_secret(name: str, value: str, *, in_file: bool = False) -> bool:
-    """Say whether a value under this name is a secret itself."""
+    """Return whether a value under this name is a secret itself."""
     secrecy, value = secret_names.secrecy(name), value.strip()
     if secrecy is Secrecy.NONE:
         return False
     if fallback := _FALLBACK.fullmatch(value):
         value = fallback[1]
-    if stands_in(value, in_file=in_file) or (in_file and _repeats(name, value)):
+    if is_placeholder(value, in_file=in_file) or (in_file and _repeats(name, value)):
         return False
     if secrecy is Secrecy.CERTAIN:
         return True
@@ -57,13 +57,13 @@ def is_secret(name: str, value: str, *, in_file: bool = False) -> bool:
 
 
 def _repeats(name: str, value: str) -> bool:
-    """Say whether it only spells the name again, as the constant for a header or a field does."""
+    """Return whether a value only repeats its name, as a constant for a header or a field does."""
     own, words = secret_names.words(name), secret_names.words(value)
     is_ending = len(own) > 1 and words[-len(own) :] == own and re.fullmatch("[a-z_-]+", value)
     return bool(is_ending or (set(words) & set(own) and set(words) <= {*own, *_EXAMPLES}))
 
 
-def stands_in(value: str, *, in_file: bool) -> bool:
+def is_placeholder(value: str, *, in_file: bool) -> bool:
     if _SWITCHES.fullmatch(value) or _INTERPOLATION.search(value) or _BLANK.search(value):
         return True
     if _REFERENCE.match(value) and not _BASE64.fullmatch(value):
@@ -85,7 +85,7 @@ def _is_a_secrets_name(text: str) -> bool:
 
 
 def looks_random(value: str) -> bool:
-    """Say whether a machine made it up, as it does a key and as nobody does a name."""
+    """Return whether a value looks generated, like a key and unlike a name."""
     for run in re.findall(r"[A-Za-z0-9]{8,}", value):
         changes = len(re.findall(r"[A-Za-z](?=\d)|\d(?=[A-Za-z])", run))
         humps = len(re.findall(r"[a-z][A-Z]", run))
@@ -102,8 +102,8 @@ def of_environment(declared: Collection[str] = ()) -> dict[str, str]:
         if len(value) < _SHORT or name == env.S3_SECRET:  # That one has a Secret's name.
             continue
         is_mixed = re.search(r"\d", value) and re.search(r"[A-Za-z]", value) and "-" not in value
-        if (name in declared and looks_random(value) and not stands_in(value, in_file=False)) or (
-            (len(value) >= _LONG or is_mixed) and is_secret(name, value)
-        ):
+        if (
+            name in declared and looks_random(value) and not is_placeholder(value, in_file=False)
+        ) or ((len(value) >= _LONG or is_mixed) and is_secret(name, value)):
             found[name] = value
     return found

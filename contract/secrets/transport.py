@@ -1,4 +1,4 @@
-"""Where a credential may be sent without TLS: to this computer, and within a cluster."""
+"""Allows a credential to be sent without TLS only to this computer or within a cluster."""
 
 import ipaddress
 import os
@@ -21,7 +21,7 @@ def check(url: str, what: str) -> None:
     if parts.scheme == "https" or _is_loopback(name) or is_service(name) or _leads_to_service(name):
         return
     raise UsageError(
-        f"{what} would travel to {name or 'that server'} without TLS.",
+        f"{what} would be sent to {name or 'that server'} without TLS.",
         fix="Use https://, a port-forward to localhost, or in a cluster NAME.NAMESPACE.svc.",
     )
 

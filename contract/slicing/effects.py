@@ -44,7 +44,7 @@ class Effects:
     has_loop: bool = False
     work: str = ""  # The call that shows it to train or to save.
     trains: bool = False
-    obstacle: str = ""  # Any other reason why it cannot run in another process, as a clause.
+    obstacle: str = ""  # Another reason why it cannot run in another process, as a clause.
     unknown: str = ""  # A call that is there for its effect alone, which cannot be told.
     secret: str = ""  # A variable that it sets to a secret.
 
@@ -84,7 +84,7 @@ class Analysis:
         return self._scopes[module]
 
     def of_import(self, module: Module, statement: ast.AST) -> Effects:
-        """Only the first statement that imports a module runs it."""
+        """Return an import's effects. Only the first statement that imports a module runs it."""
         if module not in self._imports:
             self._imports[module] = statement, Effects()  # What a circular import sees.
             self._imports[module] = statement, self.scope(module).effects(module.on_import)
@@ -135,7 +135,7 @@ class Scope:
         return self._module.full_name(node, self._local)
 
     def _visit(self, node: ast.AST, found: Effects, *, is_bare: bool = False) -> None:
-        """Children come first, as they do when it runs."""
+        """Visit a node's children before the node, which is the order in which they run."""
         for child in self._children(node):
             self._visit(child, found, is_bare=isinstance(node, ast.Expr))
         if isinstance(node, ast.Call):
@@ -232,7 +232,7 @@ class Scope:
                 self._callbacks(call, found)
 
     def _callbacks(self, call: ast.Call, found: Effects) -> None:
-        """A function that is handed to a library may be called by it."""
+        """Record the effects of functions that are passed to a library, which may call them."""
         full = self._full_name(call.func)
         if libraries.is_under(full, "functools", "kfp_trainjob") or libraries.is_setter(full):
             return
@@ -388,7 +388,7 @@ def _bind(target: Target, call: ast.Call) -> dict[str, list[ast.expr]]:
 
 
 def _is_descent(node: ast.AST) -> bool:
-    """Say whether it is `w -= rate * gradient` or `w = w - rate * gradient`."""
+    """Return whether it is `w -= rate * gradient` or `w = w - rate * gradient`."""
     if isinstance(node, ast.AugAssign) and isinstance(node.op, ast.Sub):
         step = node.value
     elif (

@@ -69,7 +69,7 @@ def is_outward(name: str) -> bool:
 
 
 def is_kfp(name: str) -> bool:
-    """Say whether it defines or starts pipelines, which a job's image cannot do."""
+    """Return whether it defines or starts pipelines, which a job's image cannot do."""
     is_ours = is_under(name, "kfp_trainjob") and not is_under(name, "kfp_trainjob.trainer")
     return is_ours or is_under(name, "kfp", "kfp_server_api", "kfp_components")
 
@@ -84,14 +84,14 @@ def is_work(name: str) -> bool:
 
 
 def is_setter(name: str) -> bool:
-    """Say whether a library's function changes a setting or a registry of the whole process."""
+    """Return whether a library's function changes a setting or a registry of the whole process."""
     if is_under(name, "sys.path", "sys.modules", "sys.argv", "os.environ"):
         return changes_receiver(_last(name))
     return bool(_SETTERS.intersection(words(_last(name)))) and name != "builtins.set"
 
 
 def sets_and_returns(name: str) -> bool:
-    """Say whether a setter counts although its result is used. `get_config()` does not."""
+    """Return whether a setter counts although its result is used. `get_config()` does not."""
     return is_under(name, "os", "sys") or words(_last(name))[:1] in (["set"], ["register"])
 
 

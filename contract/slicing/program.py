@@ -33,7 +33,7 @@ class Program:
         self._modules: dict[str, Module | None] = {}
 
     def file(self, path: str) -> "Module | None":
-        """Return None also for syntax that only the job's Python may know."""
+        """Return a module, or None if it is missing or has syntax that this Python cannot parse."""
         if path not in self._modules:
             self._modules[path] = None
             try:
@@ -156,7 +156,7 @@ class Module:
             full = module.imports.get(name, "")
 
     def is_own(self, node: ast.expr, local: set[str]) -> bool:
-        """Say whether it names a function or a class of the user's."""
+        """Return whether it names a function or a class of the user's."""
         return any(self._defined(node, local))
 
     def is_own_import(self, node: ast.expr, local: set[str]) -> bool:
@@ -172,7 +172,7 @@ class Module:
         ]
 
     def _is_of_kfp(self, node: names.Definition) -> bool:
-        """Say whether it is a pipeline or a component, whose name no longer runs its body."""
+        """Return whether it is a pipeline or a component, whose name no longer runs its body."""
         makers = (each.func if isinstance(each, ast.Call) else each for each in node.decorator_list)
         return any(libraries.is_kfp(self.full_name(each, set())) for each in makers)
 
@@ -306,7 +306,7 @@ class Module:
 
 
 def _callees(value: ast.expr) -> Iterator[ast.expr]:
-    """Yield both of those in `Generator().manual_seed(0)`."""
+    """Yield each callee of a chain of calls, such as `Generator().manual_seed(0)`."""
     while isinstance(value, ast.Call):
         yield value.func
         value = getattr(value.func, "value", value.func)

@@ -1,4 +1,4 @@
-"""A job's code as a later step imports it."""
+"""Prepares a job's stored code for import by a later step."""
 
 import ast
 import posixpath
@@ -127,7 +127,7 @@ def _since_seed(uses: list[Random], generator: str) -> list[Random]:
 def _is_same_split(
     generator: str, imported: list[Random], called: list[Random], trained: list[Random] | None
 ) -> bool:
-    """Say whether the job made the same draws between the same seed and its split."""
+    """Return whether the job made the same draws between the same seed and its split."""
     if trained is None:
         return False
     now = _since_seed(imported, generator)
@@ -149,5 +149,5 @@ def _place(use: Random) -> tuple[int, str]:
 
 
 def _text(use: Random) -> str:
-    """Two functions may each have their own copy of the line that splits."""
+    """Return a call's source, since two functions may each have a copy of the same split."""
     return ast.unparse(use.site)

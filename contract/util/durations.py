@@ -1,4 +1,4 @@
-"""Lengths of time, as people write them."""
+"""Parses durations and the intervals between saves."""
 
 import datetime
 import re
@@ -11,7 +11,7 @@ _SPAN = re.compile(r"(\d+(?:\.\d+)?) *(days?|d|hours?|hrs?|h|minutes?|mins?|m|se
 
 
 def read(text: str) -> float | None:
-    """The seconds in text with units, such as "1h30m"."""
+    """Return the seconds in a text such as "1h30m", or None if it is not a duration."""
     text = text.strip().lower()
     if not text or _SPAN.sub("", text):
         return None
@@ -20,7 +20,7 @@ def read(text: str) -> float | None:
 
 @dataclass(frozen=True)
 class Interval:
-    """Between saves. With neither set, there is none."""
+    """The steps or the time between saves. If both are 0, there are no periodic saves."""
 
     steps: int = 0
     seconds: float = 0
@@ -37,5 +37,5 @@ class Interval:
             return cls(steps=int(whole[1]))
         raise UsageError(
             f"{name} is {value!r}.",
-            fix='Give a number of steps, or a time such as "10m". 0 saves only when it must.',
+            fix='Give a number of steps, or a time such as "10m". 0 turns periodic saves off.',
         )

@@ -1,4 +1,4 @@
-"""Text that a scheduler was meant to replace, and that KFP leaves as it is."""
+"""Finds macros, such as [[ScheduledTime]], in places where KFP does not expand them."""
 
 import re
 
@@ -17,7 +17,7 @@ def find(text: str) -> str | None:
 
 
 def refuse(path: str, name: str) -> None:
-    """Every run would share the one folder with that very name."""
+    """Refuse a path with a macro, since every run would share one folder of that literal name."""
     if macro := find(path):
         raise UsageError(
             f"{name} holds {macro}, which KFP does not expand there.",
@@ -27,6 +27,6 @@ def refuse(path: str, name: str) -> None:
 
 
 def refuse_in_path(value: object, name: str) -> None:
-    """For a value that may or may not be a path."""
+    """Refuse a macro in a value whose text or name shows that it is a path."""
     if isinstance(value, str) and ("/" in _MACRO.sub("", value) or _PATH_NAME.search(name)):
         refuse(value, name)

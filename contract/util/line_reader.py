@@ -21,7 +21,7 @@ def split(stream: Iterable[bytes]) -> Iterator[str]:
 
 
 def batches(stream: Iterable[bytes]) -> Iterator[list[str]]:
-    """The lines of each chunk. Survives bad UTF-8 and endless lines, and thins out redraws."""
+    """Yield each chunk's lines. Repair bad UTF-8, cut endless lines, and thin out redraws."""
     decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
     pending, redrawn = "", float("-inf")
     for chunk in stream:
@@ -29,7 +29,7 @@ def batches(stream: Iterable[bytes]) -> Iterator[list[str]]:
         if "\r" not in pending:  # Many times faster, and the usual case in a flood.
             *found, pending = pending.split("\n")
         else:
-            # Of the returns at the end, one says as much as all, and the pattern would try each.
+            # Trailing carriage returns collapse to one, or the pattern would try each of them.
             settled = pending.rstrip("\r")
             *parts, rest = _ENDING.split(settled)
             pending = rest if settled == pending else f"{rest}\r"

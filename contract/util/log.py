@@ -59,7 +59,7 @@ def write_line(text: str) -> None:
 
 
 def set_level(name: str) -> None:
-    """Set the level to `debug`, `info` or `warning`. Any other name means `info`."""
+    """Set the level to `debug`, `info` or `warning`. An unknown name means `info`."""
     _public.setLevel(_LEVELS.get(name.lower(), logging.INFO))
 
 

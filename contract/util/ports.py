@@ -1,4 +1,4 @@
-"""Ports for the processes of a job on this computer."""
+"""Finds free ports for the processes of a job on this computer."""
 
 import socket
 

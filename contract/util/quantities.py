@@ -1,4 +1,4 @@
-"""Kubernetes's amounts, such as 500m and 16Gi."""
+"""Parses Kubernetes quantities, such as 500m and 16Gi."""
 
 import re
 
@@ -8,7 +8,7 @@ _UNITS |= {f"{unit}i": 1024 ** (power + 1) for power, unit in enumerate("KMGTPE"
 
 
 def read(given: object) -> float | None:
-    """None for what Kubernetes would refuse."""
+    """Return the quantity as a number, or None if Kubernetes would refuse it."""
     found = re.fullmatch(r"\+?(\d+(?:\.\d*)?|\.\d+)(?:([eE][-+]?\d{1,2})|([a-zA-Z]*))", str(given))
     if not found or (found[3] or "") not in _UNITS:
         return None

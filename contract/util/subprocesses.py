@@ -18,7 +18,7 @@ def module_command(module: str, *arguments: str) -> list[str]:
 
 @contextlib.contextmanager
 def importing() -> Iterator[None]:
-    """Modules never become garbage, and looking through torch's takes a quarter of its start."""
+    """Pause the garbage collector, which would otherwise take a quarter of torch's import time."""
     gc.disable()
     try:
         yield

@@ -21,10 +21,10 @@ class JsonObject:
 
     ALWAYS_WRITTEN: ClassVar[tuple[str, ...]] = ()
     # Digests cover the JSON, so nulls and the fields of later releases must survive a rewrite.
-    _stored: Mapping[str, Any] | None = field(default=None, repr=False, compare=False)
+    _stored: Mapping[str, object] | None = field(default=None, repr=False, compare=False)
 
     @classmethod
-    def from_json(cls: type[Self], stored: Any, name: str = "record") -> Self:
+    def from_json(cls: type[Self], stored: object, name: str = "record") -> Self:
         if not isinstance(stored, dict):
             raise ShapeError(f"its {name} is a {type(stored).__name__}")
         values, kind = {}, typing.cast(type, cls)
@@ -46,7 +46,7 @@ class JsonObject:
 
 
 @functools.cache
-def _fields(cls: Any) -> dict[str, tuple[Any, Any]]:
+def _fields(cls: type) -> dict[str, tuple[object, object]]:
     """Return the type and the default of each field."""
     hints, found = typing.get_type_hints(cls), {}
     for each in dataclasses.fields(cls):
@@ -76,7 +76,7 @@ def _decode(hint: Any, value: Any, name: str) -> Any:
     return value
 
 
-def _encode(value: Any) -> Any:
+def _encode(value: object) -> object:
     if isinstance(value, JsonObject):
         return value.to_json()
     if isinstance(value, dict) and any(isinstance(each, JsonObject) for each in value.values()):

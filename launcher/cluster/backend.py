@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from kfp_trainjob.contract.errors import blaming_the_cluster
+from kfp_trainjob.contract.errors import as_cluster_fault
 from kfp_trainjob.contract.util.log import logger
 from kfp_trainjob.launcher import kinds
 from kfp_trainjob.launcher.cluster import suspend
@@ -56,7 +56,7 @@ class ClusterJob:
     def _title(self) -> str:
         return f"{self._request.kind} {self._api.namespace}/{self.name}"
 
-    @blaming_the_cluster()
+    @as_cluster_fault()
     def start(self) -> None:
         self._cluster = checks.before_job(self._api, self._request)
         self._attempts.kind, self._has_begun = self._cluster.kind, True
@@ -85,7 +85,7 @@ class ClusterJob:
             return State(Phase.DISRUPTED, _SUSPENDED)
         return state
 
-    @blaming_the_cluster()
+    @as_cluster_fault()
     def restart(self) -> None:
         self._unfollow(succeeded=False)
         if self._lease.has_lapsed or self._lease.is_suspended or self._lease.was_swept():

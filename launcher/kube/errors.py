@@ -7,7 +7,7 @@ from kfp_trainjob.contract.errors import Error
 
 
 class ApiError(Error):
-    is_the_clusters = True
+    is_cluster_fault = True
 
     def __init__(self, status: int, message: str, *, fix: str = "", evidence: str = "") -> None:
         super().__init__(message, fix=fix, evidence=evidence)

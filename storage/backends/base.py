@@ -1,4 +1,4 @@
-"""One interface to a folder, a PVC and S3."""
+"""Defines the interface that the stores for a folder, a PVC and S3 share."""
 
 import os
 import uuid
@@ -15,54 +15,54 @@ from kfp_trainjob.storage.backends.folder import FolderStore, Stat
 class Store(Protocol):
     """Files under one URI, named with `/`. A write appears whole or not at all.
 
-    One that is killed may leave a file named `.partial-HEX`. Deleting that frees all that it held.
+    A killed write may leave a file named `.partial-HEX`. Deleting that file frees all its space.
     """
 
     uri: str
 
     def under(self, folder: str, gate: Callable[[], None] | None = None) -> "Store":
-        """A folder of this store. `gate` is called just before each change, and may raise."""
+        """Return the store of a subfolder. `gate` is called before each change, and may raise."""
 
     def read(self, name: str, limit: int) -> bytes | None:
-        """None if there is no such file. More than `limit` bytes is an error."""
+        """Return a file's bytes, or None if it is missing. More than `limit` bytes is an error."""
 
     def read_into(self, name: str, buffer: memoryview) -> int | None:
-        """Returns the file's size, or None. The buffer is filled only if it has that size."""
+        """Return the file's size, or None. The buffer is filled only if it has that size."""
 
     def fetch(self, name: str, scratch: Path) -> Path | None:
-        """A path to read the file at, in place or under `scratch`. None if there is no file."""
+        """Return the file's local path, in place or under `scratch`, or None if it is missing."""
 
     def write(self, name: str, content: bytes | memoryview) -> None: ...
 
     def create(self, name: str, content: bytes) -> bool:
-        """Writes unless the file exists. Of several callers with different content, one wins."""
+        """Write a file unless it exists. Among callers with different content, one gets True."""
 
     def upload(self, name: str, source: Path, *, may_link: bool = False) -> None:
-        """With `may_link`, the caller gives `source` up, and nothing can write to it any more."""
+        """Store a local file. `may_link` allows a hard link to a file that no longer changes."""
 
     def children(self, folder: str = "") -> list[str]:
-        """The names directly in a folder, sorted. A folder's ends with `/`, and it may be empty."""
+        """List a folder, sorted. The name of a subfolder, which may be empty, ends with `/`."""
 
     def walk(self) -> list[str]:
-        """Every file, at any depth."""
+        """List every file, at any depth."""
 
     def stat_all(self) -> dict[str, Stat]:
-        """Every file, at any depth, with its size and when it was written."""
+        """List every file, at any depth, with its size and modification time."""
 
     def delete(self, name: str) -> None:
-        """Deletes a file, if it exists."""
+        """Delete a file, if it exists."""
 
     def clear(self, folder: str) -> None:
-        """Deletes everything under a folder, if it exists."""
+        """Delete everything under a folder, if it exists."""
 
     def remove_empty_folders(self) -> None:
-        """This one too."""
+        """Remove the empty folders under this one, and this one if it is then empty."""
 
     def local_path(self, name: str) -> Path | None:
-        """Where `name` is on this machine's file system, if it is."""
+        """Return the path of `name` on this machine, or None for a remote store."""
 
     def local_folder(self, name: str) -> Path | None:
-        """The same for a folder, which is made."""
+        """Create a folder and return its path on this machine, or None for a remote store."""
 
 
 def open_store(uri: str | os.PathLike[str]) -> Store:
@@ -72,7 +72,7 @@ def open_store(uri: str | os.PathLike[str]) -> Store:
         from kfp_trainjob.storage.backends.s3 import S3Store
 
         return S3Store(location)
-    return FolderStore(mounted_path(location), str(location), on_claim=location.scheme == "pvc")
+    return FolderStore(mounted_path(location), str(location), on_pvc=location.scheme == "pvc")
 
 
 def mounted_path(location: uris.Location) -> Path:
@@ -80,20 +80,20 @@ def mounted_path(location: uris.Location) -> Path:
         return Path(location.path)
     if not os.path.isdir(location.mount):
         raise UsageError(
-            f"{location} cannot be reached: the claim {location.host!r} is not mounted here.",
-            fix="Only pods of a pipeline whose storage is on that claim have it. "
+            f"{location} cannot be reached: the PVC {location.host!r} is not mounted here.",
+            fix="Only the pods of a pipeline whose storage is on that PVC mount it. "
             "From anywhere else, use a folder or s3://.",
         )
     return Path(location.mount, location.path)
 
 
 def check_writable(uri: str) -> None:
-    """Finds out now what would otherwise fail after hours of training."""
+    """Check a storage now, so that a job does not fail on it after hours of training."""
     store, name = open_store(uri), f".probe-{uuid.uuid4().hex}"
     try:
         store.write(name, b"")
         store.delete(name)
-        store.read(name, 0)  # Without the right to list, AWS refuses what is only missing.
+        store.read(name, 0)  # Without permission to list, AWS answers 403 for a missing file.
     except StorageError as error:
         raise UsageError(
             f"The storage {store.uri} is not writable. {error.message}",

@@ -1,4 +1,4 @@
-"""Creates a file once, on a store that has no atomic way to: write a ticket, list, and yield.
+"""Creates a file exactly once on a store that has no atomic create, by electing one writer.
 
 A writer goes ahead only when a listing, made after its own ticket was written, shows no other. Of
 two such writers, the one that listed later would have seen the other's ticket.
@@ -17,7 +17,7 @@ from kfp_trainjob.contract.errors import StorageError
 if TYPE_CHECKING:
     from kfp_trainjob.storage.backends.base import Store
 
-# A ticket that stays this long is a dead writer's. A living one gives up its turn after half of it.
+# A ticket that stays this long belongs to a dead writer. A live one gives up after half as long.
 TICKET_SECONDS = 20.0
 MAX_BYTES = 2**20
 _jitter = random.Random()  # The global generator belongs to the user's training.

@@ -1,4 +1,4 @@
-"""A store in a folder, which may be a mounted PVC. It uses no lock, so NFS serves too."""
+"""A store in a folder, which may be a mounted PVC. It uses no lock, so it works on NFS too."""
 
 import contextlib
 import errno
@@ -32,15 +32,13 @@ class Stat:
 
 class FolderStore:
     def __init__(
-        self, root: Path, uri: str, *, on_claim: bool, gate: Callable[[], None] = lambda: None
+        self, root: Path, uri: str, *, on_pvc: bool, gate: Callable[[], None] = lambda: None
     ) -> None:
-        self._root, self.uri, self._on_claim, self._gate = root, uri, on_claim, gate
+        self._root, self.uri, self._on_pvc, self._gate = root, uri, on_pvc, gate
 
     def under(self, folder: str, gate: Callable[[], None] | None = None) -> "FolderStore":
         uri = f"{self.uri.rstrip('/')}/{folder}".rstrip("/")
-        return FolderStore(
-            self._root / folder, uri, on_claim=self._on_claim, gate=gate or self._gate
-        )
+        return FolderStore(self._root / folder, uri, on_pvc=self._on_pvc, gate=gate or self._gate)
 
     def read(self, name: str, limit: int) -> bytes | None:
         def read(path: Path) -> bytes:
@@ -97,7 +95,9 @@ class FolderStore:
     def children(self, folder: str = "") -> list[str]:
         def names(path: Path) -> list[str]:
             with os.scandir(path) as entries:
-                return sorted(e.name + "/" * e.is_dir(follow_symlinks=False) for e in entries)
+                return sorted(
+                    f"{e.name}/" if e.is_dir(follow_symlinks=False) else e.name for e in entries
+                )
 
         return self._unless_missing("list", folder, names) or []
 
@@ -150,10 +150,10 @@ class FolderStore:
         _sync_folder(folder.parent)
 
     def _share(self, path: Path, bits: int) -> None:
-        """On a shared volume, other users get what they have on the parent, whatever the umask."""
+        """On a shared volume, give other users the parent's permissions, whatever the umask."""
         with contextlib.suppress(OSError):  # Some file systems have no modes.
             granted = path.parent.stat().st_mode
-            if self._on_claim or granted & stat.S_ISGID:
+            if self._on_pvc or granted & stat.S_ISGID:
                 path.chmod(stat.S_IMODE(path.stat().st_mode) | granted & bits)
 
     @contextlib.contextmanager
@@ -177,7 +177,7 @@ class FolderStore:
     def _unless_missing(
         self, verb: str, name: str, action: Callable[[Path], Result]
     ) -> Result | None:
-        """On NFS, a miss may be out of date, and a file that was just replaced gives ESTALE."""
+        """Return None for a missing file. Retry first, as NFS caches misses and gives ESTALE."""
         path, misses, stale = self._root / name, 0, 0
         with self._explained(verb, name):
             while True:
@@ -211,7 +211,7 @@ class FolderStore:
 
 
 def _refresh(path: Path) -> None:
-    """An NFS client remembers a missing name for up to a minute, until its folder is opened."""
+    """Open the parent folder, which ends an NFS client's memory of a missing name."""
     try:
         os.scandir(path.parent).close()
     except OSError:
@@ -233,7 +233,7 @@ def _link(source: Path, target: Path) -> bool:
 
 
 def _copy(source: Path, target: Path) -> None:
-    """Where it can, the kernel makes a reflink, or has the NFS server copy the file."""
+    """Copy a file, as a reflink or on the NFS server where the kernel can."""
     with contextlib.suppress(OSError, AttributeError), source.open("rb") as old:
         with target.open("wb") as new:
             while os.copy_file_range(old.fileno(), new.fileno(), 2**30):
@@ -245,7 +245,7 @@ def _copy(source: Path, target: Path) -> None:
 
 
 def _write_direct(descriptor: int, content: memoryview) -> int:
-    """Whole pages, as far as the memory's alignment and the file system allow. Returns how far.
+    """Write whole pages with O_DIRECT where that is possible, and return the bytes written.
 
     Filling the page cache would take a core from the training, and count as the pod's memory.
     """
@@ -270,5 +270,5 @@ def _sync(path: Path) -> None:
 
 
 def _sync_folder(path: Path) -> None:
-    with contextlib.suppress(OSError):  # Some network file systems cannot.
+    with contextlib.suppress(OSError):  # Some network file systems cannot sync a folder.
         _sync(path)

@@ -5,7 +5,7 @@ import os
 import posixpath
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from botocore.exceptions import ClientError, ParamValidationError
 
@@ -17,21 +17,24 @@ from kfp_trainjob.storage.backends import election, s3_transfer
 from kfp_trainjob.storage.backends.folder import Stat
 from kfp_trainjob.storage.backends.s3_client import ERRORS, Connection, code_of
 
+if TYPE_CHECKING:
+    from mypy_boto3_s3.type_defs import ListObjectsV2OutputTypeDef
+
 
 class S3Store:
     def __init__(
         self,
         location: Location,
-        link: Connection | None = None,
+        connection: Connection | None = None,
         gate: Callable[[], None] = lambda: None,
     ) -> None:
         self._location, self._bucket, self.uri = location, location.host, str(location)
-        self._link, self._gate = link or Connection(), gate
-        self._client = self._link.client
+        self._connection, self._gate = connection or Connection(), gate
+        self._client = self._connection.client
 
     def under(self, folder: str, gate: Callable[[], None] | None = None) -> "S3Store":
         location = self._location / folder if folder else self._location
-        return S3Store(location, self._link, gate or self._gate)
+        return S3Store(location, self._connection, gate or self._gate)
 
     def read(self, name: str, limit: int) -> bytes | None:
         def get() -> bytes:
@@ -42,7 +45,7 @@ class S3Store:
                 return body.read()
 
         with self._explained("read", name), _missing_is_fine():
-            return self._link.patiently(get)
+            return self._connection.with_retries(get)
         return None
 
     def read_into(self, name: str, buffer: memoryview) -> int | None:
@@ -74,7 +77,7 @@ class S3Store:
         self._send(name, len(content), lambda at, size: memoryview(content)[at : at + size])
 
     def create(self, name: str, content: bytes) -> bool:
-        """No probe shows whether a server's `If-None-Match` is atomic, so it is not relied on.
+        """Elect one writer, since no probe can show that a server's `If-None-Match` is atomic.
 
         MinIO ignored it until May 2024, and SeaweedFS checked it apart from the write until 4.18.
         """
@@ -89,11 +92,11 @@ class S3Store:
 
             with self._explained("write", name):
                 try:
-                    self._link.patiently(lambda: send(IfNoneMatch="*"))
+                    self._connection.with_retries(lambda: send(IfNoneMatch="*"))
                 except (ClientError, ParamValidationError) as error:
                     code = code_of(error) if isinstance(error, ClientError) else "NotImplemented"
                     if code == "NotImplemented":  # An older server or boto3.
-                        self._link.patiently(send)
+                        self._connection.with_retries(send)
                     elif code != "PreconditionFailed":
                         raise
 
@@ -123,8 +126,8 @@ class S3Store:
             if not entry["Key"].endswith("/")
         }
 
-    def tagged(self) -> dict[str, tuple[int, str]]:
-        """Each file's size and ETag. Where the location is a file itself, its name is empty."""
+    def etags(self) -> dict[str, tuple[int, str]]:
+        """Return each file's size and ETag. If the location is itself a file, its name is empty."""
         prefix = self._key("")
         files = {
             entry["Key"].removeprefix(prefix): (entry["Size"], entry["ETag"])
@@ -135,7 +138,7 @@ class S3Store:
         if not files and self._location.path:
             key = self._location.path
             with self._explained("read", ""), _missing_is_fine():
-                head = self._link.patiently(
+                head = self._connection.with_retries(
                     lambda: self._client.head_object(Bucket=self._bucket, Key=key)
                 )
                 files[""] = head["ContentLength"], head["ETag"]
@@ -150,7 +153,7 @@ class S3Store:
             if posixpath.basename(name).startswith(PARTIAL) and (note := self.read(name, 2**20)):
                 self._gate()
                 s3_transfer.abort(*self._address(name), note)
-            self._link.patiently(remove)
+            self._connection.with_retries(remove)
 
     def clear(self, folder: str) -> None:
         # One key at a time: servers disagree on the checksum that a bulk delete must carry.
@@ -158,7 +161,7 @@ class S3Store:
         parallel.each(inner.delete, inner.walk(), threads=8)
 
     def remove_empty_folders(self) -> None:
-        """SeaweedFS keeps them, and would list them for ever."""
+        """Remove empty folders, which SeaweedFS keeps and would list for ever."""
         with contextlib.suppress(StorageError, *ERRORS):
             inside = self.children()
             for name in inside:
@@ -176,18 +179,20 @@ class S3Store:
         with self._explained("write", name):
             s3_transfer.send(*self._address(name), size, source, self._gate)
 
-    def _list(self, folder: str, **options: Any) -> list[str]:
+    def _list(self, folder: str, **options: str) -> list[str]:
         prefix, names = self._key(f"{folder}/" if folder else ""), []
         for page in self._pages(folder, Prefix=prefix, **options):
             names += [entry["Key"] for entry in page.get("Contents", [])]
             names += [entry["Prefix"] for entry in page.get("CommonPrefixes", [])]
         return sorted({name.removeprefix(prefix) for name in names} - {""})
 
-    def _pages(self, folder: str, **options: Any) -> Iterator[Any]:
+    def _pages(self, folder: str, **options: Any) -> Iterator["ListObjectsV2OutputTypeDef"]:
         options["Bucket"] = self._bucket
         with self._explained("list", folder):
             while True:
-                page = self._link.patiently(lambda: self._client.list_objects_v2(**options))
+                page = self._connection.with_retries(
+                    lambda: self._client.list_objects_v2(**options)
+                )
                 yield page
                 if not page.get("IsTruncated"):
                     return
@@ -197,7 +202,7 @@ class S3Store:
         return (self._location / name).path
 
     def _address(self, name: str) -> tuple[Connection, str, str]:
-        return self._link, self._bucket, self._key(name)
+        return self._connection, self._bucket, self._key(name)
 
     @contextlib.contextmanager
     def _explained(self, verb: str, name: str) -> Iterator[None]:
@@ -206,7 +211,7 @@ class S3Store:
         except ERRORS as error:
             raise StorageError(
                 f"Cannot {verb} {self.uri}/{name}: {str(error).rstrip('.')}.",
-                fix=self._link.fix_for(error),
+                fix=self._connection.fix_for(error),
             ) from error
 
 

@@ -1,11 +1,11 @@
-"""A connection to an S3 server: its settings, its credentials, and patience with its troubles."""
+"""Connects to an S3 server with the current settings, and retries transient errors."""
 
 import atexit
 import http.client
 import os
 import tempfile
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 import boto3
 import botocore.loaders
@@ -21,6 +21,7 @@ from kfp_trainjob.contract.util.retry import backoff, retry
 from kfp_trainjob.storage import settings
 
 if TYPE_CHECKING:
+    from botocore.awsrequest import AWSPreparedRequest
     from mypy_boto3_s3 import S3Client
 
 Result = TypeVar("Result")
@@ -35,22 +36,24 @@ _BROKEN = (
     TimeoutError,
 )
 ERRORS = (BotoCoreError, ClientError, OSError, UnicodeError, *_BROKEN)
-# Before the first answer, silence means a wrong address. After it, an outage to wait out.
-PATIENCE_AT_FIRST, PATIENCE_LATER = 4.0, 120.0
-# For the whole process, since a step opens its storage again after hours of training.
+# Before a server's first answer, silence means a wrong address. Later it means an outage.
+RETRY_SECONDS_AT_FIRST, RETRY_SECONDS_LATER = 4.0, 120.0
+# This lasts for the whole process, since a step opens its storage again after hours of training.
 _ANSWERED: set[str] = set()
-_PASSING = ("RequestTimeout", "ConditionalRequestConflict", "IncompleteBody", "BadDigest")
-# Shared, since reading S3's description is most of the cost of a client.
+_TRANSIENT_CODES = ("RequestTimeout", "ConditionalRequestConflict", "IncompleteBody", "BadDigest")
+# It is shared, since reading S3's API model is most of the cost of a client.
 _LOADER = botocore.loaders.create_loader()
 _CREDENTIALS_FIX = (
     "Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY on this computer; "
     "for pods, name a Secret as [s3] secret in the site file."
 )
-_RIGHTS_FIX = "Give these credentials list, read, write and delete rights on that prefix."
+_PERMISSIONS_FIX = (
+    "Give these credentials the list, read, write and delete permissions on that prefix."
+)
 _FIXES = {
     "NoSuchBucket": "Create the bucket, or correct its name.",
-    "AccessDenied": _RIGHTS_FIX,
-    "(403)": _RIGHTS_FIX,  # The answer to HEAD has no code.
+    "AccessDenied": _PERMISSIONS_FIX,
+    "(403)": _PERMISSIONS_FIX,  # The answer to HEAD has no code.
     "ExpiredToken": "The session token has expired. Renew it, or give the pods a role.",
     "InvalidAccessKeyId": _CREDENTIALS_FIX,
     "SignatureDoesNotMatch": _CREDENTIALS_FIX,
@@ -67,42 +70,42 @@ class Connection:
         self.client.meta.events.register("before-send.s3.PutObject", _expect_nothing_if_empty)
         self._server = self.client.meta.endpoint_url
 
-    def patiently(self, call: Callable[[], Result]) -> Result:
-        """boto3's own retries end within seconds, and do not cover a reply's body."""
+    def with_retries(self, call: Callable[[], Result]) -> Result:
+        """Retry a call. boto3's own retries end within seconds, and do not cover a reply's body."""
 
         def should_retry(error: Exception, waited: float) -> bool:
             if isinstance(error, ClientError):
                 _ANSWERED.add(self._server)
-            patience = PATIENCE_LATER if self._server in _ANSWERED else PATIENCE_AT_FIRST
-            return _is_passing(error) and waited <= patience
+            limit = RETRY_SECONDS_LATER if self._server in _ANSWERED else RETRY_SECONDS_AT_FIRST
+            return _is_transient(error) and waited <= limit
 
         result = retry(call, ERRORS, should_retry, backoff(0.1, 5))
         _ANSWERED.add(self._server)
         return result
 
     def fix_for(self, error: Exception) -> str:
-        fix = f"Check that the S3 server at {self.client.meta.endpoint_url} is up, and is the one."
+        fix = f"Check that the S3 server at {self._server} is up, and that this address is right."
         fix = next((text for sign, text in _FIXES.items() if sign in str(error)), fix)
         if fix == _CREDENTIALS_FIX and (secret := self._settings.s3_value(env.S3_SECRET)):
             return f"The server refuses the keys in the Secret {secret}. Correct them."
         return fix
 
 
-def _expect_nothing_if_empty(request: Any, **_: Any) -> None:
-    """Older releases of botocore misread the answer, and with it the connection's next one."""
-    if request.headers.get("Content-Length") == "0":
-        request.headers.pop("Expect", None)
+def _expect_nothing_if_empty(request: "AWSPreparedRequest", **_: object) -> None:
+    """Drop `Expect` from an empty upload. Older botocore misreads that reply and the next one."""
+    if request.headers.get("Content-Length") == "0" and "Expect" in request.headers:
+        del request.headers["Expect"]
 
 
 def code_of(error: ClientError) -> str:
     return str(error.response.get("Error", {}).get("Code"))
 
 
-def _is_passing(error: Exception) -> bool:
+def _is_transient(error: Exception) -> bool:
     if isinstance(error, ClientError):
         status = error.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0)
         # An upload's completion can answer 200, and then fail.
-        return status in (200, 408, 429, 500, 502, 503, 504) or code_of(error) in _PASSING
+        return status in (200, 408, 429, 500, 502, 503, 504) or code_of(error) in _TRANSIENT_CODES
     return isinstance(error, _BROKEN) and "CERTIFICATE_VERIFY_FAILED" not in str(error)
 
 
@@ -147,7 +150,7 @@ def _connect(given: settings.StorageSettings) -> "S3Client":
             aws_secret_access_key=access_key
             and setting(env.S3_SECRET_KEY, "AWS_SECRET_ACCESS_KEY"),
             aws_session_token=access_key and setting("AWS_SESSION_TOKEN"),
-            verify=_authority(setting(env.S3_CA)),
+            verify=_ca_file(setting(env.S3_CA)),
             config=config,
         )
     except (BotoCoreError, ValueError) as error:
@@ -157,8 +160,8 @@ def _connect(given: settings.StorageSettings) -> "S3Client":
         ) from error
 
 
-def _authority(text: str | None) -> str | None:
-    """The Secret's CA arrives as a variable, and boto3 wants a file."""
+def _ca_file(text: str | None) -> str | None:
+    """Write the CA from the Secret to a file, which is the form that boto3 takes."""
     if not text:
         return None
     with tempfile.NamedTemporaryFile("w", suffix=".crt", delete=False) as file:

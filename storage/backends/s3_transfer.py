@@ -1,4 +1,4 @@
-"""Moves one large object in parts, side by side.
+"""Uploads or downloads one large object in concurrent parts.
 
 boto3's managed transfer copies every part, cannot run while Python exits, and leaves nothing by
 which an upload that was killed can be found on every server.
@@ -27,7 +27,7 @@ _MAX_PARTS = 10_000
 _THREADS = 8
 _BLOCK_BYTES = 2**20
 
-Source = Callable[[int, int], bytes | memoryview]  # Of an offset and a length.
+Source = Callable[[int, int], bytes | memoryview]  # It takes an offset and a length.
 Sink = Callable[[int, bytes], object]
 
 
@@ -51,9 +51,14 @@ class _Body(io.RawIOBase):
 
 
 def send(
-    link: Connection, bucket: str, key: str, size: int, source: Source, gate: Callable[[], None]
+    connection: Connection,
+    bucket: str,
+    key: str,
+    size: int,
+    source: Source,
+    gate: Callable[[], None],
 ) -> None:
-    client = link.client
+    client = connection.client
     if size <= PART_BYTES:
         content = bytes(source(0, size))
 
@@ -61,12 +66,12 @@ def send(
             gate()
             client.put_object(Bucket=bucket, Key=key, Body=content)
 
-        link.patiently(put)
+        connection.with_retries(put)
         return
     # Where boto3 adds a checksum to each part, the upload must declare it, and list it at the end.
     adds = getattr(client.meta.config, "request_checksum_calculation", "") == "when_supported"
     checksum: dict[str, Any] = {"ChecksumAlgorithm": "CRC32"} if adds else {}
-    upload = link.patiently(
+    upload = connection.with_retries(
         lambda: client.create_multipart_upload(Bucket=bucket, Key=key, **checksum)
     )
     target: dict[str, Any] = {"Bucket": bucket, "Key": key, "UploadId": upload["UploadId"]}
@@ -75,7 +80,7 @@ def send(
 
     def send_part(start: int) -> "CompletedPartTypeDef":
         number, content = start // each + 1, source(start, min(each, size - start))
-        reply = link.patiently(
+        reply = connection.with_retries(
             lambda: client.upload_part(**target, **checksum, PartNumber=number, Body=_Body(content))  # type: ignore[arg-type]
         )
         part: CompletedPartTypeDef = {"PartNumber": number, "ETag": reply["ETag"]}
@@ -89,40 +94,46 @@ def send(
             client.complete_multipart_upload(**target, MultipartUpload={"Parts": parts})
         except ClientError as error:
             # The reply to an earlier try was lost, or the upload was aborted.
-            if code_of(error) != "NoSuchUpload" or size_of(link, bucket, key) != size:
+            if code_of(error) != "NoSuchUpload" or size_of(connection, bucket, key) != size:
                 raise
 
     try:
         note = json.dumps({"name": posixpath.basename(key), "upload": upload["UploadId"]}).encode()
-        link.patiently(lambda: client.put_object(Bucket=bucket, Key=marker, Body=note))
+        connection.with_retries(lambda: client.put_object(Bucket=bucket, Key=marker, Body=note))
         parts = parallel.each(send_part, range(0, size, each), _THREADS)
-        link.patiently(complete)
+        connection.with_retries(complete)
     except BaseException:
         with contextlib.suppress(*ERRORS):
             client.abort_multipart_upload(**target)
             client.delete_object(Bucket=bucket, Key=marker)
         raise
-    link.patiently(lambda: client.delete_object(Bucket=bucket, Key=marker))
+    connection.with_retries(lambda: client.delete_object(Bucket=bucket, Key=marker))
 
 
-def abort(link: Connection, bucket: str, marker: str, note: bytes) -> None:
-    """Ends the upload that a marker stands for."""
+def abort(connection: Connection, bucket: str, marker: str, note: bytes) -> None:
+    """Abort the multipart upload that a marker file records."""
     with contextlib.suppress(ClientError, ValueError, KeyError, TypeError):
         fields = json.loads(note)
         key, upload = posixpath.join(posixpath.dirname(marker), fields["name"]), fields["upload"]
-        link.patiently(
-            lambda: link.client.abort_multipart_upload(Bucket=bucket, Key=key, UploadId=upload)
+        connection.with_retries(
+            lambda: connection.client.abort_multipart_upload(
+                Bucket=bucket, Key=key, UploadId=upload
+            )
         )
 
 
-def size_of(link: Connection, bucket: str, key: str) -> int:
-    return link.patiently(lambda: link.client.head_object(Bucket=bucket, Key=key))["ContentLength"]
+def size_of(connection: Connection, bucket: str, key: str) -> int:
+    return connection.with_retries(lambda: connection.client.head_object(Bucket=bucket, Key=key))[
+        "ContentLength"
+    ]
 
 
-def receive(link: Connection, bucket: str, key: str, size: int, sink: Sink) -> None:
+def receive(connection: Connection, bucket: str, key: str, size: int, sink: Sink) -> None:
     def receive_part(start: int) -> None:
         end = min(start + PART_BYTES, size)
-        reply = link.client.get_object(Bucket=bucket, Key=key, Range=f"bytes={start}-{end - 1}")
+        reply = connection.client.get_object(
+            Bucket=bucket, Key=key, Range=f"bytes={start}-{end - 1}"
+        )
         with contextlib.closing(reply["Body"]) as body:
             while start < end and (block := body.read(min(_BLOCK_BYTES, end - start))):
                 sink(start, block)
@@ -131,4 +142,6 @@ def receive(link: Connection, bucket: str, key: str, size: int, sink: Sink) -> N
             raise ConnectionError("The reply was cut short")
 
     starts = range(0, size, PART_BYTES)
-    parallel.each(lambda start: link.patiently(lambda: receive_part(start)), starts, _THREADS)
+    parallel.each(
+        lambda start: connection.with_retries(lambda: receive_part(start)), starts, _THREADS
+    )

@@ -45,9 +45,9 @@ def measure(path: Path) -> File:
 def publish(
     store: Store, files: Mapping[str, Path | memoryview], links: Collection[str] = ()
 ) -> dict[str, File]:
-    """Stores files, and hashes them meanwhile. They mean nothing to a reader until `commit`.
+    """Store files, and hash them meanwhile. Readers ignore them until `commit`.
 
-    `links` are the names of those that nothing can write to any more, and so need no copy.
+    `links` names the files that nothing can write to any more, which may be hard-linked.
     """
 
     def work(task: tuple[str, bool]) -> File | None:
@@ -81,7 +81,7 @@ def commit(store: Store, manifest: Manifest) -> None:
 
 
 def remove_strays(store: Store, files: Mapping[str, File]) -> None:
-    """Of a folder that is ours alone: what earlier tries left, and its manifest does not name."""
+    """Delete the files that the manifest does not name. The folder must be ours alone."""
     strays = [name for name in store.walk() if name != MANIFEST and name not in files]
     parallel.each(store.delete, strays, threads=8)
 
@@ -125,7 +125,7 @@ class Committed:
 
     @classmethod
     def open(cls, uri: str | os.PathLike[str]) -> "Committed":
-        """A series stands for its newest checkpoint, and an alias for what it names now."""
+        """Open a URI. A series gives its newest checkpoint, and an alias its current export."""
         root = open_store(uri)
         manifest = read_manifest(root)
         if manifest is None and (alias := Alias(root)).is_in_place:
@@ -161,7 +161,7 @@ class Committed:
 
     @classmethod
     def at(cls, reference: Reference, storage: str | None) -> "Committed":
-        """Look in `storage` first, since that may be the reference's own after a move."""
+        """Open a reference. Look in `storage` first, in case the storage has been moved."""
         position, why = layout.locate(reference.uri), "It has been replaced."
         near = [f"{storage}/{position.path}"] if storage is not None and position else []
         for candidate in dict.fromkeys([*near, reference.uri]):
@@ -175,15 +175,17 @@ class Committed:
         raise UsageError(f"{reference.uri} cannot be used. {why}", fix="Restore it from a copy.")
 
     def relative(self, reference: Reference) -> "Committed":
-        """Return its source or its parent."""
+        """Open the source or the parent that this manifest refers to."""
         own = layout.locate(self.store.uri)
         try:
             return Committed.at(reference, own.storage if own else None)
         except UsageError as error:
-            raise UsageError(f"{self.store.uri} was made from another. {error.message}") from error
+            raise UsageError(
+                f"{self.store.uri} depends on another checkpoint. {error.message}"
+            ) from error
 
     def with_weights(self) -> "Committed":
-        """An export that cannot be trained on stands for the checkpoint that it was made from."""
+        """Return itself, or its source checkpoint if it is an export without loadable weights."""
         formats = self.manifest.details.formats
         if self.manifest.kind != "export" or formats.keys() & LOADABLE:
             return self
@@ -201,7 +203,7 @@ class Committed:
 
     @property
     def source(self) -> Source:
-        """What an export was made from."""
+        """The checkpoint that this export was made from."""
         if (source := self.manifest.details.source) is None:
             raise UsageError(f"{self.store.uri} is not an export.", fix="Give a model_uri.")
         return source
@@ -211,7 +213,7 @@ class Committed:
         return fetch_verified(self.store, wanted, scratch)
 
     def read_into(self, name: str, buffer: memoryview) -> None:
-        """What is checked is the memory that will be used, so the file cannot change in between."""
+        """Read a file and verify the buffer itself, so that nothing can change in between."""
         size = self.store.read_into(name, buffer)
         if size is None:
             raise _damaged(self.store, f"{name} is missing")
@@ -224,7 +226,7 @@ class Committed:
             (scratch / name).unlink(missing_ok=True)
 
     def copy_to(self, folder: Path, names: Iterable[str]) -> None:
-        """The manifest comes last, so an interrupted copy is no checkpoint."""
+        """Copy files and then the manifest, so that an interrupted copy is not a checkpoint."""
         for name, path in self.fetch(names, folder).items():
             if path != folder / name:
                 (folder / name).parent.mkdir(parents=True, exist_ok=True)
@@ -246,8 +248,8 @@ def damage_of(folder: Store) -> str | None:
 
 
 @contextlib.contextmanager
-def naming_a_good_save(uri: str | os.PathLike[str]) -> Iterator[None]:
-    """Where `uri` is a series whose newest save is damaged, the error names one that verifies."""
+def suggesting_intact_save(uri: str | os.PathLike[str]) -> Iterator[None]:
+    """If the newest save of a series is damaged, name an intact save in the error's fix."""
     try:
         yield
     except IntegrityError as error:

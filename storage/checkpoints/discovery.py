@@ -19,7 +19,7 @@ class Found:
     """A folder with a manifest, unless one of the other fields is set."""
 
     store: Store
-    entries: list[Entry] = field(default_factory=list)  # Those of a series, the newest first.
+    entries: list[Entry] = field(default_factory=list)  # The saves of a series, newest first.
     leftover: str = ""  # An unfinished "job" or "export", or the "work" of a finished job.
     problem: str = ""  # Why it cannot be listed.
 
@@ -56,7 +56,7 @@ def _inside(store: Store, depth: int) -> Iterator[Found]:
 
 
 def _in_job(job: Store, names: list[str]) -> Iterator[Found]:
-    """The job's own files are not searched: one of them may be named like a manifest."""
+    """Search a job's folder, but not the job's own files, where one may look like a manifest."""
     final = list(_inside(job.under(layout.FINAL), 0)) if f"{layout.FINAL}/" in names else []
     yield from final
     for name in names:

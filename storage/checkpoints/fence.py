@@ -1,4 +1,4 @@
-"""Keeps an attempt that should be dead from harming the one that replaced it.
+"""Fences off an attempt that should be dead, so that it cannot harm its replacement.
 
 Attempt numbers start again when a job is deleted, so writers are ordered in the storage itself:
 each claims the next generation, and looks for a later claim before every change that counts.
@@ -17,7 +17,7 @@ class Fence:
         self.generation = max(newest(claims), floor)
 
     def claim(self) -> int:
-        """Fails if someone has claimed since this fence was made: that one started later."""
+        """Claim the next generation. Raise `Superseded` if a later attempt has already done so."""
         if not self._claims.create(name_of(self.generation + 1), uuid.uuid4().hex.encode()):
             raise self._superseded()
         self.generation += 1
@@ -31,7 +31,7 @@ class Fence:
         return Superseded(
             f"Another attempt has taken over {self._claims.uri.rpartition('/')[0]}, "
             "so this one stores nothing more.",
-            fix="If both are meant to run, give each a location of its own.",
+            fix="If both are meant to run, give each its own location.",
         )
 
 

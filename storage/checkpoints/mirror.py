@@ -36,14 +36,14 @@ class _Shape:
 class Mirror:
     def __init__(self, folder: Path, store: Store) -> None:
         self._folder, self._store = folder, store
-        # By the name in the folder: the object, its digest, and the stamp of what was copied.
+        # For each file's name: its stored object, its digest, and its stamp when it was copied.
         self._copies: dict[str, tuple[str, File, Stamp]] = {}
-        self._restless: set[str] = set()
+        self._unstable: set[str] = set()
         self._shape = _Shape()
         self.synced_at = time.monotonic()
 
     def restore(self) -> int:
-        """Returns the number of files."""
+        """Restore the folder from its copy, and return the number of files."""
         if (manifest := commit_protocol.read_manifest(self._store)) is None:
             return 0
         scratch = self._folder.with_name(f"{self._folder.name}.incoming")
@@ -63,7 +63,7 @@ class Mirror:
         return len(paths)
 
     def _restore_shape(self) -> None:
-        """The links come last, and none is made through another, so all stays inside."""
+        """Create empty folders and then links. No link is followed, so nothing lands outside."""
         for name in filter(is_inside, self._shape.empty_folders):
             (self._folder / name).mkdir(parents=True, exist_ok=True)
         for name in filter(is_inside, self._shape.links):
@@ -74,8 +74,8 @@ class Mirror:
                 path.symlink_to(self._shape.links[name])
 
     def sync(self, settle: float) -> None:
-        """A file that is open, or changes within `settle` seconds, waits for the next call."""
-        (stamps, shape), self.synced_at = self._survey(), time.monotonic()
+        """Update the copy. A file that is open, or changes within `settle` seconds, is put off."""
+        (stamps, shape), self.synced_at = self._scan(), time.monotonic()
         changed = [n for n in stamps if n not in self._copies or self._copies[n][2] != stamps[n]]
         if not changed and stamps.keys() == self._copies.keys() and shape == self._shape:
             return
@@ -100,22 +100,22 @@ class Mirror:
             return None
 
         made = dict(zip(changed, parallel.each(copy, changed, threads=4), strict=True))
-        restless = {name for name, result in made.items() if result is None}
-        # A new file may be replacing a deleted one. A log, which never rests, is not.
-        keeps_deleted = bool(restless - self._restless)
+        unstable = {name for name, result in made.items() if result is None}
+        # A new file may be replacing a deleted one. A log, which always changes, is not.
+        keeps_deleted = bool(unstable - self._unstable)
         copies = {n: each for n, each in self._copies.items() if n in stamps or keeps_deleted}
         copies |= {name: result for name, result in made.items() if result}
         files = {stored: entry for stored, entry, _ in copies.values()}
         modified = {stored: stamp[1] for stored, _, stamp in copies.values()}
-        # A link may lead to a file that is not copied yet, so it moves when that has come to rest.
+        # A link may lead to a file that is not copied yet, so it changes once that file is stable.
         links = {**shape.links, **self._shape.links} if keeps_deleted else shape.links
         details = Details(modified=modified, links=links, folders=shape.empty_folders)
         commit_protocol.commit(self._store, Manifest("mirror", files, details))
-        self._copies, self._restless = copies, restless
+        self._copies, self._unstable = copies, unstable
         self._shape = _Shape(links, shape.empty_folders)
         commit_protocol.remove_strays(self._store, files)
 
-    def _survey(self) -> tuple[dict[str, Stamp], _Shape]:
+    def _scan(self) -> tuple[dict[str, Stamp], _Shape]:
         stamps, shape = {}, _Shape()
         for top, folders, names in os.walk(self._folder):
             if not folders and not names and top != str(self._folder):
@@ -130,7 +130,7 @@ class Mirror:
         return stamps, shape
 
     def _link_target(self, path: Path) -> str | None:
-        """A file elsewhere may go with the pod, so a link to one is copied as a file."""
+        """Return a link's target, or None for a link to an outside file, which gets copied."""
         with contextlib.suppress(OSError):
             target = os.readlink(path)
             if Path(os.path.realpath(path)).is_relative_to(self._folder.resolve()):

@@ -1,4 +1,4 @@
-"""Which checkpoints of a series can go."""
+"""Decides which checkpoints of a series may be pruned."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -37,34 +37,34 @@ def status_of(store: Store, entry: Entry) -> SaveStatus:
     )
 
 
-def by_merit(standings: Mapping[Entry, SaveStatus], *, higher_is_better: bool) -> list[Entry]:
-    """The best first. Of equals, the earlier."""
+def by_score(statuses: Mapping[Entry, SaveStatus], *, higher_is_better: bool) -> list[Entry]:
+    """Return the scored saves, best first. Among equal scores, the earlier save comes first."""
     sign = -1 if higher_is_better else 1
-    scored = [(sign * s.score, entry) for entry, s in standings.items() if s.score is not None]
+    scored = [(sign * s.score, entry) for entry, s in statuses.items() if s.score is not None]
     return [entry for _, entry in sorted(scored)]
 
 
 def _may_be_best(
-    standings: Mapping[Entry, SaveStatus], is_good: Callable[[Entry], bool]
+    statuses: Mapping[Entry, SaveStatus], is_good: Callable[[Entry], bool]
 ) -> set[Entry | None]:
-    """Both extremes, unless all the saves that have a score agree on a direction."""
-    said = {each.higher_is_better for each in standings.values() if each.score is not None}
+    """Return the best save, or both extremes unless all scored saves agree on a direction."""
+    said = {each.higher_is_better for each in statuses.values() if each.score is not None}
     directions = [True, False] if None in said else map(bool, said)
-    ranked = (by_merit(standings, higher_is_better=higher) for higher in directions)
+    ranked = (by_score(statuses, higher_is_better=higher) for higher in directions)
     return {next(filter(is_good, entries), None) for entries in ranked}
 
 
 def prunable(
-    standings: Mapping[Entry, SaveStatus],
+    statuses: Mapping[Entry, SaveStatus],
     keep: int,
     generation: int,
     is_good: Callable[[Entry], bool] = lambda _: True,
 ) -> list[Entry]:
-    """All but the last `keep` good ones and the best good one. `generation` is the live one."""
-    doomed, kept, newest = [], 0, max(standings, default=None)
-    best = _may_be_best(standings, is_good)
-    for entry in sorted(standings, reverse=True):
-        state = standings[entry].state
+    """Return all saves but the last `keep` good ones and the best. `generation` is the live one."""
+    doomed, kept, newest = [], 0, max(statuses, default=None)
+    best = _may_be_best(statuses, is_good)
+    for entry in sorted(statuses, reverse=True):
+        state = statuses[entry].state
         if entry.generation > generation or state == "newer" or entry in best:
             kept += entry in best
         elif state == "unfinished":
@@ -78,8 +78,8 @@ def prunable(
     return doomed
 
 
-def survey(store: Store, known: Mapping[Entry, SaveStatus]) -> dict[Entry, SaveStatus]:
-    """A manifest never changes, so only what is new or unfinished is read."""
+def read_statuses(store: Store, known: Mapping[Entry, SaveStatus]) -> dict[Entry, SaveStatus]:
+    """Return each save's status. A manifest never changes, so a known one is not read again."""
     settled = {entry: each for entry, each in known.items() if each.state != "unfinished"}
     entries = series.entries(store)
     new = [entry for entry in entries if entry not in settled]

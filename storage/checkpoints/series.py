@@ -1,4 +1,4 @@
-"""The checkpoints that one training saves as it goes: their names, their order and their files."""
+"""Names, orders and removes the checkpoints that one training saves as it runs."""
 
 import re
 from dataclasses import dataclass
@@ -18,7 +18,7 @@ _OURS = re.compile(
 class Entry:
     """A folder that holds a checkpoint, or was meant to. No two saves ever share one.
 
-    A later generation is newer whatever its step, as it may have gone back past a damaged one.
+    A later generation is newer whatever its step, since it may have resumed before a damaged save.
     """
 
     generation: int
@@ -30,7 +30,7 @@ class Entry:
 
 
 def entries(store: Store) -> list[Entry]:
-    """The newest first."""
+    """List the saves of a series, newest first."""
     return entries_among(store.children())
 
 
@@ -57,7 +57,7 @@ def part_name(key: str, rank: int, number: int) -> str:
 
 
 def own_files(folder: Store) -> list[str]:
-    """By their names, since the manifest may be missing or damaged."""
+    """List our files in a save by their names, since its manifest may be missing or damaged."""
     return [
         name
         for name in folder.walk()
@@ -66,7 +66,7 @@ def own_files(folder: Store) -> list[str]:
 
 
 def remove(folder: Store) -> None:
-    # The manifest first, so that no reader takes the rest for a damaged checkpoint.
+    # The manifest goes first, so that no reader takes the rest for a damaged checkpoint.
     folder.delete(checkpoint_manifest.MANIFEST)
     parallel.each(folder.delete, own_files(folder), threads=8)
     folder.remove_empty_folders()

@@ -1,4 +1,4 @@
-"""A name for an export, kept as the list of its moves. The last move says what it names now."""
+"""An alias is a name for an export. It is stored as its moves, and the last one is current."""
 
 import posixpath
 from dataclasses import dataclass, field
@@ -11,7 +11,7 @@ from kfp_trainjob.contract.util.typed_json import JsonObject
 from kfp_trainjob.storage.backends.base import Store, open_store
 from kfp_trainjob.storage.registry.ledger import Ledger, Record
 
-# How far back pruning leaves an alias able to go.
+# Pruning keeps the exports of this many earlier moves, for rollbacks.
 PROTECTED_MOVES = 10
 
 
@@ -23,11 +23,11 @@ class Target(JsonObject):
 
 @dataclass(frozen=True, kw_only=True)
 class Scoring(JsonObject):
-    """How a model's test data was made, for the day when another model challenges it."""
+    """How a model's test data was made, so that a challenger can be scored on the same data."""
 
     options: dict[str, Any]
     code: str
-    env: str  # A digest.
+    env: str  # A digest of the environment variables.
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,4 +1,4 @@
-"""Tells pruners what a step or a job uses: for a while with a mark, or for good with a record."""
+"""Protects what a step or a job uses from pruning, with a temporary lock or a lasting record."""
 
 import contextlib
 import json
@@ -20,12 +20,12 @@ _TRIES = 5
 
 @contextlib.contextmanager
 def held(storage: Store, *uris: str) -> Iterator[None]:
-    """Nothing prunes these from `storage` meanwhile. Check afterwards that they are still there."""
+    """Keep these URIs from being pruned. The block must first check that they still exist."""
     positions = (layout.locate(uri) for uri in uris)
     paths = {each.path for each in positions if each and each.storage == storage.uri}
     with contextlib.ExitStack() as stack:
         if paths:
-            with contextlib.suppress(StorageError):  # A step that only reads may have no rights.
+            with contextlib.suppress(StorageError):  # A step may have read-only access.
                 stack.enter_context(prune_lock.PruneLock(storage, prune_lock.HELD, paths))
             _await_pruners(storage, paths)
         yield
@@ -53,7 +53,7 @@ def opened(storage: Store, uri: str) -> Iterator[Committed]:
 
 
 def pin(storage: Store, save: Committed, export_uri: str) -> None:
-    """Say in a save's own folder that it is needed, if its pruner does not see this storage."""
+    """Mark a save as needed in its own folder, if its pruner does not see this storage."""
     position = layout.locate(save.store.uri)
     if save.manifest.details.resume and not (position and position.storage == storage.uri):
         try:
@@ -65,7 +65,7 @@ def pin(storage: Store, save: Committed, export_uri: str) -> None:
 def warm_start_of(job: Store, given: str) -> Committed:
     """Return a job's warm start, and record it so that it stays while the job is unfinished.
 
-    The first caller's is that of all nodes and attempts, though `given` may be an alias that moves.
+    The first caller decides for all nodes and attempts, since `given` may be an alias that moves.
     """
     storage = open_store(layout.storage_of_job(job.uri))
     name = layout.warm_start_record(
@@ -81,7 +81,7 @@ def warm_start_of(job: Store, given: str) -> Committed:
 
 
 def warm_starts(job: Store) -> list[Reference]:
-    """Return all that a job has recorded."""
+    """Return all the warm starts that a job has recorded."""
     names = (f"{layout.WORK}/{name}" for name in job.children(layout.WORK))
     return list(filter(None, (_read(job, name) for name in names if layout.is_warm_start(name))))
 

@@ -1,4 +1,4 @@
-"""The jobs and exports of a storage, each with what it was made from."""
+"""Lists the jobs and exports of a storage, each with what it was made from."""
 
 import contextlib
 import math
@@ -17,13 +17,13 @@ from kfp_trainjob.storage.registry import holds
 class Item:
     """An export, or a job with its checkpoint and its saves."""
 
-    path: str  # Of its folder, in the storage.
-    digest: str = ""  # Of its manifest. It is empty if the item is unfinished or unreadable.
+    path: str  # The path of its folder in the storage.
+    digest: str = ""  # The manifest's digest, or empty if it is unfinished or unreadable.
     created: float | None = None
     source: Reference | None = None  # What an export was made from.
     warm_starts: tuple[Reference, ...] = ()
     problem: str = ""  # Why it cannot be read.
-    written_at: float = math.inf  # When what cannot be read was last written.
+    written_at: float = math.inf  # When an unreadable item was last written.
 
     @property
     def is_job(self) -> bool:
@@ -44,7 +44,7 @@ class Inventory:
         self.items: dict[str, Item] = {}
 
     def refresh(self) -> None:
-        """A manifest never changes, so only what was unfinished or unreadable is read again."""
+        """List the storage again. A manifest never changes, so a known one is not read again."""
         paths = [
             f"{folder}/{name[:-1]}"
             for folder in (layout.EXPORTS, layout.CHECKPOINTS)

@@ -1,4 +1,4 @@
-"""Numbered records that never change. Of writers who saw the same last one, one adds the next."""
+"""An append-only list of numbered records. Among concurrent writers, only one adds the next."""
 
 import re
 import uuid

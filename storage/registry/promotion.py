@@ -1,4 +1,4 @@
-"""Moves an alias: forward when a judge agrees, and back when a person says so."""
+"""Moves an alias: promotes a model to it, or rolls it back."""
 
 import contextlib
 import shlex
@@ -18,9 +18,10 @@ from kfp_trainjob.storage.registry.aliases import Alias, Move
 def promote(
     alias: Alias, model: Committed, judge: Callable[[Move | None], Move | None]
 ) -> Move | None:
-    """`judge` is given the last move, and returns the next one or None for a refusal.
+    """Move an alias to a model if `judge` accepts it, and return the move.
 
-    It is asked again whenever another run has moved the alias meanwhile.
+    `judge` gets the last move, and returns the next one or None to refuse. It is called again
+    whenever another run has moved the alias meanwhile.
     """
     with contextlib.ExitStack() as stack:
         is_held = False
@@ -38,7 +39,7 @@ def promote(
 
 
 def rollback(alias: Alias, to: int | None = None) -> Move:
-    """A rollback takes the place of the move that it returns to, so a second goes further back."""
+    """Repeat an earlier move. A second rollback goes further back, and does not undo the first."""
     last = alias.current()
     number = last.previous if to is None else to
     if number is None or (earlier := alias.read(number)) is None:

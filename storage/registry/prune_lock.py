@@ -1,7 +1,7 @@
 """Keeps a pruner from deleting what a step is using.
 
-Each side leaves its mark and then looks for the other's, so at least one of them gives way.
-A mark lists paths in the storage, and a folder's path stands for all that is in it.
+Each side writes a lock file and then looks for the other's, so at least one of them gives way.
+A lock file lists paths in the storage, and a folder's path covers everything in it.
 """
 
 import contextlib
@@ -18,7 +18,7 @@ from kfp_trainjob.contract.errors import StorageError
 from kfp_trainjob.storage.backends.base import Store
 
 HELD, DOOMED = "held", "doomed"
-# The mark of a process that was killed stops counting after this long.
+# The lock file of a killed process expires after this long.
 LIFE_SECONDS = 900.0
 _RENEW_SECONDS = 60.0
 _NAME = re.compile(rf"({HELD}|{DOOMED})-(\d+)-[0-9a-f]+")
@@ -60,13 +60,13 @@ class PruneLock:
         self._folder.write(name := f"{self._kind}-{now:.0f}-{uuid.uuid4().hex}", self._content)
         self._has_lapsed, self._renewed_at = self.has_lapsed, now
         self._names.append(name)
-        # The one before stays too, so that a reader finds one whenever it looks.
+        # The previous file stays too, so that a reader always finds one.
         while len(self._names) > 2:
             self._folder.delete(self._names.pop(0))
 
 
 def paths(storage: Store, kind: str) -> set[str]:
-    """Return what the living marks of one kind list."""
+    """Return the paths in the unexpired lock files of one kind."""
     folder, found = storage.under(layout.MARKS), set()
     for name in _names(folder, alive=True):
         if name.startswith(kind):

@@ -1,4 +1,4 @@
-"""Deletes saves, jobs and exports that a pruner's rule gives up and that nothing needs."""
+"""Deletes the saves, jobs and exports that a retention rule releases and that nothing needs."""
 
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -23,7 +23,7 @@ _BATCH = 64
 
 @dataclass(frozen=True)
 class Save:
-    """One that its series' retention rule gives up."""
+    """A save that its series' retention rule no longer keeps."""
 
     folder: Store
     created: float | None
@@ -38,10 +38,10 @@ class _Candidate:
 
 
 class Pruner:
-    """It remembers the manifests that it has read, so a job keeps one for all its saves."""
+    """Prunes one storage. It caches manifests, so a job uses one pruner for all its saves."""
 
     def __init__(self, storage: Store | None) -> None:
-        """A series outside any storage has None, and then only a pin keeps one of its saves."""
+        """`storage` is None for a series outside any storage. Only a pin then protects a save."""
         self._inventory = Inventory(storage) if storage else None
         self._reported: set[str] = set()
 
@@ -62,7 +62,7 @@ class Pruner:
         *,
         dry_run: bool = False,
     ) -> Iterator[str]:
-        """Yield each URI that is removed. `is_expendable` gives up whole jobs and exports."""
+        """Yield each URI that is removed. `is_expendable` selects whole jobs and exports."""
         if (found := self._inventory) is None:
             for save in saves:
                 if not series.is_pinned(save.folder):
@@ -77,7 +77,7 @@ class Pruner:
             return
         with prune_lock.PruneLock(
             found.storage, prune_lock.DOOMED, [each.path for each in doomed]
-        ) as mark:
+        ) as lock:
             before = dict(found.items)
             # What has finished or changed since the first look is a root.
             needs = reachability.needs(
@@ -89,7 +89,7 @@ class Pruner:
             for group in (exports, doomed[len(exports) :]):
                 for start in range(0, len(group), _BATCH):
                     batch = group[start : start + _BATCH]
-                    parallel.each(lambda each: _remove(each, mark), batch, _AT_ONCE)
+                    parallel.each(lambda each: _remove(each, lock), batch, _AT_ONCE)
                     for each in batch:
                         found.items.pop(each.path, None)
                         yield each.uri
@@ -115,27 +115,25 @@ class Pruner:
         is_expendable: Callable[[Item], bool],
         needs: Reachable,
     ) -> list[_Candidate]:
-        """Return them in the inventory's order, which has the exports first."""
+        """Return the candidates in the inventory's order, which has the exports first."""
         items = [item for item in found.items.values() if item.path not in needs.paths]
         candidates = [_of_item(found.storage, item, needs) for item in items if is_expendable(item)]
         return list(filter(None, [*candidates, *map(_of_save, saves)]))
 
 
 def saves_of(
-    store: Store, standings: Mapping[Entry, SaveStatus], entries: list[Entry]
+    store: Store, statuses: Mapping[Entry, SaveStatus], entries: list[Entry]
 ) -> list[Save]:
     # Nothing can have been made from a save that never finished.
-    times = {
-        e: float("inf") if s.state == "unfinished" else s.created for e, s in standings.items()
-    }
+    times = {e: float("inf") if s.state == "unfinished" else s.created for e, s in statuses.items()}
     return [Save(store.under(entry.name), times[entry]) for entry in entries]
 
 
 def all_saves(job: Store) -> list[Save]:
     found = []
     for store in series.of_job(job):
-        standings = retention.survey(store, {})
-        found += saves_of(store, standings, list(standings))
+        statuses = retention.read_statuses(store, {})
+        found += saves_of(store, statuses, list(statuses))
     return found
 
 
@@ -145,8 +143,8 @@ def is_idle(storage: Store, item: Item, seconds: float) -> bool:
     return idle > max(seconds, prune_lock.LIFE_SECONDS)
 
 
-def _remove(candidate: _Candidate, mark: prune_lock.PruneLock) -> None:
-    if mark.has_lapsed:
+def _remove(candidate: _Candidate, lock: prune_lock.PruneLock) -> None:
+    if lock.has_lapsed:
         raise StorageError("Pruning was held up for too long to go on safely.", fix="Prune again.")
     candidate.remove()
 
@@ -186,7 +184,7 @@ def _of_item(storage: Store, item: Item, needs: Reachable) -> _Candidate | None:
 
 
 def _remove_result(store: Store) -> None:
-    """Its own files alone, and the manifest first, so that the rest is never taken for damage."""
+    """Delete the manifest, so that the rest never looks damaged, and then the files it names."""
     if manifest := commit_protocol.read_manifest(store):
         store.delete(MANIFEST)
         parallel.each(store.delete, manifest.files, threads=min(1 + len(manifest.files) // 16, 8))

@@ -1,4 +1,4 @@
-"""What of a storage is needed. Every pruner asks this one graph.
+"""Finds what a storage must keep. Every pruner uses this one graph.
 
 The roots are aliases, steps under way, and every job and export that the pruner's own rule keeps.
 An export needs its checkpoint, and so on. A root also needs its warm start, for a resume or to be
@@ -38,7 +38,7 @@ class Reachable:
 def needs(inventory: Inventory, is_expendable: Callable[[Item], bool]) -> Reachable:
     """Read the storage's present state into `inventory`, and return what must stay."""
     found = Reachable()
-    # In this order: a step lets go only after it has moved an alias, or stored what needs more.
+    # The order matters: a step releases its lock only after it has stored an alias or a result.
     roots = prune_lock.paths(inventory.storage, prune_lock.HELD)
     named = _named(inventory, found)
     inventory.refresh()
@@ -85,5 +85,5 @@ def _named(inventory: Inventory, found: Reachable) -> dict[str, float]:
 
 
 def _paths(uris: Iterable[str]) -> list[str]:
-    """Whatever storage a URI names, since this one may have been moved or mounted elsewhere."""
+    """Return each URI's path in its storage, which may have been moved or mounted elsewhere."""
     return [position.path for position in map(layout.locate, uris) if position]

@@ -1,4 +1,4 @@
-"""The finished retrainings for an alias: what each was given, and what it left in the storage."""
+"""Records the inputs and the results of each finished retraining for an alias."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
@@ -22,12 +22,12 @@ class RetrainRecord(Record):
     ALWAYS_WRITTEN = ("run_id", "reason", "promoted", "results")
 
 
-def of(storage: Store, alias: str) -> Ledger[RetrainRecord]:
+def ledger_of(storage: Store, alias: str) -> Ledger[RetrainRecord]:
     return Ledger(storage.under(f"{layout.RETRAININGS}/{alias}"), RetrainRecord)
 
 
 def record(storage: Store, alias: str, exported: Committed, run: RetrainRecord) -> None:
-    ledger, source = of(storage, alias), exported.source
+    ledger, source = ledger_of(storage, alias), exported.source
     run = replace(run, results=[exported.manifest.digest, source.digest])
     while True:
         last = ledger.last()
@@ -38,9 +38,9 @@ def record(storage: Store, alias: str, exported: Committed, run: RetrainRecord) 
 def prune(storage: Store, alias: str, keep: int, newest: Committed) -> Iterator[str]:
     """Remove the results of these runs before the last `keep`, and the saves of the newest.
 
-    Other pipelines may share the storage, so nothing else is given up.
+    Other pipelines may share the storage, so nothing else is pruned.
     """
-    ledger, pruner = of(storage, alias), Pruner(storage)
+    ledger, pruner = ledger_of(storage, alias), Pruner(storage)
     older = list(filter(None, map(ledger.read, ledger.numbers()[:-keep])))
     unwanted = {digest for run in older for digest in run.results}
     position = layout.locate(newest.source.uri)

@@ -150,7 +150,7 @@ def test_the_golden_alias_and_record_of_runs_open():
     alias = Alias.named(storage, "production")
     assert [alias.read(n).action for n in alias.numbers()] == ["promote", "promote", "rollback"]
     assert named(storage.uri) == f"{storage.uri}/exports/export-a"
-    assert retrain_history.of(storage, "production").last().fingerprint.keys() == {
+    assert retrain_history.ledger_of(storage, "production").last().fingerprint.keys() == {
         "code",
         "data",
         "parameters",

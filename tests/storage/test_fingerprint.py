@@ -12,11 +12,11 @@ def test_names_and_contents_count_and_times_and_litter_do_not(uri):
 
     def changes(name, content):
         store.delete(name) if content is None else store.write(name, content)
-        seen.append(fingerprint.take([uris.parse(f"{uri}/data")]).digest)
+        seen.append(fingerprint.compute([uris.parse(f"{uri}/data")]).digest)
         return len(seen) == 1 or seen[-1] != seen[-2]
 
     with refused(UsageError, f"{uri}/data"):
-        fingerprint.take([uris.parse(f"{uri}/data")])
+        fingerprint.compute([uris.parse(f"{uri}/data")])
     assert changes("data/a/1.csv", b"one")
     assert not changes("data/a/1.csv", b"one")
     assert changes("data/a/1.csv", b"two")
@@ -29,7 +29,7 @@ def test_names_and_contents_count_and_times_and_litter_do_not(uri):
         "data2/x",
     ):
         assert not changes(litter, b"x")
-    assert fingerprint.take([uris.parse(f"{uri}/data/b/1.csv")]).size == 3
+    assert fingerprint.compute([uris.parse(f"{uri}/data/b/1.csv")]).size == 3
 
 
 def test_links_are_followed_once(tmp_path):
@@ -38,4 +38,4 @@ def test_links_are_followed_once(tmp_path):
     (tmp_path / "data").mkdir()
     os.symlink(tmp_path / "real", tmp_path / "data" / "linked")
     os.symlink(tmp_path / "data", tmp_path / "data" / "loop")
-    assert fingerprint.take([uris.parse(tmp_path / "data")]).files == 1
+    assert fingerprint.compute([uris.parse(tmp_path / "data")]).files == 1

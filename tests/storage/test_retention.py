@@ -14,12 +14,12 @@ STANDINGS = st.builds(SaveStatus, st.just("committed"), SCORES, DIRECTIONS) | st
 
 
 @given(st.dictionaries(ENTRIES, STANDINGS), st.sets(ENTRIES), st.integers(1, 3), st.integers(1, 3))
-def test_the_last_good_the_best_and_what_may_be_under_way_stay(standings, rotten, keep, live):
-    doomed = set(prunable(standings, keep, live, lambda entry: entry not in rotten))
-    good = sorted(e for e, s in standings.items() if s.state == "committed" and e not in rotten)
+def test_the_last_good_the_best_and_what_may_be_under_way_stay(statuses, rotten, keep, live):
+    doomed = set(prunable(statuses, keep, live, lambda entry: entry not in rotten))
+    good = sorted(e for e, s in statuses.items() if s.state == "committed" and e not in rotten)
     own = [entry for entry in good if entry.generation <= live]
-    scores = {e: standings[e].score for e in good if standings[e].score is not None}
-    said = {s.higher_is_better for s in standings.values() if s.score is not None}
+    scores = {e: statuses[e].score for e in good if statuses[e].score is not None}
+    said = {s.higher_is_better for s in statuses.values() if s.score is not None}
     extremes = [max] if said == {True} else [min] if said == {False} else [min, max]
 
     assert not doomed & set(good[-keep:])
@@ -28,5 +28,5 @@ def test_the_last_good_the_best_and_what_may_be_under_way_stay(standings, rotten
     assert len(set(own) - doomed) <= keep + len(extremes)
     for entry in doomed:
         assert entry.generation <= live
-        assert standings[entry].state != "newer"
-        assert entry.generation < live or entry != max(standings)
+        assert statuses[entry].state != "newer"
+        assert entry.generation < live or entry != max(statuses)

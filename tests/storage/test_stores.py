@@ -72,7 +72,7 @@ def test_an_upload_that_was_killed_is_aborted_with_its_marker(kind, request, mon
 
 
 def test_an_outage_that_lasts_is_an_error_and_not_a_missing_file(minio, monkeypatch):
-    monkeypatch.setattr(s3_client, "PATIENCE_LATER", 0.3)
+    monkeypatch.setattr(s3_client, "RETRY_SECONDS_LATER", 0.3)
     with contextlib.closing(S3Proxy(minio)) as proxy:
         os.environ.update(minio.env, AWS_ENDPOINT_URL=proxy.endpoint)
         proxy.spoil = lambda *_: 503
@@ -82,7 +82,7 @@ def test_an_outage_that_lasts_is_an_error_and_not_a_missing_file(minio, monkeypa
 
 
 def test_a_server_that_has_answered_any_store_is_waited_for(minio, monkeypatch):
-    monkeypatch.setattr(s3_client, "PATIENCE_AT_FIRST", 0)
+    monkeypatch.setattr(s3_client, "RETRY_SECONDS_AT_FIRST", 0)
     with contextlib.closing(S3Proxy(minio)) as proxy:
         os.environ.update(minio.env, AWS_ENDPOINT_URL=proxy.endpoint)
         uri, faults = minio.new_uri(), [HANG_UP] * 2

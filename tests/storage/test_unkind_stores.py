@@ -236,7 +236,7 @@ def test_parts_carry_a_checksum_only_if_their_upload_declares_it(minio):
     os.environ.update(minio.env)
     store, calls = open_store(minio.new_uri()), []
     # As for AWS, where boto3's default is to add checksums.
-    store._link.client = store._client = client = boto3.client("s3", region_name="us-east-1")
+    store._connection.client = store._client = client = boto3.client("s3", region_name="us-east-1")
     client.meta.events.register("before-send.s3", lambda request, **_: calls.append(request))
     content = os.urandom(2**20) * (s3_transfer.PART_BYTES // 2**20 + 1)
     store.write("large", content)

@@ -36,7 +36,7 @@ class SeriesIO:
         self.store, self._peers, self._keep, self._identity = store, peers, keep, identity
         self.signature: Signature = {}  # Rank 0's is stored and compared, as the identity is.
         self._stored_signature: Signature = {}
-        self._standings: dict[Entry, SaveStatus] = {}
+        self._statuses: dict[Entry, SaveStatus] = {}
         self.generation = 0  # Claimed at the first step, so that a reader fences nobody.
         self._has_restored = False
         self._pruner = Pruner.of_series(store)
@@ -127,11 +127,11 @@ class SeriesIO:
         if signals.received():  # The grace period is for saving.
             return
         try:
-            self._standings = retention.survey(self.store, self._standings)
-            if entries := retention.prunable(self._standings, self._keep, self.generation):
+            self._statuses = retention.read_statuses(self.store, self._statuses)
+            if entries := retention.prunable(self._statuses, self._keep, self.generation):
                 self._fence.check()
                 fenced = self.store.under("", self._fence.check)
-                list(self._pruner.prune(pruning.saves_of(fenced, self._standings, entries)))
+                list(self._pruner.prune(pruning.saves_of(fenced, self._statuses, entries)))
         except Error as error:
             logger.warning(f"Older checkpoints were not pruned. {error}")
 
@@ -147,7 +147,7 @@ class SeriesIO:
                 unfinished.append(entry.generation)
             except IntegrityError as error:
                 why = error.message.replace(self.store.under(entry.name).uri, "it")
-                damaged, self._standings[entry] = damaged + 1, SaveStatus("damaged")
+                damaged, self._statuses[entry] = damaged + 1, SaveStatus("damaged")
             if self._peers.rank == 0:
                 logger.info(f"Skipped {self.store.uri}/{entry.name}: {why[0].lower()}{why[1:]}")
         # A writer that is killed leaves one. Several have lost their manifests, as in a bad copy.
@@ -189,8 +189,8 @@ def by_preference(store: Store, *, best: bool, higher_is_better: bool) -> Iterat
     """For one process: the best first, or the newest."""
     entries = series.entries(store)
     if best:
-        standings = retention.survey(store, {})
-        entries = retention.by_merit(standings, higher_is_better=higher_is_better) or entries
+        statuses = retention.read_statuses(store, {})
+        entries = retention.by_score(statuses, higher_is_better=higher_is_better) or entries
     for entry in entries:
         with contextlib.suppress(IntegrityError):
             if manifest := commit_protocol.read_manifest(store.under(entry.name)):

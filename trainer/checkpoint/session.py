@@ -17,7 +17,7 @@ from typing import NoReturn
 from torch import Tensor, nn
 
 from kfp_trainjob.contract import checkpoint_manifest, env, events
-from kfp_trainjob.contract.errors import Error, UsageError, check_whole
+from kfp_trainjob.contract.errors import Error, UsageError, check_integer
 from kfp_trainjob.contract.job_spec import STOPPED_EXIT_CODE, JobSpec
 from kfp_trainjob.contract.manifest_details import Details, ResumeState
 from kfp_trainjob.contract.util.durations import Interval
@@ -70,7 +70,7 @@ class CheckpointSession:
             every = job.every if job else JobSpec.checkpoint_every
         if keep is None:
             keep = job.keep if job else JobSpec.keep_checkpoints
-        check_whole(keep, "keep", least=1)
+        check_integer(keep, "keep", least=1)
         self._every, self._higher_is_better = Interval.read(every, "every"), higher_is_better
         self._items = {**state, stateful.RANDOM: stateful.Random()}
         self._details = job.details if job else provenance.outside_a_job()

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, TensorDataset, default_collate
 
-from kfp_trainjob.contract.errors import UsageError, check_whole
+from kfp_trainjob.contract.errors import UsageError, check_integer
 from kfp_trainjob.trainer import distributed
 from kfp_trainjob.trainer.data import batches
 
@@ -98,8 +98,8 @@ class ResumableLoader:
         drop_last: bool = False,
         collate: Callable[[list[Any]], Any] | None = None,
     ) -> None:
-        check_whole(batch_size, "batch_size", least=1)
-        check_whole(epochs, "epochs", least=1)
+        check_integer(batch_size, "batch_size", least=1)
+        check_integer(epochs, "epochs", least=1)
         size, (rank, ranks) = batches.checked_length(dataset), distributed.rank_and_size()
         self._position = Position(size, epochs, batch_size, drop_last, rank, ranks)
         self._parts = LoaderParts(dataset, workers, self._position)

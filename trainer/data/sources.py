@@ -140,7 +140,7 @@ def _absent(location: uris.Location) -> UsageError:
 def _from_s3(location: uris.Location) -> Path:
     from kfp_trainjob.storage.backends.s3 import S3Store
 
-    tags = {n: tag for n, tag in S3Store(location).tagged().items() if is_data(*n.split("/"))}
+    tags = {n: tag for n, tag in S3Store(location).etags().items() if is_data(*n.split("/"))}
     if not tags:
         raise _absent(location)
     parent, _, own = location.path.rpartition("/")

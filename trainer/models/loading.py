@@ -54,7 +54,7 @@ def load_model(
         model = f"{model.__module__}:{model.__qualname__}"
     options = ModelOptions(model=model, model_args=dict(model_args or {}), weights=weights)
     with (
-        commit_protocol.naming_a_good_save(uri),
+        commit_protocol.suggesting_intact_save(uri),
         tempfile.TemporaryDirectory() as scratch,
         rebuild(Committed.open(uri), options, Path(scratch)) as found,
     ):

@@ -15,7 +15,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from kfp_trainjob.contract import env
-from kfp_trainjob.contract.errors import UsageError, explaining_full_disk, is_lack_of_space
+from kfp_trainjob.contract.errors import UsageError, explaining_full_disk, is_out_of_space
 from kfp_trainjob.contract.util import quantities
 from kfp_trainjob.trainer.runtime.writable_dirs import cache_dir
 
@@ -114,7 +114,7 @@ def _fill_once(folder: Path, fill: Fill) -> None:
         try:
             _fill(folder, fill)
         except Exception as error:
-            if not (is_lack_of_space(error) and make_room(float("inf"))):
+            if not (is_out_of_space(error) and make_room(float("inf"))):
                 raise
             _fill(folder, fill)
 

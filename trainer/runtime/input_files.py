@@ -32,10 +32,10 @@ class InputFiles:
             if label in self.digests:
                 continue
             try:
-                began, stamp = time.monotonic(), named_files.stamp(word, spec.storage)
+                began, stamp = time.monotonic(), named_files.mtime_digest(word, spec.storage)
                 self._listing_seconds += time.monotonic() - began
                 # A pod may get a new copy of its data at each start, with new times.
-                digest = named_files.bounded(word, spec.storage, with_times=not spec.in_pod)
+                digest = named_files.sampled_digest(word, spec.storage, with_times=not spec.in_pod)
             except StorageError as error:
                 logger.info(
                     f"note: What {label} names cannot be read, so it is not compared. {error}"
@@ -84,7 +84,7 @@ class InputFiles:
 
     def _is_written(self, label: str) -> bool:
         try:
-            now = named_files.stamp(self._spec.paths[label], self._spec.storage)
+            now = named_files.mtime_digest(self._spec.paths[label], self._spec.storage)
         except StorageError:
             return False
         return now != self._stamps[label]

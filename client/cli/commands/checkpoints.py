@@ -184,7 +184,7 @@ def _aliases_under(uri: str) -> list[Alias]:
 
 
 def _pull(uri: str, options: argparse.Namespace) -> None:
-    with commit_protocol.naming_a_good_save(uri):
+    with commit_protocol.suggesting_intact_save(uri):
         _copy(Committed.open(uri), options)
 
 

@@ -80,16 +80,16 @@ def _expendable(store: Store, keep: int) -> list[Save]:
             logger.warning(f"{problem}")
         return not problem
 
-    standings = retention.survey(store, {})
-    live = max([fence.newest(store.under(layout.CLAIMS)), *(e.generation for e in standings)])
-    if not retention.prunable(standings, keep, live):
+    statuses = retention.read_statuses(store, {})
+    live = max([fence.newest(store.under(layout.CLAIMS)), *(e.generation for e in statuses)])
+    if not retention.prunable(statuses, keep, live):
         return []
     entries = [
         entry
-        for entry in retention.prunable(standings, keep, live, is_good)
-        if standings[entry].state != "unfinished" or series.own_files(store.under(entry.name))
+        for entry in retention.prunable(statuses, keep, live, is_good)
+        if statuses[entry].state != "unfinished" or series.own_files(store.under(entry.name))
     ]
-    return pruning.saves_of(store, standings, entries)
+    return pruning.saves_of(store, statuses, entries)
 
 
 def _by_age(

@@ -187,7 +187,7 @@ def _arguments(source: Committed, *, on_cluster: bool) -> TrainArguments:
     exported = () if on_cluster else _variables(source).keys() & os.environ.keys()
     variables = {name: os.environ[name] for name in exported}
     if threads := made.hardware.get("threads"):
-        variables["OMP_NUM_THREADS"] = threads  # Their number orders the sums.
+        variables["OMP_NUM_THREADS"] = str(threads)  # Their number orders the sums.
     arguments["env"] = variables or None
     if made.parent:
         arguments["warm_start"] = source.relative(made.parent).store.uri

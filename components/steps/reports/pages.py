@@ -149,7 +149,7 @@ def export(exported: Committed) -> Page:
     page.drawing(charts.bars(latencies, "ms"), "Each format's latency")
     page.heading("Interface")
     tensors = [*details.inputs, *details.outputs]
-    facts = {each["name"]: f"{each['dtype']} {each['shape']}" for each in tensors}
+    facts = {str(each["name"]): f"{each['dtype']} {each['shape']}" for each in tensors}
     classes = ", ".join(details.classes or [])
     _facts(page, facts | ({"classes": classes} if classes else {}))
     page.heading("Made from")

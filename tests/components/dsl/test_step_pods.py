@@ -110,7 +110,7 @@ def test_a_linked_folder_reads_like_the_claims_and_keeps_what_is_written(claim, 
     data, real = tmp_path / "data", claim / "pets"
     with provided([Subfolder(str(data), "sets", "pets", is_linked=True)]):
         assert sorted(path.name for path in data.rglob("*.png")) == ["1.png", "2.png"]
-        first, second = (fingerprint.take([uris.parse(each)]) for each in (data, real))
+        first, second = (fingerprint.compute([uris.parse(each)]) for each in (data, real))
         assert first == second
         write(data, "cache/index", "new")
         write(data, "next.csv", "replaced").replace(data / "table.csv")

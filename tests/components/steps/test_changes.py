@@ -45,7 +45,7 @@ def night(tmp_path):
         arguments = RetrainCheckArguments(alias="a", code=code, settings=settings)
         step = Step({"run_id": "now"}, arguments, context(tmp_path, **(site or {})))
         trains, digests, night.start = retrain_check.run(step)
-        ledger = retrain_history.of(open_store(tmp_path / "storage"), "a")
+        ledger = retrain_history.ledger_of(open_store(tmp_path / "storage"), "a")
         ledger.add(ledger.last(), retrain_history.RetrainRecord(fingerprint=json.loads(digests)))
         return trains
 

@@ -9,7 +9,7 @@ import urllib.request
 from pathlib import Path
 
 from kfp_trainjob.contract import uris
-from kfp_trainjob.contract.errors import UsageError, is_lack_of_space
+from kfp_trainjob.contract.errors import UsageError, is_out_of_space
 from kfp_trainjob.contract.util.log import logger
 from kfp_trainjob.storage.backends.base import mounted_path
 from kfp_trainjob.trainer.data.builtin import debian, idx
@@ -111,7 +111,7 @@ def _fetch(folder: Path) -> None:
             for name in CHECKSUMS:
                 _read(folder, name, official=True)
         except (OSError, http.client.HTTPException, UsageError) as error:
-            if is_lack_of_space(error):
+            if is_out_of_space(error):
                 raise
             problems.append(
                 f"{source}: {error.message if isinstance(error, UsageError) else error}"
