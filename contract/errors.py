@@ -155,13 +155,17 @@ def check_integer(value: object, name: str, *, least: int) -> None:
         raise UsageError(f"{name} is {value!r}.", fix=f"Give an integer, {least} or more.")
 
 
+def did_you_mean(given: object, known: Iterable[str]) -> str:
+    """Return a sentence that suggests the nearest known name, or an empty string."""
+    lowered = {name.lower(): name for name in sorted(known)}
+    nearest = difflib.get_close_matches(str(given).lower(), lowered, n=1)
+    return f"Did you mean {lowered[nearest[0]]!r}? " if nearest else ""
+
+
 def choices(given: object, known: Iterable[str]) -> str:
     """Return the fix for an unknown name: the nearest known name, and then all of them."""
     names = sorted(known)
     if not names:
         return "There are none to choose from."
-    lowered = {name.lower(): name for name in names}
-    nearest = difflib.get_close_matches(str(given).lower(), lowered, n=1)
-    hint = f"Did you mean {lowered[nearest[0]]!r}? " if nearest else ""
     rest = f" and {len(names) - _MAX_CHOICES:,} more" if len(names) > _MAX_CHOICES else ""
-    return f"{hint}Choose from: {', '.join(names[:_MAX_CHOICES])}{rest}."
+    return f"{did_you_mean(given, names)}Choose from: {', '.join(names[:_MAX_CHOICES])}{rest}."

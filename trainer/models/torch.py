@@ -1,4 +1,4 @@
-"""A torch module that takes one tensor."""
+"""The adapter for a torch module that takes one tensor."""
 
 import contextlib
 import functools
@@ -21,6 +21,7 @@ from kfp_trainjob.trainer.data.arrays import Array
 from kfp_trainjob.trainer.distributed import pick_device
 from kfp_trainjob.trainer.evaluation import example_hashes
 from kfp_trainjob.trainer.evaluation.output_selection import Key, by_key
+from kfp_trainjob.trainer.evaluation.scores import MetricFunction
 from kfp_trainjob.trainer.evaluation.task import LossKind
 from kfp_trainjob.trainer.internals.torch import tree_leaves, tree_map_only
 from kfp_trainjob.trainer.models import loading, torch_evidence
@@ -33,8 +34,10 @@ from kfp_trainjob.trainer.recipe import Recipe, seed_everything
 def open_model(
     source: Committed, options: ModelOptions, scratch: Path, step_code: bytes | None
 ) -> Iterator["TorchModel"]:
-    with loading.rebuild(source, options, scratch, step_code) as found, torch.no_grad():
-        yield TorchModel(found.record, found.origin, found.weights, found.model, found.recipe)
+    with loading.rebuild(source, options, scratch, step_code) as rebuilt, torch.no_grad():
+        yield TorchModel(
+            rebuilt.record, rebuilt.origin, rebuilt.weights, rebuilt.model, rebuilt.recipe
+        )
 
 
 @dataclass
@@ -50,11 +53,11 @@ class TorchModel(LoadedModel):
         if self.recipe:
             seed_everything(self.recipe.seed)
 
-    def predict(self, inputs: Tensor) -> Any:
+    def predict(self, inputs: Tensor) -> object:
         precision = next((p.dtype for p in self.model.parameters() if p.is_floating_point()), None)
         # NumPy's default is float64, which a float32 model refuses.
         dtype = precision if inputs.dtype == torch.float64 else None
-        # A copy, as a model may change its input in place.
+        # Pass a copy, since a model may change its input in place.
         return batches.on_cpu(self.model(inputs.to(pick_device(), dtype, copy=True)))
 
     def outputs_probabilities(self, inputs: Tensor, key: Key) -> bool | None:
@@ -63,7 +66,7 @@ class TorchModel(LoadedModel):
     def predict_arrays(self, batch: Array) -> list[Array]:
         return _predictor(self.model)(batch)
 
-    def recipe_test_data(self, params: Mapping[str, Any]) -> Any:
+    def recipe_test_data(self, params: Mapping[str, object]) -> object:
         recipe = self.recipe
         if recipe and params:
             recipe = loading.recipe_of(
@@ -72,7 +75,7 @@ class TorchModel(LoadedModel):
             seed_everything(recipe.seed)
         return recipe.test_data() if recipe and recipe.test_data else None
 
-    def with_source_hashes(self, data: Any) -> tuple[Any, Array | None]:
+    def with_source_hashes(self, data: object) -> tuple[object, Array | None]:
         dataset = batches.unwrap_loader(data)
         sources = trained_on.hash_sources(dataset)
         return data if sources is None else dataset, sources
@@ -82,14 +85,14 @@ class TorchModel(LoadedModel):
 
     @functools.cached_property
     def current_training_hashes(self) -> Array:
-        # Data that this step cannot read shows no example to be in it still.
+        # If this step cannot read the training data, no example counts as still being in it.
         with contextlib.suppress(OSError, Error):
             if self.recipe:
                 seed_everything(self.recipe.seed)
                 return trained_on.hash_dataset(self.recipe.train_data(), self.recipe)
         return example_hashes.EMPTY
 
-    def training_sample(self, size: int) -> Any:
+    def training_sample(self, size: int) -> object:
         if self.recipe is None:
             return None
         seed_everything(self.recipe.seed)
@@ -98,7 +101,7 @@ class TorchModel(LoadedModel):
             data, torch.randperm(batches.checked_length(data))[:size].tolist()
         )
 
-    def recipe_metrics(self) -> Callable[[Any, Any], Any] | None:
+    def recipe_metrics(self) -> MetricFunction | None:
         return self.recipe.metrics if self.recipe else None
 
     def recipe_task(self) -> str:
@@ -109,23 +112,23 @@ class TorchModel(LoadedModel):
         return self.recipe is not None
 
     def recipe_loss(
-        self, outputs: Any, scored: Any, targets: Any
+        self, outputs: Any, scored: Tensor, targets: Tensor
     ) -> tuple[float | None, LossKind | None]:
         if (recipe := self.recipe) is None:
             return None, None
         return torch_evidence.measure_loss(lambda: recipe.loss(outputs, targets), scored)
 
-    def batches(self, data: Any, size: int) -> Iterator[tuple[Tensor, Tensor]]:
+    def batches(self, data: object, size: int) -> Iterator[tuple[Tensor, Tensor]]:
         return ((inputs.cpu(), targets.cpu()) for inputs, targets in batches.iterate(data, size))
 
-    def join(self, parts: Sequence[Any]) -> Any:
+    def join(self, parts: Sequence[object]) -> object:
         return batches.join(parts)
 
-    def take(self, batch: Any, kept: Array) -> Any:
+    def take(self, batch: object, kept: Array) -> object:
         return batches.take(batch, torch.from_numpy(kept))
 
-    def structured_like(self, outputs: Any, arrays: list[Array]) -> Any:
-        rest = iter(arrays)
+    def structured_like(self, outputs: object, values: list[Array]) -> object:
+        rest = iter(values)
         return tree_map_only(Tensor, lambda _: torch.from_numpy(next(rest)), outputs)
 
     def as_array(self, value: Tensor) -> Array:
@@ -158,9 +161,13 @@ class TorchModel(LoadedModel):
 
 
 def write_onnx(
-    model: nn.Module, inputs: Mapping[str, Tensor], sizes: Any, outputs: list[str], folder: Path
+    model: nn.Module,
+    inputs: Mapping[str, Tensor],
+    sizes: Mapping[int, object],
+    outputs: list[str],
+    folder: Path,
 ) -> None:
-    """`sizes` are the dimensions that vary, in each input."""
+    """Write `model.onnx`. `sizes` has the dynamic dimensions, which all inputs share."""
     # The exporter reports on its own internals, such as operators of packages that are absent.
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     with warnings.catch_warnings():
@@ -178,7 +185,7 @@ def write_onnx(
         )
 
 
-def _predictor(model: Callable[[Tensor], Any]) -> Predict:
+def _predictor(model: Callable[[Tensor], object]) -> Predict:
     def predict(batch: Array) -> list[Array]:
         leaves = tree_leaves(model(torch.tensor(batch)))
         return [batches.as_array(leaf) for leaf in leaves if isinstance(leaf, Tensor)]

@@ -4,7 +4,6 @@ import secrets
 from collections.abc import Iterator
 from dataclasses import replace
 
-from kfp_trainjob.components import _steps
 from kfp_trainjob.components._dsl import pod_settings
 from kfp_trainjob.components.config.arguments.train import TrainArguments
 from kfp_trainjob.components.config.site import image_for, is_older_than
@@ -31,7 +30,6 @@ _USE = (
 
 def run(arguments: TrainArguments, context: Context, account: str) -> Iterator[Finding]:
     """`account` is that of the steps, or empty for the namespace's default."""
-    _steps.stop_on_signals()  # So that the job is deleted.
     own = {"command": ["python3", "-c", _WRITE], "resources_per_node": SMALL, "keep_job": False}
     context = replace(context, site=replace(context.site, mlflow={}, tensorboard=False))
     key, left = f"train-doctor-{secrets.token_hex(4)}", ""
@@ -39,14 +37,14 @@ def run(arguments: TrainArguments, context: Context, account: str) -> Iterator[F
         request = build_request.build(
             arguments.updated(own), context, key=key, run_id=key, code=b""
         )
-        _see_through(request)
+        _run_to_end(request)
         where = f"a checkpoint to {context.storage}"
         yield Finding(
             Level.OK, f"A {request.kind} of {kinds.describe(request)} has written {where}."
         )
         left = f"The probe's folder stays: {request.spec.folder}"
         step = _like_a_step(request, context, account)
-        _see_through(step)
+        _run_to_end(step)
     except Stopped:
         raise
     except Error as error:
@@ -58,7 +56,7 @@ def run(arguments: TrainArguments, context: Context, account: str) -> Iterator[F
         yield Finding(Level.OK, f"A pod shaped like a step, on {step.spec.image}, {did}.")
 
 
-def _see_through(request: Request) -> None:
+def _run_to_end(request: Request) -> None:
     lifecycle.run(ClusterJob(request, lambda: False, linger=False), request.limits)
 
 
