@@ -263,7 +263,15 @@ def _collect(name: str, loop: Task, results: list[_Result]) -> list[object]:
 
 def _folder(task: Task, scope: _Scope) -> Path:
     is_group = isinstance(task.component.body, graph.Dag)
-    return scope.folder / (task.name if is_group else task.component.name)
+    return scope.folder / task.name if is_group else step_folder(scope.folder, task.component.name)
+
+
+def step_folder(parent: Path, name: str) -> Path:
+    """Return a step's folder. A run of 0.1.0 has numbers for the branches of `retrain`."""
+    if not parent.parent.name.startswith("condition-branches-retrain"):
+        return parent / name
+    stored = parent.parents[1].glob(f"condition-branches-[0-9]*/condition-[0-9]*/{name}")
+    return next(stored, parent / name)
 
 
 def _first_error(results: Iterable[_Result]) -> Error | None:

@@ -92,10 +92,10 @@ def test_no_kubernetes_context(refusal, tmp_path):
 
 
 def test_a_mistake_in_the_pipeline_file_shows_the_users_line(call, tmp_path):
-    pipeline_file(tmp_path, "@dsl.pipeline\ndef p():\n    train(nodes=2)")
+    pipeline_file(tmp_path, "@dsl.pipeline\ndef p():\n    train(num_nodes=nodes)")
     log = call("compile", "pipe.py", "-o", "p.yaml", status=2).err
-    assert "train(nodes=2)" in log
-    assert "unexpected keyword argument 'nodes'" in log
+    assert "train(num_nodes=nodes)" in log
+    assert "NameError" in log
     assert not (tmp_path / "p.yaml").exists()
 
 

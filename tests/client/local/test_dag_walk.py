@@ -18,6 +18,7 @@ from kfp import dsl
 from kfp.dsl.executor import Executor
 
 from kfp_trainjob.client.local import conditions
+from kfp_trainjob.client.local.dag_walk import step_folder
 from kfp_trainjob.client.local.runner import Runner
 from kfp_trainjob.contract.errors import Error, Stopped, UsageError
 from messages import refused
@@ -499,3 +500,10 @@ def test_an_interrupt_stops_the_run_and_is_raised_when_its_step_has_ended(run):
     finally:
         signal.signal(signal.SIGINT, previous)
     assert CALLS == ["interrupt", True]
+
+
+def test_a_retraining_that_0_1_0_started_keeps_the_folder_that_names_its_job(tmp_path):
+    (stored := tmp_path / "condition-branches-4/condition-5/train-2").mkdir(parents=True)
+    branch = tmp_path / "condition-branches-retrain-2/condition-retrain-changed-2"
+    assert step_folder(branch, "train-2") == stored
+    assert step_folder(branch, "export-2") == branch / "export-2"
