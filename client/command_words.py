@@ -4,7 +4,6 @@ import re
 import shlex
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 _SHELL = re.compile(r"(.*/)?(ba|da|a|z|k)?sh")
 _OPERATORS = "();<>|&\n"
@@ -30,7 +29,7 @@ def of_command(line: Sequence[str]) -> Iterator[Word]:
             yield _word(text, before if before.startswith("-") and "=" not in before else "")
 
 
-def of_values(value: Any, key: str = "") -> Iterator[Word]:
+def of_values(value: object, key: str = "") -> Iterator[Word]:
     if isinstance(value, Mapping):
         for name, item in value.items():
             yield from of_values(item, str(name))

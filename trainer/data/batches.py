@@ -1,4 +1,4 @@
-"""Batches from a dataset, and what a manifest says about that dataset."""
+"""Reads, joins and describes batches of torch tensors."""
 
 import hashlib
 import sys
@@ -6,7 +6,6 @@ from collections.abc import Iterable, Iterator, Sequence, Sized
 from typing import Any
 
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 from torch.utils.data import (
     DataLoader,
@@ -19,7 +18,7 @@ from torch.utils.data import (
 )
 
 from kfp_trainjob.contract.errors import UsageError
-from kfp_trainjob.trainer.data.arrays import is_pair
+from kfp_trainjob.trainer.data.arrays import Array, is_pair
 from kfp_trainjob.trainer.data.record_dataset import RecordDataset
 from kfp_trainjob.trainer.internals.torch import tree_map, tree_map_only
 
@@ -27,6 +26,7 @@ Batch = tuple[Tensor, Tensor]
 
 
 def checked_length(dataset: object, role: str = "training") -> int:
+    """Return the number of examples, and refuse data that is empty or not map-style."""
     if isinstance(dataset, IterableDataset | DataLoader) or not isinstance(dataset, Sized):
         raise UsageError(
             f"The {role} data is a {type(dataset).__name__}.",
@@ -38,7 +38,7 @@ def checked_length(dataset: object, role: str = "training") -> int:
 
 
 def iterate_rows(
-    dataset: Dataset[Any], order: list[int], batch_size: int, workers: int = 0
+    dataset: Dataset[object], order: list[int], batch_size: int, workers: int = 0
 ) -> Iterator[Batch]:
     # Data held as tensors is indexed a batch at a time, which skips the work for each example.
     if type(dataset) is TensorDataset:
@@ -51,13 +51,13 @@ def iterate_rows(
 
 
 def worker_options(count: int) -> dict[str, Any]:
-    """A DataLoader's options. From Python 3.14 it would pickle the dataset, closures and all."""
+    """Return a DataLoader's options. Workers fork, or Python 3.14 would pickle the dataset."""
     forks = count and sys.platform == "linux"
     return {"num_workers": count, "multiprocessing_context": "fork" if forks else None}
 
 
 def iterate(data: Any, batch_size: int) -> Iterator[Batch]:
-    """One pass over a dataset, a pair of tensors, or any iterable of batches."""
+    """Yield one pass over a dataset, a pair of tensors, or any iterable of batches."""
     if is_pair(data):
         data = _as_dataset(*data)
     elif isinstance(data, list | tuple) and data and _is_one_example(data[0]):
@@ -91,19 +91,20 @@ def _as_dataset(inputs: Any, targets: Any) -> TensorDataset:
         ) from error
 
 
-def _as_tensor(values: Any) -> Tensor:
+def _as_tensor(values: object) -> Tensor:
     if isinstance(values, list | tuple) and values and hasattr(values[0], "shape"):
         return torch.stack([torch.as_tensor(each) for each in values])
     return torch.as_tensor(values.to_numpy() if hasattr(values, "to_numpy") else values)
 
 
-def _is_one_example(item: Any) -> bool:
-    """A batch has a row of targets, and an example may have a lone number."""
-    is_two = isinstance(item, list | tuple) and len(item) == 2
-    return is_two and (isinstance(item[1], int | float) or getattr(item[1], "shape", None) == ())
+def _is_one_example(item: object) -> bool:
+    """Tell an example, whose target is a single number, from a batch."""
+    if not isinstance(item, list | tuple) or len(item) != 2:
+        return False
+    return isinstance(item[1], int | float) or getattr(item[1], "shape", None) == ()
 
 
-def unwrap_loader(data: Any) -> Any:
+def unwrap_loader(data: object) -> object:
     """Return the dataset of a plain DataLoader, whose examples then have a known order."""
     if type(data) is not DataLoader or data.collate_fn is not default_collate:
         return data
@@ -111,18 +112,18 @@ def unwrap_loader(data: Any) -> Any:
     return data.dataset if is_whole and len(data.sampler) == len(data.dataset) else data  # type: ignore[arg-type]
 
 
-def as_pair(batch: Any) -> Batch:
-    is_two = isinstance(batch, list | tuple) and len(batch) == 2
-    if not is_two or not all(isinstance(part, Tensor) for part in batch):
-        raise UsageError(
-            "The data does not give (input, target) pairs of tensors or numbers.",
-            fix="Return one input tensor and one target for each example.",
-        )
-    return batch[0], batch[1]
+def as_pair(batch: object) -> Batch:
+    match batch:
+        case [Tensor() as inputs, Tensor() as targets]:
+            return inputs, targets
+    raise UsageError(
+        "The data does not give (input, target) pairs of tensors or numbers.",
+        fix="Return one input tensor and one target for each example.",
+    )
 
 
-def fingerprint(dataset: Dataset[Any]) -> str | None:
-    """Of data held as tensors. Other datasets may be too large or too random to read for it."""
+def fingerprint(dataset: Dataset[object]) -> str | None:
+    """Return a digest of tensors or a record file. Other data may be too large or random."""
     if type(dataset) is not TensorDataset:
         return dataset.fingerprint if isinstance(dataset, RecordDataset) else None
     digest = hashlib.sha256()
@@ -132,25 +133,25 @@ def fingerprint(dataset: Dataset[Any]) -> str | None:
     return f"sha256:{digest.hexdigest()}"
 
 
-def lengths(dataset: Dataset[Any]) -> Tensor | None:
-    """Of examples whose cost grows with their length."""
+def lengths(dataset: Dataset[object]) -> Tensor | None:
+    """Return each example's length, for data whose cost grows with it, or else None."""
     known = dataset.lengths if isinstance(dataset, RecordDataset) else None
     return None if known is None else torch.from_numpy(known)
 
 
-def describe(tensor: Tensor) -> dict[str, Any]:
-    """A batch's type and shape, as manifests give them."""
+def describe(tensor: Tensor) -> dict[str, object]:
+    """Return a batch's type and shape, as a manifest stores them."""
     return {
         "dtype": str(tensor.dtype).removeprefix("torch."),
         "shape": ["batch", *tensor.shape[1:]],
     }
 
 
-def join(parts: Sequence[Any]) -> Any:
+def join(parts: Sequence[object]) -> Any:
     """Join batches that are each a tensor, or the same nesting of tensors."""
     is_nested = not isinstance(parts[0], Tensor)
 
-    def leaf(*own: Any) -> Any:
+    def leaf(*own: Tensor) -> Tensor:
         if not isinstance(own[0], Tensor):
             return own[0]
         if is_nested and not any(each.dim() for each in own):  # Such as an auxiliary loss.
@@ -161,17 +162,17 @@ def join(parts: Sequence[Any]) -> Any:
     return tree_map(leaf, *parts)
 
 
-def take(batch: Any, kept: Tensor) -> Any:
-    """Keep the rows that a mask says, in each tensor that has a row for each example."""
+def take(batch: object, kept: Tensor) -> Any:
+    """Select the rows of a boolean mask, in each tensor that has a row for each example."""
     return tree_map_only(
         Tensor, lambda each: each[kept] if each.shape[:1] == kept.shape else each, batch
     )
 
 
-def on_cpu(batch: Any) -> Any:
+def on_cpu(batch: object) -> Any:
     return tree_map_only(Tensor, Tensor.cpu, batch)
 
 
-def as_array(tensor: Tensor) -> NDArray[Any]:
-    """NumPy has no bfloat16."""
+def as_array(tensor: Tensor) -> Array:
+    """Convert a tensor to an array, with bfloat16 as float32, since NumPy lacks it."""
     return (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).detach().cpu().numpy()
