@@ -18,6 +18,7 @@ from kfp_server_api import ApiException
 
 from kfp_trainjob.client.server import auth
 from kfp_trainjob.client.server.releases import Release
+from kfp_trainjob.components._dsl import kfp_internals
 from kfp_trainjob.contract.errors import Error, UsageError
 from kfp_trainjob.contract.util.retry import poll
 
@@ -54,7 +55,7 @@ class Server:
         with _FILTERS, warnings.catch_warnings():
             warnings.simplefilter("ignore", FutureWarning)
             self.client = _Client(host=self.host, **auth.settings(self.host, login))
-        rest = self.client._run_api.api_client.rest_client
+        rest = kfp_internals.rest_client(self.client)
         self._pool, rest.pool_manager = rest.pool_manager, self
         self.release_warning = ""  # A feature that the server may lack, to explain a refusal.
         health = self._health()
@@ -63,7 +64,7 @@ class Server:
 
     def link(self, route: str) -> str:
         query = f"?ns={self.namespace}" if self.namespace else ""
-        return f"{self.client._get_url_prefix()}/{query}#/{route}"
+        return f"{kfp_internals.ui_url(self.client)}/{query}#/{route}"
 
     def call(self, action: str, method: Callable[..., Any], *args: object, **named: object) -> Any:
         try:
