@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from kfp import dsl
 
-from kfp_trainjob.components._dsl import bundle_files, bundle_functions, task
+from kfp_trainjob.components._dsl import task
+from kfp_trainjob.components._dsl.bundle import bundle_files, bundle_functions
 from kfp_trainjob.components._dsl.step_function import PARAMETERS, step_function
 from kfp_trainjob.components._dsl.step_group import StepGroup
 from kfp_trainjob.components.config import fields, step_table, validators

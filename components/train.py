@@ -8,8 +8,9 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
-from kfp_trainjob.components._dsl import bundle_files, bundle_functions, task, template_builder
-from kfp_trainjob.components._dsl.bundle_selection import Selection
+from kfp_trainjob.components._dsl import task, template_builder
+from kfp_trainjob.components._dsl.bundle import bundle_files, bundle_functions
+from kfp_trainjob.components._dsl.bundle.bundle_selection import Selection
 from kfp_trainjob.components._dsl.step_function import step_function
 from kfp_trainjob.components.config import fields, validators
 from kfp_trainjob.components.config.arguments.train import TrainArguments

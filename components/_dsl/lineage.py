@@ -8,12 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 from kfp import dsl
 
-from kfp_trainjob.components._dsl import (
-    bundle_files,
-    inner_pipelines,
-    kfp_internals,
-    template_builder,
-)
+from kfp_trainjob.components._dsl import inner_pipelines, kfp_internals, template_builder
+from kfp_trainjob.components._dsl.bundle import bundle_files
 from kfp_trainjob.components.config import argument_template, fields
 from kfp_trainjob.components.config.arguments.model import EvaluateArguments
 from kfp_trainjob.components.config.arguments.train import TrainArguments

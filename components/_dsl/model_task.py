@@ -6,15 +6,8 @@ from typing import TYPE_CHECKING
 
 from kfp import dsl
 
-from kfp_trainjob.components._dsl import (
-    bundle_files,
-    bundle_functions,
-    inheritance,
-    kfp_internals,
-    lineage,
-    task,
-    template_builder,
-)
+from kfp_trainjob.components._dsl import inheritance, kfp_internals, lineage, task, template_builder
+from kfp_trainjob.components._dsl.bundle import bundle_files, bundle_functions
 from kfp_trainjob.components.config import fields, validators
 from kfp_trainjob.components.config.arguments.model import EvaluateArguments
 from kfp_trainjob.components.config.site import choose_site

@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from kfp_trainjob.components import Site
-from kfp_trainjob.components._dsl import bundle_files
+from kfp_trainjob.components._dsl.bundle import bundle_files
 from kfp_trainjob.contract.errors import UsageError
 from kfp_trainjob.contract.util import decoding
 from kfp_trainjob.launcher.lint import document

@@ -10,7 +10,7 @@ import types
 import pytest
 
 from helpers import write
-from kfp_trainjob.components._dsl import bundle_functions
+from kfp_trainjob.components._dsl.bundle import bundle_functions
 from kfp_trainjob.contract import bundle
 from kfp_trainjob.contract.errors import UsageError
 from messages import refused

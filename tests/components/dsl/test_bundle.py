@@ -9,7 +9,7 @@ import pytest
 
 from helpers import IMPORTS, compile_body, write
 from kfp_trainjob import components
-from kfp_trainjob.components._dsl import bundle_files, bundle_functions
+from kfp_trainjob.components._dsl.bundle import bundle_files, bundle_functions
 from kfp_trainjob.contract import bundle
 from kfp_trainjob.contract.errors import UsageError
 from messages import WARNING, assert_line, refused

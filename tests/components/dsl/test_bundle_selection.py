@@ -9,8 +9,9 @@ from kfp import dsl
 
 from helpers import compile_body, write
 from kfp_trainjob.components import retrain, sweep, train
-from kfp_trainjob.components._dsl import bundle_files, inspect_pipeline
-from kfp_trainjob.components._dsl.bundle_selection import Selection
+from kfp_trainjob.components._dsl import inspect_pipeline
+from kfp_trainjob.components._dsl.bundle import bundle_files
+from kfp_trainjob.components._dsl.bundle.bundle_selection import Selection
 from kfp_trainjob.contract import bundle
 from kfp_trainjob.contract.errors import UsageError
 from messages import NOTE, WARNING, assert_line, refused

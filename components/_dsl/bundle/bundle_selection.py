@@ -9,8 +9,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from kfp_trainjob.components._dsl import gitignore, template_builder
-from kfp_trainjob.components._dsl.gitignore import Pattern, Rules
+from kfp_trainjob.components._dsl import template_builder
+from kfp_trainjob.components._dsl.bundle import gitignore
+from kfp_trainjob.components._dsl.bundle.gitignore import Pattern, Rules
 from kfp_trainjob.contract import uris
 from kfp_trainjob.contract.errors import UsageError
 from kfp_trainjob.contract.secrets import secret_names, secret_search

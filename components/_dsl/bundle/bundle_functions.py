@@ -6,8 +6,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from kfp_trainjob.components._dsl import bundle_files, kfp_internals
-from kfp_trainjob.components._dsl.bundle_files import Files
+from kfp_trainjob.components._dsl import kfp_internals
+from kfp_trainjob.components._dsl.bundle import bundle_files
+from kfp_trainjob.components._dsl.bundle.bundle_files import Files
 from kfp_trainjob.contract.errors import UsageError
 from kfp_trainjob.contract.slicing import notebook
 from kfp_trainjob.contract.slicing.cutting import Cut, imports_kfp

@@ -6,8 +6,8 @@ import os
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 
-from kfp_trainjob.components._dsl import bundle_selection
-from kfp_trainjob.components._dsl.bundle_selection import Selection
+from kfp_trainjob.components._dsl.bundle import bundle_selection
+from kfp_trainjob.components._dsl.bundle.bundle_selection import Selection
 from kfp_trainjob.components.config import validators
 from kfp_trainjob.contract import bundle
 from kfp_trainjob.contract.errors import UsageError, choices
@@ -16,7 +16,7 @@ from kfp_trainjob.contract.util import decoding
 
 Files = dict[str, bytes]
 
-_PACKAGE = Path(__file__).resolve().parents[2]
+_PACKAGE = Path(__file__).resolve().parents[3]
 
 
 def locate(code: object, name: str = "code") -> Path:

@@ -1,0 +1,3 @@
+"""Collects the code that is shipped with a step."""
+
+__all__: list[str] = []
