@@ -19,8 +19,8 @@ from kfp_trainjob.contract.errors import UsageError
 
 if TYPE_CHECKING:
     from kfp.dsl import PipelineTask
-    from kfp.dsl.graph_component import GraphComponent
-    from kfp.dsl.pipeline_channel import PipelineChannel
+    from kfp.dsl.graph_component import GraphComponent as GraphComponent
+    from kfp.dsl.pipeline_channel import PipelineChannel as PipelineChannel
     from kfp.dsl.pipeline_context import Pipeline
     from kfp.dsl.structures import ComponentSpec
     from kfp.pipeline_spec.pipeline_spec_pb2 import PipelineSpec, PlatformSpec
@@ -48,7 +48,6 @@ _MODULES = {
 NAMES = {name: f"kfp.{module}" for module, names in _MODULES.items() for name in names.split()}
 
 
-@functools.cache
 def __getattr__(name: str) -> Any:
     if name not in NAMES:
         raise AttributeError(name)
@@ -56,6 +55,7 @@ def __getattr__(name: str) -> Any:
     return getattr(importlib.import_module(NAMES[name]), name)
 
 
+@functools.cache
 def check_version(version: str) -> None:
     if not OLDEST <= tuple(map(int, re.findall(r"\d+", version))) < TOO_NEW:
         oldest, too_new = (".".join(map(str, each)) for each in (OLDEST, TOO_NEW))

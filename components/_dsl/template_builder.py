@@ -187,7 +187,8 @@ def _channel(pattern: str) -> "PipelineChannel | str":
         return pattern
     task, name, kind = match.groups()
     item, _, key = name.partition("-subvar-")
-    for group in kfp_internals.current_pipeline().groups:
+    pipeline = kfp_internals.current_pipeline()
+    for group in pipeline.groups if pipeline else ():
         loop = group.loop_argument if isinstance(group, dsl.ParallelFor) else None
         if loop is not None and (loop.name, loop.task_name or "") == (item, task):
             return getattr(loop, key) if key else loop
