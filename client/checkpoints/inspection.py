@@ -89,7 +89,7 @@ def verify(uri: str) -> Iterator[Summary]:
 
 def pull(uri: str, destination: str) -> tuple[str, Path]:
     """Copy a checkpoint or an export to an empty folder, and return its URI and that folder."""
-    with commit_protocol.naming_a_good_save(uri):
+    with commit_protocol.suggesting_intact_save(uri):
         source, folder = Committed.open(uri), Path(destination).expanduser().absolute()
         is_taken = folder.exists() and (not folder.is_dir() or any(folder.iterdir()))
         if "://" in destination or is_taken:
