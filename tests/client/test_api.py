@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import html.parser
+import json
 import os
 import pathlib
 import signal
@@ -141,7 +142,7 @@ def test_on_a_server(kfp_api, capsys):
 
 
 @pytest.mark.process
-def test_two_s3_sites_at_once(minio, seaweedfs):
+def test_two_s3_sites_at_once(minio, seaweedfs, call, tmp_path):
     os.environ.update(minio.env)
     del os.environ["AWS_ENDPOINT_URL"]
     seaweedfs.client.create_bucket(Bucket="second")
@@ -164,6 +165,13 @@ def test_two_s3_sites_at_once(minio, seaweedfs):
         stored = server.client.get_object(Bucket=bucket, Key=f"{key}/word")["Body"].read()
         assert stored.decode() == site.storage
         assert Client(site).runs() == [run]
+
+    # The commands, too, know the endpoint only from the site.
+    text = f'storage = "{site.storage}"\n[s3]\nendpoint = "{server.endpoint}"'
+    options = ["--json", "--site", write(tmp_path, "site.toml", text)]
+    assert json.loads(call("reproduce", run.outputs["Output"], *options).out)["identical"]
+    verified = json.loads(call("checkpoints", "verify", *options).out)
+    assert [each["state"] for each in verified] == ["ok", "ok"]
 
 
 @pytest.mark.process
