@@ -7,7 +7,6 @@ from kfp_trainjob.contract.errors import (
     Error,
     Interrupted,
     JobFailed,
-    Stopped,
     StorageError,
     UsageError,
 )
@@ -22,7 +21,6 @@ __all__ = [
     "Error",
     "Interrupted",
     "JobFailed",
-    "Stopped",
     "StorageError",
     "UsageError",
     "__version__",

@@ -10,7 +10,6 @@ from dataclasses import dataclass, replace
 from google.protobuf import json_format
 from google.protobuf.message import Message
 from kfp.components import BaseComponent
-from kfp.kubernetes import kubernetes_executor_config_pb2
 from kfp.pipeline_spec.pipeline_spec_pb2 import PipelineDeploymentConfig
 
 from kfp_trainjob.contract.errors import UsageError
@@ -132,6 +131,8 @@ def needs(pipeline: BaseComponent) -> list[ReleaseRequirement]:
     deployment = json_format.MessageToDict(spec.deployment_spec)
     messages = [spec, platform, _parsed(deployment, PipelineDeploymentConfig())]
     if "kubernetes" in platform.platforms:
+        from kfp.kubernetes import kubernetes_executor_config_pb2  # It is slow to import.
+
         for settings in platform.platforms["kubernetes"].deployment_spec.executors.values():
             empty = kubernetes_executor_config_pb2.KubernetesExecutorConfig()
             messages.append(_parsed(json_format.MessageToDict(settings), empty))

@@ -39,7 +39,7 @@ def run(
         runtime_config=V2beta1RuntimeConfig(parameters=dict(values)),
         service_account=service_account,
     )
-    made = server.call("start the run", server.client.runs.run_service_create_run, run=body)
+    made = server.call("start the run", server.client.runs.run_service_create_run, body)
     started = _as_run(server, made, compiled.name)
     logger.info(f"Run {started.url}")
     goes_on = f"The run goes on, and can be terminated on its page: {started.url}"

@@ -87,6 +87,11 @@ def rest_client(client: "kfp.Client") -> "RESTClientObject":
     return client._run_api.api_client.rest_client
 
 
+def skip_container_checks(task: "PipelineTask") -> None:
+    """Spare a task that has a container a check which reads the source of the whole call stack."""
+    task._ensure_container_spec_exists = lambda: None
+
+
 def ui_url(client: "kfp.Client") -> str:
     return str(client._get_url_prefix())
 

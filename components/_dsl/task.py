@@ -76,6 +76,7 @@ def create(
         for name, each in template.inputs.items()
     }
     task = component.build(step, own, site)(**values)
+    kfp_internals.skip_container_checks(task)  # They take a fifth of a compile's time.
     # A recurring run would otherwise train once, and a step that reads storage would go stale.
     task.set_caching_options(False)
     image = made.image

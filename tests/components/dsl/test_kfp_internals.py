@@ -38,6 +38,7 @@ def test_the_clients_private_members_exist(monkeypatch):
     monkeypatch.setattr(kfp.Client, "get_kfp_healthz", lambda _: health)  # No request is made.
     client = kfp.Client(host="http://127.0.0.1:1")
     assert kfp_internals.rest_client(client).pool_manager.request
+    assert callable(kfp.dsl.PipelineTask._ensure_container_spec_exists)
     assert kfp_internals.ui_url(client) == "http://127.0.0.1:1"
 
 
