@@ -125,7 +125,7 @@ class SeriesIO:
         if signals.received():  # The grace period is for saving.
             return
         try:
-            self._statuses = retention.survey(self.store, self._statuses)
+            self._statuses = retention.read_statuses(self.store, self._statuses)
             if entries := retention.prunable(self._statuses, self._keep, self.generation):
                 self._fence.check()
                 fenced = self.store.under("", self._fence.check)
@@ -189,8 +189,8 @@ def by_preference(store: Store, *, best: bool, higher_is_better: bool) -> Iterat
     """Yield the committed saves, the best or the newest first. One rank may call this alone."""
     entries = series.entries(store)
     if best:
-        statuses = retention.survey(store, {})
-        entries = retention.by_merit(statuses, higher_is_better=higher_is_better) or entries
+        statuses = retention.read_statuses(store, {})
+        entries = retention.by_score(statuses, higher_is_better=higher_is_better) or entries
     for entry in entries:
         with contextlib.suppress(IntegrityError):
             if manifest := commit_protocol.read_manifest(store.under(entry.name)):
