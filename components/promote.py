@@ -14,7 +14,7 @@ from kfp_trainjob.components._dsl.step_function import step_function
 from kfp_trainjob.components.config.arguments.promote import PromoteArguments
 from kfp_trainjob.components.config.site import Site, choose_site, image_for
 from kfp_trainjob.contract.errors import UsageError
-from kfp_trainjob.contract.export_formats import EXPORT_FORMATS, LOSSY_FORMATS
+from kfp_trainjob.contract.models.export_formats import EXPORT_FORMATS, LOSSY_FORMATS
 from kfp_trainjob.contract.params import Object
 
 if TYPE_CHECKING:

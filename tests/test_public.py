@@ -10,7 +10,7 @@ from kfp_trainjob import components
 from kfp_trainjob.client.cli.options import parser
 from kfp_trainjob.components.config import site
 from kfp_trainjob.contract import catalog, env
-from kfp_trainjob.contract.export_formats import EXPORT_FORMATS
+from kfp_trainjob.contract.models.export_formats import EXPORT_FORMATS
 from kfp_trainjob.launcher import kinds
 
 PINNED = ROOT / "tests/golden/public.txt"

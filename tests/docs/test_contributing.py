@@ -14,7 +14,7 @@ from helpers import ROOT, commit_export, commit_folder, move_alias, pipeline_fil
 from kfp_trainjob.components.config.arguments.model import ExportArguments
 from kfp_trainjob.components.config.arguments.train import TrainArguments
 from kfp_trainjob.contract import catalog
-from kfp_trainjob.contract.export_formats import EXPORT_FORMATS
+from kfp_trainjob.contract.models.export_formats import EXPORT_FORMATS
 from kfp_trainjob.contract.models.options import ExportOptions
 from kfp_trainjob.launcher import kinds
 from kfp_trainjob.storage.backends.base import open_store

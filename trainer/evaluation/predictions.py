@@ -11,7 +11,7 @@ from typing import Any
 import numpy
 
 from kfp_trainjob.contract.errors import UsageError
-from kfp_trainjob.contract.export_formats import LOSSY_FORMATS
+from kfp_trainjob.contract.models.export_formats import LOSSY_FORMATS
 from kfp_trainjob.contract.models.options import EvaluateOptions
 from kfp_trainjob.storage.checkpoints.commit_protocol import Committed
 from kfp_trainjob.trainer.data.arrays import Array

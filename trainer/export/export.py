@@ -11,8 +11,8 @@ import numpy
 from kfp_trainjob.contract import bundle, checkpoint_manifest
 from kfp_trainjob.contract.checkpoint_manifest import Manifest
 from kfp_trainjob.contract.errors import Error, UsageError, choices
-from kfp_trainjob.contract.export_formats import EXPORT_FORMATS
 from kfp_trainjob.contract.manifest_details import Details, ExportedFormat, Provenance, Source
+from kfp_trainjob.contract.models.export_formats import EXPORT_FORMATS
 from kfp_trainjob.contract.models.options import ExportOptions
 from kfp_trainjob.contract.secrets import secret_tree
 from kfp_trainjob.contract.util.log import logger

@@ -9,7 +9,7 @@ from kfp_trainjob.components.config.fields import Arguments, argument, compile_t
 from kfp_trainjob.components.config.validators import LATER
 from kfp_trainjob.contract.catalog import TASKS
 from kfp_trainjob.contract.errors import UsageError, choices
-from kfp_trainjob.contract.export_formats import EXPORT_FORMATS, INPUT_DTYPES
+from kfp_trainjob.contract.models.export_formats import EXPORT_FORMATS, INPUT_DTYPES
 from kfp_trainjob.contract.params import Object
 
 MAX_INPUT_VALUES = 2**28

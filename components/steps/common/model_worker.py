@@ -12,7 +12,7 @@ from kfp_trainjob.components.steps.common import artifacts, required_modules
 from kfp_trainjob.components.steps.common.context import KUBERNETES, Context
 from kfp_trainjob.contract.catalog import RECIPES, modules_of
 from kfp_trainjob.contract.errors import UsageError
-from kfp_trainjob.contract.export_formats import LOSSY_FORMATS
+from kfp_trainjob.contract.models.export_formats import LOSSY_FORMATS
 from kfp_trainjob.contract.models.options import ExportOptions, ModelOptions
 from kfp_trainjob.contract.models.requests import Result, WorkerRequest
 from kfp_trainjob.contract.pod import env_relevance

@@ -9,7 +9,7 @@ from kfp_trainjob.components.steps.common import artifacts, model_worker, promot
 from kfp_trainjob.components.steps.common.promotion_rule import Rule, Verdict
 from kfp_trainjob.contract import checkpoint_manifest
 from kfp_trainjob.contract.errors import Error, Stopped, UsageError
-from kfp_trainjob.contract.export_formats import LOSSY_FORMATS
+from kfp_trainjob.contract.models.export_formats import LOSSY_FORMATS
 from kfp_trainjob.contract.models.options import EvaluateOptions
 from kfp_trainjob.contract.models.requests import CompareRequest, EvaluateRequest, ExportedFile
 from kfp_trainjob.contract.models.results import EvaluationRecord

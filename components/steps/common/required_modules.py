@@ -1,7 +1,7 @@
 """The Python modules that must be importable where a step's model is."""
 
 from kfp_trainjob.components.config.validators import LATER
-from kfp_trainjob.contract.export_formats import EXPORT_FORMATS
+from kfp_trainjob.contract.models.export_formats import EXPORT_FORMATS
 
 _OF_TORCH = ("torch", "numpy", "safetensors")
 
