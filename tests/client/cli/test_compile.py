@@ -68,7 +68,7 @@ def test_compiled_yaml_loads_as_windows_saves_it(encoding, tmp_path):
     text = (ROOT / "pipelines" / "classifier.yaml").read_text()
     (tmp_path / "P.YML").write_text(text, encoding=encoding, newline="\r\n")
     loaded = load_pipeline.load(str(tmp_path / "P.YML"), Target())
-    assert loaded.pipeline_spec == load_pipeline.load("classifier", Target()).pipeline_spec
+    assert loaded.pipeline_spec == kfp.components.load_component_from_text(text).pipeline_spec
 
 
 @pytest.mark.parametrize("text", ["", "- a", "kind: TrainJob", "{"])
