@@ -5,8 +5,8 @@ import threading
 import time
 from collections.abc import Callable
 
-from kfp_trainjob.contract import events, text_events
-from kfp_trainjob.contract.events import Event, Metrics, Progress
+from kfp_trainjob.contract import events
+from kfp_trainjob.contract.events import Event, Metrics, Progress, text_events
 from kfp_trainjob.contract.failure import FINISHED_MARK
 from kfp_trainjob.contract.util.log import logger, write_line
 from kfp_trainjob.launcher.log_throttle import TAIL_CHARS, LogThrottle

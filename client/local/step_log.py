@@ -7,8 +7,8 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from kfp_trainjob.contract import events, text_events
-from kfp_trainjob.contract.events import Progress
+from kfp_trainjob.contract import events
+from kfp_trainjob.contract.events import Progress, text_events
 from kfp_trainjob.contract.util import formatting
 from kfp_trainjob.contract.util.log import logger, write_line
 

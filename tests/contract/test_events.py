@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from kfp_trainjob.contract import env, events
 from kfp_trainjob.contract.events import DataSummary, Metrics, Progress, Resumed, Saved
-from kfp_trainjob.contract.text_events import parse
+from kfp_trainjob.contract.events.text_events import parse
 from kfp_trainjob.contract.util import line_reader, log
 from kfp_trainjob.launcher.job_output import JobOutput
 

@@ -16,7 +16,8 @@ from helpers import ROOT, commit_export, compile_body, move_alias, write, write_
 from kfp_trainjob import components
 from kfp_trainjob.components import Site
 from kfp_trainjob.components.steps.common import artifacts
-from kfp_trainjob.contract import events, text_events
+from kfp_trainjob.contract import events
+from kfp_trainjob.contract.events import text_events
 from kfp_trainjob.storage.backends.base import open_store
 from kfp_trainjob.storage.registry.aliases import Alias
 from kfp_trainjob.trainer.data.image.pixels import square

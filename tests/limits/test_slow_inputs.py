@@ -33,7 +33,7 @@ def test_where_the_chunks_end_changes_no_line(chunks):
 
 
 def test_a_progress_line_with_endless_digits():
-    setup = "from kfp_trainjob.contract.text_events import parse"
+    setup = "from kfp_trainjob.contract.events.text_events import parse"
     line = "parse('epoch 1/1  step 1/1  loss ' + '1' * 10**6 + ' Metrics at step 1: ')"
     assert capped(setup, line, megabytes=100) is None
 

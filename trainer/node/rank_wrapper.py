@@ -18,7 +18,8 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 
-from kfp_trainjob.contract import env, events, text_events
+from kfp_trainjob.contract import env, events
+from kfp_trainjob.contract.events import text_events
 from kfp_trainjob.contract.failure import FINISHED_MARK, Failure
 from kfp_trainjob.contract.job_spec import STOPPED_EXIT_CODE
 from kfp_trainjob.contract.util import line_reader
