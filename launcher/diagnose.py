@@ -82,7 +82,7 @@ def explain(name: str, state: State, *, follows_log: bool = True) -> Error:
 def error(name: str, reason: Reason) -> Error:
     message = f"Job {name} failed: {reason.cause}."
     failed = JobFailed(message, fix=reason.fix, evidence=reason.evidence_line)
-    failed.is_the_clusters = not reason.is_program_fault
+    failed.is_cluster_fault = not reason.is_program_fault
     return failed
 
 
