@@ -29,5 +29,6 @@ _MODULES = {
 def __getattr__(name: str) -> Any:
     if name not in _MODULES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    require(["torch", "numpy", *["safetensors"] * (name == "load_model")], f"{__name__}.{name}")
+    extra = ["safetensors"] if name == "load_model" else []
+    require(["torch", "numpy", *extra], f"{__name__}.{name}")
     return getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)
