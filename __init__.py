@@ -3,13 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING
 
-from kfp_trainjob.contract.errors import (
-    Error,
-    Interrupted,
-    JobFailed,
-    StorageError,
-    UsageError,
-)
+from kfp_trainjob.contract.errors import Error, Interrupted, JobFailed, StorageError, UsageError
 
 if TYPE_CHECKING:
     from kfp_trainjob.client.api import Client as Client
@@ -17,14 +11,7 @@ if TYPE_CHECKING:
     from kfp_trainjob.client.results import RunFailed as RunFailed
 
 __version__ = "0.2.0"
-__all__ = [
-    "Error",
-    "Interrupted",
-    "JobFailed",
-    "StorageError",
-    "UsageError",
-    "__version__",
-]
+__all__ = ["Error", "Interrupted", "JobFailed", "StorageError", "UsageError", "__version__"]
 # These load on first use, and `import *` leaves them out: a job's pod has no kfp and no client/.
 _LAZY = {"Client": "api", "Run": "results", "RunFailed": "results"}
 

@@ -1,3 +1,1 @@
 """What runs on the user's computer: the `Client`, and the command that calls it."""
-
-__all__: list[str] = []

@@ -85,11 +85,11 @@ class Client:
             Interrupted: Ctrl-C or a notebook's interrupt ended the wait.
         """
         if self._login.host is None:
-            for_server = {"token_file": self._login.token_file, "ca_file": self._login.ca_file}
-            for_server |= {"pipeline_name": pipeline_name or "", "experiment": experiment or ""}
-            for_server |= {"service_account": service_account or ""}
+            for_server = {**vars(self._login), "pipeline_name": pipeline_name}
+            for_server |= {"experiment": experiment, "service_account": service_account}
             if name := next((name for name, value in for_server.items() if value), ""):
-                raise UsageError(f"{_option(name)} needs --host.", fix="Add it, or leave this out.")
+                message = f"{_with_option(name)} needs host (--host)."
+                raise UsageError(message, fix="Add it, or leave this out.")
             from kfp_trainjob.client import local_runs  # `compile` starts sooner without it.
 
             variables = self._target.step_variables(cluster=cluster, storage=storage)
@@ -99,7 +99,7 @@ class Client:
 
         local = {"cluster": cluster, "storage": storage, "resume": resume}
         if name := next((name for name, value in local.items() if value), ""):
-            message = f"{_option(name)} does not go with --host."
+            message = f"{_with_option(name)} does not go with host (--host)."
             raise UsageError(message, fix=_NOT_ON_A_SERVER[name])
         compiled = CompiledPipeline.load(pipeline, self._target, pipeline_name)
         values = parameters.for_server(compiled.pipeline, params or {})
@@ -131,21 +131,21 @@ class Client:
         if path and not load_pipeline.is_compiled(path.name):
             raise UsageError(f"{path} is not the name of a YAML file.", fix="End it with .yaml.")
         if pipeline_name and not manifests:
-            raise UsageError("--pipeline-name is for manifests.", fix="Add --manifests.")
+            raise UsageError("pipeline_name is for manifests.", fix="Add manifests=True.")
         compiled = CompiledPipeline.load(pipeline, self._target, pipeline_name)
         releases.check_declared(compiled.pipeline, kfp_release(compiled.site))
         portability_checks.warn(compiled.pipeline)
         text = compiled.text
         if manifests:
             namespace = self._target.namespace or compiled.site.namespace
-            text = compiled.as_manifests(validators.object_name(namespace, "-n"))
+            text = compiled.as_manifests(validators.object_name(namespace, "namespace (-n)"))
         try:
             if path:
                 path.parent.mkdir(parents=True, exist_ok=True)
                 path.write_text(text, encoding="utf-8")
         except OSError as error:
             message = f"Cannot write {path}: {error.strerror}."
-            raise UsageError(message, fix="Choose another file with -o.") from error
+            raise UsageError(message, fix="Choose another file as output (-o).") from error
         return text
 
     def upload(self, pipeline: PipelineSource, *, pipeline_name: str | None = None) -> Uploaded:
@@ -178,7 +178,8 @@ class Client:
         trigger = triggers.choose(cron, every)
         times = trigger.next_times(datetime.datetime.now(triggers.zone(timezone)), _SHOWN_TIMES)
         if not 1 <= max_concurrency <= 10:
-            raise UsageError(f"--max-concurrency is {max_concurrency}.", fix="Give 1 to 10.")
+            message = f"max_concurrency (--max-concurrency) is {max_concurrency}."
+            raise UsageError(message, fix="Give 1 to 10.")
         compiled = CompiledPipeline.load(pipeline, self._target, pipeline_name)
         planned = Schedule(
             name=(name or compiled.name).strip(),
@@ -221,5 +222,6 @@ class Client:
         return Server(self._login, self._target.namespace or site.namespace)
 
 
-def _option(argument: str) -> str:
-    return f"--{argument.replace('_', '-')}"
+def _with_option(argument: str) -> str:
+    """Name an argument for both callers: as Python has it, and as the command does."""
+    return f"{argument} (--{argument.replace('_', '-')})"

@@ -40,7 +40,8 @@ class CompiledPipeline:
         if not re.fullmatch(r"[a-z0-9]([-a-z0-9]{0,108}[a-z0-9])?", name):
             raise UsageError(
                 f"{name!r} cannot be the pipeline's name on a server.",
-                fix="Give --pipeline-name up to 110 lower-case letters, digits and dashes.",
+                fix="Give pipeline_name (--pipeline-name) up to 110 lower-case letters, digits "
+                "and dashes.",
             )
         return cls(pipeline, name, to_yaml(pipeline))
 
@@ -50,15 +51,14 @@ class CompiledPipeline:
 
     @functools.cached_property
     def version(self) -> str:
-        documents = list(yaml.load_all(self.text, getattr(yaml, "CSafeLoader", yaml.SafeLoader)))
+        documents = list(yaml.load_all(self.text, load_pipeline.YAML_LOADER))
         return f"{self.name}-{checkpoint_manifest.digest_of(params.restore_ints(documents))[7:19]}"
 
     @functools.cached_property
     def site(self) -> Site:
         """The site that is compiled into the steps."""
-        return next(
-            (step.compiled_site() for step in inspect_pipeline.steps(self.spec, {})), Site()
-        )
+        steps = inspect_pipeline.steps(self.spec, {})
+        return steps[0].compiled_site() if steps else Site()
 
     @functools.cached_property
     def steps(self) -> set[str]:
@@ -84,9 +84,7 @@ class CompiledPipeline:
             self.pipeline, kubernetes_manifest_options=options, kubernetes_manifest_format=True
         )
         # The compiler leaves a default such as "1e-4" unquoted, which kubectl reads as a number.
-        return yaml_output.as_yaml(
-            yaml.load_all(text, getattr(yaml, "CSafeLoader", yaml.SafeLoader))
-        )
+        return yaml_output.as_yaml(yaml.load_all(text, load_pipeline.YAML_LOADER))
 
 
 def to_yaml(pipeline: BaseComponent, **options: object) -> str:

@@ -22,21 +22,14 @@ from kfp.components import BaseComponent
 
 from kfp_trainjob import pipelines
 from kfp_trainjob.client.target import PathName, Target
-from kfp_trainjob.components._dsl import (
-    inner_pipelines,
-    inspect_pipeline,
-    kfp_internals,
-    pipeline_secret_scan,
-)
-from kfp_trainjob.components.config.site import DEFAULT_SITE
-from kfp_trainjob.contract import bundle
+from kfp_trainjob.components._dsl import inner_pipelines, kfp_internals, pipeline_secret_scan
 from kfp_trainjob.contract.errors import Error, UsageError, choices
-from kfp_trainjob.contract.secrets import secret_guard
 from kfp_trainjob.contract.util import decoding
 
 # What a KFP server accepts.
 MAX_YAML_BYTES = 32 * 1024 * 1024
 MAX_YAML_DEPTH, MAX_REPEATED_VALUES = 100, 100_000
+YAML_LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 
 PipelineSource = Callable[..., object] | PathName
 
@@ -52,19 +45,11 @@ def is_compiled(name: str) -> bool:
 def load(source: PipelineSource, target: Target) -> BaseComponent:
     """Return the pipeline, whose steps have the target's site unless they name their own."""
     site = target.load_site()
-    with _BUILDING:
-        # Without a given site, a file may still set $KFP_TRAINJOB_SITE before its steps read it.
-        token = DEFAULT_SITE.set(site if target.site or callable(source) else None)
-        try:
-            return _from_function(source) if callable(source) else _from_name(_as_name(source))
-        finally:
-            DEFAULT_SITE.reset(token)
-
-
-def _as_name(source: object) -> str:
-    if not isinstance(source, str | os.PathLike):
+    if not callable(source) and not isinstance(source, str | os.PathLike):
         raise UsageError(f"A {type(source).__name__} is not a pipeline.", fix=_FORMS)
-    return str(os.fspath(source))
+    # Without a given site, a file may still set $KFP_TRAINJOB_SITE before its steps read it.
+    with _BUILDING, inner_pipelines.default_site(site if target.site or callable(source) else None):
+        return _from_function(source) if callable(source) else _from_name(os.fspath(source))
 
 
 def _from_function(function: Callable[..., object]) -> BaseComponent:
@@ -92,13 +77,10 @@ def _from_name(name: str) -> BaseComponent:
     path = Path(source[1] if source else name).expanduser()
     if not path.is_file():
         raise UsageError(f"There is no file {path}.", fix="Correct the pipeline's path.")
-    pipeline = _choose(_import(path.resolve()), path, source[2]) if source else _from_yaml(path)
     if not source:
-        pipeline_secret_scan.refuse_older_release(pipeline.pipeline_spec)
+        return _from_yaml(path)
+    pipeline = _choose(_import(path.resolve()), path, source[2])
     pipeline_secret_scan.check(pipeline.pipeline_spec)
-    for step in () if source else inspect_pipeline.steps(pipeline.pipeline_spec, {}):
-        step.compiled_site()  # Another release may have let a secret into these.
-        secret_guard.check_files(bundle.read(step.code) if step.code else {})
     return pipeline
 
 
@@ -185,7 +167,7 @@ def _from_yaml(path: Path) -> BaseComponent:
     try:
         text = decoding.decode(path.read_bytes(), path.name, among=decoding.UNICODE)
         if "\nkind: PipelineVersion" in text:
-            fix = "Apply it with kubectl, or compile it again without --manifests."
+            fix = "Apply it with kubectl, or compile it again without manifests (--manifests)."
             raise ValueError("it holds Kubernetes manifests")
         _check_growth(text)
         pipeline = components.load_component_from_text(text.replace("\r\n", "\n"))
@@ -196,6 +178,7 @@ def _from_yaml(path: Path) -> BaseComponent:
     except Exception as error:  # kfp raises whatever its parsers do.
         detail = " ".join(str(error).split())[:200]
         raise UsageError(f"{path} is not a compiled pipeline: {detail}.", fix=fix) from error
+    pipeline_secret_scan.check_loaded(pipeline.pipeline_spec)
     return pipeline
 
 
@@ -204,7 +187,7 @@ def _check_growth(text: str) -> None:
     total = repeated = 0
     blocks: list[tuple[str | None, int]] = []  # Those that are open: anchor and start.
     sizes: dict[str | None, int] = {}
-    for event in yaml.parse(text, getattr(yaml, "CSafeLoader", yaml.SafeLoader)):
+    for event in yaml.parse(text, YAML_LOADER):
         if isinstance(event, yaml.CollectionStartEvent):
             sizes.pop(event.anchor, None)
             blocks.append((event.anchor, total))

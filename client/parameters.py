@@ -46,9 +46,8 @@ def resolve(spec: PipelineSpec, given: Mapping[str, object]) -> dict[str, object
         name, text = _name(key, declared), _as_text(key, value)
         secret_guard.check({name: text}, "the parameter ")
         if name not in declared:
-            raise UsageError(
-                f"The pipeline has no parameter {name!r}.", fix=choices(name, declared)
-            )
+            fix = choices(name, declared)
+            raise UsageError(f"The pipeline has no parameter {name!r}.", fix=fix)
         if value is None and not declared[name].HasField("default_value"):
             continue
         kind = ParameterType.ParameterTypeEnum.Name(declared[name].parameter_type)
@@ -65,7 +64,9 @@ def resolve(spec: PipelineSpec, given: Mapping[str, object]) -> dict[str, object
         elif declared[name].is_optional:
             values[name] = None
         else:
-            raise UsageError(f"The pipeline needs {name}.", fix=f"Add -p {name}=VALUE.")
+            raise UsageError(
+                f"The pipeline needs {name}.", fix=f"Add it to params (-p {name}=VALUE)."
+            )
     secret_guard.check(values, "the parameter ")
     pipeline_secret_scan.check_values(spec, values)
     for name, value in values.items():

@@ -8,7 +8,7 @@ from kfp.components import BaseComponent
 from kfp.pipeline_spec.pipeline_spec_pb2 import PipelineSpec, PlatformSpec
 
 from kfp_trainjob.client import unreachable_paths
-from kfp_trainjob.components._dsl import inspect_pipeline, pod_settings
+from kfp_trainjob.components._dsl import inspect_pipeline, pod_settings, task_graph
 from kfp_trainjob.components.config.validators import LATER
 from kfp_trainjob.contract import env, uris
 from kfp_trainjob.contract.errors import UsageError
@@ -24,7 +24,7 @@ _VOLUMES["configMapAsVolume"] = "configMapName"
 @dataclass(frozen=True, order=True)
 class PortabilityProblem:
     text: str
-    is_certain: bool = False  # No run with these parameters can succeed.
+    is_certain: bool = False  # It is a reason to refuse a run or a schedule.
 
 
 def warn(pipeline: BaseComponent) -> None:
@@ -45,6 +45,7 @@ def refuse(pipeline: BaseComponent, values: Mapping[str, object]) -> None:
 def _find(pipeline: BaseComponent, values: Mapping[str, object]) -> Iterator[PortabilityProblem]:
     spec, pods = pipeline.pipeline_spec, _pods(pipeline.platform_spec)
     yield from map(PortabilityProblem, [*_in_inputs(spec), *_in_steps(spec), *_in_volumes(pods)])
+    yield from (PortabilityProblem(text, is_certain=True) for text in _in_loops(spec))
     for step in inspect_pipeline.steps(spec, values):
         yield from _unreachable(step, pods.get(step.executor, {}))
 
@@ -67,6 +68,31 @@ def _in_inputs(spec: PipelineSpec) -> Iterator[str]:
             )
 
 
+def _in_loops(spec: PipelineSpec) -> Iterator[str]:
+    """Find the inputs that kfp's compiler takes from a source that does not exist.
+
+    Only a local run repairs these, in `task_graph`. A server does add a missing dependency.
+    """
+    for group in (spec.root, *spec.components.values()):
+        for name, task in group.dag.tasks.items():
+            for source in task.inputs.parameters.values():
+                given = source.component_input_parameter
+                if given in group.input_definitions.parameters:
+                    continue
+                origin = given or source.task_output_parameter.output_parameter_key
+                if task_graph.FIELD in origin and not source.parameter_expression_selector:
+                    field = origin.rpartition(task_graph.FIELD)[2]
+                    yield (
+                        f"A KFP server cannot fill in the field {field} of a loop item in an "
+                        "f-string that goes to your own component. Pass it the whole item."
+                    )
+                elif given and task.HasField("parameter_iterator"):
+                    yield (
+                        f"On a KFP server the inner loop {name} gets no items, because no step "
+                        "in it reads its item. Pass the item to one of its steps."
+                    )
+
+
 def _in_steps(spec: PipelineSpec) -> Iterator[str]:
     declared = spec.root.input_definitions.parameters
     empty = [name for name, each in declared.items() if not each.default_value.string_value]
@@ -78,7 +104,7 @@ def _in_steps(spec: PipelineSpec) -> Iterator[str]:
         if not site.requirement and step.image not in own:
             yield (
                 "A step's image may lack kfp-trainjob, and then fails on a KFP server. "
-                "Set [images] or requirement in a --site file."
+                "Set [images] or requirement in the site file (--site)."
             )
         for name in (name for name in empty if f"'pipelinechannel--{name}'" in step.image):
             yield f"The {step.kind} step has no image while {name} is empty. Give it a default."
@@ -97,9 +123,8 @@ def _unreachable(step: inspect_pipeline.PlannedStep, pod: Object) -> Iterator[Po
     if is_overridden or LATER in map(step.inputs.get, ("site", "storage")):
         return  # Its storage is known only when it runs.
     if uris.parse(step.compiled_site().storage or ".").scheme == "folder":
-        yield PortabilityProblem(
-            "A KFP server needs pvc:// or s3:// storage. Set storage in a --site file.", True
-        )
+        text = "A KFP server needs pvc:// or s3:// storage. Set storage in the site file (--site)."
+        yield PortabilityProblem(text, is_certain=True)
         return
     try:
         arguments = step.arguments()

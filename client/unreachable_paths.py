@@ -59,7 +59,7 @@ def unreachable(
         return any(map(PurePosixPath(word).is_relative_to, volumes))
 
     def of_pvc(word: str, pvc: re.Match[str]) -> Iterator[UnreachablePath]:
-        """Whoever opens a pvc:// URI looks in one place, wherever else the pvc is mounted."""
+        """Whoever opens a pvc:// URI looks in one place, wherever else the PVC is mounted."""
         inside = word[pvc.end() :].strip("/")
         if not is_mounted(f"{env.PVC_MOUNTS}/{pvc[1]}/{inside}"):
             yield UnreachablePath(word, pvc[1], _mounted_as(step, arguments, pvc[1], inside))
@@ -122,9 +122,8 @@ def _left_behind(
         if not _is_shipped(path, step.code):
             yield UnreachablePath(word.text, is_certain=is_certain)
     elif not arguments.get("image"):  # Else the working folder is that image's.
-        yield UnreachablePath(
-            word.text, is_certain=is_certain and _has_stock_image(step, arguments)
-        )
+        is_certain = is_certain and _has_stock_image(step, arguments)
+        yield UnreachablePath(word.text, is_certain=is_certain)
 
 
 def _is_discarded(path: str, patterns: Any) -> bool:
@@ -159,9 +158,7 @@ def _found(path: str) -> str:
 def _of_job(step: PlannedStep, checked: Arguments) -> dict[str, str] | None:
     """Return None where the run decides what the job mounts."""
     site, arguments = step.compiled_site(), checked.as_dict()
-    given: dict[str, object] = {
-        name: arguments[name] for name in ("mounts", "patch") if name in arguments
-    }
+    given = {name: value for name, value in arguments.items() if name in ("mounts", "patch")}
     if argument_template.has_later(given):
         return None
     settings = job_options.combined(site, type(checked)().updated(given))
@@ -181,9 +178,8 @@ def _locations(checked: Arguments) -> list[str]:
     recipe, given = arguments.get("recipe"), arguments.get("params")
     if recipe in RECIPES and isinstance(given, dict):
         words += _strings(given.get("data_dir"))
-        words += [
-            word for word in _strings(given.get("data")) if recipe == "text" or not image_set(word)
-        ]
+        data = _strings(given.get("data"))
+        words += [word for word in data if recipe == "text" or not image_set(word)]
         for word in _strings(given.get("model")):  # Else it is the name of one on the Hub.
             if os.path.isdir(word) or word.startswith((".", "/", "~")) or _PVC.match(word):
                 words.append(word)
@@ -197,9 +193,8 @@ def _free_words(arguments: Mapping[str, Any]) -> Iterator[Word]:
         if name != "params" or arguments.get("recipe") not in RECIPES:
             yield from command_words.of_values(arguments.get(name))
     if isinstance(given := arguments.get("env"), dict):  # A job makes its own cache folders.
-        yield from command_words.of_values(
-            {k: v for k, v in given.items() if not env_relevance.is_exempt(k)}
-        )
+        relevant = {name: each for name, each in given.items() if not env_relevance.is_exempt(name)}
+        yield from command_words.of_values(relevant)
 
 
 def _listed(value: object) -> Sequence[str]:

@@ -1,3 +1,1 @@
 """What the commands `checkpoints` and `reproduce` do with stored results."""
-
-__all__: list[str] = []

@@ -103,8 +103,7 @@ def _by_age(
 ) -> Callable[[Item], bool]:
     if (seconds := durations.read(older_than)) is None:
         raise UsageError(
-            f"--older-than is {older_than!r}.",
-            fix="Give a time with its unit, such as 30d.",
+            f"--older-than is {older_than!r}.", fix="Give a time with its unit, such as 30d."
         )
     if not {f"{layout.CHECKPOINTS}/", f"{layout.EXPORTS}/"} & set(storage.children()):
         raise UsageError(

@@ -107,9 +107,8 @@ def _comparable(
     exported = (export.source.weights or "").partition(":")[0]
     if exported not in expected or not all(map(checkpoint_manifest.may_hold_weights, expected)):
         return dict(found)
-    if unknown := [
-        n for n in found if n not in expected and not checkpoint_manifest.may_hold_weights(n)
-    ]:
+    new = (name for name in found if name not in expected)
+    if unknown := [name for name in new if not checkpoint_manifest.may_hold_weights(name)]:
         logger.info(
             f"note: The export has no digest of {', '.join(unknown[:5])}, so that is not compared."
         )
@@ -176,12 +175,11 @@ def _arguments(source: Committed, *, on_cluster: bool) -> TrainArguments:
     variables = {name: os.environ[name] for name in exported}
     if threads := made.hardware.get("threads"):
         variables["OMP_NUM_THREADS"] = str(threads)  # Their number orders the sums.
+    if model.recipe in ("images", "text"):
+        variables[env.PREPARATION] = str(Preparation.of(model).version)
     arguments["env"] = variables or None
     if made.parent:
         arguments["warm_start"] = source.relative(made.parent).store.uri
-    if model.recipe in ("images", "text"):
-        version = {env.PREPARATION: str(Preparation.of(model).version)}
-        arguments["env"] = (arguments.get("env") or {}) | version
     return TrainArguments.parse(arguments)
 
 
@@ -190,9 +188,8 @@ def _code(source: Committed) -> bytes:
     code, digest = b"", source.manifest.details.provenance.code_digest
     if checkpoint_manifest.CODE in source.manifest.files:
         with tempfile.TemporaryDirectory() as scratch:
-            code = source.fetch([checkpoint_manifest.CODE], Path(scratch))[
-                checkpoint_manifest.CODE
-            ].read_bytes()
+            fetched = source.fetch([checkpoint_manifest.CODE], Path(scratch))
+            code = fetched[checkpoint_manifest.CODE].read_bytes()
     if source.manifest.kind != "export" or (code and bundle.digest(code) == digest):
         return code
     if digest:

@@ -1,3 +1,1 @@
 """The `kfp-trainjob` command. Private."""
-
-__all__: list[str] = []

@@ -1,6 +1,7 @@
 """The command line's grammar. It imports nothing heavy, so that `--help` is instant."""
 
 import argparse
+import functools
 from typing import TypeAlias
 
 from kfp_trainjob import __version__
@@ -11,6 +12,7 @@ _PIPELINE = (
     "or a compiled YAML file"
 )
 _DEBUG = "show our own tracebacks"
+_CLUSTER = "send the job to the current Kubernetes context"
 
 # argparse has no public name for this type.
 _Commands: TypeAlias = "argparse._SubParsersAction[argparse.ArgumentParser]"  # noqa: SLF001
@@ -27,18 +29,15 @@ def parser() -> argparse.ArgumentParser:
     root.add_argument("--debug", action="store_true", help=_DEBUG)
     _take_log_level(root, default=None)
     commands = root.add_subparsers(dest="command", required=True, metavar="COMMAND")
-    for add in (
-        _add_run,
-        _add_compile,
-        _add_upload,
-        _add_schedule,
-        _add_jobs,
-        _add_checkpoints,
-        _add_reproduce,
-        _add_doctor,
-        _add_manifests,
-    ):
-        add(commands)
+    _add_run(commands)
+    _add_compile(commands)
+    _add_upload(commands)
+    _add_schedule(commands)
+    _add_jobs(commands)
+    _add_checkpoints(commands)
+    _add_reproduce(commands)
+    _add_doctor(commands)
+    _add_manifests(commands)
     return root
 
 
@@ -56,20 +55,17 @@ def _command(
     return sub
 
 
+def _actions(commands: _Commands, name: str, summary: str) -> _Commands:
+    sub = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+    return sub.add_subparsers(dest="action", required=True, metavar="ACTION")
+
+
 def _take_log_level(sub: argparse.ArgumentParser, *, default: str | None) -> None:
     group = sub.add_mutually_exclusive_group()
-    for flags, level, summary in (
-        (("-q", "--quiet"), "warning", "log only warnings and errors"),
-        (("-v", "--verbose"), "debug", "also log requests, retries and started processes"),
-    ):
-        group.add_argument(
-            *flags,
-            dest="log_level",
-            action="store_const",
-            const=level,
-            default=default,
-            help=summary,
-        )
+    add = functools.partial(group.add_argument, dest="log_level", action="store_const")
+    add("-q", "--quiet", const="warning", default=default, help="log only warnings and errors")
+    about = "also log requests, retries and started processes"
+    add("-v", "--verbose", const="debug", default=default, help=about)
 
 
 def _take_pipeline(sub: argparse.ArgumentParser) -> None:
@@ -79,14 +75,8 @@ def _take_pipeline(sub: argparse.ArgumentParser) -> None:
 
 
 def _take_parameters(sub: argparse.ArgumentParser) -> None:
-    sub.add_argument(
-        "-p",
-        "--param",
-        action="append",
-        default=[],
-        metavar="NAME=VALUE",
-        help="set a pipeline parameter; lists and dicts are JSON",
-    )
+    about = "set a pipeline parameter; lists and dicts are JSON"
+    sub.add_argument("-p", "--param", action="append", default=[], metavar="NAME=VALUE", help=about)
 
 
 def _take_server(sub: argparse.ArgumentParser, *, runs: bool) -> None:
@@ -104,20 +94,15 @@ def _take_server(sub: argparse.ArgumentParser, *, runs: bool) -> None:
 
 
 def _take_storage(sub: argparse.ArgumentParser) -> None:
-    sub.add_argument(
-        "--storage",
-        metavar="DIR|s3://...",
-        help="where checkpoints and exports go (default: the site's, else ./kfp-trainjob-runs)",
-    )
+    about = "where checkpoints and exports go (default: the site's, else ./kfp-trainjob-runs)"
+    sub.add_argument("--storage", metavar="DIR|s3://...", help=about)
 
 
 def _add_run(commands: _Commands) -> None:
     summary = "run a pipeline on this computer, or with --host on a KFP server"
     run = _command(commands, "run", summary, on_cluster=True, as_json=True)
     _take_pipeline(run)
-    run.add_argument(
-        "--cluster", action="store_true", help="send the job to the current Kubernetes context"
-    )
+    run.add_argument("--cluster", action="store_true", help=_CLUSTER)
     run.add_argument("--resume", metavar="ID", help="continue the interrupted run with this id")
     _take_server(run, runs=True)
 
@@ -126,11 +111,8 @@ def _add_compile(commands: _Commands) -> None:
     sub = _command(commands, "compile", "write a pipeline as YAML for a KFP server")
     sub.add_argument("pipeline", metavar="PIPELINE", help=_PIPELINE)
     sub.add_argument("-o", "--output", required=True, metavar="FILE", help="the YAML file")
-    sub.add_argument(
-        "--manifests",
-        action="store_true",
-        help="write a Pipeline and a PipelineVersion, for GitOps",
-    )
+    about = "write a Pipeline and a PipelineVersion, for GitOps"
+    sub.add_argument("--manifests", action="store_true", help=about)
     sub.add_argument("-n", "--namespace", help="of the manifests (default: the site's)")
     sub.add_argument("--pipeline-name", metavar="NAME", help="default: the pipeline's own")
 
@@ -160,12 +142,8 @@ def _add_schedule(commands: _Commands) -> None:
     sub.add_argument(
         "--max-concurrency", type=int, default=1, metavar="N", help="runs at a time (default: 1)"
     )
-    sub.add_argument(
-        "--timezone",
-        default="UTC",
-        metavar="ZONE",
-        help="the zone that the server is set to; this does not change it (default: UTC)",
-    )
+    about = "the zone that the server is set to; this does not change it (default: UTC)"
+    sub.add_argument("--timezone", default="UTC", metavar="ZONE", help=about)
     _take_server(sub, runs=True)
 
 
@@ -174,15 +152,12 @@ def _add_reproduce(commands: _Commands) -> None:
     sub = _command(commands, "reproduce", summary, on_cluster=True, as_json=True)
     sub.add_argument("uri", metavar="URI", help="a checkpoint, an export or an alias")
     _take_storage(sub)
-    sub.add_argument(
-        "--cluster", action="store_true", help="send the job to the current Kubernetes context"
-    )
+    sub.add_argument("--cluster", action="store_true", help=_CLUSTER)
 
 
 def _add_jobs(commands: _Commands) -> None:
     summary = "look at and control the jobs of a namespace, and check manifests"
-    jobs = commands.add_parser("jobs", help=summary, description=summary, allow_abbrev=False)
-    actions = jobs.add_subparsers(dest="action", required=True, metavar="ACTION")
+    actions = _actions(commands, "jobs", summary)
 
     def action(
         name: str, text: str, *, named: bool, as_json: bool = False
@@ -206,19 +181,13 @@ def _add_jobs(commands: _Commands) -> None:
     check.add_argument("--offline", action="store_true", help="make no dry run on a cluster")
     render = action("render", "print the jobs that a pipeline creates", named=False, as_json=True)
     _take_pipeline(render)
-    render.add_argument(
-        "--trainer",
-        metavar="RELEASE",
-        help="v2.0 to v2.3; asks no cluster (default: the cluster's, or v2.3 without one)",
-    )
+    about = "v2.0 to v2.3; asks no cluster (default: the cluster's, or v2.3 without one)"
+    render.add_argument("--trainer", metavar="RELEASE", help=about)
 
 
 def _add_checkpoints(commands: _Commands) -> None:
     summary = "look at, check, copy and prune stored checkpoints, and roll aliases back"
-    group = commands.add_parser(
-        "checkpoints", help=summary, description=summary, allow_abbrev=False
-    )
-    actions = group.add_subparsers(dest="action", required=True, metavar="ACTION")
+    actions = _actions(commands, "checkpoints", summary)
 
     def action(name: str, text: str, *, many: bool) -> argparse.ArgumentParser:
         sub = _command(actions, name, text, as_json=True)
@@ -240,16 +209,10 @@ def _add_checkpoints(commands: _Commands) -> None:
         "--keep", type=int, default=3, metavar="N", help="beside the best (default: 3)"
     )
     prune.add_argument("--dry-run", action="store_true", help="only say what would go")
-    prune.add_argument(
-        "--older-than",
-        metavar="TIME",
-        help="also delete finished jobs' results and exports of this age, such as 30d",
-    )
-    prune.add_argument(
-        "--unfinished",
-        action="store_true",
-        help="with --older-than, also what failed and killed runs left, which then cannot resume",
-    )
+    about = "also delete finished jobs' results and exports of this age, such as 30d"
+    prune.add_argument("--older-than", metavar="TIME", help=about)
+    about = "with --older-than, also what failed and killed runs left, which then cannot resume"
+    prune.add_argument("--unfinished", action="store_true", help=about)
     action("aliases", "list the aliases, and what each names", many=True)
     action("history", "list an alias's moves", many=False)
     rollback = action("rollback", "move an alias back to the model before", many=False)
@@ -268,32 +231,22 @@ def _add_doctor(commands: _Commands) -> None:
     sub.add_argument(
         "--service-account", metavar="NAME", help="of KFP's steps (default: those that are found)"
     )
-    sub.add_argument(
-        "--probe",
-        action="store_true",
-        help="also run a small job, and a pod shaped like a step, against the storage",
-    )
+    about = "also run a small job, and a pod shaped like a step, against the storage"
+    sub.add_argument("--probe", action="store_true", help=about)
 
 
 def _add_manifests(commands: _Commands) -> None:
     summary = "print what an administrator applies: RBAC, runtimes and a PVC"
-    sub = _command(commands, "manifests", summary, on_cluster=False)
-    sub.add_argument(
-        "parts",
-        nargs="*",
-        metavar="PART",
-        help="rbac, runtime, cluster-runtime, pvc (default: all)",
-    )
+    sub = _command(commands, "manifests", summary)
+    about = "rbac, runtime, cluster-runtime, pvc (default: all)"
+    sub.add_argument("parts", nargs="*", metavar="PART", help=about)
     sub.add_argument("-n", "--namespace", help="default: the site's, else kubeflow")
     installation = sub.add_mutually_exclusive_group()
     installation.add_argument(
         "--multi-user", action="store_true", help="for default-editor in a profile's namespace"
     )
-    installation.add_argument(
-        "--open-data-hub",
-        action="store_true",
-        help="for pipeline-runner-dspa in a project's namespace; implies --openshift",
-    )
+    about = "for pipeline-runner-dspa in a project's namespace; implies --openshift"
+    installation.add_argument("--open-data-hub", action="store_true", help=about)
     sub.add_argument("--service-account", metavar="NAME", help="default: pipeline-runner")
     sub.add_argument("--gang", choices=["coscheduling", "volcano"], help="start pods all at once")
     sub.add_argument("--openshift", action="store_true", help="leave the uid to the cluster")

@@ -3,7 +3,6 @@
 import base64
 import os
 from collections.abc import Iterator
-from dataclasses import replace
 
 from botocore.exceptions import ClientError
 
@@ -27,7 +26,6 @@ from kfp_trainjob.storage import settings
 from kfp_trainjob.storage.backends.base import check_writable
 from kfp_trainjob.storage.backends.s3_client import code_of
 
-_ACCOUNT = "--service-account"
 _SET_STORAGE = "Set storage in a --site file, or pass --storage."
 _REFUSALS = ("InvalidAccessKeyId", "SignatureDoesNotMatch", "AccessDenied", "ExpiredToken")
 
@@ -57,7 +55,8 @@ def examine(
     api = kubernetes_api(site)
     version = api.call("GET", "/version")["gitVersion"]
     yield "cluster", Finding(Level.OK, f"Kubernetes {version} answers at {api.host}.")
-    names = step_accounts.of_steps(api, validators.object_name(service_account or "", _ACCOUNT))
+    account = validators.object_name(service_account or "", "--service-account")
+    names = [account] if account else step_accounts.of_steps(api)
     has_failed = False
     for name, finding in _check(api, request, context, names, has_storage=bool(storage)):
         has_failed |= finding.level is Level.ERROR
@@ -93,7 +92,6 @@ def _try_storage(context: Context) -> Iterator[Finding]:
         yield Finding(Level.ERROR, error.message, error.fix)
     if context.storage.scheme != "s3":
         return
-    finding = Finding(Level.OK, f"This computer can write to {context.storage}.")
     try:
         with settings.using(context.storage_settings):
             check_writable(str(context.storage))
@@ -101,8 +99,9 @@ def _try_storage(context: Context) -> Iterator[Finding]:
         # An address inside the cluster, or their own keys, may work for the pods all the same.
         level = Level.ERROR if _s3_code(error) == "NoSuchBucket" else Level.WARNING
         message = f"From this computer, as `run --cluster` needs: {error.message}"
-        finding = replace(finding, level=level, message=message, fix=error.fix)
-    yield finding
+        yield Finding(level, message, error.fix)
+    else:
+        yield Finding(Level.OK, f"This computer can write to {context.storage}.")
 
 
 def _try_secret(api: Api, context: Context) -> Iterator[Finding]:

@@ -86,25 +86,20 @@ def status(api: Api, name: str) -> Object:
 
 
 def read_logs(
-    api: Api,
-    name: str,
-    on_lines: Callable[[str, list[str]], None],
-    *,
-    node: int | None,
-    follow: bool,
+    api: Api, name: str, show: Callable[[str, list[str]], None], *, node: int | None, follow: bool
 ) -> None:
-    """Pass each pod's mark and lines to `on_lines`, one call at a time."""
+    """Pass each pod's mark and lines to `show`, one call at a time."""
     lock, broken = threading.Lock(), threading.Event()
 
-    def show(mark: str, lines: list[str]) -> None:
+    def show_alone(mark: str, lines: list[str]) -> None:
         try:
             with lock:
-                on_lines(mark, lines)
+                show(mark, lines)
         except BrokenPipeError:
             broken.set()
             logs.close()
 
-    logs = Logs(api, show, follow=follow)
+    logs = Logs(api, show_alone, follow=follow)
     with _watching(api, name) as view, contextlib.closing(logs):
         nodes = view.kind.pod_count(view.job)
         if node is not None and not 0 <= node < nodes:

@@ -65,16 +65,12 @@ def _dry_run(api: Api, document: Document, beside: list[Document]) -> Iterator[F
     except ApiError as error:
         is_denied = "denied the request" in error.message
         # A dry run makes nothing, so a webhook misses a runtime that is in the same file.
-        if error.status == 409 or (
-            is_denied
-            and "not found" in error.message
-            and any(d.kind in cluster.kind.companions for d in beside)
-        ):
+        has_runtime = any(each.kind in cluster.kind.companions for each in beside)
+        if error.status == 409 or (is_denied and "not found" in error.message and has_runtime):
             return
         if error.is_rejection:
-            yield document.finding(
-                Level.ERROR, _field(error.message), error.message, "Correct what it names."
-            )
+            where = _field(error.message)
+            yield document.finding(Level.ERROR, where, error.message, "Correct what it names.")
         else:
             yield document.finding(Level.NOTE, ("kind",), f"It had no dry run. {error.message}", "")
 

@@ -1,10 +1,9 @@
 """Builds the jobs that a pipeline's train steps would create."""
 
-from collections.abc import Mapping
-
 from kfp_trainjob.client import load_pipeline, parameters
 from kfp_trainjob.client.target import Target, kubernetes_api
 from kfp_trainjob.components._dsl import inspect_pipeline
+from kfp_trainjob.components._dsl.task_graph import Values
 from kfp_trainjob.components.config.argument_template import has_later
 from kfp_trainjob.components.config.arguments.train import TrainArguments
 from kfp_trainjob.components.steps.common import build_request, preflight
@@ -23,11 +22,7 @@ from kfp_trainjob.launcher.request import derive_key
 
 
 def of(
-    pipeline: str,
-    given: Mapping[str, object],
-    target: Target,
-    storage: str | None,
-    trainer: str | None,
+    pipeline: str, given: Values, target: Target, storage: str | None, trainer: str | None
 ) -> list[Object]:
     """With `trainer`, which is a release such as v2.1, no cluster is asked."""
     spec = load_pipeline.load(pipeline, target).pipeline_spec

@@ -22,9 +22,7 @@ def existing(api: Api) -> list[str] | None:
     return None
 
 
-def of_steps(api: Api, given: str) -> list[str]:
-    if given:
-        return [given]
+def of_steps(api: Api) -> list[str]:
     own = permissions.account(api).removeprefix(rbac.user_of(api.namespace, ""))
     return list(filter(rbac.STEP_ACCOUNT.fullmatch, existing(api) or [own]))
 
@@ -52,6 +50,5 @@ def _of_account(api: Api, request: Request, name: str) -> Finding:
         command = f"kfp-trainjob manifests rbac -n {api.namespace} --service-account {name}"
         fix = f"Apply what `{command}` prints, or give doctor the account that your runs use."
         return Finding(level, str(denial), fix)
-    return Finding(
-        Level.SKIPPED, f"This account may not ask for the permissions of {name}.", _LATER
-    )
+    message = f"This account may not ask for the permissions of {name}."
+    return Finding(Level.SKIPPED, message, _LATER)

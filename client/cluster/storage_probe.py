@@ -38,10 +38,8 @@ def run(arguments: TrainArguments, context: Context, account: str) -> Iterator[F
             arguments.updated(own), context, key=key, run_id=key, code=b""
         )
         _run_to_end(request)
-        where = f"a checkpoint to {context.storage}"
-        yield Finding(
-            Level.OK, f"A {request.kind} of {kinds.describe(request)} has written {where}."
-        )
+        did = f"has written a checkpoint to {context.storage}"
+        yield Finding(Level.OK, f"A {request.kind} of {kinds.describe(request)} {did}.")
         left = f"The probe's folder stays: {request.spec.folder}"
         step = _like_a_step(request, context, account)
         _run_to_end(step)

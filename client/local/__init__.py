@@ -1,3 +1,1 @@
 """Runs a compiled pipeline on this computer."""
-
-__all__: list[str] = []

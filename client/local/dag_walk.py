@@ -87,10 +87,9 @@ class DagWalk:
         run_step: Callable[[step_io.Step], Values],
         stopping: threading.Event,
     ) -> None:
-        self._root, self._run_step, self._stopping = root, run_step, stopping
+        self._root, self._run_id, self._run_step, self._stopping = root, run_id, run_step, stopping
         self._errors: list[Error] = []
         now = f"{datetime.datetime.now(datetime.timezone.utc):%Y-%m-%dT%H:%M:%SZ}"
-        self._run_id = run_id
         self._placeholders = {
             **{f"pipeline_job_{key}": run_id for key in ("uuid", "name", "resource_name")},
             **{f"pipeline_job_{key}_time_utc": now for key in ("create", "schedule")},
@@ -190,11 +189,10 @@ class DagWalk:
         _check_required(name, component, inputs)
         if isinstance(component.body, graph.Importer):
             metadata = placeholders.fill(component.body.metadata, self._known(task, inputs, scope))
-            copy = (
-                self._root / "workspace/.artifacts" / name if component.body.to_workspace else None
-            )
+            copies = self._root / "workspace/.artifacts"
+            copy = copies / name if component.body.to_workspace else None
             return _Result(step_io.import_artifact(component, str(inputs["uri"]), metadata, copy))
-        step = step_io.Step(name, _folder(task, scope), component, inputs, scope.in_loop, None)
+        step = step_io.Step(name, _folder(task, scope), component, inputs, scope.in_loop)
         return _Result(self._retrying(step, scope.retry) if scope.retry else self._run_step(step))
 
     def _retrying(self, step: step_io.Step, retry: graph.Retry) -> Values:

@@ -8,7 +8,8 @@ import shutil
 import threading
 from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING
+
+from kfp.pipeline_spec.pipeline_spec_pb2 import PipelineSpec
 
 from kfp_trainjob.client.local import dag_walk, step_io, step_process
 from kfp_trainjob.client.local.step_io import Step
@@ -16,20 +17,10 @@ from kfp_trainjob.client.local.step_log import StepLog
 from kfp_trainjob.components._dsl import inspect_pipeline, task_graph
 from kfp_trainjob.components._dsl.task_graph import Container, Values
 from kfp_trainjob.components.steps.common.context import KUBERNETES
-from kfp_trainjob.contract import env, params
-from kfp_trainjob.contract.errors import (
-    DiskFull,
-    Error,
-    Stopped,
-    explaining_full_disk,
-    is_full,
-    revive,
-)
+from kfp_trainjob.contract import env, errors, params
+from kfp_trainjob.contract.errors import DiskFull, Error, Stopped
 from kfp_trainjob.contract.util.log import logger
 from kfp_trainjob.launcher.local.process_guard import GuardedProcess
-
-if TYPE_CHECKING:
-    from kfp.pipeline_spec.pipeline_spec_pb2 import PipelineSpec
 
 # A train step gets as long as it needs: its nodes keep to their own grace period.
 _GRACE_SECONDS, _TRAIN_GRACE_SECONDS = 20.0, 86400.0
@@ -51,7 +42,7 @@ class Runner:
         self._models = threading.Semaphore(_MAX_MODELS)
         self.reports: list[Path] = []
 
-    def run(self, spec: "PipelineSpec", values: Values) -> dict[str, object]:
+    def run(self, spec: PipelineSpec, values: Values) -> dict[str, object]:
         """Return the pipeline's outputs, or raise the error of the step that failed last.
 
         It raises `Stopped` after `stop`. A KeyboardInterrupt stops the steps, a second one kills
@@ -120,7 +111,8 @@ class Runner:
         trains_here = kind == "train" and variables.get(env.BACKEND) != KUBERNETES
         holds_a_model = trains_here or kind in ("evaluate", "export")
         grace = _TRAIN_GRACE_SECONDS if kind == "train" else _GRACE_SECONDS
-        with explaining_full_disk(), self._models if holds_a_model else contextlib.nullcontext():
+        limit = self._models if holds_a_model else contextlib.nullcontext()
+        with errors.explaining_full_disk(), limit:
             step.folder.mkdir(parents=True, exist_ok=True)
             step_io.clear_outputs(step)
             inputs = step_io.executor_input(step)
@@ -161,8 +153,8 @@ class Runner:
         if exit_code == 0:
             return
         with contextlib.suppress(OSError, ValueError):  # A full disk leaves the file empty.
-            raise revive(json.loads(error_file.read_text()))
-        if is_full(step.folder):
+            raise errors.revive(json.loads(error_file.read_text()))
+        if errors.is_full(step.folder):
             raise DiskFull(f"The disk that holds {step.folder} is full.", fix="Free some space.")
         raise Error(
             f"Step {step.name} failed with exit code {exit_code}.", fix="Its output is above."

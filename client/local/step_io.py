@@ -25,7 +25,7 @@ class Step:
     component: Component
     inputs: Values
     in_loop: bool
-    attempt: int | None  # Counted from 0, for a task with `set_retry`.
+    attempt: int | None = None  # Counted from 0, for a task with `set_retry`.
 
 
 def typed(value: object, port: Port | None) -> object:

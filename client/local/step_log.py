@@ -47,13 +47,8 @@ class StepLog:
 
         epoch = f"epoch {progress.epoch}/{progress.epochs}"
         if self._bar is None:
-            self._bar = tqdm(
-                desc=epoch,
-                total=progress.steps,
-                initial=progress.step,
-                unit="step",
-                dynamic_ncols=True,
-            )
+            total, done = progress.steps, progress.step
+            self._bar = tqdm(desc=epoch, total=total, initial=done, unit="step", dynamic_ncols=True)
         self._bar.set_description(epoch, refresh=False)
         self._bar.set_postfix_str(f"loss {formatting.metric(progress.loss)}", refresh=False)
         self._bar.update(progress.step - self._bar.n)

@@ -14,7 +14,6 @@ from kfp_trainjob.contract.errors import DiskFull, Error, UsageError, explaining
 from kfp_trainjob.contract.util.subprocesses import module_command
 from kfp_trainjob.trainer.runtime import pip_install
 
-_MODULE = "kfp.dsl.executor_main"
 _SOURCE = "ephemeral_component.py"
 _PIP = re.compile(r"python3 -m pip install (.*?)(?= &&)")
 
@@ -61,7 +60,7 @@ def _main(folder: Path) -> None:
     sys.argv[1:] = ["--component_module_path", str(folder / _SOURCE), *order["arguments"]]
     try:
         with explaining_full_disk(folder):
-            runpy.run_module(_MODULE, run_name="__main__")
+            runpy.run_module("kfp.dsl.executor_main", run_name="__main__")
     except DiskFull as error:
         error.log()
         sys.exit(error.exit_status)

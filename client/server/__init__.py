@@ -1,3 +1,1 @@
 """What the commands do on a KFP server, through the kfp client."""
-
-__all__: list[str] = []

@@ -18,8 +18,8 @@ from kfp_trainjob.contract.secrets import credential_files, transport
 
 IN_CLUSTER = "http://ml-pipeline.kubeflow.svc.cluster.local:8888"
 HOW = (
-    f"Give a token in ${env.HOST_TOKEN} or --token-file, or your browser's session cookie in "
-    f"${env.HOST_COOKIE}."
+    f"Give a token in ${env.HOST_TOKEN} or token_file (--token-file), or your browser's session "
+    f"cookie in ${env.HOST_COOKIE}."
 )
 
 
@@ -37,7 +37,7 @@ def host(login: Login) -> str:
     if not given and not os.environ.get("KUBERNETES_SERVICE_HOST"):
         raise UsageError(
             "No KFP server is named.",
-            fix=f"Pass --host URL, or set ${kfp_internals.KF_PIPELINES_ENDPOINT_ENV}.",
+            fix=f"Give host (--host), or set ${kfp_internals.KF_PIPELINES_ENDPOINT_ENV}.",
         )
     # As copied from the browser, it ends with the UI's own route.
     url = re.split(r"[#?]", given or IN_CLUSTER)[0].strip().rstrip("/")
@@ -74,7 +74,7 @@ def settings(url: str, login: Login) -> dict[str, object]:
     if found:
         transport.check(url, "Your cookie" if found.keys() == {"cookies"} else "Your token")
     if login.ca_file:
-        found["ssl_ca_cert"] = credential_files.check_ca(login.ca_file, "--ca-file")
+        found["ssl_ca_cert"] = credential_files.check_ca(login.ca_file, "ca_file (--ca-file)")
     return found
 
 

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import json
-import os
+import ssl
 import threading
 import types
 import warnings
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -25,7 +26,7 @@ from kfp_trainjob.contract.util.retry import poll
 _TIMEOUT = urllib3.Timeout(connect=5, read=60)
 _HEALTH_PAUSES = (0.5, 1, 2, 4)
 _FILTERS = threading.Lock()  # The warning filters are global.
-_POD_NAMESPACE = "/var/run/secrets/kubernetes.io/serviceaccount/namespace"
+_POD_NAMESPACE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
 
 # The actions whose refusals have a fix of their own.
 ANSWER, TAKE_PIPELINE = "answer", "take the pipeline"
@@ -128,22 +129,21 @@ class Server:
     def _choose(self, given: str) -> str:
         """Choose a namespace. Without one, the pipeline would be shared with every user."""
         chosen = given or self.client.get_user_namespace()
-        if not chosen and os.path.exists(_POD_NAMESPACE):
-            with open(_POD_NAMESPACE) as file:
-                chosen = file.read().strip()
+        if not chosen and _POD_NAMESPACE.exists():
+            chosen = _POD_NAMESPACE.read_text().strip()
         if not chosen:
             raise UsageError(
                 f"{self.host} is a multi-user installation, and no namespace is given.",
-                fix="Name your profile with -n, or as namespace in the site file.",
+                fix="Name your profile as namespace (-n), or in the site file.",
             )
         return str(chosen)
 
-    def _unreachable(self, cause: object) -> Error:
+    def _unreachable(self, cause: Exception) -> Error:
         said = str(cause).rpartition("): ")[2].rstrip(".")
-        if "CERTIFICATE_VERIFY_FAILED" in said:
+        if any(isinstance(each, ssl.SSLCertVerificationError) for each in cause.args):
             return UsageError(
                 f"The certificate of {self.host} is not trusted: {said}.",
-                fix="Give its CA with --ca-file, and use the name that the certificate is for.",
+                fix="Give its CA as ca_file (--ca-file), and use the certificate's host name.",
             )
         return ServerUnreachable(
             f"The KFP server at {self.host} cannot be reached: {said}.",
@@ -160,7 +160,7 @@ class Server:
         message = f"The KFP server at {self.host} did not {failed}: {said} ({error.status})."
         if error.status in (502, 503, 504):
             return ServerUnreachable(message, fix="Try again when it is back.")
-        access = f"Check that your account may edit the namespace that -n names. {auth.HOW}"
+        access = f"Check that your account may edit that namespace (-n). {auth.HOW}"
         fixes = {401: f"Log in again. {auth.HOW}", 403: access}
         if action == ANSWER:
             fixes[404] = "Give the address of KFP v2's UI. In Kubeflow it ends with /pipeline."

@@ -64,7 +64,8 @@ def choose(line: str | None, interval: str | None) -> Trigger:
     if interval is not None and line is None:
         return every(interval)
     what = "no times" if line is None else "both a cron line and an interval"
-    raise UsageError(f"The schedule has {what}.", fix='Give --cron "0 2 * * *" or --every 6h.')
+    fix = 'Give cron (--cron), such as "0 2 * * *", or every (--every), such as 6h.'
+    raise UsageError(f"The schedule has {what}.", fix=fix)
 
 
 def zone(name: str) -> datetime.tzinfo:
@@ -81,7 +82,8 @@ def every(text: str) -> Trigger:
     seconds = durations.read(text)
     if seconds is None or not _LEAST_SECONDS <= seconds <= _MOST_SECONDS:
         raise UsageError(
-            f"--every is {text!r}.", fix="Give a time with its unit, from 1m to 366d, such as 6h."
+            f"every (--every) is {text!r}.",
+            fix="Give a time with its unit, from 1m to 366d, such as 6h.",
         )
     return Trigger(seconds=round(seconds))
 
@@ -94,11 +96,8 @@ def convert(line: str) -> Trigger:
         read = CronSim(" ".join([*fields[:2], "*", *fields[3:]]), _SOME_DAY)
     except (CronSimError, ValueError) as error:
         field = str(error).removeprefix("Bad ")
-        fix = (
-            f"It takes {_RANGES[field]}, with ranges from low to high."
-            if field in _RANGES
-            else _FORM
-        )
+        allowed = _RANGES.get(field)
+        fix = f"It takes {allowed}, with ranges from low to high." if allowed else _FORM
         raise UsageError(f"The cron line {line!r} has a bad {field}.", fix=fix) from error
     weekdays: set[Any] = read.weekdays
     if min(days) < 0 or any(isinstance(day, tuple) for day in weekdays):
@@ -130,7 +129,8 @@ def _fields(line: str) -> list[str]:
         )
     if text.startswith("@"):
         if text not in _SHORTHANDS:
-            fix = "Use --every." if text.startswith("@every") else choices(text, _SHORTHANDS)
+            is_interval = text.startswith("@every")
+            fix = "Give every (--every) instead." if is_interval else choices(text, _SHORTHANDS)
             raise UsageError(f"There is no cron shorthand {line!r}.", fix=fix)
         text = _SHORTHANDS[text]
     text = re.sub("|".join(_NAMES.split()), lambda name: name[0][:3], text)
@@ -142,7 +142,7 @@ def _fields(line: str) -> list[str]:
         if (step := re.fullmatch(r"\*/(\d{1,4})", field)) and int(step[1]) > size:
             raise UsageError(
                 f"In a cron line, {field} fires every {size}{unit}.",
-                fix=f"Use --every {step[1]}{unit}.",
+                fix=f'Use every="{step[1]}{unit}" (--every {step[1]}{unit}).',
             )
     fields[4] = re.sub(r"\b(?!0+-|sun)(\w+)-sun\b", r"\1-7", fields[4])
     return ["*" if field in ("*/1", "?") else field for field in fields]

@@ -22,7 +22,9 @@ _TELL_SITE = "Set kfp_version in the site file to the server's release."
 
 
 @dataclass(frozen=True, order=True)
-class ReleaseRequirement:
+class Requirement:
+    """A feature of a pipeline, and the first release of KFP that has it."""
+
     since: Number
     feature: str
     workaround: str = ""
@@ -32,39 +34,31 @@ class ReleaseRequirement:
         return f"{self.feature} needs KFP {_shown(self.since)}"
 
 
-_RUN_ID = ReleaseRequirement(_OLDEST, "a step's run id")
-_COLLECTED = ReleaseRequirement((2, 14), "sweep, like any dsl.Collected,")
+_RUN_ID = Requirement(_OLDEST, "a step's run id")
+_COLLECTED = Requirement((2, 14), "sweep, like any dsl.Collected,")
 # By the message and the field in KFP's schemas.
 _FIELDS = {
-    "NodeAffinityTerm.node_affinity_json": ReleaseRequirement(
-        (2, 14), "a node affinity given as JSON"
-    ),
-    "PipelineConfig.workspace": ReleaseRequirement((2, 15), "a workspace"),
-    "ImporterSpec.download_to_workspace": ReleaseRequirement(
-        (2, 15), "an import into the workspace"
-    ),
-    "ComponentSpec.task_config_passthroughs": ReleaseRequirement((2, 15), "dsl.TaskConfig"),
-    "ConfigMapAsEnv.optional": ReleaseRequirement(
+    "NodeAffinityTerm.node_affinity_json": Requirement((2, 14), "a node affinity given as JSON"),
+    "PipelineConfig.workspace": Requirement((2, 15), "a workspace"),
+    "ImporterSpec.download_to_workspace": Requirement((2, 15), "an import into the workspace"),
+    "ComponentSpec.task_config_passthroughs": Requirement((2, 15), "dsl.TaskConfig"),
+    "ConfigMapAsEnv.optional": Requirement(
         (2, 15), "the field optional of a ConfigMap as variables"
     ),
-    "SecretAsEnv.optional": ReleaseRequirement(
+    "SecretAsEnv.optional": Requirement(
         (2, 15),
         "the field optional of a Secret as variables",
         "The site's s3.secret has it only if its name has a dot, or is also a PVC's.",
     ),
-    "ParameterSpec.literals": ReleaseRequirement((2, 16), "a Literal parameter"),
-    "PvcMount.sub_path": ReleaseRequirement(
-        (2, 16), "a step's mount of a PVC's folder", _TELL_SITE
-    ),
-    "KubernetesExecutorConfig.security_context": ReleaseRequirement(
-        (2, 16), "a step's group", _TELL_SITE
-    ),
-    "CreatePvc.data_source": ReleaseRequirement((2, 17), "a PVC's data source"),
-    "PipelineConfig.active_deadline_seconds": ReleaseRequirement((2, 17), "a run's deadline"),
-    "PipelineConfig.resource_ttl_on_completion": ReleaseRequirement((2, 17), "a run's TTL"),
-    "PipelineConfig.resource_ttl_on_failure": ReleaseRequirement((2, 17), "a run's TTL"),
-    "PipelineConfig.resource_ttl_on_success": ReleaseRequirement((2, 17), "a run's TTL"),
-    "KubernetesExecutorConfig.init_containers": ReleaseRequirement((2, 18), "an init container"),
+    "ParameterSpec.literals": Requirement((2, 16), "a Literal parameter"),
+    "PvcMount.sub_path": Requirement((2, 16), "a step's mount of a PVC's folder", _TELL_SITE),
+    "KubernetesExecutorConfig.security_context": Requirement((2, 16), "a step's group", _TELL_SITE),
+    "CreatePvc.data_source": Requirement((2, 17), "a PVC's data source"),
+    "PipelineConfig.active_deadline_seconds": Requirement((2, 17), "a run's deadline"),
+    "PipelineConfig.resource_ttl_on_completion": Requirement((2, 17), "a run's TTL"),
+    "PipelineConfig.resource_ttl_on_failure": Requirement((2, 17), "a run's TTL"),
+    "PipelineConfig.resource_ttl_on_success": Requirement((2, 17), "a run's TTL"),
+    "KubernetesExecutorConfig.init_containers": Requirement((2, 18), "an init container"),
 }
 
 
@@ -126,16 +120,15 @@ def _lacked(pipeline: BaseComponent, release: Number) -> tuple[str, str]:
     return features, " ".join(dict.fromkeys(need.workaround for need in lacked if need.workaround))
 
 
-def needs(pipeline: BaseComponent) -> list[ReleaseRequirement]:
+def needs(pipeline: BaseComponent) -> list[Requirement]:
     spec, platform = pipeline.pipeline_spec, pipeline.platform_spec
-    deployment = json_format.MessageToDict(spec.deployment_spec)
-    messages = [spec, platform, _parsed(deployment, PipelineDeploymentConfig())]
+    messages = [spec, platform, _parsed(spec.deployment_spec, PipelineDeploymentConfig())]
     if "kubernetes" in platform.platforms:
         from kfp.kubernetes import kubernetes_executor_config_pb2  # It is slow to import.
 
         for settings in platform.platforms["kubernetes"].deployment_spec.executors.values():
             empty = kubernetes_executor_config_pb2.KubernetesExecutorConfig()
-            messages.append(_parsed(json_format.MessageToDict(settings), empty))
+            messages.append(_parsed(settings, empty))
     found = {_RUN_ID, *(need for message in messages for need in _in_fields(message))}
     for component in (spec.root, *spec.components.values()):
         for task in component.dag.tasks.values():
@@ -145,11 +138,13 @@ def needs(pipeline: BaseComponent) -> list[ReleaseRequirement]:
     return sorted(found)
 
 
-def _parsed(fields: dict[str, object], empty: Message) -> Message:
-    return json_format.ParseDict(fields, empty, ignore_unknown_fields=True)
+def _parsed(struct: Message, empty: Message) -> Message:
+    return json_format.ParseDict(
+        json_format.MessageToDict(struct), empty, ignore_unknown_fields=True
+    )
 
 
-def _in_fields(message: Message) -> Iterator[ReleaseRequirement]:
+def _in_fields(message: Message) -> Iterator[Requirement]:
     for field, value in message.ListFields():
         if need := _FIELDS.get(f"{message.DESCRIPTOR.name}.{field.name}"):
             yield replace(need, may_be_dropped=value is False)

@@ -1,7 +1,8 @@
 """Recurring runs. KFP cannot change one, so a change is a swap that never has two active."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+import functools
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 
 from kfp_server_api import V2beta1RecurringRun as RecurringRun
@@ -86,7 +87,7 @@ class Schedules:
     def apply(self, name: str, plan: ScheduleSpec, description: str) -> tuple[RecurringRun, str]:
         """Return the schedule, and whether it was "created", "replaced" or is "unchanged"."""
         before = self.all(name)
-        active_before = self._last_active(before)
+        active_before = _last_active(before)
         same = [each for each in before if _matches(each, plan)]
         chosen = next(filter(is_active, same), same[-1] if same else None)
         if chosen is None:
@@ -108,15 +109,13 @@ class Schedules:
             except Error as error:
                 logger.warning(f"The old schedule is paused, and was not deleted. {error.message}")
         chosen = self._settle(name, chosen)
-        is_same = chosen.recurring_run_id in _ids(same) and (
-            active_before is None or active_before in same
-        )
+        is_kept = any(each.recurring_run_id == chosen.recurring_run_id for each in same)
+        is_same = is_kept and (active_before is None or active_before in same)
         return chosen, "unchanged" if is_same else "replaced" if before else "created"
 
     def current(self, found: list[RecurringRun]) -> RecurringRun:
         """Of the schedules with one name, return the one that has replaced the others."""
-        replaced = [e for e in found if any(e.recurring_run_id in _note(o) for o in found)]
-        return next(filter(is_active, found), [e for e in found if e not in replaced][-1])
+        return next(filter(is_active, found), [e for e in found if e not in _replaced(found)][-1])
 
     def pause(self, name: str) -> None:
         found = self.named(name)
@@ -146,7 +145,8 @@ class Schedules:
         client = self._client
         method = client.enable_recurring_run if active else client.disable_recurring_run
         action = f"{'resume' if active else 'pause'} the schedule"
-        _retry(lambda: self._server.call(action, method, schedule.recurring_run_id))
+        call = functools.partial(self._server.call, action, method, schedule.recurring_run_id)
+        retry(call, (ServerUnreachable, ServerRefused), _is_transient, _PAUSES)
 
     def remove(self, schedule: RecurringRun) -> bool:
         """Delete a paused schedule, or return False if that would end one of its runs."""
@@ -161,15 +161,6 @@ class Schedules:
             if error.status != 404:
                 raise
         return True
-
-    def _last_active(self, found: list[RecurringRun]) -> RecurringRun | None:
-        """Return the schedule that is active, or was when a swap was cut off."""
-        if active := [each for each in found if is_active(each)]:
-            return active[-1]
-        for each in found:
-            if any(each.recurring_run_id in _note(other) for other in found):
-                return each
-        return None
 
     def _create(
         self, name: str, plan: ScheduleSpec, description: str, before: list[RecurringRun]
@@ -204,7 +195,7 @@ class Schedules:
         raise UsageError(
             f"The server would run the schedule as {made.service_account} and not as "
             f"{plan.service_account}, so the new schedule {fate}.",
-            fix="Add --latest, for which this release of KFP keeps the account, or use KFP 2.17.",
+            fix="Set latest (--latest), for which this release keeps the account, or use KFP 2.17.",
         )
 
     def _swap(
@@ -229,7 +220,7 @@ class Schedules:
             except Error as second:
                 raise Error(
                     f"The schedule {new.display_name} may now be paused. {second.message}",
-                    fix="Run this command again when the server is back: it finishes the change.",
+                    fix="Set it again when the server is back: that finishes the change.",
                 ) from error
             with contextlib.suppress(Error):
                 if is_new:
@@ -247,7 +238,7 @@ class Schedules:
                 self.remove(loser)
         winner = winner or next((e for e in now if e.recurring_run_id == own.recurring_run_id), own)
         if winner.recurring_run_id != own.recurring_run_id and spec_of(winner) != spec_of(own):
-            raise Error(f"Another command has replaced the schedule {name} meanwhile.")
+            raise Error(f"Another client has replaced the schedule {name} meanwhile.")
         return winner
 
 
@@ -271,8 +262,15 @@ def _changes(old: ScheduleSpec, new: ScheduleSpec) -> Iterator[str]:
         yield "the pipeline's version"
 
 
-def _ids(schedules: list[RecurringRun]) -> set[str]:
-    return {each.recurring_run_id for each in schedules}
+def _last_active(found: list[RecurringRun]) -> RecurringRun | None:
+    """Return the schedule that is active, or was when a swap was cut off."""
+    active = list(filter(is_active, found))
+    return active[-1] if active else next(iter(_replaced(found)), None)
+
+
+def _replaced(found: list[RecurringRun]) -> list[RecurringRun]:
+    """Return the schedules that another one of them has taken over from."""
+    return [each for each in found if any(each.recurring_run_id in _note(o) for o in found)]
 
 
 def _note(schedule: RecurringRun) -> str:
@@ -288,10 +286,5 @@ def _matches(schedule: RecurringRun, plan: ScheduleSpec) -> bool:
     return found == wanted
 
 
-def _retry(call: Callable[[], object]) -> None:
-    """Retry an idempotent call while the server is down."""
-
-    def is_transient(error: Error, _waited: float) -> bool:
-        return not isinstance(error, ServerRefused) or error.status >= 500
-
-    retry(call, (ServerUnreachable, ServerRefused), is_transient, _PAUSES)
+def _is_transient(error: Error, _waited: float) -> bool:
+    return not isinstance(error, ServerRefused) or error.status >= 500

@@ -7,7 +7,6 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from kfp_trainjob.client.compiled_pipeline import CompiledPipeline
 from kfp_trainjob.client.server import releases
@@ -32,36 +31,30 @@ class Uploaded:
 def upload(server: Server, compiled: CompiledPipeline, *, as_latest: bool = False) -> Uploaded:
     """With `as_latest`, content that the server has in an older version is sent again."""
     declared = kfp_release(compiled.site)
-    server.release_warning = releases.check(
-        compiled.pipeline, server.release, declared, server.host
-    )
-    if server.release_warning:
-        logger.warning(f"{server.release_warning}")
+    if warning := releases.check(compiled.pipeline, server.release, declared, server.host):
+        logger.warning(warning)
+    server.release_warning = warning
     api, info = server.client.pipelines, compiled.spec.pipeline_info
 
-    def find(what: str, method: Callable[..., object], name: str, **scope: object) -> Any:
-        listed = server.each(what, method, filter=equal("name", name), **scope)
+    def find(kind: str, method: Callable[..., object], name: str, **scope: object) -> str | None:
+        listed = server.each(f"{kind}s", method, filter=equal("name", name), **scope)
         # Before KFP 2.14, a name is called a display name.
-        return next((each for each in listed if (each.name or each.display_name) == name), None)
-
-    def find_pipeline() -> str | None:
-        listing, scope = api.pipeline_service_list_pipelines, {"namespace": server.namespace}
-        found = find("pipelines", listing, compiled.name, **scope)
-        return str(found.pipeline_id) if found else None
+        named = (each for each in listed if (each.name or each.display_name) == name)
+        return next((getattr(each, f"{kind}_id") for each in named), None)
 
     # Not with the file, which would make a first version with the pipeline's own name.
     body = {"name": compiled.name, "display_name": compiled.name, "description": info.description}
     body |= {"namespace": server.namespace} if server.namespace else {}
+    pipelines = api.pipeline_service_list_pipelines
     pipeline_id, _ = find_or_make(
-        find_pipeline,
+        lambda: find("pipeline", pipelines, compiled.name, namespace=server.namespace),
         lambda: server.call("add the pipeline", api.pipeline_service_create_pipeline, body),
     )
 
     versions = api.pipeline_service_list_pipeline_versions
 
     def find_version(name: str) -> str | None:
-        found = find("pipeline_versions", versions, name, pipeline_id=pipeline_id)
-        return str(found.pipeline_version_id) if found else None
+        return find("pipeline_version", versions, name, pipeline_id=pipeline_id)
 
     def send(name: str) -> None:
         with tempfile.TemporaryDirectory() as folder:

@@ -157,8 +157,4 @@ def call_step() -> None:
 
 @functools.cache
 def _lightweight_component() -> "PythonComponent":
-    return dsl.component(
-        call_step,
-        base_image=STOCK_IMAGES["launcher"],
-        install_kfp_package=False,
-    )
+    return dsl.component(call_step, base_image=STOCK_IMAGES["launcher"], install_kfp_package=False)

@@ -8,7 +8,7 @@ import contextlib
 import dataclasses
 import functools
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING
 
 from kfp_trainjob.components._dsl import kfp_internals
@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from kfp.dsl.pipeline_channel import PipelineChannel
     from kfp.dsl.pipeline_context import Pipeline
     from kfp.dsl.structures import ComponentSpec
+    from kfp.pipeline_spec.pipeline_spec_pb2 import PipelineSpec
 
 Channels = Mapping[str, "PipelineChannel"]
 
@@ -38,16 +39,15 @@ _BUILT: dict[int, InnerPipeline] = {}
 
 def record(pipeline: "Pipeline", component_spec: "ComponentSpec", outputs: Channels) -> None:
     """Remember what a pipeline returns, before the compiler puts its own channels into a OneOf."""
-    choices = {name: _choices(each) for name, each in outputs.items()}
+    choices = {
+        name: list(each.channels) if isinstance(each, kfp_internals.OneOfMixin) else [each]
+        for name, each in outputs.items()
+    }
     site = Site()
     with contextlib.suppress(UsageError):  # A step that needed it has already failed.
         site = choose_site(None)
     _BUILT[id(component_spec)] = InnerPipeline(pipeline, choices, site)
     weakref.finalize(component_spec, _BUILT.pop, id(component_spec), None)
-
-
-def _choices(channel: "PipelineChannel") -> list["PipelineChannel"]:
-    return list(channel.channels) if isinstance(channel, kfp_internals.OneOfMixin) else [channel]
 
 
 def built(component_spec: "ComponentSpec") -> InnerPipeline | None:
@@ -57,25 +57,21 @@ def built(component_spec: "ComponentSpec") -> InnerPipeline | None:
 def rebuild(
     graph: "GraphComponent",
     inputs: Channels,
-    before: Callable[[], None],
-    more_outputs: Callable[[Channels], Channels],
+    before: Callable[[], None] = lambda: None,
+    more_outputs: Callable[[Channels], Channels] = lambda _: {},
 ) -> "GraphComponent":
     """Return the pipeline with an input like each of `inputs`. Both functions run inside it."""
     old = graph.component_spec
     spec = dataclasses.replace(old, implementation=kfp_internals.Implementation())
-    spec.inputs = {**(old.inputs or {})}
-    spec.inputs |= {
-        name: kfp_internals.InputSpec(type=c.channel_type) for name, c in inputs.items()
-    }
+    more_inputs = {name: kfp_internals.InputSpec(c.channel_type) for name, c in inputs.items()}
+    spec.inputs = {**(old.inputs or {}), **more_inputs}
 
     @functools.wraps(graph.pipeline_func)
     def function(*arguments: object) -> Channels:
         before()
         outputs = kfp_internals.convert_pipeline_outputs_to_dict(graph.pipeline_func(*arguments))
         added = more_outputs(outputs)
-        declared = {
-            name: kfp_internals.OutputSpec(type=c.channel_type) for name, c in added.items()
-        }
+        declared = {name: kfp_internals.OutputSpec(c.channel_type) for name, c in added.items()}
         spec.outputs = {**(old.outputs or {}), **declared}
         return {**outputs, **added}
 
@@ -84,15 +80,8 @@ def rebuild(
 
 def check_repeatable(graph: "GraphComponent") -> None:
     """A function that reads a variable which has changed since would build other steps."""
-    copy = rebuild(graph, {}, lambda: None, lambda _: {})
-    first, second = graph.pipeline_spec, copy.pipeline_spec
-    parts = ("components", "deployment_spec")
-    is_same = all(getattr(first, part) == getattr(second, part) for part in parts)
-    if (
-        not is_same
-        or first.root.dag != second.root.dag
-        or graph.platform_spec != copy.platform_spec
-    ):
+    copy = rebuild(graph, {})
+    if _steps(graph.pipeline_spec, graph) != _steps(copy.pipeline_spec, copy):
         raise UsageError(
             f"The pipeline {graph.name} builds other steps each time its function runs, so its "
             "steps cannot be given the settings of the training or the evaluation outside it.",
@@ -126,12 +115,19 @@ def up_to_date(graph: "GraphComponent") -> "GraphComponent":
     return again if site == first.default_site else _with_site(graph, site)
 
 
-def _with_site(graph: "GraphComponent", site: Site) -> "GraphComponent":
+@contextlib.contextmanager
+def default_site(site: Site | None) -> Iterator[None]:
+    """Give this site to the steps that name none, in the pipelines that this thread builds."""
     token = DEFAULT_SITE.set(site)
     try:
-        copy = rebuild(graph, {}, lambda: None, lambda _: {})
+        yield
     finally:
         DEFAULT_SITE.reset(token)
+
+
+def _with_site(graph: "GraphComponent", site: Site) -> "GraphComponent":
+    with default_site(site):
+        copy = rebuild(graph, {})
     info = copy.component_spec.implementation.graph.pipeline_info
     info.display_name = graph.pipeline_spec.pipeline_info.display_name
     return copy
@@ -146,4 +142,8 @@ def _steps_and_code(graph: "GraphComponent") -> tuple[object, list[str]]:
             if "code" in task.inputs.parameters:
                 code.append(task.inputs.parameters["code"].runtime_value.constant.string_value)
                 del task.inputs.parameters["code"]
-    return (spec.root.dag, spec.components, spec.deployment_spec, graph.platform_spec), sorted(code)
+    return _steps(spec, graph), sorted(code)
+
+
+def _steps(spec: "PipelineSpec", graph: "GraphComponent") -> object:
+    return spec.root.dag, spec.components, spec.deployment_spec, graph.platform_spec

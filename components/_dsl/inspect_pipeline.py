@@ -102,6 +102,5 @@ def steps(
 
 def _is_ours(branch: task_graph.Task) -> bool:
     """Say whether this is a branch of `retrain`, whose values are meant for every run."""
-    body = branch.component.body
-    kinds = [kind_of(t.component) for t in body.tasks] if isinstance(body, task_graph.Dag) else []
+    kinds = [kind_of(task.component) for task in branch.component.tasks]
     return any(step_table.named(kind).ends_own_branch for kind in kinds if kind)

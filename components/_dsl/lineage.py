@@ -135,11 +135,8 @@ def _added_name(name: str, key: str) -> str:
 
 
 def _is_input(value: "PipelineChannel") -> bool:
-    is_plain = type(value) in (
-        kfp_internals.PipelineParameterChannel,
-        kfp_internals.PipelineArtifactChannel,
-    )
-    return is_plain and not value.task_name
+    plain = (kfp_internals.PipelineParameterChannel, kfp_internals.PipelineArtifactChannel)
+    return type(value) in plain and not value.task_name
 
 
 def call_inner_pipeline(

@@ -18,13 +18,12 @@ from kfp_trainjob.contract.secrets import secret_guard
 from kfp_trainjob.contract.slicing.stored import Stored
 
 if TYPE_CHECKING:
-    from kfp.dsl import PipelineTask
     from kfp.dsl.pipeline_channel import PipelineChannel
 
 _TARGETS = fields.names(EvaluateArguments, lambda rule: rule.is_definition)
 
 
-def create(step: str, arguments: Object, needs: Mapping[str, str]) -> "PipelineTask":
+def create(step: str, arguments: Object, needs: Mapping[str, str]) -> "dsl.PipelineTask":
     """Add the task. `needs` has the arguments that only a recipe can omit, each with its fix."""
     checkpoint, code, image, resources, site = (
         arguments.pop(name) for name in ("checkpoint", "code", "image", "resources", "site")
@@ -68,10 +67,9 @@ def _check_ahead(
         _check_against(upstream, step, arguments, needs)
     elif arguments["model"] is None and trained.get("model") is None:
         arguments["any_framework"] = True  # Only the checkpoint will tell.
+    shipped = (upstream.files if upstream else {}) | files
     for name in _TARGETS:
-        bundle_files.check_defined(
-            (upstream.files if upstream else {}) | files, arguments.get(name), name
-        )
+        bundle_files.check_defined(shipped, arguments.get(name), name)
     if upstream and upstream.step == "train":
         _check_importable(upstream, files, arguments)
 
@@ -96,12 +94,9 @@ def evaluation_behind(
     if not lineage.is_evaluation(found := lineage.origins(scores)):
         return None
     made = inheritance.InheritedSettings("promote", [each for each in found if each]).evaluation()
-    is_all = scores.channel_type in ("Dict", "dict")
-    return (
-        made,
-        scores if is_all else lineage.beside(scores, "scores"),
-        lineage.beside(scores, "evaluation"),
-    )
+    if scores.channel_type in ("Dict", "dict"):
+        return made, scores, lineage.beside(scores, "evaluation")
+    return made, lineage.beside(scores, "scores"), lineage.beside(scores, "evaluation")
 
 
 def export_behind(model: object) -> task.Producer | None:

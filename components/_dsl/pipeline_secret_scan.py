@@ -10,7 +10,7 @@ from google.protobuf import json_format
 from kfp_trainjob import __version__
 from kfp_trainjob.components._dsl import inspect_pipeline
 from kfp_trainjob.components._dsl.component import step_of
-from kfp_trainjob.contract import params
+from kfp_trainjob.contract import bundle, params
 from kfp_trainjob.contract.errors import UsageError
 from kfp_trainjob.contract.secrets import secret_guard
 
@@ -36,18 +36,23 @@ def check(spec: "PipelineSpec") -> None:
     check_values(spec, _defaults(spec.root))
 
 
-def refuse_older_release(spec: "PipelineSpec") -> None:
-    """An older release encoded its steps' inputs in another way, which hides them from `check`."""
+def check_loaded(spec: "PipelineSpec") -> None:
+    """Check a pipeline from a YAML file, which another release may have compiled."""
     executors = json_format.MessageToDict(spec.deployment_spec).get("executors", {})
     for each in spec.components.values():
         has_our_inputs = {"arguments", "site", "run_id"} <= {*each.input_definitions.parameters}
         container = executors.get(each.executor_label, {}).get("container", {})
         is_ours = has_our_inputs and container.get("command", [])[:2] == ["python3", "-c"]
+        # Its steps' inputs are encoded in another way, which hides them from `check`.
         if is_ours and not step_of(container["command"]):
             raise UsageError(
                 "This pipeline was compiled by an older kfp-trainjob.",
                 fix=f"Run `kfp-trainjob compile` again with {__version__}.",
             )
+    check(spec)
+    for step in inspect_pipeline.steps(spec, {}):
+        step.compiled_site()  # Another release may have let a secret into these.
+        secret_guard.check_files(bundle.read(step.code) if step.code else {})
 
 
 def check_values(spec: "PipelineSpec", values: Mapping[str, object]) -> None:

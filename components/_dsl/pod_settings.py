@@ -107,9 +107,7 @@ def constants(settings: Mapping[str, object], name: str) -> Any:
     """Return those entries of a list or a dict that are constants, in their usual form."""
     given = template_builder.constant_or_later(settings.get(name))
     if isinstance(given, dict):
-        given = {
-            key: value for key, value in given.items() if not argument_template.has_later(value)
-        }
+        given = {key: each for key, each in given.items() if not argument_template.has_later(each)}
     elif isinstance(given, list):
         given = [value for value in given if value is not LATER]
     return {} if given is None or given is LATER else fields.check_one(TrainArguments, name, given)

@@ -3,7 +3,6 @@
 import base64
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
 from kfp import dsl
 
@@ -26,9 +25,6 @@ from kfp_trainjob.components.config.validators import LATER
 from kfp_trainjob.contract import bundle, params
 from kfp_trainjob.contract.errors import UsageError
 
-if TYPE_CHECKING:
-    from kfp.dsl import PipelineTask
-
 _HOOKS = kfp_internals.Hooks(
     step_of=component.step_of,
     record=inner_pipelines.record,
@@ -37,22 +33,21 @@ _HOOKS = kfp_internals.Hooks(
 )
 
 
-def pass_on(task: "PipelineTask", made: Producer) -> None:
+def pass_on(task: "dsl.PipelineTask", made: Producer) -> None:
     """Record that a task's output is the checkpoint of another task, which was given `made`."""
     lineage.remember(task, replace(made, step="train"))
 
 
 def create(
     step: str | StepDefinition, made: Producer, inputs: Mapping[str, object] | None = None
-) -> "PipelineTask":
+) -> "dsl.PipelineTask":
     """Check a step's arguments as far as they are known, and add its task to the pipeline."""
     kfp_internals.install(_HOOKS)
     step, site = step_table.named(step) if isinstance(step, str) else step, made.site
     template = template_builder.Template(made.arguments, component.reserved_names(step))
     later = dict.fromkeys(template.inputs, LATER)
-    if isinstance(
-        checked := step.parse(argument_template.fill(template.body, later)), TrainArguments
-    ):
+    checked = step.parse(argument_template.fill(template.body, later))
+    if isinstance(checked, TrainArguments):
         kind_rules.check(checked, site)
     values = {
         "arguments": params.encode(template.body),

@@ -21,7 +21,7 @@ Values = Mapping[str, object]  # Parameters and artifacts by name. None means th
 
 FIELD_SELECTOR = re.compile(r'parseJson\(string_value\)\["(.*)"\]')
 _CHANNEL = "pipelinechannel--"  # The prefix of a value that is passed into a group.
-_FIELD = "-subvar-"  # For a field in an f-string, the compiler names an input that nothing sets.
+FIELD = "-subvar-"  # For a field in an f-string, the compiler names an input that nothing sets.
 _MAX_ITEMS = 1000  # Loops in loops multiply. A step checks its own item in any case.
 
 
@@ -38,10 +38,10 @@ class ParentInput:
     def read(self, parent: Values, missing: object = None) -> object:
         name, field = self.name, None
         selected = FIELD_SELECTOR.fullmatch(self.selector)
-        if selected and not name.endswith(_FIELD + selected[1]):
+        if selected and not name.endswith(FIELD + selected[1]):
             field = selected[1]
-        elif name not in parent and _FIELD in name:
-            name, _, field = name.rpartition(_FIELD)
+        elif name not in parent and FIELD in name:
+            name, _, field = name.rpartition(FIELD)
         value = parent.get(name, missing)
         if field is None:
             return value
@@ -104,6 +104,10 @@ class Component:
     outputs: Mapping[str, Port]
     body: Container | Importer | Dag | None  # None is a kind of executor that we do not know.
 
+    @property
+    def tasks(self) -> tuple["Task", ...]:
+        return self.body.tasks if isinstance(self.body, Dag) else ()
+
     def defaults(self) -> dict[str, object]:
         return {name: p.default for name, p in self.inputs.items() if p.default is not None}
 
@@ -146,7 +150,7 @@ class Task:
         if not isinstance(items, list):
             return None
         name = self.loop.item_input
-        shared = {key: each for key, each in inputs.items() if not key.startswith(name + _FIELD)}
+        shared = {key: each for key, each in inputs.items() if not key.startswith(name + FIELD)}
         return [{**shared, name: item} for item in items]
 
 
@@ -165,8 +169,7 @@ def visit(root: Component, values: Values, *, with_items: bool = False) -> Itera
     budget = iter(range(_MAX_ITEMS if with_items else 0))
 
     def walk(component: Component, known: Values, parents: tuple[Task, ...]) -> Iterator[Visit]:
-        tasks = component.body.tasks if isinstance(component.body, Dag) else ()
-        for task in sorted(tasks, key=lambda task: task.name):
+        for task in sorted(component.tasks, key=lambda task: task.name):
             inputs = {key: _known(source, known) for key, source in task.inputs.items()}
             yield Visit(task, inputs, parents)
             defaults = task.component.defaults().items()
@@ -206,26 +209,22 @@ def parse(spec: "pb.PipelineSpec") -> Component:
 
     def component(name: str, given: "pb.ComponentSpec") -> Component:
         executor = executors.get(given.executor_label, {})
+        inputs, outputs = ports(given.input_definitions), ports(given.output_definitions)
         body: Container | Importer | Dag | None = None
         if given.HasField("dag"):
             own = sorted(given.dag.tasks.items())
             tasks = {key: _task(key, each, named(each.component_ref.name)) for key, each in own}
-            declared = set(given.input_definitions.parameters) | set(
-                given.input_definitions.artifacts
-            )
-            tasks = {key: _completed(each, tasks, declared) for key, each in tasks.items()}
+            tasks = {key: _completed(each, tasks, set(inputs)) for key, each in tasks.items()}
             order = graphlib.TopologicalSorter({key: each.after for key, each in tasks.items()})
             ordered = tuple(tasks[key] for key in order.static_order())
             body = Dag(ordered, _outputs(given.dag.outputs))
         elif (fields := executor.get("container")) is not None:
-            words = [tuple(fields.get(key, ())) for key in ("command", "args")]
+            command, args = tuple(fields.get("command", ())), tuple(fields.get("args", ()))
             env = {each["name"]: each.get("value", "") for each in fields.get("env", ())}
-            body = Container(given.executor_label, fields.get("image", ""), words[0], words[1], env)
+            body = Container(given.executor_label, fields.get("image", ""), command, args, env)
         elif (fields := executor.get("importer")) is not None:
             body = Importer(fields.get("metadata", {}), fields.get("downloadToWorkspace", False))
-        return Component(
-            name, ports(given.input_definitions), ports(given.output_definitions), body
-        )
+        return Component(name, inputs, outputs, body)
 
     @functools.cache
     def named(name: str) -> Component:
@@ -287,8 +286,8 @@ def _completed(task: Task, siblings: Mapping[str, Task], declared: set[str]) -> 
 
     It does so for a field of an item in an f-string, and for a loop that never reads its item.
     """
-    inputs, body = dict(task.inputs), task.component.body
-    for inner in body.tasks if isinstance(body, Dag) else ():
+    inputs = dict(task.inputs)
+    for inner in task.component.tasks:
         for name in (each.name for each in inner.inputs.values() if isinstance(each, ParentInput)):
             if name.startswith(_CHANNEL) and name not in inputs:
                 bare = name.removeprefix(_CHANNEL)

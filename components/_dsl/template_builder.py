@@ -43,10 +43,6 @@ class Input:
     source: "PipelineChannel | str"  # A string is a placeholder of the run.
     type: type
 
-    @property
-    def pattern(self) -> str:
-        return _pattern(self.source)
-
 
 @dataclass(frozen=True)
 class _Place:
@@ -63,6 +59,7 @@ class _Place:
 class Template:
     def __init__(self, arguments: Mapping[str, object], reserved: Collection[str]) -> None:
         self.inputs: dict[str, Input] = {}
+        self._names: dict[str, str] = {}  # Of the inputs, by their source's pattern.
         self._reserved = reserved
         self.body = {}
         for name, value in arguments.items():
@@ -114,13 +111,11 @@ class Template:
             # KFP gives every field of a loop item the type of its first, so send the whole item.
             marker["key"], source = source.subvar_name, source.loop_argument
             place = _Place(place.argument, "item")
-        known = (name for name, each in self.inputs.items() if each.pattern == _pattern(source))
-        if not (name := next(known, "")):
-            name = self._free_name(source, place)
-            kind = kfp_internals.get_parameter_type(getattr(source, "channel_type", "String"))
-            self.inputs[name] = Input(
-                source, _TYPES.get(ParameterType.ParameterTypeEnum.Name(kind), dict)
-            )
+        if not (name := self._names.get(_pattern(source))):
+            name = self._names[_pattern(source)] = self._free_name(source, place)
+            number = kfp_internals.get_parameter_type(getattr(source, "channel_type", "String"))
+            kind = ParameterType.ParameterTypeEnum.Name(number)
+            self.inputs[name] = Input(source, _TYPES.get(kind, dict))
         if self.inputs[name].type is float:
             marker["float"] = True
         return {INPUT: name, **marker}

@@ -120,6 +120,13 @@ def test_what_is_no_pipeline_is_refused(pipeline):
         Client().run(pipeline)
 
 
+def test_a_refusal_names_the_argument_as_well_as_the_option():
+    with refused(UsageError, "service_account", "--service-account", "host", "--host"):
+        Client().run(typed, service_account="trainer")
+    with refused(UsageError, "max_concurrency", "--max-concurrency"):
+        Client().schedule(typed, every="6h", max_concurrency=0)
+
+
 def test_on_a_server(kfp_api, capsys):
     api = kfp_api(multi_user=True)
     client = Client(SITES[0], api.url, "team-a")

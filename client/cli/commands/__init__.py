@@ -1,3 +1,1 @@
 """One module for each command of `kfp-trainjob`."""
-
-__all__: list[str] = []

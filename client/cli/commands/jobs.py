@@ -37,15 +37,12 @@ def _check(options: argparse.Namespace) -> None:
     findings = manifest_check.check(Path(options.file).expanduser(), target)
     if options.json:
         names = ("level", "line", "field", "message", "fix")
-        print(
-            json.dumps([{name: getattr(finding, name) for name in names} for finding in findings])
-        )
+        print(json.dumps([{name: getattr(each, name) for name in names} for each in findings]))
     else:
         for finding in findings:
             print(f"{options.file}:{finding.line}: {finding}")
-    errors, warnings = (
-        sum(r.level == level for r in findings) for level in (Level.ERROR, Level.WARNING)
-    )
+    levels = [finding.level for finding in findings]
+    errors, warnings = levels.count(Level.ERROR), levels.count(Level.WARNING)
     if errors:
         hides = any(finding.breaks_schema and finding.level == Level.ERROR for finding in findings)
         fix = "Correct them and check again, as a misplaced field hides other faults."

@@ -1,3 +1,1 @@
 """Collects the code that is shipped with a step."""
-
-__all__: list[str] = []

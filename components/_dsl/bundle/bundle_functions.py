@@ -18,11 +18,8 @@ from kfp_trainjob.contract.slicing.program import Program
 
 def collect(arguments: dict[str, Any], names: Sequence[str]) -> Files:
     """Replace each function or class among the named arguments with its `module:name`."""
-    given = [
-        name
-        for name in names
-        if not isinstance(arguments.get(name), str | kfp_internals.PipelineChannel | None)
-    ]
+    needs_no_code = str | kfp_internals.PipelineChannel | None
+    given = [name for name in names if not isinstance(arguments.get(name), needs_no_code)]
     files, targets = _gather([arguments[name] for name in given])
     arguments.update(zip(given, targets, strict=True))
     return files
@@ -58,10 +55,8 @@ def _from_module(members: Sequence[Definition]) -> tuple[str, Files]:
         source = notebook.module_source(members, namespace).encode()
         return "notebook", bundle_files.with_imports(Path.cwd(), {"notebook.py": source})
     file = file.resolve()
-    if {"site-packages", "dist-packages"} & set(file.parts):
-        return inspect.unwrap(
-            members[0]
-        ).__module__, {}  # Installed, so it belongs in image= or packages=.
+    if {"site-packages", "dist-packages"} & set(file.parts):  # It belongs in image= or packages=.
+        return inspect.unwrap(members[0]).__module__, {}
 
     root = file.parent
     for _ in filter(None, str(namespace.get("__package__") or "").split(".")):

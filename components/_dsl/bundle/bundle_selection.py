@@ -6,7 +6,7 @@ import logging
 import os
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from kfp_trainjob.components._dsl import template_builder
@@ -124,7 +124,7 @@ class _Walk:
             ) from error
         rules = place.rules.inside(folder)
         self._lacks_git |= rules.lacks_git
-        here = _Place(rules, place.bounds, place.held, place.is_included)
+        here = replace(place, rules=rules)
         for path in entries:
             if path.name not in _UNMENTIONED:
                 self._entry(path, (*names, path.name), here)

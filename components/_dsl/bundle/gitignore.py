@@ -5,7 +5,7 @@ import os
 import re
 import subprocess
 from collections.abc import Iterable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING
 
@@ -87,7 +87,7 @@ class Rules:
     """The ignore files that are in force in one folder, and what its repository tracks."""
 
     files: tuple[tuple[Path, list[Pattern]], ...] = ()  # Each with its folder. The last one wins.
-    tracked: frozenset[Path] = field(default_factory=frozenset)  # With the folders above them.
+    tracked: frozenset[Path] = frozenset()  # With the folders above them.
     is_all_ignored: bool = False  # A folder above is ignored, so only tracked files are shipped.
     folds_case: bool = False
     lacks_git: bool = False  # There is a repository, and what it tracks is not known.

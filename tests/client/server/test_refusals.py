@@ -52,6 +52,42 @@ def test_a_path_that_no_pod_has(pipeline, parameter, fact, send, tmp_path):
     assert_error(send(pipeline, "-p", parameter, status=2), fact)
 
 
+LOOPS = """
+    @dsl.component(base_image="python:3.11")
+    def show(text: str = "", row: dict = {{}}) -> list:
+        return []
+
+    @dsl.pipeline
+    def p(rows: list = [], mode: str = ""):
+        made = show().output
+        with {}:
+            {}
+"""
+
+
+@pytest.mark.parametrize(
+    ("groups", "step", "fact"),
+    [
+        ("dsl.ParallelFor([{'size': 1}]) as row", "show(text=f'{row.size}')", "size"),
+        ("dsl.ParallelFor(made) as row", "show(text=f'{row.size}')", "size"),
+        ("dsl.If(mode == ''), dsl.ParallelFor(rows)", "show()", "for-loop-2"),
+        ("dsl.If(mode == ''), dsl.ParallelFor(made)", "show()", "for-loop-2"),
+        ("dsl.If(mode == ''), dsl.ParallelFor(rows) as row", "show(row=row)", None),
+        ("dsl.ParallelFor(made)", "show()", None),
+        ("dsl.ParallelFor(made) as row, dsl.ParallelFor(row.tags) as t", "show(text=t)", None),
+        ("dsl.ParallelFor(rows) as row", "train(command=['fit', f'-{row.size}'])", None),
+    ],
+)
+def test_a_loop_with_an_input_that_nothing_sets(groups, step, fact, send, call, tmp_path):
+    path = pipeline_file(tmp_path, LOOPS.format(groups, step))
+    if not fact:
+        assert not lines_with(send(path), WARNING)
+        return
+    assert_line(call("compile", path, "-o", "out.yaml").err, WARNING, fact)
+    for command in (["run"], ["schedule", "--every=6h"]):
+        assert_error(send(path, command=command, status=2), fact)
+
+
 @pytest.mark.parametrize(
     ("uri", "fact"), [("pvc://sets/other", "mounts"), ("pvc://sets/pets/a", "/data/a")]
 )
