@@ -79,7 +79,7 @@ LOOPS = """
     ],
 )
 def test_a_loop_with_an_input_that_nothing_sets(groups, step, fact, send, call, tmp_path):
-    path = pipeline_file(tmp_path, LOOPS.format(groups, step))
+    path = pipeline_file(tmp_path, LOOPS.format(groups, step)).name
     if not fact:
         assert not lines_with(send(path), WARNING)
         return
