@@ -1,3 +1,1 @@
 """The formats that cross a process boundary, on the standard library alone. It is private."""
-
-__all__: list[str] = []

@@ -32,17 +32,8 @@ FACTS = f"{OWN_FOLDER}/facts.json"
 
 # The last weights that a Checkpointer saved. They become the result unless the job wrote its own.
 LAST_WEIGHTS = f"{OWN_FOLDER}/weights/"
-_WEIGHTS = (
-    ".safetensors",
-    ".safetensors.index.json",
-    ".pt",
-    ".pth",
-    ".ckpt",
-    ".bin",
-    ".pkl",
-    ".pth.tar",
-    ".pt.tar",
-)
+_WEIGHTS = (".safetensors", ".safetensors.index.json", ".ckpt", ".bin", ".pkl")
+_TORCH_WEIGHTS = (".pt", ".pth", ".pt.tar", ".pth.tar")
 
 # The name of a file that an unfinished write leaves begins with this.
 PARTIAL = ".partial-"
@@ -157,7 +148,7 @@ def by_folder(manifest: Manifest) -> tuple[list[str], list[str]]:
 
 
 def may_hold_weights(name: str) -> bool:
-    return name.lower().endswith(_WEIGHTS)
+    return name.lower().endswith(_WEIGHTS + _TORCH_WEIGHTS)
 
 
 def digest_of(body: object) -> str:

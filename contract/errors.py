@@ -27,13 +27,8 @@ class Error(Exception):
     def __str__(self) -> str:
         return f"{self.message} {self.fix}".rstrip() + f"\n{self.evidence}".rstrip()
 
-    def report(self) -> str:
-        """Return the text for the end of a log: the evidence, and then the error."""
-        sentence = f"error: {self.message} {self.fix}".rstrip()
-        return f"{self.evidence.rstrip()}\n{sentence}" if self.evidence else sentence
-
     def log(self) -> None:
-        """Log the error, in the form that `report` returns."""
+        """Log the evidence and then the error, as the end of a log."""
         logger.error(f"{self.message} {self.fix}".rstrip(), extra={"evidence": self.evidence})
 
     def as_dict(self) -> dict[str, str]:

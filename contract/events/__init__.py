@@ -178,9 +178,8 @@ def find(line: str) -> tuple[str, Event | None]:
     try:
         record, end = json.JSONDecoder().raw_decode(line, start)
         kind = _TYPES[record[_KEY]]
-        values = {
-            f.name: _checked(record[f.name], f.type) for f in fields(kind) if f.name in record
-        }
+        given = (field for field in fields(kind) if field.name in record)
+        values = {field.name: _checked(record[field.name], field.type) for field in given}
         return line[:start] + line[end:], kind(**values)
     except (ValueError, TypeError, KeyError, OverflowError, RecursionError):
         return line, None

@@ -1,3 +1,1 @@
 """What a step sends to the worker process that loads a model, and what it gets back."""
-
-__all__: list[str] = []

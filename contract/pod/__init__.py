@@ -1,3 +1,1 @@
 """Rules for a pod's resources and environment, which the launcher and a node both apply."""
-
-__all__: list[str] = []

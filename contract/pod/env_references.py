@@ -36,13 +36,8 @@ def _target(name: str, match: re.Match[str]) -> str:
 
 
 def _references(name: str, value: str) -> list[re.Match[str]]:
-    return [
-        each for each in _REFERENCE.finditer(value) if _target(name, each) and not each["escape"]
-    ]
-
-
-def _first(name: str, value: str) -> str:
-    return next((each[0] for each in _references(name, value)), "")
+    unescaped = (each for each in _REFERENCE.finditer(value) if not each["escape"])
+    return [each for each in unescaped if _target(name, each)]
 
 
 def _as_text(reference: str) -> str:
@@ -90,7 +85,7 @@ def expand(given: Mapping[str, str], around: Mapping[str, str]) -> dict[str, str
 
 
 def has_any(name: str, value: str) -> bool:
-    return bool(_first(name, value))
+    return bool(_references(name, value))
 
 
 def split(given: Mapping[str, str]) -> tuple[dict[str, str], dict[str, str]]:
@@ -103,7 +98,8 @@ def split(given: Mapping[str, str]) -> tuple[dict[str, str], dict[str, str]]:
 
 def refuse(given: Mapping[str, str], where: str) -> None:
     for name, value in given.items():
-        if found := _first(name, value):
+        if references := _references(name, value):
+            found = references[0][0]
             raise UsageError(
                 f"The value of {name} in env refers to {found}, which nothing expands in {where}.",
                 fix=f"Write the value in full. {_as_text(found)}",

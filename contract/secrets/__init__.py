@@ -1,3 +1,1 @@
 """Keeps secrets out of YAML files, logs and stored records."""
-
-__all__: list[str] = []

@@ -12,31 +12,33 @@ class Secrecy(enum.Enum):
     CERTAIN = enum.auto()
 
 
-def _set(text: str) -> frozenset[str]:
+def word_set(text: str) -> frozenset[str]:
     return frozenset(text.split())
 
 
-ENDINGS = _set("token secret password passwd passphrase key pwd pass")
-SERVICES = _set("""
+ENDINGS = word_set("token secret password passwd passphrase key pwd pass")
+SERVICES = word_set("""
     anthropic aws azure clearml comet databricks db discord docker gcp gh git github gitlab hf hub
     huggingface huggingfacehub kaggle minio mlflow mongo mysql neptune ngc npm openai pg postgres
     pypi redis slack smtp telegram vault wandb
 """)
-OF_A_LOGIN = _set("""
+OF_A_LOGIN = word_set("""
     access admin api app auth authentication authorization bearer bot client consumer deploy host
     jwt login oauth private refresh secret security session signing tracking webhook
 """)
-_OF_A_KEY = _set("""
+_OF_A_KEY = word_set("""
     access account api app auth encryption hf license private secret signing subscription
     anthropic kaggle openai wandb
 """)
-_OF_A_MODEL = _set("""
+_OF_A_MODEL = word_set("""
     audio begin blank bos boi class cls delimiter end eod eoi eol eom eos eot first image img
     initializer instance last mask max min new next num pad padding per placeholder prefix sep
     sos special start stop suffix unk unknown video vision
 """)
 # The first word of a switch, which takes no value.
-_OF_A_SWITCH = _set("add allow ask disable enable has is no prompt require skip use with without")
+_OF_A_SWITCH = word_set(
+    "add allow ask disable enable has is no prompt require skip use with without"
+)
 _JOINED = re.compile(
     r"(api|access|secret|private)(key)|(api|auth|access|hf)(token)|(pg|db)(password)"
 )

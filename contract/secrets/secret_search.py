@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from pathlib import PurePosixPath
 
 from kfp_trainjob.contract.secrets import secret_names, secret_values
-from kfp_trainjob.contract.secrets.secret_names import Secrecy
 
 # The comment that detect-secrets reads too.
 ALLOWED = "pragma: allowlist secret"
@@ -140,13 +139,10 @@ def _suspects(text: str, form: Form) -> Iterator[tuple[str, int]]:
         before = text[max(match.end() - 128, 0) : match.end()]
         backwards = _NAME_BACKWARDS.match(before[::-1])
         name = backwards[0][::-1] if backwards else ""
-        is_named = secret_names.secrecy(name) is not Secrecy.NONE
+        is_named = secret_names.looks_secret(name)
         if is_named and _has_literal(text, match.end(), name, before[: -len(name)], form):
-            yield f"a value for {_shown(name)}", match.start()
-
-
-def _shown(name: str) -> str:
-    return "a secret's name" if secret_values.looks_random(name) else name
+            shown = "a secret's name" if secret_values.looks_random(name) else name
+            yield f"a value for {shown}", match.start()
 
 
 def _has_literal(text: str, end: int, name: str, before: str, form: Form) -> bool:
@@ -185,7 +181,7 @@ def _is_literal_without_quotes(match: re.Match[str], before: str, form: Form) ->
     if match.re is _ITS_VALUE:
         return True
     # A shell script or a manifest may have a program in it.
-    is_variable = re.fullmatch(r"[a-z_.]+", value) and secret_names.secrecy(value) != Secrecy.NONE
+    is_variable = re.fullmatch(r"[a-z_.]+", value) and secret_names.looks_secret(value)
     if is_variable or "[" in value or _AS_IN_SOURCE.match(text, match.end()):
         return False
     sign = match.groupdict().get("sign")

@@ -20,19 +20,15 @@ _REFERENCE = re.compile(
 )
 _BASE64 = re.compile(r"(?=.*[A-Z])(?=.*\d)[A-Za-z0-9+/]{40,}=*")
 _BLANK = re.compile(r"^[<\[].*[>\]]$|<[\w -]+>|\.\.\.|…|\*\*\*|[xX]{4}|EXAMPLE(KEY)?$")
-_PLACEHOLDERS = frozenset(
-    """
+_PLACEHOLDERS = secret_names.word_set("""
     changeme dummy empty example fake here insert invalid needed placeholder redacted replace todo
     unset unused your yours xx xxx
-    """.split()  # noqa: SIM905
-)
+""")
 # Documentation and tests make their examples of these. As an argument, one is really used.
-_EXAMPLES = frozenset(
-    """
+_EXAMPLES = secret_names.word_set("""
     a abc abcd abcdef bad bar baz change default demo foo guest id me minioadmin mock my new not
     old or pw root s sample sk some str string test testing the this to user username value wrong x
-    """.split()  # noqa: SIM905
-).union(secret_names.ENDINGS, secret_names.SERVICES, secret_names.OF_A_LOGIN)
+""").union(secret_names.ENDINGS, secret_names.SERVICES, secret_names.OF_A_LOGIN)
 _RUN_TOGETHER = re.compile(r"(my|your|test)(api)?(key|token|secret|pass|password)")
 _WORD = re.compile(r"[A-Z]?[a-z]{1,15}|[A-Z]{1,15}|[\d.]+")
 _LOWER_CASE_NAME = re.compile(r"[a-z][a-z0-9]{0,15}([-_./][a-z0-9]{1,16})+")
@@ -71,17 +67,13 @@ def is_placeholder(value: str, *, in_file: bool) -> bool:
     if looks_random(value):
         return False
     words = {word.rstrip("0123456789") for word in secret_names.words(value)} - {""}
-    is_a_variable = re.fullmatch(r"[A-Z]+(_[A-Z]+)+", value) and _is_a_secrets_name(value)
+    is_a_variable = re.fullmatch(r"[A-Z]+(_[A-Z]+)+", value) and secret_names.looks_secret(value)
     if is_a_variable or words & _PLACEHOLDERS:
         return True
     if not in_file:
         return False
     is_example = all(word in _EXAMPLES or _RUN_TOGETHER.fullmatch(word) for word in words)
     return bool(words and is_example) or len(value) < 4 or value in "1234567890" or " " in value
-
-
-def _is_a_secrets_name(text: str) -> bool:
-    return secret_names.secrecy(text) is not Secrecy.NONE
 
 
 def looks_random(value: str) -> bool:
@@ -102,8 +94,8 @@ def of_environment(declared: Collection[str] = ()) -> dict[str, str]:
         if len(value) < _SHORT or name == env.S3_SECRET:  # That one has a Secret's name.
             continue
         is_mixed = re.search(r"\d", value) and re.search(r"[A-Za-z]", value) and "-" not in value
-        if (
-            name in declared and looks_random(value) and not is_placeholder(value, in_file=False)
-        ) or ((len(value) >= _LONG or is_mixed) and is_secret(name, value)):
+        is_key = name in declared and looks_random(value)
+        is_named = (len(value) >= _LONG or is_mixed) and is_secret(name, value)
+        if is_named or (is_key and not is_placeholder(value, in_file=False)):
             found[name] = value
     return found

@@ -111,7 +111,7 @@ class Cut:
         foreign = [name for name in imported if not libraries.is_known(name)]
         if self._is_script:
             return bool(foreign) and (isinstance(node, ast.Import | ast.ImportFrom | ast.Try))
-        return bool(foreign) and not any(map(self._module.uses, statement.binds))
+        return bool(foreign) and statement.binds.isdisjoint(self._module.mentioned_names)
 
     def _needs_kfp(self, statement: ast.stmt) -> bool:
         return any(

@@ -5,7 +5,7 @@ its name, and by whether its result is used.
 """
 
 import ast
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -95,9 +95,7 @@ class Analysis:
         function = target.function
         if function not in self._summaries:
             summary = self._summaries[function] = _Summary()  # What a recursive call sees.
-            body: Sequence[ast.AST] = (
-                [function.body] if isinstance(function, ast.Lambda) else function.body
-            )
+            body = [function.body] if isinstance(function, ast.Lambda) else function.body
             nodes = list(ast.walk(function))
             declared = {n for node in nodes if isinstance(node, ast.Global) for n in node.names}
             assigned = {name for node in body for name in names.bound(node)}
@@ -236,7 +234,7 @@ class Scope:
         full = self._full_name(call.func)
         if libraries.is_under(full, "functools", "kfp_trainjob") or libraries.is_setter(full):
             return
-        for argument in _arguments(call):
+        for argument in names.arguments(call):
             for target in self._module.named_functions(argument, self._local):
                 self._apply(target, ast.Call(argument, [], []), found)
 
@@ -262,7 +260,7 @@ class Scope:
         for target in targets:
             summary, given = self._analysis.summary(target), _bind(target, call)
             if getattr(target.function, "name", "") in _CONSTRUCTORS:
-                links |= names.holding(aliases.of_all(_arguments(call)))
+                links |= names.holding(aliases.of_all(names.arguments(call)))
             for link, name in summary.result:
                 links |= names.through(link, aliases.of_all(given.get(name, [])))
                 if name not in summary.local and target.module is self._module:
@@ -298,15 +296,15 @@ class Scope:
         elif self._module.is_own_import(call.func, self._local):  # A method of its object.
             found.is_setting |= is_bare or libraries.changes_receiver(names.last_name(call.func))
         elif is_bare and not libraries.is_known(full) and not libraries.is_work(full):
-            objects = [name for _, name in self.aliases.of_all(_arguments(call))]
+            objects = [name for _, name in self.aliases.of_all(names.arguments(call))]
             if self._module.constants.issuperset(objects):
                 found.unknown = found.unknown or f"{ast.unparse(call.func)}()"
-            for argument in _arguments(call):
+            for argument in names.arguments(call):
                 self._change(argument, found)
 
     def _use_generator(self, full: str, call: ast.Call, found: Effects) -> bool:
         """Record a call's use of a global generator, and say whether it has one for certain."""
-        given = [each for each in _arguments(call) if not _is_none(each)]
+        given = [each for each in names.arguments(call) if not _is_none(each)]
         is_fixed = bool(given) and not any(map(self._reads_clock, given))
         if generator := libraries.seeds(full):
             kind: Literal["seed", "reset"] = "seed" if is_fixed else "reset"
@@ -347,23 +345,15 @@ class Scope:
             self._change(receiver, found)
         if method == "shuffle" and call.args:
             self._change(call.args[0], found)
-        is_generator = names.last_name(receiver) in self._module.generators or (
-            isinstance(receiver, ast.Call) and libraries.makes_generator(_tail(receiver))
-        )
+        maker = names.last_name(receiver.func) if isinstance(receiver, ast.Call) else ""
+        is_generator = names.last_name(receiver) in self._module.generators
+        is_generator |= libraries.makes_generator(maker)
         if is_generator or method in ("seed", "manual_seed", "shuffle", "permutation"):
             self._change(receiver, found)
         elif method != "sample" or {k.arg for k in call.keywords} & {"n", "frac"}:
             self._use_generator(f".{method}", call, found)
         else:
             found.random.append(Random("maybe", ANY, method, call))
-
-
-def _tail(call: ast.Call) -> str:
-    return names.last_name(call.func)
-
-
-def _arguments(call: ast.Call) -> list[ast.expr]:
-    return [*call.args, *(keyword.value for keyword in call.keywords)]
 
 
 def _bind(target: Target, call: ast.Call) -> dict[str, list[ast.expr]]:
@@ -379,7 +369,7 @@ def _bind(target: Target, call: ast.Call) -> dict[str, list[ast.expr]]:
     given |= {name: [value] for name, value in zip(positional, call.args, strict=False)}
     given |= {keyword.arg: [keyword.value] for keyword in call.keywords if keyword.arg}
     for rest in filter(None, (declared.vararg, declared.kwarg)):
-        given[rest.arg] = [ast.List(_arguments(call), ast.Load())]
+        given[rest.arg] = [ast.List(names.arguments(call), ast.Load())]
     spread = [ast.Starred(k.value, ast.Load()) for k in call.keywords if not k.arg]
     spread += [each for each in call.args if isinstance(each, ast.Starred)]
     for name in positional if spread else ():
@@ -389,17 +379,14 @@ def _bind(target: Target, call: ast.Call) -> dict[str, list[ast.expr]]:
 
 def _is_descent(node: ast.AST) -> bool:
     """Return whether it is `w -= rate * gradient` or `w = w - rate * gradient`."""
-    if isinstance(node, ast.AugAssign) and isinstance(node.op, ast.Sub):
-        step = node.value
-    elif (
-        isinstance(node, ast.Assign)
-        and isinstance(node.value, ast.BinOp)
-        and isinstance(node.value.op, ast.Sub)
-        and ast.unparse(node.value.left) == ast.unparse(node.targets[0])
-    ):
-        step = node.value.right
-    else:
-        return False
+    match node:
+        case ast.AugAssign(op=ast.Sub(), value=step):
+            pass
+        case ast.Assign(targets=[target, *_], value=ast.BinOp(left, ast.Sub(), step)):
+            if ast.unparse(left) != ast.unparse(target):
+                return False
+        case _:
+            return False
     return any(isinstance(each, ast.Mult) for each in ast.walk(step))
 
 

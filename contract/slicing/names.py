@@ -78,6 +78,10 @@ def last_name(node: ast.expr) -> str:
     return node.attr if isinstance(node, ast.Attribute) else getattr(node, "id", "")
 
 
+def arguments(call: ast.Call) -> list[ast.expr]:
+    return [*call.args, *(keyword.value for keyword in call.keywords)]
+
+
 class Link(enum.Enum):
     IS = enum.auto()
     IS_PART_OF = enum.auto()
@@ -163,12 +167,11 @@ class Aliases:
     def _of_call(self, call: ast.Call) -> Links:
         if (own := self._result_of(call, self)) is not None:
             return own
-        given = [*call.args, *(keyword.value for keyword in call.keywords)]
         receiver = [call.func.value] if isinstance(call.func, ast.Attribute) else []
         if last_name(call.func) in _VIEWS:
             return parts(self.of_all([*receiver, *call.args[:1]]))
         is_collection = last_name(call.func) in _COLLECTIONS
-        return holding(self.of_all([*receiver, *given])) if is_collection else set()
+        return holding(self.of_all([*receiver, *arguments(call)])) if is_collection else set()
 
     def reach(self, changes: Iterable[tuple[str, bool]]) -> Changes:
         """Return all that changes along with these."""

@@ -19,6 +19,7 @@ from kfp_trainjob.contract.slicing.names import bound, globals_read, same_scope
 
 Definition = Callable[..., object]
 
+_LITERALS = (str, bytes, int, float, complex, tuple, list, set, dict, types.NoneType)
 _FROM_IPYTHON = ("open", "exit", "quit")  # It puts its own versions of these builtins in a cell.
 
 
@@ -133,14 +134,13 @@ class _Writer:
                 raise _no_source(kind)
             # A later cell may have failed before its class was made.
             likeliest = min(found, key=lambda node: _disagreement(kind, node))
-            _check_self_contained(kind, likeliest, methods)
+            _check_self_contained(kind, likeliest)
             return likeliest
         code = methods[0].__code__
+        line = code.co_firstlineno
         for node in ast.walk(_parse("".join(linecache.getlines(code.co_filename)))):
-            if _is_class(node, kind) and node.lineno <= code.co_firstlineno <= (
-                node.end_lineno or 0
-            ):
-                _check_self_contained(kind, node, methods)
+            if _is_class(node, kind) and node.lineno <= line <= (node.end_lineno or 0):
+                _check_self_contained(kind, node)
                 return node
         raise _no_source(kind)
 
@@ -184,10 +184,8 @@ def _methods(kind: type) -> Iterator[types.FunctionType]:
                 yield function
 
 
-def _check_self_contained(
-    kind: type, node: ast.ClassDef, methods: list[types.FunctionType]
-) -> None:
-    captured = {name for each in methods for name in each.__code__.co_freevars}
+def _check_self_contained(kind: type, node: ast.ClassDef) -> None:
+    captured = {name for each in _methods(kind) for name in each.__code__.co_freevars}
     if captured := captured - {"__class__", kind.__name__}:
         raise UsageError(
             f"{kind.__name__} uses {', '.join(sorted(captured))} from the function around it.",
@@ -249,9 +247,7 @@ def _is_class(node: ast.AST, kind: type) -> TypeGuard[ast.ClassDef]:
 
 
 def _is_literal(value: object) -> bool:
-    if not isinstance(
-        value, str | bytes | int | float | complex | tuple | list | set | dict | None
-    ):
+    if not isinstance(value, _LITERALS):
         return False
     try:
         return type(ast.literal_eval(repr(value))) is type(value)

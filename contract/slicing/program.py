@@ -224,9 +224,8 @@ class Module:
     @functools.cached_property
     def metaclass_methods(self) -> set[ast.AST]:
         classes = (node for node in self.nodes if isinstance(node, ast.ClassDef))
-        metaclasses = (
-            c for c in classes if {"type", "ABCMeta"} & set(map(names.last_name, c.bases))
-        )
+        roots = {"type", "ABCMeta"}
+        metaclasses = (c for c in classes if roots & set(map(names.last_name, c.bases)))
         return {member for each in metaclasses for member in each.body}
 
     def methods_of(self, node: ast.ClassDef, wanted: tuple[str, ...]) -> Iterator[Target]:
@@ -301,9 +300,6 @@ class Module:
     def mentioned_names(self) -> set[str]:
         return {names.last_name(node) for node in self.nodes if isinstance(node, ast.expr)}
 
-    def uses(self, name: str) -> bool:
-        return name in self.mentioned_names
-
 
 def _callees(value: ast.expr) -> Iterator[ast.expr]:
     """Yield each callee of a chain of calls, such as `Generator().manual_seed(0)`."""
@@ -317,6 +313,5 @@ def is_main_guard(node: ast.stmt) -> bool:
         return False
     is_and = isinstance(node.test, ast.BoolOp) and isinstance(node.test.op, ast.And)
     tests = getattr(node.test, "values", []) if is_and else [node.test]
-    return any(
-        ast.unparse(t) in ("__name__ == '__main__'", "'__main__' == __name__") for t in tests
-    )
+    guards = ("__name__ == '__main__'", "'__main__' == __name__")
+    return any(ast.unparse(test) in guards for test in tests)

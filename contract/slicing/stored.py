@@ -72,11 +72,10 @@ class Stored:
                 used = [n for node in importer.nodes for n in importer.modules_in(node)]
                 attributes = (node for node in importer.nodes if isinstance(node, ast.Attribute))
                 used += [importer.full_name(node, set()) for node in attributes]
+                everything = {n.id for n in importer.nodes if isinstance(n, ast.Name)}
                 for other, path in filter(None, map(self._program.locate, used)):
-                    everything = {n.id for n in importer.nodes if isinstance(n, ast.Name)}
-                    wanted.setdefault(other, set()).update(
-                        everything if path == ["*"] else path[:1]
-                    )
+                    needed = everything if path == ["*"] else path[:1]
+                    wanted.setdefault(other, set()).update(needed)
         return wanted
 
     def seeds(

@@ -1,3 +1,1 @@
 """Helpers that need only the standard library."""
-
-__all__: list[str] = []

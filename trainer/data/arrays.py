@@ -17,14 +17,17 @@ def batches_of_pair(inputs: Any, targets: object, size: int) -> Iterator[tuple[o
     is_numbers = isinstance(inputs, list | tuple) and _is_block_of_numbers(inputs)
     inputs = numpy.asarray(inputs) if is_numbers else inputs
     inputs = list(inputs) if isinstance(inputs, tuple) else inputs
-    length = inputs.shape[0] if hasattr(inputs, "shape") else len(inputs)
-    if length != len(targets):
-        raise UsageError(
-            f"The data has {length:,} inputs and {len(targets):,} targets.",
-            fix="Give one target for each input.",
-        )
+    check_counts(inputs.shape[0] if hasattr(inputs, "shape") else len(inputs), len(targets))
     rows: Any = getattr(inputs, "iloc", inputs)  # A DataFrame keeps its columns' names.
     return ((rows[i : i + size], targets[i : i + size]) for i in range(0, len(targets), size))
+
+
+def check_counts(inputs: int, targets: int) -> None:
+    if inputs != targets:
+        raise UsageError(
+            f"The data has {inputs:,} inputs and {targets:,} targets.",
+            fix="Give one target for each input, with the examples along the first dimension.",
+        )
 
 
 def is_pair(data: object) -> bool:

@@ -18,7 +18,7 @@ from torch.utils.data import (
 )
 
 from kfp_trainjob.contract.errors import UsageError
-from kfp_trainjob.trainer.data.arrays import Array, is_pair
+from kfp_trainjob.trainer.data.arrays import Array, check_counts, is_pair
 from kfp_trainjob.trainer.data.record_dataset import RecordDataset
 from kfp_trainjob.trainer.internals.torch import tree_map, tree_map_only
 
@@ -45,9 +45,8 @@ def iterate_rows(
         for rows in torch.tensor(order).split(batch_size):  # type: ignore[no-untyped-call]
             yield as_pair([tensor[rows] for tensor in dataset.tensors])
     else:
-        yield from map(
-            as_pair, DataLoader(dataset, batch_size, sampler=order, **worker_options(workers))
-        )
+        loader = DataLoader(dataset, batch_size, sampler=order, **worker_options(workers))
+        yield from map(as_pair, loader)
 
 
 def worker_options(count: int) -> dict[str, Any]:
@@ -64,9 +63,8 @@ def iterate(data: Any, batch_size: int) -> Iterator[Batch]:
         return iterate_rows(data, list(range(len(data))), batch_size)  # type: ignore[arg-type]
     if isinstance(data, IterableDataset):
         return map(as_pair, DataLoader(data, batch_size))
-    if isinstance(data, Dataset) or (
-        hasattr(data, "__getitem__") and not hasattr(data, "__iter__")
-    ):
+    is_only_indexed = hasattr(data, "__getitem__") and not hasattr(data, "__iter__")
+    if isinstance(data, Dataset) or is_only_indexed:
         return iterate_rows(data, list(range(len(data))), batch_size) if len(data) else iter(())
     if isinstance(data, Iterable):
         return map(as_pair, data)
@@ -77,11 +75,7 @@ def iterate(data: Any, batch_size: int) -> Iterator[Batch]:
 
 
 def _as_dataset(inputs: Any, targets: Any) -> TensorDataset:
-    if len(inputs) != len(targets):
-        raise UsageError(
-            f"The data has {len(inputs):,} inputs and {len(targets):,} targets.",
-            fix="Give one target for each input.",
-        )
+    check_counts(len(inputs), len(targets))
     try:
         return TensorDataset(_as_tensor(inputs), _as_tensor(targets))
     except (TypeError, ValueError, RuntimeError) as error:
@@ -141,10 +135,8 @@ def lengths(dataset: Dataset[object]) -> Tensor | None:
 
 def describe(tensor: Tensor) -> dict[str, object]:
     """Return a batch's type and shape, as a manifest stores them."""
-    return {
-        "dtype": str(tensor.dtype).removeprefix("torch."),
-        "shape": ["batch", *tensor.shape[1:]],
-    }
+    dtype = str(tensor.dtype).removeprefix("torch.")
+    return {"dtype": dtype, "shape": ["batch", *tensor.shape[1:]]}
 
 
 def join(parts: Sequence[object]) -> Any:

@@ -75,7 +75,7 @@ def from_cell(cell: object, where: str) -> str:
     if isinstance(cell, list) and len(cell) < 2:
         cell = cell[0] if cell else None
     if isinstance(cell, list | dict):
-        raise _multi_label_error(f"{where}, has {str(cell)[:100]} for a label.")
+        raise _several_labels(f"{where}, has {str(cell)[:100]} for a label.")
     return "" if cell is None or cell != cell else _checked_label(str(cell).strip(), where)
 
 
@@ -140,13 +140,11 @@ def _check_single(groups: Mapping[str, Sequence[str]]) -> None:
         pieces = frozenset(piece.strip() for piece in re.split("[#|;,]", key))
         if len(pieces) > 1 and not _NUMBER.fullmatch(key):
             if pieces in joined or all(piece in groups for piece in pieces):
-                raise _multi_label_error(
-                    f"The label {spellings[0]!r} is several labels in one cell."
-                )
+                raise _several_labels(f"The label {spellings[0]!r} is several labels in one cell.")
             joined.add(pieces)
 
 
-def _multi_label_error(message: str) -> UsageError:
+def _several_labels(message: str) -> UsageError:
     return UsageError(
         message, fix="The text recipe gives a text one class. Give one label in each row."
     )

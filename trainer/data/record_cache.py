@@ -32,9 +32,7 @@ class RecordInfo:
     classes: list[str]
     digest: str
     lines: list[str]  # The data summary for the log and the report.
-    left_out: dict[str, int] = field(
-        default_factory=dict
-    )  # Counts by kind, such as "row" or "image".
+    left_out: dict[str, int] = field(default_factory=dict)  # Counts of rows, images and the like.
     ranges: Ranges = field(default_factory=dict)
     is_paired: bool = False
 
@@ -87,10 +85,8 @@ class Writer:
         classes = [classes[number] for number in numpy.unique(numbers[given >= 0])]
         numbers = self.numbered(class_of, classes)
         split_ids = splits.by_content(given, numbers, keys)
-        digest = hashlib.sha256(json.dumps(classes).encode())
-        digest.update(
-            numpy.stack([keys, numbers, split_ids])[:, split_ids >= 0].astype("<i8").tobytes()
-        )
+        kept = numpy.stack([keys, numbers, split_ids])[:, split_ids >= 0].astype("<i8")
+        digest = hashlib.sha256(json.dumps(classes).encode() + kept.tobytes())
         lines = [*data_summary.lines(), _sources_of_splits(given)]
         info = RecordInfo(classes, f"sha256:{digest.hexdigest()}", lines)
         for entry in data_summary.left_out.values():

@@ -165,12 +165,8 @@ class ResumableLoader:
                     f"The checkpoint's data has the {name} {state[name]}, and this data {own}.",
                     fix="Use the same data, or start a new training, perhaps with warm_start.",
                 )
-        self._position.epoch, self._position.done, self._is_spent = (
-            state["epoch"],
-            state["done"],
-            False,
-        )
-        self._block = state.get("block", 0)
+        self._position.epoch, self._position.done = state["epoch"], state["done"]
+        self._block, self._is_spent = state.get("block", 0), False
 
     def _orders(self, first: int, done: int) -> Iterator[tuple[int, list[int]]]:
         at = self._position
@@ -213,7 +209,7 @@ class _Fetch(Dataset[object]):
             torch.default_generator.manual_seed(seed)
         # Data held as tensors is indexed a batch at a time, which skips the work for each example.
         if type(self._dataset) is TensorDataset and self._collate is None:
-            index: Tensor = torch.tensor(rows)
+            index = torch.tensor(rows)
             return [tensor[index] for tensor in self._dataset.tensors]
         many = getattr(self._dataset, "__getitems__", None)
         examples = many(rows) if many else [self._dataset[row] for row in rows]

@@ -109,19 +109,15 @@ def check(uri: str) -> None:
 def stamp(paths: list[Path], *more: object) -> str:
     """Return a digest that changes when a file's size or modification time does."""
     stats = ((str(path), path.stat()) for path in paths)
-    return checkpoint_manifest.digest_of([more, [(n, s.st_size, s.st_mtime_ns) for n, s in stats]])[
-        7:31
-    ]
+    files = [(name, stat.st_size, stat.st_mtime_ns) for name, stat in stats]
+    return checkpoint_manifest.digest_of([more, files]).removeprefix("sha256:")[:24]
 
 
 def shared_cache() -> Path:
     """Return the folder for downloads, on the storage PVC if there is one, to outlive the pod."""
-    storage = os.environ.get(env.STORAGE, "")
-    return (
-        mounted_path(uris.parse(storage)) / layout.CACHE
-        if storage.startswith("pvc:")
-        else cache_dir()
-    )
+    if (storage := os.environ.get(env.STORAGE, "")).startswith("pvc:"):
+        return mounted_path(uris.parse(storage)) / layout.CACHE
+    return cache_dir()
 
 
 def set_model_cache_dirs() -> None:

@@ -37,10 +37,8 @@ def assign(names: Sequence[str]) -> list[int | None]:
     shared = [*levels, False].index(False)
     deciding = [next((n for n in path[shared:] if split_of(n) is not None), "") for path in paths]
     split_ids = list(map(split_of, deciding))
-    unsplit_names = {
-        _other_words(path[shared]) for path, split in zip(paths, split_ids, strict=True)
-        if split is None and path[shared:]
-    }  # fmt: skip
+    unsplit = (path for path, split in zip(paths, split_ids, strict=True) if split is None)
+    unsplit_names = {_other_words(path[shared]) for path in unsplit if path[shared:]}
     has_training = TRAIN in split_ids
     for name, split in zip(deciding, split_ids, strict=True):
         is_settled = has_training or is_only_split_name(name) or _other_words(name) in unsplit_names

@@ -30,9 +30,8 @@ def without_unlabelled(
         own = numpy.unique(labels[given == split])
         if not len(own) or numpy.isin(own, trained).any():
             continue
-        own_names, trained_names = (
-            first_few([classes[label] for label in each]) for each in (own, trained)
-        )
+        own_names = first_few([classes[label] for label in own])
+        trained_names = first_few([classes[label] for label in trained])
         if split != TEST or len(own) > 1:
             raise UsageError(
                 f"The data for {PURPOSES[split]} shares no class with the data for training: it "

@@ -67,9 +67,7 @@ def hashes_of_model(stored: Committed, *, may_derive: bool = True) -> Array:
     """Return the hashes that a checkpoint or an export trained on, with its warm starts."""
     if checkpoint_manifest.TRAINED_ON in stored.manifest.files:
         with tempfile.TemporaryDirectory() as scratch:
-            path = stored.fetch([checkpoint_manifest.TRAINED_ON], Path(scratch))[
-                checkpoint_manifest.TRAINED_ON
-            ]
+            (path,) = stored.fetch([checkpoint_manifest.TRAINED_ON], Path(scratch)).values()
             return numpy.asarray(numpy.load(path, allow_pickle=False))
     details, known = stored.manifest.details, example_hashes.EMPTY
     try:
@@ -135,11 +133,9 @@ def without_leaked(
             has_moved &= ~numpy.isin(own, hash_dataset(data, recipe))
         kept[0] = numpy.flatnonzero(leakage.keep_mask(has_moved, "validation")).tolist()
     dist.broadcast_object_list(kept)
-    return (
-        held_out
-        if kept[0] is None or len(kept[0]) == batches.checked_length(held_out)
-        else Subset(held_out, kept[0])
-    )
+    if kept[0] is None or len(kept[0]) == batches.checked_length(held_out):
+        return held_out
+    return Subset(held_out, kept[0])
 
 
 def record(data: Dataset[object], recipe: Recipe, inherited: Array, world: World) -> None:

@@ -50,9 +50,7 @@ def _record_file(
 ) -> RecordFile:
     def lay_out(writer: Writer) -> Layout:
         digest, names = hashlib.sha256(), array.array("q")
-        spellings: dict[str, collections.Counter[str]] = collections.defaultdict(
-            collections.Counter
-        )
+        spellings = collections.defaultdict[str, collections.Counter[str]](collections.Counter)
         for split, label, name, key, content in read():
             plain = " ".join(unicodedata.normalize("NFKC", label).split()).casefold()
             plain = re.sub(r"^(-?\d+)[.,]0+$", r"\1", re.sub(r"(?<=\w)\.$", "", plain))

@@ -1,3 +1,1 @@
 """Scores a model on held-out data. It needs NumPy, and no training framework."""
-
-__all__: list[str] = []

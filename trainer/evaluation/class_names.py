@@ -21,9 +21,7 @@ def reconcile(sources: Mapping[str, Sequence[object] | None]) -> list[str]:
     listed = {where: list(map(str, names)) for where, names in sources.items() if names is not None}
     given = {where: names for where, names in listed.items() if names}
     # The names "0", "1", "2" only repeat the indexes, so they do not conflict with real names.
-    real = {
-        where: names for where, names in given.items() if names != list(map(str, range(len(names))))
-    }
+    real = {w: names for w, names in given.items() if names != list(map(str, range(len(names))))}
     (first, names), *others = (real or given or {"": []}).items()
     for other, theirs in others:
         if theirs != names:
@@ -63,11 +61,8 @@ def from_model(
     output, working = checkpoint_manifest.by_folder(origin.manifest)
     # The working folder may hold a downloaded data set's list, so only one beside weights counts.
     has_result = any(map(checkpoint_manifest.may_hold_weights, output))
-    weight_folders = {
-        posixpath.dirname(n)
-        for n in working
-        if checkpoint_manifest.may_hold_weights(n) and not has_result
-    }
+    weights = [] if has_result else list(filter(checkpoint_manifest.may_hold_weights, working))
+    weight_folders = set(map(posixpath.dirname, weights))
     for name in [*output, *(n for n in working if posixpath.dirname(n) in weight_folders)]:
         entry = origin.manifest.files[name]
         if posixpath.basename(name).lower() in _FILES and entry.size <= _MAX_BYTES:
@@ -79,9 +74,8 @@ def _read(path: Path, name: str) -> list[str]:
     """Read a list of class names that the job's own code wrote, as UTF-8."""
     try:
         if path.suffix.lower() == ".txt":
-            return [
-                line.strip() for line in path.read_text("utf-8-sig").splitlines() if line.strip()
-            ]
+            lines = path.read_text("utf-8-sig").splitlines()
+            return [line.strip() for line in lines if line.strip()]
         content = json.loads(path.read_bytes())
         if isinstance(content, dict):  # From indexes to names, or from names to indexes.
             is_by_name = all(type(value) is int for value in content.values())

@@ -35,15 +35,9 @@ class WorstErrors:
     def add(self, start: int, inputs: Array, outputs: Array, targets: Array) -> None:
         """Consider a batch whose first example has the index `start`."""
         outputs, targets = task.as_columns(outputs), task.as_columns(targets)
-        kinds, sizes = (
-            {outputs.dtype.kind, targets.dtype.kind},
-            {inputs.shape[:1], targets.shape[:1]},
-        )
-        if (
-            kinds - set("fiub")
-            or (outputs.ndim, targets.ndim) != (2, 2)
-            or sizes != {outputs.shape[:1]}
-        ):
+        if not task.are_numbers(outputs, targets) or inputs.shape[:1] != outputs.shape[:1]:
+            return
+        if (outputs.ndim, targets.ndim) != (2, 2):
             return
         labels = task.labels_of(numpy.nan_to_num(targets)).clip(0, max(outputs.shape[1] - 1, 1))
         loss = -scores.log_probabilities(outputs, Form.LOGITS)[numpy.arange(len(labels)), labels]
@@ -65,14 +59,11 @@ class WorstErrors:
             return []
         found = []
         for each in (each for kept in self._candidates.values() for each in kept):
-            predicted = int(scores.predicted_classes(each.outputs[None], detected)[0])
-            probabilities = numpy.exp(
-                scores.log_probabilities(each.outputs[None], detected.form)[0]
-            )
+            outputs = each.outputs[None]
+            predicted = int(scores.predicted_classes(outputs, detected)[0])
+            chances = numpy.exp(scores.log_probabilities(outputs, detected.form)[0])
             if predicted != each.label and each.index in scored:
-                found.append(
-                    (probabilities[each.label], each.index, predicted, probabilities.max(), each)
-                )
+                found.append((chances[each.label], each.index, predicted, chances.max(), each))
         return [
             Mistake(
                 index=index,

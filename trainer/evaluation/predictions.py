@@ -14,7 +14,7 @@ from kfp_trainjob.contract.errors import UsageError
 from kfp_trainjob.contract.models.export_formats import LOSSY_FORMATS
 from kfp_trainjob.contract.models.options import EvaluateOptions
 from kfp_trainjob.storage.checkpoints.commit_protocol import Committed
-from kfp_trainjob.trainer.data.arrays import Array
+from kfp_trainjob.trainer.data.arrays import Array, check_counts
 from kfp_trainjob.trainer.evaluation import class_names, example_hashes, output_selection
 from kfp_trainjob.trainer.evaluation.error_analysis import WorstErrors
 from kfp_trainjob.trainer.evaluation.output_selection import Key
@@ -49,9 +49,8 @@ class Predictions:
     @property
     def pairs(self) -> Array:
         """A hash of each input with its target."""
-        return example_hashes.combine(
-            [self.inputs, example_hashes.hash_rows(self.model.as_array(self.targets))]
-        )
+        targets = example_hashes.hash_rows(self.model.as_array(self.targets))
+        return example_hashes.combine([self.inputs, targets])
 
     @property
     def fingerprint(self) -> str:
@@ -89,12 +88,9 @@ def predict(
     """Run the model over the data. `reader` is the model that batches it, if that is another."""
     reader, lossy = reader or model, _lossy_predictor(model)
     with tempfile.TemporaryDirectory() as scratch:
-        model_classes = class_names.from_model(
-            model.record, model.origin, Path(scratch), options.classes
-        )
-    classes = class_names.reconcile(
-        {"the model or classes=": model_classes, "the data": class_names.from_data(data)}
-    )
+        own = class_names.from_model(model.record, model.origin, Path(scratch), options.classes)
+    lists = {"the model or classes=": own, "the data": class_names.from_data(data)}
+    classes = class_names.reconcile(lists)
     data, sources = reader.with_source_hashes(data)
     mistakes: dict[Key, WorstErrors] = collections.defaultdict(WorstErrors)
     all_outputs, all_targets, hashes, first_batch, start = [], [], [], None, 0
@@ -108,9 +104,8 @@ def predict(
             result = result if model.has_recipe_loss else parts  # The others may be far larger.
         for key, part in parts.items():
             if hasattr(part, "shape"):
-                mistakes[key].add(
-                    start, input_arrays[0], model.as_array(part), reader.as_array(targets)
-                )
+                values = model.as_array(part), reader.as_array(targets)
+                mistakes[key].add(start, input_arrays[0], *values)
         first_batch = inputs if first_batch is None else first_batch
         all_outputs.append(result)
         all_targets.append(targets)
@@ -120,11 +115,7 @@ def predict(
         raise UsageError("The data to evaluate on is empty.", fix="Check where it is read from.")
     outputs, targets = model.join(all_outputs), reader.join(all_targets)
     target_array = reader.as_array(targets)
-    if len(target_array) != start:
-        raise UsageError(
-            f"The data has {start:,} inputs and {len(target_array):,} targets.",
-            fix="Give one target for each input, with the examples along the first dimension.",
-        )
+    check_counts(start, len(target_array))
     parts = output_selection.by_key(outputs)
     asked = options.output if len(parts) > 1 else None
     key = output_selection.choose(parts, target_array, len(classes), asked)

@@ -43,16 +43,13 @@ def compare(model: LoadedModel, request: CompareRequest, scratch: Path) -> Compa
     has_moved = evaluate.moved_from_training(new, options)
     has_moved |= evaluate.moved_from_training(new, options, trained_on)
     if not numpy.array_equal(current.examples, new.examples):
-        still_in_training = numpy.isin(
-            new.examples, model.trained_on_hashes(uses_recipe_data=False)
-        )
-        has_moved |= numpy.isin(current.examples, trained_on) & ~still_in_training
+        in_training = numpy.isin(new.examples, model.trained_on_hashes(uses_recipe_data=False))
+        has_moved |= numpy.isin(current.examples, trained_on) & ~in_training
     kept = leakage.keep_mask(has_moved, "test")
     new, current = new.only(kept), current.only(kept)
     challenger = evaluate.score(new, options)
-    champion_scores = _champion_scores(
-        current, new, challenger, replace(options, probabilities=old_options.probabilities)
-    )
+    champion_options = replace(options, probabilities=old_options.probabilities)
+    champion_scores = _champion_scores(current, new, challenger, champion_options)
     return ComparisonResult(
         challenger=challenger.scored.scores, champion=champion_scores, examples=len(new.rows)
     )
@@ -79,10 +76,9 @@ def _on_own_data(
         if hasattr(data, "select"):
             return predictions.predict(champion, data.select(new.sources), old_options)
     failure = "Its own data code gives other examples, or other targets for them."
-    for paths in _path_variants(champion, old_options, new.model, options):
-        relocated = (
-            replace(old_options, data_args=paths) if old_options.data and paths else old_options
-        )
+    for paths in _path_variants(champion, old_options, new, options):
+        data_args = paths if old_options.data and paths else old_options.data_args
+        relocated = replace(old_options, data_args=data_args)
         try:
             current = predictions.predict_test_data(champion, relocated, paths)
         except Exception as error:  # Its data code can raise anything, as when a file has gone.
@@ -97,21 +93,18 @@ def _on_own_data(
 
 
 def _path_variants(
-    champion: LoadedModel,
-    old_options: EvaluateOptions,
-    model: LoadedModel,
-    options: EvaluateOptions,
+    champion: LoadedModel, old_options: EvaluateOptions, new: Predictions, options: EvaluateOptions
 ) -> Iterator[dict[str, object]]:
     """Yield no changes at first, and then the old data arguments with the new data's paths.
 
     Variants that change fewer paths come first, since a path may name a vocabulary or a scaler.
     """
     old = (old_options.data_args or {}) if old_options.data else champion.record.params
-    new = (options.data_args or {}) if old_options.data else model.record.params
-    changed = [key for key in new if new[key] != old.get(key, new[key]) and _is_location(new[key])]
+    now = (options.data_args or {}) if old_options.data else new.model.record.params
+    changed = [key for key in now if now[key] != old.get(key, now[key]) and _is_location(now[key])]
     for size in range(len(changed := changed[:_MAX_LOCATIONS]) + 1):
         for keys in itertools.combinations(changed, size):
-            yield {**old, **{key: new[key] for key in keys}} if keys else {}
+            yield {**old, **{key: now[key] for key in keys}} if keys else {}
 
 
 def _is_location(value: object) -> bool:
@@ -158,18 +151,12 @@ def _champion_scores(
     alone = evaluate.score(current, replace(options, task=task, metrics=None))
     is_same_task = alone.detected == challenger.detected or task == "custom"
     is_alike = is_same_task and current.classes in (new.classes, [])
-    if (
-        is_alike
-        and current.output.shape == new.output.shape
-        and type(current.model) is type(new.model)
-    ):
-        settled = replace(options, task=task, probabilities=_is_probabilities(alone))
+    is_same_adapter = type(current.model) is type(new.model)
+    if is_alike and is_same_adapter and current.output.shape == new.output.shape:
+        probabilities = {Form.PROBABILITIES: True, Form.LOGITS: False}.get(alone.detected.form)
+        settled = replace(options, task=task, probabilities=probabilities)
         return evaluate.score(current, settled, new.model).scored.scores
     # The new model's loss and metrics would misread outputs of another form.
     excluded = {*challenger.user_metrics, *alone.user_metrics}
     excluded |= {"loss"} if challenger.has_recipe_loss or alone.has_recipe_loss else set()
     return {name: value for name, value in alone.scored.scores.items() if name not in excluded}
-
-
-def _is_probabilities(result: evaluate.ScoredModel) -> bool | None:
-    return {Form.PROBABILITIES: True, Form.LOGITS: False}.get(result.detected.form)

@@ -1,6 +1,5 @@
 """Computes the built-in scores of each task, and calls the user's metric function."""
 
-import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -54,18 +53,12 @@ class Scorer:
         for metric in self.metrics.values():
             scored.scores |= metric.compute()
             if isinstance(metric, Confusion) and metric.matrix.size:
-                scored.confusion = ConfusionMatrix(
-                    classes=self._names, matrix=metric.matrix.tolist()
-                )
+                matrix = metric.matrix.tolist()
+                scored.confusion = ConfusionMatrix(classes=self._names, matrix=matrix)
         return scored
 
-    def _feed(self, name: str, create: Callable[[], Metric], first: Array, second: Array) -> None:
-        if name not in self.metrics:
-            self.metrics[name] = create()
-        self.metrics[name].update(first, second)
-
     def _feed_mean(self, name: str, values: Array) -> None:
-        self._feed(name, functools.partial(Mean, name), values, values)
+        self.metrics.setdefault(name, Mean(name)).update(values, values)
 
     def _feed_regression(self, outputs: Array, targets: Array) -> None:
         errors = outputs.astype(float).ravel() - targets.astype(float).ravel()
@@ -75,35 +68,31 @@ class Scorer:
     def _feed_multiclass(self, outputs: Array, targets: Array) -> None:
         labels, form = task.labels_of(targets).clip(0), self._detected.form
         if form in (Form.LOGITS, Form.PROBABILITIES):
-            self._feed_mean(
-                "loss", -log_probabilities(outputs, form)[numpy.arange(len(labels)), labels]
-            )
-        create = functools.partial(
-            Confusion, self._names, is_binary=self._detected.task == "binary"
-        )
+            log_probs = log_probabilities(outputs, form)
+            self._feed_mean("loss", -log_probs[numpy.arange(len(labels)), labels])
         predicted = predicted_classes(outputs, self._detected)
         if len(self._labels):
             predicted, labels = self._labels.searchsorted([predicted, labels])
-        self._feed("classes", create, predicted, labels)
+        confusion = Confusion(self._names, is_binary=self._detected.task == "binary")
+        self.metrics.setdefault("classes", confusion).update(predicted, labels)
 
     def _feed_binary(self, outputs: Array, targets: Array) -> None:
         self._feed_multiclass(outputs, targets)
         if self._detected.form is not Form.LABELS:
             # Rank by the logits, since their probabilities would round large ones to a tie.
             ranks = numpy.diff(outputs.astype(float)) if outputs.shape[1] == 2 else outputs
-            self._feed("ranking", Ranking, ranks, task.labels_of(targets)[:, None] > 0)
+            positives = task.labels_of(targets)[:, None] > 0
+            self.metrics.setdefault("ranking", Ranking()).update(ranks, positives)
 
     def _feed_multilabel(self, outputs: Array, targets: Array) -> None:
         form, positives = self._detected.form, targets > 0
         if form is not Form.LABELS:
-            log_probs = log_probabilities(outputs.reshape(-1, 1), form)
-            self._feed_mean(
-                "loss", -numpy.where(positives.ravel(), log_probs[:, 1], log_probs[:, 0])
-            )
-        create = functools.partial(Labels, self._names)
-        self._feed("labels", create, _is_positive(outputs, form), positives)
+            if_negative, if_positive = log_probabilities(outputs.reshape(-1, 1), form).T
+            self._feed_mean("loss", -numpy.where(positives.ravel(), if_positive, if_negative))
+        predicted = _is_positive(outputs, form)
+        self.metrics.setdefault("labels", Labels(self._names)).update(predicted, positives)
         if form is not Form.LABELS:
-            self._feed("ranking", Ranking, outputs, positives)
+            self.metrics.setdefault("ranking", Ranking()).update(outputs, positives)
 
 
 def built_in(
@@ -168,11 +157,8 @@ def user_defined(
 
 def format_overall(score_values: Mapping[str, float]) -> str:
     """Format the scores that are not those of a single class."""
-    return ", ".join(
-        f"{name} {formatting.metric(value)}"
-        for name, value in score_values.items()
-        if "/" not in name
-    )
+    overall = ((name, value) for name, value in score_values.items() if "/" not in name)
+    return ", ".join(f"{name} {formatting.metric(value)}" for name, value in overall)
 
 
 def _is_positive(outputs: Array, form: Form) -> Array:

@@ -69,7 +69,7 @@ def detect(outputs: Array, targets: Array, evidence: Evidence) -> DetectedTask:
     try:
         outputs, targets = as_columns(outputs), as_columns(targets)
         task = evidence.task or _task(outputs, targets, evidence)
-        if not _are_numbers(outputs, targets):
+        if not are_numbers(outputs, targets):
             raise _shape_error(outputs, targets, task)
         return _DETECTORS[task](outputs, targets, evidence)
     except _Ambiguous as error:
@@ -90,7 +90,7 @@ def labels_of(targets: Array) -> Array:
 
 
 def _task(outputs: Array, targets: Array, evidence: Evidence) -> str:
-    if not _are_numbers(outputs, targets):
+    if not are_numbers(outputs, targets):
         raise _shape_error(outputs, targets)
     if evidence.loss is LossKind.DISTANCE:
         return "regression"
@@ -142,9 +142,8 @@ def _regression(outputs: Array, targets: Array, evidence: Evidence) -> DetectedT
 
 def _multiclass(outputs: Array, targets: Array, evidence: Evidence) -> DetectedTask:
     is_one_hot = targets.shape[1] > 1 and _is_among(targets, 0, 1) and _sums_to_one(targets)
-    if outputs.ndim != 2 or not (
-        is_one_hot or (targets.shape[1:] == (1,) and _is_integral(targets))
-    ):
+    is_index = targets.shape[1:] == (1,) and _is_integral(targets)
+    if outputs.ndim != 2 or not (is_one_hot or is_index):
         raise _shape_error(outputs, targets, "multiclass")
     labels, width = labels_of(targets), outputs.shape[1]
     if width == 1 and _is_integral(outputs):
@@ -171,9 +170,8 @@ def _multiclass(outputs: Array, targets: Array, evidence: Evidence) -> DetectedT
             "output does not follow the label. They may be embeddings.",
             fix='If they are class scores, set task="multiclass" or classes=. Else pass metrics=.',
         )
-    if evidence.probabilities is False or not (
-        _is_in_unit_range(outputs) or evidence.probabilities
-    ):
+    may_be_probability = _is_in_unit_range(outputs) or evidence.probabilities
+    if evidence.probabilities is False or not may_be_probability:
         return DetectedTask("multiclass", Form.LOGITS, width)
     if is_probability:
         return DetectedTask("multiclass", Form.PROBABILITIES, width)
@@ -202,18 +200,16 @@ def _binary_form(outputs: Array, targets: Array, evidence: Evidence) -> Form:
     if outputs.dtype.kind != "f" and (_is_among(outputs, 0, 1) or _is_among(outputs, -1, 1)):
         return Form.LABELS
     by_loss = {LossKind.BINARY_LOGITS: False, LossKind.BINARY_PROBABILITIES: True, None: None}
-    stated = (
-        by_loss.get(evidence.loss) if evidence.probabilities is None else evidence.probabilities
-    )
+    if (stated := evidence.probabilities) is None:
+        stated = by_loss.get(evidence.loss)
     if stated is not None:
         _check_probabilities(outputs, evidence)
         return Form.PROBABILITIES if stated else Form.LOGITS
     is_probability = _is_in_unit_range(outputs)
     outputs_probabilities = evidence.outputs_probabilities() if is_probability else False
     # Logits that span this much of 0..1, or come this close to 0, would also fall outside it.
-    if outputs_probabilities or (
-        outputs_probabilities is None and (numpy.ptp(outputs) >= 0.25 or outputs.min() < 0.01)
-    ):
+    is_spread = is_probability and (numpy.ptp(outputs) >= 0.25 or outputs.min() < 0.01)
+    if outputs_probabilities or (outputs_probabilities is None and is_spread):
         return Form.PROBABILITIES
     if outputs_probabilities is None or _estimates_its_targets(outputs, targets):
         raise _Ambiguous(
@@ -279,7 +275,7 @@ def _mean_recall(predicted: Array, labels: Array) -> float:
     return float((correct[support > 0] / support[support > 0]).mean())
 
 
-def _are_numbers(outputs: Array, targets: Array) -> bool:
+def are_numbers(outputs: Array, targets: Array) -> bool:
     kinds = {outputs.dtype.kind, targets.dtype.kind}
     return kinds <= set("fiub") and outputs.shape[:1] == targets.shape[:1] != ()
 

@@ -1,3 +1,1 @@
 """Writes a model in each export format, and verifies the result."""
-
-__all__: list[str] = []

@@ -43,9 +43,8 @@ def export(model: LoadedModel, options: ExportOptions, target: Store, scratch: P
         entries |= commit_protocol.publish(target, {checkpoint_manifest.CODE: scratch / "code"})
     outputs, stored = probes.expected[-1], model.origin.manifest
     if checkpoint_manifest.TRAINED_ON in stored.files:
-        entries |= commit_protocol.publish(
-            target, model.origin.fetch([checkpoint_manifest.TRAINED_ON], scratch)
-        )
+        trained_on = model.origin.fetch([checkpoint_manifest.TRAINED_ON], scratch)
+        entries |= commit_protocol.publish(target, trained_on)
     details = Details(
         created=checkpoint_manifest.now(),
         formats=formats,
@@ -131,9 +130,8 @@ def _publish_and_verify(
 
 def _code_to_load(in_use: list[bytes], formats: Set[str], source: Manifest) -> bytes | None:
     """Return the code that is needed to load the export, from the bundles that built the model."""
-    if formats.isdisjoint(checkpoint_manifest.LOADABLE) and (
-        own := source.files.get(checkpoint_manifest.CODE)
-    ):
+    own = source.files.get(checkpoint_manifest.CODE)
+    if own and formats.isdisjoint(checkpoint_manifest.LOADABLE):
         # These formats run without code, and the checkpoint keeps the job's bundle for a rebuild.
         in_use = [code for code in in_use if hashlib.sha256(code).hexdigest() != own.sha256]
     if len(in_use) < 2:

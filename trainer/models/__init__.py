@@ -12,8 +12,6 @@ from kfp_trainjob.storage.checkpoints.commit_protocol import Committed
 if TYPE_CHECKING:
     from kfp_trainjob.trainer.models.base import LoadedModel
 
-__all__: list[str] = []
-
 KERAS_FILES = (".keras", ".h5", "saved_model.pb")
 
 

@@ -75,9 +75,8 @@ class LoadedModel(abc.ABC):
     ) -> object:
         """Return the step's `data`, or else the recipe's test data, or else None."""
         if options.data:
-            return user_code.make_data(
-                options.data, options.data_args or {}, is_seeded=bool(self.record.recipe)
-            )
+            is_seeded = bool(self.record.recipe)
+            return user_code.make_data(options.data, options.data_args or {}, is_seeded=is_seeded)
         return self.recipe_test_data(params or {})
 
     def recipe_test_data(self, params: Mapping[str, object]) -> object:

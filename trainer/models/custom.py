@@ -1,7 +1,6 @@
 """The adapter for any other framework, whose model the user's `load` function returns."""
 
 import contextlib
-import functools
 import os
 import shutil
 import traceback
@@ -36,9 +35,8 @@ def open_model(
     params = {**record.params, **(options.model_args or {})}
     record = replace(record, load=options.load or record.load, params=params)
     folder = scratch / "files"
-    source.copy_to(
-        folder, [name for name in source.manifest.files if name != checkpoint_manifest.CODE]
-    )
+    names = [name for name in source.manifest.files if name != checkpoint_manifest.CODE]
+    source.copy_to(folder, names)
     (folder / checkpoint_manifest.MANIFEST).unlink()
     own_code = step_code if options.model_in_step_code else None
     with user_code.of_checkpoint(source, scratch, record.load, own_code, options):
@@ -60,10 +58,8 @@ class CustomModel(LoadedModel):
         return getattr(self.function, "__name__", "") == "predict_proba" or None
 
     def batches(self, data: object, size: int) -> Iterator[tuple[object, object]]:
-        return (
-            (inputs, self._as_class_indexes(numpy.asarray(each)))
-            for inputs, each in super().batches(data, size)
-        )
+        for inputs, targets in super().batches(data, size):
+            yield inputs, self._as_class_indexes(numpy.asarray(targets))
 
     def _call(self, function: Function, inputs: object) -> Array | dict[Key, Array]:
         with _as_usage_error(f"What {self.record.load} returned cannot take a batch.", _RETURN):
@@ -71,11 +67,8 @@ class CustomModel(LoadedModel):
             if _is_several_outputs(result, len(self.as_arrays(inputs)[0])):
                 return {key: self.as_array(each) for key, each in by_key(result).items()}
             outputs = self.as_array(result)
-        return (
-            self._as_class_indexes(outputs)
-            if getattr(function, "__name__", "") == "predict"
-            else outputs
-        )
+        gives_labels = getattr(function, "__name__", "") == "predict"
+        return self._as_class_indexes(outputs) if gives_labels else outputs
 
     def _as_class_indexes(self, labels: Array) -> Array:
         if not self.labels or labels.size != len(labels):
@@ -93,10 +86,8 @@ class CustomModel(LoadedModel):
             shutil.copytree(self.folder, folder, dirs_exist_ok=True)
 
         def read(folder: Path) -> Predict:
-            return functools.partial(predict_arrays, _load(self.record, folder)[0])
-
-        def predict_arrays(function: Function, batch: Array) -> list[Array]:
-            return list(by_key(self._call(function, batch)).values())
+            function, _ = _load(self.record, folder)
+            return lambda batch: list(by_key(self._call(function, batch)).values())
 
         return {"native": Format(write, read, tolerance=1e-6)}
 

@@ -82,9 +82,8 @@ class KerasModel(LoadedModel):
             (folder / "savedmodel").mkdir()
             for part in ("variables", "assets", _GRAPH, "fingerprint.pb"):
                 if (source := self.path / part).exists():
-                    (shutil.copytree if source.is_dir() else shutil.copy)(
-                        source, folder / "savedmodel" / part
-                    )
+                    copy = shutil.copytree if source.is_dir() else shutil.copy
+                    copy(source, folder / "savedmodel" / part)
         else:
             with contextlib.redirect_stdout(io.StringIO()):
                 self.model.export(str(folder / "savedmodel"))
@@ -126,13 +125,12 @@ def _load(path: Path) -> tuple[Any, Any]:
     if path.is_dir():
         import tensorflow
 
-        restored = tensorflow.saved_model.load(str(path))
-        if "serving_default" not in restored.signatures:
+        model = tensorflow.saved_model.load(str(path))
+        if "serving_default" not in model.signatures:
             raise UsageError(
                 "The SavedModel has no serving_default.", fix="Use model.export(), or load=."
             )
-        specs = list(restored.signatures["serving_default"].structured_input_signature[1].values())
-        model = restored
+        specs = list(model.signatures["serving_default"].structured_input_signature[1].values())
     else:
         import keras
 

@@ -108,11 +108,10 @@ def recipe_of(record: ModelRecord) -> Recipe:
 def construct(record: ModelRecord) -> tuple[nn.Module, Recipe | None]:
     """Build the model without its weights, and return it with its recipe if it has one."""
     built_recipe = recipe_of(record) if record.recipe else None
-    model = (
-        built_recipe.model()
-        if built_recipe
-        else user_code.call(record.factory, record.params, "model_args")
-    )
+    if built_recipe:
+        model = built_recipe.model()
+    else:
+        model = user_code.call(record.factory, record.params, "model_args")
     if not isinstance(model, nn.Module):
         raise UsageError(
             f"{record.factory or record.recipe} built a {type(model).__name__}.",

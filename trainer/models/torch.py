@@ -34,10 +34,8 @@ from kfp_trainjob.trainer.recipe import Recipe, seed_everything
 def open_model(
     source: Committed, options: ModelOptions, scratch: Path, step_code: bytes | None
 ) -> Iterator["TorchModel"]:
-    with loading.rebuild(source, options, scratch, step_code) as rebuilt, torch.no_grad():
-        yield TorchModel(
-            rebuilt.record, rebuilt.origin, rebuilt.weights, rebuilt.model, rebuilt.recipe
-        )
+    with loading.rebuild(source, options, scratch, step_code) as found, torch.no_grad():
+        yield TorchModel(found.record, found.origin, found.weights, found.model, found.recipe)
 
 
 @dataclass
@@ -69,9 +67,8 @@ class TorchModel(LoadedModel):
     def recipe_test_data(self, params: Mapping[str, object]) -> object:
         recipe = self.recipe
         if recipe and params:
-            recipe = loading.recipe_of(
-                replace(self.record, params={**self.record.params, **params})
-            )
+            record = replace(self.record, params={**self.record.params, **params})
+            recipe = loading.recipe_of(record)
             seed_everything(recipe.seed)
         return recipe.test_data() if recipe and recipe.test_data else None
 
@@ -97,9 +94,8 @@ class TorchModel(LoadedModel):
             return None
         seed_everything(self.recipe.seed)
         data = self.recipe.train_data()
-        return torch.utils.data.Subset(
-            data, torch.randperm(batches.checked_length(data))[:size].tolist()
-        )
+        rows = torch.randperm(batches.checked_length(data))[:size]
+        return torch.utils.data.Subset(data, rows.tolist())
 
     def recipe_metrics(self) -> MetricFunction | None:
         return self.recipe.metrics if self.recipe else None

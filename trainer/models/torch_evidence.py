@@ -62,6 +62,5 @@ def _are_among(outputs: Tensor, values: object) -> bool:
 
 
 def _are_same(outputs: Tensor, values: object) -> bool:
-    return isinstance(values, Tensor) and torch.equal(
-        outputs.flatten().float(), values.flatten().float()
-    )
+    flat = outputs.flatten().float()
+    return isinstance(values, Tensor) and torch.equal(flat, values.flatten().float())

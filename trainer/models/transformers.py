@@ -68,9 +68,8 @@ class TextClassifier(TorchModel):
 
     def _read_folder(self, folder: Path) -> Predict:
         sample, path = "A text, with Ünïcode.", str(folder.absolute())
-        if text_models.from_pretrained("AutoTokenizer", path)(sample) != self.model.tokenizer(
-            sample
-        ):
+        reloaded = text_models.from_pretrained("AutoTokenizer", path)
+        if reloaded(sample) != self.model.tokenizer(sample):
             raise ValueError("The tokenizer gives other ids.")
         return self._predictor(text_models.from_pretrained(self.auto_class, path).eval())
 
@@ -100,15 +99,11 @@ class LanguageModel(TextClassifier):
     @functools.cached_property
     def _base(self) -> nn.Module | None:
         """The base model, or None if its tokenizer has changed and it cannot read these ids."""
-        base_tokenizer = tokenizing.load(self.model.name)
-        if base_tokenizer.get_vocab() != self.model.tokenizer.get_vocab():
-            logger.info(
-                f"{self.model.name} has another tokenizer now, so there are no base_ scores."
-            )
+        name = self.model.name
+        if tokenizing.load(name).get_vocab() != self.model.tokenizer.get_vocab():
+            logger.info(f"{name} has another tokenizer now, so there are no base_ scores.")
             return None
-        base: nn.Module = text_models.from_pretrained(
-            self.auto_class, self.model.name, dtype=torch.float32
-        )
+        base: nn.Module = text_models.from_pretrained(self.auto_class, name, dtype=torch.float32)
         return base.to(pick_device()).eval()
 
     def predict(self, inputs: Tensor) -> Tensor:

@@ -15,13 +15,8 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from kfp_trainjob.contract.errors import DiskFull, Error, explaining_full_disk, is_full, revive
-from kfp_trainjob.contract.models.requests import (
-    CompareRequest,
-    EvaluateRequest,
-    ExportRequest,
-    Result,
-    WorkerRequest,
-)
+from kfp_trainjob.contract.models import requests
+from kfp_trainjob.contract.models.requests import CompareRequest, EvaluateRequest, ExportRequest
 from kfp_trainjob.contract.models.results import ExportResult
 from kfp_trainjob.contract.pod import env_references
 from kfp_trainjob.contract.util.subprocesses import importing, module_command
@@ -34,7 +29,7 @@ from kfp_trainjob.trainer.runtime import user_code
 _REQUESTS = {kind.NAME: kind for kind in (EvaluateRequest, CompareRequest, ExportRequest)}
 
 
-def run(request: WorkerRequest[Result]) -> Result:
+def run(request: requests.WorkerRequest[requests.Result]) -> requests.Result:
     """Perform the request in a new process, and return its result or raise its error."""
     with tempfile.TemporaryDirectory() as name, explaining_full_disk(name):
         folder = Path(name)
@@ -46,10 +41,8 @@ def run(request: WorkerRequest[Result]) -> Result:
         if not (folder / "reply.json").exists():
             if is_full(folder):
                 raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-            ending = (
-                f"was ended by signal {-status}" if status < 0 else f"exited with code {status}"
-            )
-            raise Error(f"The process that loads the model {ending}.", fix="Its output is above.")
+            how = f"was ended by signal {-status}" if status < 0 else f"exited with code {status}"
+            raise Error(f"The process that loads the model {how}.", fix="Its output is above.")
         reply = json.loads((folder / "reply.json").read_text())
     if error := reply.get("error"):
         raise revive(error)
@@ -67,7 +60,7 @@ def _environment(given: Mapping[str, str]) -> dict[str, str]:
     return variables
 
 
-def perform(request: WorkerRequest[JsonObject], scratch: Path) -> JsonObject:
+def perform(request: requests.WorkerRequest[JsonObject], scratch: Path) -> JsonObject:
     """Perform the request in this process."""
     options, code = request.options, request.bundle
     source = Committed.open(options.checkpoint)
@@ -92,7 +85,7 @@ def perform(request: WorkerRequest[JsonObject], scratch: Path) -> JsonObject:
             return evaluate.evaluate(model, request.options)
 
 
-def _import_torch(request: WorkerRequest[JsonObject]) -> None:
+def _import_torch(request: requests.WorkerRequest[JsonObject]) -> None:
     """Import the large packages early, while `importing` makes that faster."""
     importlib.import_module("kfp_trainjob.trainer.models.torch")
     formats = (request.options.formats or ["onnx"]) if isinstance(request, ExportRequest) else []

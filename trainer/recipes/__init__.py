@@ -1,3 +1,1 @@
 """The built-in recipes, which `contract.catalog` lists. Private."""
-
-__all__: list[str] = []

@@ -85,7 +85,6 @@ def _from_torchvision(arch: str, classes: int, pretrained: bool) -> nn.Module:
 def _from_timm(arch: str, classes: int, pretrained: bool) -> nn.Module:
     import timm
 
-    net: nn.Module = timm.create_model(
-        arch.removeprefix("timm/"), pretrained=pretrained, num_classes=classes
-    )
+    name = arch.removeprefix("timm/")
+    net: nn.Module = timm.create_model(name, pretrained=pretrained, num_classes=classes)
     return net

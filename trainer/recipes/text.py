@@ -68,9 +68,8 @@ def recipe(
         if stored.version == 1:
             return version_1.text_records(data, settings, encoding, seed)
         is_cut = tokenizing.is_exchange_cut if is_sft else tokenizing.is_text_cut
-        length_check = texts.LengthCheck(
-            functools.partial(is_cut, tokenizer(), length()), f"{digest()} {length()}"
-        )
+        key = f"{digest()} {length()}"
+        length_check = texts.LengthCheck(functools.partial(is_cut, tokenizer(), length()), key)
         found = texts.read_records(data, settings, encoding, length_check)
         if stored.is_paired not in (None, found.info.is_paired):
             forms = ["single texts", "pairs of texts"]

@@ -179,22 +179,17 @@ def _render(tokenizer: "Tokenizer", length: int, exchange: Exchange) -> _Rendere
         return _Rendered(text, kept, [(len(prompt + gap), len(text))], 1)
 
     def render_first(count: int, *, with_prompt: bool = False) -> str:
-        if tokenizer.chat_template:
-            try:
-                return str(
-                    tokenizer.apply_chat_template(
-                        exchange[:count], tokenize=False, add_generation_prompt=with_prompt
-                    )
-                )
-            except Exception as error:  # A template can raise anything.
-                raise UsageError(
-                    f"The model's chat template refuses the chat: {error}", fix=_WRITE_IT_OUT
-                ) from error
-        ends = {"assistant": tokenizer.eos_token}
-        turns = (
-            f"{m['role']}: {m['content']}{ends.get(m['role'], '')}\n" for m in exchange[:count]
-        )
-        return "".join(turns) + ("assistant:" if with_prompt else "")
+        first = exchange[:count]
+        if not tokenizer.chat_template:
+            ends = {"assistant": tokenizer.eos_token}
+            turns = (f"{m['role']}: {m['content']}{ends.get(m['role'], '')}\n" for m in first)
+            return "".join(turns) + ("assistant:" if with_prompt else "")
+        try:
+            apply = tokenizer.apply_chat_template
+            return str(apply(first, tokenize=False, add_generation_prompt=with_prompt))
+        except Exception as error:  # A template can raise anything.
+            message = f"The model's chat template refuses the chat: {error}"
+            raise UsageError(message, fix=_WRITE_IT_OUT) from error
 
     text = render_first(len(exchange))
     turns = [i for i, message in enumerate(exchange) if i and message["role"] == "assistant"]

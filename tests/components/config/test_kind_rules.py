@@ -18,7 +18,7 @@ def refusal(**arguments):
 
     with pytest.raises(UsageError) as raised:
         dsl.pipeline(body)
-    return raised.value.report()
+    return str(raised.value)
 
 
 @pytest.mark.parametrize(

@@ -62,7 +62,7 @@ def traces(folder):
 def assert_refused(action, *facts):
     with refused(UsageError, "secret_env", *facts) as caught:
         action()
-    assert not TELLTALE.search(caught.value.report().encode())
+    assert not TELLTALE.search(str(caught.value).encode())
 
 
 @pytest.mark.parametrize(("step", "name"), ARGUMENTS)

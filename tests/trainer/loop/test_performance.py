@@ -49,7 +49,7 @@ def test_compiling_without_a_compiler_is_refused(monkeypatch):
     monkeypatch.setenv("CXX", "no-such-compiler")
     with pytest.raises(UsageError) as caught:
         trained(CPU, compile=True)
-    assert_names(caught.value.report(), "compile", "CXX")
+    assert_names(str(caught.value), "compile", "CXX")
 
 
 @pytest.mark.slow
@@ -65,7 +65,7 @@ def test_a_job_does_not_hold_gpus_that_it_cannot_use(monkeypatch, tmp_path):
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     with pytest.raises(UsageError) as caught:
         distributed.take_device()
-    assert_names(caught.value.report(), "GPU", "CPU", 99)
+    assert_names(str(caught.value), "GPU", "CPU", 99)
     monkeypatch.delenv(env.JOB_FILE)
     assert distributed.take_device() == CPU
 

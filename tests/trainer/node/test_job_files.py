@@ -293,7 +293,7 @@ def test_the_limits_of_a_manifest_hold_under_a_cap_on_memory_and_time(count, len
         try:
             job_files.check_count(["d" * {length} + f"/{{n}}" for n in range({count})])
         except UsageError as error:
-            sys.exit(error.report())
+            sys.exit(str(error))
     """
     said = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True).stderr
     assert_line(said, f"{count:,}", "200,000", "60 MiB")

@@ -1,3 +1,1 @@
 """The datasets that are known by name."""
-
-__all__: list[str] = []

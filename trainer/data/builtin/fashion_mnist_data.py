@@ -113,9 +113,8 @@ def _fetch(folder: Path) -> None:
         except (OSError, http.client.HTTPException, UsageError) as error:
             if is_out_of_space(error):
                 raise
-            problems.append(
-                f"{source}: {error.message if isinstance(error, UsageError) else error}"
-            )
+            why = error.message if isinstance(error, UsageError) else error
+            problems.append(f"{source}: {why}")
         else:
             return
     raise UsageError(

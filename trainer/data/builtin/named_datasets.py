@@ -2,7 +2,6 @@
 
 import functools
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy
@@ -78,10 +77,8 @@ class ResizedImages(Dataset[tuple[Tensor, Tensor]]):
 
 def _keys(pixels: Tensor) -> Array:
     """Return the same hashes that the small CNN's input tensors have for these images."""
-    starts = range(0, len(pixels), 1024)
-    hashes = (
-        example_hashes.hash_rows((pixels[start : start + 1024] / 255).numpy()) for start in starts
-    )
+    parts = (pixels[start : start + 1024] / 255 for start in range(0, len(pixels), 1024))
+    hashes = (example_hashes.hash_rows(part.numpy()) for part in parts)
     return numpy.concatenate([example_hashes.EMPTY, *hashes])
 
 
@@ -105,15 +102,10 @@ def _from_torchvision(title: str, data_dir: str, is_test: bool) -> Any:
     from torchvision import datasets
 
     kind = getattr(datasets, title)
-
-    def download(folder: Path) -> None:
-        kind(folder, download=True)
-
+    download = functools.partial(kind, download=True)
     try:
-        return kind(
-            sources.fetch(data_dir) if data_dir else cached(f"data/{title}", download),
-            train=not is_test,
-        )
+        folder = sources.fetch(data_dir) if data_dir else cached(f"data/{title}", download)
+        return kind(folder, train=not is_test)
     except (OSError, RuntimeError) as error:
         raise UsageError(
             f"{title} could not be {'read' if data_dir else 'fetched'}.",

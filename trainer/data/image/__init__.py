@@ -1,3 +1,1 @@
 """Reads folders of images as users have them."""
-
-__all__: list[str] = []

@@ -77,13 +77,8 @@ def _sibling_groups(tree: Tree) -> list[tuple[int, list[Folder]]]:
     split_ids = dict(zip(nested, split_names.assign([*nested, ""]), strict=False))
     held_out = [name for name in nested if split_ids[name] not in (None, splits.TRAIN)]
     training = [name for name in nested if split_ids[name] == splits.TRAIN]
-    flat_tests = [
-        name
-        for name in tops
-        if name not in split_ids
-        and split_names.split_of(name)
-        and split_names.is_only_split_name(name)
-    ]
+    flat = [name for name in tops if name not in split_ids]
+    flat_tests = [n for n in flat if split_names.split_of(n) and split_names.is_only_split_name(n)]
     placed = {*training, *held_out, *flat_tests}
     others = [name for name in tops if name not in placed]
     if flat_tests and not training and not held_out:

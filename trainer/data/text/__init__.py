@@ -1,3 +1,1 @@
 """Reads tables of texts and chats as users have them."""
-
-__all__: list[str] = []

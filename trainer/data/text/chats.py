@@ -37,9 +37,8 @@ def exchange_of(row: Row, choice: ColumnChoice) -> Exchange | None:
     for name in (name for name in UNUSED_COLUMNS if name not in choice.names):
         if not is_empty(row.cells.get(name)) and row.cells[name] != "[]":
             raise _unsupported(where, name)
-    extra = {
-        n: text_of(row.cells[n], where) for n in choice.extra if not is_empty(row.cells.get(n))
-    }
+    filled = [name for name in choice.extra if not is_empty(row.cells.get(name))]
+    extra = {name: text_of(row.cells[name], where) for name in filled}
     system = [extra[name] for name in SYSTEM if name in extra]
     context = [name for name in CONTEXT if name in extra]
 

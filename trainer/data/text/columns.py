@@ -58,9 +58,8 @@ class ColumnSettings:
 
     def labels_among(self, names: Collection[str]) -> list[str]:
         known = COMPLETIONS if self.task == "sft" else LABELS
-        found = [
-            n for n in ([tables.normalize_name(self.label)] if self.label else known) if n in names
-        ]
+        wanted = [tables.normalize_name(self.label)] if self.label else known
+        found = [name for name in wanted if name in names]
         return found[:1] if found[:1] in (["label"], ["labels"]) else found
 
     def options(self, names: Collection[str]) -> list[ColumnChoice]:

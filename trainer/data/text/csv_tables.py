@@ -9,15 +9,8 @@ from collections.abc import Iterator, Sequence
 from typing import Literal, TypedDict
 
 from kfp_trainjob.contract.errors import UsageError
-from kfp_trainjob.trainer.data.text.tables import (
-    MAX_CELL,
-    IsHeader,
-    Only,
-    Row,
-    Table,
-    check_width,
-    normalize_name,
-)
+from kfp_trainjob.trainer.data.text import tables
+from kfp_trainjob.trainer.data.text.tables import MAX_CELL, IsHeader, Only, Row, Table
 from kfp_trainjob.trainer.data.text.text_files import TextFile
 
 _HEAD_ROWS, _HEAD_LINES = 30, 300
@@ -36,9 +29,8 @@ def read(text: TextFile, is_header: IsHeader, verbatim: bool) -> Table:
     delimiter, head = _header(text, is_header)
     names = head[-1]
     dialect: _Dialect = {"delimiter": delimiter, "skipinitialspace": True, "strict": True}
-    if delimiter == "\t" and _quotes_nothing(
-        text, dialect, len(head), 0 if verbatim else len(names)
-    ):
+    width = 0 if verbatim else len(names)
+    if delimiter == "\t" and _quotes_nothing(text, dialect, len(head), width):
         dialect["quoting"] = csv.QUOTE_NONE
 
     def rows(only: Only) -> Iterator[Row]:
@@ -47,10 +39,8 @@ def read(text: TextFile, is_header: IsHeader, verbatim: bool) -> Table:
         reader, number, taken = csv.reader(source, **dialect), 0, 0
         try:
             for number, cells in enumerate(reader, 1):
-                lines, taken = (
-                    list(itertools.islice(copy, reader.line_num - taken)),
-                    reader.line_num,
-                )
+                lines = list(itertools.islice(copy, reader.line_num - taken))
+                taken = reader.line_num
                 if number <= len(head) or _repeats_header(cells, names):
                     continue
                 where = f"{text.name}, row {number}"
@@ -76,7 +66,8 @@ def read(text: TextFile, is_header: IsHeader, verbatim: bool) -> Table:
 
 
 def _repeats_header(cells: Sequence[str], names: Sequence[str]) -> bool:
-    return len(cells) == len(names) and all(map(operator.eq, map(normalize_name, cells), names))
+    normalized = map(tables.normalize_name, cells)
+    return len(cells) == len(names) and all(map(operator.eq, normalized, names))
 
 
 def _head(text: TextFile) -> list[str]:
@@ -84,7 +75,7 @@ def _head(text: TextFile) -> list[str]:
     length = 0
     for line in itertools.islice(text.lines(), _HEAD_LINES):
         if not lines:  # Check the width before the cells fill the memory.
-            check_width(max(map(line.count, _DELIMITERS)) + 1, text.name)
+            tables.check_width(max(map(line.count, _DELIMITERS)) + 1, text.name)
         lines.append(line)
         if (length := length + len(line)) > MAX_CELL and len(lines) > 2:
             break
@@ -98,7 +89,7 @@ def _header(text: TextFile, is_header: IsHeader) -> tuple[str, list[list[str]]]:
         found, rows = csv.reader(head, delimiter=delimiter, skipinitialspace=True), []
         with contextlib.suppress(csv.Error):  # Reading the rows reports it, with its place.
             for row in itertools.islice(found, _HEAD_ROWS):
-                rows.append(list(map(normalize_name, row)))
+                rows.append(list(map(tables.normalize_name, row)))
         widths = collections.Counter(len(row) for row in rows if len(row) > 1).most_common(1)
         width, agreeing = widths[0] if widths else (1, 0)
         usual = next((i for i, row in enumerate(rows) if len(row) == width and any(row)), None)

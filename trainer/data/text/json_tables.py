@@ -7,15 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from kfp_trainjob.contract.errors import UsageError
-from kfp_trainjob.trainer.data.text import text_files
-from kfp_trainjob.trainer.data.text.tables import (
-    MAX_CELL,
-    Only,
-    Row,
-    Table,
-    check_width,
-    normalize_keys,
-)
+from kfp_trainjob.trainer.data.text import tables, text_files
+from kfp_trainjob.trainer.data.text.tables import MAX_CELL, Only, Row, Table
 from kfp_trainjob.trainer.data.text.text_files import TextFile
 
 MAX_JSON_BYTES = 256 * 2**20
@@ -42,7 +35,7 @@ def read(text: TextFile, *, is_list: bool) -> Table:
         for where, item in items:
             if not isinstance(item, dict):
                 raise UsageError(f"{text.name}, {where}, is no object.", fix="Name its fields.")
-            yield Row(f"{text.name}, {where}", normalize_keys(item))
+            yield Row(f"{text.name}, {where}", tables.normalize_keys(item))
 
     if is_list:
         with text_files.binary(text.path, text.name) as file:
@@ -54,7 +47,7 @@ def read(text: TextFile, *, is_list: bool) -> Table:
     columns: dict[str, None] = {}
     for row in rows(None):
         columns |= dict.fromkeys(row.cells)
-        check_width(len(columns), text.name)
+        tables.check_width(len(columns), text.name)
     if not columns:
         raise UsageError(f"{text.name} is empty.", fix="Give one object on each line.")
     return Table(text.name, list(columns), rows, text.encoding)

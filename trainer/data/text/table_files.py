@@ -113,11 +113,8 @@ def choose_tables(
 def _why_unused(table: Table, columns: Sequence[str], settings: ColumnSettings) -> str:
     """Return why a table holds no examples, or an empty string if it may hold some."""
     split = split_names.split_of(table.name)
-    if (
-        split == splits.TEST
-        and settings.texts_among(columns)
-        and not settings.labels_among(columns)
-    ):
+    is_unlabelled = settings.texts_among(columns) and not settings.labels_among(columns)
+    if split == splits.TEST and is_unlabelled:
         return "the test split is unlabelled: it has no column of labels"
     if split is None and tuple(filter(None, columns)) in settings.texts_among(columns):
         return "in a table with no column of labels"

@@ -24,17 +24,13 @@ class Row:
 class Table:
     name: str
     columns: list[str]
-    read: Callable[[Only], Iterator[Row]]
+    rows: Callable[[Only], Iterator[Row]]  # They may lack the columns that are not asked for.
     encoding: str = ""
     is_typed: bool = True  # Whether the format tells a null from a string.
     above_header: int = 0  # The number of non-empty rows above the header.
 
     def __post_init__(self) -> None:
         check_width(len(self.columns), self.name)
-
-    def rows(self, only: Only = None) -> Iterator[Row]:
-        """Yield the rows, which may lack the columns that are not in `only`."""
-        return self.read(only)
 
 
 def check_width(columns: int, name: str) -> None:

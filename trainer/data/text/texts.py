@@ -47,17 +47,11 @@ def read_records(
                 fix=f"Give {', '.join(table_files.SUFFIXES)} files.",
                 evidence="\n".join(summary.lines()),
             )
-        return _read(
-            table_files.choose_tables(own, settings, summary),
-            settings,
-            length_check,
-            writer,
-            summary,
-        )
+        chosen = table_files.choose_tables(own, settings, summary)
+        return _read(chosen, settings, length_check, writer, summary)
 
-    source = sources.key(
-        uri, dataclasses.astuple(settings), encoding, length_check and length_check.key
-    )
+    length_key = length_check and length_check.key
+    source = sources.key(uri, dataclasses.astuple(settings), encoding, length_key)
     return RecordFile(source, sources.stamp([], stamp), read)
 
 
@@ -94,9 +88,8 @@ def _read(
                 joined.append((dataclasses.replace(row, cells={}), source))
             _check_lengths(row, source.choice)
             content = content_of(row, source.choice, settings.task)
-            label = (
-                "" if is_sft else labels.from_cell(row.cells.get(source.choice.label), row.where)
-            )
+            cell = row.cells.get(source.choice.label)
+            label = "" if is_sft else labels.from_cell(cell, row.where)
             if content is None or not (label or is_sft):
                 what = "label" if content else "prompt or answer" if is_sft else "text"
                 summary.leave_out("row", f"no {what}", row.where)
