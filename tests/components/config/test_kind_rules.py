@@ -18,7 +18,7 @@ def refusal(**arguments):
 
     with pytest.raises(UsageError) as raised:
         dsl.pipeline(body)
-    return str(raised.value)
+    return f"{raised.value.evidence}\nerror: {raised.value.message} {raised.value.fix}"
 
 
 @pytest.mark.parametrize(
