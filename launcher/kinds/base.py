@@ -259,7 +259,7 @@ def command_of(container: Object) -> list[str]:
 def needs_a_cluster(request: Request, why: str) -> UsageError:
     return UsageError(
         f"{request.spec.manifest} cannot run on this computer: {why}.",
-        fix="Pass --cluster, or compile the pipeline and run it on KFP.",
+        fix="Set cluster (--cluster), or compile the pipeline and run it on KFP.",
     )
 
 

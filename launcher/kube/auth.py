@@ -67,5 +67,5 @@ def _from_context(settings: client.Configuration) -> str:
         detail = str(error) if isinstance(error, config.ConfigException) else "it is not valid"
         raise UsageError(
             f"There is no Kubernetes context in {files}: {detail.rstrip('.')}.",
-            fix="Set KUBECONFIG, or [api] in the site file. `run` needs neither without --cluster.",
+            fix="Set KUBECONFIG, or [api] in the site file. A job on this computer needs neither.",
         ) from None

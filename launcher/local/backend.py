@@ -54,7 +54,7 @@ class LocalJob:
         if total > MAX_PROCESSES:
             raise UsageError(
                 f"The job has {total} processes, and one computer runs {MAX_PROCESSES} at most.",
-                fix="Lower num_nodes or procs_per_node here, or pass --cluster.",
+                fix="Lower num_nodes or procs_per_node here, or set cluster (--cluster).",
             )
         for name, content in request.files().items():
             (folder / name).write_bytes(content)

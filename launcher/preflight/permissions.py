@@ -26,7 +26,7 @@ def namespace(api: Api) -> Object:
     with ignoring(403):
         if found := api.get(Resource("v1", "namespaces", namespaced=False), api.namespace):
             return found
-        fix = "Correct -n, namespace in the site file, or the context's."
+        fix = "Correct namespace (-n), or that of the site file or the context."
         raise UsageError(f"The namespace {api.namespace} does not exist.", fix=fix)
     return {}
 

@@ -97,5 +97,5 @@ def check_writable(uri: str) -> None:
     except StorageError as error:
         raise UsageError(
             f"The storage {store.uri} is not writable. {error.message}",
-            fix=f"{error.fix} Or choose other storage, with --storage or in the site file.",
+            fix=f"{error.fix} Or choose other storage (--storage), or change the site file's.",
         ) from error

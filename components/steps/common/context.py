@@ -41,7 +41,7 @@ class Context:
             raise UsageError(
                 "No storage is set, so the job's checkpoint has nowhere to go.",
                 fix='Set storage = "pvc://claim/path" or "s3://bucket/prefix" in a site file, and '
-                "pass that with --site. To train on this computer, use `kfp-trainjob run`.",
+                "pass that as site (--site). To train on this computer, use `kfp-trainjob run`.",
             )
         return cls(site, backend, in_pod, uris.parse_storage(storage))
 

@@ -30,8 +30,8 @@ def check(step: str, arguments: _Arguments, context: Context) -> _Arguments:
         if context.storage.scheme == "pvc" and not os.path.isdir(context.storage.mount):
             raise UsageError(
                 f"{step} cannot read {context.storage}: that PVC is not mounted where it runs.",
-                fix="Use s3:// storage with --cluster, or compile the pipeline with a site file "
-                "that names the PVC and run it on KFP.",
+                fix="Use s3:// storage with cluster (--cluster), or compile the pipeline with a "
+                "site file that names the PVC and run it on KFP.",
             )
         if isinstance(arguments, ModelArguments) and not context.in_pod:
             family = "" if arguments.any_framework or arguments.load else "torch"
