@@ -23,7 +23,8 @@ from kfp_trainjob.contract.pod import step_pod
 def run_step(name: str, inputs: Mapping[str, object], *, contract: int) -> tuple[object, ...]:
     # Meant for KFP's executor alone: it hides most of kfp from the processes that we start.
     os.environ.pop("_KFP_RUNTIME", None)
-    stop_on_signals()
+    signal.signal(signal.SIGTERM, _stop)
+    signal.signal(signal.SIGINT, _stop)
     try:
         _check_contract(contract)
         step_pod.reveal()
@@ -55,11 +56,6 @@ def _check_contract(contract: int) -> None:
             fix=f"Run `kfp-trainjob compile` again with {__version__}, or set the site's images or "
             "requirement to the version that compiled it.",
         )
-
-
-def stop_on_signals() -> None:
-    signal.signal(signal.SIGTERM, _stop)
-    signal.signal(signal.SIGINT, _stop)
 
 
 def _stop(number: int, _frame: object) -> None:

@@ -35,13 +35,12 @@ def _add(arguments: Object) -> "PipelineTask":
         if arguments["metric"] is None:  # So that its direction is checked before the training.
             arguments["metric"] = evaluated.arguments.get("score")
     upstream = exported or evaluated
-    made = task.Producer(
-        arguments, {}, upstream.site if upstream and site is None else choose_site(site)
-    )
+    site = upstream.site if upstream and site is None else choose_site(site)
+    made = task.Producer(arguments, {}, site)
     if evaluated and (arguments["beat_current"] is not False or _may_be_lossy(exported)):
         # It may have to score a model, so it gets the pod of `evaluate`.
-        image = image_for(made.site, "runtime") if evaluated.image is None else evaluated.image
-        made = replace(evaluated, arguments=arguments, files={}, site=made.site, image=image)
+        image = image_for(site, "runtime") if evaluated.image is None else evaluated.image
+        made = replace(evaluated, arguments=arguments, files={}, site=site, image=image)
     return task.create("promote", made, artifacts)
 
 

@@ -76,10 +76,8 @@ def retrain(
     code, settings = _identity(training, steps)
     asked: Object = {"alias": alias, "data": data, "force": force, "warm_start": warm_start}
     asked |= {"code": code, "settings": settings}
-    check = task.create(
-        "retrain-check",
-        task.Producer(asked, {}, site, trained_with=training.arguments, resources={}),
-    )
+    checking = task.Producer(asked, {}, site, trained_with=training.arguments, resources={})
+    check = task.create("retrain-check", checking)
     checked = check.outputs
 
     with dsl.If(checked["changed"] == True) as changed:  # noqa: E712

@@ -130,12 +130,10 @@ def _collect(
         if path.suffix.lower() in (".yaml", ".yml") and not arguments.get("command"):
             raise UsageError(f"code is {path.name}, which is not a program.", fix="Use manifest=.")
         files = bundle_files.from_path(path, selection)
-        if entry is not None or all(
-            arguments.get(n) is None for n in ("command", "recipe", "manifest")
-        ):
-            arguments |= bundle_files.entry_point(
-                files, path.name if path.is_file() and not entry else entry
-            )
+        is_named = any(arguments.get(n) is not None for n in ("command", "recipe", "manifest"))
+        if entry is not None or not is_named:
+            start = path.name if path.is_file() and not entry else entry
+            arguments |= bundle_files.entry_point(files, start)
     if arguments.get("manifest") is not None:
         path = bundle_files.locate(arguments["manifest"], "manifest")
         text, arguments["manifest"] = document.load(path), path.name

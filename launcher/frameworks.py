@@ -90,9 +90,8 @@ class Framework:
     def check(self, *, procs_per_node: int, has_recipe: bool, program: str) -> None:
         """Refuse the arguments that this framework cannot run with."""
         if procs_per_node > 1 and not self.is_per_device:
-            raise UsageError(
-                f"{self.name} runs one process per node.", fix="Remove procs_per_node."
-            )
+            message = f"{self.name} runs one process per node."
+            raise UsageError(message, fix="Remove procs_per_node.")
         if has_recipe and not self.runs_recipes:
             message = f"A recipe is a torch training, and cannot run under {self.name}."
             raise UsageError(message, fix="Use a TrainJob or a PyTorchJob.")

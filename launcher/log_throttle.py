@@ -1,11 +1,9 @@
 """Writes the nodes' lines to the step's log, and holds back a node that prints too much."""
 
 import collections
-import time
 from collections.abc import Callable
 
 from kfp_trainjob.contract.util.formatting import count
-from kfp_trainjob.contract.util.log import write_line
 
 # These are shared equally between the nodes, so that one node cannot silence the others.
 _BURST_CHARS = 8 * 2**20
@@ -28,10 +26,7 @@ class LogThrottle:
     """A token bucket for each node. With `nodes=None` there is no limit."""
 
     def __init__(
-        self,
-        nodes: int | None = None,
-        write: Callable[[str], None] = write_line,
-        clock: Callable[[], float] = time.monotonic,
+        self, nodes: int | None, write: Callable[[str], None], clock: Callable[[], float]
     ) -> None:
         self._burst = max(_BURST_CHARS / nodes, _LEAST_BURST) if nodes else float("inf")
         self._rate = max(_CHARS_A_SECOND / (nodes or 1), _LEAST_RATE)

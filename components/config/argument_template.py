@@ -40,9 +40,8 @@ def typed_inputs(step: StepDefinition) -> dict[str, TypedInput]:
             # kfp.local fails on an optional integer without a value. 0.0 and False are values.
             unset = None if rule.yaml_type in (float, bool) else rule.yaml_type()
             default = rule.default if isinstance(rule.default, rule.yaml_type) else unset
-            found[rule.yaml_name or name] = TypedInput(
-                name, rule.yaml_type, default, rule.description
-            )
+            typed = TypedInput(name, rule.yaml_type, default, rule.description)
+            found[rule.yaml_name or name] = typed
     return found
 
 
@@ -104,9 +103,8 @@ class _Filler:
             # A backend turns the items of an untyped list into strings.
             item = json.loads(value) if isinstance(value, str) else value
             if not isinstance(item, dict) or marker["key"] not in item:
-                raise UsageError(
-                    f"A loop item has no {marker['key']!r}.", fix="Give every item the same keys."
-                )
+                fix = "Give every item the same keys."
+                raise UsageError(f"A loop item has no {marker['key']!r}.", fix=fix)
             return params.restore_ints(item[marker["key"]])
         if marker.get("float"):
             return float(value) if type(value) is int else value

@@ -4,14 +4,14 @@ import copy
 import dataclasses
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Literal, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, TypedDict, TypeVar
 
 from kfp_trainjob.components.config import validators
 from kfp_trainjob.contract import params
 from kfp_trainjob.contract.secrets import secret_guard
 
 if TYPE_CHECKING:
-    from typing_extensions import Self
+    from typing_extensions import Self, Unpack
 
 _T = TypeVar("_T")
 # How a step's value and the site's combine. "add" joins two lists or two dicts.
@@ -38,22 +38,27 @@ class Rule:
     yaml_name: str = ""
 
 
+class _Options(TypedDict, total=False):
+    merge: Merge  # How the step's value combines with the site's.
+    kinds: tuple[str, ...]  # The only job kinds that take it. Giving it chooses the first.
+    with_manifest: bool  # It can be used with `manifest=`.
+    affects_result: bool  # A change in it makes `retrain` train again.
+    is_inherited: bool  # Later steps read it from this step when the pipeline is compiled.
+    is_location: bool  # The value is a path or a URI that the step opens itself.
+    is_definition: bool  # A function or a class may be given, whose source is then bundled.
+    for_nodes: bool  # The value goes to the field of `JobSpec` with the same name.
+    # "launch" stores the value for `reproduce`, and "digest" has a resume compare it.
+    record: Literal["", "launch", "digest"]
+    yaml_type: type | None  # The type of its own input in the committed component YAML.
+    yaml_name: str  # The name of that input, where the argument's name is taken.
+
+
 def argument(
     check: Callable[[object, str], object],
     description: str = "",
     *,
     default: _T,
-    merge: Merge = "replace",
-    kinds: tuple[str, ...] = (),
-    with_manifest: bool = False,
-    affects_result: bool = True,
-    is_inherited: bool = False,
-    is_location: bool = False,
-    is_definition: bool = False,
-    for_nodes: bool = False,
-    record: Literal["", "launch", "digest"] = "",
-    yaml_type: type | None = None,
-    yaml_name: str = "",
+    **options: "Unpack[_Options]",
 ) -> _T:
     """Declare a field of a step's arguments.
 
@@ -61,34 +66,8 @@ def argument(
         check: Returns the value in its normal form, or raises `UsageError`.
         description: Markdown for the docs. An argument that users cannot pass has none.
         default: The value when none is given. In `JobSettings` it is the site's default.
-        merge: How the step's value combines with the site's.
-        kinds: The only job kinds that take the argument. Giving it chooses the first.
-        with_manifest: The argument can be used with `manifest=`.
-        affects_result: A change in the argument makes `retrain` train again.
-        is_inherited: Later steps read it from this step when the pipeline is compiled.
-        is_location: The value is a path or a URI that the step opens itself.
-        is_definition: A function or a class may be given, whose source is then bundled.
-        for_nodes: The value goes to the field of `JobSpec` with the same name.
-        record: "launch" stores the value for `reproduce`, and "digest" has a resume compare it.
-        yaml_type: The type of the argument's own input in the committed component YAML.
-        yaml_name: The name of that input, where the argument's name is taken.
     """
-    rule = Rule(
-        description=description,
-        check=check,
-        default=default,
-        merge=merge,
-        kinds=kinds,
-        with_manifest=with_manifest,
-        affects_result=affects_result,
-        is_inherited=is_inherited,
-        is_location=is_location,
-        is_definition=is_definition,
-        for_nodes=for_nodes,
-        record=record,
-        yaml_type=yaml_type,
-        yaml_name=yaml_name,
-    )
+    rule = Rule(description, check, default, **options)
     if isinstance(default, list | dict):
         return dataclasses.field(default_factory=lambda: copy.copy(default), metadata={Rule: rule})
     return dataclasses.field(default=default, metadata={Rule: rule})
@@ -140,9 +119,8 @@ class Arguments:
     given: frozenset[str] = dataclasses.field(default=frozenset(), repr=False)
 
     def __post_init__(self) -> None:
-        changed = {
-            name for name, rule in rules(type(self)).items() if getattr(self, name) != rule.default
-        }
+        declared = rules(type(self)).items()
+        changed = {name for name, rule in declared if getattr(self, name) != rule.default}
         object.__setattr__(self, "given", self.given | changed)
 
     @classmethod
@@ -172,8 +150,5 @@ class Arguments:
 
     def as_dict(self, where: Callable[[Rule], object] = lambda _: True) -> params.Object:
         """Return the fields that were given, or those among them whose rule passes `where`."""
-        return {
-            name: getattr(self, name)
-            for name, rule in rules(type(self)).items()
-            if name in self.given and where(rule)
-        }
+        wanted = names(type(self), where)
+        return {name: getattr(self, name) for name in wanted if name in self.given}

@@ -35,9 +35,8 @@ def seconds(value: object, name: str) -> int:
         is_number = re.fullmatch(r"\d+(\.\d+)?", value.strip())
         amount = float(value) if is_number else durations.read(value)
     if isinstance(amount, bool) or not isinstance(amount, int | float) or not 0 <= amount < 2**31:
-        raise wrong(
-            name, value, 'Give seconds, or a duration such as "90m" or "2h30m". 0 is no limit.'
-        )
+        fix = 'Give seconds, or a duration such as "90m" or "2h30m". 0 is no limit.'
+        raise wrong(name, value, fix)
     return math.ceil(float(amount))
 
 
@@ -95,11 +94,8 @@ def _mount(value: object, name: str) -> Object:
     source = validators.text(entry.get("source"), name)
     if source is not LATER:
         match = _MOUNT.fullmatch(source)
-        if (
-            not match
-            or not re.fullmatch(validators.DNS_NAME, match[2])
-            or ".." in match[3].split("/")
-        ):
+        has_name = match and re.fullmatch(validators.DNS_NAME, match[2])
+        if not match or not has_name or ".." in match[3].split("/"):
             raise wrong(name, source, "Give pvc://claim/folder, configmap://name or secret://name.")
     return {"source": source, "read_only": validators.switch(entry.get("read_only", False), name)}
 
@@ -116,9 +112,7 @@ def as_mounts(checked: Mapping[str, Object]) -> list[Mount]:
 @when_known
 def initializers(value: object, name: str) -> Object:
     roles = validators.table(value, name, ("dataset", "model"))
-    return {
-        role: _initializer(given, f"{name}[{role!r}]") for role, given in roles.items() if given
-    }
+    return {role: _initializer(each, f"{name}[{role!r}]") for role, each in roles.items() if each}
 
 
 @when_known
@@ -130,14 +124,10 @@ def _initializer(value: object, name: str) -> Object:
         raise wrong(name, uri, "Give a URI, such as hf://owner/name or s3://bucket/key.")
     variables = validators.environment(entry.get("env") or {}, f"{name}['env']")
     if variables is not LATER:
-        env_references.refuse(
-            {k: v for k, v in variables.items() if v is not LATER}, "an initializer"
-        )
-    return {
-        "uri": uri,
-        "secret": validators.object_name(entry.get("secret") or "", f"{name}['secret']"),
-        "env": variables,
-    }
+        known = {key: item for key, item in variables.items() if item is not LATER}
+        env_references.refuse(known, "an initializer")
+    secret = validators.object_name(entry.get("secret") or "", f"{name}['secret']")
+    return {"uri": uri, "secret": secret, "env": variables}
 
 
 @when_known
@@ -168,9 +158,7 @@ def _kind(value: object, name: str) -> str:
 
 @when_known
 def _gang(value: object, name: str) -> str:
-    return str(
-        validators.text(value, name) and validators.one_of(value, "gang scheduler", SCHEDULERS)
-    )
+    return validators.text(value, name) and validators.one_of(value, "gang scheduler", SCHEDULERS)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -38,19 +38,16 @@ def check(arguments: TrainArguments, site: Site, *, may_be_remote: bool = True) 
     given = [k for k, value in known.as_dict().items() if value and value != rules[k].default]
     if known.manifest:
         if refused := [name for name in given if not rules[name].with_manifest]:
-            raise UsageError(
-                f"{min(refused)} does not go with manifest.", fix="Set it in the manifest."
-            )
+            message = f"{min(refused)} does not go with manifest."
+            raise UsageError(message, fix="Set it in the manifest.")
         return
     kind, framework = of(arguments, site)
     if LATER in (kind, framework):
         return
     for name in given:
         if (valid := rules[name].kinds) and kind not in valid:
-            raise UsageError(
-                f"{name} is for a {' or a '.join(valid)}, and this is a {kind}.",
-                fix="Remove one of them.",
-            )
+            message = f"{name} is for a {' or a '.join(valid)}, and this is a {kind}."
+            raise UsageError(message, fix="Remove one of them.")
     nodes = arguments.num_nodes
     if nodes is not LATER and known.min_nodes > nodes:
         fix = f"It can be no more than num_nodes, {nodes}."

@@ -12,10 +12,8 @@ def recipe_name(value: object, name: str) -> str:
     if ":" in (given := validators.text(value, name)):
         return validators.target(value, name)
     if (normal := given.lower().replace("_", "-")) not in RECIPES:
-        raise UsageError(
-            f"There is no recipe {value!r}.",
-            fix=f'{choices(value, RECIPES)} Name your own as "module:function".',
-        )
+        fix = f'{choices(value, RECIPES)} Name your own as "module:function".'
+        raise UsageError(f"There is no recipe {value!r}.", fix=fix)
     return normal
 
 
@@ -28,9 +26,8 @@ def check(name: str, given: Object) -> tuple[str, Object]:
     checked = {}
     for key, value in given.items():
         if key not in recipe.parameters:
-            raise UsageError(
-                f"The recipe {name} has no parameter {key!r}.", fix=choices(key, recipe.parameters)
-            )
+            message = f"The recipe {name} has no parameter {key!r}."
+            raise UsageError(message, fix=choices(key, recipe.parameters))
         checked[key] = _check_one(value, key, recipe.parameters[key])
     if recipe.fallback and not any(checked.get(key) for key in recipe.fallback_unless):
         shared = RECIPES[recipe.fallback].parameters

@@ -19,10 +19,8 @@ def check(value: object, name: str) -> dict[str, str]:
         resource, where = GPU if key == "gpu" else key, f"{name}[{key!r}]"
         extended = "/" in resource and validators.QUALIFIED_NAME.fullmatch(resource)
         if not (extended or key in _PLAIN or key.startswith("hugepages-")):
-            raise UsageError(
-                f"{name} has no resource {key!r}.",
-                fix=f"{choices(key, _PLAIN)} Others need their domain, as in amd.com/gpu.",
-            )
+            fix = f"{choices(key, _PLAIN)} Others need their domain, as in amd.com/gpu."
+            raise UsageError(f"{name} has no resource {key!r}.", fix=fix)
         if resource in checked:
             raise UsageError(f"{name} asks for {resource} twice.", fix='Keep "gpu" alone.')
         if given is LATER:
@@ -49,7 +47,6 @@ def quantity(resource: str, given: object, where: str) -> str:
         raise validators.wrong(where, given, f'Kubernetes has no such unit: write "{example}".')
     if amount < 2**20:
         number = re.sub(r"[a-zA-Z]+$", "", text)
-        raise validators.wrong(
-            where, given, f'That is under 1 MiB: write "{number}Mi" or "{number}Gi".'
-        )
+        fix = f'That is under 1 MiB: write "{number}Mi" or "{number}Gi".'
+        raise validators.wrong(where, given, fix)
     return text

@@ -27,10 +27,10 @@ def _is_range(given: object) -> bool:
     if not isinstance(given, dict) or given.keys() - {"log"} != {"min", "max"}:
         return False
     low, high = given["min"], given["max"]
+    if LATER in (low, high):
+        return True
     are_numbers = all(type(end) in (int, float) for end in (low, high))
-    return LATER in (low, high) or (
-        are_numbers and low < high and (low > 0 or not given.get("log"))
-    )
+    return are_numbers and low < high and (low > 0 or not given.get("log"))
 
 
 def draw(space: Object, trials: int, seed: int) -> list[Object]:
@@ -43,9 +43,8 @@ def draw(space: Object, trials: int, seed: int) -> list[Object]:
         fix = f"Set trials to a number up to {MAX_TRIALS}, for a random search."
         raise UsageError(f"The sweep has {what}.", fix=fix)
     if wanted == size:
-        return [
-            dict(zip(space, point, strict=True)) for point in itertools.product(*space.values())
-        ]
+        grid = itertools.product(*space.values())
+        return [dict(zip(space, point, strict=True)) for point in grid]
     rng, points = random.Random(seed), {}
     for _ in range(100 * trials):  # A range of integers may hold fewer.
         point = {name: _one_of(values, rng) for name, values in space.items()}

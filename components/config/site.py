@@ -137,10 +137,8 @@ def from_settings(settings: Object) -> Site:
             given[table] = _lowered(given[table])
     version = validators.whole(given.pop("version", _FORMAT_VERSION), "version", 1)
     if version > _FORMAT_VERSION:
-        raise UsageError(
-            f"version is {version}, and this release reads up to {_FORMAT_VERSION}.",
-            fix="Upgrade kfp-trainjob.",
-        )
+        message = f"version is {version}, and this release reads up to {_FORMAT_VERSION}."
+        raise UsageError(message, fix="Upgrade kfp-trainjob.")
     known = [setting.name for setting in dataclasses.fields(Site)]
     if unknown := given.keys() - set(known):
         key = min(unknown)

@@ -117,9 +117,7 @@ def target(value: object, name: str) -> str:
     """Return `module:name`, which may also be written as `path/to/file.py:name`."""
     module, _, attribute = text(value, name).strip().partition(":")
     module = re.sub(r"(?i)^\./|\.py$", "", module.replace("\\", "/")).replace("/", ".")
-    if not re.fullmatch(r"[\w-]+(\.[\w-]+)*", module) or not re.fullmatch(
-        r"\w+(\.\w+)*", attribute
-    ):
+    if not re.fullmatch(r"[\w-]+(\.[\w-]+)*:\w+(\.\w+)*", f"{module}:{attribute}"):
         raise wrong(name, value, 'Write it as "module:name", such as "train:Net".')
     return f"{module}:{attribute}"
 
@@ -158,19 +156,16 @@ def words(value: object, name: str) -> list[str]:
         except ValueError as error:
             raise wrong(name, value, "Close its quotes, or give a list.") from error
         if operators := _SHELL_OPERATORS.intersection(value):
-            raise UsageError(
-                f"{name} holds {min(operators)!r}, and no shell reads it.",
-                fix='For a shell, write command=["sh", "-c", "..."].',
-            )
+            fix = 'For a shell, write command=["sh", "-c", "..."].'
+            raise UsageError(f"{name} holds {min(operators)!r}, and no shell reads it.", fix=fix)
     return [word(item, f"{name}[{i}]") for i, item in enumerate(sequence(value, name))]
 
 
 @when_known
 def each(value: object, name: str, check: Callable[[object, str], _T]) -> list[_T]:
     """Check each item of a list. A single string counts as a list of one."""
-    return [
-        check(item, name) for item in sequence([value] if isinstance(value, str) else value, name)
-    ]
+    items = [value] if isinstance(value, str) else sequence(value, name)
+    return [check(item, name) for item in items]
 
 
 @when_known
@@ -188,14 +183,11 @@ def environment(value: object, name: str) -> dict[str, str]:
     variables = table(value, name)
     for key in variables:
         if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_.-]*", key):
-            raise UsageError(
-                f"{name} has the variable {key!r}.", fix="Use letters, digits and underscores."
-            )
+            fix = "Use letters, digits and underscores."
+            raise UsageError(f"{name} has the variable {key!r}.", fix=fix)
         if key in env.TORCHRUN_WIRING or key in (env.OUTPUT_DIR, env.PARAMS):
-            raise UsageError(
-                f"{name} sets {key}, which is set for the job.",
-                fix="Remove it; num_nodes, procs_per_node and params decide those variables.",
-            )
+            fix = "Remove it; num_nodes, procs_per_node and params decide those variables."
+            raise UsageError(f"{name} sets {key}, which is set for the job.", fix=fix)
     return {key: word(item, f"{name}[{key!r}]") for key, item in variables.items()}
 
 

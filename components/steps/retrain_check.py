@@ -33,9 +33,8 @@ def run(step: Step[RetrainCheckArguments]) -> tuple[bool, str, str]:
             )
     for uri, location in zip(filter(None, arguments.data), locations, strict=True):
         if location.scheme == "folder" and not uri.startswith(("/", "~", "file:")):
-            logger.info(
-                f"note: The job runs in another folder, so its code must read {uri} as {location}"
-            )
+            advice = f"its code must read {uri} as {location}"
+            logger.info(f"note: The job runs in another folder, so {advice}")
     data = fingerprint.compute(locations)
     if locations:
         logger.info(f"The data is {count(data.files, 'file')}, {size(data.size)}: {data.digest}")
@@ -77,16 +76,12 @@ def _settings(step: Step[RetrainCheckArguments], data: list[str]) -> dict[str, s
     given = {name: value for name, value in steps["train"].items() if value is not None}
     # These get a digest for each variable and mount, together with the site's.
     apart = {"env", *fields.rules(JobSettings)}
-    checked = {
-        name: fields.check_one(TrainArguments, name, given[name]) for name in apart & {*given}
-    }
+    checked = {k: fields.check_one(TrainArguments, k, v) for k, v in given.items() if k in apart}
     # The others stay as the user wrote them, which is what earlier records have a digest of.
     training = TrainArguments().updated(given | checked)
     steps["train"] = {name: value for name, value in steps["train"].items() if name not in apart}
-    found = {
-        "parameters": checkpoint_manifest.digest_of(steps),
-        **job_inputs.environment(training, site),
-    }
+    found = {"parameters": checkpoint_manifest.digest_of(steps)}
+    found |= job_inputs.environment(training, site)
     if (runtime := training.runtime or site.runtime) not in ("", Placement.runtime):
         found["runtime"] = runtime
     if images := {k: v for k, v in site.images.items() if k not in ("launcher", "runtime")}:

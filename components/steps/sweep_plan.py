@@ -10,9 +10,8 @@ from kfp_trainjob.contract.util.log import logger
 
 def run(step: Step[SweepPlanArguments]) -> tuple[list[str]]:
     arguments = step.arguments
-    points = search_space.draw(
-        search_space.check(arguments.space), arguments.trials, arguments.seed
-    )
+    space = search_space.check(arguments.space)  # A space that was left out has not been checked.
+    points = search_space.draw(space, arguments.trials, arguments.seed)
     needs_direction = len(points) > 1 and arguments.higher_is_better is None
     trials = [Trial(number, point, needs_direction) for number, point in enumerate(points, 1)]
     for trial in trials:

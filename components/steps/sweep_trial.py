@@ -7,7 +7,8 @@ from kfp_trainjob.components.config.arguments.sweep import Trial
 from kfp_trainjob.components.config.arguments.train import TrainArguments
 from kfp_trainjob.components.steps import Step
 from kfp_trainjob.components.steps.common import trial_scores
-from kfp_trainjob.contract import checkpoint_manifest, layout
+from kfp_trainjob.contract import layout
+from kfp_trainjob.contract.checkpoint_manifest import MAX_MANIFEST_BYTES, digest_of
 from kfp_trainjob.contract.errors import Error, Stopped, StorageError, UsageError
 from kfp_trainjob.contract.util.log import logger
 from kfp_trainjob.storage.backends.base import Store, open_store
@@ -17,9 +18,7 @@ def run(step: Step[TrainArguments], train: Callable[[Step[TrainArguments]], str]
     trial = Trial.decode(step.arguments.trial)
     # Without a direction no trial can win, so none starts once the first score has shown that.
     is_checked = trial.needs_direction and step.context.reaches_storage
-    if is_checked and (
-        earlier := _runs(step).read(_mark(step), checkpoint_manifest.MAX_MANIFEST_BYTES)
-    ):
+    if is_checked and (earlier := _runs(step).read(_mark(step), MAX_MANIFEST_BYTES)):
         _check_direction(Trial.decode(earlier.decode()))
     try:
         trial = replace(trial, uri=train(step))
@@ -54,5 +53,5 @@ def _runs(step: Step[TrainArguments]) -> Store:
 
 def _mark(step: Step[TrainArguments]) -> str:
     """Return a name that the trials of one sweep share, since a failed one stops no other."""
-    sweep = checkpoint_manifest.digest_of([step.inputs["arguments"], step.inputs["code"]])
+    sweep = digest_of([step.inputs["arguments"], step.inputs["code"]])
     return f"{step.inputs['run_id']}/no-direction-{sweep[-16:]}"

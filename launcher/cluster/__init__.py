@@ -1,3 +1,1 @@
 """The Kubernetes backend, which creates a job and ties it to a lease."""
-
-__all__: list[str] = []

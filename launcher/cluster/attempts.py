@@ -13,16 +13,10 @@ from kfp_trainjob.launcher.cluster import library_zip
 from kfp_trainjob.launcher.cluster.lease import Lease
 from kfp_trainjob.launcher.kinds import job_labels
 from kfp_trainjob.launcher.kinds.base import Kind
+from kfp_trainjob.launcher.kube import objects
 from kfp_trainjob.launcher.kube.client import Api
 from kfp_trainjob.launcher.kube.errors import ApiError, ignoring
-from kfp_trainjob.launcher.kube.objects import (
-    CONFIG_MAPS,
-    PODS,
-    Object,
-    Resource,
-    is_deleting,
-    owner_uids,
-)
+from kfp_trainjob.launcher.kube.objects import CONFIG_MAPS, PODS, Object, Resource
 from kfp_trainjob.launcher.kube.pod_status import may_be_running
 from kfp_trainjob.launcher.manifests import adapt
 from kfp_trainjob.launcher.request import Request
@@ -42,10 +36,10 @@ class Attempts:
         selector = f"{job_labels.KEY}={self.request.key}"
         adopted = None
         found = self._api.list(self.kind.resource, labelSelector=selector)
-        for job in sorted(found, key=_number)[::-1]:
+        for job in sorted(found, key=lambda job: _number(job["metadata"]["name"]))[::-1]:
             if (name := job["metadata"]["name"]) == self._lease.name:
                 continue
-            self._next = max(self._next, _number(job) + 1)
+            self._next = max(self._next, _number(name) + 1)
             if adopted is None and self._can_adopt(job):
                 adopted, self.name = job, name
             elif not job_labels.kept_as(job):
@@ -105,19 +99,19 @@ class Attempts:
         ending = self.kind.final_state(job)
         was_given_up = job_labels.kept_as(job) == "failed"
         has_failed = was_given_up or (ending and ending.phase is Phase.FAILED)
-        # A job that an earlier lease owns is about to be deleted, whatever its state.
-        return not has_failed and not is_deleting(job) and owner_uids(job) <= self._our_uids
+        return not has_failed and self._will_stay(job)
 
-    @property
-    def _our_uids(self) -> set[str]:
-        return {owner["uid"] for owner in self._lease.owners}
+    def _will_stay(self, item: Object) -> bool:
+        """An object that an earlier lease owns is about to be deleted, whatever its state."""
+        ours = {owner["uid"] for owner in self._lease.owners}
+        return not objects.is_deleting(item) and objects.owner_uids(item) <= ours
 
     def _create_owned(self, resource: Resource, body: Object) -> Object:
         body = {**body, "metadata": {**body["metadata"], "ownerReferences": self._lease.owners}}
         pauses = backoff()
         while True:
             found = self._api.create(resource, body)
-            if not is_deleting(found) and owner_uids(found) <= self._our_uids:
+            if self._will_stay(found):
                 return found
             self._api.delete(resource, body["metadata"]["name"])
             time.sleep(next(pauses))
@@ -125,10 +119,12 @@ class Attempts:
     def _wait_for_old_pods(self) -> None:
         """Wait for earlier attempts' pods, which hold GPUs and write to the same storage."""
         numbers = range(max(self._next - _SEARCH_RANGE, 0), self._next + _SEARCH_RANGE)
-        selector = self.kind.selector_for_names([f"{self.request.key}-{n}" for n in numbers])
+        names = ",".join(f"{self.request.key}-{number}" for number in numbers)
+        selector = f"{self.kind.pod_label} in ({names})"
         began, pauses, said = time.monotonic(), backoff(longest=2), False
         while bodies := self._api.list(PODS, labelSelector=selector):
-            self._next = max(self._next, *(self._number_of_pod(body) + 1 for body in bodies))
+            jobs = (body["metadata"]["labels"][self.kind.pod_label] for body in bodies)
+            self._next = max(self._next, max(map(_number, jobs)) + 1)
             waited = time.monotonic() - began
             if not any(may_be_running(body, self._api.now(), waited) for body in bodies):
                 return
@@ -137,10 +133,7 @@ class Attempts:
                 logger.info("Waiting: the pods of an earlier attempt are still stopping.")
             time.sleep(next(pauses))
 
-    def _number_of_pod(self, body: Object) -> int:
-        return _number({"metadata": {"name": body["metadata"]["labels"][self.kind.pod_label]}})
 
-
-def _number(job: Object) -> int:
-    suffix = job["metadata"]["name"].rpartition("-")[2]
+def _number(name: str) -> int:
+    suffix = name.rpartition("-")[2]
     return int(suffix) if suffix.isdecimal() else -1

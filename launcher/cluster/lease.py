@@ -21,17 +21,10 @@ from kfp_trainjob.contract.errors import Error, UsageError
 from kfp_trainjob.contract.util.log import logger
 from kfp_trainjob.contract.util.retry import backoff
 from kfp_trainjob.launcher.kinds.job_labels import KEY
+from kfp_trainjob.launcher.kube import objects
 from kfp_trainjob.launcher.kube.client import Api
 from kfp_trainjob.launcher.kube.errors import ApiError, ignoring
-from kfp_trainjob.launcher.kube.objects import (
-    JOBS,
-    Object,
-    condition,
-    dig,
-    is_deleting,
-    owned_by,
-    timestamp,
-)
+from kfp_trainjob.launcher.kube.objects import JOBS, Object, dig, is_deleting, timestamp
 from kfp_trainjob.launcher.preflight.step_role import WITHOUT_LEASE
 from kfp_trainjob.launcher.state import LimitUsage
 
@@ -81,7 +74,7 @@ class Lease:
                 fix=f"Ask an administrator what holds up Jobs in {self._api.namespace}. "
                 + WITHOUT_LEASE,
             )
-        self.owners = owned_by(lease, JOBS.api_version, "Job")
+        self.owners = objects.owned_by(lease, JOBS.api_version, "Job")
         self._stopped, self._overdue_at = threading.Event(), 0.0
         threading.Thread(target=self._keep_renewing, args=[self._stopped], daemon=True).start()
 
@@ -232,5 +225,5 @@ def _timer_of(lease: Object) -> str:
 def _start_of(lease: Object) -> str:
     """Return the time from which its timer counts, which is empty until that has begun."""
     if _timer_of(lease) == _TTL:
-        return str(condition(lease, "Complete").get("lastTransitionTime", ""))
+        return str(objects.condition(lease, "Complete").get("lastTransitionTime", ""))
     return str(dig(lease, "status").get("startTime", ""))

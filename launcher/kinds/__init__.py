@@ -9,8 +9,6 @@ from kfp_trainjob.launcher.kinds.trainjob.adapter import TrainJob
 from kfp_trainjob.launcher.kube.objects import CONFIG_MAPS, PVCS, Object, Resource
 from kfp_trainjob.launcher.request import Request
 
-__all__: list[str] = []
-
 DEFAULT = TrainJob()
 ALL: list[Kind] = [
     DEFAULT,

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import abc
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
@@ -38,8 +38,8 @@ class ClusterFacts:
     is_queued_by_default: bool = False  # Kueue takes this job although it names no queue.
 
     def is_queued(self, request: Request) -> bool:
-        names_a_queue = bool(job_labels.queue_for(request)) and self.has_kueue is not False
-        return names_a_queue or self.is_queued_by_default
+        names_a_queue = bool(job_labels.queue_of(job_labels.as_sent(request)))
+        return (names_a_queue and self.has_kueue is not False) or self.is_queued_by_default
 
     def command(self, words: str) -> str:
         """Return a `kfp-trainjob` command for this namespace, quoted for a message."""
@@ -243,9 +243,6 @@ class Kind(abc.ABC):
     def selector_for(self, job: Object) -> str:
         return f"{self.pod_label_of(job)} in ({job['metadata']['name']})"
 
-    def selector_for_names(self, names: Sequence[str]) -> str:
-        return f"{self.pod_label} in ({','.join(names)})"
-
     def devices(self, job: Object) -> dict[str, str]:
         """Return the devices of the pod that asks for the most kinds of device."""
         limits = (dig(main_container(each), "resources", "limits") for each in self.templates(job))
@@ -257,10 +254,8 @@ def command_of(container: Object) -> list[str]:
 
 
 def needs_a_cluster(request: Request, why: str) -> UsageError:
-    return UsageError(
-        f"{request.spec.manifest} cannot run on this computer: {why}.",
-        fix="Pass --cluster, or compile the pipeline and run it on KFP.",
-    )
+    fix = "Pass --cluster, or compile the pipeline and run it on KFP."
+    return UsageError(f"{request.spec.manifest} cannot run on this computer: {why}.", fix=fix)
 
 
 def deadline_exceeded(evidence: str) -> State:

@@ -49,10 +49,6 @@ def as_sent(request: Request) -> Object:
     return {"metadata": {"labels": {key: value for key, value in labels.items() if value}}}
 
 
-def queue_for(request: Request) -> str:
-    return queue_of(as_sent(request))
-
-
 def of_children(request: Request) -> Object:
     return {"labels": own_labels(request), "annotations": dict(request.placement.annotations)}
 

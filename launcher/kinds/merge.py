@@ -27,12 +27,8 @@ def _merge_field(base: object, patch: object, field: str) -> object:
             return [*base, *patch]
         for key in _KEYS:
             if all(isinstance(e, dict) and isinstance(e.get(key), str) for e in base + patch):
-                return _by_key(base, patch, key)
+                items = {item[key]: item for item in base}
+                for item in patch:
+                    items[item[key]] = merge(items.get(item[key]), item)
+                return list(items.values())
     return patch
-
-
-def _by_key(base: list[Object], patch: list[Object], key: str) -> list[Object]:
-    items = {item[key]: item for item in base}
-    for item in patch:
-        items[item[key]] = merge(items.get(item[key]), item)
-    return list(items.values())

@@ -1,3 +1,1 @@
 """Access to the Kubernetes API."""
-
-__all__: list[str] = []

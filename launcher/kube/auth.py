@@ -1,7 +1,6 @@
 """Finds the cluster and the credentials for it."""
 
 import os
-from dataclasses import dataclass
 from pathlib import Path
 
 import urllib3
@@ -15,14 +14,8 @@ from kfp_trainjob.launcher.request import ApiServer
 _ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")
 
 
-@dataclass(frozen=True)
-class Connection:
-    client: client.ApiClient
-    namespace: str
-
-
-def connect(server: ApiServer) -> Connection:
-    """Connect to the site's server, else to the kubeconfig's, else with this pod's own account."""
+def connect(server: ApiServer) -> tuple[client.ApiClient, str]:
+    """Return a client and its namespace: the site's, else the kubeconfig's, else this pod's."""
     settings = client.Configuration()
     settings.retries = False  # `Api.call` retries, for every kind of transient failure.
     namespace = _from_site(settings, server) if server.url else _from_context(settings)
@@ -32,7 +25,7 @@ def connect(server: ApiServer) -> Connection:
         settings.verify_ssl = False
     if not settings.verify_ssl:  # Asked for, here or in the kubeconfig.
         urllib3.disable_warnings(urllib3.exceptions.InsecureRequestWarning)
-    return Connection(client.ApiClient(settings), namespace or "default")
+    return client.ApiClient(settings), namespace or "default"
 
 
 def _from_site(settings: client.Configuration, server: ApiServer) -> str:

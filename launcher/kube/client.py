@@ -33,14 +33,14 @@ _TRANSPORT_ERRORS = (urllib3.exceptions.HTTPError, http.client.HTTPException, OS
 class Api:
     def __init__(self, namespace: str = "", server: ApiServer | None = None) -> None:
         self._server = server or ApiServer()
-        self._connection = connect(self._server)
-        self.namespace = namespace or self._connection.namespace
+        self._client, default_namespace = connect(self._server)
+        self.namespace = namespace or default_namespace
         self._answered = False
         self._clock_offset = 0.0
 
     @property
     def host(self) -> str:
-        return str(self._connection.client.configuration.host)
+        return str(self._client.configuration.host)
 
     def now(self) -> float:
         """Return the server's time, to within a second. That clock decides when a lease expires."""
@@ -130,12 +130,11 @@ class Api:
     ) -> urllib3.HTTPResponse:
         """Send one request, and return the response unread."""
         kind = "application/merge-patch+json" if method == "PATCH" else "application/json"
-
         logger.debug(f"Kubernetes: {method} {path}")
 
         def send() -> urllib3.HTTPResponse:
             with self._translated():
-                response: urllib3.HTTPResponse = self._connection.client.call_api(
+                response: urllib3.HTTPResponse = self._client.call_api(
                     path,
                     method,
                     query_params=list((query or {}).items()),
@@ -155,7 +154,7 @@ class Api:
                 raise
             # The token may have been replaced since it was read, or be half written.
             with contextlib.suppress(Error):
-                self._connection = connect(self._server)
+                self._client, _ = connect(self._server)
             response = send()
         self._answered = True
         with contextlib.suppress(ValueError, KeyError):

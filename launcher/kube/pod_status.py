@@ -135,11 +135,11 @@ class Pod:
 
     @property
     def failure(self) -> Failure | None:
-        ended = self.termination or {}
+        ended, part = self.termination or {}, self.initializer or self.title
         if self._over_its_limit:
             fix = "Raise that limit, or write less to the pod's own disk and to /dev/shm."
             message = f"It was evicted for passing a limit. {fix}"
-            return Failure(self.node, 137, 0, None, message, self._over_its_limit, part=self._part)
+            return Failure(self.node, 137, 0, None, message, self._over_its_limit, part=part)
         if not ended.get("exitCode"):
             return None
         reason, finished = ended.get("reason", "Error"), ended.get("finishedAt")
@@ -149,13 +149,9 @@ class Pod:
             timestamp(finished) if finished else 0,
             message=self._unreported(reason),
             evidence=ended.get("message", ""),
-            part=self._part,
+            part=part,
         )
         return replace(failure, out_of_memory=reason == "OOMKilled")
-
-    @property
-    def _part(self) -> str:
-        return self.initializer or self.title
 
     def _unreported(self, reason: str) -> str:
         if reason in ("StartError", "ContainerCannotRun"):

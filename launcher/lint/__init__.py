@@ -1,3 +1,1 @@
 """Reads a file of manifests, and finds the faults that any kind of document can have."""
-
-__all__: list[str] = []

@@ -64,9 +64,8 @@ def check(document: Document) -> Iterator[Finding]:
 def _check_metadata(document: Document) -> Iterator[Finding]:
     metadata = document.body.get("metadata", {})
     if not isinstance(metadata, dict):
-        yield document.error(
-            ("metadata",), _NOT_A_BLOCK, "Indent name under it.", breaks_schema=True
-        )
+        fix = "Indent name under it."
+        yield document.error(("metadata",), _NOT_A_BLOCK, fix, breaks_schema=True)
         return
     for key in metadata.keys() - _METADATA:
         known = choices(key, ["name", "namespace", "labels", "annotations"])
@@ -116,9 +115,8 @@ def _check_spec(document: Document, releases: dict[str, int]) -> Iterator[Findin
     for finding in results[newest]:
         if finding.field not in [each.field for each in results[best]]:
             message = f"This form is that of Trainer {fitting}, and {newest} refuses it."
-            yield document.finding(
-                Level.NOTE, finding.where, message, "train(manifest=) migrates it."
-            )
+            fix = "train(manifest=) migrates it."
+            yield document.finding(Level.NOTE, finding.where, message, fix)
 
 
 class _Walk:

@@ -1,3 +1,1 @@
 """The local backend, in which a job's pods are processes on this computer."""
-
-__all__: list[str] = []

@@ -1,3 +1,1 @@
 """Turns a request, or a user's own manifest, into Kubernetes objects."""
-
-__all__: list[str] = []

@@ -26,11 +26,10 @@ def read(text: str, name: str, *, log_warnings: bool = False) -> list[Object]:
     # Uncertain errors are left to the API server, which gets the job with strict validation.
     if any(finding.is_certain for finding in errors):
         first, *rest = errors
+        more = f" The file has {count(len(rest), 'more error')}." if rest else ""
         raise UsageError(
             f"{name}, line {first.line}, {first.field}: {first.message}",
-            fix=f"{first.fix} The file has {count(len(rest), 'more error')}."
-            if rest
-            else first.fix,
+            fix=first.fix + more,
             evidence="\n".join(f"{name}:{each.line}: {each}" for each in rest),
         )
     for finding in findings:

@@ -7,18 +7,10 @@ from dataclasses import replace
 
 from kfp_trainjob.launcher.kinds import job_labels
 from kfp_trainjob.launcher.kinds.base import Kind
+from kfp_trainjob.launcher.kube import objects
 from kfp_trainjob.launcher.kube.client import Api
 from kfp_trainjob.launcher.kube.errors import ApiError
-from kfp_trainjob.launcher.kube.objects import (
-    EVENTS,
-    PODS,
-    Object,
-    Resource,
-    condition,
-    is_deleting,
-    is_true,
-    timestamp,
-)
+from kfp_trainjob.launcher.kube.objects import EVENTS, PODS, Object, Resource, condition
 from kfp_trainjob.launcher.kube.pod_status import Pod
 from kfp_trainjob.launcher.kube.watch import Watch
 from kfp_trainjob.launcher.monitor import kueue, pending_reasons
@@ -72,9 +64,9 @@ class JobWatcher:
         if error := self._jobs.error or self._pods.error:
             fix = "The job may be running still, and this step keeps trying."
             return State(Phase.UNKNOWN, Reason("the Kubernetes API is in trouble", str(error), fix))
-        objects: list[object] = [watch.objects for watch in self._watches]
-        if not self._last_objects or any(map(operator.is_not, objects, self._last_objects)):
-            self._last_objects, self._state = objects, self._derive_state()
+        current: list[object] = [watch.objects for watch in self._watches]
+        if not self._last_objects or any(map(operator.is_not, current, self._last_objects)):
+            self._last_objects, self._state = current, self._derive_state()
         return self._state
 
     def _derive_state(self) -> State:
@@ -98,7 +90,7 @@ class JobWatcher:
 
         if final and final.phase is Phase.SUCCEEDED:
             return final
-        if live is None or is_deleting(job):
+        if live is None or objects.is_deleting(job):
             return State(Phase.FAILED, DELETED)
         if self._is_first_look and condition(job, "Suspended"):
             self._disruptions.ignore([pod for pod in present if pod.is_deleting])
@@ -143,7 +135,7 @@ class JobWatcher:
     def _while_suspended(self) -> State:
         if self._workloads:
             for workload in self._workloads.objects.values():
-                if not is_true(workload, "Finished"):
+                if not objects.is_true(workload, "Finished"):
                     return kueue.state_of(workload, self.job)
             if queue := job_labels.queue_of(self.job):
                 cause = f"the job is suspended, in the queue {queue}"
@@ -157,7 +149,7 @@ class JobWatcher:
     def _warnings(self) -> list[Object]:
         """Return the warning events since the job was created or last resumed, newest first."""
         resumed = condition(self.job, "Suspended").get("lastTransitionTime")
-        since = timestamp(resumed or self.job["metadata"]["creationTimestamp"])
+        since = objects.timestamp(resumed or self.job["metadata"]["creationTimestamp"])
         events = [
             event
             for event in self._events.objects.values()

@@ -65,19 +65,14 @@ def _explain(workload: Object, job: Object) -> Reason:
     quota, evicted = condition(workload, "QuotaReserved"), condition(workload, "Evicted")
     message = quota.get("message", "")
     if workload["spec"].get("active") is False:
-        return Reason(
-            "the job is suspended: its Kueue Workload is deactivated",
-            evicted.get("message", ""),
-            f"To go on, run {resume_command(job)}.",
-            is_suspension=True,
-        )
+        cause = "the job is suspended: its Kueue Workload is deactivated"
+        fix = f"To go on, run {resume_command(job)}."
+        return Reason(cause, evicted.get("message", ""), fix, is_suspension=True)
     if is_true(workload, "Evicted"):
         what = "preempted" if evicted.get("reason") == "Preempted" else "evicted"
-        return Reason(
-            f"Kueue {what} the job, and it is back in {queue}",
-            f"{evicted.get('reason')}: {evicted.get('message')}",
-            "It starts again when it is admitted.",
-        )
+        seen = f"{evicted.get('reason')}: {evicted.get('message')}"
+        fix = "It starts again when it is admitted."
+        return Reason(f"Kueue {what} the job, and it is back in {queue}", seen, fix)
     if is_true(workload, "Admitted"):
         fix = "If this lasts, Kueue's log says why."
         return Reason("Kueue has admitted the job, but not resumed it", "", fix, is_routine=True)

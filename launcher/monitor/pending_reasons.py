@@ -67,15 +67,9 @@ def _reasons(
             yield Reason(f"the {pod.initializer} is running", is_routine=True)
     if len({pod.display_name for pod in pods if not pod.initializer}) < nodes:
         refusal = next((e for e in events if e.get("reason") in _CREATION_FAILURES), None)
-        yield _for_refusal(refusal) if refusal else _no_pods(bool(pods), controller)
-
-
-def _no_pods(has_some: bool, controller: str) -> Reason:
-    return Reason(
-        f"{'some of the' if has_some else 'the'} job's pods have not been created",
-        fix=f"If this lasts, check {controller}.",
-        is_routine=True,
-    )
+        cause = f"{'some of the' if pods else 'the'} job's pods have not been created"
+        routine = Reason(cause, fix=f"If this lasts, check {controller}.", is_routine=True)
+        yield _for_refusal(refusal) if refusal else routine
 
 
 def _for_refusal(event: Object) -> Reason:
@@ -107,11 +101,9 @@ def _for_pod(pod: Pod, events: Sequence[Object]) -> Reason:
     if scheduled.get("status") == "False":
         return _unschedulable(pod, scheduled.get("message", ""), events)
     if not spec.get("nodeName"):
-        return Reason(
-            f"the scheduler {spec.get('schedulerName')} has not placed the job's pods",
-            fix="If this lasts, check that it is running, and its queue or pod group.",
-            is_routine=True,
-        )
+        cause = f"the scheduler {spec.get('schedulerName')} has not placed the job's pods"
+        fix = "If this lasts, check that it is running, and its queue or pod group."
+        return Reason(cause, fix=fix, is_routine=True)
     warnings = [event for event in events if event["involvedObject"].get("uid") == pod.uid]
     for status in [*pod.init_statuses, pod.status]:
         if reason := _for_container(pod, status, warnings):
@@ -122,10 +114,8 @@ def _for_pod(pod: Pod, events: Sequence[Object]) -> Reason:
         if event.get("reason") == "FailedCreatePodSandBox":
             fix = "Tell an administrator: this is usually the machine's network."
             return Reason("a machine cannot set up the job's pod", event.get("message", ""), fix)
-    return Reason("the job's containers are being created", fix=_PULLS_TAKE_TIME, is_routine=True)
-
-
-_PULLS_TAKE_TIME = "A machine that lacks the image can take minutes to pull it."
+    fix = "A machine that lacks the image can take minutes to pull it."
+    return Reason("the job's containers are being created", fix=fix, is_routine=True)
 
 
 def _unschedulable(pod: Pod, message: str, events: Sequence[Object]) -> Reason:
@@ -159,11 +149,9 @@ def _for_container(pod: Pod, status: Object, warnings: Sequence[Object]) -> Reas
     if reason in _PULL_FAILURES:
         # While it backs off, only an event has the registry's answer.
         failed = (e["message"] for e in warnings if "Failed to pull" in e.get("message", ""))
-        return Reason(
-            f"the image {status.get('image')} cannot be pulled",
-            next(failed, message or reason),
-            "Check its name and tag. A private registry needs pull_secrets.",
-        )
+        cause = f"the image {status.get('image')} cannot be pulled"
+        fix = "Check its name and tag. A private registry needs pull_secrets."
+        return Reason(cause, next(failed, message or reason), fix)
     if reason in ("CreateContainerConfigError", "CreateContainerError", "RunContainerError"):
         cause = "a container of the job cannot be created"
         return _missing(message) or Reason(cause, message, "Correct what it names.")

@@ -1,3 +1,1 @@
 """The checks that run before a job is created, and that `doctor` shows."""
-
-__all__: list[str] = []

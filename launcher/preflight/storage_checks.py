@@ -49,11 +49,9 @@ def check_s3(api: Api, request: Request) -> Iterator[Finding]:
     if uris.parse(request.spec.folder).scheme != "s3":
         return
     if _is_loopback(endpoint := placement.env.get(env.S3_ENDPOINT, "")):
-        yield Finding(
-            Level.WARNING,
-            f"The S3 endpoint for the pods is {endpoint}, which in a pod is the pod itself.",
-            "Set s3.endpoint in the site file to the address inside the cluster.",
-        )
+        message = f"The S3 endpoint for the pods is {endpoint}, which in a pod is the pod itself."
+        fix = "Set s3.endpoint in the site file to the address inside the cluster."
+        yield Finding(Level.WARNING, message, fix)
     if not placement.s3_secret:
         if "AWS_ACCESS_KEY_ID" not in {**placement.secret_env, **placement.env, **request.env}:
             message = "No Secret gives the pods S3 keys, so they need a role of their own."

@@ -236,9 +236,8 @@ def _check_work(arguments: TrainArguments) -> None:
     programs = ("script", "function", "command", "recipe", "manifest")
     work = [name for name in programs if getattr(arguments, name)]
     if not work:
-        raise UsageError(
-            "train has nothing to run.", fix="Give code=, command=, recipe= or manifest=."
-        )
+        fix = "Give code=, command=, recipe= or manifest=."
+        raise UsageError("train has nothing to run.", fix=fix)
     if len(work) > 1:
         names = ["an entry in code" if name in ("script", "function") else name for name in work]
         raise UsageError(f"train has both {names[0]} and {names[1]}.", fix="Keep one of them.")

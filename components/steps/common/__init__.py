@@ -1,3 +1,1 @@
 """What several steps share when they run."""
-
-__all__: list[str] = []

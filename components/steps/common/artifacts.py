@@ -35,13 +35,11 @@ def read(artifact: "Artifact") -> str:
     path = Path(artifact.path)
     if path.is_dir():  # `dsl.importer` brings the checkpoint itself.
         return str(path)
-    try:
+    with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
         with path.open("rb") as file:
             pointer = json.loads(file.read(_MAX_BYTES))
         if pointer["format_version"] <= FORMAT_VERSION:
             return str(pointer["uri"])
-    except (OSError, ValueError, KeyError, TypeError):
-        pass
     raise UsageError(
         f"The artifact {artifact.uri} is not a checkpoint that this release can read.",
         fix='Pass train(...).outputs["checkpoint"], or a checkpoint_uri as a string.',

@@ -1,8 +1,7 @@
 """Turns the arguments of `train` and the site into the launcher's request."""
 
-import dataclasses
 import json
-from dataclasses import replace
+from dataclasses import fields, replace
 
 from kfp_trainjob.components.config import job_options, kind_rules
 from kfp_trainjob.components.config.arguments.train import TrainArguments
@@ -69,16 +68,14 @@ def build(
         keep_checkpoints=settings.keep_checkpoints,
         **arguments.as_dict(lambda rule: rule.for_nodes),
     )
-    limits = Limits(
-        **{each.name: getattr(settings, each.name) for each in dataclasses.fields(Limits)}
-    )
+    limits = Limits(**{each.name: getattr(settings, each.name) for each in fields(Limits)})
     if on_cluster and settings.priority and not settings.queue:
         raise UsageError(
             "priority names a Kueue priority class, and the job is in no queue.",
             fix="Set queue too. A pod's own priorityClassName belongs in the runtime.",
         )
     # A setting with the name of a field of `Placement` goes there as it is, unless it is set below.
-    names = {each.name for each in dataclasses.fields(Placement)}
+    names = {each.name for each in fields(Placement)}
     placement = replace(
         Placement(**{name: value for name, value in vars(settings).items() if name in names}),
         server=server(site),

@@ -22,10 +22,9 @@ class Context:
 
     @classmethod
     def read(cls, compiled_site: str, environ: Mapping[str, str]) -> "Context":
-        in_pod = not environ.get(env.BACKEND)
-        backend = validators.one_of(
-            environ.get(env.BACKEND) or KUBERNETES, "backend", (LOCAL, KUBERNETES)
-        )
+        asked = environ.get(env.BACKEND)
+        in_pod = not asked
+        backend = validators.one_of(asked or KUBERNETES, "backend", (LOCAL, KUBERNETES))
         if environ.get(env.SITE) and (not in_pod or not compiled_site):
             site = from_variable(environ[env.SITE])
         else:

@@ -9,6 +9,7 @@ from kfp_trainjob.components.config import job_options
 from kfp_trainjob.components.config.arguments.train import TrainArguments
 from kfp_trainjob.components.config.site import Site
 from kfp_trainjob.contract import env
+from kfp_trainjob.contract.params import Object
 from kfp_trainjob.contract.pod.env_relevance import is_exempt
 from kfp_trainjob.launcher.kube.objects import dig
 
@@ -45,11 +46,7 @@ def environment(arguments: TrainArguments, site: Site) -> dict[str, str]:
 
 
 def paths(
-    arguments: TrainArguments,
-    site: Site,
-    *,
-    relative: bool,
-    more: Mapping[str, object] | None = None,
+    arguments: TrainArguments, site: Site, *, relative: bool, more: Object | None = None
 ) -> dict[str, str]:
     """Return the words that may name a file, each under the name of the argument that has it.
 

@@ -59,9 +59,7 @@ def options(step: Step[ModelArguments], stored: Committed, kind: type[Options]) 
     of_site = {name: value for name, value in of_site.items() if name not in overridden}
     own = step.arguments.env
     given = {**of_site, **environment(step)}
-    given = {
-        name: v for name, v in given.items() if name in own or not env_relevance.is_placement(name)
-    }
+    given = {k: v for k, v in given.items() if k in own or not env_relevance.is_placement(k)}
     arguments = step.arguments.without("env", "trained_env").as_dict()
     return replace(kind.from_json(arguments), checkpoint=stored.store.uri, env=given)
 

@@ -9,14 +9,18 @@ from kfp_trainjob.components.config.arguments.model import ExportArguments, Mode
 from kfp_trainjob.components.config.arguments.train import TrainArguments
 from kfp_trainjob.components.config.fields import Arguments
 from kfp_trainjob.components.config.validators import LATER
-from kfp_trainjob.components.steps.common import recipe_data, required_modules
+from kfp_trainjob.components.steps.common import required_modules
 from kfp_trainjob.components.steps.common.context import KUBERNETES, LOCAL, Context
 from kfp_trainjob.contract import uris
+from kfp_trainjob.contract.catalog import RECIPES, image_set, modules_of
 from kfp_trainjob.contract.errors import UsageError
+from kfp_trainjob.contract.params import Object
 from kfp_trainjob.contract.pod import step_pod
 from kfp_trainjob.storage import settings
 from kfp_trainjob.storage.backends.base import check_writable
 from kfp_trainjob.storage.checkpoints.commit_protocol import Committed
+from kfp_trainjob.trainer.data import sources
+from kfp_trainjob.trainer.data.builtin import fashion_mnist_data
 from kfp_trainjob.trainer.runtime import pip_install
 
 _Arguments = TypeVar("_Arguments", bound=Arguments)
@@ -53,8 +57,32 @@ def _check_training(arguments: TrainArguments, context: Context) -> dict[str, ob
     if context.reaches_storage:
         _check_writable(context)
     if context.backend == LOCAL:
-        return recipe_data.check(arguments.recipe, arguments.params)
+        return _check_recipe_data(arguments.recipe, arguments.params)
     return arguments.params
+
+
+def _check_recipe_data(recipe: str, params: Object) -> Object:
+    """Return the parameters with absolute paths, since the job may run in another folder."""
+    if recipe not in RECIPES or params is LATER:
+        return params
+    if any(params.get(name) is LATER for name in ("data_dir", "data", "model")):
+        return params
+    pip_install.require(modules_of(recipe, params), f"The recipe {recipe}")
+    data, model = params.get("data") or "", params.get("model") or ""
+    named = image_set(data) if recipe != "text" else ""
+    is_path = {
+        "data_dir": params.get("data_dir"),
+        "data": not named and not data.startswith("hf://"),
+        "model": os.path.isdir(model) or model.startswith((".", "/", "~")),
+    }
+    params = params | {name: str(uris.parse(params[name])) for name in is_path if is_path[name]}
+    if is_path["model"]:
+        sources.check(params["model"])
+    if named == "fashion-mnist":
+        fashion_mnist_data.check(params.get("data_dir") or "")
+    elif is_path["data"]:
+        sources.check(params["data"])
+    return params
 
 
 def _check_writable(context: Context) -> None:

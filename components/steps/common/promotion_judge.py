@@ -5,8 +5,8 @@ from dataclasses import replace
 
 from kfp_trainjob.components.config.arguments.promote import PromoteArguments
 from kfp_trainjob.components.steps import Step
-from kfp_trainjob.components.steps.common import artifacts, model_worker, promotion_rule
-from kfp_trainjob.components.steps.common.promotion_rule import Rule, Verdict
+from kfp_trainjob.components.steps.common import artifacts, model_worker
+from kfp_trainjob.components.steps.common.promotion_rule import Rule, Verdict, refused
 from kfp_trainjob.contract import checkpoint_manifest
 from kfp_trainjob.contract.errors import Error, Stopped, UsageError
 from kfp_trainjob.contract.models.export_formats import LOSSY_FORMATS
@@ -63,9 +63,7 @@ class Judge:
                 break
             if (scores := self._scores_of(name)) is None:
                 why = f"The {name} file has no {self.rule.metric} of its own on the same data."
-                return promotion_rule.refused(
-                    verdict, f"{why} Pass the scores of evaluate directly."
-                )
+                return refused(verdict, f"{why} Pass the scores of evaluate directly.")
             own = self.rule.alone(scores)
             own = replace(own, reason=f"As {name}, {own.reason}")
             if is_all_lossy:
@@ -118,16 +116,14 @@ class Judge:
         except Stopped:
             raise
         except Error as error:
-            return self._undecided(
-                f"The current model cannot be scored on the same examples. {error.message}"
-            )
+            why = f"The current model cannot be scored on the same examples. {error.message}"
+            return self._undecided(why)
         if metric not in both.challenger or metric not in both.champion:
             return self._undecided(f"The current model has no {metric} that means the same.")
         verdict = self.rule.against(both.challenger, both.champion)
-        was_better = (
-            metric in last.scores and not self.rule.against(both.challenger, last.scores).passed
-        )
-        if not (verdict.passed and was_better):
+        if not verdict.passed or metric not in last.scores:
+            return verdict
+        if self.rule.against(both.challenger, last.scores).passed:
             return verdict
         then = f"The current model had {last.scores[metric]:.6g} when it was promoted."
         is_guessed = not last.scoring and self._evaluation.options.data
@@ -140,7 +136,7 @@ class Judge:
 
     def _undecided(self, why: str) -> Verdict:
         way_out = "To replace the current model all the same, run once with beat_current=False."
-        return promotion_rule.refused(self._alone, f"{why} {way_out}")
+        return refused(self._alone, f"{why} {way_out}")
 
 
 def _scoring(evaluation: EvaluationRecord) -> Scoring:
@@ -155,10 +151,8 @@ def _check_belongs(exported: Committed, evaluation: EvaluationRecord | None) -> 
             f"{exported.store.uri} is a checkpoint, and an alias names an export.",
             fix='Pass export(...).outputs["model"].',
         )
-    classes = exported.manifest.details.classes
-    class_names.reconcile(
-        {"evaluate": evaluation.classes if evaluation else None, "the export": classes}
-    )
+    classes = evaluation.classes if evaluation else None
+    class_names.reconcile({"evaluate": classes, "the export": exported.manifest.details.classes})
     if not evaluation or evaluation.source.digest == exported.manifest.digest:
         return
     scored, made_from = evaluation.source, exported.source

@@ -54,9 +54,8 @@ def _commit(request: Request, context: Context) -> None:
     if context.reaches_storage:
         with tempfile.TemporaryDirectory() as folder:
             (code := Path(folder, "code")).write_bytes(request.code)
-            commit_external.commit(
-                replace(request.spec, nodes=request.num_nodes), code if request.code else None
-            )
+            spec = replace(request.spec, nodes=request.num_nodes)
+            commit_external.commit(spec, code if request.code else None)
         return
     from kfp_trainjob.launcher.cluster.backend import ClusterJob
 

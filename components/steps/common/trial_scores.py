@@ -27,8 +27,7 @@ def read(trial: Trial) -> Score | None:
     details = Committed.open(trial.uri).manifest.details
     if details.score is None:
         return None
-    about = details.score, details.metric, details.direction
-    return Score(trial.number, trial.uri, *about)
+    return Score(trial.number, trial.uri, details.score, details.metric, details.direction)
 
 
 def direction(scores: Sequence[Score]) -> bool:

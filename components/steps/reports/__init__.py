@@ -1,3 +1,1 @@
 """The HTML reports of the steps."""
-
-__all__: list[str] = []

@@ -6,7 +6,7 @@ import shlex
 import time
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Protocol
+from typing import TYPE_CHECKING
 
 from kfp_trainjob.components.config.arguments.sweep import Trial
 from kfp_trainjob.components.steps.common.promotion_rule import Rule, Verdict
@@ -20,18 +20,16 @@ from kfp_trainjob.launcher.request import Request
 from kfp_trainjob.storage.checkpoints.commit_protocol import Committed
 from kfp_trainjob.storage.registry.aliases import Move
 
+if TYPE_CHECKING:
+    from kfp.dsl import Artifact
+
 _MAX_ROWS = 100
 _MAX_MATRIX = 40
 _MAX_CURVES = 12
 _TITLES = {"loss": ("Loss", "loss"), "examples_per_second": ("Throughput", "examples/s")}
 
 
-class _Artifact(Protocol):
-    @property
-    def path(self) -> str: ...
-
-
-def write(artifact: _Artifact, build: Callable[[], Page]) -> None:
+def write(artifact: "Artifact", build: Callable[[], Page]) -> None:
     """Write a report. A failure is only a warning, since the step's work is already done."""
     try:
         Path(artifact.path).write_bytes(bytes(build()))
@@ -141,9 +139,8 @@ def export(exported: Committed) -> Page:
     for name, each in details.formats.items():
         if "score" in (cost := each.quality):
             scores = f"{_number(cost['exported'])}, and the model's {_number(cost['original'])}"
-            page.text(
-                f"On {cost['examples']:,} examples, the {cost['score']} of {name} is {scores}."
-            )
+            examples = f"{cost['examples']:,} examples"
+            page.text(f"On {examples}, the {cost['score']} of {name} is {scores}.")
     page.heading("Latency")
     page.text("The median for one example, on this step's CPU.", "note")
     page.drawing(charts.bars(latencies, "ms"), "Each format's latency")
@@ -167,9 +164,7 @@ def promotion(alias: str, uri: str, rule: Rule, verdict: Verdict, moves: list[Mo
     sides = {"challenger": verdict.challenger}
     if verdict.champion is not None:
         sides["champion"] = verdict.champion
-    drawn = {
-        name: scores.get(rule.metric, math.nan) for name, scores in sides.items()
-    } | rule.bounds
+    drawn = {name: each.get(rule.metric, math.nan) for name, each in sides.items()} | rule.bounds
     page.heading("Champion against challenger" if len(sides) > 1 else "The challenger")
     if drawn := {name: value for name, value in drawn.items() if math.isfinite(value)}:
         page.drawing(charts.bars(drawn, rule.metric), f"Their {rule.metric}")
@@ -178,8 +173,7 @@ def promotion(alias: str, uri: str, rule: Rule, verdict: Verdict, moves: list[Mo
     rows = []
     for name in names[:_MAX_ROWS]:
         values = [scores.get(name, math.nan) for scores in sides.values()]
-        gaps = [values[0] - other for other in values[1:]]
-        change = [_difference(gap) for gap in gaps]
+        change = [_difference(values[0] - other) for other in values[1:]]
         rows.append([name, *map(_number, values), *change])
     page.table(["score", *sides, *["difference"] * (len(sides) - 1)], rows)
     if moves:
@@ -203,14 +197,11 @@ def sweep(trials: list[Trial], best: Trial | None, higher: bool) -> Page:
         bars = {f"trial {each.number}": scores[each.number] for each in scored[:_MAX_MATRIX]}
         page.drawing(charts.bars(bars, "score"), "Each trial's score")
     names = list(trials[0].params)
-    rows = [
-        [
-            each.number,
-            *(json.dumps(each.params[name], ensure_ascii=False) for name in names),
-            _number(each.score) if each.score is not None else (each.error, "bad"),
-        ]
-        for each in [*scored, *(each for each in trials if each.score is None)]
-    ]
+    rows = []
+    for each in [*scored, *(each for each in trials if each.score is None)]:
+        values = [json.dumps(each.params[name], ensure_ascii=False) for name in names]
+        outcome = (each.error, "bad") if each.score is None else _number(each.score)
+        rows.append([each.number, *values, outcome])
     page.table(["trial", *names, "score"], rows, "")
     return page
 

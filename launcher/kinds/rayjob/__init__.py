@@ -1,3 +1,1 @@
 """KubeRay's RayJob."""
-
-__all__: list[str] = []

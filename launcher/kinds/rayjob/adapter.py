@@ -193,10 +193,8 @@ def _spec_on_existing_cluster(request: Request, name: str, facts: ClusterFacts) 
     """The cluster's pods cannot mount our files, so the submitter uploads them as `working_dir`."""
     image = request.spec.image or head_image(dig(facts.runtime, "spec"))
     if not image:
-        raise UsageError(
-            f"The image of the RayCluster {request.placement.ray_cluster} is not known here.",
-            fix="Give it as image=, for the pod that submits the job.",
-        )
+        message = f"The image of the RayCluster {request.placement.ray_cluster} is not known here."
+        raise UsageError(message, fix="Give it as image=, for the pod that submits the job.")
     submitter = _submitter(request, name, image)
     submitter["spec"]["volumes"] = [{"name": "job", "configMap": {"name": name}}]
     main_container(submitter)["volumeMounts"] = [{"name": "job", "mountPath": env.JOB_MOUNT}]

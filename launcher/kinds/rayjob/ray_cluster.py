@@ -56,10 +56,8 @@ def escape_for_shell(variables: Mapping[str, str], submitter: Object) -> dict[st
         return dict(variables)
     if not container:
         name = next(name for name, value in variables.items() if used.keys() & set(value))
-        raise UsageError(
-            f"KubeRay's shell would change the $ or ` in {name}.",
-            fix="Give the manifest a submitterPodTemplate, through which the value can be passed.",
-        )
+        fix = "Give the manifest a submitterPodTemplate, through which the value can be passed."
+        raise UsageError(f"KubeRay's shell would change the $ or ` in {name}.", fix=fix)
     own = [{"name": name, "value": pod_template.literal(sign)} for sign, name in used.items()]
     container["env"] = [*container.get("env", []), *own]
     table = {ord(sign): f"${{{name}}}" for sign, name in used.items()}

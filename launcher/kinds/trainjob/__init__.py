@@ -1,3 +1,1 @@
 """Kubeflow Trainer's TrainJob and its runtimes."""
-
-__all__: list[str] = []

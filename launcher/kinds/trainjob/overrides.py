@@ -1,6 +1,6 @@
 """Reads and writes changes to a TrainJob's pods, in the three forms of Trainer's releases."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 from kfp_trainjob.contract import env
 from kfp_trainjob.contract.errors import UsageError
@@ -47,7 +47,7 @@ def write(schema: Schema, layers: Sequence[Layer], for_jobset: Object, source: s
         patches = [_as_patch(index, layer) for index, layer in enumerate(layers)]
         patches[0]["trainingRuntimeSpec"]["template"]["metadata"] = for_jobset
         return {"runtimePatches": patches}
-    return {**for_jobset, schema.override: list(_as_overrides(schema, layers))}
+    return {**for_jobset, schema.override: _as_overrides(schema, layers)}
 
 
 def sets_trainer_env(changes: Object) -> bool:
@@ -81,12 +81,11 @@ def _as_patch(index: int, layer: Layer) -> Object:
     }
 
 
-def _as_overrides(schema: Schema, layers: Sequence[Layer]) -> Iterator[Object]:
-    if schema.has_pod_metadata:
-        for layer in layers:
-            yield from ({"targetJobs": [{"name": job}], **pod} for job, pod in layer.items())
-        return
-    joined: Layer = {}  # v2.0 takes one override for each job.
-    for job, changes in (pair for layer in layers for pair in layer.items()):
-        joined[job] = merge(joined.get(job), dig(changes, "spec"))
-    yield from ({"targetJobs": [{"name": job}], **fields} for job, fields in joined.items())
+def _as_overrides(schema: Schema, layers: Sequence[Layer]) -> list[Object]:
+    pairs = [pair for layer in layers for pair in layer.items()]
+    if not schema.has_pod_metadata:  # v2.0 takes one override for each job, with only a pod's spec.
+        joined: Layer = {}
+        for job, changes in pairs:
+            joined[job] = merge(joined.get(job), dig(changes, "spec"))
+        pairs = list(joined.items())
+    return [{"targetJobs": [{"name": job}], **fields} for job, fields in pairs]

@@ -109,10 +109,8 @@ def with_devices(request: Request, runtime: Object, schema: Schema) -> Request:
         return request
     own = accelerators.count(_devices(request, runtime, schema, LAUNCHER))
     if _runs_launcher_as_node(runtime) and own != total:
-        raise UsageError(
-            f"{title} gives its workers {total} accelerators each, and its launcher {own}.",
-            fix="Set gpu in resources_per_node, or procs_per_node.",
-        )
+        message = f"{title} gives its workers {total} accelerators each, and its launcher {own}."
+        raise UsageError(message, fix="Set gpu in resources_per_node, or procs_per_node.")
     spec = replace(request.spec, resources={**devices, **request.spec.resources})
     return replace(request, procs_per_node=total, spec=spec)
 
@@ -198,10 +196,8 @@ def check_settings(request: Request, facts: ClusterFacts, schema: Schema) -> Ite
         _check_patch(dig(template, "spec"), dig(request.placement.patch, "pod", "spec"))
     is_queued = facts.has_kueue and facts.is_queued(request)
     if is_queued and not schema.has_pod_metadata:
-        raise UsageError(
-            f"Trainer {schema.release} cannot take Kueue's changes to a job beside ours.",
-            fix='Upgrade Trainer, use kind="PyTorchJob", or remove queue.',
-        )
+        message = f"Trainer {schema.release} cannot take Kueue's changes to a job beside ours."
+        raise UsageError(message, fix='Upgrade Trainer, use kind="PyTorchJob", or remove queue.')
     if is_queued:
         yield from dropped_grace(request, facts)
     if schema.has_pod_metadata:

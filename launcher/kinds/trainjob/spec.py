@@ -1,6 +1,6 @@
 """Builds the spec of a TrainJob whose pods run our bootstrap, or torchtune."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 from kfp_trainjob.contract import env
 from kfp_trainjob.contract.errors import UsageError
@@ -46,25 +46,20 @@ def runtime_reference(request: Request, facts: ClusterFacts) -> Object:
 
 def without_empties(fields: Object) -> Object:
     """Drop the empty fields that Kueue drops on a write, which Trainer would refuse as a change."""
-
-    def clean(value: object) -> object:
-        if isinstance(value, list):
-            return list(map(clean, value))
-        return without_empties(value) if isinstance(value, dict) else value
-
-    kept = ((key, item) for key, item in fields.items() if key not in _OMITTED or item)
-    return {key: item if key in _FREE_FORM else clean(item) for key, item in kept}
+    kept = {key: item for key, item in fields.items() if key not in _OMITTED or item}
+    return {k: v if k in _FREE_FORM else _inside(v, without_empties) for k, v in kept.items()}
 
 
 def without_grace(fields: Object) -> Object:
     """Drop the grace period. Kueue up to v0.19 removes it on admission, which JobSet refuses."""
+    return {key: _inside(item, without_grace) for key, item in fields.items() if key != GRACE}
 
-    def clean(value: object) -> object:
-        if isinstance(value, list):
-            return list(map(clean, value))
-        return without_grace(value) if isinstance(value, dict) else value
 
-    return {key: clean(item) for key, item in fields.items() if key != GRACE}
+def _inside(value: object, clean: Callable[[Object], Object]) -> object:
+    """Apply `clean` to a value that is a dict, or to the dicts in a list."""
+    if isinstance(value, list):
+        return [_inside(item, clean) for item in value]
+    return clean(value) if isinstance(value, dict) else value
 
 
 def _keep_tolerations(layer: Layer, runtime: Object) -> None:

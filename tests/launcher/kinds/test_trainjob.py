@@ -3,6 +3,7 @@
 import json
 import re
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 
@@ -13,9 +14,11 @@ from kfp_trainjob.launcher import kinds
 from kfp_trainjob.launcher.kinds.base import ClusterFacts
 from kfp_trainjob.launcher.kinds.trainjob import overrides, runtimes, schemas
 from kfp_trainjob.launcher.kinds.trainjob.adapter import TrainJob
+from kfp_trainjob.launcher.kube.errors import ApiError
 from kfp_trainjob.launcher.limits import Clock, Limits
 from kfp_trainjob.launcher.manifests import render
 from kfp_trainjob.launcher.monitor import kueue
+from kfp_trainjob.launcher.preflight.checks import ClusterChecks
 from kfp_trainjob.launcher.request import Placement, Request
 from kfp_trainjob.launcher.state import LimitUsage, Phase
 from messages import assert_names, refused
@@ -226,3 +229,18 @@ def test_the_sites_group_is_set_where_trainer_allows_it_and_the_runtime_has_none
     assert not context(schema=schemas.RELEASES["v2.1"])
     assert not context(runtime=runtime(securityContext={"fsGroup": 8}))
     assert not context(assigns_fs_group=True)
+
+
+@pytest.mark.parametrize("kind", ["TrainJob", "PyTorchJob"])
+@pytest.mark.parametrize(("status", "has_fs_group"), [(200, False), (404, True), (403, True)])
+def test_preflight_leaves_fs_group_to_openshift(kind, status, has_fs_group, monkeypatch):
+    def call(method, path):
+        if path == "/apis/security.openshift.io" and status != 200:
+            raise ApiError(status, "There is no such API group for this account.")
+        return {"resources": [{"name": "pytorchjobs"}]}
+
+    monkeypatch.setattr(schemas, "read", lambda _: schemas.NEWEST)
+    cluster = ClusterChecks(SimpleNamespace(namespace="team", call=call), kind)
+    cluster.find_kind()
+    job = cluster.objects(request(placement={"group": 7}, kind=kind), "a-0")
+    assert ('"fsGroup": 7' in json.dumps(job)) is has_fs_group
