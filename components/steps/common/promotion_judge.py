@@ -123,7 +123,7 @@ class Judge:
         verdict = self.rule.against(both.challenger, both.champion)
         if not verdict.passed or metric not in last.scores:
             return verdict
-        if self.rule.against(both.challenger, last.scores).passed:
+        if self.rule.against(both.challenger, last.scores).passed:  # It beats the stored score too.
             return verdict
         then = f"The current model had {last.scores[metric]:.6g} when it was promoted."
         is_guessed = not last.scoring and self._evaluation.options.data
