@@ -39,6 +39,10 @@ _EXPECTED = {
 
 def resolve(spec: PipelineSpec, given: Mapping[str, object]) -> dict[str, object]:
     """Return a value for every parameter of the pipeline. An unset optional one is None."""
+    if not isinstance(given, Mapping):
+        raise UsageError(
+            f"params is a {type(given).__name__}.", fix="Give a dict of names and values."
+        )
     inputs = spec.root.input_definitions
     declared = inputs.parameters
     values: dict[str, object] = {}

@@ -8,6 +8,7 @@ from kfp_trainjob.components.config.site import Site, choose_site, to_variable
 from kfp_trainjob.components.steps.common import build_request
 from kfp_trainjob.components.steps.common.context import KUBERNETES, LOCAL, Context
 from kfp_trainjob.contract import env, uris
+from kfp_trainjob.contract.errors import UsageError
 from kfp_trainjob.launcher.kube.client import Api
 
 PathName = str | os.PathLike[str]
@@ -20,6 +21,8 @@ class Target:
 
     @classmethod
     def of(cls, site: Site | PathName | None, namespace: str | None = None) -> "Target":
+        if not isinstance(site, Site | str | os.PathLike | None):
+            raise UsageError(f"site is a {type(site).__name__}.", fix="Give a Site or a site file.")
         if not isinstance(site, Site):
             site = os.path.abspath(os.path.expanduser(site)) if site else None
         return cls(site, namespace or "")

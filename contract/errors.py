@@ -27,6 +27,10 @@ class Error(Exception):
     def __str__(self) -> str:
         return f"{self.message} {self.fix}".rstrip() + f"\n{self.evidence}".rstrip()
 
+    def _render_traceback_(self) -> list[str]:
+        """IPython shows this in place of a traceback through our code."""
+        return [f"{type(self).__name__}: {self}"]
+
     def report(self) -> str:
         """Return the text for the end of a log: the evidence, and then the error."""
         sentence = f"error: {self.message} {self.fix}".rstrip()

@@ -101,8 +101,12 @@ class DagWalk:
     def run(self, pipeline: Component, values: Values) -> dict[str, object]:
         """Return the pipeline's outputs, or log the earlier errors and raise the last one."""
         (self._root / "workspace").mkdir(parents=True, exist_ok=True)
-        inputs = {**pipeline.defaults(), **_set(values)}
-        inputs = {key: placeholders.fill(each, self._placeholders) for key, each in inputs.items()}
+        defaults, inputs = pipeline.defaults(), {}
+        workspace = {"workspace_path": self._placeholders["workspace_path"]}
+        for name, value in {**defaults, **_set(values)}.items():
+            # A server leaves placeholders alone in a value that the run was given.
+            known = self._placeholders if value == defaults.get(name) else workspace
+            inputs[name] = placeholders.fill(value, known)
         result = self._dag(pipeline, inputs, _Scope(self._root))
         if self._stopping.is_set():
             raise Stopped("The run was stopped.")

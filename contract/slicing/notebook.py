@@ -8,6 +8,8 @@ import ast
 import enum
 import inspect
 import linecache
+import numbers
+import pathlib
 import sys
 import textwrap
 import types
@@ -15,11 +17,13 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TypeGuard
 
 from kfp_trainjob.contract.errors import UsageError
+from kfp_trainjob.contract.slicing import stale_definitions
 from kfp_trainjob.contract.slicing.names import bound, globals_read, same_scope
 
 Definition = Callable[..., object]
 
 _FROM_IPYTHON = ("open", "exit", "quit")  # It puts its own versions of these builtins in a cell.
+_PROBES = {"is_available", "device_count", "is_bf16_supported", "cpu_count"}
 
 
 def namespace_of(definition: Definition) -> Mapping[str, object]:
@@ -66,7 +70,8 @@ class _Writer:
         self.definitions: list[str] = []
         # IPython keeps the cells that have run in `_ih`. Their statements are held newest first.
         cells = namespace.get("_ih")
-        trees = map(_parse, cells if isinstance(cells, list) else [])
+        trees = [_parse(cell) for cell in cells] if isinstance(cells, list) else []
+        self._statements = [statement for tree in trees for statement in tree.body]
         self._history = [node for tree in trees for node in same_scope(tree)][::-1]
         imports = (node for node in self._history if isinstance(node, ast.ImportFrom))
         is_postponed = any(node.module == "__future__" for node in imports)
@@ -86,10 +91,53 @@ class _Writer:
             self._define(name, own)
         elif name in _FROM_IPYTHON and not _is_literal(value):
             return
+        elif probe := self._hardware_probe(name):
+            for used in sorted(globals_read(probe)[0]):
+                self.add(used)
+            self.definitions.append(ast.unparse(probe))
         elif _is_literal(value):
             self.head.append(f"{name} = {value!r}")
-        else:
-            self.head.append(self._import(name, value))
+        elif (expression := self._expression(value, name)) != name:
+            self.definitions.append(f"{name} = {expression}")
+
+    def _hardware_probe(self, name: str) -> ast.stmt | None:
+        """Return `device = "cuda" if torch.cuda.is_available() ...`, which the job must answer."""
+        last = next((each for each in self._statements[::-1] if name in bound(each)), None)
+        if not isinstance(last, ast.Assign) or bound(last) != {name}:
+            return None
+        calls = {each.attr for each in ast.walk(last) if isinstance(each, ast.Attribute)}
+        return last if calls & _PROBES and name not in globals_read(last)[0] else None
+
+    def _expression(self, value: object, path: str) -> str:
+        """Return source that gives the value. `path` names it, such as `layers['act']`."""
+        kind = f"{type(value).__module__}.{type(value).__name__}"
+        if _is_literal(value) or type(value) is range:
+            return repr(value)
+        if type(value) is float:
+            return f"float('{value}')"
+        if isinstance(value, pathlib.Path):
+            return f"__import__('pathlib').Path({str(value)!r})"
+        if kind in ("torch.dtype", "torch.device"):
+            member = str(value).removeprefix("torch.") if kind == "torch.dtype" else repr(value)
+            return f"__import__('torch').{member}"
+        if type(value).__module__ == "numpy" and isinstance(value, numbers.Real):
+            number = int(value) if isinstance(value, numbers.Integral) else float(value)
+            return f"__import__('numpy').{type(value).__name__}({self._expression(number, path)})"
+        if type(value) is dict:
+            pairs = [
+                f"{self._expression(key, path)}: {self._expression(item, f'{path}[{key!r}]')}"
+                for key, item in value.items()
+            ]
+            return f"{{{', '.join(pairs)}}}"
+        if isinstance(value, list | tuple | set) and type(value) in (list, tuple, set):
+            items = [self._expression(item, f"{path}[{i}]") for i, item in enumerate(value)]
+            return f"{type(value).__name__}([{', '.join(items)}])"
+        own_name = getattr(value, "__name__", "")
+        is_own = getattr(value, "__module__", None) == self._module
+        if is_own and self._values.get(own_name) is value:
+            self.add(own_name)
+            return own_name
+        return self._import(path, value)
 
     def _define(self, name: str, definition: Definition) -> None:
         own_name = definition.__name__
@@ -106,6 +154,7 @@ class _Writer:
         node = self._class(definition) if isinstance(definition, type) else source_of(definition)
         if name not in bound(node):
             raise _no_source(definition)
+        stale_definitions.check(definition, node, self._values, self._statements)
         now, later = globals_read(node)
         now -= _own_attributes(node) if isinstance(definition, type) else set()
         if now & self._unwritten:  # As a subclass is, if its base's decorator mentions it.
@@ -156,9 +205,17 @@ class _Writer:
         places.append((getattr(value, "__module__", ""), getattr(value, "__name__", "")))
         for module, member in places:
             if module != self._module and getattr(sys.modules.get(module), member, None) is value:
-                return f"from {module} import {member} as {name}"
+                local = name if name.isidentifier() else f"_{module}_{member}".replace(".", "_")
+                self.head.append(f"from {module} import {member} as {local}")
+                return local
+        if name == "get_ipython":
+            raise UsageError(
+                "A function of the notebook has a line such as %time or !pip, which needs IPython.",
+                fix="Remove that line from the function.",
+            )
         raise UsageError(
-            f"The notebook's {name} is a {type(value).__name__}, which cannot be sent to a step.",
+            f"The notebook's {name} is an object of the class {type(value).__name__}, which cannot "
+            "be sent to a step.",
             fix="Create it inside the function that uses it.",
         )
 
@@ -269,5 +326,6 @@ def _parse(cell: str) -> ast.Module:
 def _no_source(definition: Definition) -> UsageError:
     return UsageError(
         f"The source of {definition.__name__} cannot be found.",
-        fix="Define it in a .py file or a notebook's cell, or inside the function that uses it.",
+        fix="Define it in a .py file, in a notebook's cell that does not start with %%, or inside "
+        "the function that uses it.",
     )

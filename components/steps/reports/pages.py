@@ -46,7 +46,7 @@ def training(request: Request, history: MetricHistory, began: float) -> Page:
     if history.progress:
         tiles["Steps"] = f"{history.progress.step:,}"
     if loss := history.series.get("loss"):
-        tiles["Last loss"] = _number(loss.last_value)
+        tiles["Last loss"] = _logged(loss.last_value)
     page.tiles(tiles | {"Saves": history.saves.count, "Restarts": history.restarts.count})
     _metrics(page, history)
     if history.data:
@@ -76,7 +76,7 @@ def _metrics(page: Page, history: MetricHistory) -> None:
         page.heading(title)
         page.drawing(charts.curve(history, name, legend), f"{title} at each step")
     page.heading("Last values")
-    rows = [[n, f"{s.last_step:,}", _number(s.last_value)] for n, s in history.series.items()]
+    rows = [[n, f"{s.last_step:,}", _logged(s.last_value)] for n, s in history.series.items()]
     page.table(["metric", "step", "value"], rows)
     if history.has_more_metrics:
         page.text("The job reported more metrics. The trackers get all of them.", "note")
@@ -221,6 +221,11 @@ def _facts(page: Page, facts: Mapping[str, object]) -> None:
         for name, value in facts.items()
     ]
     page.table([], rows[:_MAX_ROWS], "")
+
+
+def _logged(value: float) -> str:
+    """A NaN that the job logged is news, where a NaN among scores only means that one is absent."""
+    return _number(value) if math.isfinite(value) else str(value)
 
 
 def _number(value: float) -> str:

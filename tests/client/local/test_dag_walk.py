@@ -370,6 +370,8 @@ def test_placeholders_are_filled_in_constants_and_never_in_a_steps_output(run, t
     workspace = tmp_path / "run-1/workspace"
     assert CALLS[:2] == [f"{workspace}/a {workspace}/b s3://kfp-workspace", "say-2 {{$.unknown}}"]
     assert workspace.is_dir()
+    given = "{{$.pipeline_job_name}}"
+    assert run(flow, job=given) == {"Output": {"text": f"3 {given} {hostile}"}}
 
 
 @pytest.mark.parametrize("download", [False, True])
