@@ -31,13 +31,8 @@ class Error(Exception):
         """IPython shows this in place of a traceback through our code."""
         return [f"{type(self).__name__}: {self}"]
 
-    def report(self) -> str:
-        """Return the text for the end of a log: the evidence, and then the error."""
-        sentence = f"error: {self.message} {self.fix}".rstrip()
-        return f"{self.evidence.rstrip()}\n{sentence}" if self.evidence else sentence
-
     def log(self) -> None:
-        """Log the error, in the form that `report` returns."""
+        """Log the evidence and then the error, as the end of a log."""
         logger.error(f"{self.message} {self.fix}".rstrip(), extra={"evidence": self.evidence})
 
     def as_dict(self) -> dict[str, str]:
