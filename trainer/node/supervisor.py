@@ -11,6 +11,7 @@ import sys
 import threading
 import time
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 from kfp_trainjob.contract import env
@@ -28,24 +29,17 @@ Process = subprocess.Popen[bytes]
 
 # A script gets this share of the grace period. The rest is for uploading the output folder.
 _SCRIPT_SHARE = 2 / 3
+TORCHRUN_GOT_SIGNAL = "death signal"  # These words are in the line that torchrun then logs.
 
 
+@dataclass
 class Launch:
     """How a node's ranks are started and stopped. A framework's adapter may derive from it."""
 
+    command: RankCommand
+    prefix: Sequence[str] = ()  # A program that runs the words after it once for each rank.
     # After one rank has failed, the others would wait in a collective for the whole grace period.
     straggler_seconds: float = 10
-
-    def __init__(self, command: RankCommand, prefix: Sequence[str] = ()) -> None:
-        """`prefix` is a program that runs the words after it once for each rank."""
-        self.command, self.prefix = command, prefix
-
-    def environment(self, work: Path, grace: int) -> dict[str, str]:
-        return dict(os.environ)
-
-    def reports_signal(self, line: str) -> bool:
-        """Return whether this line of its standard error says that the program got a signal."""
-        return False
 
     def stop(self, process: Process, notes: RankNotes, grace: float, script_grace: float) -> None:
         """Signal the ranks and wait. Ranks that have no Checkpointer get only `script_grace`."""
@@ -82,7 +76,7 @@ def run(launch: Launch, work: Path, output: OutputFolder | None = None) -> Failu
 
     def relay(descriptor: int) -> None:
         for line in line_reader.split(line_reader.chunks(descriptor)):
-            if launch.reports_signal(line):
+            if TORCHRUN_GOT_SIGNAL in line:
                 signalled.set()
             if not is_native_frame(line):
                 tail.append(line)
@@ -91,7 +85,10 @@ def run(launch: Launch, work: Path, output: OutputFolder | None = None) -> Failu
                 write_line(line)
 
     grace = int(os.environ.get(env.GRACE_SECONDS, "30"))
-    variables = launch.environment(work, grace) | {env.FAILURES_DIR: str(notes.folder)}
+    # The user's command may start torchrun in a job of any framework. Without a log folder,
+    # torchrun leaves a temporary folder behind.
+    variables = {"PET_LOG_DIR": str(work / "torchrun"), **os.environ}
+    variables |= {"TORCH_ELASTIC_SHUTDOWN_TIMEOUT": str(grace), env.FAILURES_DIR: str(notes.folder)}
     exit_hook.install(work / "exit-hook", variables)
     with subprocess.Popen(
         [*launch.prefix, *wrapper],
@@ -125,7 +122,7 @@ def run(launch: Launch, work: Path, output: OutputFolder | None = None) -> Failu
         return None
     failure = notes.first_failure()
     if signalled.is_set() and (failure is None or failure.is_follower):
-        raise Stopped("was stopped: the launcher of its ranks got a signal.")
+        raise Stopped("was stopped: its torchrun got a signal.")
     return failure or Failure(0, process.returncode, time.time(), evidence="\n".join(tail))
 
 

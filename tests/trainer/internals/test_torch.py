@@ -17,7 +17,7 @@ from torch.distributed.launcher.api import LaunchConfig
 from kfp_trainjob.trainer.internals import torch as internals
 from kfp_trainjob.trainer.internals.multiprocessing import fork_by_default
 from kfp_trainjob.trainer.internals.numpy import global_random_state
-from kfp_trainjob.trainer.node.frameworks.torch import Torchrun
+from kfp_trainjob.trainer.node.supervisor import TORCHRUN_GOT_SIGNAL
 from messages import WARNING, assert_line
 
 
@@ -61,7 +61,7 @@ def test_a_close_with_other_arguments_is_left_alone_with_a_warning(monkeypatch, 
 
 
 def test_torchrun_still_logs_a_signal_in_the_words_that_the_node_looks_for():
-    assert Torchrun(None).reports_signal(inspect.getsource(SimpleElasticAgent.run))
+    assert TORCHRUN_GOT_SIGNAL in inspect.getsource(SimpleElasticAgent.run)
 
 
 def test_a_compiled_module_is_unwrapped_and_its_keys_are_the_plain_ones():

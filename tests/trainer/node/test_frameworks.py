@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from kfp_trainjob.contract import env
-from kfp_trainjob.contract.errors import UsageError
+from kfp_trainjob.contract.errors import Stopped, UsageError
 from kfp_trainjob.contract.job_spec import JobSpec
 from kfp_trainjob.trainer.node import supervisor
 from kfp_trainjob.trainer.node.bootstrap import FRAMEWORKS
@@ -53,6 +53,14 @@ def test_a_runtime_for_another_framework_is_named(tmp_path):
 def run(framework, work, script):
     with framework.launching(RankCommand(["sh", "-c", script], str(work)), None) as launch:
         return supervisor.run(launch, work)
+
+
+@pytest.mark.process
+def test_a_torchrun_in_another_frameworks_job_gets_the_grace_period(tmp_path):
+    framework = adapter("jax", tmp_path, {"JAX_PROCESS_ID": "0", env.GRACE_SECONDS: "77"})
+    script = "echo $TORCH_ELASTIC_SHUTDOWN_TIMEOUT $PET_LOG_DIR > seen"
+    assert run(framework, tmp_path, script) is None
+    assert (tmp_path / "seen").read_text() == f"77 {tmp_path}/torchrun\n"
 
 
 @pytest.mark.process

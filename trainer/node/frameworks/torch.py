@@ -7,6 +7,7 @@ import signal
 import sys
 import time
 from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 
 from kfp_trainjob.contract import env
@@ -34,40 +35,27 @@ class Torch(Framework):
         has_launcher = self.spec.own_launcher or supervisor.starts_ranks(command.words)
         prefix = [] if has_launcher else _TORCHRUN
         if self.topology.is_elastic and not self.spec.own_launcher:
-            yield ElasticTorchrun(command, prefix, holds_store=self.topology.node == 0)
+            holds_store = self.topology.node == 0
+            _configure_rendezvous(holds_store=holds_store)
+            # No straggler is waited for, since an elastic torchrun would start a failed rank again.
+            yield _ElasticLaunch(command, prefix, straggler_seconds=0, holds_store=holds_store)
         else:
-            yield Torchrun(command, prefix)
+            yield Launch(command, prefix)
 
 
-class Torchrun(Launch):
-    """Our torchrun, or one that the user's command starts."""
-
-    def environment(self, work: Path, grace: int) -> dict[str, str]:
-        # Without a log folder, torchrun leaves a temporary folder behind.
-        variables = {"PET_LOG_DIR": str(work / "torchrun"), **os.environ}
-        return variables | {"TORCH_ELASTIC_SHUTDOWN_TIMEOUT": str(grace)}
-
-    def reports_signal(self, line: str) -> bool:
-        return "death signal" in line
+def _configure_rendezvous(*, holds_store: bool) -> None:
+    # Waiting for another node must not end sooner than startup_timeout does.
+    timeouts = r"join_timeout=\1,read_timeout=\1"
+    given = re.sub(r"\btimeout=(\d+)", timeouts, os.environ.get("PET_RDZV_CONF", ""))
+    own = f"is_host={int(holds_store)},last_call_timeout=15"
+    os.environ["PET_RDZV_CONF"] = ",".join(filter(None, [own, given]))
+    # In the rendezvous's own store, a new round would find the last round's addresses.
+    os.environ["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"
 
 
-class ElasticTorchrun(Torchrun):
-    straggler_seconds = 0  # An elastic torchrun would start a failed rank again.
-
-    def __init__(self, command: RankCommand, prefix: list[str], *, holds_store: bool) -> None:
-        super().__init__(command, prefix)
-        self._holds_store = holds_store
-
-    def environment(self, work: Path, grace: int) -> dict[str, str]:
-        # Waiting for another node must not end sooner than startup_timeout does.
-        timeouts = r"join_timeout=\1,read_timeout=\1"
-        given = re.sub(r"\btimeout=(\d+)", timeouts, os.environ.get("PET_RDZV_CONF", ""))
-        own = f"is_host={int(self._holds_store)},last_call_timeout=15"
-        return super().environment(work, grace) | {
-            "PET_RDZV_CONF": ",".join(filter(None, [own, given])),
-            # In the rendezvous's own store, a new round would find the last round's addresses.
-            "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1",
-        }
+@dataclass(kw_only=True)
+class _ElasticLaunch(Launch):
+    holds_store: bool
 
     def stop(self, process: Process, notes: RankNotes, grace: float, script_grace: float) -> None:
         """Stop the ranks without letting torchrun join the next round.
@@ -75,7 +63,7 @@ class ElasticTorchrun(Torchrun):
         In torch 2.6, a signal to torchrun itself would close the rendezvous for all nodes.
         """
         ranks, deadline = set(notes.running()), time.monotonic() + grace
-        if not self._holds_store:
+        if not self.holds_store:
             process.send_signal(signal.SIGSTOP)
         supervisor.terminate(notes.listening() or [-group for group in notes.running()])
         while ranks.intersection(notes.running()) and time.monotonic() < deadline:
