@@ -30,10 +30,8 @@ def _files(location: uris.Location) -> dict[str, File]:
     if location.scheme == "s3":
         from kfp_trainjob.storage.backends.s3 import S3Store
 
-        etags = S3Store(location).etags()
-        files = {
-            name: File(*tag) for name, tag in etags.items() if file_tree.is_data(*name.split("/"))
-        }
+        tags = S3Store(location).etags()
+        files = {n: File(*tag) for n, tag in tags.items() if file_tree.is_data(*n.split("/"))}
     else:
         root = mounted_path(location)
         paths = [root] if root.is_file() else list(file_tree.walk(root))

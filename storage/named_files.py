@@ -8,7 +8,8 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
-from kfp_trainjob.contract import checkpoint_manifest, uris
+from kfp_trainjob.contract import uris
+from kfp_trainjob.contract.checkpoint_manifest import digest_of
 from kfp_trainjob.contract.errors import StorageError, UsageError
 from kfp_trainjob.storage import file_tree, parallel
 from kfp_trainjob.storage.backends.base import mounted_path
@@ -38,9 +39,7 @@ def sampled_digest(word: str, storage: str, *, with_times: bool) -> str | None:
         if len(sizes) <= _MAX_FILES and sum(sizes.values()) <= _MAX_BYTES:
             return _whole(files)
         chosen = list(files)[:: -(-len(files) // _SAMPLED_FILES)]
-        digest = checkpoint_manifest.digest_of(
-            [sizes, [_sample(files[name], sizes[name]) for name in chosen]]
-        )
+        digest = digest_of([sizes, [_sample(files[name], sizes[name]) for name in chosen]])
         return f"{digest} {_times(files)}" if with_times else digest
 
     return _digest(word, storage, take)
@@ -79,7 +78,7 @@ def _in_s3(location: uris.Location) -> str | None:
     from kfp_trainjob.storage.backends.s3 import S3Store
 
     tags = S3Store(location).etags()
-    return checkpoint_manifest.digest_of(tags) if tags else None
+    return digest_of(tags) if tags else None
 
 
 def _files(root: Path, storage: Path | None) -> Files:
@@ -99,14 +98,12 @@ def _files(root: Path, storage: Path | None) -> Files:
 
 def _whole(files: Files) -> str:
     measured = parallel.each(commit_protocol.measure, list(files.values()), threads=8)
-    return checkpoint_manifest.digest_of([list(files), [file.sha256 for file in measured]])
+    return digest_of([list(files), [file.sha256 for file in measured]])
 
 
 def _times(files: Files) -> str:
     stats = ((name, path.stat()) for name, path in files.items())
-    return checkpoint_manifest.digest_of(
-        [(name, stat.st_size, stat.st_mtime_ns) for name, stat in stats]
-    )
+    return digest_of([(name, stat.st_size, stat.st_mtime_ns) for name, stat in stats])
 
 
 def _sample(path: Path, size: int) -> str:

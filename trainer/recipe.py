@@ -138,26 +138,25 @@ def seed_everything(seed: int) -> None:
 
 def _check_choices(recipe: Recipe) -> None:
     if recipe.precision not in PRECISIONS:
-        fix = choices(recipe.precision, PRECISIONS)
-        raise UsageError(f"Recipe's precision is {recipe.precision!r}.", fix=fix)
+        raise _invalid(recipe, "precision", choices(recipe.precision, PRECISIONS))
     if recipe.task is not None and recipe.task not in TASKS:
-        raise UsageError(f"Recipe's task is {recipe.task!r}.", fix=choices(recipe.task, TASKS))
+        raise _invalid(recipe, "task", choices(recipe.task, TASKS))
     norm = recipe.clip_norm
     if norm is not None and not (type(norm) in (int, float) and norm > 0):
-        raise UsageError(f"Recipe's clip_norm is {norm!r}.", fix="Give a number above 0.")
+        raise _invalid(recipe, "clip_norm", "Give a number above 0.")
     if not isinstance(recipe.fsdp, bool | list | tuple):
-        raise UsageError(
-            f"Recipe's fsdp is {recipe.fsdp!r}.", fix="Give True, or a list of classes."
-        )
+        raise _invalid(recipe, "fsdp", "Give True, or a list of classes.")
     if recipe.metrics is None and recipe.monitor not in _SCORES and "/" not in recipe.monitor:
-        raise UsageError(
-            f"Recipe's monitor is {recipe.monitor!r}.", fix=choices(recipe.monitor, _SCORES)
-        )
+        raise _invalid(recipe, "monitor", choices(recipe.monitor, _SCORES))
     if recipe.schedule and recipe.scheduler:
         raise UsageError("Recipe has both schedule and scheduler.", fix="Keep one of them.")
     for name in _FOR_VALIDATION:
         if getattr(recipe, name) is not None and recipe.validation_data is None:
             raise UsageError(f"Recipe has {name}, and no validation_data.", fix="Give that too.")
+
+
+def _invalid(recipe: Recipe, name: str, fix: str) -> UsageError:
+    return UsageError(f"Recipe's {name} is {getattr(recipe, name)!r}.", fix=fix)
 
 
 def build(target: str, params: Mapping[str, Any], stored: ModelRecord | None = None) -> Recipe:

@@ -2,14 +2,13 @@
 
 import os
 import uuid
-from collections.abc import Callable
 from pathlib import Path
 from typing import Protocol
 
 from kfp_trainjob.contract import uris
 from kfp_trainjob.contract.errors import StorageError, UsageError
 from kfp_trainjob.storage import settings
-from kfp_trainjob.storage.backends.folder import FolderStore, Stat
+from kfp_trainjob.storage.backends.folder import FolderStore, Gate, Stat
 
 
 class Store(Protocol):
@@ -20,8 +19,8 @@ class Store(Protocol):
 
     uri: str
 
-    def under(self, folder: str, gate: Callable[[], None] | None = None) -> "Store":
-        """Return the store of a subfolder. `gate` is called before each change, and may raise."""
+    def under(self, folder: str, gate: Gate | None = None) -> "Store":
+        """Return the store of a subfolder. Without `gate`, it has the gate of this store."""
 
     def read(self, name: str, limit: int) -> bytes | None:
         """Return a file's bytes, or None if it is missing. More than `limit` bytes is an error."""

@@ -22,6 +22,7 @@ _STALE_TRIES = 5
 _NOT_SUPPORTED = (errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP)
 
 Result = TypeVar("Result")
+Gate = Callable[[], None]  # A store calls it before each change, and it may raise.
 
 
 @dataclass(frozen=True)
@@ -31,12 +32,10 @@ class Stat:
 
 
 class FolderStore:
-    def __init__(
-        self, root: Path, uri: str, *, on_pvc: bool, gate: Callable[[], None] = lambda: None
-    ) -> None:
+    def __init__(self, root: Path, uri: str, *, on_pvc: bool, gate: Gate = lambda: None) -> None:
         self._root, self.uri, self._on_pvc, self._gate = root, uri, on_pvc, gate
 
-    def under(self, folder: str, gate: Callable[[], None] | None = None) -> "FolderStore":
+    def under(self, folder: str, gate: Gate | None = None) -> "FolderStore":
         uri = f"{self.uri.rstrip('/')}/{folder}".rstrip("/")
         return FolderStore(self._root / folder, uri, on_pvc=self._on_pvc, gate=gate or self._gate)
 

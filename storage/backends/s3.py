@@ -14,25 +14,22 @@ from kfp_trainjob.contract.errors import StorageError
 from kfp_trainjob.contract.uris import Location
 from kfp_trainjob.storage import parallel
 from kfp_trainjob.storage.backends import election, s3_transfer
-from kfp_trainjob.storage.backends.folder import Stat
+from kfp_trainjob.storage.backends.folder import Gate, Stat
 from kfp_trainjob.storage.backends.s3_client import ERRORS, Connection, code_of
 
 if TYPE_CHECKING:
-    from mypy_boto3_s3.type_defs import ListObjectsV2OutputTypeDef
+    from mypy_boto3_s3.type_defs import ListObjectsV2OutputTypeDef, ObjectTypeDef
 
 
 class S3Store:
     def __init__(
-        self,
-        location: Location,
-        connection: Connection | None = None,
-        gate: Callable[[], None] = lambda: None,
+        self, location: Location, connection: Connection | None = None, gate: Gate = lambda: None
     ) -> None:
         self._location, self._bucket, self.uri = location, location.host, str(location)
         self._connection, self._gate = connection or Connection(), gate
         self._client = self._connection.client
 
-    def under(self, folder: str, gate: Callable[[], None] | None = None) -> "S3Store":
+    def under(self, folder: str, gate: Gate | None = None) -> "S3Store":
         location = self._location / folder if folder else self._location
         return S3Store(location, self._connection, gate or self._gate)
 
@@ -92,7 +89,7 @@ class S3Store:
 
             with self._explained("write", name):
                 try:
-                    self._connection.with_retries(lambda: send(IfNoneMatch="*"))
+                    self._connection.with_retries(send, IfNoneMatch="*")
                 except (ClientError, ParamValidationError) as error:
                     code = code_of(error) if isinstance(error, ClientError) else "NotImplemented"
                     if code == "NotImplemented":  # An older server or boto3.
@@ -110,36 +107,25 @@ class S3Store:
             self._send(name, size, lambda at, size: os.pread(file.fileno(), size, at))
 
     def children(self, folder: str = "") -> list[str]:
-        return self._list(folder, Delimiter="/")
+        prefix, names = self._key(f"{folder}/" if folder else ""), []
+        for page in self._pages(folder, Prefix=prefix, Delimiter="/"):
+            names += [entry["Key"] for entry in page.get("Contents", [])]
+            names += [entry["Prefix"] for entry in page.get("CommonPrefixes", [])]
+        return sorted({name.removeprefix(prefix) for name in names} - {""})
 
     def walk(self) -> list[str]:
-        return [name for name in self._list("") if not name.endswith("/")]
+        return sorted({name for name, _ in self._files()})
 
     def stat_all(self) -> dict[str, Stat]:
-        prefix = self._key("")
-        return {
-            entry["Key"].removeprefix(prefix): Stat(
-                entry["Size"], entry["LastModified"].timestamp()
-            )
-            for page in self._pages("", Prefix=prefix)
-            for entry in page.get("Contents", [])
-            if not entry["Key"].endswith("/")
-        }
+        return {name: Stat(e["Size"], e["LastModified"].timestamp()) for name, e in self._files()}
 
     def etags(self) -> dict[str, tuple[int, str]]:
         """Return each file's size and ETag. If the location is itself a file, its name is empty."""
-        prefix = self._key("")
-        files = {
-            entry["Key"].removeprefix(prefix): (entry["Size"], entry["ETag"])
-            for page in self._pages("", Prefix=prefix)
-            for entry in page.get("Contents", [])
-            if not entry["Key"].endswith("/")
-        }
-        if not files and self._location.path:
-            key = self._location.path
+        files = {name: (entry["Size"], entry["ETag"]) for name, entry in self._files()}
+        if not files and (key := self._location.path):
             with self._explained("read", ""), _missing_is_fine():
                 head = self._connection.with_retries(
-                    lambda: self._client.head_object(Bucket=self._bucket, Key=key)
+                    self._client.head_object, Bucket=self._bucket, Key=key
                 )
                 files[""] = head["ContentLength"], head["ETag"]
         return files
@@ -179,20 +165,18 @@ class S3Store:
         with self._explained("write", name):
             s3_transfer.send(*self._address(name), size, source, self._gate)
 
-    def _list(self, folder: str, **options: str) -> list[str]:
-        prefix, names = self._key(f"{folder}/" if folder else ""), []
-        for page in self._pages(folder, Prefix=prefix, **options):
-            names += [entry["Key"] for entry in page.get("Contents", [])]
-            names += [entry["Prefix"] for entry in page.get("CommonPrefixes", [])]
-        return sorted({name.removeprefix(prefix) for name in names} - {""})
+    def _files(self) -> Iterator[tuple[str, "ObjectTypeDef"]]:
+        prefix = self._key("")
+        for page in self._pages("", Prefix=prefix):
+            for entry in page.get("Contents", []):
+                if not entry["Key"].endswith("/"):
+                    yield entry["Key"].removeprefix(prefix), entry
 
     def _pages(self, folder: str, **options: Any) -> Iterator["ListObjectsV2OutputTypeDef"]:
         options["Bucket"] = self._bucket
         with self._explained("list", folder):
             while True:
-                page = self._connection.with_retries(
-                    lambda: self._client.list_objects_v2(**options)
-                )
+                page = self._connection.with_retries(self._client.list_objects_v2, **options)
                 yield page
                 if not page.get("IsTruncated"):
                     return

@@ -5,7 +5,7 @@ import http.client
 import os
 import tempfile
 from collections.abc import Callable
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, ParamSpec, TypeVar
 
 import boto3
 import botocore.loaders
@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from botocore.awsrequest import AWSPreparedRequest
     from mypy_boto3_s3 import S3Client
 
+P = ParamSpec("P")
 Result = TypeVar("Result")
 
 _BROKEN = (
@@ -70,7 +71,7 @@ class Connection:
         self.client.meta.events.register("before-send.s3.PutObject", _expect_nothing_if_empty)
         self._server = self.client.meta.endpoint_url
 
-    def with_retries(self, call: Callable[[], Result]) -> Result:
+    def with_retries(self, call: Callable[P, Result], *args: P.args, **kwargs: P.kwargs) -> Result:
         """Retry a call. boto3's own retries end within seconds, and do not cover a reply's body."""
 
         def should_retry(error: Exception, waited: float) -> bool:
@@ -79,7 +80,7 @@ class Connection:
             limit = RETRY_SECONDS_LATER if self._server in _ANSWERED else RETRY_SECONDS_AT_FIRST
             return _is_transient(error) and waited <= limit
 
-        result = retry(call, ERRORS, should_retry, backoff(0.1, 5))
+        result = retry(lambda: call(*args, **kwargs), ERRORS, should_retry, backoff(0.1, 5))
         _ANSWERED.add(self._server)
         return result
 
@@ -112,6 +113,7 @@ def _is_transient(error: Exception) -> bool:
 def _connect(given: settings.StorageSettings) -> "S3Client":
     setting = given.s3_value
     access_key, secret = setting(env.S3_ACCESS_KEY, "AWS_ACCESS_KEY_ID"), setting(env.S3_SECRET)
+    secret_key = setting(env.S3_SECRET_KEY, "AWS_SECRET_ACCESS_KEY")
     if secret and not access_key:
         raise StorageError(
             f"The Secret {secret!r} is missing from this namespace, or lacks the S3 keys.",
@@ -147,8 +149,7 @@ def _connect(given: settings.StorageSettings) -> "S3Client":
             endpoint_url=endpoint,
             region_name=setting(env.S3_REGION, env.S3_SECRET_REGION),
             aws_access_key_id=access_key,
-            aws_secret_access_key=access_key
-            and setting(env.S3_SECRET_KEY, "AWS_SECRET_ACCESS_KEY"),
+            aws_secret_access_key=access_key and secret_key,
             aws_session_token=access_key and setting("AWS_SESSION_TOKEN"),
             verify=_ca_file(setting(env.S3_CA)),
             config=config,

@@ -17,6 +17,7 @@ from botocore.exceptions import ClientError
 
 from kfp_trainjob.contract.checkpoint_manifest import PARTIAL
 from kfp_trainjob.storage import parallel
+from kfp_trainjob.storage.backends.folder import Gate
 from kfp_trainjob.storage.backends.s3_client import ERRORS, Connection, code_of
 
 if TYPE_CHECKING:
@@ -51,12 +52,7 @@ class _Body(io.RawIOBase):
 
 
 def send(
-    connection: Connection,
-    bucket: str,
-    key: str,
-    size: int,
-    source: Source,
-    gate: Callable[[], None],
+    connection: Connection, bucket: str, key: str, size: int, source: Source, gate: Gate
 ) -> None:
     client = connection.client
     if size <= PART_BYTES:
@@ -72,7 +68,7 @@ def send(
     adds = getattr(client.meta.config, "request_checksum_calculation", "") == "when_supported"
     checksum: dict[str, Any] = {"ChecksumAlgorithm": "CRC32"} if adds else {}
     upload = connection.with_retries(
-        lambda: client.create_multipart_upload(Bucket=bucket, Key=key, **checksum)
+        client.create_multipart_upload, Bucket=bucket, Key=key, **checksum
     )
     target: dict[str, Any] = {"Bucket": bucket, "Key": key, "UploadId": upload["UploadId"]}
     marker = posixpath.join(posixpath.dirname(key), PARTIAL + uuid.uuid4().hex)
@@ -99,7 +95,7 @@ def send(
 
     try:
         note = json.dumps({"name": posixpath.basename(key), "upload": upload["UploadId"]}).encode()
-        connection.with_retries(lambda: client.put_object(Bucket=bucket, Key=marker, Body=note))
+        connection.with_retries(client.put_object, Bucket=bucket, Key=marker, Body=note)
         parts = parallel.each(send_part, range(0, size, each), _THREADS)
         connection.with_retries(complete)
     except BaseException:
@@ -107,7 +103,7 @@ def send(
             client.abort_multipart_upload(**target)
             client.delete_object(Bucket=bucket, Key=marker)
         raise
-    connection.with_retries(lambda: client.delete_object(Bucket=bucket, Key=marker))
+    connection.with_retries(client.delete_object, Bucket=bucket, Key=marker)
 
 
 def abort(connection: Connection, bucket: str, marker: str, note: bytes) -> None:
@@ -115,17 +111,13 @@ def abort(connection: Connection, bucket: str, marker: str, note: bytes) -> None
     with contextlib.suppress(ClientError, ValueError, KeyError, TypeError):
         fields = json.loads(note)
         key, upload = posixpath.join(posixpath.dirname(marker), fields["name"]), fields["upload"]
-        connection.with_retries(
-            lambda: connection.client.abort_multipart_upload(
-                Bucket=bucket, Key=key, UploadId=upload
-            )
-        )
+        abort_upload = connection.client.abort_multipart_upload
+        connection.with_retries(abort_upload, Bucket=bucket, Key=key, UploadId=upload)
 
 
 def size_of(connection: Connection, bucket: str, key: str) -> int:
-    return connection.with_retries(lambda: connection.client.head_object(Bucket=bucket, Key=key))[
-        "ContentLength"
-    ]
+    head = connection.with_retries(connection.client.head_object, Bucket=bucket, Key=key)
+    return head["ContentLength"]
 
 
 def receive(connection: Connection, bucket: str, key: str, size: int, sink: Sink) -> None:
@@ -142,6 +134,4 @@ def receive(connection: Connection, bucket: str, key: str, size: int, sink: Sink
             raise ConnectionError("The reply was cut short")
 
     starts = range(0, size, PART_BYTES)
-    parallel.each(
-        lambda start: connection.with_retries(lambda: receive_part(start)), starts, _THREADS
-    )
+    parallel.each(lambda start: connection.with_retries(receive_part, start), starts, _THREADS)

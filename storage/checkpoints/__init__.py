@@ -1,3 +1,1 @@
 """The commit protocol of checkpoints, and the series that a training saves."""
-
-__all__: list[str] = []

@@ -9,14 +9,8 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from kfp_trainjob.contract import layout
-from kfp_trainjob.contract.checkpoint_manifest import (
-    LOADABLE,
-    MANIFEST,
-    MAX_MANIFEST_BYTES,
-    File,
-    Manifest,
-)
+from kfp_trainjob.contract import checkpoint_manifest, layout
+from kfp_trainjob.contract.checkpoint_manifest import MANIFEST, MAX_MANIFEST_BYTES, File, Manifest
 from kfp_trainjob.contract.errors import IntegrityError, StorageError, UsageError
 from kfp_trainjob.contract.manifest_details import Reference, Source
 from kfp_trainjob.storage import parallel
@@ -127,10 +121,18 @@ class Committed:
     def open(cls, uri: str | os.PathLike[str]) -> "Committed":
         """Open a URI. A series gives its newest checkpoint, and an alias its current export."""
         root = open_store(uri)
-        manifest = read_manifest(root)
-        if manifest is None and (alias := Alias(root)).is_in_place:
+        if manifest := read_manifest(root):
+            return cls(root, manifest)
+        if (alias := Alias(root)).is_in_place:
             return cls.named_by(alias, alias.current())
-        return cls._newest(root, manifest)
+        for save in series.saves(root):
+            if manifest := read_manifest(save):
+                return cls(save, manifest)
+        raise UsageError(
+            f"There is no checkpoint or export at {root.uri}: it has no {MANIFEST}.",
+            fix="Give the checkpoint_uri or model_uri of a step that finished, or a URI that "
+            "`kfp-trainjob checkpoints list` shows.",
+        )
 
     @classmethod
     def named_by(cls, alias: Alias, move: Move) -> "Committed":
@@ -141,21 +143,6 @@ class Committed:
                 f"Move {move.number} of the alias {alias.name} names {store.uri}, which has "
                 f"been {'replaced' if manifest else 'removed'}.",
                 fix="Restore it from a copy, or roll the alias back to another move.",
-            )
-        return cls(store, manifest)
-
-    @classmethod
-    def _newest(cls, root: Store, manifest: Manifest | None) -> "Committed":
-        store = root
-        for entry in [] if manifest else series.entries(root):
-            store = root.under(entry.name)
-            if manifest := read_manifest(store):
-                break
-        if manifest is None:
-            raise UsageError(
-                f"There is no checkpoint or export at {root.uri}: it has no {MANIFEST}.",
-                fix="Give the checkpoint_uri or model_uri of a step that finished, or a URI that "
-                "`kfp-trainjob checkpoints list` shows.",
             )
         return cls(store, manifest)
 
@@ -187,7 +174,7 @@ class Committed:
     def with_weights(self) -> "Committed":
         """Return itself, or its source checkpoint if it is an export without loadable weights."""
         formats = self.manifest.details.formats
-        if self.manifest.kind != "export" or formats.keys() & LOADABLE:
+        if self.manifest.kind != "export" or formats.keys() & checkpoint_manifest.LOADABLE:
             return self
         try:
             return self.relative(self.source).with_weights()
@@ -253,8 +240,7 @@ def suggesting_intact_save(uri: str | os.PathLike[str]) -> Iterator[None]:
     try:
         yield
     except IntegrityError as error:
-        root = open_store(uri)
-        for folder in (root.under(entry.name) for entry in series.entries(root)):
+        for folder in series.saves(open_store(uri)):
             with contextlib.suppress(StorageError, UsageError):
                 if read_manifest(folder) and not damage_of(folder):
                     error.fix = f"To use the newest save that verifies, give {folder.uri}"

@@ -20,8 +20,8 @@ from kfp_trainjob.contract.util import processes
 from kfp_trainjob.storage import parallel
 from kfp_trainjob.storage.backends.base import Store
 from kfp_trainjob.storage.checkpoints import commit_protocol
+from kfp_trainjob.storage.file_tree import Stamp, stamp_of
 
-Stamp = tuple[int, int]  # Size, and modification time in nanoseconds.
 _SMALL_BYTES = 16 * 2**20
 
 
@@ -53,9 +53,8 @@ class Mirror:
             name, changed = stored.partition("/")[2], manifest.details.modified[stored]
             path = self._folder / name
             path.parent.mkdir(parents=True, exist_ok=True)
-            (shutil.move if paths[stored].is_relative_to(scratch) else shutil.copy)(
-                paths[stored], path
-            )
+            place = shutil.move if paths[stored].is_relative_to(scratch) else shutil.copy
+            place(paths[stored], path)
             os.utime(path, ns=(changed, changed))  # Scripts find their newest file by this.
             self._copies[name] = (stored, entry, (entry.size, path.stat().st_mtime_ns))
         self._shape = _Shape(manifest.details.links, manifest.details.folders)
@@ -84,18 +83,18 @@ class Mirror:
 
         def copy(name: str) -> tuple[str, File, Stamp] | None:
             stored, path = f"{version}/{name}", self._folder / name
-            if _stamp(path) != stamps[name] or os.path.realpath(path) in in_use:
+            if stamp_of(path) != stamps[name] or os.path.realpath(path) in in_use:
                 return None
             try:
                 # A small file may change faster than it can be sent.
                 held = memoryview(path.read_bytes()) if stamps[name][0] < _SMALL_BYTES else None
-                is_whole = held is not None and _stamp(path) == stamps[name]
+                is_whole = held is not None and stamp_of(path) == stamps[name]
                 source = path if held is None else held
                 entry = commit_protocol.publish(self._store, {stored: source})[stored]
-                if is_whole or _stamp(path) == stamps[name]:
+                if is_whole or stamp_of(path) == stamps[name]:
                     return stored, entry, stamps[name]
             except (StorageError, OSError):
-                if _stamp(path) == stamps[name]:
+                if stamp_of(path) == stamps[name]:
                     raise
             return None
 
@@ -124,7 +123,7 @@ class Mirror:
                 name = path.relative_to(self._folder).as_posix()
                 if target := self._link_target(path):
                     shape.links[name] = target
-                elif stamp := _stamp(path):
+                elif stamp := stamp_of(path):
                     stamps[name] = stamp
         shape.empty_folders.sort()
         return stamps, shape
@@ -139,11 +138,3 @@ class Mirror:
                 return os.path.relpath(target, path.parent) if is_own else target
             return None if path.is_file() else target
         return None
-
-
-def _stamp(path: Path) -> Stamp | None:
-    with contextlib.suppress(OSError):
-        if path.is_file():
-            status = path.stat()
-            return status.st_size, status.st_mtime_ns
-    return None

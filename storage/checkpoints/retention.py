@@ -29,12 +29,8 @@ def status_of(store: Store, entry: Entry) -> SaveStatus:
     if manifest is None:
         return SaveStatus("unfinished")
     details = manifest.details
-    return SaveStatus(
-        "committed",
-        details.score,
-        details.direction,
-        checkpoint_manifest.seconds_of(details.created),
-    )
+    created = checkpoint_manifest.seconds_of(details.created)
+    return SaveStatus("committed", details.score, details.direction, created)
 
 
 def by_score(statuses: Mapping[Entry, SaveStatus], *, higher_is_better: bool) -> list[Entry]:

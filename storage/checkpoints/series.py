@@ -3,14 +3,15 @@
 import re
 from dataclasses import dataclass
 
-from kfp_trainjob.contract import checkpoint_manifest, layout
+from kfp_trainjob.contract import layout
+from kfp_trainjob.contract.checkpoint_manifest import CODE, MANIFEST, OWN_FOLDER, PARTIAL
 from kfp_trainjob.storage import parallel
 from kfp_trainjob.storage.backends.base import Store
 
 _NAME = re.compile(r"step-(\d{9,18})-g(\d{1,9})/")
 _OURS = re.compile(
-    rf"rank-\d+\.json|[\w-]+\.rank-\d+\.part-\d+\.safetensors|{re.escape(checkpoint_manifest.CODE)}"
-    rf"|({re.escape(checkpoint_manifest.OWN_FOLDER)}/)?{re.escape(checkpoint_manifest.PARTIAL)}[0-9a-f]+"
+    rf"rank-\d+\.json|[\w-]+\.rank-\d+\.part-\d+\.safetensors|{re.escape(CODE)}"
+    rf"|({re.escape(OWN_FOLDER)}/)?{re.escape(PARTIAL)}[0-9a-f]+"
 )
 
 
@@ -32,6 +33,11 @@ class Entry:
 def entries(store: Store) -> list[Entry]:
     """List the saves of a series, newest first."""
     return entries_among(store.children())
+
+
+def saves(store: Store) -> list[Store]:
+    """Return the folder of each save of a series, newest first."""
+    return [store.under(entry.name) for entry in entries(store)]
 
 
 def entries_among(names: list[str]) -> list[Entry]:
@@ -58,15 +64,11 @@ def part_name(key: str, rank: int, number: int) -> str:
 
 def own_files(folder: Store) -> list[str]:
     """List our files in a save by their names, since its manifest may be missing or damaged."""
-    return [
-        name
-        for name in folder.walk()
-        if name == checkpoint_manifest.MANIFEST or _OURS.fullmatch(name)
-    ]
+    return [name for name in folder.walk() if name == MANIFEST or _OURS.fullmatch(name)]
 
 
 def remove(folder: Store) -> None:
     # The manifest goes first, so that no reader takes the rest for a damaged checkpoint.
-    folder.delete(checkpoint_manifest.MANIFEST)
+    folder.delete(MANIFEST)
     parallel.each(folder.delete, own_files(folder), threads=8)
     folder.remove_empty_folders()

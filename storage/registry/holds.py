@@ -68,9 +68,8 @@ def warm_start_of(job: Store, given: str) -> Committed:
     The first caller decides for all nodes and attempts, since `given` may be an alias that moves.
     """
     storage = open_store(layout.storage_of_job(job.uri))
-    name = layout.warm_start_record(
-        checkpoint_manifest.digest_of(given.removeprefix(f"{storage.uri}/"))[-16:]
-    )
+    digest = checkpoint_manifest.digest_of(given.removeprefix(f"{storage.uri}/"))
+    name = layout.warm_start_record(digest[-16:])
     if (recorded := _read(job, name)) is None:
         with opened(storage, given) as found:
             recorded = found.with_weights().reference

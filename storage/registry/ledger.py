@@ -62,15 +62,11 @@ class Ledger(Generic[R]):
     def add(self, after: R | None, record: R) -> R | None:
         """Return the record as it was stored, or None if someone has added one since `after`."""
         number = after.number + 1 if after else 1
-        record = replace(
-            record, number=number, created=checkpoint_manifest.now(), id=uuid.uuid4().hex
-        )
+        created = checkpoint_manifest.now()
+        record = replace(record, number=number, created=created, id=uuid.uuid4().hex)
         body = {**record.to_json(), "format_version": FORMAT_VERSION, "kind": record.KIND}
-        return (
-            record
-            if self.store.create(self._name(number), checkpoint_manifest.sealed(body))
-            else None
-        )
+        is_added = self.store.create(self._name(number), checkpoint_manifest.sealed(body))
+        return record if is_added else None
 
     def delete(self, number: int) -> None:
         self.store.delete(self._name(number))

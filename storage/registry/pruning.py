@@ -71,13 +71,15 @@ class Pruner:
                     yield save.folder.uri
             return
         needs = reachability.needs(found, is_expendable)
-        doomed = self._unneeded(self._candidates(found, saves, is_expendable, needs), needs)
+        # The candidates keep the inventory's order, which has the exports first.
+        items = [item for item in found.items.values() if item.path not in needs.paths]
+        whole = [_of_item(found.storage, item, needs) for item in items if is_expendable(item)]
+        doomed = self._unneeded(list(filter(None, [*whole, *map(_of_save, saves)])), needs)
         if dry_run or not doomed:
             yield from (each.uri for each in doomed)
             return
-        with prune_lock.PruneLock(
-            found.storage, prune_lock.DOOMED, [each.path for each in doomed]
-        ) as lock:
+        paths = [each.path for each in doomed]
+        with prune_lock.PruneLock(found.storage, prune_lock.DOOMED, paths) as lock:
             before = dict(found.items)
             # What has finished or changed since the first look is a root.
             needs = reachability.needs(
@@ -107,18 +109,6 @@ class Pruner:
         # A save of a job that goes whole is not removed or reported twice.
         paths = {each.path for each in doomed}
         return [each for each in doomed if paths.isdisjoint(layout.enclosing(each.path)[:-1])]
-
-    def _candidates(
-        self,
-        found: Inventory,
-        saves: Sequence[Save],
-        is_expendable: Callable[[Item], bool],
-        needs: Reachable,
-    ) -> list[_Candidate]:
-        """Return the candidates in the inventory's order, which has the exports first."""
-        items = [item for item in found.items.values() if item.path not in needs.paths]
-        candidates = [_of_item(found.storage, item, needs) for item in items if is_expendable(item)]
-        return list(filter(None, [*candidates, *map(_of_save, saves)]))
 
 
 def saves_of(
@@ -150,18 +140,16 @@ def _remove(candidate: _Candidate, lock: prune_lock.PruneLock) -> None:
 
 
 def _of_save(save: Save) -> _Candidate | None:
-    position = layout.locate(save.folder.uri)
-    if position is None or series.is_pinned(save.folder):
+    folder, position = save.folder, layout.locate(save.folder.uri)
+    if position is None or series.is_pinned(folder):
         return None
-    return _Candidate(
-        position.path, save.folder.uri, save.created, lambda: series.remove(save.folder)
-    )
+    return _Candidate(position.path, folder.uri, save.created, lambda: series.remove(folder))
 
 
 def _of_item(storage: Store, item: Item, needs: Reachable) -> _Candidate | None:
     folder, created = storage.under(item.path), item.created
     stores = series.of_job(folder) if item.is_job else []
-    saves = [store.under(entry.name) for store in stores for entry in series.entries(store)]
+    saves = [save for store in stores for save in series.saves(store)]
     if any(map(series.is_pinned, saves)):
         return None
     if needs.problems and saves:  # A job is as old as its oldest save.

@@ -1,3 +1,1 @@
 """Progress, the save on SIGTERM and resume, for other libraries' training loops."""
-
-__all__: list[str] = []

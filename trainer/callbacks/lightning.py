@@ -69,12 +69,10 @@ class LightningCallback(Callback):
             loss = outputs.get("loss") if isinstance(outputs, Mapping) else outputs
             each = trainer.accumulate_grad_batches
             loss = math.nan if loss is None else float(loss) * each
-            epochs = (
-                trainer.current_epoch + 1,
-                max(trainer.max_epochs or 0, trainer.current_epoch + 1),
-            )
+            epoch = trainer.current_epoch + 1
+            epochs = max(trainer.max_epochs or 0, epoch)
             examples = extract_batch_size(batch) * each * trainer.world_size
-            self._checkpoints.report(*epochs, step, steps, loss, examples)
+            self._checkpoints.report(epoch, epochs, step, steps, loss, examples)
             logged = {k: v.item() for k, v in trainer.callback_metrics.items() if v.numel() == 1}
             self._checkpoints.report_metrics(step, {k: v for k, v in logged.items() if k != "loss"})
         self._checkpoints.step(step)

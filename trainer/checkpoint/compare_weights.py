@@ -9,9 +9,10 @@ from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING, Any
 
-from kfp_trainjob.contract import checkpoint_manifest
+from kfp_trainjob.contract.checkpoint_manifest import may_hold_weights
 from kfp_trainjob.contract.util.formatting import count
 from kfp_trainjob.storage.checkpoints.commit_protocol import Committed
+from kfp_trainjob.trainer.runtime import pip_install
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -85,10 +86,8 @@ def _file_difference(name: str, original: Committed | None, new: Committed) -> s
         if not old or old.keys() != fresh.keys():
             return f"{name} has other bytes"
         tensors = [key for key in old if hasattr(old[key], "isnan")]
-        gaps = [
-            gap for key in tensors if (gap := _tensor_difference(old[key], fresh[key])) is not None
-        ]
-    if gaps:
+        differences = [_tensor_difference(old[key], fresh[key]) for key in tensors]
+    if gaps := [gap for gap in differences if gap is not None]:
         largest = max(gaps)
         how = f"by at most {largest:.3g}" if largest < math.inf else "some in shape, type or NaN"
         return f"{len(gaps):,} of {count(len(tensors), 'tensor')} in {name} differ, {how}"
@@ -105,11 +104,7 @@ def _values(source: Committed, name: str, scratch: Path) -> dict[Key, Any]:
             return dict(_leaves(json.loads(source.fetch([name], scratch)[name].read_bytes()), ()))
         except (ValueError, RecursionError):
             return {}
-    from kfp_trainjob.trainer.runtime import pip_install
-
-    if not checkpoint_manifest.may_hold_weights(name) or pip_install.missing(
-        ["torch", "safetensors"]
-    ):
+    if not may_hold_weights(name) or pip_install.missing(["torch", "safetensors"]):
         return {}
     from kfp_trainjob.trainer.checkpoint import weight_files
 

@@ -7,19 +7,15 @@ from pathlib import Path
 
 from torch import Tensor, nn
 
-from kfp_trainjob.contract import checkpoint_manifest, env
+from kfp_trainjob.contract import env
+from kfp_trainjob.contract.checkpoint_manifest import FACTS, LAST_WEIGHTS
 from kfp_trainjob.contract.errors import IntegrityError, UsageError
 from kfp_trainjob.contract.util import formatting
 from kfp_trainjob.contract.util.log import logger
 from kfp_trainjob.storage.backends.base import Store
 from kfp_trainjob.storage.checkpoints.commit_protocol import Committed
-from kfp_trainjob.trainer.checkpoint import (
-    series_io,
-    stateful,
-    weight_checks,
-    weight_files,
-    weight_search,
-)
+from kfp_trainjob.trainer.checkpoint import stateful, weight_checks, weight_files, weight_search
+from kfp_trainjob.trainer.checkpoint.series_io import by_preference
 from kfp_trainjob.trainer.checkpoint.tensors.reader import Reader
 from kfp_trainjob.trainer.runtime import provenance
 
@@ -67,24 +63,20 @@ def write_final_weights(
     if (key := model_key(items)) is None:
         return
     folder = Path(os.environ[env.OUTPUT_DIR])
-    (folder / checkpoint_manifest.LAST_WEIGHTS).mkdir(parents=True, exist_ok=True)
-    for source in series_io.by_preference(
-        store, best=best, higher_is_better=bool(higher_is_better)
-    ):
+    (folder / LAST_WEIGHTS).mkdir(parents=True, exist_ok=True)
+    for source in by_preference(store, best=best, higher_is_better=bool(higher_is_better)):
         details = source.manifest.details
         try:
-            weight_files.save(
-                Reader(source).weights(key), folder / checkpoint_manifest.LAST_WEIGHTS
-            )
+            weight_files.save(Reader(source).weights(key), folder / LAST_WEIGHTS)
         except IntegrityError as error:
             if not best:
                 raise
             logger.info(f"Skipped: {error.message}")
             continue
         if best and details.score is not None:
-            score = formatting.metric(details.score or 0)
+            score = formatting.metric(details.score)
             logger.info(f"The best weights are those of step {details.step}: {score}")
         facts = provenance.facts_of(details, higher_is_better)
-        (folder / checkpoint_manifest.FACTS).write_text(json.dumps(facts.to_json()))
+        (folder / FACTS).write_text(json.dumps(facts.to_json()))
         return
     raise IntegrityError(f"{store.uri} has no checkpoint that verifies.", fix="Check the storage.")

@@ -57,9 +57,8 @@ class SeriesIO:
 
         def add() -> None:
             self.signature |= (more := describe())
-            resume_guard.refuse(
-                self.store.uri, training_signature.changes(self._stored_signature, more)
-            )
+            changes = training_signature.changes(self._stored_signature, more)
+            resume_guard.refuse(self.store.uri, changes)
 
         self._peers.on_rank_0(add)
 
@@ -170,9 +169,8 @@ class SeriesIO:
             if manifest and (resume := manifest.details.resume):
                 stored = {"processes": resume.world_size, **resume.setup}
                 changes = resume_guard.changes(Identity.from_json(resume.identity), self._identity)
-                resume_guard.refuse(
-                    folder.uri, changes + training_signature.changes(stored, self.signature)
-                )
+                changes += training_signature.changes(stored, self.signature)
+                resume_guard.refuse(folder.uri, changes)
                 self._stored_signature = stored
             return manifest.dumps().decode() if manifest else None
 

@@ -24,16 +24,11 @@ from kfp_trainjob.contract.util.durations import Interval
 from kfp_trainjob.contract.util.formatting import duration
 from kfp_trainjob.contract.util.log import logger
 from kfp_trainjob.storage.backends.base import open_store
-from kfp_trainjob.trainer.checkpoint import (
-    initial_and_final_weights,
-    signals,
-    stateful,
-    training_signature,
-)
+from kfp_trainjob.trainer.checkpoint import initial_and_final_weights, signals, stateful
 from kfp_trainjob.trainer.checkpoint.collectives import Collectives
 from kfp_trainjob.trainer.checkpoint.series_io import SeriesIO
 from kfp_trainjob.trainer.checkpoint.tensors import reader, staging
-from kfp_trainjob.trainer.checkpoint.training_signature import Signature
+from kfp_trainjob.trainer.checkpoint.training_signature import Signature, describe
 from kfp_trainjob.trainer.data.resumable_loader import ResumableLoader, parts_of
 from kfp_trainjob.trainer.internals.multiprocessing import fork_by_default
 from kfp_trainjob.trainer.progress_meter import ProgressMeter
@@ -80,7 +75,7 @@ class CheckpointSession:
         own_identity = identity or (job.identity if job else None)
         self._series = SeriesIO(store, self._writers, keep, own_identity)
         if identity is None:
-            self.set_signature(lambda: training_signature.describe(self._items, in_job=bool(job)))
+            self.set_signature(lambda: describe(self._items, in_job=bool(job)))
         self._has_resumed = False
         self._buffers = staging.StagingBuffers(self._peers.rank, self._peers.size)
         self._thread: threading.Thread | None = None
@@ -99,9 +94,8 @@ class CheckpointSession:
         found = self._series.newest(self._items)
         if found is None:
             if folder := os.environ.get(env.WARM_START_DIR):
-                initial_and_final_weights.warm_start(
-                    self._items, Path(folder), is_first=self._peers.rank == 0
-                )
+                is_first = self._peers.rank == 0
+                initial_and_final_weights.warm_start(self._items, Path(folder), is_first=is_first)
             return None
         source, state = found
         for key in list(state):
@@ -170,14 +164,14 @@ class CheckpointSession:
                 self._series.store, self._items, best=best, higher_is_better=self._higher_is_better
             )
 
-    def set_signature(self, describe: Callable[[], Signature]) -> None:
-        """Set what `restore` compares with the checkpoint. Only rank 0 calls `describe`."""
+    def set_signature(self, build: Callable[[], Signature]) -> None:
+        """Set what `restore` compares with the checkpoint. Only rank 0 calls `build`."""
         if self._peers.rank == 0:
-            self._series.signature = describe()
+            self._series.signature = build()
 
-    def extend_signature(self, describe: Callable[[], Signature]) -> None:
+    def extend_signature(self, build: Callable[[], Signature]) -> None:
         """Compare and record what is known only after `restore`. All ranks must call this."""
-        self._series.extend_signature(describe)
+        self._series.extend_signature(build)
 
     def record(self, facts: TrainingFacts) -> None:
         """Put what only the training knows in the manifests of later saves."""
@@ -186,7 +180,7 @@ class CheckpointSession:
     def check_data(self, fingerprint: str | None) -> None:
         """Call this before `restore`. Data without a fingerprint is compared by its examples."""
         if fingerprint is None:
-            self.set_signature(lambda: training_signature.describe(self._items, in_job=True))
+            self.set_signature(lambda: describe(self._items, in_job=True))
         if self._job:
             found = {data_guard.DATASET: fingerprint}
             data_guard.check(self._job.folder, self._job.expected_data, found)
@@ -257,6 +251,7 @@ class CheckpointSession:
         if self._job and self._job.code and self._peers.rank == 0:
             files[checkpoint_manifest.CODE] = Path(self._job.code)
         modules = [key for key, item in self._items.items() if isinstance(item, nn.Module)]
+        resume = ResumeState(version=reader.VERSION, world_size=self._peers.size, modules=modules)
         details = replace(
             self._manifest_details(),
             created=checkpoint_manifest.now(),
@@ -264,9 +259,7 @@ class CheckpointSession:
             score=score,
             higher_is_better=self._higher_is_better,
             direction_known=self._higher_is_better is not None,
-            resume=ResumeState(
-                version=reader.VERSION, world_size=self._peers.size, modules=modules
-            ),
+            resume=resume,
         )
         self._saved_step, self._highest_step, self._saved_at = step, step, began
         self._thread = threading.Thread(

@@ -16,6 +16,7 @@ from kfp_trainjob.trainer.checkpoint.tensors import shards
 from kfp_trainjob.trainer.internals import torch as internals
 
 RANDOM = "_random"  # A user's key cannot begin with an underscore.
+_WITHOUT_STATE_DICT = (Tensor, MutableMapping, torch.Generator, numpy.random.Generator)
 
 
 def check(state: Mapping[str, object]) -> None:
@@ -29,10 +30,8 @@ def check(state: Mapping[str, object]) -> None:
                 f"state has the key {key!r}, and each key names files.",
                 fix="Begin with a letter, and use up to 64 letters, digits, - and _.",
             )
-        is_known = isinstance(
-            item, Tensor | MutableMapping | torch.Generator | numpy.random.Generator
-        )
-        if not is_known and not (hasattr(item, "state_dict") and hasattr(item, "load_state_dict")):
+        has_methods = hasattr(item, "state_dict") and hasattr(item, "load_state_dict")
+        if not has_methods and not isinstance(item, _WITHOUT_STATE_DICT):
             raise UsageError(
                 f"state[{key!r}] is a {type(item).__name__}, which cannot be restored in place.",
                 fix="Give an object with state_dict and load_state_dict, a tensor, or a dict.",

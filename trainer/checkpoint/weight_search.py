@@ -8,6 +8,7 @@ from pathlib import Path
 from torch import Tensor, nn
 
 from kfp_trainjob.contract import checkpoint_manifest
+from kfp_trainjob.contract.checkpoint_manifest import may_hold_weights
 from kfp_trainjob.contract.errors import UsageError, choices
 from kfp_trainjob.contract.util.log import logger
 from kfp_trainjob.storage.checkpoints.commit_protocol import Committed
@@ -18,6 +19,7 @@ from kfp_trainjob.trainer.internals.torch import uncompiled_key
 
 _ALSO_FOR_OTHER_DATA = (".pkl", ".bin")
 _EXTRA_KEY = "_extra_state"  # A state dict holds the result of `get_extra_state` under this name.
+_CHECK_MODEL = "Check model= and model_args=: they must build the model that was trained."
 _PARALLEL_PREFIX = re.compile(r"^(module\.)+")
 
 
@@ -62,11 +64,7 @@ def load(model: nn.Module, source: Committed, scratch: Path, choice: str = "") -
     """Load the one saved state that fits `model` exactly, and return its name."""
     uri, stored = source.store.uri, source.manifest.files
     files, others = (
-        [
-            name
-            for name in names
-            if checkpoint_manifest.may_hold_weights(name) and not weight_files.SHARD.search(name)
-        ]
+        [name for name in names if may_hold_weights(name) and not weight_files.SHARD.search(name)]
         for names in checkpoint_manifest.by_folder(source.manifest)
     )
     # A save of a series names its models by their keys.
@@ -106,7 +104,7 @@ def load(model: nn.Module, source: Committed, scratch: Path, choice: str = "") -
     if best.problems:
         raise UsageError(
             f"{best.name} does not fit the model {type(model).__name__}.",
-            fix="Check model= and model_args=: they must build the model that was trained.",
+            fix=_CHECK_MODEL,
             evidence="\n".join([*unreadable, *best.problems[:10]]),
         )
     for line in unreadable:
@@ -121,11 +119,10 @@ def load(model: nn.Module, source: Committed, scratch: Path, choice: str = "") -
 def _check_values(model: nn.Module, saved: _Candidate, uri: str) -> None:
     own = model.state_dict(keep_vars=True)
     if tie := weight_checks.first_broken_tie(own, saved.state):
-        first, second = tie
         raise UsageError(
-            f"{saved.name} in {uri} has different tensors for {first} and {second}, which the "
+            f"{saved.name} in {uri} has different tensors for {' and '.join(tie)}, which the "
             f"model {type(model).__name__} ties, so one would overwrite the other.",
-            fix="Check model= and model_args=: they must build the model that was trained.",
+            fix=_CHECK_MODEL,
         )
     if names := list(weight_checks.not_finite(own, saved.state)):
         raise UsageError(

@@ -6,8 +6,6 @@ tests/trainer/internals/ fails when one of these APIs changes.
 from kfp_trainjob.contract.errors import UsageError
 from kfp_trainjob.contract.util.log import logger
 
-__all__: list[str] = []
-
 
 def check_version(library: str, installed: str, tested: str, *, has_api: bool) -> None:
     """Refuse a release that lacks the private API, and warn about a major release after `tested`.

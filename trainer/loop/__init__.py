@@ -1,3 +1,1 @@
 """The training loop that runs every recipe."""
-
-__all__: list[str] = []

@@ -88,10 +88,8 @@ class DevicePrefetcher:
         computing = torch.cuda.current_stream(self._device)
         with torch.cuda.stream(self._stream):
             sent = [
-                tensor
-                if tensor.is_cuda
-                else tensor.pin_memory().to(self._device, non_blocking=True)
-                for tensor in tensors
+                each if each.is_cuda else each.pin_memory().to(self._device, non_blocking=True)
+                for each in tensors
             ]
         computing.wait_stream(self._stream)
         for tensor in sent:

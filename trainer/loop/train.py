@@ -1,5 +1,6 @@
 """The one loop that trains every recipe."""
 
+import functools
 import math
 import os
 from dataclasses import replace
@@ -8,7 +9,6 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.utils.data import Dataset
 
 from kfp_trainjob.contract import env
 from kfp_trainjob.contract.errors import Error
@@ -56,7 +56,10 @@ def train(recipe: Recipe, device: torch.device) -> None:
 
     seed_everything(recipe.seed)
     stepper = TrainStep(recipe, world)
-    loader = _loader(recipe, data, recipe.batch_size * recipe.accumulate, recipe.workers)
+    make_loader = functools.partial(
+        ResumableLoader, data, epochs=recipe.epochs, seed=recipe.seed, drop_last=recipe.drop_last
+    )
+    loader = make_loader(recipe.batch_size * recipe.accumulate, workers=recipe.workers)
     position = parts_of(loader).position
     schedule = Schedule(recipe, stepper.optimizer, len(loader))
     validation = None if held_out is None else Validation(recipe, held_out, world, classes)
@@ -84,7 +87,7 @@ def train(recipe: Recipe, device: torch.device) -> None:
     step = session.restore() or 0
     if step and stepper.needs_warm_up:
         generators = stateful.RandomState().state_dict()
-        first = next(iter(_loader(recipe, data, recipe.batch_size, workers=0)))
+        first = next(iter(make_loader(recipe.batch_size, workers=0)))
         stepper.warm_up(*batches.as_pair(first))
         stateful.RandomState().load_state_dict(generators)
 
@@ -119,19 +122,6 @@ def train(recipe: Recipe, device: torch.device) -> None:
     if isinstance(recipe, PreparedRecipe) and recipe.save_tokenizer and world.rank == 0:
         recipe.save_tokenizer(Path(os.environ[env.OUTPUT_DIR], TOKENIZER_FOLDER))
     session.write_final_weights(best=bool(validation) and recipe.keep_best)
-
-
-def _loader(
-    recipe: Recipe, data: Dataset[object], batch_size: int, workers: int
-) -> ResumableLoader:
-    return ResumableLoader(
-        data,
-        batch_size,
-        epochs=recipe.epochs,
-        seed=recipe.seed,
-        workers=workers,
-        drop_last=recipe.drop_last,
-    )
 
 
 def _mean_of_ranks(total: Tensor) -> Tensor:

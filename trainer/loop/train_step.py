@@ -4,7 +4,7 @@ import contextlib
 import copy
 import os
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 import torch
 from torch import Tensor, nn
@@ -91,14 +91,11 @@ class TrainStep:
             return contextlib.nullcontext()
         return torch.autocast(self._world.device.type, getattr(torch, self._recipe.precision))
 
-    @contextlib.contextmanager
-    def _reducing(self, is_last: bool) -> Iterator[None]:
+    def _reducing(self, is_last: bool) -> contextlib.AbstractContextManager[object]:
         """Delay DDP's all-reduce to the last batch. FSDP reduces every batch, to save memory."""
         if is_last or not isinstance(self._parallel, DistributedDataParallel):
-            yield
-        else:
-            with self._parallel.no_sync():
-                yield
+            return contextlib.nullcontext()
+        return self._parallel.no_sync()
 
 
 def _compiled(model: nn.Module, world: World) -> Callable[..., Tensor]:

@@ -97,17 +97,15 @@ class Validation:
         # The shares are equal, since a sharded model needs every rank in every forward pass.
         each = math.ceil(self._size / world.size)
         rows = [row % self._size for row in range(world.rank * each, (world.rank + 1) * each)]
+        loader = batches.iterate_rows(self._data, rows, recipe.batch_size, recipe.workers)
         pairs = [
             (batches.on_cpu(model(inputs.to(world.device))), targets.cpu())
-            for inputs, targets in batches.iterate_rows(
-                self._data, rows, recipe.batch_size, recipe.workers
-            )
+            for inputs, targets in loader
         ]
         shares: list[Any] = [None] * world.size
         dist.all_gather_object(shares, _joined(pairs))
-        outputs, targets = batches.take(
-            _joined(shares), torch.arange(each * world.size) < self._size
-        )
+        is_real = torch.arange(each * world.size) < self._size
+        outputs, targets = batches.take(_joined(shares), is_real)
         return outputs, targets
 
 

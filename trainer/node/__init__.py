@@ -1,3 +1,1 @@
 """A pod's main process. It needs only the standard library."""
-
-__all__: list[str] = []

@@ -43,9 +43,8 @@ class _Attempt:
         self._spec, self._code, self._topology = framework.spec, framework.code, framework.topology
         self._code_folder = job_context.code_folder_in(work)
         self._warm_start_folder = work / "warm-start"
-        self._commit = OutputCommit(
-            self._spec, self._code, self._topology.node, self._topology.nodes
-        )
+        node, nodes = self._topology.node, self._topology.nodes
+        self._commit = OutputCommit(self._spec, self._code, node, nodes)
 
     def run(self) -> Failure | None:
         spec = self._spec
@@ -155,9 +154,8 @@ class _Attempt:
         ).publish(work)
         os.environ[env.SHARED_URI] = self._commit.shared_location()
         with contextlib.ExitStack() as stack:
-            stack.enter_context(
-                status_reporter.published(work, self._topology.node if output else 1)
-            )
+            if output and self._topology.node == 0:
+                stack.enter_context(status_reporter.published(work))
             outcome = stack.enter_context(track_job(spec, work, self._topology))
             os.environ.update(job_context.output_variables(spec.params, output_dir))
             words = user_program.command(spec, output_dir)

@@ -29,13 +29,13 @@ _POST_SECONDS = 5.0
 
 
 @contextlib.contextmanager
-def published(work: Path, node: int) -> Iterator[None]:
+def published(work: Path) -> Iterator[None]:
     path = work / "progress"
     with contextlib.ExitStack() as stack:
-        if node == 0 and os.environ.get(_URL):
+        if os.environ.get(_URL):
             os.environ[env.PROGRESS_FILE] = str(path)
             stack.enter_context(_posted(path))
-        if node == 0 and os.environ.get(env.METRICS_PORT):
+        if os.environ.get(env.METRICS_PORT):
             os.environ[env.PROGRESS_FILE] = str(path)
             stack.enter_context(_served(path))
         yield

@@ -14,9 +14,8 @@ def main() -> None:
 
     grace = int(os.environ["TORCH_ELASTIC_SHUTDOWN_TIMEOUT"])
     has_one_rank = os.environ.get("PET_NPROC_PER_NODE", "1") == "1"
-    if internals.needs_grace_patch(
-        grace, is_elastic=env.NODE in os.environ, has_one_rank=has_one_rank
-    ):
+    is_elastic = env.NODE in os.environ
+    if internals.needs_grace_patch(grace, is_elastic=is_elastic, has_one_rank=has_one_rank):
         internals.patch_grace_period(grace)
     run.main()
 

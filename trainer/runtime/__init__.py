@@ -1,3 +1,1 @@
 """What any process of a job may use. It needs only the standard library."""
-
-__all__: list[str] = []

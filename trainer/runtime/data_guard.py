@@ -13,17 +13,13 @@ DATASET = "fingerprint"
 
 def check(folder: str, expected: Mapping[str, str], found: Mapping[str, str | None]) -> None:
     """Compare what is in `found`, and leave the differences in the job's folder."""
-    # Without the times of large data: if the bytes differ after all, so do the results.
-    pairs = {
-        name: (expected[name].split()[0], digest and digest.split()[0])
-        for name, digest in found.items()
-        if name in expected
-    }
-    differences = [
-        {"kind": "data", "name": name, "was": was, "is": now}
-        for name, (was, now) in pairs.items()
-        if was != now
-    ]
+    differences = []
+    for name, digest in found.items():
+        if name in expected:
+            # Without the times of large data: if the bytes differ after all, so do the results.
+            was, now = expected[name].split()[0], digest and digest.split()[0]
+            if was != now:
+                differences.append({"kind": "data", "name": name, "was": was, "is": now})
     if differences:
         open_store(folder).write(layout.OTHER_DATA, json.dumps(differences).encode())
         raise UsageError("The data is not what the original was trained on.")
@@ -31,9 +27,5 @@ def check(folder: str, expected: Mapping[str, str], found: Mapping[str, str | No
 
 def differences_in(folder: str) -> list[dict[str, str | None]]:
     """Return what stopped the job in that folder, if its data did."""
-    return list(
-        json.loads(
-            open_store(folder).read(layout.OTHER_DATA, checkpoint_manifest.MAX_MANIFEST_BYTES)
-            or "[]"
-        )
-    )
+    content = open_store(folder).read(layout.OTHER_DATA, checkpoint_manifest.MAX_MANIFEST_BYTES)
+    return list(json.loads(content or "[]"))

@@ -33,11 +33,8 @@ class JobContext:
         return self.series_uri.rpartition("/")[0]
 
     def publish(self, work: Path) -> None:
-        fields = vars(self) | {
-            "identity": self.identity.to_json(),
-            "details": self.details.to_json(),
-        }
-        (path := work / "job-context.json").write_text(json.dumps(fields))
+        nested = {"identity": self.identity.to_json(), "details": self.details.to_json()}
+        (path := work / "job-context.json").write_text(json.dumps(vars(self) | nested))
         os.environ[env.JOB_FILE] = str(path)
 
 
@@ -92,8 +89,7 @@ def location(uri: str | os.PathLike[str] | None, job: JobContext | None) -> str:
 
 def grace_seconds() -> int | None:
     """Return how long this process has after SIGTERM, if that is known."""
-    by_torchrun = os.environ.get("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", "30")
-    seconds = os.environ.get(env.GRACE_SECONDS) or (
-        "TORCHELASTIC_RUN_ID" in os.environ and by_torchrun
-    )
-    return int(seconds) if seconds else None
+    if seconds := os.environ.get(env.GRACE_SECONDS):
+        return int(seconds)
+    seconds = os.environ.get("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", "30")
+    return int(seconds) if seconds and "TORCHELASTIC_RUN_ID" in os.environ else None

@@ -60,9 +60,8 @@ def provide(
     if not in_pod:
         require([name for name in modules if not packages or name not in _FRAMEWORKS], purpose)
     # A framework must match the image's CUDA, so it is installed only when the user asks for it.
-    lacking = [
-        name for name in missing(modules) if name not in {"torch", "torchvision", *_FRAMEWORKS}
-    ]
+    frameworks = {"torch", "torchvision", *_FRAMEWORKS}
+    lacking = [name for name in missing(modules) if name not in frameworks]
     wanted = [*packages, *(DISTRIBUTIONS.get(name, name) for name in lacking)]
     if wanted:
         folder = str(install(wanted, index))

@@ -39,10 +39,8 @@ class _Generator:
 def _generators() -> dict[str, _Generator]:
     """Return the global generator of each library that is loaded."""
     found = {"python": _Generator(random.getstate, random.setstate, random.seed)}
-    if numpy := sys.modules.get("numpy"):
-        found["numpy"] = _Generator(
-            numpy.random.get_state, numpy.random.set_state, numpy.random.seed
-        )
+    if np := sys.modules.get("numpy"):
+        found["numpy"] = _Generator(np.random.get_state, np.random.set_state, np.random.seed)
     if torch := sys.modules.get("torch"):
         found["torch"] = _Generator(torch.get_rng_state, torch.set_rng_state, torch.manual_seed)
     return found
@@ -76,10 +74,7 @@ class _Watch:
         return watched
 
     def splitting(
-        self,
-        generator: str,
-        function: _Function,
-        applies: Callable[..., bool] = lambda *_, **__: True,
+        self, generator: str, function: _Function, applies: _Function = lambda *_, **__: True
     ) -> _Function:
         @functools.wraps(function)
         def watched(*args: object, **kwargs: object) -> object:
@@ -113,9 +108,8 @@ class _Watch:
 
     def seeders(self) -> Iterator[_Replacement]:
         for name, generator in _generators().items():
-            yield from (
-                (each, self.seeding(name, each)) for each in (generator.set_state, generator.seed)
-            )
+            for function in (generator.set_state, generator.seed):
+                yield function, self.seeding(name, function)
 
     def splitters(self) -> Iterator[_Replacement]:
         yield from ((f, self.splitting("python", f)) for f in (random.shuffle, random.sample))
@@ -132,9 +126,8 @@ class _Watch:
         def is_without_replacement(*args: object, replace: bool = True, **_: object) -> bool:
             return not (args[2] if len(args) > 2 else replace)
 
-        watched = {
-            n: self.splitting("numpy", getattr(module, n)) for n in ("permutation", "shuffle")
-        }
+        always = ("permutation", "shuffle")
+        watched = {name: self.splitting("numpy", getattr(module, name)) for name in always}
         watched["choice"] = self.splitting("numpy", module.choice, is_without_replacement)
         yield from ((getattr(module, name), function) for name, function in watched.items())
         # scikit-learn takes the object behind those functions. This one shares its state.
@@ -182,9 +175,8 @@ def _replaced(pairs: Iterable[_Replacement]) -> Iterator[None]:
         yield
     finally:
         back = {id(watched): original for original, watched in pairs}
-        new = {
-            name: each for name, each in dict(sys.modules).items() if before.get(name) is not each
-        }
+        after = dict(sys.modules)
+        new = {name: each for name, each in after.items() if before.get(name) is not each}
         for namespace in [*changed, *(namespace for _, namespace in _namespaces(new))]:
             _swap(namespace, back)
 

@@ -12,7 +12,8 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from kfp_trainjob.contract import bundle, checkpoint_manifest
+from kfp_trainjob.contract import bundle
+from kfp_trainjob.contract.checkpoint_manifest import CODE, LOADABLE
 from kfp_trainjob.contract.errors import UsageError, choices
 from kfp_trainjob.contract.manifest_details import Provenance
 from kfp_trainjob.contract.models.options import ModelOptions
@@ -56,12 +57,12 @@ class _Layer:
 
 
 # These stacks describe `sys.path`, so they are global too. The last entry is active.
-_OPEN: list[_Code] = []
+_OPEN = [_Code()]
 _LAYERS: list[_Layer] = []
 
 
 def _import(name: str) -> ModuleType:
-    if not (_OPEN and _OPEN[-1].files) or name in sys.modules:
+    if not _OPEN[-1].files or name in sys.modules:
         return importlib.import_module(name)
     before = set(sys.modules)
     with random_generators.left_unseeded() as unseeded:
@@ -83,11 +84,8 @@ def resolve(target: str) -> Any:
         ) from error
     for part in name.split("."):
         if not hasattr(found, part):
-            own = [
-                key
-                for key, value in vars(found).items()
-                if getattr(value, "__module__", None) == module_name
-            ]
+            members = vars(found).items()
+            own = [key for key, each in members if getattr(each, "__module__", None) == module_name]
             raise UsageError(f"{module_name!r} has no {part!r}.", fix=choices(part, own))
         found = getattr(found, part)
     return found
@@ -95,7 +93,7 @@ def resolve(target: str) -> Any:
 
 def _check_not_lost(target: str) -> None:
     """A module of that name in the working folder need not be the one that the job had."""
-    code, top = _OPEN[-1] if _OPEN else _Code(), target.partition(":")[0].partition(".")[0]
+    code, top = _OPEN[-1], target.partition(":")[0].partition(".")[0]
     if not code.lost or target == code.model or target not in code.targets:
         return
     spec = importlib.util.find_spec(top)
@@ -134,12 +132,11 @@ def make_data(target: str, params: Mapping[str, object], *, is_seeded: bool) -> 
         resolve(target)  # A first import may draw or seed.
         random_generators.restore(seeded)
         return call(target, params, "data_args")
-    code = _OPEN[-1] if _OPEN else _Code()
+    code = _OPEN[-1]
     resolve(target)
     imported = code.imported.get(target.partition(":")[0], _Import())
-    seeds = Stored(code.of_job, code.work, code.files).seeds(
-        target, code.targets, imported.unseeded
-    )
+    stored = Stored(code.of_job, code.work, code.files)
+    seeds = stored.seeds(target, code.targets, imported.unseeded)
     states = {name: state for name, state in imported.states.items() if name in seeds.given}
     random_generators.restore(states)
     with random_generators.refusing_splits(target, seeds.as_in_training & states.keys()):
@@ -151,11 +148,7 @@ def make_data(target: str, params: Mapping[str, object], *, is_seeded: bool) -> 
 
 @contextlib.contextmanager
 def of_checkpoint(
-    source: Committed,
-    scratch: Path,
-    target: str,
-    own_code: bytes | None,
-    options: ModelOptions,
+    source: Committed, scratch: Path, target: str, own_code: bytes | None, options: ModelOptions
 ) -> Iterator[None]:
     """Make a checkpoint's code importable, with the step's own code ahead of it."""
     targets = [target, *options.functions]
@@ -180,14 +173,12 @@ def _stored(source: Committed, scratch: Path, *, wants_more: bool) -> tuple[list
     An export holds only the code that loads it. The rest is in its checkpoint.
     """
     own, details = [], source.manifest.details
-    if checkpoint_manifest.CODE in source.manifest.files:
-        own = [
-            source.fetch([checkpoint_manifest.CODE], scratch)[checkpoint_manifest.CODE].read_bytes()
-        ]
+    if CODE in source.manifest.files:
+        own = [source.fetch([CODE], scratch)[CODE].read_bytes()]
     of_job = details.provenance.code_digest
     if details.source is None or any(bundle.digest(code) == of_job for code in own):
         return own, ""
-    if details.formats.keys() & checkpoint_manifest.LOADABLE and not wants_more:
+    if details.formats.keys() & LOADABLE and not wants_more:
         return own, ""
     try:
         checkpoint = source.relative(details.source)
@@ -201,13 +192,12 @@ def in_use() -> list[bytes]:
     """Return the open bundles that anything was imported from, in the order of their opening."""
     modules = [*sys.modules.values(), *(m for layer in _LAYERS for m in layer.shadowed.values())]
     files = [str(getattr(module, "__dict__", {}).get("__file__")) for module in modules]
-    return list(
-        dict.fromkeys(
-            layer.code
-            for layer in _LAYERS
-            if any(file.startswith(f"{layer.folders[-1]}{os.sep}") for file in files)
-        )
-    )
+    used = [
+        layer.code
+        for layer in _LAYERS
+        if any(file.startswith(f"{layer.folders[-1]}{os.sep}") for file in files)
+    ]
+    return list(dict.fromkeys(used))
 
 
 @contextlib.contextmanager
@@ -268,7 +258,7 @@ def importable(code: bytes | None) -> Iterator[None]:
     if code is None:
         yield
         return
-    outer = _OPEN[-1] if _OPEN else _Code()
+    outer = _OPEN[-1]
     own = bundle.read(code)
     files = {**outer.files, **own}
     stored = Stored(outer.of_job, outer.work, files)

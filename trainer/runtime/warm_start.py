@@ -5,7 +5,8 @@ import json
 import os
 from pathlib import Path
 
-from kfp_trainjob.contract import checkpoint_manifest, env
+from kfp_trainjob.contract import env
+from kfp_trainjob.contract.checkpoint_manifest import CODE, LOADABLE, MANIFEST
 from kfp_trainjob.contract.errors import IntegrityError, UsageError
 from kfp_trainjob.contract.job_spec import JobSpec
 from kfp_trainjob.contract.manifest_details import Details, Reference
@@ -44,14 +45,10 @@ def provide(spec: JobSpec, folder: Path) -> Reference | None:
 def fetch(source: Committed, folder: Path) -> Reference:
     """Put a verified copy in `folder`, and return the manifest's `parent`."""
     manifest = source.manifest
-    names = [name for name in manifest.files if name != checkpoint_manifest.CODE]
+    names = [name for name in manifest.files if name != CODE]
     if manifest.kind == "export":
         formats = manifest.details.formats
-        names = [
-            name
-            for each in formats.keys() & checkpoint_manifest.LOADABLE
-            for name in formats[each].files
-        ]
+        names = [name for each in formats.keys() & LOADABLE for name in formats[each].files]
     elif resume := manifest.details.resume:
         wanted = ("rank-", *(f"{key}.rank-" for key in resume.modules))
         names = [name for name in names if name.startswith(wanted)]
@@ -62,16 +59,16 @@ def fetch(source: Committed, folder: Path) -> Reference:
 def newest_save(job: Store) -> Details | None:
     """Return the details of a save of the job, which can then do without its warm start."""
     for store in series.of_job(job):
-        for entry in series.entries(store):
+        for save in series.saves(store):
             with contextlib.suppress(IntegrityError):
-                if manifest := commit_protocol.read_manifest(store.under(entry.name)):
+                if manifest := commit_protocol.read_manifest(save):
                     return manifest.details
     return None
 
 
 def watch(folder: Path) -> None:
     """Clear the copy's access times, if this file system keeps them, so that a read shows."""
-    probe = folder / checkpoint_manifest.MANIFEST
+    probe = folder / MANIFEST
     paths = [path for path in folder.rglob("*") if path.is_file() and path != probe]
     for path in [probe, *paths]:
         os.utime(path, ns=(0, path.stat().st_mtime_ns))

@@ -1,3 +1,1 @@
 """Reports a job's metrics, and uploads them to MLflow and TensorBoard."""
-
-__all__: list[str] = []

@@ -31,15 +31,14 @@ class MlflowTracker:
         name = tracked.mlflow.get("experiment") or "kfp-trainjob"
         known = client.get_experiment_by_name(name)
         experiment = known.experiment_id if known else client.create_experiment(name)
-        runs = client.search_runs([experiment], f"tags.`{_JOB}` = '{_key(job)}'", max_results=1)
-        run = (
-            runs[0] if runs else client.create_run(experiment, tags={_JOB: _key(job)}, run_name=job)
-        )
+        key = _key(job)
+        runs = client.search_runs([experiment], f"tags.`{_JOB}` = '{key}'", max_results=1)
+        run = runs[0] if runs else client.create_run(experiment, tags={_JOB: key}, run_name=job)
         self._run = run.info.run_id
         params = [
-            entities.Param(_key(key), (v if isinstance(v, str) else json.dumps(v))[:_MAX_VALUE])
-            for key, v in (tracked.params or {}).items()
-            if _key(key) not in run.data.params
+            entities.Param(_key(k), (v if isinstance(v, str) else json.dumps(v))[:_MAX_VALUE])
+            for k, v in (tracked.params or {}).items()
+            if _key(k) not in run.data.params
         ]
         tags = [entities.RunTag(f"kfp_trainjob.{k}", v) for k, v in tracked.tags.items()]
         client.log_batch(self._run, params=params[:_MAX_PARAMS], tags=tags)

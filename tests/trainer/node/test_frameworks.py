@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from kfp_trainjob.contract import env
-from kfp_trainjob.contract.errors import Stopped, UsageError
+from kfp_trainjob.contract.errors import UsageError
 from kfp_trainjob.contract.job_spec import JobSpec
 from kfp_trainjob.trainer.node import supervisor
 from kfp_trainjob.trainer.node.bootstrap import FRAMEWORKS

@@ -48,13 +48,12 @@ class Reader:
                 f"{self._uri} holds no training state that this release can read.",
                 fix="Upgrade kfp-trainjob. For the weights of a finished job, use warm_start.",
             )
-        saved_by = self.saved_by = resume.world_size
+        saved_by = resume.world_size
         self._rank = rank if rank < saved_by else 0
         self._owner = rank if saved_by == world_size else 0
         self._has_random, self._is_first = rank < saved_by, rank == 0
-        self._all_ranks = list(
-            dict.fromkeys([self._rank, *staging.writers(saved_by), *range(saved_by)])
-        )
+        likeliest_first = [self._rank, *staging.writers(saved_by), *range(saved_by)]
+        self._all_ranks = list(dict.fromkeys(likeliest_first))
         self._indexes: dict[int, staging.Index] = {}
 
     def weights(self, key: str) -> dict[str, Any]:
@@ -72,9 +71,8 @@ class Reader:
         requests = {}
         for key, item in items.items():
             if stateful.is_shared(item):
-                requests[key] = _Request(
-                    saved[key], self._match(key, item, saved[key]), self._all_ranks
-                )
+                node = saved[key]
+                requests[key] = _Request(node, self._match(key, item, node), self._all_ranks)
             elif key != stateful.RANDOM or self._has_random:
                 rank = self._rank if key == stateful.RANDOM else self._owner
                 node = self._index(rank)["state"][key]
@@ -142,9 +140,7 @@ class Reader:
         for request in requests.values():
             state_codec.decode(request.node, functools.partial(want, request))
         parallel.each(self._copy_out, self._plan(wanted).items(), _FILES_AT_ONCE)
-        templates = {
-            name: tensor for each in requests.values() for name, tensor in each.templates.items()
-        }
+        templates = {n: like for each in requests.values() for n, like in each.templates.items()}
         tensors = {name: wanted.pop(name).values for name in list(wanted)}
         for name in tensors.keys() & templates.keys():
             tensors[name] = shards.shaped_like(templates[name], tensors[name])

@@ -62,13 +62,12 @@ class SafetensorsBuffer:
 
 def allocate(size: int, *, pinned_for: torch.device | None = None) -> Tensor:
     """Return a page-aligned buffer, which direct I/O requires."""
+    padded = size + PAGE_BYTES
     if pinned_for is None:  # NumPy asks for huge pages, and torch does not.
-        memory = torch.from_numpy(numpy.empty(size + PAGE_BYTES, numpy.uint8))
+        memory = torch.from_numpy(numpy.empty(padded, numpy.uint8))
     else:
         with torch.cuda.device(pinned_for):  # In a new thread, GPU 0 would get a context.
-            memory = torch.empty(
-                size + PAGE_BYTES, dtype=torch.uint8, device="cpu", pin_memory=True
-            )
+            memory = torch.empty(padded, dtype=torch.uint8, device="cpu", pin_memory=True)
     return memory[-memory.data_ptr() % PAGE_BYTES :][:size]
 
 

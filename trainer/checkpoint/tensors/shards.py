@@ -2,7 +2,7 @@
 
 import math
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeGuard
 
@@ -12,7 +12,7 @@ from torch import Tensor
 from kfp_trainjob.contract.errors import UsageError
 
 if TYPE_CHECKING:
-    from torch.distributed.tensor import DTensor
+    from torch.distributed.tensor import DTensor, Placement
 
 
 @dataclass(frozen=True)
@@ -56,12 +56,9 @@ def box_of(tensor: Any) -> Box:
     from torch.distributed.tensor import Shard
 
     start, shape = [0] * tensor.dim(), list(tensor.shape)
-    mesh = tensor.device_mesh
-    for axis, (placement, at) in enumerate(
-        zip(tensor.placements, _coordinates(tensor), strict=True)
-    ):
+    for axis, (placement, at) in enumerate(_places(tensor)):
         if type(placement) is Shard:  # A subclass, such as the strided one, has other boxes.
-            each = math.ceil(shape[placement.dim] / mesh.size(axis))
+            each = math.ceil(shape[placement.dim] / tensor.device_mesh.size(axis))
             skipped = min(at * each, shape[placement.dim])
             start[placement.dim] += skipped
             shape[placement.dim] = min(each, shape[placement.dim] - skipped)
@@ -75,8 +72,7 @@ def box_of(tensor: Any) -> Box:
 
 def is_first_copy(tensor: "DTensor") -> bool:
     """Return whether this rank is the first of those that hold the same box."""
-    places = zip(tensor.placements, _coordinates(tensor), strict=True)
-    return all(at == 0 for placement, at in places if placement.is_replicate())
+    return all(at == 0 for placement, at in _places(tensor) if placement.is_replicate())
 
 
 def shaped_like(template: Tensor, own: Tensor) -> Tensor:
@@ -99,10 +95,10 @@ def shaped_like(template: Tensor, own: Tensor) -> Tensor:
 def cut_like(template: Tensor, whole: Tensor) -> Tensor:
     if not is_sharded(template):
         return whole
-    return shaped_like(
-        template, whole[box_of(template).within(Box.whole(whole.shape))].contiguous()
-    )
+    own = whole[box_of(template).within(Box.whole(whole.shape))]
+    return shaped_like(template, own.contiguous())
 
 
-def _coordinates(tensor: "DTensor") -> list[int]:
-    return list(tensor.device_mesh.get_coordinate() or ())
+def _places(tensor: "DTensor") -> Iterator[tuple["Placement", int]]:
+    """Yield the placement and this rank's coordinate on each axis of the mesh."""
+    return zip(tensor.placements, tensor.device_mesh.get_coordinate() or (), strict=True)

@@ -72,13 +72,12 @@ class StagingBuffers:
         if self._reserving:
             self._reserving.join()
         self._allocate(layout)
-        self._copies = device_to_host.start(
-            [
-                (self._parts[file][1].slots[name], tensor)
-                for file, tensors in layout.items()
-                for name, tensor in tensors.items()
-            ]
-        )
+        pairs = [
+            (self._parts[file][1].slots[name], tensor)
+            for file, tensors in layout.items()
+            for name, tensor in tensors.items()
+        ]
+        self._copies = device_to_host.start(pairs)
         files = {file: part.content for file, (_, part) in self._parts.items()}
         return {**files, series.index_name(self._rank): memoryview(json.dumps(index).encode())}
 
@@ -173,9 +172,8 @@ def signature(state: Mapping[str, object]) -> dict[str, str]:
     digests = {}
     for key, item in state.items():
         digest = hashlib.sha256()
-        for name, tensor in (
-            _split_tensors(key, item)[1].items() if stateful.is_shared(item) else ()
-        ):
+        shared = _split_tensors(key, item)[1] if stateful.is_shared(item) else {}
+        for name, tensor in shared.items():
             digest.update(f"{name} {tensor.shape} {tensor.dtype}".encode())
             if isinstance(tensor, nn.Parameter) and not shards.is_sharded(tensor):
                 corner = tensor.detach()[(slice(0, 2),) * tensor.dim()]

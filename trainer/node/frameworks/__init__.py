@@ -1,3 +1,1 @@
 """What is particular to a framework on a node, in one adapter each."""
-
-__all__: list[str] = []

@@ -37,18 +37,8 @@ from kfp_trainjob.trainer.runtime import writable_dirs
 from kfp_trainjob.trainer.runtime.topology import Topology
 
 # These variables describe the launcher's own pod.
-_NOT_PASSED = (
-    "OMPI_",
-    "PMIX_",
-    "PRTE_",
-    "NVIDIA_",
-    "SSH_",
-    "HOSTNAME",
-    "PWD",
-    "OLDPWD",
-    "SHLVL",
-    "_",
-)
+_NOT_PASSED = ("OMPI_", "PMIX_", "PRTE_", "NVIDIA_", "SSH_", "HOSTNAME")
+_SHELL_VARIABLES = ("PWD", "OLDPWD", "SHLVL", "_")
 # The operators set Open MPI 4's names. These are the same settings in 5.
 _RENAMED = {
     "OMPI_MCA_plm_rsh_agent": "PRTE_MCA_plm_ssh_agent",
@@ -145,9 +135,8 @@ def _run_mpirun(job_dir: Path, spec: JobSpec) -> Failure | None:
         )
     grace = os.environ.get(env.GRACE_SECONDS, "30")
     os.environ.update({new: os.environ[old] for old, new in _RENAMED.items() if old in os.environ})
-    os.environ.update(
-        {f"{prefix}_MCA_odls_base_sigkill_timeout": grace for prefix in ("OMPI", "PRTE")}
-    )
+    for prefix in ("OMPI", "PRTE"):
+        os.environ[f"{prefix}_MCA_odls_base_sigkill_timeout"] = grace
     os.environ[env.MPI_SESSION] = uuid.uuid4().hex
     os.environ.setdefault("MASTER_PORT", "29500")
     mpirun = ["mpirun", "--allow-run-as-root", "--bind-to", "none", "--map-by", "slot"]
@@ -156,11 +145,14 @@ def _run_mpirun(job_dir: Path, spec: JobSpec) -> Failure | None:
     os.environ["MASTER_ADDR"] = "127.0.0.1"
     if hostfile:
         os.environ["MASTER_ADDR"] = _address_of(_wait_for_workers(mpirun), Path(hostfile))
-    own = (*_NOT_PASSED, "CUDA_VISIBLE_DEVICES") if spec.in_pod else _NOT_PASSED
-    mpirun += [word for name in os.environ if not name.startswith(own) for word in ("-x", name)]
-    return _relay(
-        [*mpirun, *module_command("kfp_trainjob.trainer.node.bootstrap", "mpi-rank", str(job_dir))]
-    )
+    own = [*_NOT_PASSED, *_SHELL_VARIABLES]
+    if spec.in_pod:
+        own.append("CUDA_VISIBLE_DEVICES")
+    for name in os.environ:
+        if not name.startswith(tuple(own)):
+            mpirun += ["-x", name]
+    rank = module_command("kfp_trainjob.trainer.node.bootstrap", "mpi-rank", str(job_dir))
+    return _relay([*mpirun, *rank])
 
 
 def _address_of(hostname: str, hostfile: Path) -> str:
@@ -224,9 +216,8 @@ def _relay(command: list[str]) -> Failure | None:
         raise stopped
     if process.returncode == 0:
         return first
-    return first or Failure(
-        0, process.returncode, time.time(), evidence="\n".join(tail), part="mpirun"
-    )
+    evidence = "\n".join(tail)
+    return first or Failure(0, process.returncode, time.time(), evidence=evidence, part="mpirun")
 
 
 def _aborting_on_error(command: list[str]) -> list[str]:

@@ -64,24 +64,20 @@ def _local_ray(spec: JobSpec) -> Iterator[None]:
     # Without a token, any user of this computer could run code in this Ray.
     os.environ.update(RAY_AUTH_MODE="token", RAY_AUTH_TOKEN=secrets.token_hex())
     # The path must be short, because it holds Unix sockets.
-    with tempfile.TemporaryDirectory(
-        prefix="ray", dir="/tmp", ignore_cleanup_errors=True
-    ) as folder:
+    with tempfile.TemporaryDirectory(prefix="ray", dir="/tmp", ignore_cleanup_errors=True) as temp:
         command = [sys.executable, "-m", "ray.scripts.scripts", "start", "--head", "--block"]
         command += ["--node-ip-address=127.0.0.1", f"--port={port}", "--log-color=false"]
         # Ray Train asks the dashboard for its actors' state.
         command += ["--dashboard-host=127.0.0.1", f"--dashboard-port={ports.free(1)[0]}"]
         command += [f"--num-cpus={cpus + 1}", f"--num-gpus={len(gpus.split(',')) if gpus else 0}"]
-        log = Path(folder, "start.log")
+        log = Path(temp, "start.log")
         with log.open("wb") as file:
-            ray = subprocess.Popen([*command, f"--temp-dir={folder}"], stdout=file, stderr=file)
+            ray = subprocess.Popen([*command, f"--temp-dir={temp}"], stdout=file, stderr=file)
         try:
             deadline = time.monotonic() + _START_SECONDS
-            while "Ray runtime started" not in (output := log.read_text(errors="replace")):
+            while "Ray runtime started" not in (text := log.read_text(errors="replace")):
                 if ray.poll() is not None or time.monotonic() > deadline:
-                    raise Error(
-                        "Ray did not start here.", fix="See above.", evidence=output[-2000:]
-                    )
+                    raise Error("Ray did not start here.", fix="See above.", evidence=text[-2000:])
                 time.sleep(0.1)
             yield
         finally:

@@ -1,3 +1,1 @@
 """Turns the files that a job's nodes wrote into a checkpoint."""
-
-__all__: list[str] = []

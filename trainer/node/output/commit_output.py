@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from kfp_trainjob.contract import checkpoint_manifest, env, layout, metric_direction
-from kfp_trainjob.contract.checkpoint_manifest import File, Manifest
+from kfp_trainjob.contract.checkpoint_manifest import LAST_WEIGHTS, OWN_FOLDER, File, Manifest
 from kfp_trainjob.contract.errors import Error, StorageError
 from kfp_trainjob.contract.job_spec import JobSpec
 from kfp_trainjob.contract.manifest_details import Details, Reference
@@ -24,7 +24,7 @@ from kfp_trainjob.contract.util.retry import backoff
 from kfp_trainjob.storage import parallel
 from kfp_trainjob.storage.backends.base import Store, check_writable, open_store
 from kfp_trainjob.storage.checkpoints import commit_protocol
-from kfp_trainjob.trainer.node.output import job_files, node_notes, stored_names
+from kfp_trainjob.trainer.node.output import job_files, stored_names
 from kfp_trainjob.trainer.node.output.node_notes import NodeResult, StartRecord
 from kfp_trainjob.trainer.node.output.output_dir import OutputFolder
 from kfp_trainjob.trainer.node.output.stored_names import Listing
@@ -60,15 +60,13 @@ class OutputCommit:
         """Return whether an earlier attempt has committed. Raise if it ran another training."""
         if manifest := commit_protocol.read_manifest(self._final):
             details = manifest.details
-            self._check_same_job(
-                self._final.uri, resume_guard.of_job(details), details.file_digests
-            )
+            stored = StartRecord(resume_guard.of_job(details), details.file_digests)
+            self._check_same_job(self._final.uri, stored)
         return manifest is not None
 
     def begin(self, scratch: Path) -> OutputFolder:
         check_writable(self._spec.folder)
-        record = StartRecord.loads(self._read(layout.STARTED_AS))
-        self._check_same_job(self._job.uri, record.identity, record.file_digests)
+        self._check_same_job(self._job.uri, StartRecord.loads(self._read(layout.STARTED_AS)))
         if self._inputs:
             found = {label: self._inputs.digests.get(label) for label in self._spec.paths}
             data_guard.check(self._spec.folder, self._spec.expected_data, found)
@@ -85,12 +83,10 @@ class OutputCommit:
             return contextlib.nullcontext()
         return self._inputs.watched(lambda: self._record_start(self._fenced))
 
-    def _check_same_job(
-        self, uri: str, stored: resume_guard.Identity | None, files: Mapping[str, str | None]
-    ) -> None:
-        changes = resume_guard.changes(stored, self.identity)
+    def _check_same_job(self, uri: str, stored: StartRecord) -> None:
+        changes = resume_guard.changes(stored.identity, self.identity)
         if self._node == 0:
-            self._inputs = InputFiles(self._spec, files)
+            self._inputs = InputFiles(self._spec, stored.file_digests)
             changes += self._inputs.changes()
         resume_guard.refuse(uri, changes)
 
@@ -100,10 +96,12 @@ class OutputCommit:
 
     def parent(self) -> Reference | None:
         """Return the warm start that this node's work comes from, over all its attempts."""
-        return node_notes.load_parent(self._read(layout.parent_note(self._node)))
+        stored = json.loads(self._read(layout.parent_note(self._node)) or "{}").get("parent")
+        return Reference.from_json(stored) if stored else None
 
     def set_parent(self, parent: Reference | None) -> None:
-        self._fenced.write(layout.parent_note(self._node), node_notes.dump_parent(parent))
+        note = {"parent": parent and parent.to_json()}
+        self._fenced.write(layout.parent_note(self._node), json.dumps(note).encode())
 
     def abandon(self) -> None:
         """Tell the nodes that wait for this one that it has failed."""
@@ -127,11 +125,7 @@ class OutputCommit:
         is_first = self._node == 0 or self._nodes == 1
         files, final = job_files.in_output(self._output.path), self._fenced.under(layout.FINAL)
         facts = files.pop(checkpoint_manifest.FACTS, None)
-        saved = {
-            name: files.pop(name)
-            for name in list(files)
-            if name.startswith(checkpoint_manifest.LAST_WEIGHTS)
-        }
+        saved = {name: files.pop(name) for name in list(files) if name.startswith(LAST_WEIGHTS)}
         if self._spec.recipe or not any(map(checkpoint_manifest.may_hold_weights, files)):
             files |= {path.name: path for path in saved.values()}
         if self._code and is_first:
@@ -185,9 +179,8 @@ class OutputCommit:
         """Every node makes the same plan from all the listings, before any stores a file."""
         job_files.check_count([*output, *working], working)
         if self._nodes == 1:  # Digests only serve to find other nodes' copies.
-            return stored_names.plan(
-                {self._node: Listing(output, dict.fromkeys(working, File(0, "")))}
-            )
+            own = Listing(output, dict.fromkeys(working, File(0, "")))
+            return stored_names.plan({self._node: own})
         digests = parallel.each(commit_protocol.measure, working.values(), threads=4)
         own = Listing(output, dict(zip(working, digests, strict=True)))
         self._fenced.write(layout.node_listing(self._node), own.dumps())
@@ -243,9 +236,7 @@ def _merge(results: Mapping[int, NodeResult]) -> dict[str, File]:
 
 def commit_manifest(job: Store, final: Store, manifest: Manifest) -> None:
     commit_protocol.commit(final, manifest)
-    if own := [
-        name for name in manifest.files if not name.startswith(checkpoint_manifest.OWN_FOLDER)
-    ]:
+    if own := [name for name in manifest.files if not name.startswith(OWN_FOLDER)]:
         logger.info(f"Committed {count(len(own), 'file')} as {final.uri}")
     else:
         logger.warning(

@@ -16,6 +16,7 @@ from kfp_trainjob.contract.util.formatting import count
 from kfp_trainjob.contract.util.log import logger
 from kfp_trainjob.storage.backends.base import Store
 from kfp_trainjob.storage.checkpoints import commit_protocol
+from kfp_trainjob.storage.file_tree import stamp_of
 from kfp_trainjob.trainer.node.output import stored_names
 
 
@@ -42,25 +43,20 @@ def renamed(names: Collection[str]) -> dict[str, str]:
         found[name] = stored = stored_names.storable(name, taken)
         taken[stored] = None
         if name.lower() == checkpoint_manifest.MANIFEST:
-            logger.info(
-                f"{name} is stored as {stored}: the checkpoint's own manifest has that name."
-            )
+            logger.info(f"{name} is stored as {stored}: the checkpoint's manifest has that name.")
     return found
 
 
 def check_count(names: Collection[str], working: Collection[str] = ()) -> None:
     """Refuse what a manifest cannot list. The names in `working` are listed twice."""
     listed = sum(map(checkpoint_manifest.listed_bytes, [*names, *working]))
-    if (
-        len(names) <= checkpoint_manifest.MAX_FILES
-        and listed <= checkpoint_manifest.MAX_LISTED_BYTES
-    ):
+    max_files, max_bytes = checkpoint_manifest.MAX_FILES, checkpoint_manifest.MAX_LISTED_BYTES
+    if len(names) <= max_files and listed <= max_bytes:
         return
     ((folder, most),) = collections.Counter(name.split("/")[0] for name in names).most_common(1)
     raise UsageError(
         f"The job wrote {count(len(names), 'file')}, and listing them takes {listed >> 20} MiB. "
-        f"A checkpoint holds at most {checkpoint_manifest.MAX_FILES:,} files, and a list of "
-        f"{checkpoint_manifest.MAX_LISTED_BYTES >> 20} MiB. "
+        f"A checkpoint holds at most {max_files:,} files, and a list of {max_bytes >> 20} MiB. "
         f"{most:,} of them are in {folder[:80]!r}.",
         fix="Pack small files into an archive, or name those of the working folder in discard=.",
     )
@@ -88,11 +84,12 @@ def publish(
     store: Store, files: Mapping[str, Path], links: Collection[str] = ()
 ) -> dict[str, File]:
     """A file that something outside the job changes meanwhile is stored again, from a snapshot."""
-    before = {name: _stamp(path) for name, path in files.items()}
+    before = {name: stamp_of(path) for name, path in files.items()}
     entries = commit_protocol.publish(store, files, links)
-    for name in (name for name, path in files.items() if _stamp(path) != before[name]):
+    for name in (name for name, path in files.items() if stamp_of(path) != before[name]):
         with tempfile.TemporaryDirectory() as scratch:
-            entries |= commit_protocol.publish(store, {name: _snapshot(files[name], Path(scratch))})
+            snapshot = shutil.copyfile(files[name], Path(scratch, "snapshot"))
+            entries |= commit_protocol.publish(store, {name: snapshot})
     return entries
 
 
@@ -114,14 +111,3 @@ def set_aside(store: Store, files: Mapping[str, Path]) -> None:
         logger.info(
             f"{len(kept):,} of the working folder's {len(files):,} new files are in {store.uri}"
         )
-
-
-def _stamp(path: Path) -> tuple[int, int] | None:
-    with contextlib.suppress(OSError):
-        status = path.stat()
-        return status.st_size, status.st_mtime_ns
-    return None
-
-
-def _snapshot(path: Path, folder: Path) -> Path:
-    return Path(shutil.copyfile(path, folder / "snapshot"))

@@ -47,12 +47,3 @@ class NodeResult:
         files = {name: File(**entry) for name, entry in stored.get("files", {}).items()}
         parent = Reference.from_json(stored["parent"]) if stored.get("parent") else None
         return cls(files, parent, bool(stored.get("failed")))
-
-
-def dump_parent(parent: Reference | None) -> bytes:
-    return json.dumps({"parent": parent and parent.to_json()}).encode()
-
-
-def load_parent(content: bytes | None) -> Reference | None:
-    stored = content and json.loads(content).get("parent")
-    return Reference.from_json(stored) if stored else None

@@ -38,10 +38,9 @@ class OutputFolder:
         if stored is None:
             self.path.mkdir()
             self._mirror = Mirror(self.path, self._own.under("copy", self.check))
-            if files := self._mirror.restore():
-                logger.info(
-                    f"The output folder has {count(files, 'file')} from an earlier attempt."
-                )
+            if restored := self._mirror.restore():
+                files = count(restored, "file")
+                logger.info(f"The output folder has {files} from an earlier attempt.")
         # An earlier attempt that is cut off from the others may still have these open.
         self._inherited = set(_inodes(stored)) if stored else set()
         self.superseded: Superseded | None = None

@@ -19,8 +19,7 @@ class Listing:
     working: dict[str, File]
 
     def dumps(self) -> bytes:
-        working = {name: vars(entry) for name, entry in self.working.items()}
-        return json.dumps({"output": self.output, "working": working}).encode()
+        return json.dumps(self, default=vars).encode()
 
     @classmethod
     def loads(cls, content: bytes) -> "Listing":
