@@ -187,7 +187,7 @@ class Schedules:
                 no_catchup=not plan.catch_up,
                 params=plan.parameters,
                 pipeline_id=plan.pipeline_id,
-                version_id=plan.version_id,
+                version_id=plan.version_id or "",  # The latest. kfp 2.16 refuses None.
                 service_account=plan.service_account or None,
                 enabled=not before,
             )
