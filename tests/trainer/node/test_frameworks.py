@@ -56,6 +56,14 @@ def run(framework, work, script):
 
 
 @pytest.mark.process
+def test_a_torchrun_in_another_frameworks_job_gets_the_grace_period(tmp_path):
+    framework = adapter("jax", tmp_path, {"JAX_PROCESS_ID": "0", env.GRACE_SECONDS: "77"})
+    script = "echo $TORCH_ELASTIC_SHUTDOWN_TIMEOUT $PET_LOG_DIR > seen"
+    assert run(framework, tmp_path, script) is None
+    assert (tmp_path / "seen").read_text() == f"77 {tmp_path}/torchrun\n"
+
+
+@pytest.mark.process
 def test_xgboost_numbers_its_workers_across_nodes(tmp_path):
     framework = adapter("xgboost", tmp_path, {"DMLC_TASK_ID": "1"})
     assert run(framework, tmp_path, "touch worker-$DMLC_TASK_ID-of-$DMLC_NUM_WORKER") is None
