@@ -356,5 +356,8 @@ def test_an_earlier_steps_secret_output_is_not_handed_on(tmp_path):
         """,
     )
     assert_error(cli("run", "pipe.py", cwd=tmp_path, status=2).stderr, "HF_TOKEN", "secret_env")
-    (folder,) = tmp_path.glob("*/runs/*/train")
-    assert not list(folder.iterdir())
+    (run,) = tmp_path.glob("*/runs/*")
+    holders = [
+        path for path in run.rglob("*") if path.is_file() and b"madeup_1" in path.read_bytes()
+    ]
+    assert {path.parent.name for path in holders} == {"make"}
