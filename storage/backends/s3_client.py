@@ -3,6 +3,7 @@
 import atexit
 import http.client
 import os
+import ssl
 import tempfile
 from collections.abc import Callable
 from typing import TYPE_CHECKING, ParamSpec, TypeVar
@@ -54,12 +55,10 @@ _PERMISSIONS_FIX = (
 _FIXES = {
     "NoSuchBucket": "Create the bucket, or correct its name.",
     "AccessDenied": _PERMISSIONS_FIX,
-    "(403)": _PERMISSIONS_FIX,  # The answer to HEAD has no code.
+    "403": _PERMISSIONS_FIX,  # The answer to HEAD has no body, so its status is the code.
     "ExpiredToken": "The session token has expired. Renew it, or give the pods a role.",
     "InvalidAccessKeyId": _CREDENTIALS_FIX,
     "SignatureDoesNotMatch": _CREDENTIALS_FIX,
-    "Unable to locate credentials": _CREDENTIALS_FIX,
-    "CERTIFICATE_VERIFY_FAILED": "Give its CA as ca.crt in the S3 Secret, or in $AWS_CA_BUNDLE.",
     "StorageFull": "Free some space there.",
 }
 
@@ -86,7 +85,12 @@ class Connection:
 
     def fix_for(self, error: Exception) -> str:
         fix = f"Check that the S3 server at {self._server} is up, and that this address is right."
-        fix = next((text for sign, text in _FIXES.items() if sign in str(error)), fix)
+        if isinstance(error, ClientError):
+            fix = _FIXES.get(code_of(error), fix)
+        elif isinstance(error, exceptions.NoCredentialsError):
+            fix = _CREDENTIALS_FIX
+        elif _is_untrusted(error):
+            fix = "Give its CA as ca.crt in the S3 Secret, or in $AWS_CA_BUNDLE."
         if fix == _CREDENTIALS_FIX and (secret := self._settings.s3_value(env.S3_SECRET)):
             return f"The server refuses the keys in the Secret {secret}. Correct them."
         return fix
@@ -107,7 +111,13 @@ def _is_transient(error: Exception) -> bool:
         status = error.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0)
         # An upload's completion can answer 200, and then fail.
         return status in (200, 408, 429, 500, 502, 503, 504) or code_of(error) in _TRANSIENT_CODES
-    return isinstance(error, _BROKEN) and "CERTIFICATE_VERIFY_FAILED" not in str(error)
+    return isinstance(error, _BROKEN) and not _is_untrusted(error)
+
+
+def _is_untrusted(error: BaseException | None) -> bool:
+    while error and not isinstance(error, ssl.SSLCertVerificationError):
+        error = error.__cause__ or error.__context__
+    return error is not None
 
 
 def _connect(given: settings.StorageSettings) -> "S3Client":

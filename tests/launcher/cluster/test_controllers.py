@@ -59,12 +59,12 @@ def test_a_lease_in_a_blocked_default_queue_is_renewed_and_runs_out(kueue, names
     assert lease.owners
     owned = {"metadata": {"name": "train-a-0", "ownerReferences": lease.owners}}
     namespace.api.create(f"{namespace.core}/configmaps", owned)
-    lease.spent.restarts = 1
+    lease.usage.restarts = 1
     lease.record_success(60)
 
     later = Lease(Api(), "train-a", 60, {})
     later.take()
-    assert (later.owners, later.spent.restarts) == (lease.owners, 1)
+    assert (later.owners, later.usage.restarts) == (lease.owners, 1)
     assert len(namespace.leftovers()) == 2
     later.record_success(1)
     until(lambda: not namespace.leftovers(), 20)
