@@ -3,7 +3,6 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from kfp_trainjob.trainer.runtime.pip_install import require
 from kfp_trainjob.trainer.tracking.metrics import log_metrics
 
 if TYPE_CHECKING:
@@ -29,6 +28,9 @@ _MODULES = {
 def __getattr__(name: str) -> Any:
     if name not in _MODULES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    # Imported here, since each process of a job imports this package as it starts.
+    from kfp_trainjob.trainer.runtime.pip_install import require
+
     extra = ["safetensors"] if name == "load_model" else []
     require(["torch", "numpy", *extra], f"{__name__}.{name}")
     return getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)

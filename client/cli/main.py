@@ -1,5 +1,6 @@
 """Runs a command. A command's module, and kfp with it, loads only when it is chosen."""
 
+import contextlib
 import importlib
 import os
 import sys
@@ -10,6 +11,7 @@ from kfp_trainjob.client.cli.options import parser
 from kfp_trainjob.contract.errors import Error, explaining_full_disk
 from kfp_trainjob.contract.util import log
 from kfp_trainjob.contract.util.log import write_line
+from kfp_trainjob.contract.util.subprocesses import importing
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -18,7 +20,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         with log.at_level(options.log_level), explaining_full_disk():
             name = f"kfp_trainjob.client.cli.commands.{options.command}"
-            importlib.import_module(name).main(options)
+            # A caller that passes `argv` shares its process, and keeps its garbage collector.
+            with importing() if argv is None else contextlib.nullcontext():
+                command = importlib.import_module(name)
+            command.main(options)
             sys.stdout.flush()
     except KeyboardInterrupt as interrupt:
         write_line(f"Interrupted. {interrupt}".strip())

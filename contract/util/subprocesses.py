@@ -18,7 +18,7 @@ def module_command(module: str, *arguments: str) -> list[str]:
 
 @contextlib.contextmanager
 def importing() -> Iterator[None]:
-    """Pause the garbage collector, which would otherwise take a quarter of torch's import time."""
+    """Pause the garbage collector, which would otherwise take a quarter of an import's time."""
     gc.disable()
     try:
         yield

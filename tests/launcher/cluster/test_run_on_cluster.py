@@ -74,6 +74,7 @@ def test_text_survives_kubernetes_and_pods_are_as_promised(namespace, on_claim, 
             "sh": shutil.which("sh"), "tools": "/opt/tools" in os.get_exec_path(),
             "params": json.loads(os.environ["KFP_TRAINJOB_PARAMS"]),
             "shm": shutil.disk_usage("/dev/shm").total, "world": os.environ["WORLD_SIZE"],
+            "cache": os.environ["KFP_TRAINJOB_CACHE"],
         }
         os.chdir(os.environ["KFP_TRAINJOB_OUTPUT_DIR"])
         with open(f"{os.environ['RANK']}.json", "w") as file:
@@ -102,9 +103,13 @@ def test_text_survives_kubernetes_and_pods_are_as_promised(namespace, on_claim, 
         (namespace.claim_folder() / uri.removeprefix("pvc://models/") / "1.json").read_text()
     )
     assert seen.pop("shm") > 64 * 2**20
+    # Only in `env` is a reference to a variable expanded.
+    expanded = text.replace("$(PET_NNODES)", "2").replace(
+        "$(KFP_TRAINJOB_CACHE)", seen.pop("cache")
+    )
     assert seen == {
         "args": [text, text],
-        "env": text,
+        "env": expanded,
         "params": {"n": 3, "none": None, "text": text},
         "uid": 0,  # The stock runtime and its image name no user.
         "sh": "/usr/bin/sh",

@@ -179,5 +179,6 @@ def test_the_shipped_runtimes_are_accepted(gang, release, namespace, tmp_path):
     for runtime in yaml.safe_load_all(text):
         scope = namespace.trainer if "namespace" in runtime["metadata"] else TRAINER
         path = f"{scope}/{runtime['kind'].lower()}s"
+        runtime["metadata"]["name"] += "-dry-run"  # Another test may have applied it.
         stored = namespace.api.call("POST", path, runtime, fieldValidation="Strict", dryRun="All")
         assert ("podGroupPolicy" in stored["spec"]) == bool(gang)
