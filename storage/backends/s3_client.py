@@ -59,8 +59,8 @@ _FIXES = {
     "ExpiredToken": "The session token has expired. Renew it, or give the pods a role.",
     "InvalidAccessKeyId": _CREDENTIALS_FIX,
     "SignatureDoesNotMatch": _CREDENTIALS_FIX,
-    "StorageFull": "Free some space there.",
 }
+_INSUFFICIENT_STORAGE = 507  # Each server has an error code of its own for it.
 
 
 class Connection:
@@ -85,7 +85,9 @@ class Connection:
 
     def fix_for(self, error: Exception) -> str:
         fix = f"Check that the S3 server at {self._server} is up, and that this address is right."
-        if isinstance(error, ClientError):
+        if isinstance(error, ClientError) and _status_of(error) == _INSUFFICIENT_STORAGE:
+            fix = "Free some space there."
+        elif isinstance(error, ClientError):
             fix = _FIXES.get(code_of(error), fix)
         elif isinstance(error, exceptions.NoCredentialsError):
             fix = _CREDENTIALS_FIX
@@ -106,9 +108,13 @@ def code_of(error: ClientError) -> str:
     return str(error.response.get("Error", {}).get("Code"))
 
 
+def _status_of(error: ClientError) -> int:
+    return error.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0)
+
+
 def _is_transient(error: Exception) -> bool:
     if isinstance(error, ClientError):
-        status = error.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0)
+        status = _status_of(error)
         # An upload's completion can answer 200, and then fail.
         return status in (200, 408, 429, 500, 502, 503, 504) or code_of(error) in _TRANSIENT_CODES
     return isinstance(error, _BROKEN) and not _is_untrusted(error)

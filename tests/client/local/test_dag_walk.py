@@ -212,6 +212,8 @@ def test_a_generated_pipeline_computes_what_kfp_local_does(seed, run, tmp_path, 
     monkeypatch.setattr(config.LocalExecutionConfig, "instance", None)
     monkeypatch.setattr(logging.root, "handlers", [])  # kfp.local replaces them.
     monkeypatch.setattr(logging.root, "level", logging.root.level)
+    # It also replaces `print` while a step runs, and its threads can leave that in place.
+    monkeypatch.setattr("builtins.print", print)
     folders = {"pipeline_root": str(tmp_path / "kfp"), "workspace_root": str(tmp_path)}
     local.init(local.SubprocessRunner(use_venv=False), **folders)
     assert ours == flow(x=start).outputs
