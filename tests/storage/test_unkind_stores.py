@@ -55,6 +55,20 @@ def test_the_stand_in_remembers_misses_and_has_stale_handles(volume, machine):
         assert path.read_text() == "2"
 
 
+def test_a_folder_that_another_machine_makes_right_after_the_miss(volume, machine, monkeypatch):
+    remember, mkdir = nfs._Client._set, os.mkdir
+
+    def and_make_it(client, kind, path, value):
+        remember(client, kind, path, value)
+        if kind == "missing" and path.endswith("/step"):
+            mkdir(path)
+
+    monkeypatch.setattr(nfs._Client, "_set", and_make_it)
+    with machine("one"):
+        volume.write("step/part", b"1")
+    assert volume.read("step/part", 9) == b"1"
+
+
 @pytest.mark.parametrize(
     "look",
     [

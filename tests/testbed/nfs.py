@@ -68,14 +68,18 @@ class _Client:
         return [self._root + "/".join(parts[: end + 1]) for end in range(len(parts)) if parts[0]]
 
     def look_up(self, path):
+        """Returns whether the server has just said that the name is missing."""
         for each in self._down_to(path):
             missed = self._get("missing", each)
             is_fresh = time.time_ns() - missed < _REMEMBER_SECONDS * 10**9
             if is_fresh and missed > self._get("opened", os.path.dirname(each)):
                 raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), path)
-            if _inode(each) is None:
+            try:
+                _REAL["lstat"](each)
+            except OSError as error:
                 self._set("missing", each, time.time_ns())
-                return
+                return error.errno == errno.ENOENT
+        return False
 
     def opened_folder(self, path):
         self._set("opened", path, time.time_ns())
@@ -104,9 +108,12 @@ def _wrappers(own):
         def wrapper(path=".", *more, **options):
             if shared := own.shared(path, options):
                 with own.locked():
-                    own.look_up(shared)
+                    is_missing = own.look_up(shared)
                     if note:
                         note(shared)
+                # Another client may make it now, but the answer must be the one that is remembered.
+                if is_missing:
+                    raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), path)
             return real(path, *more, **options)
 
         return wrapper
