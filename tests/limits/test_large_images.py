@@ -47,11 +47,12 @@ def test_a_photo_of_200_megapixels_is_used(data):
 
 
 def test_threads_share_one_budget_and_make_no_whole_copies(data):
-    for number in range(3):  # Each takes 100 MB once it is decoded.
+    for number in range(4):  # Each takes 100 MB once it is decoded.
         blank_png(data / f"a/large-{number}.png", 5000, 5000 + number, 5000 + number)
     setup = f"{SETUP}; images.image_files.DECODING_BYTES = 2**27"
     last_bytes = "[content[-1] for content, _ in examples(read_images(data))]"
-    assert sorted(capped(setup, last_bytes, megabytes=290, data=data)) == [0] * 20 + [255] * 3
+    # With the budget it takes about 290 MB, and without it more than this cap.
+    assert sorted(capped(setup, last_bytes, megabytes=380, data=data)) == [0] * 20 + [255] * 4
 
 
 @pytest.mark.parametrize(("name", "side"), [("scan.png", 16_000), ("no-suffix", 100_000)])
