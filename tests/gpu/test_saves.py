@@ -19,7 +19,7 @@ from kfp_trainjob.trainer import Checkpointer
 
 assert not torch.cuda.is_available()
 model, notes = torch.nn.Linear(4, 4), {}
-optimizer = torch.optim.AdamW(model.parameters())
+optimizer = torch.optim.AdamW(model.parameters(), lr=0.1)
 state = {"model": model, "optimizer": optimizer, "notes": notes}
 assert Checkpointer(sys.argv[1], state).restore() == 1
 model(notes["batch"]).square().sum().backward()
@@ -52,9 +52,8 @@ def test_cuda_state_is_staged_in_pinned_memory_and_the_rng_comes_back(device, tm
     with Checkpointer(tmp_path, {"model": model}) as checkpointer:
         checkpointer.save(1)
         drawn = nn.init.uniform_(model.weight).clone()
-        parts = (
-            checkpointer._session._buffers._parts
-        )  # Those of the RNG hold nothing from the device.
+        parts = checkpointer._session._buffers._parts
+        # The parts of the RNG hold nothing from the device.
         pinned = {parts[file][1]._buffer.is_pinned() for file in parts if file.startswith("model")}
         assert pinned == {device.type == "cuda"}
         assert checkpointer.restore() == 1
