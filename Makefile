@@ -28,7 +28,7 @@ test: $(VENV)/.dev  ## Install the test servers and run the tests. ARGS goes to 
 	$(BIN)/python -m compileall -q $(FOLDERS)
 	$(BIN)/pytest --numprocesses $(WORKERS) --dist loadfile --no-loadscope-reorder -m "not slow" $(ARGS)
 
-test-fast: $(VENV)/.dev  ## The tests that need no server and start no job: about a minute.
+test-fast: $(VENV)/.dev  ## The tests that need no server and start no job.
 	$(BIN)/pytest --numprocesses $(WORKERS) --dist loadfile --quiet \
 		-m "not (server or process or slow or gpu)" $(ARGS)
 
