@@ -69,11 +69,11 @@ class _Writer:
         self._unwritten: set[str] = set()  # The definitions that wait for what they need first.
         self.pending = list(members)
         self.definitions: list[str] = []
-        # IPython keeps the cells that have run in `_ih`. Their statements are held newest first.
+        # IPython keeps the cells that have run in `_ih`.
         cells = namespace.get("_ih")
         trees = [_parse(cell) for cell in cells] if isinstance(cells, list) else []
         self._statements = [statement for tree in trees for statement in tree.body]
-        self._history = [node for tree in trees for node in same_scope(tree)][::-1]
+        self._history = [node for tree in trees for node in same_scope(tree)][::-1]  # Newest first.
         imports = (node for node in self._history if isinstance(node, ast.ImportFrom))
         is_postponed = any(node.module == "__future__" for node in imports)
         self.head = ["from __future__ import annotations"] if is_postponed else []

@@ -19,13 +19,15 @@ def check(
     definition: object, node: ast.stmt, names: Mapping[str, object], history: Sequence[ast.stmt]
 ) -> None:
     """`history` has the top-level statements of the cells that have run, the oldest first."""
-    texts = [ast.dump(statement) for statement in history]
-    position = max((i for i, text in enumerate(texts) if text == ast.dump(node)), default=None)
+    own = ast.dump(node)
+    position = max(
+        (i for i, each in enumerate(history) if ast.dump(each) == own), default=len(history)
+    )
+    earlier, later = history[:position], history[position:]
     for expression, held, attributes in _evaluated_once(definition, node):
         used = _names_in(expression) & names.keys() - attributes.keys()
         has_call = any(isinstance(each, ast.Call) for each in ast.walk(expression))
         if has_call or held is _UNKNOWN:
-            earlier, later = history[:position], history[position:] if position is not None else []
             is_stale = any(_is_rebound(name, earlier, later) for name in _reached(used, names))
         else:
             is_stale = bool(used) and not _holds(expression, {**names, **attributes}, held)
