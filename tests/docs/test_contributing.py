@@ -26,6 +26,7 @@ from kfp_trainjob.trainer.export import export
 from kfp_trainjob.trainer.loop.train_step import TrainStep
 from kfp_trainjob.trainer.models.torch import TorchModel
 from messages import assert_line
+from testbed.images import PACKAGES
 from testbed.snippets import snippet
 
 
@@ -45,15 +46,7 @@ class Checkout:
 
     def __init__(self, folder):
         self.folder, self.package = folder, folder / "source" / "kfp_trainjob"
-        for name in (
-            "client",
-            "components",
-            "contract",
-            "launcher",
-            "pipelines",
-            "storage",
-            "trainer",
-        ):
+        for name in PACKAGES:
             shutil.copytree(ROOT / name, self.package / name)
         shutil.copy(ROOT / "__init__.py", self.package)
 

@@ -20,16 +20,7 @@ LOCAL = [*BASE, *TORCH, "safetensors", "onnx", "onnxscript", "onnxruntime", "pil
 LAUNCHER_IMAGE = "images.example/kfp-trainjob-launcher:test"
 RUNTIME_IMAGE = "images.example/kfp-trainjob-runtime:test"
 FRAMEWORKS_IMAGE = "images.example/frameworks:test"
-_FOLDERS = (
-    "client",
-    "components",
-    "contract",
-    "launcher",
-    "pipelines",
-    "storage",
-    "trainer",
-    "images",
-)
+PACKAGES = ("client", "components", "contract", "launcher", "pipelines", "storage", "trainer")
 
 
 def environment(folder, distributions, with_package=False):
@@ -55,7 +46,7 @@ def environment(folder, distributions, with_package=False):
         source = Path(kfp_trainjob.__file__).parent
         (site / "kfp_trainjob").mkdir()
         shutil.copy(source / "__init__.py", site / "kfp_trainjob")
-        for name in _FOLDERS:
+        for name in (*PACKAGES, "images"):
             if (source / name).is_dir():
                 shutil.copytree(source / name, site / "kfp_trainjob" / name)
     return folder

@@ -24,6 +24,7 @@ from kfp_trainjob.launcher.state import LimitUsage, Phase
 from messages import assert_names, refused
 from testbed import trainer_plugins
 from testbed.controlplane import upstream
+from testbed.images import PACKAGES
 
 GPUS = {"nvidia.com/gpu": "8"}
 
@@ -214,8 +215,7 @@ def test_without_the_object_only_a_whole_name_decides():
 def test_only_an_adapter_tests_for_a_kind():
     name = "|".join(kind.name for kind in kinds.ALL)
     test = re.compile(rf'(?:[=!]=| in) [(\[{{]?"(?:{name})"|isinstance\(.*\b(?:{name})\)')
-    folders = ("client", "components", "contract", "launcher", "pipelines", "storage", "trainer")
-    paths = [path for folder in folders for path in (ROOT / folder).rglob("*.py")]
+    paths = [path for folder in PACKAGES for path in (ROOT / folder).rglob("*.py")]
     assert len(paths) > 100
     assert [p for p in paths if "kinds" not in p.parts and test.search(p.read_text())] == []
 

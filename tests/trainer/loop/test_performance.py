@@ -7,27 +7,13 @@ from torch import nn
 from kfp_trainjob.contract import env
 from kfp_trainjob.contract.errors import UsageError
 from kfp_trainjob.contract.manifest_details import Details, Provenance
-from kfp_trainjob.trainer import Checkpointer, Recipe, distributed
-from kfp_trainjob.trainer.distributed import World
-from kfp_trainjob.trainer.loop.train_step import TrainStep
+from kfp_trainjob.trainer import Checkpointer, distributed
 from kfp_trainjob.trainer.runtime import job_context
 from kfp_trainjob.trainer.runtime.resume_guard import Identity
 from messages import assert_names
+from testbed.train_steps import net, trained
 
 CPU = torch.device("cpu")
-
-
-def net():
-    torch.manual_seed(0)
-    return nn.Sequential(nn.Conv2d(2, 3, 3), nn.ReLU(), nn.Flatten(), nn.Linear(12, 2))
-
-
-def trained(device, **options):
-    recipe = Recipe(model=net, train_data=list, channels_last=True, **options)
-    stepper, generator = TrainStep(recipe, World(0, 1, device)), torch.Generator().manual_seed(1)
-    for _ in range(5):
-        stepper.step(torch.rand(8, 2, 4, 4, generator=generator), torch.arange(8) % 2)
-    return stepper
 
 
 def weights(stepper):
